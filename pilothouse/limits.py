@@ -4,6 +4,10 @@ KIB = 1024
 
 MAX_INPUT_BYTES = 512 * KIB
 MAX_CONTEXT_BYTES = 16 * KIB
+# Of one input or result, together and before base64. An event with these may pass JetStream's limit.
+MAX_ATTACHMENT_BYTES = 2 * KIB * KIB
+MAX_ATTACHMENTS = 20
+MAX_SCHEMA_BYTES = 64 * KIB
 MAX_CLIENT_TOOLS = 128
 # Of one request, together.
 MAX_CLIENT_TOOL_BYTES = 128 * KIB

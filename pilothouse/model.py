@@ -7,12 +7,13 @@ from typing import overload
 
 from pydantic import JsonValue
 
-from pilothouse.v1.events_pb2 import Reasoning, ToolCall, ToolResult, ToolSchema
+from pilothouse.v1.events_pb2 import Attachment, Reasoning, ToolCall, ToolResult, ToolSchema
 
 
 @dataclass(frozen=True, slots=True)
 class UserText:
     text: str
+    images: Sequence[Attachment] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,3 +69,7 @@ class ModelRequest:
     # The agent's and the hooks' settings, over the model's defaults.
     settings: Mapping[str, JsonValue]
     messages: Sequence[Message]
+    # A JSON Schema, as text, that a final answer must fit. Empty when any will do.
+    answer_schema: str = ""
+    # The model takes no images, so each is sent as a placeholder.
+    text_only: bool = False

@@ -22,12 +22,13 @@ _TABLE: dict[str, dict[Rule, str]] = {
     "AccessService": {_VIEWER: "WhoAmI"},
     "SessionService": {
         _VIEWER: "GetSession ListSessions ListAgents ListWaiting GetTurn Await ListPending GetTranscript "
-        "GetSnapshot GetModelRequest ReadEvents Watch",
+        "GetSnapshot GetModelRequest ReadEvents Watch ListInputs ExportSession",
         # To approve or deny with Respond takes APPROVAL too.
-        _USER: "CreateSession Run Submit Steer Inject Interrupt Resume Respond Cancel Start",
-        _APPROVER: "Reconcile",
-        # It removes the record of who approved what.
-        _ADMIN: "DeleteSession",
+        _USER: "CreateSession Run Submit Steer Inject Interrupt Resume Respond Cancel Start "
+        "EditInput RemoveInput Compact SetGoal ClearGoal ForkSession",
+        _APPROVER: "Reconcile SetBudget",
+        # They remove or supply the record of who approved what.
+        _ADMIN: "DeleteSession ImportSession",
     },
     "JudgeService": {
         _VIEWER: "ListHeads",
@@ -42,6 +43,8 @@ _TABLE: dict[str, dict[Rule, str]] = {
         _USER: "CompareVersions",
         _ADMIN: "TeachAgent LearnAgent SetShare RollBackAgent",
     },
+    "InventoryService": {Rule(Role.VIEWER, _SESSION.services): "ListAgentTools"},
+    "WebhookService": {_VIEWER: "ListDeliveries", _ADMIN: "Redeliver"},
     "WorkerService": {Rule(services=_WORKERS): "Attach"},
     "ToolsService": {_RUNNER: "Exchange"},
     "ChoiceService": {_RUNNER: "Declare Assign Choose Settle"},

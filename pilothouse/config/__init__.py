@@ -3,12 +3,13 @@
 from pilothouse.config.http import HttpConfig
 from pilothouse.config.judge import JudgeConfig
 from pilothouse.config.loading import find_config, load_config
+from pilothouse.config.mcp import McpConfig
+from pilothouse.config.models import ModelConfig
 from pilothouse.config.schema import (
     AgentConfig,
     ClusterConfig,
     Config,
     ExternalToolConfig,
-    ModelConfig,
     PluginConfig,
     RuntimeConfig,
     ToolsConfig,
@@ -21,6 +22,7 @@ __all__ = [
     "ExternalToolConfig",
     "HttpConfig",
     "JudgeConfig",
+    "McpConfig",
     "ModelConfig",
     "PluginConfig",
     "RuntimeConfig",

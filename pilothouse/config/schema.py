@@ -18,14 +18,21 @@ from pydantic import (
 
 from pilothouse.config.access import AccessConfig, TlsConfig
 from pilothouse.config.actions import ActionSpace
+from pilothouse.config.budgets import BudgetConfig, check_budgets
+from pilothouse.config.compaction import CompactionConfig, check_compaction
+from pilothouse.config.context import ContextConfig, RepeatsConfig
+from pilothouse.config.delegation import Delegation, check_delegation
 from pilothouse.config.gates import GuardConfig, RouterConfig, ToolSelectionConfig
 from pilothouse.config.http import HttpConfig
 from pilothouse.config.imports import import_space
 from pilothouse.config.judge import JudgeConfig
 from pilothouse.config.limits import LimitsConfig, RetentionConfig
+from pilothouse.config.mcp import McpConfig, check_mcp
+from pilothouse.config.models import ModelConfig, check_models
 from pilothouse.config.sandbox import SandboxConfig
-from pilothouse.config.section import HttpUrl, Seconds, Section, VariableName, checked_address
+from pilothouse.config.section import Seconds, Section, VariableName, checked_address
 from pilothouse.config.telemetry import TelemetryConfig
+from pilothouse.config.webhooks import WebhookConfig
 from pilothouse.limits import KIB, MAX_RESULT_BYTES
 
 DEFAULT_AGENT = "assistant"
@@ -43,27 +50,6 @@ def _tool_name(name: str) -> str:
 Addresses = Annotated[list[Annotated[str, AfterValidator(checked_address)]], Field(min_length=1)]
 
 
-class ModelConfig(Section):
-    # "openai", or a Provider class as "module:Class".
-    protocol: str = "openai"
-    base_url: HttpUrl = "https://api.openai.com/v1"
-    model: str = Field(min_length=1)
-    api_key_env: VariableName | None = None
-    # What it is good for. The router chooses by this.
-    description: str = ""
-    # How many tools a request to it may have. The router passes over it for a request with more.
-    max_tools: int | None = Field(default=None, ge=0)
-    context_window: int | None = Field(default=None, gt=0)
-    # Filled into each request after the hooks have run, unless the agent or a hook set them.
-    settings: dict[str, JsonValue] = {}
-    # The longest silence on the connection, and the longest wait for anything but keep-alives.
-    idle_timeout: Seconds = 120
-    progress_timeout: Seconds = 600
-    retries: int = Field(default=5, ge=0, le=100)
-    first_retry_delay: Seconds = 0.5
-    max_retry_delay: Seconds = 10
-
-
 class PluginConfig(Section):
     target: str = Field(alias="class")
     options: dict[str, JsonValue] = {}
@@ -74,7 +60,7 @@ PluginEntry = Annotated[
 ]
 
 
-class AgentConfig(Section):
+class AgentConfig(Delegation):
     # Empty means the first model.
     model: str = ""
     instructions: str = ""
@@ -92,6 +78,10 @@ class AgentConfig(Section):
     router: RouterConfig = RouterConfig()
     tool_selection: ToolSelectionConfig = ToolSelectionConfig()
     guard: GuardConfig = GuardConfig()
+    budget: BudgetConfig = BudgetConfig()
+    compaction: CompactionConfig = CompactionConfig()
+    context: ContextConfig = ContextConfig()
+    repeats: RepeatsConfig = RepeatsConfig()
     # Makes it a decision agent.
     decision: ActionSpace | None = None
 
@@ -118,6 +108,10 @@ class AgentConfig(Section):
     @property
     def needs_model(self) -> bool:
         return self.decision is None or bool(self.decision.models)
+
+    @property
+    def needs_tools_service(self) -> bool:
+        return bool(self.tools or self.decision or self.subagents or self.calls)
 
     @property
     def takes_client_tools(self) -> bool:
@@ -170,6 +164,8 @@ class Config(Section):
         min_length=1,
     )
     tools: ToolsConfig = ToolsConfig()
+    mcp: dict[str, McpConfig] = {}
+    webhooks: dict[str, WebhookConfig] = {}
     judge: JudgeConfig = JudgeConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     http: HttpConfig = HttpConfig()
@@ -201,10 +197,25 @@ class Config(Section):
                 # Only now, since it loads Jinja.
                 from pilothouse.config.action_checks import check_space
 
-                for key in ("model", "instructions", "settings", "router", "tool_selection"):
+                for key in (
+                    "model",
+                    "instructions",
+                    "settings",
+                    "router",
+                    "tool_selection",
+                    "compaction",
+                    "context",
+                    "repeats",
+                ):
                     if getattr(agent, key) != AgentConfig.model_fields[key].default:
                         raise ValueError(f"agents.{name}.{key} has no effect on a decision agent; remove it")
                 check_space(agent.decision, f"agents.{name}.decision", self.models)
+        return self
+
+    @model_validator(mode="after")
+    def _tables_agree(self) -> Self:
+        for check in (check_models, check_mcp, check_delegation, check_budgets, check_compaction):
+            check(self)
         return self
 
     @property

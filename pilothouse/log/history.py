@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from google.protobuf.message import Message as ProtoMessage
+
 from pilothouse.log.dialogue import Dialogue
 from pilothouse.log.events import check_order, unknown_event
 from pilothouse.log.gated import Gated
@@ -16,7 +18,7 @@ INTERRUPTED_NOTE = "[Your answer was interrupted here. Continue it, unless you a
 CANCELLED_NOTE = "[The request above was cancelled. Do no more for it.]"
 CONTEXT_NOTE = "[Context from the application: {}]\n\n"
 
-_Part = TypeVar("_Part", ev.AssistantMessage, ev.ToolCall, ev.ToolResult, ev.RequestHeader)
+_Part = TypeVar("_Part", bound=ProtoMessage)
 
 
 @dataclass(slots=True)
@@ -49,6 +51,9 @@ class History:
         self.header_in_run = False
         # The turn's applied request and steers.
         self.asked: list[ev.Input] = []
+        # The active goal, and a child's link.
+        self.goal: ev.GoalSet | None = None
+        self.parent: ev.ParentLinked | None = None
         self.gated = Gated()
         self.dialogue = Dialogue()
 
@@ -57,14 +62,23 @@ class History:
         self.seq = event.seq
         match event.WhichOneof("body"):
             case "inbox_spliced":
-                if event.inbox_spliced.HasField("accepted"):
-                    self.inbox[event.seq] = (event.turn_id, event.inbox_spliced.accepted)
-                for seq in event.inbox_spliced.discarded_seqs:
-                    del self.inbox[seq]
+                self._splice(event)
+            case "compaction_end" if event.compaction_end.input_seq:
+                del self.inbox[event.compaction_end.input_seq]
+            case "goal_set":
+                self.goal = _detached(event.goal_set)
+            case "goal_end":
+                self.goal = None
+            case "parent_linked":
+                self.parent = _detached(event.parent_linked)
+            case "session_copied":
+                self.parent = None
             case "user_message":
                 turn_id, applied = self.inbox.pop(event.user_message.input_seq)
                 note = CONTEXT_NOTE.format(applied.context.decode()) if applied.context else ""
-                self.messages.append(UserText(note + applied.text))
+                self.messages.append(
+                    UserText(note + (applied.text or applied.request.decode()), tuple(applied.images))
+                )
                 if turn_id:
                     self.asked.append(applied)
                     self.dialogue = self.dialogue.hearing(applied)
@@ -102,6 +116,19 @@ class History:
                 self._apply_in_step(self.step, event)
             case _:
                 unknown_event(event)
+
+    def _splice(self, event: ev.Event) -> None:
+        splice = event.inbox_spliced
+        if splice.HasField("accepted"):
+            accepted = (event.seq, (event.turn_id, splice.accepted))
+            if splice.replaced_seq:
+                self.inbox = dict(
+                    accepted if old[0] == splice.replaced_seq else old for old in self.inbox.items()
+                )
+            else:
+                self.inbox.update([accepted])
+        for seq in splice.discarded_seqs:
+            del self.inbox[seq]
 
     def _apply_in_step(self, step: OpenStep, event: ev.Event) -> None:
         match event.WhichOneof("body"):
@@ -158,6 +185,8 @@ class History:
             tools=tuple(header.tools),
             settings=json.loads(header.defaults or "{}") | json.loads(header.settings or "{}"),
             messages=tuple(self.messages),
+            answer_schema=header.answer_schema.decode(),
+            text_only=header.text_only,
         )
 
     def messages_after(self, uncommitted: Iterable[ev.Event]) -> list[Message]:

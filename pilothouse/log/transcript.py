@@ -35,6 +35,8 @@ class Transcript:
                         input=event.inbox_spliced.accepted, state=api.INPUT_STATE_ACCEPTED
                     )
                     self._open(event).input.CopyFrom(accepted)
+                if event.inbox_spliced.replaced_seq:
+                    self._entries[event.inbox_spliced.replaced_seq].input.state = api.INPUT_STATE_REPLACED
                 for seq in event.inbox_spliced.discarded_seqs:
                     self._entries[seq].input.state = api.INPUT_STATE_DISCARDED
             case "user_message":
@@ -69,6 +71,21 @@ class Transcript:
                 self._open(event).hold.CopyFrom(event.turn_hold)
             case "turn_end":
                 self._open(event).end.CopyFrom(event.turn_end)
+            case "child_start":
+                self._calls[event.child_start.call_id].child_session_id = event.child_start.session_id
+            case "compaction_end":
+                if event.compaction_end.input_seq:
+                    self._entries[event.compaction_end.input_seq].input.state = api.INPUT_STATE_APPLIED
+                if event.compaction_end.summary:
+                    self._open(event).compaction.CopyFrom(event.compaction_end)
+            case "goal_set":
+                self._open(event).goal_set.CopyFrom(event.goal_set)
+            case "goal_end":
+                self._open(event).goal_end.CopyFrom(event.goal_end)
+            case "budget_set":
+                self._open(event).budget.CopyFrom(event.budget_set)
+            case "session_copied":
+                self._open(event).copied.CopyFrom(event.session_copied)
             case _:
                 unknown_event(event)
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apilothouse/v1/errors.proto\x12\rpilothouse.v1\"Y\n\x07Refusal\x12,\n\x06reason\x18\x01 \x01(\x0e\x32\x1c.pilothouse.v1.RefusalReason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0f\n\x07way_out\x18\x03 \x01(\t*\xaf\x05\n\rRefusalReason\x12\x1e\n\x1aREFUSAL_REASON_UNSPECIFIED\x10\x00\x12\x1a\n\x16REFUSAL_REASON_BAD_KEY\x10\x01\x12\x1a\n\x16REFUSAL_REASON_INVALID\x10\x02\x12\x1c\n\x18REFUSAL_REASON_TOO_LARGE\x10\x03\x12 \n\x1cREFUSAL_REASON_UNKNOWN_AGENT\x10\x04\x12\"\n\x1eREFUSAL_REASON_UNKNOWN_SESSION\x10\x05\x12\x1f\n\x1bREFUSAL_REASON_UNKNOWN_TURN\x10\x06\x12\"\n\x1eREFUSAL_REASON_UNKNOWN_REQUEST\x10\x07\x12\x1f\n\x1bREFUSAL_REASON_KEY_CONFLICT\x10\x08\x12\x1d\n\x19REFUSAL_REASON_NAME_TAKEN\x10\t\x12\x1f\n\x1bREFUSAL_REASON_WRONG_STATUS\x10\n\x12\x1c\n\x18REFUSAL_REASON_STALE_RUN\x10\x0b\x12\"\n\x1eREFUSAL_REASON_ACTIONS_PENDING\x10\x0c\x12\x1f\n\x1bREFUSAL_REASON_WRONG_ANSWER\x10\r\x12\x1f\n\x1bREFUSAL_REASON_BODY_RUNNING\x10\x0e\x12\x1d\n\x19REFUSAL_REASON_INBOX_FULL\x10\x0f\x12\x1e\n\x1aREFUSAL_REASON_UNAVAILABLE\x10\x10\x12\x1b\n\x17REFUSAL_REASON_INTERNAL\x10\x11\x12\x1d\n\x19REFUSAL_REASON_OVERLOADED\x10\x12\x12\x1c\n\x18REFUSAL_REASON_FORBIDDEN\x10\x13\x12\x1f\n\x1bREFUSAL_REASON_RATE_LIMITED\x10\x14\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apilothouse/v1/errors.proto\x12\rpilothouse.v1\"Y\n\x07Refusal\x12,\n\x06reason\x18\x01 \x01(\x0e\x32\x1c.pilothouse.v1.RefusalReason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0f\n\x07way_out\x18\x03 \x01(\t*\x96\x06\n\rRefusalReason\x12\x1e\n\x1aREFUSAL_REASON_UNSPECIFIED\x10\x00\x12\x1a\n\x16REFUSAL_REASON_BAD_KEY\x10\x01\x12\x1a\n\x16REFUSAL_REASON_INVALID\x10\x02\x12\x1c\n\x18REFUSAL_REASON_TOO_LARGE\x10\x03\x12 \n\x1cREFUSAL_REASON_UNKNOWN_AGENT\x10\x04\x12\"\n\x1eREFUSAL_REASON_UNKNOWN_SESSION\x10\x05\x12\x1f\n\x1bREFUSAL_REASON_UNKNOWN_TURN\x10\x06\x12\"\n\x1eREFUSAL_REASON_UNKNOWN_REQUEST\x10\x07\x12\x1f\n\x1bREFUSAL_REASON_KEY_CONFLICT\x10\x08\x12\x1d\n\x19REFUSAL_REASON_NAME_TAKEN\x10\t\x12\x1f\n\x1bREFUSAL_REASON_WRONG_STATUS\x10\n\x12\x1c\n\x18REFUSAL_REASON_STALE_RUN\x10\x0b\x12\"\n\x1eREFUSAL_REASON_ACTIONS_PENDING\x10\x0c\x12\x1f\n\x1bREFUSAL_REASON_WRONG_ANSWER\x10\r\x12\x1f\n\x1bREFUSAL_REASON_BODY_RUNNING\x10\x0e\x12\x1d\n\x19REFUSAL_REASON_INBOX_FULL\x10\x0f\x12\x1e\n\x1aREFUSAL_REASON_UNAVAILABLE\x10\x10\x12\x1b\n\x17REFUSAL_REASON_INTERNAL\x10\x11\x12\x1d\n\x19REFUSAL_REASON_OVERLOADED\x10\x12\x12\x1c\n\x18REFUSAL_REASON_FORBIDDEN\x10\x13\x12\x1f\n\x1bREFUSAL_REASON_RATE_LIMITED\x10\x14\x12 \n\x1cREFUSAL_REASON_UNKNOWN_INPUT\x10\x15\x12\x1e\n\x1aREFUSAL_REASON_OVER_BUDGET\x10\x16\x12#\n\x1fREFUSAL_REASON_UNKNOWN_DELIVERY\x10\x17\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,7 +32,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pilothouse.v1.errors_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REFUSALREASON']._serialized_start=137
-  _globals['_REFUSALREASON']._serialized_end=824
+  _globals['_REFUSALREASON']._serialized_end=927
   _globals['_REFUSAL']._serialized_start=45
   _globals['_REFUSAL']._serialized_end=134
 # @@protoc_insertion_point(module_scope)

@@ -66,6 +66,12 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """PERMISSION_DENIED: the caller is known, and its role does not allow this."""
     REFUSAL_REASON_RATE_LIMITED: _RefusalReason.ValueType  # 20
     """RESOURCE_EXHAUSTED: the tenant is past its request rate or its number of watchers. Wait, and repeat it."""
+    REFUSAL_REASON_UNKNOWN_INPUT: _RefusalReason.ValueType  # 21
+    """NOT_FOUND: no input with that seq is waiting. It may have been applied, edited or removed."""
+    REFUSAL_REASON_OVER_BUDGET: _RefusalReason.ValueType  # 22
+    """FAILED_PRECONDITION: a budget is used up."""
+    REFUSAL_REASON_UNKNOWN_DELIVERY: _RefusalReason.ValueType  # 23
+    """NOT_FOUND"""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Each reason has one status code, named in its comment."""
@@ -113,6 +119,12 @@ REFUSAL_REASON_FORBIDDEN: RefusalReason.ValueType  # 19
 """PERMISSION_DENIED: the caller is known, and its role does not allow this."""
 REFUSAL_REASON_RATE_LIMITED: RefusalReason.ValueType  # 20
 """RESOURCE_EXHAUSTED: the tenant is past its request rate or its number of watchers. Wait, and repeat it."""
+REFUSAL_REASON_UNKNOWN_INPUT: RefusalReason.ValueType  # 21
+"""NOT_FOUND: no input with that seq is waiting. It may have been applied, edited or removed."""
+REFUSAL_REASON_OVER_BUDGET: RefusalReason.ValueType  # 22
+"""FAILED_PRECONDITION: a budget is used up."""
+REFUSAL_REASON_UNKNOWN_DELIVERY: RefusalReason.ValueType  # 23
+"""NOT_FOUND"""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final

@@ -108,6 +108,14 @@ class _FailureKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FailureKi
     FAILURE_KIND_CONFIG: _FailureKind.ValueType  # 15
     """The agent or model is missing from the runner's config."""
     FAILURE_KIND_INTERNAL: _FailureKind.ValueType  # 16
+    FAILURE_KIND_BUDGET: _FailureKind.ValueType  # 17
+    """The failure's `budget` says which."""
+    FAILURE_KIND_REPETITION: _FailureKind.ValueType  # 18
+    """The model repeated one call after a reminder."""
+    FAILURE_KIND_INVALID_ANSWER: _FailureKind.ValueType  # 19
+    """The final answer still did not fit its schema after the model was told why."""
+    FAILURE_KIND_REFUSAL: _FailureKind.ValueType  # 20
+    """The model declined to answer."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper): ...
 
@@ -132,6 +140,14 @@ FAILURE_KIND_PLUGIN: FailureKind.ValueType  # 14
 FAILURE_KIND_CONFIG: FailureKind.ValueType  # 15
 """The agent or model is missing from the runner's config."""
 FAILURE_KIND_INTERNAL: FailureKind.ValueType  # 16
+FAILURE_KIND_BUDGET: FailureKind.ValueType  # 17
+"""The failure's `budget` says which."""
+FAILURE_KIND_REPETITION: FailureKind.ValueType  # 18
+"""The model repeated one call after a reminder."""
+FAILURE_KIND_INVALID_ANSWER: FailureKind.ValueType  # 19
+"""The final answer still did not fit its schema after the model was told why."""
+FAILURE_KIND_REFUSAL: FailureKind.ValueType  # 20
+"""The model declined to answer."""
 Global___FailureKind: _TypeAlias = FailureKind  # noqa: Y015
 
 class _InputKind:
@@ -382,6 +398,96 @@ FALLBACK_REASON_FAILED: FallbackReason.ValueType  # 7
 """The judge, a model, a handler or a template failed."""
 Global___FallbackReason: _TypeAlias = FallbackReason  # noqa: Y015
 
+class _CompactionCause:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CompactionCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CompactionCause.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    COMPACTION_CAUSE_UNSPECIFIED: _CompactionCause.ValueType  # 0
+    COMPACTION_CAUSE_WINDOW: _CompactionCause.ValueType  # 1
+    """The next request would come near the model's window."""
+    COMPACTION_CAUSE_OVERFLOW: _CompactionCause.ValueType  # 2
+    """The provider refused a request as too long."""
+    COMPACTION_CAUSE_REQUESTED: _CompactionCause.ValueType  # 3
+    """A client asked."""
+
+class CompactionCause(_CompactionCause, metaclass=_CompactionCauseEnumTypeWrapper): ...
+
+COMPACTION_CAUSE_UNSPECIFIED: CompactionCause.ValueType  # 0
+COMPACTION_CAUSE_WINDOW: CompactionCause.ValueType  # 1
+"""The next request would come near the model's window."""
+COMPACTION_CAUSE_OVERFLOW: CompactionCause.ValueType  # 2
+"""The provider refused a request as too long."""
+COMPACTION_CAUSE_REQUESTED: CompactionCause.ValueType  # 3
+"""A client asked."""
+Global___CompactionCause: _TypeAlias = CompactionCause  # noqa: Y015
+
+class _GoalStatus:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _GoalStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_GoalStatus.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    GOAL_STATUS_UNSPECIFIED: _GoalStatus.ValueType  # 0
+    GOAL_STATUS_ACTIVE: _GoalStatus.ValueType  # 1
+    GOAL_STATUS_MET: _GoalStatus.ValueType  # 2
+    GOAL_STATUS_BLOCKED: _GoalStatus.ValueType  # 3
+    """The model said that it cannot go on without a person."""
+    GOAL_STATUS_OUT_OF_ROUNDS: _GoalStatus.ValueType  # 4
+    GOAL_STATUS_CLEARED: _GoalStatus.ValueType  # 5
+    """A client cleared it, or cancelled one of its rounds."""
+
+class GoalStatus(_GoalStatus, metaclass=_GoalStatusEnumTypeWrapper): ...
+
+GOAL_STATUS_UNSPECIFIED: GoalStatus.ValueType  # 0
+GOAL_STATUS_ACTIVE: GoalStatus.ValueType  # 1
+GOAL_STATUS_MET: GoalStatus.ValueType  # 2
+GOAL_STATUS_BLOCKED: GoalStatus.ValueType  # 3
+"""The model said that it cannot go on without a person."""
+GOAL_STATUS_OUT_OF_ROUNDS: GoalStatus.ValueType  # 4
+GOAL_STATUS_CLEARED: GoalStatus.ValueType  # 5
+"""A client cleared it, or cancelled one of its rounds."""
+Global___GoalStatus: _TypeAlias = GoalStatus  # noqa: Y015
+
+class _BudgetScope:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _BudgetScopeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BudgetScope.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    BUDGET_SCOPE_UNSPECIFIED: _BudgetScope.ValueType  # 0
+    BUDGET_SCOPE_TURN: _BudgetScope.ValueType  # 1
+    BUDGET_SCOPE_SESSION: _BudgetScope.ValueType  # 2
+
+class BudgetScope(_BudgetScope, metaclass=_BudgetScopeEnumTypeWrapper): ...
+
+BUDGET_SCOPE_UNSPECIFIED: BudgetScope.ValueType  # 0
+BUDGET_SCOPE_TURN: BudgetScope.ValueType  # 1
+BUDGET_SCOPE_SESSION: BudgetScope.ValueType  # 2
+Global___BudgetScope: _TypeAlias = BudgetScope  # noqa: Y015
+
+class _BudgetMeasure:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _BudgetMeasureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_BudgetMeasure.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    BUDGET_MEASURE_UNSPECIFIED: _BudgetMeasure.ValueType  # 0
+    BUDGET_MEASURE_STEPS: _BudgetMeasure.ValueType  # 1
+    BUDGET_MEASURE_TOKENS: _BudgetMeasure.ValueType  # 2
+    BUDGET_MEASURE_COST: _BudgetMeasure.ValueType  # 3
+    BUDGET_MEASURE_SECONDS: _BudgetMeasure.ValueType  # 4
+
+class BudgetMeasure(_BudgetMeasure, metaclass=_BudgetMeasureEnumTypeWrapper): ...
+
+BUDGET_MEASURE_UNSPECIFIED: BudgetMeasure.ValueType  # 0
+BUDGET_MEASURE_STEPS: BudgetMeasure.ValueType  # 1
+BUDGET_MEASURE_TOKENS: BudgetMeasure.ValueType  # 2
+BUDGET_MEASURE_COST: BudgetMeasure.ValueType  # 3
+BUDGET_MEASURE_SECONDS: BudgetMeasure.ValueType  # 4
+Global___BudgetMeasure: _TypeAlias = BudgetMeasure  # noqa: Y015
+
 @_typing.final
 class Event(_message.Message):
     """One committed fact. Its type is the name of its body with a slash: `turn_start` is `turn/start`."""
@@ -421,6 +527,16 @@ class Event(_message.Message):
     JUDGE_PROGRESS_FIELD_NUMBER: _builtins.int
     LLM_REQUEST_FIELD_NUMBER: _builtins.int
     LLM_ANSWER_FIELD_NUMBER: _builtins.int
+    COMPACTION_START_FIELD_NUMBER: _builtins.int
+    COMPACTION_END_FIELD_NUMBER: _builtins.int
+    PARENT_LINKED_FIELD_NUMBER: _builtins.int
+    CHILD_START_FIELD_NUMBER: _builtins.int
+    CHILD_REPORT_FIELD_NUMBER: _builtins.int
+    CHILD_END_FIELD_NUMBER: _builtins.int
+    GOAL_SET_FIELD_NUMBER: _builtins.int
+    GOAL_END_FIELD_NUMBER: _builtins.int
+    BUDGET_SET_FIELD_NUMBER: _builtins.int
+    SESSION_COPIED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     seq: _builtins.int
     """Gapless from 1 within a session. It is the cursor of every stream."""
@@ -486,6 +602,28 @@ class Event(_message.Message):
     def llm_request(self) -> Global___LlmRequest: ...
     @_builtins.property
     def llm_answer(self) -> Global___LlmAnswer: ...
+    @_builtins.property
+    def compaction_start(self) -> Global___CompactionStart: ...
+    @_builtins.property
+    def compaction_end(self) -> Global___CompactionEnd: ...
+    @_builtins.property
+    def parent_linked(self) -> Global___ParentLinked: ...
+    @_builtins.property
+    def child_start(self) -> Global___ChildStart: ...
+    @_builtins.property
+    def child_report(self) -> Global___ChildReport: ...
+    @_builtins.property
+    def child_end(self) -> Global___ChildEnd: ...
+    @_builtins.property
+    def goal_set(self) -> Global___GoalSet: ...
+    @_builtins.property
+    def goal_end(self) -> Global___GoalEnd: ...
+    @_builtins.property
+    def budget_set(self) -> Global___Budget:
+        """Replaces the session's own budget."""
+
+    @_builtins.property
+    def session_copied(self) -> Global___SessionCopied: ...
     def __init__(
         self,
         *,
@@ -522,12 +660,22 @@ class Event(_message.Message):
         judge_progress: Global___JudgeProgress | None = ...,
         llm_request: Global___LlmRequest | None = ...,
         llm_answer: Global___LlmAnswer | None = ...,
+        compaction_start: Global___CompactionStart | None = ...,
+        compaction_end: Global___CompactionEnd | None = ...,
+        parent_linked: Global___ParentLinked | None = ...,
+        child_start: Global___ChildStart | None = ...,
+        child_report: Global___ChildReport | None = ...,
+        child_end: Global___ChildEnd | None = ...,
+        goal_set: Global___GoalSet | None = ...,
+        goal_end: Global___GoalEnd | None = ...,
+        budget_set: Global___Budget | None = ...,
+        session_copied: Global___SessionCopied | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "request_header", b"request_header", "run_end", b"run_end", "run_start", b"run_start", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "budget_set", b"budget_set", "child_end", b"child_end", "child_report", b"child_report", "child_start", b"child_start", "compaction_end", b"compaction_end", "compaction_start", b"compaction_start", "goal_end", b"goal_end", "goal_set", b"goal_set", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "parent_linked", b"parent_linked", "request_header", b"request_header", "run_end", b"run_end", "run_start", b"run_start", "session_copied", b"session_copied", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "ignorable", b"ignorable", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "request_header", b"request_header", "run_end", b"run_end", "run_id", b"run_id", "run_start", b"run_start", "seq", b"seq", "session_id", b"session_id", "step", b"step", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_id", b"turn_id", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "budget_set", b"budget_set", "child_end", b"child_end", "child_report", b"child_report", "child_start", b"child_start", "compaction_end", b"compaction_end", "compaction_start", b"compaction_start", "goal_end", b"goal_end", "goal_set", b"goal_set", "ignorable", b"ignorable", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "parent_linked", b"parent_linked", "request_header", b"request_header", "run_end", b"run_end", "run_id", b"run_id", "run_start", b"run_start", "seq", b"seq", "session_copied", b"session_copied", "session_id", b"session_id", "step", b"step", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_id", b"turn_id", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["inbox_spliced", "turn_start", "turn_hold", "turn_resume", "turn_end", "run_start", "run_end", "step_start", "step_end", "user_message", "request_header", "assistant_chunk", "assistant_message", "llm_retry", "tool_call", "tool_dispatch", "tool_result", "tool_lost", "tool_reconciled", "tool_late", "approval_asked", "approval_decided", "judge_decision", "judge_progress", "llm_request", "llm_answer"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["inbox_spliced", "turn_start", "turn_hold", "turn_resume", "turn_end", "run_start", "run_end", "step_start", "step_end", "user_message", "request_header", "assistant_chunk", "assistant_message", "llm_retry", "tool_call", "tool_dispatch", "tool_result", "tool_lost", "tool_reconciled", "tool_late", "approval_asked", "approval_decided", "judge_decision", "judge_progress", "llm_request", "llm_answer", "compaction_start", "compaction_end", "parent_linked", "child_start", "child_report", "child_end", "goal_set", "goal_end", "budget_set", "session_copied"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -571,17 +719,21 @@ class Failure(_message.Message):
 
     KIND_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
     kind: Global___FailureKind.ValueType
     message: _builtins.str
+    @_builtins.property
+    def budget(self) -> Global___BudgetReached: ...
     def __init__(
         self,
         *,
         kind: Global___FailureKind.ValueType = ...,
         message: _builtins.str = ...,
+        budget: Global___BudgetReached | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "kind", b"kind", "message", b"message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -595,12 +747,18 @@ class Usage(_message.Message):
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_WRITE_TOKENS_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
     input_tokens: _builtins.int
     """Includes the cached ones."""
     output_tokens: _builtins.int
     """Includes those spent on reasoning."""
     cached_tokens: _builtins.int
     reasoning_tokens: _builtins.int
+    cache_write_tokens: _builtins.int
+    """The input tokens that were written to the provider's cache."""
+    cost: _builtins.float
+    """By the model's `price` in the config, in its currency. 0 for a model with none."""
     def __init__(
         self,
         *,
@@ -608,14 +766,49 @@ class Usage(_message.Message):
         output_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         reasoning_tokens: _builtins.int = ...,
+        cache_write_tokens: _builtins.int = ...,
+        cost: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_write_tokens", b"cache_write_tokens", "cached_tokens", b"cached_tokens", "cost", b"cost", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
+
+@_typing.final
+class Attachment(_message.Message):
+    """An image, or any other part of an input or a result that is not plain text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEDIA_TYPE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    URI_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    media_type: _builtins.str
+    """Such as `image/png`."""
+    data: _builtins.str
+    """In base64. Empty for a link, and for a part that was too large to keep."""
+    uri: _builtins.str
+    """Where a tool says that it is. Nothing fetches it."""
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        media_type: _builtins.str = ...,
+        data: _builtins.str = ...,
+        uri: _builtins.str = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "media_type", b"media_type", "name", b"name", "uri", b"uri"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Attachment: _TypeAlias = Attachment  # noqa: Y015
 
 @_typing.final
 class Input(_message.Message):
@@ -628,6 +821,11 @@ class Input(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     CLIENT_TOOLS_FIELD_NUMBER: _builtins.int
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    GOAL_ROUND_FIELD_NUMBER: _builtins.int
+    COMPACTS_FIELD_NUMBER: _builtins.int
     kind: Global___InputKind.ValueType
     text: _builtins.str
     plugin: _builtins.str
@@ -638,10 +836,20 @@ class Input(_message.Message):
     """A JSON object of facts that the application sent with a request."""
     message_id: _builtins.str
     """The client's own name for a request."""
+    answer_schema: _builtins.bytes
+    """A JSON Schema that the final answer of a request's turn must fit."""
+    request: _builtins.bytes
+    """A typed request: a JSON object that fits the agent's request schema. It stands in for the text."""
+    goal_round: _builtins.int
+    """Counted from 1, for a request that the session made itself toward its goal."""
+    compacts: _builtins.bool
+    """A request to compact the history and do nothing else. Its text says what the summary should keep."""
     @_builtins.property
     def client_tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolSchema]:
         """External tools that a request brought for its own turn."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attachment]: ...
     def __init__(
         self,
         *,
@@ -652,10 +860,15 @@ class Input(_message.Message):
         context: _builtins.bytes = ...,
         client_tools: _abc.Iterable[Global___ToolSchema] | None = ...,
         message_id: _builtins.str = ...,
+        images: _abc.Iterable[Global___Attachment] | None = ...,
+        answer_schema: _builtins.bytes = ...,
+        request: _builtins.bytes = ...,
+        goal_round: _builtins.int = ...,
+        compacts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_tools", b"client_tools", "context", b"context", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "goal_round", b"goal_round", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "request", b"request", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -671,7 +884,10 @@ class InboxSpliced(_message.Message):
     DISCARDED_SEQS_FIELD_NUMBER: _builtins.int
     RELEASED_SEQS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    REPLACED_SEQ_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
+    replaced_seq: _builtins.int
+    """With `accepted`: the waiting input whose place in the inbox it takes. No model will see that one."""
     @_builtins.property
     def accepted(self) -> Global___Input: ...
     @_builtins.property
@@ -689,10 +905,11 @@ class InboxSpliced(_message.Message):
         discarded_seqs: _abc.Iterable[_builtins.int] | None = ...,
         released_seqs: _abc.Iterable[_builtins.int] | None = ...,
         reason: _builtins.str = ...,
+        replaced_seq: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "discarded_seqs", b"discarded_seqs", "reason", b"reason", "released_seqs", b"released_seqs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "discarded_seqs", b"discarded_seqs", "reason", b"reason", "released_seqs", b"released_seqs", "replaced_seq", b"replaced_seq"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -942,6 +1159,9 @@ class RequestHeader(_message.Message):
     TOOLS_SEQ_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
     DEFAULTS_FIELD_NUMBER: _builtins.int
+    ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
+    TEXT_ONLY_FIELD_NUMBER: _builtins.int
+    EXCERPT_BYTES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name in the config. Empty for a decision agent, whose steps ask no model."""
     provider_model: _builtins.str
@@ -955,6 +1175,12 @@ class RequestHeader(_message.Message):
     """A JSON object: what the agent and its hooks asked for."""
     defaults: _builtins.bytes
     """A JSON object: what was filled in for this model after the hooks had run."""
+    answer_schema: _builtins.bytes
+    """A JSON Schema that the final answer must fit."""
+    text_only: _builtins.bool
+    """The model takes no images, and gets a placeholder for each."""
+    excerpt_bytes: _builtins.int
+    """The model gets an excerpt of a longer result that enters the history under this header. 0 is no limit."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolSchema]: ...
     def __init__(
@@ -968,10 +1194,13 @@ class RequestHeader(_message.Message):
         tools_seq: _builtins.int = ...,
         settings: _builtins.bytes = ...,
         defaults: _builtins.bytes = ...,
+        answer_schema: _builtins.bytes = ...,
+        text_only: _builtins.bool = ...,
+        excerpt_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "model", b"model", "provider_model", b"provider_model", "settings", b"settings", "system", b"system", "system_seq", b"system_seq", "tools", b"tools", "tools_seq", b"tools_seq"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "defaults", b"defaults", "excerpt_bytes", b"excerpt_bytes", "model", b"model", "provider_model", b"provider_model", "settings", b"settings", "system", b"system", "system_seq", b"system_seq", "text_only", b"text_only", "tools", b"tools", "tools_seq", b"tools_seq"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1076,9 +1305,12 @@ class LlmRetry(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     RETRY_FIELD_NUMBER: _builtins.int
     DELAY_MS_FIELD_NUMBER: _builtins.int
+    FALLBACK_FIELD_NUMBER: _builtins.int
     retry: _builtins.int
     """Counted from 1."""
     delay_ms: _builtins.int
+    fallback: _builtins.str
+    """Set when the next attempt goes to this fallback model. Its request/header follows."""
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     def __init__(
@@ -1087,10 +1319,11 @@ class LlmRetry(_message.Message):
         failure: Global___Failure | None = ...,
         retry: _builtins.int = ...,
         delay_ms: _builtins.int = ...,
+        fallback: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delay_ms", b"delay_ms", "failure", b"failure", "retry", b"retry"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delay_ms", b"delay_ms", "failure", b"failure", "fallback", b"fallback", "retry", b"retry"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1255,6 +1488,8 @@ class ToolResult(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     UNEXPECTED_FIELD_NUMBER: _builtins.int
+    ATTACHMENTS_FIELD_NUMBER: _builtins.int
+    STRUCTURED_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     status: Global___ResultStatus.ValueType
     text: _builtins.str
@@ -1263,6 +1498,12 @@ class ToolResult(_message.Message):
     """Set when the status is not started, aborted or unknown."""
     unexpected: _builtins.bool
     """With ERROR: the tool did not word this failure itself, so the text is not for an end user."""
+    structured: _builtins.bytes
+    """The result as JSON, if the tool gave one: an MCP server's structured content, or a typed reply."""
+    @_builtins.property
+    def attachments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attachment]:
+        """Images, files and links, in the order that the tool gave them."""
+
     def __init__(
         self,
         *,
@@ -1271,10 +1512,12 @@ class ToolResult(_message.Message):
         text: _builtins.str = ...,
         source: Global___StopSource.ValueType = ...,
         unexpected: _builtins.bool = ...,
+        attachments: _abc.Iterable[Global___Attachment] | None = ...,
+        structured: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "source", b"source", "status", b"status", "text", b"text", "unexpected", b"unexpected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "source", b"source", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1654,3 +1897,478 @@ class JudgeProgress(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JudgeProgress: _TypeAlias = JudgeProgress  # noqa: Y015
+
+@_typing.final
+class CompactionStart(_message.Message):
+    """One attempt at a summary. The summariser's request is rebuilt from this and the history."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CAUSE_FIELD_NUMBER: _builtins.int
+    THROUGH_SEQ_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    PROVIDER_MODEL_FIELD_NUMBER: _builtins.int
+    SYSTEM_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
+    EXCERPT_BYTES_FIELD_NUMBER: _builtins.int
+    TOKENS_BEFORE_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    cause: Global___CompactionCause.ValueType
+    through_seq: _builtins.int
+    """The step/end up to which the history is summarised."""
+    model: _builtins.str
+    """As in RequestHeader."""
+    provider_model: _builtins.str
+    system: _builtins.str
+    settings: _builtins.bytes
+    """A JSON object, with the model's defaults."""
+    excerpt_bytes: _builtins.int
+    """The summariser gets an excerpt of any longer message. 0 is no limit."""
+    tokens_before: _builtins.int
+    """An estimate of the request's size as it stands."""
+    window: _builtins.int
+    """The window that the runner goes by, which an overflow may have shown to be less than the config's."""
+    def __init__(
+        self,
+        *,
+        cause: Global___CompactionCause.ValueType = ...,
+        through_seq: _builtins.int = ...,
+        model: _builtins.str = ...,
+        provider_model: _builtins.str = ...,
+        system: _builtins.str = ...,
+        settings: _builtins.bytes = ...,
+        excerpt_bytes: _builtins.int = ...,
+        tokens_before: _builtins.int = ...,
+        window: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "excerpt_bytes", b"excerpt_bytes", "model", b"model", "provider_model", b"provider_model", "settings", b"settings", "system", b"system", "through_seq", b"through_seq", "tokens_before", b"tokens_before", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactionStart: _TypeAlias = CompactionStart  # noqa: Y015
+
+@_typing.final
+class CompactionEnd(_message.Message):
+    """Unless it failed, later requests have the summary in place of the history up to `through_seq`.
+    The log keeps all of it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    THROUGH_SEQ_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    TOKENS_BEFORE_FIELD_NUMBER: _builtins.int
+    TOKENS_AFTER_FIELD_NUMBER: _builtins.int
+    INPUT_SEQ_FIELD_NUMBER: _builtins.int
+    through_seq: _builtins.int
+    summary: _builtins.str
+    tokens_before: _builtins.int
+    tokens_after: _builtins.int
+    input_seq: _builtins.int
+    """The request to compact that this settles. It leaves the inbox."""
+    @_builtins.property
+    def usage(self) -> Global___Usage: ...
+    @_builtins.property
+    def failure(self) -> Global___Failure: ...
+    def __init__(
+        self,
+        *,
+        through_seq: _builtins.int = ...,
+        summary: _builtins.str = ...,
+        usage: Global___Usage | None = ...,
+        failure: Global___Failure | None = ...,
+        tokens_before: _builtins.int = ...,
+        tokens_after: _builtins.int = ...,
+        input_seq: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "input_seq", b"input_seq", "summary", b"summary", "through_seq", b"through_seq", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactionEnd: _TypeAlias = CompactionEnd  # noqa: Y015
+
+@_typing.final
+class ParentLinked(_message.Message):
+    """The first event of a child session."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    ROOT_SESSION_ID_FIELD_NUMBER: _builtins.int
+    LINEAGE_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    call_id: _builtins.str
+    """The parent's call that it answers."""
+    root_session_id: _builtins.str
+    """The ancestor that has no parent. Its workspace is the child's."""
+    @_builtins.property
+    def lineage(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The agents of its ancestors, the root's first. Their number is its depth, and their policies bind it."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The only tools that it may see."""
+
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        root_session_id: _builtins.str = ...,
+        lineage: _abc.Iterable[_builtins.str] | None = ...,
+        tools: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "lineage", b"lineage", "root_session_id", b"root_session_id", "session_id", b"session_id", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ParentLinked: _TypeAlias = ParentLinked  # noqa: Y015
+
+@_typing.final
+class ChildStart(_message.Message):
+    """A dispatched call goes on in a child session. The parent needs no runner until it ends."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    session_id: _builtins.str
+    agent: _builtins.str
+    @_builtins.property
+    def input(self) -> Global___Input:
+        """The child's request."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in ParentLinked."""
+
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+        session_id: _builtins.str = ...,
+        agent: _builtins.str = ...,
+        input: Global___Input | None = ...,
+        tools: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "call_id", b"call_id", "input", b"input", "session_id", b"session_id", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChildStart: _TypeAlias = ChildStart  # noqa: Y015
+
+@_typing.final
+class ChildAction(_message.Message):
+    """A descendant's call that waits for a person or an application. ListPending gives all of it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    """The session that made the call."""
+    request_id: _builtins.str
+    tool: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        tool: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "session_id", b"session_id", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChildAction: _TypeAlias = ChildAction  # noqa: Y015
+
+@_typing.final
+class ChildReport(_message.Message):
+    """What a child, with its own children, has come to so far. It replaces any earlier report."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    SPENT_FIELD_NUMBER: _builtins.int
+    ACTIONS_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    session_id: _builtins.str
+    status: Global___TurnStatus.ValueType
+    @_builtins.property
+    def spent(self) -> Global___Spending: ...
+    @_builtins.property
+    def actions(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChildAction]: ...
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+        session_id: _builtins.str = ...,
+        status: Global___TurnStatus.ValueType = ...,
+        spent: Global___Spending | None = ...,
+        actions: _abc.Iterable[Global___ChildAction] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spent", b"spent"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actions", b"actions", "call_id", b"call_id", "session_id", b"session_id", "spent", b"spent", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChildReport: _TypeAlias = ChildReport  # noqa: Y015
+
+@_typing.final
+class ChildEnd(_message.Message):
+    """The call's tool/result follows, and has the child's answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    SPENT_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    session_id: _builtins.str
+    status: Global___TurnStatus.ValueType
+    @_builtins.property
+    def spent(self) -> Global___Spending: ...
+    @_builtins.property
+    def failure(self) -> Global___Failure: ...
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+        session_id: _builtins.str = ...,
+        status: Global___TurnStatus.ValueType = ...,
+        spent: Global___Spending | None = ...,
+        failure: Global___Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "spent", b"spent"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "failure", b"failure", "session_id", b"session_id", "spent", b"spent", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChildEnd: _TypeAlias = ChildEnd  # noqa: Y015
+
+@_typing.final
+class GoalSet(_message.Message):
+    """Replaces any earlier goal."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OBJECTIVE_FIELD_NUMBER: _builtins.int
+    MAX_ROUNDS_FIELD_NUMBER: _builtins.int
+    objective: _builtins.str
+    max_rounds: _builtins.int
+    def __init__(
+        self,
+        *,
+        objective: _builtins.str = ...,
+        max_rounds: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_rounds", b"max_rounds", "objective", b"objective"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GoalSet: _TypeAlias = GoalSet  # noqa: Y015
+
+@_typing.final
+class GoalEnd(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    status: Global___GoalStatus.ValueType
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        status: Global___GoalStatus.ValueType = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GoalEnd: _TypeAlias = GoalEnd  # noqa: Y015
+
+@_typing.final
+class Allowance(_message.Message):
+    """Each limit counts the session's descendants too. One that is unset does not limit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    tokens: _builtins.int
+    """Input and output together."""
+    cost: _builtins.float
+    seconds: _builtins.float
+    """Time spent running. Time in the queue or held does not count."""
+    def __init__(
+        self,
+        *,
+        steps: _builtins.int | None = ...,
+        tokens: _builtins.int | None = ...,
+        cost: _builtins.float | None = ...,
+        seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "_seconds", b"_seconds", "_steps", b"_steps", "_tokens", b"_tokens", "cost", b"cost", "seconds", b"seconds", "steps", b"steps", "tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "_seconds", b"_seconds", "_steps", b"_steps", "_tokens", b"_tokens", "cost", b"cost", "seconds", b"seconds", "steps", b"steps", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cost: _TypeAlias = _typing.Literal["cost"]  # noqa: Y015
+    _WhichOneofArgType__cost: _TypeAlias = _typing.Literal["_cost", b"_cost"]  # noqa: Y015
+    _WhichOneofReturnType__seconds: _TypeAlias = _typing.Literal["seconds"]  # noqa: Y015
+    _WhichOneofArgType__seconds: _TypeAlias = _typing.Literal["_seconds", b"_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__steps: _TypeAlias = _typing.Literal["steps"]  # noqa: Y015
+    _WhichOneofArgType__steps: _TypeAlias = _typing.Literal["_steps", b"_steps"]  # noqa: Y015
+    _WhichOneofReturnType__tokens: _TypeAlias = _typing.Literal["tokens"]  # noqa: Y015
+    _WhichOneofArgType__tokens: _TypeAlias = _typing.Literal["_tokens", b"_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cost) -> _WhichOneofReturnType__cost | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds) -> _WhichOneofReturnType__seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__steps) -> _WhichOneofReturnType__steps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens) -> _WhichOneofReturnType__tokens | None: ...
+
+Global___Allowance: _TypeAlias = Allowance  # noqa: Y015
+
+@_typing.final
+class Budget(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TURN_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def turn(self) -> Global___Allowance: ...
+    @_builtins.property
+    def session(self) -> Global___Allowance: ...
+    def __init__(
+        self,
+        *,
+        turn: Global___Allowance | None = ...,
+        session: Global___Allowance | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session", "turn", b"turn"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session", "turn", b"turn"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Budget: _TypeAlias = Budget  # noqa: Y015
+
+@_typing.final
+class Spending(_message.Message):
+    """Descendants included."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    tokens: _builtins.int
+    cost: _builtins.float
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        steps: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+        cost: _builtins.float = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "seconds", b"seconds", "steps", b"steps", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Spending: _TypeAlias = Spending  # noqa: Y015
+
+@_typing.final
+class BudgetReached(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCOPE_FIELD_NUMBER: _builtins.int
+    MEASURE_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    SPENT_FIELD_NUMBER: _builtins.int
+    scope: Global___BudgetScope.ValueType
+    measure: Global___BudgetMeasure.ValueType
+    limit: _builtins.float
+    spent: _builtins.float
+    def __init__(
+        self,
+        *,
+        scope: Global___BudgetScope.ValueType = ...,
+        measure: Global___BudgetMeasure.ValueType = ...,
+        limit: _builtins.float = ...,
+        spent: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "measure", b"measure", "scope", b"scope", "spent", b"spent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BudgetReached: _TypeAlias = BudgetReached  # noqa: Y015
+
+@_typing.final
+class SessionCopied(_message.Message):
+    """The events before this one are a copy of another session's. They tell what happened there: they
+    authorise nothing here, and link this session to no parent or child.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_SESSION_ID_FIELD_NUMBER: _builtins.int
+    IMPORTED_FIELD_NUMBER: _builtins.int
+    source_session_id: _builtins.str
+    imported: _builtins.bool
+    """False for a fork."""
+    def __init__(
+        self,
+        *,
+        source_session_id: _builtins.str = ...,
+        imported: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["imported", b"imported", "source_session_id", b"source_session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionCopied: _TypeAlias = SessionCopied  # noqa: Y015

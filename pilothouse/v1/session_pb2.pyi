@@ -30,8 +30,8 @@ class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType
     PHASE_UNSPECIFIED: _Phase.ValueType  # 0
     PHASE_IDLE: _Phase.ValueType  # 1
     PHASE_MAINTENANCE: _Phase.ValueType  # 2
-    """A running turn is between runs: it waits for a body of an earlier run to report, or for a
-    runner. Commands are accepted and no step starts.
+    """A running turn is between runs: it waits for a body of an earlier run to report, for a child,
+    or for a runner. Or its history is being compacted. Commands are accepted and no step starts.
     """
     PHASE_RUNNING: _Phase.ValueType  # 3
 
@@ -40,8 +40,8 @@ class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper): ...
 PHASE_UNSPECIFIED: Phase.ValueType  # 0
 PHASE_IDLE: Phase.ValueType  # 1
 PHASE_MAINTENANCE: Phase.ValueType  # 2
-"""A running turn is between runs: it waits for a body of an earlier run to report, or for a
-runner. Commands are accepted and no step starts.
+"""A running turn is between runs: it waits for a body of an earlier run to report, for a child,
+or for a runner. Or its history is being compacted. Commands are accepted and no step starts.
 """
 PHASE_RUNNING: Phase.ValueType  # 3
 Global___Phase: _TypeAlias = Phase  # noqa: Y015
@@ -81,6 +81,8 @@ class _InputStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_InputState
     INPUT_STATE_ACCEPTED: _InputState.ValueType  # 1
     INPUT_STATE_APPLIED: _InputState.ValueType  # 2
     INPUT_STATE_DISCARDED: _InputState.ValueType  # 3
+    INPUT_STATE_REPLACED: _InputState.ValueType  # 4
+    """An edit took its place."""
 
 class InputState(_InputState, metaclass=_InputStateEnumTypeWrapper): ...
 
@@ -88,6 +90,8 @@ INPUT_STATE_UNSPECIFIED: InputState.ValueType  # 0
 INPUT_STATE_ACCEPTED: InputState.ValueType  # 1
 INPUT_STATE_APPLIED: InputState.ValueType  # 2
 INPUT_STATE_DISCARDED: InputState.ValueType  # 3
+INPUT_STATE_REPLACED: InputState.ValueType  # 4
+"""An edit took its place."""
 Global___InputState: _TypeAlias = InputState  # noqa: Y015
 
 class _AnswerState:
@@ -129,6 +133,12 @@ class Session(_message.Message):
     QUEUED_TURN_IDS_FIELD_NUMBER: _builtins.int
     PENDING_ACTIONS_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    CHILDREN_FIELD_NUMBER: _builtins.int
+    GOAL_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    SPENT_FIELD_NUMBER: _builtins.int
+    COPIED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     name: _builtins.str
     agent: _builtins.str
@@ -149,7 +159,31 @@ class Session(_message.Message):
     @_builtins.property
     def queued_turn_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
-    def usage(self) -> _events_pb2.Usage: ...
+    def usage(self) -> _events_pb2.Usage:
+        """Its own, without its children's."""
+
+    @_builtins.property
+    def parent(self) -> _events_pb2.ParentLinked:
+        """Set for a child session."""
+
+    @_builtins.property
+    def children(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.ChildReport]:
+        """The children that its current turn waits for."""
+
+    @_builtins.property
+    def goal(self) -> Global___Goal:
+        """The latest goal, active or not."""
+
+    @_builtins.property
+    def budget(self) -> _events_pb2.Budget:
+        """The limits in force: the session's own, and for the rest its agent's."""
+
+    @_builtins.property
+    def spent(self) -> _events_pb2.Spending: ...
+    @_builtins.property
+    def copied(self) -> _events_pb2.SessionCopied:
+        """Set for a fork or an import."""
+
     def __init__(
         self,
         *,
@@ -167,14 +201,53 @@ class Session(_message.Message):
         queued_turn_ids: _abc.Iterable[_builtins.str] | None = ...,
         pending_actions: _builtins.int = ...,
         usage: _events_pb2.Usage | None = ...,
+        parent: _events_pb2.ParentLinked | None = ...,
+        children: _abc.Iterable[_events_pb2.ChildReport] | None = ...,
+        goal: Global___Goal | None = ...,
+        budget: _events_pb2.Budget | None = ...,
+        spent: _events_pb2.Spending | None = ...,
+        copied: _events_pb2.SessionCopied | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "parent", b"parent", "spent", b"spent", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "create_time", b"create_time", "last_seq", b"last_seq", "name", b"name", "pending_actions", b"pending_actions", "phase", b"phase", "preview", b"preview", "queued_turn_ids", b"queued_turn_ids", "session_id", b"session_id", "title", b"title", "turn_id", b"turn_id", "turn_status", b"turn_status", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "children", b"children", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "last_seq", b"last_seq", "name", b"name", "parent", b"parent", "pending_actions", b"pending_actions", "phase", b"phase", "preview", b"preview", "queued_turn_ids", b"queued_turn_ids", "session_id", b"session_id", "spent", b"spent", "title", b"title", "turn_id", b"turn_id", "turn_status", b"turn_status", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Session: _TypeAlias = Session  # noqa: Y015
+
+@_typing.final
+class Goal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OBJECTIVE_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    ROUNDS_FIELD_NUMBER: _builtins.int
+    MAX_ROUNDS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    objective: _builtins.str
+    status: _events_pb2.GoalStatus.ValueType
+    rounds: _builtins.int
+    """The turns that the session has submitted to itself for it."""
+    max_rounds: _builtins.int
+    reason: _builtins.str
+    """Why it ended."""
+    def __init__(
+        self,
+        *,
+        objective: _builtins.str = ...,
+        status: _events_pb2.GoalStatus.ValueType = ...,
+        rounds: _builtins.int = ...,
+        max_rounds: _builtins.int = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_rounds", b"max_rounds", "objective", b"objective", "reason", b"reason", "rounds", b"rounds", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Goal: _TypeAlias = Goal  # noqa: Y015
 
 @_typing.final
 class Turn(_message.Message):
@@ -194,6 +267,7 @@ class Turn(_message.Message):
     HELD_TURN_ID_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     ANSWER_PART_SEQS_FIELD_NUMBER: _builtins.int
+    SPENT_FIELD_NUMBER: _builtins.int
     turn_id: _builtins.str
     status: _events_pb2.TurnStatus.ValueType
     run_id: _builtins.str
@@ -221,6 +295,8 @@ class Turn(_message.Message):
     def answer_part_seqs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The seqs of a decision agent's replies in this turn; the latest 50."""
 
+    @_builtins.property
+    def spent(self) -> _events_pb2.Spending: ...
     def __init__(
         self,
         *,
@@ -238,10 +314,11 @@ class Turn(_message.Message):
         held_turn_id: _builtins.str = ...,
         session_id: _builtins.str = ...,
         answer_part_seqs: _abc.Iterable[_builtins.int] | None = ...,
+        spent: _events_pb2.Spending | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "spent", b"spent", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "answer_part_seqs", b"answer_part_seqs", "answer_seq", b"answer_seq", "failure", b"failure", "held_turn_id", b"held_turn_id", "input_seq", b"input_seq", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "status", b"status", "steps", b"steps", "turn_id", b"turn_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "answer_part_seqs", b"answer_part_seqs", "answer_seq", b"answer_seq", "failure", b"failure", "held_turn_id", b"held_turn_id", "input_seq", b"input_seq", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "spent", b"spent", "status", b"status", "steps", b"steps", "turn_id", b"turn_id", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -258,12 +335,18 @@ class PendingAction(_message.Message):
     TOOL_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     kind: Global___ActionKind.ValueType
     turn_id: _builtins.str
     call_id: _builtins.str
     tool: _builtins.str
     arguments: _builtins.bytes
+    session_id: _builtins.str
+    """The session that made the call: this one, or a descendant. Either takes the answer."""
+    reason: _builtins.str
+    """Why an approval is needed."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -276,10 +359,12 @@ class PendingAction(_message.Message):
         tool: _builtins.str = ...,
         arguments: _builtins.bytes = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        session_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "expire_time", b"expire_time", "kind", b"kind", "request_id", b"request_id", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "expire_time", b"expire_time", "kind", b"kind", "reason", b"reason", "request_id", b"request_id", "session_id", b"session_id", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -298,6 +383,11 @@ class Entry(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    COMPACTION_FIELD_NUMBER: _builtins.int
+    GOAL_SET_FIELD_NUMBER: _builtins.int
+    GOAL_END_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    COPIED_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     """The event that opened it."""
     turn_id: _builtins.str
@@ -311,6 +401,18 @@ class Entry(_message.Message):
     def hold(self) -> _events_pb2.TurnHold: ...
     @_builtins.property
     def end(self) -> _events_pb2.TurnEnd: ...
+    @_builtins.property
+    def compaction(self) -> _events_pb2.CompactionEnd:
+        """Only one that succeeded."""
+
+    @_builtins.property
+    def goal_set(self) -> _events_pb2.GoalSet: ...
+    @_builtins.property
+    def goal_end(self) -> _events_pb2.GoalEnd: ...
+    @_builtins.property
+    def budget(self) -> _events_pb2.Budget: ...
+    @_builtins.property
+    def copied(self) -> _events_pb2.SessionCopied: ...
     def __init__(
         self,
         *,
@@ -321,12 +423,17 @@ class Entry(_message.Message):
         call: Global___CallEntry | None = ...,
         hold: _events_pb2.TurnHold | None = ...,
         end: _events_pb2.TurnEnd | None = ...,
+        compaction: _events_pb2.CompactionEnd | None = ...,
+        goal_set: _events_pb2.GoalSet | None = ...,
+        goal_end: _events_pb2.GoalEnd | None = ...,
+        budget: _events_pb2.Budget | None = ...,
+        copied: _events_pb2.SessionCopied | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "call", b"call", "end", b"end", "hold", b"hold", "input", b"input", "item", b"item"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "call", b"call", "end", b"end", "hold", b"hold", "input", b"input", "item", b"item", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["input", "answer", "call", "hold", "end"]  # noqa: Y015
+    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["input", "answer", "call", "hold", "end", "compaction", "goal_set", "goal_end", "budget", "copied"]  # noqa: Y015
     _WhichOneofArgType_item: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_item) -> _WhichOneofReturnType_item | None: ...
 
@@ -390,7 +497,10 @@ class CallEntry(_message.Message):
     DISPATCHED_FIELD_NUMBER: _builtins.int
     APPROVAL_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    CHILD_SESSION_ID_FIELD_NUMBER: _builtins.int
     dispatched: _builtins.bool
+    child_session_id: _builtins.str
+    """Set when a child session works on it."""
     @_builtins.property
     def call(self) -> _events_pb2.ToolCall: ...
     @_builtins.property
@@ -404,10 +514,11 @@ class CallEntry(_message.Message):
         dispatched: _builtins.bool = ...,
         approval: _events_pb2.ApprovalDecided | None = ...,
         result: _events_pb2.ToolResult | None = ...,
+        child_session_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "dispatched", b"dispatched", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "child_session_id", b"child_session_id", "dispatched", b"dispatched", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -506,18 +617,22 @@ class ListSessionsRequest(_message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    PARENT_SESSION_ID_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """50 by default, and at most 200."""
     page_token: _builtins.str
+    parent_session_id: _builtins.str
+    """Lists the children of this session. Without it, children are left out."""
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        parent_session_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -589,21 +704,31 @@ class AgentSummary(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DECIDES_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    REQUEST_SCHEMA_FIELD_NUMBER: _builtins.int
+    ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     decides: _builtins.bool
     """It picks among declared actions, and has no model of its own to talk to."""
     model: _builtins.str
     """Its model's name in the config. Empty for a decision agent."""
+    description: _builtins.str
+    request_schema: _builtins.bytes
+    """JSON Schemas, for an agent that takes typed requests or gives typed answers."""
+    answer_schema: _builtins.bytes
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         decides: _builtins.bool = ...,
         model: _builtins.str = ...,
+        description: _builtins.str = ...,
+        request_schema: _builtins.bytes = ...,
+        answer_schema: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decides", b"decides", "model", b"model", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "decides", b"decides", "description", b"description", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -733,6 +858,9 @@ class RunRequest(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     CLIENT_TOOLS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """Empty means the first agent in the config."""
@@ -740,10 +868,18 @@ class RunRequest(_message.Message):
     """At most 512 KiB."""
     context: _builtins.bytes
     """As in SubmitRequest."""
+    answer_schema: _builtins.bytes
+    """As in SubmitRequest."""
+    request: _builtins.bytes
+    """As in SubmitRequest."""
     idempotency_key: _builtins.str
     """Scoped like that of CreateSession."""
     @_builtins.property
     def client_tools(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.ToolSchema]:
+        """As in SubmitRequest."""
+
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Attachment]:
         """As in SubmitRequest."""
 
     def __init__(
@@ -753,11 +889,14 @@ class RunRequest(_message.Message):
         text: _builtins.str = ...,
         context: _builtins.bytes = ...,
         client_tools: _abc.Iterable[_events_pb2.ToolSchema] | None = ...,
+        images: _abc.Iterable[_events_pb2.Attachment] | None = ...,
+        answer_schema: _builtins.bytes = ...,
+        request: _builtins.bytes = ...,
         idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "answer_schema", b"answer_schema", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "request", b"request", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -797,6 +936,9 @@ class SubmitRequest(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     CLIENT_TOOLS_FIELD_NUMBER: _builtins.int
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     text: _builtins.str
@@ -809,6 +951,10 @@ class SubmitRequest(_message.Message):
     """
     message_id: _builtins.str
     """The client's own name for this request, kept with it in the log; at most 200 printable characters."""
+    answer_schema: _builtins.bytes
+    """A JSON Schema, at most 64 KiB, in place of the agent's. The turn's answer is JSON that fits it."""
+    request: _builtins.bytes
+    """In place of the text: a JSON object that fits the agent's request schema."""
     idempotency_key: _builtins.str
     @_builtins.property
     def client_tools(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.ToolSchema]:
@@ -816,6 +962,10 @@ class SubmitRequest(_message.Message):
         128 KiB together. Each one's parameters describe an object. One that is named like a tool of
         the agent is ignored, as are all for a decision agent or one with `client_tools = false`.
         """
+
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Attachment]:
+        """PNG, JPEG, GIF or WebP; at most 20, within 2 MiB together before base64."""
 
     def __init__(
         self,
@@ -826,11 +976,14 @@ class SubmitRequest(_message.Message):
         context: _builtins.bytes = ...,
         client_tools: _abc.Iterable[_events_pb2.ToolSchema] | None = ...,
         message_id: _builtins.str = ...,
+        images: _abc.Iterable[_events_pb2.Attachment] | None = ...,
+        answer_schema: _builtins.bytes = ...,
+        request: _builtins.bytes = ...,
         idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "message_id", b"message_id", "session_id", b"session_id", "supersede", b"supersede", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "message_id", b"message_id", "request", b"request", "session_id", b"session_id", "supersede", b"supersede", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1273,6 +1426,500 @@ class StartResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StartResponse: _TypeAlias = StartResponse  # noqa: Y015
+
+@_typing.final
+class ListInputsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_token", b"page_token", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListInputsRequest: _TypeAlias = ListInputsRequest  # noqa: Y015
+
+@_typing.final
+class ListInputsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___QueuedInput]: ...
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Iterable[Global___QueuedInput] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListInputsResponse: _TypeAlias = ListInputsResponse  # noqa: Y015
+
+@_typing.final
+class QueuedInput(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUT_SEQ_FIELD_NUMBER: _builtins.int
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    input_seq: _builtins.int
+    turn_id: _builtins.str
+    """Empty for injected material."""
+    @_builtins.property
+    def input(self) -> _events_pb2.Input: ...
+    def __init__(
+        self,
+        *,
+        input_seq: _builtins.int = ...,
+        turn_id: _builtins.str = ...,
+        input: _events_pb2.Input | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "input_seq", b"input_seq", "turn_id", b"turn_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QueuedInput: _TypeAlias = QueuedInput  # noqa: Y015
+
+@_typing.final
+class EditInputRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    INPUT_SEQ_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    input_seq: _builtins.int
+    text: _builtins.str
+    """At most 512 KiB."""
+    idempotency_key: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        input_seq: _builtins.int = ...,
+        text: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "input_seq", b"input_seq", "session_id", b"session_id", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EditInputRequest: _TypeAlias = EditInputRequest  # noqa: Y015
+
+@_typing.final
+class EditInputResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUT_SEQ_FIELD_NUMBER: _builtins.int
+    input_seq: _builtins.int
+    def __init__(
+        self,
+        *,
+        input_seq: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_seq", b"input_seq"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EditInputResponse: _TypeAlias = EditInputResponse  # noqa: Y015
+
+@_typing.final
+class RemoveInputRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    INPUT_SEQ_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    input_seq: _builtins.int
+    idempotency_key: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        input_seq: _builtins.int = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "input_seq", b"input_seq", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveInputRequest: _TypeAlias = RemoveInputRequest  # noqa: Y015
+
+@_typing.final
+class RemoveInputResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveInputResponse: _TypeAlias = RemoveInputResponse  # noqa: Y015
+
+@_typing.final
+class CompactRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    FOCUS_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    focus: _builtins.str
+    """What the summary should keep; at most 4 KiB."""
+    idempotency_key: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        focus: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["focus", b"focus", "idempotency_key", b"idempotency_key", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactRequest: _TypeAlias = CompactRequest  # noqa: Y015
+
+@_typing.final
+class CompactResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    turn_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        turn_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["turn_id", b"turn_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactResponse: _TypeAlias = CompactResponse  # noqa: Y015
+
+@_typing.final
+class SetGoalRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    OBJECTIVE_FIELD_NUMBER: _builtins.int
+    MAX_ROUNDS_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    objective: _builtins.str
+    """At most 4 KiB."""
+    max_rounds: _builtins.int
+    """20 by default, and at most 10,000."""
+    idempotency_key: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        objective: _builtins.str = ...,
+        max_rounds: _builtins.int = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "max_rounds", b"max_rounds", "objective", b"objective", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetGoalRequest: _TypeAlias = SetGoalRequest  # noqa: Y015
+
+@_typing.final
+class SetGoalResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GOAL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def goal(self) -> Global___Goal: ...
+    def __init__(
+        self,
+        *,
+        goal: Global___Goal | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["goal", b"goal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["goal", b"goal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetGoalResponse: _TypeAlias = SetGoalResponse  # noqa: Y015
+
+@_typing.final
+class ClearGoalRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    reason: _builtins.str
+    idempotency_key: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "reason", b"reason", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClearGoalRequest: _TypeAlias = ClearGoalRequest  # noqa: Y015
+
+@_typing.final
+class ClearGoalResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClearGoalResponse: _TypeAlias = ClearGoalResponse  # noqa: Y015
+
+@_typing.final
+class SetBudgetRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    reset: _builtins.bool
+    """First drops the session's own limits, so that the agent's hold again."""
+    idempotency_key: _builtins.str
+    @_builtins.property
+    def budget(self) -> _events_pb2.Budget: ...
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        budget: _events_pb2.Budget | None = ...,
+        reset: _builtins.bool = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "idempotency_key", b"idempotency_key", "reset", b"reset", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetBudgetRequest: _TypeAlias = SetBudgetRequest  # noqa: Y015
+
+@_typing.final
+class SetBudgetResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUDGET_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def budget(self) -> _events_pb2.Budget:
+        """The limits now in force."""
+
+    def __init__(
+        self,
+        *,
+        budget: _events_pb2.Budget | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetBudgetResponse: _TypeAlias = SetBudgetResponse  # noqa: Y015
+
+@_typing.final
+class ForkSessionRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    turn_id: _builtins.str
+    """Empty means the session's last finished step."""
+    step: _builtins.int
+    """Counted from 1. 0 means the turn's last finished step."""
+    name: _builtins.str
+    """For the new session, as in CreateSessionRequest."""
+    idempotency_key: _builtins.str
+    """Scoped like that of CreateSession."""
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        turn_id: _builtins.str = ...,
+        step: _builtins.int = ...,
+        name: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "name", b"name", "session_id", b"session_id", "step", b"step", "turn_id", b"turn_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForkSessionRequest: _TypeAlias = ForkSessionRequest  # noqa: Y015
+
+@_typing.final
+class ForkSessionResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForkSessionResponse: _TypeAlias = ForkSessionResponse  # noqa: Y015
+
+@_typing.final
+class ExportSessionRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExportSessionRequest: _TypeAlias = ExportSessionRequest  # noqa: Y015
+
+@_typing.final
+class ExportSessionResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The next piece of the file, of at most about 1 MiB."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExportSessionResponse: _TypeAlias = ExportSessionResponse  # noqa: Y015
+
+@_typing.final
+class ImportSessionRequest(_message.Message):
+    """All but `text` is read from the first message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The next piece of the file, of at most 1 MiB. It need not end at a line's end."""
+    name: _builtins.str
+    """For the new session, as in CreateSessionRequest."""
+    agent: _builtins.str
+    """Empty means the export's agent."""
+    idempotency_key: _builtins.str
+    """Scoped like that of CreateSession."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        name: _builtins.str = ...,
+        agent: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "idempotency_key", b"idempotency_key", "name", b"name", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImportSessionRequest: _TypeAlias = ImportSessionRequest  # noqa: Y015
+
+@_typing.final
+class ImportSessionResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImportSessionResponse: _TypeAlias = ImportSessionResponse  # noqa: Y015
 
 @_typing.final
 class GetTurnRequest(_message.Message):

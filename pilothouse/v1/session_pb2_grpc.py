@@ -123,6 +123,56 @@ class SessionServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_session__pb2.StartRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_session__pb2.StartResponse.FromString,
                 _registered_method=True)
+        self.ListInputs = channel.unary_unary(
+                '/pilothouse.v1.SessionService/ListInputs',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.ListInputsRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.ListInputsResponse.FromString,
+                _registered_method=True)
+        self.EditInput = channel.unary_unary(
+                '/pilothouse.v1.SessionService/EditInput',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.EditInputRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.EditInputResponse.FromString,
+                _registered_method=True)
+        self.RemoveInput = channel.unary_unary(
+                '/pilothouse.v1.SessionService/RemoveInput',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.RemoveInputRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.RemoveInputResponse.FromString,
+                _registered_method=True)
+        self.Compact = channel.unary_unary(
+                '/pilothouse.v1.SessionService/Compact',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.CompactRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.CompactResponse.FromString,
+                _registered_method=True)
+        self.SetGoal = channel.unary_unary(
+                '/pilothouse.v1.SessionService/SetGoal',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.SetGoalRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.SetGoalResponse.FromString,
+                _registered_method=True)
+        self.ClearGoal = channel.unary_unary(
+                '/pilothouse.v1.SessionService/ClearGoal',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.ClearGoalRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.ClearGoalResponse.FromString,
+                _registered_method=True)
+        self.SetBudget = channel.unary_unary(
+                '/pilothouse.v1.SessionService/SetBudget',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.SetBudgetRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.SetBudgetResponse.FromString,
+                _registered_method=True)
+        self.ForkSession = channel.unary_unary(
+                '/pilothouse.v1.SessionService/ForkSession',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.ForkSessionRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.ForkSessionResponse.FromString,
+                _registered_method=True)
+        self.ExportSession = channel.unary_stream(
+                '/pilothouse.v1.SessionService/ExportSession',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.ExportSessionRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.ExportSessionResponse.FromString,
+                _registered_method=True)
+        self.ImportSession = channel.stream_unary(
+                '/pilothouse.v1.SessionService/ImportSession',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.ImportSessionRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.ImportSessionResponse.FromString,
+                _registered_method=True)
         self.GetTurn = channel.unary_unary(
                 '/pilothouse.v1.SessionService/GetTurn',
                 request_serializer=pilothouse_dot_v1_dot_session__pb2.GetTurnRequest.SerializeToString,
@@ -285,8 +335,8 @@ class SessionServiceServicer:
 
     def Resume(self, request, context):
         """Continues a turn in a new run, with a fresh step limit.
-        Preconditions: the turn is interrupted or failed, and has no pending action.
-        Errors: WRONG_STATUS, ACTIONS_PENDING.
+        Preconditions: the turn is interrupted or failed, has no pending action, and has budget left.
+        Errors: WRONG_STATUS, ACTIONS_PENDING, OVER_BUDGET.
         Retry: safe with a key; otherwise a repeat could undo a later interrupt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -328,6 +378,104 @@ class SessionServiceServicer:
         """Releases the turns that were queued under `dispatch = "manual"`.
         Preconditions: none. Errors: the common ones.
         Retry: safe with a key; otherwise a repeat could release later turns.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListInputs(self, request, context):
+        """Lists the inputs that are accepted and not yet applied, in the inbox's order, in pages of about 1 MiB.
+        Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EditInput(self, request, context):
+        """Changes the text of a waiting input. It keeps its place and its turn, and gets a new seq.
+        Preconditions: the input is a client's and has not been applied, and the text is not blank.
+        Errors: UNKNOWN_INPUT, TOO_LARGE.
+        Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveInput(self, request, context):
+        """Discards a waiting input. Removing a request cancels its turn.
+        Preconditions: the input has not been applied.
+        Errors: UNKNOWN_INPUT.
+        Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Compact(self, request, context):
+        """Queues a turn that summarises the history and takes no step.
+        Preconditions: the agent has a model, and the inbox has room.
+        Errors: INBOX_FULL.
+        Retry: safe only with a key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetGoal(self, request, context):
+        """Gives the session a goal, in place of any other. Whenever it has nothing else to do, it then
+        submits a turn to itself, until the model says that the goal is met or blocked, or the rounds run out.
+        Preconditions: the agent has a model, the session is no child, and the objective is not blank.
+        Errors: TOO_LARGE.
+        Retry: safe with a key; otherwise a repeat counts the rounds afresh.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClearGoal(self, request, context):
+        """Ends the goal, if one is active. A round that has started goes on.
+        Preconditions: none. Errors: the common ones.
+        Retry: safe with a key; otherwise a repeat could clear a later goal.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetBudget(self, request, context):
+        """Sets the limits that it names, in place of the agent's, and leaves the others. A turn that failed
+        on a limit can be resumed once it is raised.
+        Preconditions: for a limit on cost, the agent's models have prices.
+        Errors: the common ones.
+        Retry: safe with a key; otherwise a repeat could undo a later change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForkSession(self, request, context):
+        """Copies the log up to a finished step into a new session. If that step's turn went on, it is
+        interrupted in the copy, and can be resumed or superseded. Waiting inputs are not carried over.
+        Preconditions: the step has finished.
+        Errors: WRONG_STATUS, NAME_TAKEN.
+        Retry: safe with a key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportSession(self, request, context):
+        """Streams the session as JSONL: a header line, then an event a line.
+        Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ImportSession(self, request_iterator, context):
+        """Stores an export as a new session, whole or not at all. Nothing in it runs until a client says so.
+        Preconditions: the export is whole and its log is valid, and the agent is in the config.
+        Errors: UNKNOWN_AGENT, NAME_TAKEN, TOO_LARGE.
+        Retry: safe with a key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -484,6 +632,56 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.Start,
                     request_deserializer=pilothouse_dot_v1_dot_session__pb2.StartRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_session__pb2.StartResponse.SerializeToString,
+            ),
+            'ListInputs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListInputs,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.ListInputsRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.ListInputsResponse.SerializeToString,
+            ),
+            'EditInput': grpc.unary_unary_rpc_method_handler(
+                    servicer.EditInput,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.EditInputRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.EditInputResponse.SerializeToString,
+            ),
+            'RemoveInput': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveInput,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.RemoveInputRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.RemoveInputResponse.SerializeToString,
+            ),
+            'Compact': grpc.unary_unary_rpc_method_handler(
+                    servicer.Compact,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.CompactRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.CompactResponse.SerializeToString,
+            ),
+            'SetGoal': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetGoal,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.SetGoalRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.SetGoalResponse.SerializeToString,
+            ),
+            'ClearGoal': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearGoal,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.ClearGoalRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.ClearGoalResponse.SerializeToString,
+            ),
+            'SetBudget': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetBudget,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.SetBudgetRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.SetBudgetResponse.SerializeToString,
+            ),
+            'ForkSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkSession,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.ForkSessionRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.ForkSessionResponse.SerializeToString,
+            ),
+            'ExportSession': grpc.unary_stream_rpc_method_handler(
+                    servicer.ExportSession,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.ExportSessionRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.ExportSessionResponse.SerializeToString,
+            ),
+            'ImportSession': grpc.stream_unary_rpc_method_handler(
+                    servicer.ImportSession,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.ImportSessionRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.ImportSessionResponse.SerializeToString,
             ),
             'GetTurn': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTurn,
@@ -967,6 +1165,276 @@ class SessionService:
             '/pilothouse.v1.SessionService/Start',
             pilothouse_dot_v1_dot_session__pb2.StartRequest.SerializeToString,
             pilothouse_dot_v1_dot_session__pb2.StartResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListInputs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/ListInputs',
+            pilothouse_dot_v1_dot_session__pb2.ListInputsRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.ListInputsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EditInput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/EditInput',
+            pilothouse_dot_v1_dot_session__pb2.EditInputRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.EditInputResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveInput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/RemoveInput',
+            pilothouse_dot_v1_dot_session__pb2.RemoveInputRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.RemoveInputResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Compact(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/Compact',
+            pilothouse_dot_v1_dot_session__pb2.CompactRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.CompactResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetGoal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/SetGoal',
+            pilothouse_dot_v1_dot_session__pb2.SetGoalRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.SetGoalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearGoal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/ClearGoal',
+            pilothouse_dot_v1_dot_session__pb2.ClearGoalRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.ClearGoalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetBudget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/SetBudget',
+            pilothouse_dot_v1_dot_session__pb2.SetBudgetRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.SetBudgetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/ForkSession',
+            pilothouse_dot_v1_dot_session__pb2.ForkSessionRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.ForkSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/ExportSession',
+            pilothouse_dot_v1_dot_session__pb2.ExportSessionRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.ExportSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ImportSession(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/pilothouse.v1.SessionService/ImportSession',
+            pilothouse_dot_v1_dot_session__pb2.ImportSessionRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.ImportSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,

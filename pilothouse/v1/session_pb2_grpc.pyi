@@ -106,8 +106,8 @@ class SessionServiceStub:
     """
     Resume: _grpc.UnaryUnaryMultiCallable[_session_pb2.ResumeRequest, _session_pb2.ResumeResponse]
     """Continues a turn in a new run, with a fresh step limit.
-    Preconditions: the turn is interrupted or failed, and has no pending action.
-    Errors: WRONG_STATUS, ACTIONS_PENDING.
+    Preconditions: the turn is interrupted or failed, has no pending action, and has budget left.
+    Errors: WRONG_STATUS, ACTIONS_PENDING, OVER_BUDGET.
     Retry: safe with a key; otherwise a repeat could undo a later interrupt.
     """
     Respond: _grpc.UnaryUnaryMultiCallable[_session_pb2.RespondRequest, _session_pb2.RespondResponse]
@@ -133,6 +133,64 @@ class SessionServiceStub:
     """Releases the turns that were queued under `dispatch = "manual"`.
     Preconditions: none. Errors: the common ones.
     Retry: safe with a key; otherwise a repeat could release later turns.
+    """
+    ListInputs: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListInputsRequest, _session_pb2.ListInputsResponse]
+    """Lists the inputs that are accepted and not yet applied, in the inbox's order, in pages of about 1 MiB.
+    Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+    """
+    EditInput: _grpc.UnaryUnaryMultiCallable[_session_pb2.EditInputRequest, _session_pb2.EditInputResponse]
+    """Changes the text of a waiting input. It keeps its place and its turn, and gets a new seq.
+    Preconditions: the input is a client's and has not been applied, and the text is not blank.
+    Errors: UNKNOWN_INPUT, TOO_LARGE.
+    Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+    """
+    RemoveInput: _grpc.UnaryUnaryMultiCallable[_session_pb2.RemoveInputRequest, _session_pb2.RemoveInputResponse]
+    """Discards a waiting input. Removing a request cancels its turn.
+    Preconditions: the input has not been applied.
+    Errors: UNKNOWN_INPUT.
+    Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+    """
+    Compact: _grpc.UnaryUnaryMultiCallable[_session_pb2.CompactRequest, _session_pb2.CompactResponse]
+    """Queues a turn that summarises the history and takes no step.
+    Preconditions: the agent has a model, and the inbox has room.
+    Errors: INBOX_FULL.
+    Retry: safe only with a key.
+    """
+    SetGoal: _grpc.UnaryUnaryMultiCallable[_session_pb2.SetGoalRequest, _session_pb2.SetGoalResponse]
+    """Gives the session a goal, in place of any other. Whenever it has nothing else to do, it then
+    submits a turn to itself, until the model says that the goal is met or blocked, or the rounds run out.
+    Preconditions: the agent has a model, the session is no child, and the objective is not blank.
+    Errors: TOO_LARGE.
+    Retry: safe with a key; otherwise a repeat counts the rounds afresh.
+    """
+    ClearGoal: _grpc.UnaryUnaryMultiCallable[_session_pb2.ClearGoalRequest, _session_pb2.ClearGoalResponse]
+    """Ends the goal, if one is active. A round that has started goes on.
+    Preconditions: none. Errors: the common ones.
+    Retry: safe with a key; otherwise a repeat could clear a later goal.
+    """
+    SetBudget: _grpc.UnaryUnaryMultiCallable[_session_pb2.SetBudgetRequest, _session_pb2.SetBudgetResponse]
+    """Sets the limits that it names, in place of the agent's, and leaves the others. A turn that failed
+    on a limit can be resumed once it is raised.
+    Preconditions: for a limit on cost, the agent's models have prices.
+    Errors: the common ones.
+    Retry: safe with a key; otherwise a repeat could undo a later change.
+    """
+    ForkSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.ForkSessionRequest, _session_pb2.ForkSessionResponse]
+    """Copies the log up to a finished step into a new session. If that step's turn went on, it is
+    interrupted in the copy, and can be resumed or superseded. Waiting inputs are not carried over.
+    Preconditions: the step has finished.
+    Errors: WRONG_STATUS, NAME_TAKEN.
+    Retry: safe with a key.
+    """
+    ExportSession: _grpc.UnaryStreamMultiCallable[_session_pb2.ExportSessionRequest, _session_pb2.ExportSessionResponse]
+    """Streams the session as JSONL: a header line, then an event a line.
+    Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+    """
+    ImportSession: _grpc.StreamUnaryMultiCallable[_session_pb2.ImportSessionRequest, _session_pb2.ImportSessionResponse]
+    """Stores an export as a new session, whole or not at all. Nothing in it runs until a client says so.
+    Preconditions: the export is whole and its log is valid, and the agent is in the config.
+    Errors: UNKNOWN_AGENT, NAME_TAKEN, TOO_LARGE.
+    Retry: safe with a key.
     """
     GetTurn: _grpc.UnaryUnaryMultiCallable[_session_pb2.GetTurnRequest, _session_pb2.GetTurnResponse]
     """Describes a turn.
@@ -250,8 +308,8 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """
     Resume: _aio.UnaryUnaryMultiCallable[_session_pb2.ResumeRequest, _session_pb2.ResumeResponse]  # type: ignore[assignment]
     """Continues a turn in a new run, with a fresh step limit.
-    Preconditions: the turn is interrupted or failed, and has no pending action.
-    Errors: WRONG_STATUS, ACTIONS_PENDING.
+    Preconditions: the turn is interrupted or failed, has no pending action, and has budget left.
+    Errors: WRONG_STATUS, ACTIONS_PENDING, OVER_BUDGET.
     Retry: safe with a key; otherwise a repeat could undo a later interrupt.
     """
     Respond: _aio.UnaryUnaryMultiCallable[_session_pb2.RespondRequest, _session_pb2.RespondResponse]  # type: ignore[assignment]
@@ -277,6 +335,64 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """Releases the turns that were queued under `dispatch = "manual"`.
     Preconditions: none. Errors: the common ones.
     Retry: safe with a key; otherwise a repeat could release later turns.
+    """
+    ListInputs: _aio.UnaryUnaryMultiCallable[_session_pb2.ListInputsRequest, _session_pb2.ListInputsResponse]  # type: ignore[assignment]
+    """Lists the inputs that are accepted and not yet applied, in the inbox's order, in pages of about 1 MiB.
+    Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+    """
+    EditInput: _aio.UnaryUnaryMultiCallable[_session_pb2.EditInputRequest, _session_pb2.EditInputResponse]  # type: ignore[assignment]
+    """Changes the text of a waiting input. It keeps its place and its turn, and gets a new seq.
+    Preconditions: the input is a client's and has not been applied, and the text is not blank.
+    Errors: UNKNOWN_INPUT, TOO_LARGE.
+    Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+    """
+    RemoveInput: _aio.UnaryUnaryMultiCallable[_session_pb2.RemoveInputRequest, _session_pb2.RemoveInputResponse]  # type: ignore[assignment]
+    """Discards a waiting input. Removing a request cancels its turn.
+    Preconditions: the input has not been applied.
+    Errors: UNKNOWN_INPUT.
+    Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+    """
+    Compact: _aio.UnaryUnaryMultiCallable[_session_pb2.CompactRequest, _session_pb2.CompactResponse]  # type: ignore[assignment]
+    """Queues a turn that summarises the history and takes no step.
+    Preconditions: the agent has a model, and the inbox has room.
+    Errors: INBOX_FULL.
+    Retry: safe only with a key.
+    """
+    SetGoal: _aio.UnaryUnaryMultiCallable[_session_pb2.SetGoalRequest, _session_pb2.SetGoalResponse]  # type: ignore[assignment]
+    """Gives the session a goal, in place of any other. Whenever it has nothing else to do, it then
+    submits a turn to itself, until the model says that the goal is met or blocked, or the rounds run out.
+    Preconditions: the agent has a model, the session is no child, and the objective is not blank.
+    Errors: TOO_LARGE.
+    Retry: safe with a key; otherwise a repeat counts the rounds afresh.
+    """
+    ClearGoal: _aio.UnaryUnaryMultiCallable[_session_pb2.ClearGoalRequest, _session_pb2.ClearGoalResponse]  # type: ignore[assignment]
+    """Ends the goal, if one is active. A round that has started goes on.
+    Preconditions: none. Errors: the common ones.
+    Retry: safe with a key; otherwise a repeat could clear a later goal.
+    """
+    SetBudget: _aio.UnaryUnaryMultiCallable[_session_pb2.SetBudgetRequest, _session_pb2.SetBudgetResponse]  # type: ignore[assignment]
+    """Sets the limits that it names, in place of the agent's, and leaves the others. A turn that failed
+    on a limit can be resumed once it is raised.
+    Preconditions: for a limit on cost, the agent's models have prices.
+    Errors: the common ones.
+    Retry: safe with a key; otherwise a repeat could undo a later change.
+    """
+    ForkSession: _aio.UnaryUnaryMultiCallable[_session_pb2.ForkSessionRequest, _session_pb2.ForkSessionResponse]  # type: ignore[assignment]
+    """Copies the log up to a finished step into a new session. If that step's turn went on, it is
+    interrupted in the copy, and can be resumed or superseded. Waiting inputs are not carried over.
+    Preconditions: the step has finished.
+    Errors: WRONG_STATUS, NAME_TAKEN.
+    Retry: safe with a key.
+    """
+    ExportSession: _aio.UnaryStreamMultiCallable[_session_pb2.ExportSessionRequest, _session_pb2.ExportSessionResponse]  # type: ignore[assignment]
+    """Streams the session as JSONL: a header line, then an event a line.
+    Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+    """
+    ImportSession: _aio.StreamUnaryMultiCallable[_session_pb2.ImportSessionRequest, _session_pb2.ImportSessionResponse]  # type: ignore[assignment]
+    """Stores an export as a new session, whole or not at all. Nothing in it runs until a client says so.
+    Preconditions: the export is whole and its log is valid, and the agent is in the config.
+    Errors: UNKNOWN_AGENT, NAME_TAKEN, TOO_LARGE.
+    Retry: safe with a key.
     """
     GetTurn: _aio.UnaryUnaryMultiCallable[_session_pb2.GetTurnRequest, _session_pb2.GetTurnResponse]  # type: ignore[assignment]
     """Describes a turn.
@@ -463,8 +579,8 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.ResumeResponse, _abc.Awaitable[_session_pb2.ResumeResponse]]:
         """Continues a turn in a new run, with a fresh step limit.
-        Preconditions: the turn is interrupted or failed, and has no pending action.
-        Errors: WRONG_STATUS, ACTIONS_PENDING.
+        Preconditions: the turn is interrupted or failed, has no pending action, and has budget left.
+        Errors: WRONG_STATUS, ACTIONS_PENDING, OVER_BUDGET.
         Retry: safe with a key; otherwise a repeat could undo a later interrupt.
         """
 
@@ -514,6 +630,124 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         """Releases the turns that were queued under `dispatch = "manual"`.
         Preconditions: none. Errors: the common ones.
         Retry: safe with a key; otherwise a repeat could release later turns.
+        """
+
+    @_abc_1.abstractmethod
+    def ListInputs(
+        self,
+        request: _session_pb2.ListInputsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.ListInputsResponse, _abc.Awaitable[_session_pb2.ListInputsResponse]]:
+        """Lists the inputs that are accepted and not yet applied, in the inbox's order, in pages of about 1 MiB.
+        Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+        """
+
+    @_abc_1.abstractmethod
+    def EditInput(
+        self,
+        request: _session_pb2.EditInputRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.EditInputResponse, _abc.Awaitable[_session_pb2.EditInputResponse]]:
+        """Changes the text of a waiting input. It keeps its place and its turn, and gets a new seq.
+        Preconditions: the input is a client's and has not been applied, and the text is not blank.
+        Errors: UNKNOWN_INPUT, TOO_LARGE.
+        Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+        """
+
+    @_abc_1.abstractmethod
+    def RemoveInput(
+        self,
+        request: _session_pb2.RemoveInputRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.RemoveInputResponse, _abc.Awaitable[_session_pb2.RemoveInputResponse]]:
+        """Discards a waiting input. Removing a request cancels its turn.
+        Preconditions: the input has not been applied.
+        Errors: UNKNOWN_INPUT.
+        Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+        """
+
+    @_abc_1.abstractmethod
+    def Compact(
+        self,
+        request: _session_pb2.CompactRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.CompactResponse, _abc.Awaitable[_session_pb2.CompactResponse]]:
+        """Queues a turn that summarises the history and takes no step.
+        Preconditions: the agent has a model, and the inbox has room.
+        Errors: INBOX_FULL.
+        Retry: safe only with a key.
+        """
+
+    @_abc_1.abstractmethod
+    def SetGoal(
+        self,
+        request: _session_pb2.SetGoalRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.SetGoalResponse, _abc.Awaitable[_session_pb2.SetGoalResponse]]:
+        """Gives the session a goal, in place of any other. Whenever it has nothing else to do, it then
+        submits a turn to itself, until the model says that the goal is met or blocked, or the rounds run out.
+        Preconditions: the agent has a model, the session is no child, and the objective is not blank.
+        Errors: TOO_LARGE.
+        Retry: safe with a key; otherwise a repeat counts the rounds afresh.
+        """
+
+    @_abc_1.abstractmethod
+    def ClearGoal(
+        self,
+        request: _session_pb2.ClearGoalRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.ClearGoalResponse, _abc.Awaitable[_session_pb2.ClearGoalResponse]]:
+        """Ends the goal, if one is active. A round that has started goes on.
+        Preconditions: none. Errors: the common ones.
+        Retry: safe with a key; otherwise a repeat could clear a later goal.
+        """
+
+    @_abc_1.abstractmethod
+    def SetBudget(
+        self,
+        request: _session_pb2.SetBudgetRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.SetBudgetResponse, _abc.Awaitable[_session_pb2.SetBudgetResponse]]:
+        """Sets the limits that it names, in place of the agent's, and leaves the others. A turn that failed
+        on a limit can be resumed once it is raised.
+        Preconditions: for a limit on cost, the agent's models have prices.
+        Errors: the common ones.
+        Retry: safe with a key; otherwise a repeat could undo a later change.
+        """
+
+    @_abc_1.abstractmethod
+    def ForkSession(
+        self,
+        request: _session_pb2.ForkSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.ForkSessionResponse, _abc.Awaitable[_session_pb2.ForkSessionResponse]]:
+        """Copies the log up to a finished step into a new session. If that step's turn went on, it is
+        interrupted in the copy, and can be resumed or superseded. Waiting inputs are not carried over.
+        Preconditions: the step has finished.
+        Errors: WRONG_STATUS, NAME_TAKEN.
+        Retry: safe with a key.
+        """
+
+    @_abc_1.abstractmethod
+    def ExportSession(
+        self,
+        request: _session_pb2.ExportSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_session_pb2.ExportSessionResponse], _abc.AsyncIterator[_session_pb2.ExportSessionResponse]]:
+        """Streams the session as JSONL: a header line, then an event a line.
+        Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+        """
+
+    @_abc_1.abstractmethod
+    def ImportSession(
+        self,
+        request_iterator: _MaybeAsyncIterator[_session_pb2.ImportSessionRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.ImportSessionResponse, _abc.Awaitable[_session_pb2.ImportSessionResponse]]:
+        """Stores an export as a new session, whole or not at all. Nothing in it runs until a client says so.
+        Preconditions: the export is whole and its log is valid, and the agent is in the config.
+        Errors: UNKNOWN_AGENT, NAME_TAKEN, TOO_LARGE.
+        Retry: safe with a key.
         """
 
     @_abc_1.abstractmethod

@@ -68,6 +68,7 @@ class ToolsRequest(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     LIST_TOOLS_FIELD_NUMBER: _builtins.int
     EXECUTE_FIELD_NUMBER: _builtins.int
+    READ_WORKSPACE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     agent: _builtins.str
     """Refused with UNKNOWN_AGENT unless it is in this service's config."""
@@ -75,6 +76,8 @@ class ToolsRequest(_message.Message):
     def list_tools(self) -> Global___ListTools: ...
     @_builtins.property
     def execute(self) -> Global___Execute: ...
+    @_builtins.property
+    def read_workspace(self) -> Global___ReadWorkspace: ...
     def __init__(
         self,
         *,
@@ -82,12 +85,13 @@ class ToolsRequest(_message.Message):
         agent: _builtins.str = ...,
         list_tools: Global___ListTools | None = ...,
         execute: Global___Execute | None = ...,
+        read_workspace: Global___ReadWorkspace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["execute", b"execute", "list_tools", b"list_tools", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execute", b"execute", "list_tools", b"list_tools", "read_workspace", b"read_workspace", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "execute", b"execute", "id", b"id", "list_tools", b"list_tools", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "execute", b"execute", "id", b"id", "list_tools", b"list_tools", "read_workspace", b"read_workspace", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["list_tools", "execute"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["list_tools", "execute", "read_workspace"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
@@ -109,6 +113,82 @@ class ListTools(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListTools: _TypeAlias = ListTools  # noqa: Y015
+
+@_typing.final
+class ReadWorkspace(_message.Message):
+    """Asks for the instructions and skills that the agent's config takes from the session's workspace."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    tenant: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadWorkspace: _TypeAlias = ReadWorkspace  # noqa: Y015
+
+@_typing.final
+class WorkspaceContext(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    SKILLS_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    instructions: _builtins.str
+    """Empty when there are none."""
+    @_builtins.property
+    def skills(self) -> _containers.RepeatedCompositeFieldContainer[Global___SkillSummary]: ...
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Files that could not be used, each with the cause."""
+
+    def __init__(
+        self,
+        *,
+        instructions: _builtins.str = ...,
+        skills: _abc.Iterable[Global___SkillSummary] | None = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instructions", b"instructions", "problems", b"problems", "skills", b"skills"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkspaceContext: _TypeAlias = WorkspaceContext  # noqa: Y015
+
+@_typing.final
+class SkillSummary(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    description: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        description: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SkillSummary: _TypeAlias = SkillSummary  # noqa: Y015
 
 @_typing.final
 class Execute(_message.Message):
@@ -195,7 +275,11 @@ class ToolsReply(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     DISPATCH_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    TOOLS_MAY_CHANGE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
+    tools_may_change: _builtins.bool
+    """With `tools`: an MCP server may change them, so ask again for the next step."""
     @_builtins.property
     def refusal(self) -> _errors_pb2.Refusal: ...
     @_builtins.property
@@ -208,6 +292,8 @@ class ToolsReply(_message.Message):
     def dispatch(self) -> _events_pb2.ToolDispatch:
         """For a quick read-only call: the dispatch to commit with the result."""
 
+    @_builtins.property
+    def workspace(self) -> Global___WorkspaceContext: ...
     def __init__(
         self,
         *,
@@ -216,10 +302,12 @@ class ToolsReply(_message.Message):
         tools: _abc.Iterable[Global___VisibleTool] | None = ...,
         result: _events_pb2.ToolResult | None = ...,
         dispatch: _events_pb2.ToolDispatch | None = ...,
+        workspace: Global___WorkspaceContext | None = ...,
+        tools_may_change: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "refusal", b"refusal", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "refusal", b"refusal", "result", b"result", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "id", b"id", "refusal", b"refusal", "result", b"result", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "id", b"id", "refusal", b"refusal", "result", b"result", "tools", b"tools", "tools_may_change", b"tools_may_change", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

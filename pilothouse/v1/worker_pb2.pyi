@@ -459,6 +459,7 @@ class Dispatch(_message.Message):
     EXTERNAL_FIELD_NUMBER: _builtins.int
     GUARD_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    CHILD_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     agent: _builtins.str
     name: _builtins.str
@@ -480,6 +481,10 @@ class Dispatch(_message.Message):
     def guard(self) -> _events_pb2.JudgeDecision:
         """An enforcing guard's judgement, logged first. A call keeps its first one."""
 
+    @_builtins.property
+    def child(self) -> _events_pb2.ChildStart:
+        """The call goes on in a child session, whose id the session service mints. The verdict is WAIT."""
+
     def __init__(
         self,
         *,
@@ -494,10 +499,11 @@ class Dispatch(_message.Message):
         external: _builtins.bool = ...,
         guard: _events_pb2.JudgeDecision | None = ...,
         tenant: _builtins.str = ...,
+        child: _events_pb2.ChildStart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "guard", b"guard"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["child", b"child", "dispatch", b"dispatch", "guard", b"guard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approval_reason", b"approval_reason", "approval_ttl_ms", b"approval_ttl_ms", "arguments_hash", b"arguments_hash", "check_only", b"check_only", "dispatch", b"dispatch", "epoch", b"epoch", "external", b"external", "guard", b"guard", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approval_reason", b"approval_reason", "approval_ttl_ms", b"approval_ttl_ms", "arguments_hash", b"arguments_hash", "check_only", b"check_only", "child", b"child", "dispatch", b"dispatch", "epoch", b"epoch", "external", b"external", "guard", b"guard", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -671,17 +677,23 @@ class Owner(_message.Message):
 
     TENANT_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     agent: _builtins.str
+    @_builtins.property
+    def parent(self) -> _events_pb2.ParentLinked:
+        """Set for a child session."""
+
     def __init__(
         self,
         *,
         tenant: _builtins.str = ...,
         agent: _builtins.str = ...,
+        parent: _events_pb2.ParentLinked | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["parent", b"parent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "parent", b"parent", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

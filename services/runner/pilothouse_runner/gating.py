@@ -18,6 +18,7 @@ from pilothouse.plugin import StepContext
 from pilothouse.text import clip, storable
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.tools_pb2 import Execute, ToolsReply, VisibleTool
+from pilothouse_runner.aides.aide import Aide
 from pilothouse_runner.journal import Journal
 from pilothouse_runner.toolbox import Toolbox
 
@@ -37,7 +38,16 @@ _SEARCH = VisibleTool(
 class Gates:
     """Of one run."""
 
-    def __init__(self, config: Config, agent: str, judge: Judge, toolbox: Toolbox, journal: Journal) -> None:
+    def __init__(
+        self,
+        config: Config,
+        agent: str,
+        judge: Judge,
+        toolbox: Toolbox,
+        journal: Journal,
+        aides: Sequence[Aide],
+    ) -> None:
+        self._aides = aides
         self._config = config
         self._agent = config.agents[agent]
         self._judge = judge
@@ -48,8 +58,21 @@ class Gates:
 
     async def tools(self, context: StepContext, inputs: Sequence[ev.Input]) -> Tools:
         """Those that the step shows. Selection never hides a client's."""
-        visible = await self._toolbox.visible(context.agent) if self._agent.tools else {}
-        return {**await self._selected(context, inputs, visible), **self.client_tools(visible, inputs)}
+        visible = await self.visible(context.agent)
+        offered = {
+            s.name: VisibleTool(schema=s)
+            for aide in self._aides
+            for s in aide.tools()
+            if s.name not in visible
+        }
+        selected = await self._selected(context, inputs, visible)
+        return {**selected, **self.client_tools(visible, inputs), **offered}
+
+    async def visible(self, agent: str) -> Tools:
+        """The agent's own tools, within any parent's mask."""
+        tools = await self._toolbox.visible(agent) if self._agent.needs_tools_service else {}
+        parent = self._journal.history.parent
+        return {name: tool for name, tool in tools.items() if name in parent.tools} if parent else tools
 
     def client_tools(self, visible: Tools, inputs: Sequence[ev.Input] = ()) -> Tools:
         """Those that the turn's request brought, except any named like one of the agent's own."""
@@ -100,7 +123,16 @@ class Gates:
         return self._gated.model if router.can_take(self._config, self._gated.model, tools) else default
 
     async def execute(self, context: StepContext, request: Execute) -> ToolsReply:
-        """Answers a search here, since it runs no body. Any other call goes to the tools service."""
+        """Answers a search and the aides' tools, which run no body. The tools service gets the rest."""
+        if (
+            not request.hidden
+            and not request.check_only
+            and request.call.name not in await self.visible(context.agent)
+        ):
+            for aide in self._aides:
+                if answered := await aide.answer(context, request.call):
+                    answered.call_id = request.call.call_id
+                    return ToolsReply(result=answered)
         if request.call.name != SEARCH_TOOL or request.hidden or self._agent.tool_selection.mode != "enforce":
             return await self._toolbox.execute(context.agent, request)
         if request.check_only:
@@ -113,7 +145,7 @@ class Gates:
         if not (query := _query(call)):
             text = 'Not run: give a JSON object such as {"query": "send an email"}.'
             return ev.ToolResult(status=ev.RESULT_STATUS_INVALID_ARGUMENTS, text=text)
-        config, visible = self._agent.tool_selection, await self._toolbox.visible(context.agent)
+        config, visible = self._agent.tool_selection, await self.visible(context.agent)
         descriptions, hidden = _descriptions(visible), visible.keys() - self._shown(visible).keys()
         if hidden:
             judging = functools.partial(

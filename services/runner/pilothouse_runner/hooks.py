@@ -48,10 +48,14 @@ class Hooks:
         for plugin in plugins:
             if not isinstance(plugin, Plugin):
                 raise ConfigError(f"{plugin!r} is not a plugin; pass an instance of a subclass of Plugin")
+        self._plugins = plugins
         self._with = {
             hook: [plugin for plugin in plugins if getattr(type(plugin), hook) is not getattr(Plugin, hook)]
             for hook in _HOOKS
         }
+
+    def after(self, first: Sequence[Plugin]) -> "Hooks":
+        return Hooks([*first, *self._plugins])
 
     @property
     def watch_turn_stopping(self) -> bool:
@@ -192,4 +196,6 @@ def _result_of(call: ev.ToolCall, given: ev.ToolResult, replaced: ev.ToolResult 
         text=loggable(given.text, MAX_RESULT_BYTES),
         source=outcome.source,
         unexpected=outcome.unexpected,
+        attachments=given.attachments,
+        structured=given.structured,
     )

@@ -12,6 +12,8 @@ from pilothouse.plugin import Reject, RequestPlan, StepContext
 from pilothouse.provider import Provider
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
+from pilothouse_runner.aides import aides_at
+from pilothouse_runner.aides.aide import Station
 from pilothouse_runner.asking import ask_model
 from pilothouse_runner.calling import Calls
 from pilothouse_runner.deciding.versions import VersionsByTenant
@@ -48,13 +50,16 @@ class Loop:
             raise failed(ev.FAILURE_KIND_CONFIG, message)
         self._equipment = equipment
         self._agent = equipment.config.agents[assignment.agent]
-        self._hooks = equipment.hooks[assignment.agent]
+        aides = aides_at(Station(equipment.config, self._agent, journal, equipment.toolbox))
+        self._hooks = equipment.hooks[assignment.agent].after(aides)
         self._drain = equipment.drain
         self._session_id = session_id
         self._assignment = assignment
         self._journal = journal
         self._history = journal.history
-        self._gates = Gates(equipment.config, assignment.agent, equipment.judge, equipment.toolbox, journal)
+        self._gates = Gates(
+            equipment.config, assignment.agent, equipment.judge, equipment.toolbox, journal, aides
+        )
 
     async def run(self) -> None:
         """Returns when the turn is complete. Any other ending is raised as RunStopped."""
@@ -97,7 +102,7 @@ class Loop:
     async def _plan_request(self, inputs: Sequence[ev.Input]) -> ev.RequestHeader | None:
         agent, equipment = self._agent, self._equipment
         if agent.decision:
-            return decision_header(await equipment.toolbox.visible(self._assignment.agent), self._history)
+            return decision_header(await self._gates.visible(self._assignment.agent), self._history)
         context = self._context(
             self._history.steps + 1,
             lambda: [*self._journal.messages(), *(UserText(item.text) for item in inputs)],

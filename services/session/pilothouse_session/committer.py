@@ -30,6 +30,7 @@ from pilothouse_session.shares import Promised
 from pilothouse_session.store import reads, writes
 from pilothouse_session.store.reads import Receipt, Stored
 from pilothouse_session.v1.state_pb2 import State
+from pilothouse_session.webhooks import Webhooks
 
 _CACHED_SESSIONS = 10_000
 _UNSTORED = -1
@@ -90,6 +91,7 @@ class Committer:
         choose_runner: Callable[[State, Promised], str | None],
         on_commit: Callable[[Commit], None],
         observer: SessionObserver,
+        webhooks: Webhooks,
     ) -> None:
         self._database = database
         self._lease_ms = int(config.runtime.lease * 1000)
@@ -99,6 +101,7 @@ class Committer:
         self._choose_runner = choose_runner
         self._on_commit = on_commit
         self._observer = observer
+        self._webhooks = webhooks
         self._cache: OrderedDict[str, Stored] = OrderedDict()
         self._batcher = Batcher(self._commit)
 
@@ -221,6 +224,9 @@ class Committer:
     async def _store(self, plans: list[_Plan]) -> list[_Job]:
         """Returns the jobs of the sessions that lost."""
         prepared = [_prepare(plan) for plan in plans]
+        for plan, (write, _) in zip(plans, prepared, strict=True):
+            decided = [event for decision in plan.decisions for event in decision.batch.events]
+            write.deliveries = self._webhooks.deliveries(plan.stored.state, plan.state, decided)
         with self._observer.commit_seconds.time():
             winners = await self._database.write(
                 writes.commit, [write for write, _ in prepared], self._outbox
@@ -231,6 +237,8 @@ class Committer:
                 self._remember(Stored(plan.state, write.version + 1, _unsent_after(plan, events)))
                 commit = Commit(plan.stored.state, plan.state, events, plan.stored.unsent)
                 self._on_commit(commit)
+                if write.deliveries:
+                    self._webhooks.wake()
                 self._observer.committed(commit.before, [e for d in plan.decisions for e in d.batch.events])
                 _answer(plan, commit)
             else:

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 from google.protobuf.message import Message
 
 from pilothouse.access.principal import current_principal
-from pilothouse.config.limits import LimitsConfig
+from pilothouse.config import Config
 from pilothouse.errors import Refused
 from pilothouse.log.events import FINAL
 from pilothouse.rpc.server import Context
@@ -16,6 +16,7 @@ from pilothouse.v1.session_pb2_grpc import SessionServiceServicer
 from pilothouse_session import model_requests, waiting
 from pilothouse_session.catalog import Catalog
 from pilothouse_session.committer import Committer, Outcome
+from pilothouse_session.copying import Copier
 from pilothouse_session.core import queries, views
 from pilothouse_session.core.decide import ClientCommand
 from pilothouse_session.core.refusals import TurnNotLive, wrong_status
@@ -35,14 +36,22 @@ def _tenant() -> str:
 
 class PublicApi(SessionServiceServicer):
     def __init__(
-        self, catalog: Catalog, committer: Committer, reader: Reader, deleter: Deleter, limits: LimitsConfig
+        self,
+        catalog: Catalog,
+        committer: Committer,
+        reader: Reader,
+        deleter: Deleter,
+        copier: Copier,
+        config: Config,
     ) -> None:
         self._catalog = catalog
         self._committer = committer
         self._reader = reader
         self._deleter = deleter
-        self._limits = limits
-        self._watchers = Watchers(limits.watchers)
+        self._copier = copier
+        self._config = config
+        self._limits = config.limits
+        self._watchers = Watchers(config.limits.watchers)
 
     async def _commit(self, request: ClientCommand) -> Outcome:
         validate(request, self._limits)
@@ -99,7 +108,13 @@ class PublicApi(SessionServiceServicer):
     async def _run(self, request: api.RunRequest) -> api.RunResponse:
         key = request.idempotency_key
         submit = api.SubmitRequest(
-            text=request.text, context=request.context, client_tools=request.client_tools, idempotency_key=key
+            text=request.text,
+            context=request.context,
+            client_tools=request.client_tools,
+            images=request.images,
+            answer_schema=request.answer_schema,
+            request=request.request,
+            idempotency_key=key,
         )
         creation = api.CreateSessionRequest(agent=request.agent, idempotency_key=key)
         session_id, outcome = await self._catalog.create_with(creation, submit)
@@ -144,6 +159,43 @@ class PublicApi(SessionServiceServicer):
 
     async def Start(self, request: api.StartRequest, _: Context) -> api.StartResponse:
         return await self._mutate(request, api.StartResponse)
+
+    async def EditInput(self, request: api.EditInputRequest, _: Context) -> api.EditInputResponse:
+        return await self._mutate(request, api.EditInputResponse)
+
+    async def RemoveInput(self, request: api.RemoveInputRequest, _: Context) -> api.RemoveInputResponse:
+        return await self._mutate(request, api.RemoveInputResponse)
+
+    async def Compact(self, request: api.CompactRequest, _: Context) -> api.CompactResponse:
+        return await self._mutate(request, api.CompactResponse)
+
+    async def SetGoal(self, request: api.SetGoalRequest, _: Context) -> api.SetGoalResponse:
+        return await self._mutate(request, api.SetGoalResponse)
+
+    async def ClearGoal(self, request: api.ClearGoalRequest, _: Context) -> api.ClearGoalResponse:
+        return await self._mutate(request, api.ClearGoalResponse)
+
+    async def SetBudget(self, request: api.SetBudgetRequest, _: Context) -> api.SetBudgetResponse:
+        return await self._mutate(request, api.SetBudgetResponse)
+
+    async def ForkSession(self, request: api.ForkSessionRequest, _: Context) -> api.ForkSessionResponse:
+        validate(request, self._limits)
+        return api.ForkSessionResponse(session_id=await self._copier.fork(request))
+
+    async def ExportSession(
+        self, request: api.ExportSessionRequest, _: Context
+    ) -> AsyncIterator[api.ExportSessionResponse]:
+        validate(request, self._limits)
+        async for text in self._copier.export(request):
+            yield api.ExportSessionResponse(text=text)
+
+    async def ImportSession(
+        self, pieces: AsyncIterator[api.ImportSessionRequest], _: Context
+    ) -> api.ImportSessionResponse:
+        return api.ImportSessionResponse(session_id=await self._copier.take_in(pieces))
+
+    async def ListInputs(self, request: api.ListInputsRequest, _: Context) -> api.ListInputsResponse:
+        raise NotImplementedError
 
     async def GetTurn(self, request: api.GetTurnRequest, _: Context) -> api.GetTurnResponse:
         return api.GetTurnResponse(turn=await self._reader.turn(await self._state(request), request.turn_id))

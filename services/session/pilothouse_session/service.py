@@ -16,10 +16,12 @@ from pilothouse.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from pilothouse_session.bus import Bus
 from pilothouse_session.catalog import Catalog
 from pilothouse_session.committer import Commit, Committer
+from pilothouse_session.copying import Copier
 from pilothouse_session.core import queries
 from pilothouse_session.deleter import Deleter
 from pilothouse_session.eraser import Eraser, places
 from pilothouse_session.hub import Hub
+from pilothouse_session.inventory import Inventory
 from pilothouse_session.observing import SessionObserver
 from pilothouse_session.public_api import PublicApi
 from pilothouse_session.reader import Reader
@@ -27,6 +29,7 @@ from pilothouse_session.relay import Relay
 from pilothouse_session.shares import Shares
 from pilothouse_session.store import MIGRATIONS
 from pilothouse_session.sweeper import Sweeper
+from pilothouse_session.webhooks import Webhooks
 from pilothouse_session.worker_api import WorkerApi
 from pilothouse_session.workers import Workers
 
@@ -54,6 +57,8 @@ class SessionService:
         self._hub = Hub()
         shares = Shares(multi_tenant=config.access.multi_tenant, cap=config.limits.running_turns)
         self._workers = Workers(config.runtime.lease, shares, lambda: self._sweeper.runner_has_room())
+        self._webhooks = Webhooks(self._database, config)
+        self._inventory = Inventory(config, service_key)
         self._committer = Committer(
             self._database,
             config,
@@ -61,6 +66,7 @@ class SessionService:
             choose_runner=self._workers.choose_runner,
             on_commit=self._on_commit,
             observer=self.observer,
+            webhooks=self._webhooks,
         )
         self._catalog = Catalog(self._database, config, self._committer)
         self._sweeper: Sweeper = Sweeper(
@@ -68,7 +74,10 @@ class SessionService:
         )
         reader = Reader(self._database, self._hub, self._committer)
         self._deleter = Deleter(self._database, config.retention, self._committer, self._hub, self._eraser)
-        self._public_api = PublicApi(self._catalog, self._committer, reader, self._deleter, config.limits)
+        copier = Copier(
+            self._database, config, reader, outbox=self._bus is not None, on_commit=self._on_commit
+        )
+        self._public_api = PublicApi(self._catalog, self._committer, reader, self._deleter, copier, config)
         self._worker_api = WorkerApi(self._workers, self._committer, reader)
         self._listeners: list[Callable[[EventBatch], None]] = []
         self._tasks = Tasks()
@@ -77,7 +86,14 @@ class SessionService:
     def register(self, server: grpc.aio.Server) -> Mapping[str, Caller]:
         add_SessionServiceServicer_to_server(self._public_api, server)
         add_WorkerServiceServicer_to_server(self._worker_api, server)
-        return {"pilothouse.v1.SessionService": Caller.USER, "pilothouse.v1.WorkerService": Caller.SERVICE}
+        self._webhooks.register(server)
+        self._inventory.register(server)
+        return {
+            "pilothouse.v1.SessionService": Caller.USER,
+            "pilothouse.v1.WebhookService": Caller.USER,
+            "pilothouse.v1.InventoryService": Caller.USER,
+            "pilothouse.v1.WorkerService": Caller.SERVICE,
+        }
 
     async def start(self) -> None:
         while not await self._database.migrate(MIGRATIONS):
@@ -87,6 +103,7 @@ class SessionService:
         self._tasks.spawn(self._sweeper.sweep_forever())
         self._tasks.spawn(self._sweeper.dispatch_forever())
         self._tasks.spawn(self._deleter.expire_forever())
+        self._tasks.spawn(self._webhooks.deliver_forever())
         for part in self._eraser.parts:
             self._tasks.spawn(self._eraser.erase_forever(part))
         if self._bus and self._relay:
@@ -122,6 +139,8 @@ class SessionService:
         await self._worker_api.close()
         await self._tasks.cancel()
         await self._eraser.finish()
+        await self._webhooks.finish()
+        await self._inventory.close()
         if self._bus and self._relay:
             await self._relay.finish()
             await self._bus.close()

@@ -14,6 +14,7 @@ from pilothouse.log.gated import SEARCH_TOOL
 from pilothouse.tools import Tool, external_tool
 from pilothouse_tools.arguments import ArgumentParser
 from pilothouse_tools.builtins import builtin_tools
+from pilothouse_tools.delegation import delegation_tools
 from pilothouse_tools.handlers import check_handlers
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,10 @@ class Registry:
         self._visible = {
             name: self._matching(agent.tools_and_handlers) for name, agent in config.agents.items()
         }
+        for name in config.agents:
+            for tool in delegation_tools(config, name):
+                self._parsers[tool] = ArgumentParser(tool)
+                self._visible[name][tool.name] = tool
         if config.access.multi_tenant and not config.sandbox.enabled:
             self._withhold_bash(config)
 

@@ -29,6 +29,7 @@ from pilothouse.v1.erasure_pb2_grpc import (
 )
 from pilothouse.v1.tools_pb2_grpc import ToolsServiceServicer, add_ToolsServiceServicer_to_server
 from pilothouse_tools.attempts import Attempts, Requester
+from pilothouse_tools.context import WorkspaceReader
 from pilothouse_tools.executor import Executor
 from pilothouse_tools.folders import Folders
 from pilothouse_tools.guarding import Guard
@@ -77,6 +78,7 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer):
             self._attempts,
             guard,
         )
+        self._workspaces = WorkspaceReader(config, self._folders, self._tenants, protected)
         self._streams: set[Outgoing[pb.ToolsReply]] = set()
         self._calls = Tasks()
         self._background = Tasks()
@@ -169,6 +171,9 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer):
             self._admit(request)
             if request.HasField("execute"):
                 await self._executor.execute(request.agent, request.execute, requester)
+            elif request.HasField("read_workspace"):
+                workspace = await self._workspaces.read(request.agent, request.read_workspace)
+                requester.answer(pb.ToolsReply(workspace=workspace))
             else:
                 visible = self._registry.visible(request.agent).values()
                 requester.answer(pb.ToolsReply(tools=[_describe(tool) for tool in visible]))

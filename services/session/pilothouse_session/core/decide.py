@@ -7,7 +7,16 @@ from google.protobuf.message import Message
 
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1 import worker_pb2 as wk
-from pilothouse_session.core import action_commands, body_commands, lifecycle, run_commands, turn_commands
+from pilothouse_session.core import (
+    action_commands,
+    body_commands,
+    budgets,
+    goals,
+    inbox_commands,
+    lifecycle,
+    run_commands,
+    turn_commands,
+)
 from pilothouse_session.core.draft import Decision, Draft, Moment
 from pilothouse_session.core.repair import Repair, repair
 from pilothouse_session.v1.state_pb2 import State
@@ -22,6 +31,12 @@ ClientCommand = (
     | api.ReconcileRequest
     | api.CancelRequest
     | api.StartRequest
+    | api.EditInputRequest
+    | api.RemoveInputRequest
+    | api.CompactRequest
+    | api.SetGoalRequest
+    | api.ClearGoalRequest
+    | api.SetBudgetRequest
 )
 WorkerCommand = wk.Append | wk.RenewRun | wk.Dispatch | wk.RenewBody | wk.FinishBody | wk.RecordShadow
 Command = ClientCommand | WorkerCommand | Repair
@@ -67,6 +82,18 @@ def _handle(draft: Draft, command: Command) -> Message:
             return action_commands.respond(draft, command)
         case api.ReconcileRequest():
             return action_commands.reconcile(draft, command)
+        case api.EditInputRequest():
+            return inbox_commands.edit_input(draft, command)
+        case api.RemoveInputRequest():
+            return inbox_commands.remove_input(draft, command)
+        case api.CompactRequest():
+            return turn_commands.compact(draft, command)
+        case api.SetGoalRequest():
+            return goals.set_goal(draft, command)
+        case api.ClearGoalRequest():
+            return goals.clear_goal(draft, command)
+        case api.SetBudgetRequest():
+            return budgets.set_budget(draft, command)
         case Repair():
             repair(draft, command)
             return Empty()

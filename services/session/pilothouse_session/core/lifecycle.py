@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pilothouse.log.events import enum_word
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_session.core import queries
+from pilothouse_session.core import goals, queries
 from pilothouse_session.core.draft import Draft
 from pilothouse_session.v1 import state_pb2 as st
 from pilothouse_session.v1.state_pb2 import OpenCall
@@ -20,6 +20,7 @@ def advance(draft: Draft) -> None:
         draft.emit(turn_hold=ev.TurnHold(status=ev.TURN_STATUS_SUSPENDED))
     elif turn.status == ev.TURN_STATUS_SUSPENDED and not pending:
         draft.emit(turn_resume=ev.TurnResume())
+    goals.pursue(draft)
     if draft.moment.runner and queries.wants_runner(state):
         if not turn.turn_id:
             draft.emit_outside(queries.queue(state)[0].turn_id, turn_start=ev.TurnStart(agent=state.agent))

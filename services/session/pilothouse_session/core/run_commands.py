@@ -3,7 +3,7 @@
 from pilothouse.errors import invalid
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
-from pilothouse_session.core import lifecycle, queries
+from pilothouse_session.core import goals, lifecycle, queries
 from pilothouse_session.core.draft import Draft
 from pilothouse_session.core.refusals import stale_lease
 from pilothouse_session.v1 import state_pb2 as st
@@ -78,6 +78,13 @@ def _append_event(draft: Draft, event: ev.Event) -> None:
         case "judge_decision":
             _expect(event.judge_decision.gate != ev.GATE_GUARD, "a guard's decision")
             draft.emit(ignorable=True, judge_decision=event.judge_decision)
+            return
+        case "compaction_start" | "compaction_end":
+            _expect(state.step_stage != st.STEP_STAGE_ANSWERED, kind)
+            settled = event.compaction_end.input_seq
+            _expect(not settled or settled in queries.owed_inputs(state), kind)
+        case "goal_end":
+            goals.end_from_runner(draft, event.goal_end)
             return
         case "step_end":
             _expect(state.step_stage == st.STEP_STAGE_ANSWERED and not state.calls, kind)

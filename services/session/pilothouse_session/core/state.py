@@ -4,11 +4,10 @@ import hashlib
 
 from pilothouse.log.events import unknown_event
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_session.core import inbox_state
 from pilothouse_session.v1 import state_pb2 as st
 from pilothouse_session.v1.state_pb2 import OpenCall, State
 
-PREVIEW_LENGTH = 120
-_USER_MESSAGES = 4
 _ANSWER_PARTS = 50
 _SHADOW_IDS = 16
 _MAX_TOKENS = 2**64 - 1
@@ -20,9 +19,9 @@ def apply(state: State, event: ev.Event) -> None:
     turn = state.turn
     match event.WhichOneof("body"):
         case "inbox_spliced":
-            _splice(state, event)
+            inbox_state.splice(state, event)
         case "user_message":
-            _apply_input(state, event.user_message.input_seq)
+            inbox_state.apply_input(state, event.user_message.input_seq)
         case "turn_start":
             turn.turn_id = event.turn_id
             turn.status = ev.TURN_STATUS_RUNNING
@@ -41,6 +40,7 @@ def apply(state: State, event: ev.Event) -> None:
             state.ClearField("run_usage")
         case "run_end":
             turn.run_id = ""
+            state.compacting = False
             state.lease_until_ms = state.appends = 0
             state.crashes += event.run_end.outcome == ev.RUN_OUTCOME_CRASHED
             if state.step_stage == st.STEP_STAGE_STREAMING:
@@ -61,6 +61,17 @@ def apply(state: State, event: ev.Event) -> None:
             _answer(state, event)
         case "llm_answer":
             _count_tokens(state, event.llm_answer.usage)
+        case "compaction_start":
+            state.compacting = True
+        case "compaction_end":
+            state.compacting = False
+            _count_tokens(state, event.compaction_end.usage)
+            if event.compaction_end.input_seq:
+                inbox_state.take_input(state, event.compaction_end.input_seq)
+        case "goal_set" | "goal_end":
+            inbox_state.apply_goal(state, event)
+        case "session_copied":
+            state.copied.CopyFrom(event.session_copied)
         case "tool_call":
             state.calls.add(
                 call_id=event.tool_call.call_id,
@@ -102,37 +113,6 @@ def apply(state: State, event: ev.Event) -> None:
             unknown_event(event)
 
 
-def _splice(state: State, event: ev.Event) -> None:
-    splice = event.inbox_spliced
-    if splice.HasField("accepted"):
-        accepted = splice.accepted
-        state.inbox.add(
-            seq=event.seq,
-            kind=accepted.kind,
-            turn_id=event.turn_id,
-            manual=accepted.manual,
-            from_plugin=bool(accepted.plugin),
-        )
-        if accepted.kind == ev.INPUT_KIND_REQUEST:
-            state.preview = accepted.text[:PREVIEW_LENGTH]
-            state.title = state.title or state.preview
-    for seq in splice.discarded_seqs:
-        if event.turn_id != state.turn.turn_id:
-            # A queued turn is being cancelled, and its request was all there was of it.
-            state.ClearField("ended_turn")
-            state.ended_turn.turn_id = event.turn_id
-            state.ended_turn.input_seq = seq
-        _take_input(state, seq)
-    for seq in splice.released_seqs:
-        next(item for item in state.inbox if item.seq == seq).manual = False
-
-
-def _apply_input(state: State, seq: int) -> None:
-    if any(i.seq == seq and i.kind != ev.INPUT_KIND_INJECT and not i.from_plugin for i in state.inbox):
-        state.user_seqs[:] = [*state.user_seqs, seq][-_USER_MESSAGES:]
-    _take_input(state, seq)
-
-
 def _note_decision(state: State, decision: ev.JudgeDecision) -> None:
     if decision.mode == ev.GATE_MODE_SHADOW:
         state.shadow_ids[:] = [*state.shadow_ids, decision.decision_id][-_SHADOW_IDS:]
@@ -140,10 +120,6 @@ def _note_decision(state: State, decision: ev.JudgeDecision) -> None:
         next(
             call for call in state.calls if call.call_id == decision.call_id
         ).guard_verdict = decision.verdict
-
-
-def _take_input(state: State, seq: int) -> None:
-    del state.inbox[[item.seq for item in state.inbox].index(seq)]
 
 
 def _hold(state: State, hold: ev.TurnHold) -> None:
@@ -186,7 +162,7 @@ def _answer(state: State, event: ev.Event) -> None:
     state.turn.answer_seq = event.seq
     if message.is_part and message.text:
         state.turn.answer_part_seqs[:] = [*state.turn.answer_part_seqs, event.seq][-_ANSWER_PARTS:]
-    state.preview = message.text[:PREVIEW_LENGTH] or state.preview
+    state.preview = message.text[: inbox_state.PREVIEW_LENGTH] or state.preview
     _count_tokens(state, message.usage)
 
 

@@ -5,7 +5,7 @@ from pilothouse.log.events import enum_word
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
-from pilothouse_session.core import lifecycle, queries, views
+from pilothouse_session.core import budgets, lifecycle, queries, views
 from pilothouse_session.core.draft import Draft
 from pilothouse_session.core.refusals import TurnNotLive, wrong_status
 
@@ -27,6 +27,9 @@ def submit(draft: Draft, request: api.SubmitRequest) -> api.SubmitResponse:
         context=request.context,
         client_tools=request.client_tools,
         message_id=request.message_id,
+        images=request.images,
+        answer_schema=request.answer_schema,
+        request=request.request,
         manual=draft.moment.manual_dispatch,
     )
     receipt = api.SubmitResponse(turn_id=turn_id, input_seq=_accept(draft, turn_id, accepted))
@@ -40,6 +43,12 @@ def submit(draft: Draft, request: api.SubmitRequest) -> api.SubmitResponse:
             receipt.held_turn_id = state.turn.turn_id
             receipt.held_turn_status = state.turn.status
     return receipt
+
+
+def compact(draft: Draft, request: api.CompactRequest) -> api.CompactResponse:
+    turn_id = draft.moment.mint("turn")
+    _accept(draft, turn_id, ev.Input(kind=ev.INPUT_KIND_REQUEST, text=request.focus, compacts=True))
+    return api.CompactResponse(turn_id=turn_id)
 
 
 def steer(draft: Draft, request: api.SteerRequest) -> api.SteerResponse:
@@ -74,6 +83,7 @@ def resume(draft: Draft, request: api.ResumeRequest) -> api.ResumeResponse:
             f"turn {request.turn_id} waits on {', '.join(call.request_id for call in pending)}",
             "answer its pending actions first, or cancel it",
         )
+    budgets.require_some_left(draft)
     draft.emit(turn_resume=ev.TurnResume(renews_step_limit=True))
     lifecycle.advance(draft)
     return api.ResumeResponse(run_id=draft.state.turn.run_id)

@@ -15,7 +15,7 @@ _ACTION_KINDS = {
 
 
 def phase(state: State) -> api.Phase.ValueType:
-    if state.turn.run_id:
+    if state.turn.run_id and not state.compacting:
         return api.PHASE_RUNNING
     return api.PHASE_MAINTENANCE if state.turn.status == ev.TURN_STATUS_RUNNING else api.PHASE_IDLE
 
@@ -43,6 +43,8 @@ def session(state: State) -> api.Session:
         queued_turn_ids=queued,
         pending_actions=len(queries.pending_calls(state)),
         usage=state.usage,
+        goal=state.goal if state.HasField("goal") else None,
+        copied=state.copied if state.HasField("copied") else None,
     )
 
 

@@ -30,6 +30,7 @@ class Write:
     commits: list[Row] = field(default_factory=list)
     turns: list[Row] = field(default_factory=list)
     receipts: list[Row] = field(default_factory=list)
+    deliveries: list[Row] = field(default_factory=list)
     # For a session that this write creates: its tenant, and its name and idempotency key, which may be empty.
     new: tuple[str, str, str] | None = None
 

@@ -100,6 +100,9 @@ class State(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     RUN_STARTED_MS_FIELD_NUMBER: _builtins.int
     RUN_USAGE_FIELD_NUMBER: _builtins.int
+    GOAL_FIELD_NUMBER: _builtins.int
+    COPIED_FIELD_NUMBER: _builtins.int
+    COMPACTING_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     agent: _builtins.str
     name: _builtins.str
@@ -120,6 +123,8 @@ class State(_message.Message):
     """Set when the session is created."""
     run_started_ms: _builtins.int
     """Of the latest run, for its trace."""
+    compacting: _builtins.bool
+    """A summariser is at work."""
     @_builtins.property
     def usage(self) -> _events_pb2.Usage: ...
     @_builtins.property
@@ -152,6 +157,10 @@ class State(_message.Message):
 
     @_builtins.property
     def run_usage(self) -> _events_pb2.Usage: ...
+    @_builtins.property
+    def goal(self) -> _session_pb2.Goal: ...
+    @_builtins.property
+    def copied(self) -> _events_pb2.SessionCopied: ...
     def __init__(
         self,
         *,
@@ -181,10 +190,13 @@ class State(_message.Message):
         tenant: _builtins.str = ...,
         run_started_ms: _builtins.int = ...,
         run_usage: _events_pb2.Usage | None = ...,
+        goal: _session_pb2.Goal | None = ...,
+        copied: _events_pb2.SessionCopied | None = ...,
+        compacting: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ended_turn", b"ended_turn", "run_usage", b"run_usage", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["copied", b"copied", "ended_turn", b"ended_turn", "goal", b"goal", "run_usage", b"run_usage", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agent", b"agent", "appends", b"appends", "calls", b"calls", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "name", b"name", "preview", b"preview", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "step_stage", b"step_stage", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agent", b"agent", "appends", b"appends", "calls", b"calls", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "goal", b"goal", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "name", b"name", "preview", b"preview", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "step_stage", b"step_stage", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -199,11 +211,13 @@ class WaitingInput(_message.Message):
     TURN_ID_FIELD_NUMBER: _builtins.int
     MANUAL_FIELD_NUMBER: _builtins.int
     FROM_PLUGIN_FIELD_NUMBER: _builtins.int
+    GOAL_ROUND_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     kind: _events_pb2.InputKind.ValueType
     turn_id: _builtins.str
     manual: _builtins.bool
     from_plugin: _builtins.bool
+    goal_round: _builtins.int
     def __init__(
         self,
         *,
@@ -212,10 +226,11 @@ class WaitingInput(_message.Message):
         turn_id: _builtins.str = ...,
         manual: _builtins.bool = ...,
         from_plugin: _builtins.bool = ...,
+        goal_round: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_plugin", b"from_plugin", "kind", b"kind", "manual", b"manual", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,50 @@
+"""[models.NAME]"""
+
+from typing import TYPE_CHECKING
+
+from pydantic import Field, JsonValue
+
+from pilothouse.config.section import HttpUrl, Seconds, Section, VariableName
+
+if TYPE_CHECKING:
+    from pilothouse.config.schema import Config
+
+
+class Price(Section):
+    """For a million tokens."""
+
+    input: float = Field(ge=0)
+    output: float = Field(ge=0)
+    # Each is priced as input unless it is given.
+    cached_input: float | None = Field(default=None, ge=0)
+    cache_write: float | None = Field(default=None, ge=0)
+
+
+class ModelConfig(Section):
+    # "openai", "anthropic", or a Provider class as "module:Class".
+    protocol: str = "openai"
+    base_url: HttpUrl = "https://api.openai.com/v1"
+    model: str = Field(min_length=1)
+    api_key_env: VariableName | None = None
+    # What it is good for. The router chooses by this.
+    description: str = ""
+    # How many tools a request to it may have. The router passes over it for a request with more.
+    max_tools: int | None = Field(default=None, ge=0)
+    context_window: int | None = Field(default=None, gt=0)
+    # Filled into each request after the hooks have run, unless the agent or a hook set them.
+    settings: dict[str, JsonValue] = {}
+    # The longest silence on the connection, and the longest wait for anything but keep-alives.
+    idle_timeout: Seconds = 120
+    progress_timeout: Seconds = 600
+    retries: int = Field(default=5, ge=0, le=100)
+    first_retry_delay: Seconds = 0.5
+    max_retry_delay: Seconds = 10
+    # The model that takes a step which this one cannot answer.
+    fallback: str = ""
+    # Without this it gets a placeholder for each image.
+    images: bool = True
+    price: Price | None = None
+
+
+def check_models(config: "Config") -> None:
+    """Raises ValueError for what only the whole config shows."""

@@ -1,8 +1,9 @@
 """Turns a step's plan into the request/header to log, if one is needed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from pilothouse.config import AgentConfig
 from pilothouse.limits import KIB, MAX_EVENT_BYTES
 from pilothouse.log.history import History
 from pilothouse.plugin import RequestPlan
@@ -14,7 +15,11 @@ from pilothouse_runner.endings import blaming, failed
 
 
 def header_for(
-    plan: RequestPlan, provider: Provider, visible: Mapping[str, VisibleTool], history: History
+    plan: RequestPlan,
+    provider: Provider,
+    visible: Mapping[str, VisibleTool],
+    history: History,
+    answer_schema: bytes,
 ) -> ev.RequestHeader | None:
     """None when this run has already logged the same one."""
     with blaming(provider, "defaults"):
@@ -26,10 +31,20 @@ def header_for(
         provider_model=provider.config.model,
         settings=_json(plan.settings),
         defaults=defaults,
+        answer_schema=answer_schema,
+        text_only=not provider.config.images,
     )
     shown = set(plan.tools)
     tools = [tool.schema for name, tool in visible.items() if name in shown]
     return _if_new(header, storable(plan.system), tools, history)
+
+
+def answer_schema(agent: AgentConfig, inputs: Iterable[ev.Input]) -> bytes:
+    """That of the turn's request, which is among these inputs, or else the agent's."""
+    asked = next((item.answer_schema for item in inputs if item.answer_schema), b"")
+    if asked or agent.answer_schema is None:
+        return asked
+    return json.dumps(agent.answer_schema, separators=(",", ":")).encode()
 
 
 def decision_header(handlers: Mapping[str, VisibleTool], history: History) -> ev.RequestHeader | None:
@@ -66,6 +81,8 @@ def same_again(history: History) -> ev.RequestHeader:
         tools_seq=last.tools_seq,
         settings=last.settings,
         defaults=last.defaults,
+        answer_schema=last.answer_schema,
+        text_only=last.text_only,
     )
 
 

@@ -20,7 +20,7 @@ from pilothouse_runner.deciding.versions import VersionsByTenant
 from pilothouse_runner.draining import Drain
 from pilothouse_runner.endings import failed, stopped
 from pilothouse_runner.gating import Gates
-from pilothouse_runner.headers import decision_header, header_for, same_again
+from pilothouse_runner.headers import answer_schema, decision_header, header_for, same_again
 from pilothouse_runner.hooks import Hooks
 from pilothouse_runner.journal import Journal
 from pilothouse_runner.observing import RunnerObserver, step_ended
@@ -113,7 +113,8 @@ class Loop:
         plan = await self._hooks.request(
             context, RequestPlan(model, agent.instructions, tuple(visible), dict(agent.settings))
         )
-        return header_for(plan, self._provider(plan.model), visible, self._history)
+        schema = answer_schema(agent, [*self._history.asked, *inputs])
+        return header_for(plan, self._provider(plan.model), visible, self._history, schema)
 
     async def _finish_step(self) -> bool:
         """Takes the open step to its end, from wherever the log says that it is. True if another is owed."""

@@ -25,6 +25,8 @@ sessions = sa.Table(
     # An Activity, and the time of the last event or else of the creation.
     sa.Column("activity", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("active_ms", sa.BigInteger, nullable=False, server_default="0"),
+    # The session whose call this one answers.
+    sa.Column("parent", Id),
 )
 sa.Index("sessions_tenant", sessions.c.tenant, sessions.c.id)
 sa.Index("sessions_activity", sessions.c.activity, sessions.c.active_ms)
@@ -42,6 +44,7 @@ _index_where_set("sessions_create_key", "create_key", ["tenant", "create_key"], 
 _index_where_set("sessions_due_ms", "due_ms", ["due_ms"])
 _index_where_set("sessions_ready_ms", "ready_ms", ["tenant", "ready_ms"])
 _index_where_set("sessions_waiting", "waiting_ms", ["tenant", "waiting_ms", "id"])
+_index_where_set("sessions_parent", "parent", ["parent", "id"])
 
 # One row holds the events that a session committed together, as an EventBatch.
 commits = sa.Table(
@@ -95,6 +98,38 @@ erasures = sa.Table(
     # Erasures that are owed after the one that is due.
     sa.Column("repeats", sa.Integer, nullable=False),
     sa.Index("erasures_due", "part", "due_ms"),
+)
+
+# One message to one webhook. It commits with the events that it tells of.
+deliveries = sa.Table(
+    "deliveries",
+    metadata,
+    sa.Column("session_id", Id, primary_key=True),
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("tenant", Id, nullable=False),
+    sa.Column("webhook", Id, nullable=False),
+    sa.Column("type", Id, nullable=False),
+    sa.Column("turn_id", Id, nullable=False),
+    sa.Column("body", sa.LargeBinary, nullable=False),
+    sa.Column("created_ms", sa.BigInteger, nullable=False),
+    # Set while it is pending. A sender claims it by moving this past the end of its attempt.
+    sa.Column("due_ms", sa.BigInteger),
+    # A DeliveryStatus.
+    sa.Column("status", sa.Integer, nullable=False),
+    sa.Column("attempts", sa.Integer, nullable=False),
+    # Its place in the schedule of retries, which Redeliver starts afresh.
+    sa.Column("failures", sa.Integer, nullable=False),
+    sa.Column("error", sa.Text, nullable=False),
+    sa.Index("deliveries_tenant", "tenant", "id"),
+    sa.Index("deliveries_created_ms", "created_ms"),
+)
+_pending = deliveries.c.due_ms.is_not(None)
+sa.Index(
+    "deliveries_due",
+    deliveries.c.webhook,
+    deliveries.c.due_ms,
+    postgresql_where=_pending,
+    sqlite_where=_pending,
 )
 
 # Commits that JetStream has not acknowledged.

@@ -33,6 +33,8 @@ class Write:
     deliveries: list[Row] = field(default_factory=list)
     # For a session that this write creates: its tenant, and its name and idempotency key, which may be empty.
     new: tuple[str, str, str] | None = None
+    # Stored only at creation. Empty for a session that is nobody's child.
+    parent: str = ""
 
 
 def commit(connection: sa.Connection, writes: Sequence[Write], outbox: bool) -> set[str]:
@@ -56,6 +58,7 @@ def _rows_by_table(writes: Sequence[Write]) -> dict[str, list[Row]]:
         "commits": [row for write in writes for row in write.commits],
         "turns": [row for write in writes for row in write.turns],
         "receipts": [row for write in writes for row in write.receipts],
+        "deliveries": [row for write in writes for row in write.deliveries],
     }
     return {table: values for table, values in rows.items() if values}
 
@@ -64,8 +67,9 @@ def _put_session_sqlite(connection: sa.Connection, write: Write) -> bool:
     if write.new:
         inserted = connection.exec_driver_sql(
             "INSERT INTO sessions (id, version, seq, due_ms, ready_ms, waiting_ms, state,"
-            " activity, active_ms, tenant, name, create_key)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, '')) ON CONFLICT DO NOTHING",
+            " activity, active_ms, tenant, name, create_key, parent)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, ''), nullif(?, ''))"
+            " ON CONFLICT DO NOTHING",
             (
                 write.session_id,
                 write.version + 1,
@@ -77,6 +81,7 @@ def _put_session_sqlite(connection: sa.Connection, write: Write) -> bool:
                 write.activity,
                 write.active_ms,
                 *write.new,
+                write.parent,
             ),
         )
         return inserted.rowcount == 1
@@ -111,7 +116,7 @@ def _commit_in_one_statement(connection: sa.Connection, writes: Sequence[Write],
     heads = sorted(
         (w.session_id, w.version, w.seq, *map(_in_array, (w.due_ms, w.ready_ms, w.waiting_ms)), w.state)
         + (w.activity, w.active_ms)
-        + ((int(bool(w.new)), *(w.new or ("", "", ""))) if creates else ())
+        + ((int(bool(w.new)), *(w.new or ("", "", "")), w.parent) if creates else ())
         for w in writes
     )
     columns = [list(column) for table in (heads, *rows.values()) for column in zip(*table, strict=True)]
@@ -131,8 +136,8 @@ def _statement(filled: tuple[str, ...], creates: bool, outbox: bool) -> str:
     arrays += ", %b::int8[], %b::int8[]"
     names = "id, version, seq, due_ms, ready_ms, waiting_ms, state, activity, active_ms"
     if creates:
-        arrays += ", %b::int8[], %b::text[], %b::text[], %b::text[]"
-        names += ", is_new, tenant, name, create_key"
+        arrays += ", %b::int8[], %b::text[], %b::text[], %b::text[], %b::text[]"
+        names += ", is_new, tenant, name, create_key, parent"
     parts = [f"heads AS (SELECT * FROM unnest({arrays}) AS head({names}))"]
     for name in filled:
         columns = tables.metadata.tables[name].columns
@@ -154,9 +159,9 @@ def _statement(filled: tuple[str, ...], creates: bool, outbox: bool) -> str:
         parts += [
             "created AS (INSERT INTO sessions"
             " (id, version, seq, due_ms, ready_ms, waiting_ms, state, activity, active_ms,"
-            " tenant, name, create_key)"
+            " tenant, name, create_key, parent)"
             " SELECT id, version + 1, seq, nullif(due_ms, -1), nullif(ready_ms, -1), nullif(waiting_ms, -1),"
-            " state, activity, active_ms, tenant, nullif(name, ''), nullif(create_key, '')"
+            " state, activity, active_ms, tenant, nullif(name, ''), nullif(create_key, ''), nullif(parent, '')"
             " FROM heads WHERE is_new = 1"
             " ORDER BY tenant, name, create_key ON CONFLICT DO NOTHING RETURNING id)",
             "won AS (TABLE updated UNION ALL TABLE created)",

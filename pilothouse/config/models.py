@@ -8,6 +8,7 @@ from pilothouse.config.section import HttpUrl, Seconds, Section, VariableName
 
 if TYPE_CHECKING:
     from pilothouse.config.schema import Config
+    from pilothouse.v1.events_pb2 import Usage
 
 
 class Price(Section):
@@ -18,6 +19,15 @@ class Price(Section):
     # Each is priced as input unless it is given.
     cached_input: float | None = Field(default=None, ge=0)
     cache_write: float | None = Field(default=None, ge=0)
+
+    def of(self, usage: "Usage") -> float:
+        read, written = usage.cached_tokens, usage.cache_write_tokens
+        return (
+            max(0, usage.input_tokens - read - written) * self.input
+            + read * (self.input if self.cached_input is None else self.cached_input)
+            + written * (self.input if self.cache_write is None else self.cache_write)
+            + usage.output_tokens * self.output
+        ) / 1_000_000
 
 
 class ModelConfig(Section):

@@ -49,8 +49,10 @@ async def test_script_then_fallback_then_refusal():
         assert "scripted" in (await ask(USER)).text
         assert "hi again" in (await ask(USER)).text
         model.fallback = None
+        assert (await ask(USER)).status_code == 400
+        model.script(say("not for an invalid request"))
         assert (await ask()).status_code == 400
-        assert (len(model.requests), model.unscripted, len(model.invalid)) == (3, 1, 1)
+        assert (len(model.requests), model.unscripted, len(model.invalid)) == (4, 1, 1)
         assert [entry["id"] for entry in (await client.get("/models")).json()["data"]] == model.names
 
 

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Json = dict[str, Any]
@@ -60,12 +60,21 @@ WirePart = bytes | Gate | Drop
 
 
 @dataclass(frozen=True)
+class Said:
+    parts: Sequence[str | Call | Json | WirePart]
+    finish_reason: str | None
+    usage: Json | None
+
+
+@dataclass(frozen=True)
 class Reply:
     status: int
     headers: Mapping[str, str]
     parts: Sequence[WirePart]
     # Pauses before the status line; set it with `dataclasses.replace`.
     before_headers: Gate | None = None
+    # What `say` was given, so that the server can word it for a request's protocol and size.
+    said: "Said | None" = None
 
 
 def keep_alive(interval: float = 0.01) -> Repeat:
@@ -90,7 +99,9 @@ def event(data: Json) -> bytes:
     return f"data: {json.dumps(data)}\n\n".encode()
 
 
-def say(*parts: str | Call | Json | WirePart, finish_reason: str | None = None) -> Reply:
+def say(
+    *parts: str | Call | Json | WirePart, finish_reason: str | None = None, usage: Json | None = None
+) -> Reply:
     """A well-formed stream. A string is a chunk of text, and a dict is a raw `delta`."""
     sent: list[Json | WirePart] = []
     calls = 0
@@ -105,7 +116,8 @@ def say(*parts: str | Call | Json | WirePart, finish_reason: str | None = None) 
         else:
             sent.append(chunk(part) if isinstance(part, dict) else part)
     finish = chunk({}, finish_reason or ("tool_calls" if calls else "stop"))
-    return raw(*sent, finish, {"choices": [], "usage": USAGE}, DONE)
+    reply = raw(*sent, finish, {"choices": [], "usage": usage or USAGE}, DONE)
+    return replace(reply, said=Said(parts, finish_reason, usage))
 
 
 def raw(*parts: Json | WirePart) -> Reply:

@@ -5,6 +5,7 @@ import json
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Self
 
 from tests.support.model_replies import (
@@ -24,6 +25,7 @@ from tests.support.model_replies import (
     say,
 )
 from tests.support.model_rules import assert_valid_request
+from tests.support.model_window import count_tokens, openai_overflow
 
 __all__ = [
     "DONE",
@@ -34,6 +36,7 @@ __all__ = [
     "assert_valid_request",
     "call",
     "chunk",
+    "count_tokens",
     "drop",
     "event",
     "http_error",
@@ -51,6 +54,10 @@ class ModelServer:
         self.names = ["scripted"]
         # Answers once the script has run out.
         self.fallback: Callable[[Json], Reply] | None = None
+        # In tokens, as `count_tokens` has them. A longer request is refused and uses up no reply.
+        # With a window, `say` reports the request's true size as its usage.
+        self.window: int | None = None
+        self.overflows = 0
         self.requests: list[Json] = []
         # These two go with `requests`. Header names are in lower case.
         self.headers: list[dict[str, str]] = []
@@ -112,6 +119,19 @@ class ModelServer:
             assert_valid_request(body)
         except AssertionError as violation:
             self.invalid.append(f"request {len(self.requests) - 1}: {violation}")
+            return http_error(400, {"error": {"type": "invalid_request_error", "message": str(violation)}})
+        if self.window is None:
+            return self._next_reply(body)
+        if (tokens := count_tokens(body)) > self.window:
+            self.overflows += 1
+            return openai_overflow(tokens, self.window)
+        reply = self._next_reply(body)
+        if (said := reply.said) is None or said.usage:
+            return reply
+        usage = {"prompt_tokens": tokens, "completion_tokens": 5, "total_tokens": tokens + 5}
+        return replace(reply, parts=say(*said.parts, finish_reason=said.finish_reason, usage=usage).parts)
+
+    def _next_reply(self, body: Json) -> Reply:
         if self._replies:
             return self._replies.popleft()
         if self.fallback:

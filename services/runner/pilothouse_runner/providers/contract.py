@@ -2,11 +2,13 @@
 
 import inspect
 import json
+import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from copy import deepcopy
 from dataclasses import replace
 
-from pilothouse.provider import Completion, ModelFailure, StreamItem
+from pilothouse.provider import Completion, ModelFailure, Provider, StreamItem
 from pilothouse.redaction import redact
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.endings import BrokenContract, blaming
@@ -23,7 +25,17 @@ async def checked_stream(author: object, method: str, stream: Stream) -> AsyncGe
             raise BrokenContract(f"returned {type(items).__name__}, not an async generator")
         async with aclosing(items):
             async for item in items:
-                yield _checked_item(item)
+                yield _checked_item(_priced(item, author) if isinstance(author, Provider) else item)
+
+
+def _priced(item: object, provider: Provider) -> object:
+    match item:
+        case Completion(ev.AssistantMessage() as message) if price := provider.config.price:
+            if message.HasField("usage"):
+                message = deepcopy(message)
+                message.usage.cost = price.of(message.usage)
+            return replace(item, message=message)
+    return item
 
 
 def _checked_item(item: object) -> StreamItem:
@@ -38,6 +50,8 @@ def _checked_item(item: object) -> StreamItem:
                 raise BrokenContract("yielded reasoning whose data is not JSON")
             if not all(_is_json(call.provider_data, dict) for call in calls):
                 raise BrokenContract("yielded a call whose provider_data is not a JSON object")
+            if not 0 <= message.usage.cost < math.inf:
+                raise BrokenContract("yielded a cost that is negative or not finite")
             return item
         case Completion():
             raise BrokenContract(

@@ -56,7 +56,9 @@ class Tool:
     timeout: float | None = None
     # False when the body runs on a thread: cancelling it only stops the wait.
     stoppable: bool = True
-    # None for an external tool.
+    # A call goes on in a child session.
+    starts_child: bool = False
+    # None for that, and for an external tool.
     body: Body | None = None
 
     def __post_init__(self) -> None:

@@ -1,9 +1,120 @@
-"""The tools by which one agent gives work to another."""
+"""The tools by which one agent gives work to another, and the child session that a call asks for."""
+
+import json
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
 
 from pilothouse.config import Config
-from pilothouse.tools import Tool
+from pilothouse.config.delegation import CALL_PREFIX, DELEGATE, descendants
+from pilothouse.limits import MAX_INPUT_BYTES
+from pilothouse.tools import Tool, ToolError
+from pilothouse.tools.definition import InvalidArguments
+from pilothouse.v1 import events_pb2 as ev
 
 
 def delegation_tools(config: Config, agent: str) -> list[Tool]:
     """This agent alone sees them."""
-    return []
+    caller = config.agents[agent]
+    tools = [_delegate(config, list(dict.fromkeys(caller.subagents)))] if caller.subagents else []
+    return tools + [_call(config, callee) for callee in dict.fromkeys(caller.calls)]
+
+
+def _delegate(config: Config, agents: list[str]) -> Tool:
+    listed = "".join(f"\n- {name}: {config.agents[name].description}".removesuffix(": ") for name in agents)
+    return Tool(
+        name=DELEGATE,
+        description="Gives a task to another agent, and returns its answer. It shares your workspace but "
+        f"sees nothing of this conversation. Several calls in one step run at once. The agents:{listed}",
+        parameters={
+            "type": "object",
+            "properties": {
+                "agent": {"type": "string", "enum": agents},
+                "task": {
+                    "type": "string",
+                    "description": "All that it needs to know, and what it should report.",
+                },
+                "tools": {
+                    "type": "array",
+                    "items": {"type": "string"},
+                    "description": "Limits it to these tools. Leave this out to give it its usual ones.",
+                },
+            },
+            "required": ["agent", "task"],
+            "additionalProperties": False,
+        },
+        parallel_safe=True,
+        starts_child=True,
+    )
+
+
+def _call(config: Config, agent: str) -> Tool:
+    callee = config.agents[agent]
+    purpose = callee.description or f"Sends a request to the agent {agent}."
+    return Tool(
+        name=CALL_PREFIX + agent,
+        description=f"{purpose}\nIts reply is JSON that fits this schema: {_json(callee.answer_schema)}",
+        parameters=dict(callee.request_schema or {}),
+        parallel_safe=True,
+        starts_child=True,
+    )
+
+
+class Children:
+    def __init__(self, config: Config, visible: Callable[[str], Iterable[str]]) -> None:
+        self._agents = config.agents
+        self._visible = visible
+
+    def asked_for(
+        self, caller: str, parent: ev.ParentLinked, call: ev.ToolCall, arguments: dict[str, Any]
+    ) -> ev.ChildStart:
+        """`parent` is the caller's own link. Raises InvalidArguments, or ToolError past the depth limit."""
+        self._check_depth([*parent.lineage, caller])
+        in_words = call.name == DELEGATE
+        callee = arguments["agent"] if in_words else call.name.removeprefix(CALL_PREFIX)
+        tools = self._reach(callee) & self._reach(caller)
+        if parent.lineage:
+            tools &= set(parent.tools)
+        request = ev.Input(kind=ev.INPUT_KIND_REQUEST)
+        if in_words:
+            request.text = arguments["task"]
+            if not request.text.strip():
+                raise InvalidArguments("the task is blank. Say what the agent should do")
+            if "tools" in arguments:
+                tools = _narrowed(tools, arguments["tools"], callee)
+        else:
+            request.request = _json(arguments).encode()
+        if request.ByteSize() > MAX_INPUT_BYTES:
+            raise InvalidArguments(f"the request is over the limit of {MAX_INPUT_BYTES} bytes. Send less")
+        if (schema := self._agents[callee].answer_schema) is not None:
+            request.answer_schema = _json(schema).encode()
+        return ev.ChildStart(call_id=call.call_id, agent=callee, input=request, tools=sorted(tools))
+
+    def _check_depth(self, lineage: list[str]) -> None:
+        for generations, name in enumerate(reversed(lineage), 1):
+            if generations > (limit := self._agents[name].max_depth):
+                raise ToolError(
+                    f"agents may be nested only {limit} deep under {name} (its max_depth). Do this yourself"
+                )
+
+    def _reach(self, agent: str) -> set[str]:
+        """The tools that it sees, and those of its descendants that it lends."""
+        lends = self._agents[agent].lends
+        lent = {
+            name
+            for descendant in (descendants(self._agents, agent) if lends else ())
+            for name in self._visible(descendant)
+            if any(fnmatchcase(name, pattern) for pattern in lends)
+        }
+        return lent.union(self._visible(agent))
+
+
+def _narrowed(tools: set[str], wanted: Collection[str], callee: str) -> set[str]:
+    if beyond := [name for name in wanted if name not in tools]:
+        possible = ", ".join(sorted(tools)) or "none"
+        raise InvalidArguments(f"you cannot give {callee} the tool {beyond[0]!r}. It can have: {possible}")
+    return set(wanted)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -14,6 +14,7 @@ from pilothouse.ids import mint
 from pilothouse.redaction import loggable
 from pilothouse.rpc.session_links import SessionLinks
 from pilothouse.tools import Tool, ToolContext, ToolError
+from pilothouse.tools.definition import InvalidArguments
 from pilothouse.tools.from_clients import client_tool
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
@@ -22,9 +23,10 @@ from pilothouse.v1.tools_pb2 import Execute, ToolsReply
 from pilothouse_tools.arguments import ArgumentParser
 from pilothouse_tools.attempts import Attempt, Attempts, Requester
 from pilothouse_tools.body import Body
+from pilothouse_tools.delegation import Children
 from pilothouse_tools.folders import Folders
 from pilothouse_tools.guarding import Guard
-from pilothouse_tools.policy import Permission, Ruling, rule_on
+from pilothouse_tools.policy import Permission, Ruling, ancestors_rule_on, rule_on, strictest
 from pilothouse_tools.registry import Registry
 from pilothouse_tools.tenants import Tenants
 
@@ -60,22 +62,27 @@ class Executor:
         self._session = session
         self._attempts = attempts
         self._guard = guard
+        self._children = Children(config, registry.visible)
 
     async def execute(self, agent: str, request: Execute, requester: Requester) -> None:
         """Answers with a result, or with nothing if the call waits. It may go on after it has answered."""
         request.tenant = request.tenant or DEFAULT_TENANT
-        await self._tenants.confirm(request.session_id, request.tenant, agent)
+        parent = await self._tenants.confirm(request.session_id, request.tenant, agent)
         try:
             async with self._tenants.slot(request.tenant):
-                await self._check_and_run(agent, request, requester)
+                await self._check_and_run(agent, request, parent, requester)
         except _CallRefused as refused:
             text = loggable(refused.text, self._config.tools.max_result_bytes)
             result = ev.ToolResult(call_id=request.call.call_id, status=refused.status, text=text)
             requester.answer(ToolsReply(result=result))
         requester.answer(ToolsReply())
 
-    async def _check_and_run(self, agent: str, request: Execute, requester: Requester) -> None:
+    async def _check_and_run(
+        self, agent: str, request: Execute, parent: ev.ParentLinked, requester: Requester
+    ) -> None:
         call = request.call
+        if parent.lineage and call.name not in parent.tools:
+            raise _not_visible(call.name)
         tool, parse = await self._find(agent, request)
         if call.cut_off:
             text = "Not run: the answer was cut off inside this call. Make it again, shorter."
@@ -84,16 +91,18 @@ class Executor:
             arguments = parse(call.arguments)
         except ToolError as error:
             raise _CallRefused(ev.RESULT_STATUS_INVALID_ARGUMENTS, f"Not run: {error}") from None
-        permission = rule_on(self._config.agents[agent], tool)
+        rules = self._rules(agent, parent, tool)
+        permission = strictest(rule for _, rule in rules)
         if permission.ruling is Ruling.DENY:
             text = f"Not run: policy forbids {tool.name}, as {permission.reason}."
             raise _CallRefused(ev.RESULT_STATUS_FORBIDDEN, text)
-        permission, decision = await self._guard.review(agent, request, tool, arguments, permission)
+        child = self._child(agent, parent, call, arguments) if tool.starts_child else None
+        permission, decision = await self._guard.review(request, parent, tool, arguments, rules)
         needs_no_commit = permission.ruling is Ruling.ALLOW and decision is None
         if request.check_only and needs_no_commit:
             return
 
-        context = self._context(agent, request)
+        context = self._context(agent, request, parent)
         timeout = tool.timeout or self._config.tools.timeout
         start = functools.partial(
             Body, tool, arguments, context, timeout, self._config.tools.max_result_bytes
@@ -111,17 +120,39 @@ class Executor:
             if body.task.done():
                 requester.answer(ToolsReply(result=body.result(), dispatch=dispatch))
                 return
-        claim = self._claim(agent, request, tool, dispatch, permission, decision)
+        claim = self._claim(agent, request, tool, dispatch, permission, decision, child)
         if permission.ruling is Ruling.DENY:
             # It dispatches nothing, and only logs the verdict.
             await self._session.call(wk.WorkerRequest(session_id=request.session_id, dispatch=claim))
             raise _CallRefused(ev.RESULT_STATUS_FORBIDDEN, f"Not run: {permission.reason}.")
         await self._run_if_dispatched(request.session_id, claim, requester, body, start)
 
-    def _context(self, agent: str, request: Execute) -> ToolContext:
+    def _rules(self, agent: str, parent: ev.ParentLinked, tool: Tool) -> list[tuple[str, Permission]]:
+        """The agent's own policy, then those of its ancestors."""
+        agents = self._config.agents
+        rules = [(agent, rule_on(agents[agent], tool))]
+        for name in parent.lineage:
+            if name not in agents:
+                text = f"Not run: this session works for the agent {name}, which has left the config."
+                raise _CallRefused(ev.RESULT_STATUS_FORBIDDEN, text)
+            sees_it = tool.name in self._registry.visible(name)
+            rules.append((name, ancestors_rule_on(name, agents[name], tool, sees_it=sees_it)))
+        return rules
+
+    def _child(
+        self, agent: str, parent: ev.ParentLinked, call: ev.ToolCall, arguments: dict[str, Any]
+    ) -> ev.ChildStart:
+        try:
+            return self._children.asked_for(agent, parent, call, arguments)
+        except InvalidArguments as error:
+            raise _CallRefused(ev.RESULT_STATUS_INVALID_ARGUMENTS, f"Not run: {error}.") from None
+        except ToolError as error:
+            raise _CallRefused(ev.RESULT_STATUS_FORBIDDEN, f"Not run: {error}.") from None
+
+    def _context(self, agent: str, request: Execute, parent: ev.ParentLinked) -> ToolContext:
         tenant, session_id = request.tenant, request.session_id
         try:
-            workspace = self._folders.workspace(tenant, session_id)
+            workspace = self._folders.workspace(tenant, parent.root_session_id or session_id)
         except ToolError as error:
             # Not a result: an earlier attempt at this call may be running on another replica.
             raise Refused(REFUSAL_REASON_INTERNAL, str(error).rstrip("."), "mend it, then resume") from None
@@ -153,6 +184,7 @@ class Executor:
         dispatch: ev.ToolDispatch,
         permission: Permission,
         decision: ev.JudgeDecision | None,
+        child: ev.ChildStart | None,
     ) -> wk.Dispatch:
         return wk.Dispatch(
             epoch=request.epoch,
@@ -165,7 +197,8 @@ class Executor:
             approval_ttl_ms=math.ceil((self._config.agents[agent].approval_expiry or 0) * 1000),
             check_only=request.check_only or permission.ruling is Ruling.DENY,
             guard=decision,
-            external=tool.body is None,
+            external=tool.body is None and child is None,
+            child=child,
         )
 
     async def _run_if_dispatched(

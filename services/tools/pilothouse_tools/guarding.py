@@ -1,6 +1,8 @@
 """Puts the guard between policy and approval."""
 
+import asyncio
 import functools
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,7 +14,7 @@ from pilothouse.tools import Tool
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.tools_pb2 import Execute
-from pilothouse_tools.policy import Permission, Ruling, combine
+from pilothouse_tools.policy import Permission, Ruling, combine, strictest
 
 
 class Guard:
@@ -22,42 +24,66 @@ class Guard:
         self._session = session
 
     async def review(
-        self, agent: str, request: Execute, tool: Tool, arguments: dict[str, Any], rule: Permission
+        self,
+        request: Execute,
+        parent: ev.ParentLinked,
+        tool: Tool,
+        arguments: dict[str, Any],
+        rules: Sequence[tuple[str, Permission]],
     ) -> tuple[Permission, ev.JudgeDecision | None]:
-        """What holds for the call, and any decision that must be logged before it takes effect."""
-        config = self._config.agents[agent].guard
-        if config.mode == "off" or not any(fnmatchcase(tool.name, pattern) for pattern in config.tools):
-            return rule, None
-        judging = functools.partial(self._decide, agent, request, tool, arguments)
-        if config.mode == "shadow":
+        """What holds for the call, and any decision that must be logged before it takes effect.
 
-            async def in_shadow() -> ev.JudgeDecision:
-                return await judging(await self._context(request))
+        `rules` has each agent's policy: that of the session's own, then those of its ancestors.
+        """
+        own = rules[0][0]
+        guards = {agent: self._mode(agent, tool) for agent, _ in rules}
+        enforcing = [agent for agent, mode in guards.items() if mode == "enforce"]
+        judging = functools.partial(self._decide, request, tool, arguments)
+        if not enforcing:
+            if guards[own] == "shadow":
 
-            self._judge.shadow(request.session_id, request.turn_id, in_shadow)
-            return rule, None
-        context = await self._context(request)
+                async def in_shadow() -> ev.JudgeDecision:
+                    return await judging(own, await self._context(request, parent))
+
+                self._judge.shadow(request.session_id, request.turn_id, in_shadow)
+            return strictest(rule for _, rule in rules), None
+        context, decision = await self._context(request, parent), None
         if context.verdict:
             # Judged again after its approval, a call could be denied by a judge that is merely down.
-            return combine(
-                rule, Permission(Ruling(context.verdict), f"the guard said {context.verdict}")
-            ), None
-        decision = await judging(context)
-        guard = Permission(Ruling(decision.verdict), _explain(decision))
-        permission = combine(rule, guard)
-        decision.applied = permission is guard and not decision.failed
+            guard = Permission(Ruling(context.verdict), f"the guard said {context.verdict}")
+        else:
+            decisions = await asyncio.gather(*(judging(agent, context) for agent in enforcing))
+            verdicts = [Permission(Ruling(each.verdict), _explain(each)) for each in decisions]
+            guard = strictest(verdicts)
+            decision = decisions[verdicts.index(guard)]
+        permission = strictest(combine(rule, guard) if agent in enforcing else rule for agent, rule in rules)
+        if decision:
+            heeded = any(combine(rule, guard) is guard for agent, rule in rules if agent in enforcing)
+            decision.applied = heeded and permission.ruling is guard.ruling and not decision.failed
         return permission, decision
 
-    async def _context(self, request: Execute) -> wk.GuardContext:
-        """From the session service: a runner's account of what the user said is not trusted."""
-        read = wk.ReadGuardContext(call_id=request.call.call_id)
-        reply = await self._session.call(
-            wk.WorkerRequest(session_id=request.session_id, read_guard_context=read)
-        )
+    def _mode(self, agent: str, tool: Tool) -> str:
+        config = self._config.agents[agent].guard
+        judged = config.mode != "off" and any(fnmatchcase(tool.name, pattern) for pattern in config.tools)
+        return config.mode if judged else "off"
+
+    async def _context(self, request: Execute, parent: ev.ParentLinked) -> wk.GuardContext:
+        """From the session service: a runner's account of what the user said is not trusted.
+
+        Nor is a parent's, so a child's call is judged by what was said to its root.
+        """
+        context = await self._read(request.session_id, request.call.call_id)
+        if parent.root_session_id:
+            context.user_messages[:] = (await self._read(parent.root_session_id, "")).user_messages
+        return context
+
+    async def _read(self, session_id: str, call_id: str) -> wk.GuardContext:
+        read = wk.ReadGuardContext(call_id=call_id)
+        reply = await self._session.call(wk.WorkerRequest(session_id=session_id, read_guard_context=read))
         return reply.guard_context
 
     async def _decide(
-        self, agent: str, request: Execute, tool: Tool, arguments: dict[str, Any], context: wk.GuardContext
+        self, request: Execute, tool: Tool, arguments: dict[str, Any], agent: str, context: wk.GuardContext
     ) -> ev.JudgeDecision:
         config = self._config.agents[agent].guard
         judging = functools.partial(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator
 
@@ -12,6 +13,7 @@ from pilothouse.ids import is_session_id
 from pilothouse.rpc.session_links import SessionLinks
 from pilothouse.tools.threads import watching_threads
 from pilothouse.v1 import worker_pb2 as wk
+from pilothouse.v1.events_pb2 import ParentLinked
 
 _KNOWN_SESSIONS = 10_000
 # After that the runner asks again, perhaps of another replica, if its run still lives.
@@ -22,23 +24,30 @@ class Tenants:
     def __init__(self, config: Config, session: SessionLinks) -> None:
         self._several = config.access.multi_tenant
         self._session = session
-        self._owners: OrderedDict[str, tuple[str, str]] = OrderedDict()
+        self._owners: OrderedDict[str, wk.Owner] = OrderedDict()
+        self._callees = {callee for agent in config.agents.values() for callee in agent.callees}
         self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(config.sandbox.calls_per_tenant)
         )
 
-    async def confirm(self, session_id: str, tenant: str, agent: str) -> None:
-        """Raises Refused unless the runner has named the session's own tenant and agent."""
+    async def confirm(self, session_id: str, tenant: str, agent: str) -> ParentLinked:
+        """Raises Refused unless the runner has named the session's own tenant and agent.
+
+        Returns the session's link to its parent, which is empty if it has none.
+        """
         if not is_session_id(session_id):
             raise invalid("the call names no session", "run one version of all the services")
-        if not self._several:
-            if tenant != DEFAULT_TENANT:
-                raise invalid(
-                    "the call is for a tenant, but the tools service's config lacks multi_tenant",
-                    "give every service the same config",
-                )
-        elif await self._owner(session_id) != (tenant, agent):
+        if not self._several and tenant != DEFAULT_TENANT:
+            raise invalid(
+                "the call is for a tenant, but the tools service's config lacks multi_tenant",
+                "give every service the same config",
+            )
+        if not (self._several or agent in self._callees):
+            return ParentLinked()
+        owner = await self._owner(session_id)
+        if (owner.tenant, owner.agent) != (tenant, agent):
             raise invalid("the session has another tenant or agent", "name those of its assignment")
+        return owner.parent
 
     def forget(self, session_id: str) -> None:
         self._owners.pop(session_id, None)
@@ -61,11 +70,11 @@ class Tenants:
             finally:
                 asyncio.gather(*threads).add_done_callback(lambda _: slots.release())
 
-    async def _owner(self, session_id: str) -> tuple[str, str]:
+    async def _owner(self, session_id: str) -> wk.Owner:
         if session_id not in self._owners:
             request = wk.WorkerRequest(session_id=session_id, read_owner=wk.ReadOwner())
-            owner = (await self._session.call(request)).owner
-            self._owners[session_id] = (owner.tenant, owner.agent)
+            # A copy, since a part of a frame keeps the whole frame in memory.
+            self._owners[session_id] = copy.deepcopy((await self._session.call(request)).owner)
             if len(self._owners) > _KNOWN_SESSIONS:
                 self._owners.popitem(last=False)
         return self._owners[session_id]

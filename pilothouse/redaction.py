@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pilothouse.config import Config
 
 MARKER = "[redacted]"
+WEBHOOK_SECRET_PREFIX = "whsec_"
 _URL_VARIABLES = ("PILOTHOUSE_DATABASE_URL", "PILOTHOUSE_NATS_URL")
 _KEY_VARIABLE = re.compile(r"PILOTHOUSE_\w*KEYS?(_\w+)?|PGPASSWORD|OTEL_EXPORTER_OTLP_\w*HEADERS")
 # Not urlsplit: a URL that cannot be parsed is the one that an error quotes.
@@ -80,6 +81,10 @@ def keep_secrets_of(config: "Config") -> None:
         if _KEY_VARIABLE.fullmatch(name):
             keep_secret(value, *value.split(","))
     keep_secret(*map(os.environ.get, _key_variables(config)))
+    for webhook in config.webhooks.values():
+        keep_url_secret(webhook.url)
+        for secret in os.environ.get(webhook.secret_env, "").split():
+            keep_secret(secret, secret.removeprefix(WEBHOOK_SECRET_PREFIX))
 
 
 def is_secret_variable(name: str, config: "Config") -> bool:
@@ -91,6 +96,7 @@ def is_secret_variable(name: str, config: "Config") -> bool:
 
 
 def _key_variables(config: "Config") -> Iterator[str]:
+    yield from (webhook.secret_env for webhook in config.webhooks.values())
     tables = [config.model_dump(include={"models", "judge", "access"})]
     while tables:
         for key, value in tables.pop().items():

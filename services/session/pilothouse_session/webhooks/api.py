@@ -1,0 +1,72 @@
+"""WebhookService. webhooks.proto says what each RPC promises."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from pilothouse.access.principal import current_principal
+from pilothouse.clock import now_ms
+from pilothouse.config.webhooks import WebhookConfig
+from pilothouse.database import Database
+from pilothouse.errors import Refused, invalid
+from pilothouse.ids import SESSION_PREFIX, is_session_id, mint_session_id
+from pilothouse.rpc.server import Context
+from pilothouse.v1 import webhooks_pb2 as pb
+from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_DELIVERY
+from pilothouse.v1.webhooks_pb2_grpc import WebhookServiceServicer
+from pilothouse_session.core.refusals import unknown_session
+from pilothouse_session.store import reads
+from pilothouse_session.webhooks import rows
+
+_DELIVERY_ID = re.compile("msg_[0-9a-f]{26}")
+_DEFAULT_PAGE = 50
+_MAX_PAGE = 200
+
+
+def mint_delivery_id() -> str:
+    """They sort by age, as those of sessions do."""
+    return "msg_" + mint_session_id().removeprefix(SESSION_PREFIX)
+
+
+class WebhookApi(WebhookServiceServicer):
+    def __init__(
+        self, database: Database, webhooks: Mapping[str, WebhookConfig], wake: Callable[[], None]
+    ) -> None:
+        self._database = database
+        self._webhooks = webhooks
+        self._wake = wake
+
+    def _names(self, tenant: str) -> list[str]:
+        return [name for name, webhook in self._webhooks.items() if webhook.serves(tenant)]
+
+    async def ListDeliveries(
+        self, request: pb.ListDeliveriesRequest, _: Context
+    ) -> pb.ListDeliveriesResponse:
+        tenant, session_id = current_principal().tenant, request.session_id
+        if request.page_token and not _DELIVERY_ID.fullmatch(request.page_token):
+            raise invalid("the page token is not valid", "start again without it")
+        if session_id and not (
+            is_session_id(session_id) and await self._database.read(reads.find, tenant, "id", session_id)
+        ):
+            raise unknown_session(session_id)
+        size = min(request.page_size or _DEFAULT_PAGE, _MAX_PAGE)
+        found = await self._database.read(rows.newest, tenant, request, size + 1)
+        return pb.ListDeliveriesResponse(
+            deliveries=found[:size],
+            next_page_token=found[size - 1].delivery_id if len(found) > size else "",
+            webhooks=self._names(tenant),
+        )
+
+    async def Redeliver(self, request: pb.RedeliverRequest, _: Context) -> pb.RedeliverResponse:
+        tenant, delivery_id = current_principal().tenant, request.delivery_id
+        if _DELIVERY_ID.fullmatch(delivery_id) and (
+            delivery := await self._database.write(
+                rows.restart, tenant, delivery_id, self._names(tenant), now_ms()
+            )
+        ):
+            self._wake()
+            return pb.RedeliverResponse(delivery=delivery)
+        raise Refused(
+            REFUSAL_REASON_UNKNOWN_DELIVERY,
+            f"there is no delivery {delivery_id!r} to a webhook that is in the config",
+            "list the deliveries, and use the id of one",
+        )

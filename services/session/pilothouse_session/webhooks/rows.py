@@ -1,0 +1,128 @@
+"""The deliveries in the store."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from pilothouse.v1 import webhooks_pb2 as pb
+from pilothouse_session.core.draft import timestamp
+from pilothouse_session.store.tables import deliveries
+from pilothouse_session.store.writes import Row
+
+_KEY = (deliveries.c.session_id, deliveries.c.id)
+_SHOWN = [column for column in deliveries.c if column.name != "body"]
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    session_id: str
+    id: str
+    body: bytes
+    # When another sender may take it over.
+    due_ms: int
+    attempts: int
+    failures: int
+
+
+def new(
+    session_id: str, id: str, tenant: str, webhook: str, type: str, turn_id: str, body: bytes, now_ms: int
+) -> Row:
+    pending = int(pb.DELIVERY_STATUS_PENDING)
+    return (session_id, id, tenant, webhook, type, turn_id, body, now_ms, now_ms, pending, 0, 0, "")
+
+
+def next_due_ms(connection: sa.Connection, webhook: str) -> int | None:
+    due = deliveries.c.due_ms
+    query = sa.select(due).where(deliveries.c.webhook == webhook, due.is_not(None)).order_by(due).limit(1)
+    found: int | None = connection.scalar(query)
+    return found
+
+
+def claim(connection: sa.Connection, webhook: str, now_ms: int, until_ms: int, limit: int) -> list[Claim]:
+    """One statement, so that of several replicas only one gets each row."""
+    due = (
+        sa.select(*_KEY)
+        .where(deliveries.c.webhook == webhook, deliveries.c.due_ms <= now_ms)
+        .order_by(deliveries.c.due_ms)
+        .limit(limit)
+        .with_for_update(skip_locked=True)
+        .cte("due")
+        .prefix_with("MATERIALIZED", dialect="postgresql")
+    )
+    update = (
+        deliveries.update()
+        .where(sa.tuple_(*_KEY).in_(sa.select(due)))
+        .values(due_ms=until_ms, attempts=deliveries.c.attempts + 1)
+        .returning(*deliveries.c["session_id", "id", "body", "due_ms", "attempts", "failures"])
+    )
+    return sorted((Claim(*row) for row in connection.execute(update)), key=lambda claimed: claimed.id)
+
+
+def settle(connection: sa.Connection, claimed: Claim, error: str, retry_ms: int | None) -> None:
+    """Records an attempt, which succeeded if there is no error."""
+    failed = pb.DELIVERY_STATUS_FAILED if retry_ms is None else pb.DELIVERY_STATUS_PENDING
+    status = int(failed if error else pb.DELIVERY_STATUS_DELIVERED)
+    failures = claimed.failures + bool(error)
+    connection.execute(
+        _if_held(claimed).values(status=status, error=error, due_ms=retry_ms, failures=failures)
+    )
+
+
+def release(connection: sa.Connection, claimed: Claim, now_ms: int) -> None:
+    connection.execute(_if_held(claimed).values(due_ms=now_ms))
+
+
+def _if_held(claimed: Claim) -> sa.Update:
+    """A claim is void once it was taken over, or Redeliver has moved the time."""
+    return deliveries.update().filter_by(
+        session_id=claimed.session_id, id=claimed.id, due_ms=claimed.due_ms, attempts=claimed.attempts
+    )
+
+
+def restart(
+    connection: sa.Connection, tenant: str, delivery_id: str, webhooks: list[str], now_ms: int
+) -> pb.Delivery | None:
+    update = (
+        deliveries.update()
+        .filter_by(tenant=tenant, id=delivery_id)
+        .where(deliveries.c.webhook.in_(webhooks))
+        .values(status=int(pb.DELIVERY_STATUS_PENDING), due_ms=now_ms, failures=0)
+        .returning(*_SHOWN)
+    )
+    return next(map(_described, connection.execute(update).all()), None)
+
+
+def newest(
+    connection: sa.Connection, tenant: str, request: pb.ListDeliveriesRequest, limit: int
+) -> list[pb.Delivery]:
+    query = sa.select(*_SHOWN).filter_by(tenant=tenant).order_by(deliveries.c.id.desc()).limit(limit)
+    if request.session_id:
+        query = query.filter_by(session_id=request.session_id)
+    if request.status:
+        query = query.filter_by(status=int(request.status))
+    if request.page_token:
+        query = query.where(deliveries.c.id < request.page_token)
+    return [_described(row) for row in connection.execute(query)]
+
+
+def expire(connection: sa.Connection, before_ms: int, limit: int) -> int:
+    """One that is pending stays, unless it has been due all that time: its webhook has left the config."""
+    unattended = sa.func.coalesce(deliveries.c.due_ms, 0) < before_ms
+    old = sa.select(*_KEY).where(deliveries.c.created_ms < before_ms, unattended).limit(limit)
+    return connection.execute(deliveries.delete().where(sa.tuple_(*_KEY).in_(old))).rowcount
+
+
+def _described(row: sa.Row[Any]) -> pb.Delivery:
+    return pb.Delivery(
+        delivery_id=row.id,
+        webhook=row.webhook,
+        type=row.type,
+        session_id=row.session_id,
+        turn_id=row.turn_id,
+        status=row.status,
+        attempts=row.attempts,
+        error=row.error,
+        create_time=timestamp(row.created_ms),
+        next_attempt_time=None if row.due_ms is None else timestamp(row.due_ms),
+    )

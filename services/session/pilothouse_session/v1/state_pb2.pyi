@@ -21,6 +21,25 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Wish:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _WishEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Wish.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    WISH_UNSPECIFIED: _Wish.ValueType  # 0
+    WISH_GO: _Wish.ValueType  # 1
+    WISH_STOP: _Wish.ValueType  # 2
+    WISH_CANCEL: _Wish.ValueType  # 3
+
+class Wish(_Wish, metaclass=_WishEnumTypeWrapper): ...
+
+WISH_UNSPECIFIED: Wish.ValueType  # 0
+WISH_GO: Wish.ValueType  # 1
+WISH_STOP: Wish.ValueType  # 2
+WISH_CANCEL: Wish.ValueType  # 3
+Global___Wish: _TypeAlias = Wish  # noqa: Y015
+
 class _StepStage:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -54,6 +73,8 @@ class _CallStageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CallStage.V
     CALL_STAGE_RUNNING: _CallStage.ValueType  # 3
     CALL_STAGE_EXTERNAL: _CallStage.ValueType  # 4
     CALL_STAGE_UNKNOWN: _CallStage.ValueType  # 5
+    CALL_STAGE_CHILD: _CallStage.ValueType  # 6
+    """A child session works on it."""
 
 class CallStage(_CallStage, metaclass=_CallStageEnumTypeWrapper): ...
 
@@ -63,13 +84,15 @@ CALL_STAGE_ASKED: CallStage.ValueType  # 2
 CALL_STAGE_RUNNING: CallStage.ValueType  # 3
 CALL_STAGE_EXTERNAL: CallStage.ValueType  # 4
 CALL_STAGE_UNKNOWN: CallStage.ValueType  # 5
+CALL_STAGE_CHILD: CallStage.ValueType  # 6
+"""A child session works on it."""
 Global___CallStage: _TypeAlias = CallStage  # noqa: Y015
 
 @_typing.final
 class State(_message.Message):
     """All that a command needs to know, in a size that does not grow with the log. Past the first four
-    fields it is a fold of the log, except for `appends` and the lease times. Times are Unix
-    milliseconds.
+    fields it is a fold of the log, except for `appends`, `agenda` and the lease times. Times are
+    Unix milliseconds.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -103,6 +126,14 @@ class State(_message.Message):
     GOAL_FIELD_NUMBER: _builtins.int
     COPIED_FIELD_NUMBER: _builtins.int
     COMPACTING_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    CHILDREN_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    SPENT_BEFORE_FIELD_NUMBER: _builtins.int
+    CLOCK_MS_FIELD_NUMBER: _builtins.int
+    ANSWERED_FIELD_NUMBER: _builtins.int
+    STALLED_FIELD_NUMBER: _builtins.int
+    AGENDA_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     agent: _builtins.str
     name: _builtins.str
@@ -125,6 +156,12 @@ class State(_message.Message):
     """Of the latest run, for its trace."""
     compacting: _builtins.bool
     """A summariser is at work."""
+    clock_ms: _builtins.int
+    """While the turn is at work: the time up to which its seconds are counted."""
+    answered: _builtins.bool
+    """The turn's latest step gave an answer with no calls."""
+    stalled: _builtins.bool
+    """The latest run took the open calls as far as it could, and no approval has come since."""
     @_builtins.property
     def usage(self) -> _events_pb2.Usage: ...
     @_builtins.property
@@ -161,6 +198,22 @@ class State(_message.Message):
     def goal(self) -> _session_pb2.Goal: ...
     @_builtins.property
     def copied(self) -> _events_pb2.SessionCopied: ...
+    @_builtins.property
+    def parent(self) -> _events_pb2.ParentLinked: ...
+    @_builtins.property
+    def children(self) -> _containers.RepeatedCompositeFieldContainer[Global___Child]:
+        """Those that open calls wait for."""
+
+    @_builtins.property
+    def budget(self) -> _events_pb2.Budget:
+        """Its own limits, which take the place of its agent's."""
+
+    @_builtins.property
+    def spent_before(self) -> _events_pb2.Spending:
+        """By the turns that have ended."""
+
+    @_builtins.property
+    def agenda(self) -> Global___Agenda: ...
     def __init__(
         self,
         *,
@@ -193,14 +246,144 @@ class State(_message.Message):
         goal: _session_pb2.Goal | None = ...,
         copied: _events_pb2.SessionCopied | None = ...,
         compacting: _builtins.bool = ...,
+        parent: _events_pb2.ParentLinked | None = ...,
+        children: _abc.Iterable[Global___Child] | None = ...,
+        budget: _events_pb2.Budget | None = ...,
+        spent_before: _events_pb2.Spending | None = ...,
+        clock_ms: _builtins.int = ...,
+        answered: _builtins.bool = ...,
+        stalled: _builtins.bool = ...,
+        agenda: Global___Agenda | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["copied", b"copied", "ended_turn", b"ended_turn", "goal", b"goal", "run_usage", b"run_usage", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agenda", b"agenda", "budget", b"budget", "copied", b"copied", "ended_turn", b"ended_turn", "goal", b"goal", "parent", b"parent", "run_usage", b"run_usage", "spent_before", b"spent_before", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agent", b"agent", "appends", b"appends", "calls", b"calls", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "goal", b"goal", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "name", b"name", "preview", b"preview", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "step_stage", b"step_stage", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "goal", b"goal", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "name", b"name", "parent", b"parent", "preview", b"preview", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___State: _TypeAlias = State  # noqa: Y015
+
+@_typing.final
+class Child(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPORT_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    start_seconds: _builtins.float
+    """The turn's seconds when the child started. The child's own are counted from there."""
+    @_builtins.property
+    def report(self) -> _events_pb2.ChildReport: ...
+    def __init__(
+        self,
+        *,
+        report: _events_pb2.ChildReport | None = ...,
+        start_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "start_seconds", b"start_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Child: _TypeAlias = Child  # noqa: Y015
+
+@_typing.final
+class Agenda(_message.Message):
+    """What a session owes its relatives and its budget. Only a session that has either has one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_UP_MS_FIELD_NUMBER: _builtins.int
+    ORDERS_FIELD_NUMBER: _builtins.int
+    OBEYED_FIELD_NUMBER: _builtins.int
+    STANDING_FIELD_NUMBER: _builtins.int
+    OVER_FIELD_NUMBER: _builtins.int
+    UNREPORTED_SEQ_FIELD_NUMBER: _builtins.int
+    time_up_ms: _builtins.int
+    """When the running turn's time is up."""
+    over: _builtins.bool
+    unreported_seq: _builtins.int
+    """Until the parent has heard of that: the seq at which it came about."""
+    @_builtins.property
+    def orders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Order]:
+        """The latest order for each child, kept until the child has ended or been told to."""
+
+    @_builtins.property
+    def obeyed(self) -> Global___Order:
+        """The latest order from its parent."""
+
+    @_builtins.property
+    def standing(self) -> _events_pb2.ChildReport:
+        """What its parent must know of it, but for the seconds, and whether that is its last word."""
+
+    def __init__(
+        self,
+        *,
+        time_up_ms: _builtins.int = ...,
+        orders: _abc.Iterable[Global___Order] | None = ...,
+        obeyed: Global___Order | None = ...,
+        standing: _events_pb2.ChildReport | None = ...,
+        over: _builtins.bool = ...,
+        unreported_seq: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["obeyed", b"obeyed", "standing", b"standing"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["obeyed", b"obeyed", "orders", b"orders", "over", b"over", "standing", b"standing", "time_up_ms", b"time_up_ms", "unreported_seq", b"unreported_seq"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Agenda: _TypeAlias = Agenda  # noqa: Y015
+
+@_typing.final
+class Order(_message.Message):
+    """All that a parent wants of a child, so that any order replaces those before it. The first to
+    arrive creates the child.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    START_SEQ_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    WISH_FIELD_NUMBER: _builtins.int
+    ALLOWANCE_FIELD_NUMBER: _builtins.int
+    CEILING_FIELD_NUMBER: _builtins.int
+    DELIVERED_FIELD_NUMBER: _builtins.int
+    HEARD_SEQ_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    start_seq: _builtins.int
+    """Of the parent's child/start."""
+    number: _builtins.int
+    """Counted from 1."""
+    wish: Global___Wish.ValueType
+    delivered: _builtins.bool
+    heard_seq: _builtins.int
+    """The child's seq at its latest report, so that an older one is ignored."""
+    @_builtins.property
+    def allowance(self) -> _events_pb2.Allowance:
+        """What the child may spend in all, and the parent's ceiling from which that was worked out."""
+
+    @_builtins.property
+    def ceiling(self) -> _events_pb2.Allowance: ...
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        start_seq: _builtins.int = ...,
+        number: _builtins.int = ...,
+        wish: Global___Wish.ValueType = ...,
+        allowance: _events_pb2.Allowance | None = ...,
+        ceiling: _events_pb2.Allowance | None = ...,
+        delivered: _builtins.bool = ...,
+        heard_seq: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "ceiling", b"ceiling"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "ceiling", b"ceiling", "delivered", b"delivered", "heard_seq", b"heard_seq", "number", b"number", "session_id", b"session_id", "start_seq", b"start_seq", "wish", b"wish"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Order: _TypeAlias = Order  # noqa: Y015
 
 @_typing.final
 class WaitingInput(_message.Message):

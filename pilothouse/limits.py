@@ -24,5 +24,7 @@ MAX_ANSWER_BYTES = 768 * KIB
 MAX_CALLS_PER_STEP = 128
 MAX_RESULT_BYTES = 256 * KIB
 MAX_EVENT_BYTES = 960 * KIB
+# A whole export, as it is imported.
+MAX_IMPORT_BYTES = 256 * KIB * KIB
 # Pages and frames stop growing here, well under gRPC's default 4 MiB.
 PAGE_BYTES = 1024 * KIB

@@ -32,7 +32,7 @@ from pilothouse.config.models import ModelConfig, check_models
 from pilothouse.config.sandbox import SandboxConfig
 from pilothouse.config.section import Seconds, Section, VariableName, checked_address
 from pilothouse.config.telemetry import TelemetryConfig
-from pilothouse.config.webhooks import WebhookConfig
+from pilothouse.config.webhooks import WebhookConfig, check_webhooks
 from pilothouse.limits import KIB, MAX_RESULT_BYTES
 
 DEFAULT_AGENT = "assistant"
@@ -111,7 +111,7 @@ class AgentConfig(Delegation):
 
     @property
     def needs_tools_service(self) -> bool:
-        return bool(self.tools or self.decision or self.subagents or self.calls)
+        return bool(self.tools or self.decision or self.subagents or self.calls or self.context.skills)
 
     @property
     def takes_client_tools(self) -> bool:
@@ -135,7 +135,7 @@ class ToolsConfig(Section):
     python: list[str] = []
     external: dict[Annotated[str, AfterValidator(_tool_name)], ExternalToolConfig] = {}
     timeout: Seconds = 120
-    max_result_bytes: int = Field(default=64 * KIB, ge=KIB, le=MAX_RESULT_BYTES)
+    max_result_bytes: int = Field(default=MAX_RESULT_BYTES, ge=KIB, le=MAX_RESULT_BYTES)
     # Variables that bash gets besides its short fixed list.
     pass_env: list[VariableName] = []
 
@@ -216,6 +216,7 @@ class Config(Section):
     def _tables_agree(self) -> Self:
         for check in (check_models, check_mcp, check_delegation, check_budgets, check_compaction):
             check(self)
+        check_webhooks(self)
         return self
 
     @property

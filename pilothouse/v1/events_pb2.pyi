@@ -116,6 +116,10 @@ class _FailureKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FailureKi
     """The final answer still did not fit its schema after the model was told why."""
     FAILURE_KIND_REFUSAL: _FailureKind.ValueType  # 20
     """The model declined to answer."""
+    FAILURE_KIND_NO_ACTION: _FailureKind.ValueType  # 21
+    """A decision agent owed a typed reply, but would have had to ask or to fall back. It did nothing."""
+    FAILURE_KIND_ACTION_FAILED: _FailureKind.ValueType  # 22
+    """A decision agent owed a typed reply, but its action's call was refused or failed."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper): ...
 
@@ -148,6 +152,10 @@ FAILURE_KIND_INVALID_ANSWER: FailureKind.ValueType  # 19
 """The final answer still did not fit its schema after the model was told why."""
 FAILURE_KIND_REFUSAL: FailureKind.ValueType  # 20
 """The model declined to answer."""
+FAILURE_KIND_NO_ACTION: FailureKind.ValueType  # 21
+"""A decision agent owed a typed reply, but would have had to ask or to fall back. It did nothing."""
+FAILURE_KIND_ACTION_FAILED: FailureKind.ValueType  # 22
+"""A decision agent owed a typed reply, but its action's call was refused or failed."""
 Global___FailureKind: _TypeAlias = FailureKind  # noqa: Y015
 
 class _InputKind:
@@ -346,7 +354,9 @@ class _ActionOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ActionO
     ACTION_OUTCOME_DECLINED: _ActionOutcome.ValueType  # 3
     """The user said not to do it, and nothing is done."""
     ACTION_OUTCOME_FALLBACK: _ActionOutcome.ValueType  # 4
-    """The declared fallback is taken instead."""
+    """The declared fallback is taken instead. Where a typed reply is owed there is none: `action` is
+    empty, and the turn fails.
+    """
 
 class ActionOutcome(_ActionOutcome, metaclass=_ActionOutcomeEnumTypeWrapper): ...
 
@@ -358,7 +368,9 @@ ACTION_OUTCOME_ASK: ActionOutcome.ValueType  # 2
 ACTION_OUTCOME_DECLINED: ActionOutcome.ValueType  # 3
 """The user said not to do it, and nothing is done."""
 ACTION_OUTCOME_FALLBACK: ActionOutcome.ValueType  # 4
-"""The declared fallback is taken instead."""
+"""The declared fallback is taken instead. Where a typed reply is owed there is none: `action` is
+empty, and the turn fails.
+"""
 Global___ActionOutcome: _TypeAlias = ActionOutcome  # noqa: Y015
 
 class _FallbackReason:
@@ -1913,6 +1925,7 @@ class CompactionStart(_message.Message):
     EXCERPT_BYTES_FIELD_NUMBER: _builtins.int
     TOKENS_BEFORE_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
+    CONFIGURED_WINDOW_FIELD_NUMBER: _builtins.int
     cause: Global___CompactionCause.ValueType
     through_seq: _builtins.int
     """The step/end up to which the history is summarised."""
@@ -1923,11 +1936,13 @@ class CompactionStart(_message.Message):
     settings: _builtins.bytes
     """A JSON object, with the model's defaults."""
     excerpt_bytes: _builtins.int
-    """The summariser gets an excerpt of any longer message. 0 is no limit."""
+    """The summariser gets an excerpt of any longer step. 0 is no limit."""
     tokens_before: _builtins.int
     """An estimate of the request's size as it stands."""
     window: _builtins.int
     """The window that the runner goes by, which an overflow may have shown to be less than the config's."""
+    configured_window: _builtins.int
+    """The config's, or 0. What an overflow showed holds until this changes."""
     def __init__(
         self,
         *,
@@ -1940,10 +1955,11 @@ class CompactionStart(_message.Message):
         excerpt_bytes: _builtins.int = ...,
         tokens_before: _builtins.int = ...,
         window: _builtins.int = ...,
+        configured_window: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "excerpt_bytes", b"excerpt_bytes", "model", b"model", "provider_model", b"provider_model", "settings", b"settings", "system", b"system", "through_seq", b"through_seq", "tokens_before", b"tokens_before", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "configured_window", b"configured_window", "excerpt_bytes", b"excerpt_bytes", "model", b"model", "provider_model", b"provider_model", "settings", b"settings", "system", b"system", "through_seq", b"through_seq", "tokens_before", b"tokens_before", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1964,16 +1980,23 @@ class CompactionEnd(_message.Message):
     TOKENS_BEFORE_FIELD_NUMBER: _builtins.int
     TOKENS_AFTER_FIELD_NUMBER: _builtins.int
     INPUT_SEQ_FIELD_NUMBER: _builtins.int
+    KEPT_SEQS_FIELD_NUMBER: _builtins.int
     through_seq: _builtins.int
     summary: _builtins.str
     tokens_before: _builtins.int
     tokens_after: _builtins.int
     input_seq: _builtins.int
-    """The request to compact that this settles. It leaves the inbox."""
+    """The request to compact that this settles. It leaves the inbox. With nothing to compact, there is
+    no summary and no compaction/start.
+    """
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     @_builtins.property
     def failure(self) -> Global___Failure: ...
+    @_builtins.property
+    def kept_seqs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The turn's request and steers, from before `through_seq`, that follow the summary as they are."""
+
     def __init__(
         self,
         *,
@@ -1984,10 +2007,11 @@ class CompactionEnd(_message.Message):
         tokens_before: _builtins.int = ...,
         tokens_after: _builtins.int = ...,
         input_seq: _builtins.int = ...,
+        kept_seqs: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "input_seq", b"input_seq", "summary", b"summary", "through_seq", b"through_seq", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "input_seq", b"input_seq", "kept_seqs", b"kept_seqs", "summary", b"summary", "through_seq", b"through_seq", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -65,6 +65,45 @@ TOOL_POLICY_DENY: ToolPolicy.ValueType  # 3
 Global___ToolPolicy: _TypeAlias = ToolPolicy  # noqa: Y015
 
 @_typing.final
+class ReadInventoryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    def __init__(
+        self,
+        *,
+        agent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadInventoryRequest: _TypeAlias = ReadInventoryRequest  # noqa: Y015
+
+@_typing.final
+class ReadInventoryResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INVENTORY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inventory(self) -> Global___ListAgentToolsResponse: ...
+    def __init__(
+        self,
+        *,
+        inventory: Global___ListAgentToolsResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inventory", b"inventory"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inventory", b"inventory"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadInventoryResponse: _TypeAlias = ReadInventoryResponse  # noqa: Y015
+
+@_typing.final
 class ListAgentToolsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -153,6 +192,7 @@ class McpServer(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     TRUSTED_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     connected: _builtins.bool
     error: _builtins.str
@@ -160,6 +200,10 @@ class McpServer(_message.Message):
     tools: _builtins.int
     trusted: _builtins.bool
     """Its hints that a tool is read-only or idempotent count."""
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Tools that were left out, and names in the agent's config that the server lacks."""
+
     def __init__(
         self,
         *,
@@ -168,10 +212,11 @@ class McpServer(_message.Message):
         error: _builtins.str = ...,
         tools: _builtins.int = ...,
         trusted: _builtins.bool = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "error", b"error", "name", b"name", "tools", b"tools", "trusted", b"trusted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "error", b"error", "name", b"name", "problems", b"problems", "tools", b"tools", "trusted", b"trusted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

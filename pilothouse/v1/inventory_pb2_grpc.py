@@ -101,3 +101,80 @@ class InventoryService:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class ToolsInventoryServiceStub:
+    """The tools service's answer to the above. It takes the session service's key, never a user's.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.ReadInventory = channel.unary_unary(
+                '/pilothouse.v1.ToolsInventoryService/ReadInventory',
+                request_serializer=pilothouse_dot_v1_dot_inventory__pb2.ReadInventoryRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_inventory__pb2.ReadInventoryResponse.FromString,
+                _registered_method=True)
+
+
+class ToolsInventoryServiceServicer:
+    """The tools service's answer to the above. It takes the session service's key, never a user's.
+    """
+
+    def ReadInventory(self, request, context):
+        """Preconditions: the agent is in this service's config.
+        Errors: UNKNOWN_AGENT. Retry: safe, it only reads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ToolsInventoryServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'ReadInventory': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadInventory,
+                    request_deserializer=pilothouse_dot_v1_dot_inventory__pb2.ReadInventoryRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_inventory__pb2.ReadInventoryResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'pilothouse.v1.ToolsInventoryService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('pilothouse.v1.ToolsInventoryService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class ToolsInventoryService:
+    """The tools service's answer to the above. It takes the session service's key, never a user's.
+    """
+
+    @staticmethod
+    def ReadInventory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.ToolsInventoryService/ReadInventory',
+            pilothouse_dot_v1_dot_inventory__pb2.ReadInventoryRequest.SerializeToString,
+            pilothouse_dot_v1_dot_inventory__pb2.ReadInventoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -276,10 +276,10 @@ class ToolsReply(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     DISPATCH_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
-    TOOLS_MAY_CHANGE_FIELD_NUMBER: _builtins.int
+    TOOLS_CHANGED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    tools_may_change: _builtins.bool
-    """With `tools`: an MCP server may change them, so ask again for the next step."""
+    tools_changed: _builtins.bool
+    """Sent unasked, with no id: an MCP server's tools have changed, so lists from before are stale."""
     @_builtins.property
     def refusal(self) -> _errors_pb2.Refusal: ...
     @_builtins.property
@@ -303,11 +303,11 @@ class ToolsReply(_message.Message):
         result: _events_pb2.ToolResult | None = ...,
         dispatch: _events_pb2.ToolDispatch | None = ...,
         workspace: Global___WorkspaceContext | None = ...,
-        tools_may_change: _builtins.bool = ...,
+        tools_changed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "refusal", b"refusal", "result", b"result", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "id", b"id", "refusal", b"refusal", "result", b"result", "tools", b"tools", "tools_may_change", b"tools_may_change", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "id", b"id", "refusal", b"refusal", "result", b"result", "tools", b"tools", "tools_changed", b"tools_changed", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -209,7 +209,8 @@ class Config(Section):
                 ):
                     if getattr(agent, key) != AgentConfig.model_fields[key].default:
                         raise ValueError(f"agents.{name}.{key} has no effect on a decision agent; remove it")
-                check_space(agent.decision, f"agents.{name}.decision", self.models)
+                typed = agent.answer_schema is not None
+                check_space(agent.decision, f"agents.{name}.decision", self.models, typed=typed)
         return self
 
     @model_validator(mode="after")

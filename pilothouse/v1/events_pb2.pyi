@@ -695,7 +695,9 @@ Global___Event: _TypeAlias = Event  # noqa: Y015
 
 @_typing.final
 class EventBatch(_message.Message):
-    """Consecutive events of one session. This is also the payload of a JetStream message."""
+    """Consecutive events of one session. This is also the payload of a JetStream message. There, a fork
+    or an import starts at its session/copied: what comes before that is history, and is not published.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -2380,18 +2382,26 @@ class SessionCopied(_message.Message):
 
     SOURCE_SESSION_ID_FIELD_NUMBER: _builtins.int
     IMPORTED_FIELD_NUMBER: _builtins.int
+    BOUNDS_FIELD_NUMBER: _builtins.int
     source_session_id: _builtins.str
     imported: _builtins.bool
     """False for a fork."""
+    @_builtins.property
+    def bounds(self) -> Global___ParentLinked:
+        """Set for a copy of a child: the tools and the lineage that go on binding it. It names no parent
+        or call, and its root is the copy itself.
+        """
+
     def __init__(
         self,
         *,
         source_session_id: _builtins.str = ...,
         imported: _builtins.bool = ...,
+        bounds: Global___ParentLinked | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bounds", b"bounds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["imported", b"imported", "source_session_id", b"source_session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bounds", b"bounds", "imported", b"imported", "source_session_id", b"source_session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,14 +42,29 @@ def commit(connection: sa.Connection, writes: Sequence[Write], outbox: bool) -> 
     if connection.dialect.name == "postgresql":
         return _commit_in_one_statement(connection, writes, outbox)
     with transaction(connection):
-        winners = [write for write in writes if _put_session_sqlite(connection, write)]
-        rows = _rows_by_table(winners)
-        if outbox and "commits" in rows:
-            rows["outbox"] = [row[:2] for row in rows["commits"]]
-        for table, values in rows.items():
-            connection.exec_driver_sql(
-                f"INSERT INTO {table} VALUES ({', '.join('?' * len(values[0]))})", values
-            )
+        return _commit_sqlite(connection, writes, outbox)
+
+
+def commit_copy(connection: sa.Connection, write: Write, history: Sequence[Row], outbox: bool) -> bool:
+    """Creates a session with earlier commits, which stay out of the outbox. False if it lost."""
+    put = _commit_in_one_statement if connection.dialect.name == "postgresql" else _commit_sqlite
+    columns = tables.commits.columns.keys()
+    with transaction(connection):
+        for row in history:
+            connection.execute(tables.commits.insert(), dict(zip(columns, row, strict=True)))
+        # Last, so that nobody waits long for the lock on its name.
+        if not (won := bool(put(connection, [write], outbox))):
+            connection.execute(tables.commits.delete().filter_by(session_id=write.session_id))
+    return won
+
+
+def _commit_sqlite(connection: sa.Connection, writes: Sequence[Write], outbox: bool) -> set[str]:
+    winners = [write for write in writes if _put_session_sqlite(connection, write)]
+    rows = _rows_by_table(winners)
+    if outbox and "commits" in rows:
+        rows["outbox"] = [row[:2] for row in rows["commits"]]
+    for table, values in rows.items():
+        connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({', '.join('?' * len(values[0]))})", values)
     return {write.session_id for write in winners}
 
 

@@ -1,14 +1,16 @@
 """[models.NAME]"""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from pilothouse.config.section import HttpUrl, Seconds, Section, VariableName
 
 if TYPE_CHECKING:
     from pilothouse.config.schema import Config
     from pilothouse.v1.events_pb2 import Usage
+
+_BASE_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com/v1"}
 
 
 class Price(Section):
@@ -33,7 +35,7 @@ class Price(Section):
 class ModelConfig(Section):
     # "openai", "anthropic", or a Provider class as "module:Class".
     protocol: str = "openai"
-    base_url: HttpUrl = "https://api.openai.com/v1"
+    base_url: HttpUrl = _BASE_URLS["openai"]
     model: str = Field(min_length=1)
     api_key_env: VariableName | None = None
     # What it is good for. The router chooses by this.
@@ -54,7 +56,33 @@ class ModelConfig(Section):
     # Without this it gets a placeholder for each image.
     images: bool = True
     price: Price | None = None
+    # When the server is asked to enforce an answer's schema. By default, always at OpenAI and Anthropic.
+    answer_format: Literal["native", "native_without_tools", "prompt"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_base_url(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("protocol") == "anthropic":
+            return {"base_url": _BASE_URLS["anthropic"], **given}
+        return given
+
+    @property
+    def is_at_its_maker(self) -> bool:
+        """It is served by the company whose protocol it speaks."""
+        return self.base_url.removesuffix("/v1") == _BASE_URLS.get(self.protocol, "").removesuffix("/v1")
 
 
 def check_models(config: "Config") -> None:
     """Raises ValueError for what only the whole config shows."""
+    for name, model in config.models.items():
+        if model.fallback and model.fallback not in config.models:
+            known = ", ".join(other for other in config.models if other != name)
+            fix = f"use one of {known}" if known else f"add [models.{model.fallback}]"
+            raise ValueError(f"models.{name}.fallback is {model.fallback!r}, which is not a model; {fix}")
+    for name in config.models:
+        chain = [name]
+        while following := config.models[chain[-1]].fallback:
+            if following in chain:
+                circle = " -> ".join([*chain[chain.index(following) :], following])
+                raise ValueError(f"models.{chain[-1]}.fallback closes a circle ({circle}); remove it")
+            chain.append(following)

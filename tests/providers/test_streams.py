@@ -10,7 +10,7 @@ from pilothouse.model import UserText
 from pilothouse.v1.events_pb2 import Usage
 from pilothouse_runner.providers.openai import encode_request
 from pilothouse_runner.providers.openai.assembler import Assembler
-from pilothouse_runner.providers.openai.failures import AttemptFailed
+from pilothouse_runner.providers.transport.failures import AttemptFailed
 from tests.providers.attempts import attempt, kind_of, request, step
 from tests.support.model_server import (
     DONE,
@@ -47,10 +47,11 @@ SAYS_HELLO = {
     "nulls": raw({"choices": None, "error": None}, {"choices": [{"delta": None}]}, HELLO, STOP),
     "a second choice": raw(HELLO, {"choices": [{"index": 1, "delta": {"content": "other"}}]}, STOP),
     "content in parts": say({"content": [{"type": "text", "text": "hello"}]}),
-    "a refusal": say({"refusal": "hello"}),
     "text after [DONE]": raw(HELLO, STOP, DONE, HELLO),
 }
 FAILS = {
+    "a refusal": (say({"refusal": "I cannot."}), "REFUSAL"),
+    "filtered out": (say(finish_reason="content_filter"), "REFUSAL"),
     "no finish reason": (raw(HELLO), "TRUNCATED"),
     "only [DONE] to end it": (raw(HELLO, chunk({}, ""), DONE), "TRUNCATED"),
     "cut inside a chunk": (raw(HELLO, event(STOP)[:30]), "TRUNCATED"),

@@ -56,12 +56,20 @@ class Call:
     id: str
 
 
+@dataclass(frozen=True)
+class Thought:
+    """Signed thinking in the Messages protocol, and `reasoning_content` in OpenAI's."""
+
+    text: str
+    redacted: bool = False
+
+
 WirePart = bytes | Gate | Drop
 
 
 @dataclass(frozen=True)
 class Said:
-    parts: Sequence[str | Call | Json | WirePart]
+    parts: Sequence[str | Call | Thought | Json | WirePart]
     finish_reason: str | None
     usage: Json | None
 
@@ -100,14 +108,18 @@ def event(data: Json) -> bytes:
 
 
 def say(
-    *parts: str | Call | Json | WirePart, finish_reason: str | None = None, usage: Json | None = None
+    *parts: str | Call | Thought | Json | WirePart,
+    finish_reason: str | None = None,
+    usage: Json | None = None,
 ) -> Reply:
-    """A well-formed stream. A string is a chunk of text, and a dict is a raw `delta`."""
+    """A well-formed stream, in either protocol. A string is a chunk of text, and a dict is a raw `delta`."""
     sent: list[Json | WirePart] = []
     calls = 0
     for part in parts:
         if isinstance(part, str):
             sent.append(chunk({"content": part}))
+        elif isinstance(part, Thought):
+            sent.append(chunk({"reasoning_content": part.text}))
         elif isinstance(part, Call):
             function = {"name": part.name, "arguments": part.arguments}
             entry = {"index": calls, "id": part.id, "type": "function", "function": function}
@@ -116,7 +128,7 @@ def say(
         else:
             sent.append(chunk(part) if isinstance(part, dict) else part)
     finish = chunk({}, finish_reason or ("tool_calls" if calls else "stop"))
-    reply = raw(*sent, finish, {"choices": [], "usage": usage or USAGE}, DONE)
+    reply = raw(*sent, finish, {**chunk({}), "choices": [], "usage": usage or USAGE}, DONE)
     return replace(reply, said=Said(parts, finish_reason, usage))
 
 

@@ -7,6 +7,12 @@ from typing import Any, NoReturn
 def assert_valid_request(body: dict[str, Any]) -> None:
     assert body.get("model"), "no model is named"
     assert body.get("tools") != [], "tools is an empty list"
+    if (wanted := body.get("response_format", {}).get("json_schema")) is not None:
+        assert wanted.get("name") and wanted["schema"].get("type") == "object", (
+            "the schema is not of an object"
+        )
+        if wanted.get("strict"):
+            assert_closed_schema(wanted["schema"], {"oneOf", "allOf", "not", "if"}, all_required=True)
     messages = body.get("messages")
     assert messages, "there are no messages"
     seen: set[str] = set()
@@ -29,14 +35,33 @@ def assert_valid_request(body: dict[str, Any]) -> None:
                 assert call["id"] not in seen, f"{where} repeats the id {call['id']}"
                 seen.add(call["id"])
                 owed.append(call["id"])
+        elif role == "user" and isinstance(message.get("content"), list):
+            for part in message["content"]:
+                url = part.get("image_url", {}).get("url", "")
+                assert part.get("text") or url.startswith("data:image/"), f"{where} has an unknown part"
         else:
             assert isinstance(message.get("content"), str), f"{where} has no content"
     assert not owed, f"no results for {owed}"
     assert messages[-1]["role"] in ("user", "tool"), "the last message is not from the user or a tool"
 
 
+def assert_closed_schema(schema: dict[str, Any], refused: set[str], all_required: bool = False) -> None:
+    assert not refused & set(schema), f"the schema has {refused & set(schema)}"
+    assert {"type", "anyOf", "$ref", "enum", "const"} & set(schema), "a part of the schema has no type"
+    properties = schema.get("properties", {})
+    if "object" in schema.get("type", ""):
+        assert schema.get("additionalProperties") is False, "an object in the schema is open"
+        assert not all_required or set(schema.get("required", ())) == set(properties), (
+            "a property is optional"
+        )
+    items = [schema["items"]] if "items" in schema else []
+    for part in (*properties.values(), *schema.get("anyOf", ()), *schema.get("$defs", {}).values(), *items):
+        assert_closed_schema(part, refused, all_required)
+
+
 def _assert_valid_call(call: dict[str, Any], where: str) -> None:
     assert call.get("id"), f"{where} has a call with no id"
+    assert len(call["id"]) <= 40, f"{where} has an id that is too long"
     assert call.get("type") == "function", f"{where} has a call that is not a function"
     function = call.get("function", {})
     assert function.get("name"), f"{where} has a call with no name"

@@ -1,4 +1,4 @@
-"""A scripted model that speaks the OpenAI chat protocol over real HTTP, in the current event loop."""
+"""A scripted model that speaks OpenAI's and Anthropic's protocols over real HTTP, in the current event loop."""
 
 import asyncio
 import json
@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Self
 
+from tests.support import model_anthropic
+from tests.support.model_anthropic_rules import assert_valid_messages_request
 from tests.support.model_replies import (
     DONE,
     Drop,
@@ -15,6 +17,7 @@ from tests.support.model_replies import (
     Json,
     Repeat,
     Reply,
+    Thought,
     call,
     chunk,
     drop,
@@ -25,7 +28,7 @@ from tests.support.model_replies import (
     say,
 )
 from tests.support.model_rules import assert_valid_request
-from tests.support.model_window import count_tokens, openai_overflow
+from tests.support.model_window import anthropic_overflow, count_tokens, openai_overflow
 
 __all__ = [
     "DONE",
@@ -33,6 +36,7 @@ __all__ = [
     "ModelServer",
     "Repeat",
     "Reply",
+    "Thought",
     "assert_valid_request",
     "call",
     "chunk",
@@ -55,7 +59,7 @@ class ModelServer:
         # Answers once the script has run out.
         self.fallback: Callable[[Json], Reply] | None = None
         # In tokens, as `count_tokens` has them. A longer request is refused and uses up no reply.
-        # With a window, `say` reports the request's true size as its usage.
+        # With a window, `say` reports the request's true size as its usage, and any use of the cache.
         self.window: int | None = None
         self.overflows = 0
         self.requests: list[Json] = []
@@ -65,6 +69,7 @@ class ModelServer:
         self.invalid: list[str] = []
         self.unscripted = 0
         self.connections = 0
+        self._cache = model_anthropic.PromptCache()
         self._replies: deque[Reply] = deque()
         self._handlers: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}
 
@@ -107,29 +112,37 @@ class ModelServer:
             case "GET", "/v1/models":
                 models = [{"id": name, "object": "model"} for name in self.names]
                 return http_error(200, {"object": "list", "data": models})
-            case "POST", "/v1/chat/completions":
+            case "POST", ("/v1/chat/completions" | "/v1/messages") as path:
                 self.headers.append(headers)
                 self.targets.append(target)
-                return self._answer(json.loads(content))
+                return self._answer(json.loads(content), headers, anthropic=path == "/v1/messages")
         return http_error(404, "404 page not found")
 
-    def _answer(self, body: Json) -> Reply:
+    def _answer(self, body: Json, headers: dict[str, str], anthropic: bool) -> Reply:
         self.requests.append(body)
         try:
-            assert_valid_request(body)
+            if anthropic:
+                assert_valid_messages_request(body, headers)
+            else:
+                assert_valid_request(body)
         except AssertionError as violation:
             self.invalid.append(f"request {len(self.requests) - 1}: {violation}")
-            return http_error(400, {"error": {"type": "invalid_request_error", "message": str(violation)}})
-        if self.window is None:
-            return self._next_reply(body)
-        if (tokens := count_tokens(body)) > self.window:
+            return model_anthropic.error(400, "invalid_request_error", str(violation))
+        tokens = count_tokens(body) if self.window else 0
+        if self.window and tokens > self.window:
             self.overflows += 1
-            return openai_overflow(tokens, self.window)
+            return (anthropic_overflow if anthropic else openai_overflow)(tokens, self.window)
         reply = self._next_reply(body)
-        if (said := reply.said) is None or said.usage:
+        if (said := reply.said) is None:
             return reply
-        usage = {"prompt_tokens": tokens, "completion_tokens": 5, "total_tokens": tokens + 5}
-        return replace(reply, parts=say(*said.parts, finish_reason=said.finish_reason, usage=usage).parts)
+        measured = self.window and not said.usage
+        if anthropic:
+            cache = self._cache.usage(body) if measured else {}
+            return replace(reply, parts=model_anthropic.stream(said, body, cache).parts)
+        if measured:
+            usage = {"prompt_tokens": tokens, "completion_tokens": 5, "total_tokens": tokens + 5}
+            return replace(reply, parts=say(*said.parts, finish_reason=said.finish_reason, usage=usage).parts)
+        return reply
 
     def _next_reply(self, body: Json) -> Reply:
         if self._replies:

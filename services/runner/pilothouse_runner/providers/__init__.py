@@ -7,9 +7,10 @@ from pilothouse.config.imports import import_class
 from pilothouse.errors import ConfigError, one_line
 from pilothouse.provider import Provider
 from pilothouse.redaction import redact
+from pilothouse_runner.providers.anthropic import AnthropicProvider
 from pilothouse_runner.providers.openai import OpenAIProvider
 
-_PROTOCOLS = {"openai": OpenAIProvider}
+_PROTOCOLS: dict[str, type[Provider]] = {"openai": OpenAIProvider, "anthropic": AnthropicProvider}
 
 
 def make_providers(config: Config, given: Mapping[str, Provider]) -> dict[str, Provider]:

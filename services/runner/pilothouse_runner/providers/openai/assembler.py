@@ -4,12 +4,12 @@ from pilothouse.limits import MAX_NAME_LENGTH
 from pilothouse.provider import Completion
 from pilothouse.text import storable
 from pilothouse.v1.events_pb2 import AssistantChunk, AssistantMessage, Usage
-from pilothouse_runner.providers.openai import failures
 from pilothouse_runner.providers.openai.calls import CallAssembler
-from pilothouse_runner.providers.openai.classify import classify
-from pilothouse_runner.providers.openai.pieces import Meter, Pieces
 from pilothouse_runner.providers.openai.reasoning import ReasoningAssembler
-from pilothouse_runner.providers.openai.wire import Json, as_count, as_object, as_objects, as_text
+from pilothouse_runner.providers.transport import failures
+from pilothouse_runner.providers.transport.classify import classify
+from pilothouse_runner.providers.transport.pieces import Meter, Pieces
+from pilothouse_runner.providers.transport.wire import Json, as_count, as_object, as_objects, as_text
 
 # Finish reasons by which the server, and not the model, ended the answer.
 _STOPPED_EARLY = ("length", "content_filter")
@@ -20,20 +20,18 @@ class Assembler:
     def __init__(self) -> None:
         self._meter = Meter()
         self._text = Pieces(self._meter)
+        self._refusal = Pieces(self._meter)
         self._reasoning = ReasoningAssembler(self._meter)
         self._calls = CallAssembler(self._meter)
         self._usage: Json = {}
         self._finish_reason = ""
-        # The model said that it had finished. Usage may still follow.
         self.finished = False
 
     @property
     def size(self) -> int:
-        """Grows when the answer makes progress, which an empty delta does not."""
         return self._meter.size
 
     def add(self, chunk: Json) -> AssistantChunk | None:
-        """Takes a chunk, or a whole unstreamed body. Returns what there is to show, if anything."""
         if chunk.get("error") or chunk.get("object") == "error":
             raise classify(chunk)
         usage = as_object(chunk.get("usage"))
@@ -55,13 +53,14 @@ class Assembler:
         return self._add_delta(as_object(choice.get("delta")))
 
     def flush(self) -> AssistantChunk | None:
-        """Whatever was held back, so that the chunks add up to the message."""
         text = self._text.flush()
         return AssistantChunk(text=text) if text else None
 
     def completion(self) -> Completion:
         if not self.finished:
             raise failures.truncated()
+        if self._refusal:
+            raise failures.refused(self._refusal.text())
         text = self._text.text()
         calls = self._calls.finish(stopped_early=self._finish_reason in _STOPPED_EARLY)
         if not calls and not text.strip():
@@ -76,7 +75,8 @@ class Assembler:
 
     def _add_delta(self, delta: Json) -> AssistantChunk | None:
         reasoning = self._reasoning.add(delta)
-        text = self._text.add(_read_content(delta.get("content")) + as_text(delta.get("refusal")))
+        text = self._text.add(_read_content(delta.get("content")))
+        self._refusal.add(as_text(delta.get("refusal")))
         for entry in as_objects(delta.get("tool_calls")):
             self._calls.add(entry)
         return AssistantChunk(text=text, reasoning=reasoning) if text or reasoning else None
@@ -87,11 +87,12 @@ def _read_content(content: object) -> str:
 
 
 def _read_usage(usage: Json) -> Usage:
-    cached = as_object(usage.get("prompt_tokens_details")).get("cached_tokens")
+    cache = as_object(usage.get("prompt_tokens_details"))
     reasoning = as_object(usage.get("completion_tokens_details")).get("reasoning_tokens")
     return Usage(
         input_tokens=as_count(usage.get("prompt_tokens")),
         output_tokens=as_count(usage.get("completion_tokens")),
-        cached_tokens=as_count(cached or usage.get("prompt_cache_hit_tokens")),
+        cached_tokens=as_count(cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")),
+        cache_write_tokens=as_count(cache.get("cache_write_tokens")),
         reasoning_tokens=as_count(reasoning),
     )

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pilothouse.limits import MAX_CALLS_PER_STEP, MAX_NAME_LENGTH
 from pilothouse.text import storable
 from pilothouse.v1.events_pb2 import ToolCall
-from pilothouse_runner.providers.openai.failures import oversized
-from pilothouse_runner.providers.openai.pieces import Meter, Pieces
-from pilothouse_runner.providers.openai.wire import Json, as_object, as_text, dump, is_json_object
+from pilothouse_runner.providers.transport.failures import oversized
+from pilothouse_runner.providers.transport.pieces import Meter, Pieces
+from pilothouse_runner.providers.transport.wire import Json, as_object, as_text, dump, is_json_object
 
 _STANDARD_FIELDS = ("index", "id", "type", "function")
 

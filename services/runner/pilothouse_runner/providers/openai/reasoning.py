@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from pilothouse.v1.events_pb2 import Reasoning
-from pilothouse_runner.providers.openai.pieces import Meter, Pieces
-from pilothouse_runner.providers.openai.wire import Json, as_objects, as_text, dump
+from pilothouse_runner.providers.transport.pieces import Meter, Pieces
+from pilothouse_runner.providers.transport.wire import Json, as_objects, as_text, dump
 
 _TEXT_FIELDS = ("reasoning_content", "reasoning")
 # OpenRouter's list of blocks, and Gemini's signature on a message.
 _DETAILS, _EXTRA = "reasoning_details", "extra_content"
+FIELDS = (*_TEXT_FIELDS, _DETAILS, _EXTRA)
 # The types of block that stream, each with the key that holds its text.
 _STREAMED_KEYS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 

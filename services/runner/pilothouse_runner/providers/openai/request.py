@@ -1,17 +1,23 @@
 """Turns a ModelRequest into the body of a chat request. The same request always gives the same body."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import assert_never
 
 from pilothouse.model import AssistantReply, ModelRequest, ToolReply, UserText
 from pilothouse.v1.events_pb2 import ToolCall, ToolSchema
-from pilothouse_runner.providers.openai.wire import Json, is_json_object
+from pilothouse_runner.providers import answer_format, replay
+from pilothouse_runner.providers.attachments import Image, with_attachments
+from pilothouse_runner.providers.openai.reasoning import FIELDS
+from pilothouse_runner.providers.settings import for_openai
+from pilothouse_runner.providers.transport.wire import Json
 
-_RESERVED_SETTINGS = ("model", "messages", "tools", "stream")
+_RESERVED_SETTINGS = ("model", "messages", "tools", "stream", answer_format.SETTING)
 # OpenAI refuses these in a request that has no tools.
 _TOOL_SETTINGS = ("tool_choice", "parallel_tool_calls")
+# What strict mode enforces beyond the shape, and its limit on one schema.
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minItems", "maxItems")
+_MAX_ENUM_VALUES = 250
 
 
 def encode_request(request: ModelRequest) -> Json:
@@ -21,14 +27,29 @@ def encode_request(request: ModelRequest) -> Json:
         "messages": list(_messages(request)),
         "stream": True,
         "stream_options": {"include_usage": True},
-        **{name: value for name, value in request.settings.items() if name not in ignored},
+        **{name: value for name, value in for_openai(request.settings).items() if name not in ignored},
     }
     # The way out for a server that refuses the field: TOML has no null.
     if not body["stream_options"]:
         del body["stream_options"]
     if request.tools:
         body["tools"] = [_tool(tool) for tool in request.tools]
+    if (schema := answer_format.native_schema(request)) and (wanted := _json_schema(schema)):
+        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", **wanted}}
     return body
+
+
+def _json_schema(schema: Json) -> Json | None:
+    """The protocol takes only an object, and in strict mode only one with no optional property."""
+    closed = answer_format.subset(schema, also=_BOUNDS)
+    if closed and closed.get("type") == "object":
+        parts = list(answer_format.parts_of(closed))
+        all_required = all(
+            len(part["properties"]) == len(part["required"]) for part in parts if "properties" in part
+        )
+        if all_required and sum(len(part.get("enum", ())) for part in parts) <= _MAX_ENUM_VALUES:
+            return {"schema": closed, "strict": True}
+    return {"schema": schema, "strict": False} if schema.get("type") == "object" else None
 
 
 def _tool(tool: ToolSchema) -> Json:
@@ -38,38 +59,49 @@ def _tool(tool: ToolSchema) -> Json:
 
 
 def _messages(request: ModelRequest) -> Iterator[Json]:
-    if request.system:
-        yield {"role": "system", "content": request.system}
-    ids = _wire_ids(request)
+    if system := answer_format.system_prompt(request):
+        yield {"role": "system", "content": system}
+    ids = replay.wire_ids(request)
+    # A tool message holds only text, so a step's images follow its last result as the user's.
+    shown: list[Json] = []
     for message in request.messages:
+        if shown and not isinstance(message, ToolReply):
+            yield {"role": "user", "content": shown}
+            shown = []
         match message:
-            case UserText(text):
-                yield {"role": "user", "content": text}
+            case UserText(text, attachments):
+                text, images = with_attachments(text, attachments, request.text_only)
+                yield {"role": "user", "content": _parts(text, images) if images else text}
             case AssistantReply():
                 # An answer that was stopped before its first word has nothing to send.
                 if message.calls or message.text.strip():
-                    yield _assistant(message, ids, message.made_by == (request.model, request.provider_model))
+                    yield _assistant(message, ids, replay.is_own(message, request))
             case ToolReply(result):
-                yield {"role": "tool", "tool_call_id": ids[result.call_id], "content": result.text}
+                text, images = with_attachments(
+                    replay.result_text(result), result.attachments, request.text_only
+                )
+                if images:
+                    text = f"{text}\n[The images follow.]".lstrip("\n")
+                    shown += _parts(f"[Images from the result of call {ids[result.call_id]}:]", images)
+                yield {"role": "tool", "tool_call_id": ids[result.call_id], "content": text}
             case _:
                 assert_never(message)
+    if shown:
+        yield {"role": "user", "content": shown}
 
 
-def _wire_ids(request: ModelRequest) -> dict[str, str]:
-    """Maps each call id to the provider's, unless that one is empty or an earlier call has it."""
-    ids: dict[str, str] = {}
-    taken = {""}
-    for message in request.messages:
-        for call in message.calls if isinstance(message, AssistantReply) else ():
-            ids[call.call_id] = call.call_id if call.provider_id in taken else call.provider_id
-            taken.add(ids[call.call_id])
-    return ids
+def _parts(text: str, images: Sequence[Image]) -> list[Json]:
+    urls = [f"data:{image.media_type};base64,{image.data}" for image in images]
+    parts: list[Json] = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [{"type": "text", "text": text}, *parts] if text else parts
 
 
 def _assistant(reply: AssistantReply, ids: dict[str, str], same_model: bool) -> Json:
     message: Json = {"role": "assistant", "content": reply.text or None}
-    for reasoning in reply.reasoning if same_model else ():
-        message.setdefault(reasoning.field, json.loads(reasoning.data) if reasoning.data else reasoning.text)
+    for part in reply.reasoning if same_model else ():
+        # The model may have been reached over another protocol then.
+        if part.field in FIELDS:
+            message.setdefault(part.field, json.loads(part.data) if part.data else part.text)
     if reply.calls:
         message["tool_calls"] = [_call(call, ids[call.call_id], same_model) for call in reply.calls]
     return message
@@ -77,15 +109,5 @@ def _assistant(reply: AssistantReply, ids: dict[str, str], same_model: bool) -> 
 
 def _call(call: ToolCall, wire_id: str, same_model: bool) -> Json:
     attached = json.loads(call.provider_data) if same_model and call.provider_data else {}
-    # A name that the model made up must not get every later request refused.
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", call.name[:64]) or "unnamed"
-    function = {"name": name, "arguments": _arguments(call.arguments)}
+    function = {"name": replay.wire_name(call), "arguments": replay.wire_arguments(call)}
     return {**attached, "id": wire_id, "type": "function", "function": function}
-
-
-def _arguments(written: bytes) -> str:
-    """Servers parse past arguments, so invalid ones go inside an object, where the model still sees them."""
-    if not written.strip():
-        return "{}"
-    text = written.decode(errors="replace")
-    return text if is_json_object(written) else json.dumps({"invalid_arguments": text}, ensure_ascii=False)

@@ -8,29 +8,38 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 from pilothouse.v1 import events_pb2 as pb
-from pilothouse_runner.providers.openai.failures import CHECK_BASE_URL, TRY_AGAIN, AttemptFailed
-from pilothouse_runner.providers.openai.wire import Json, as_object, as_objects, as_text, dump
+from pilothouse_runner.providers.transport.failures import CHECK_BASE_URL, MAKE_ROOM, TRY_AGAIN, AttemptFailed
+from pilothouse_runner.providers.transport.wire import Json, as_object, as_objects, as_text, dump
 
 # Servers report an overflow under 400, 413 or 500, and most have no code for it.
 _OVERFLOW = re.compile(
     r"context[_ ](length|size|window)[_ ](has been )?exceeded|exceed_context_size|maximum (context|prompt) "
     r"length|exceeds? (the )?(available |model.?s? )?context|(prompt|input) is too long|greater than the "
-    r"context length|input token count.{0,40}exceeds|reduce the length of the messages",
+    r"context length|input token count.{0,40}exceeds|reduce the length of the messages|"
+    # Fewer images fit than tokens would suggest, and compaction is the cure for that too.
+    r"too much media|too many images|many-image requests",
     re.IGNORECASE,
 )
 # Not the word "quota" alone: Gemini uses it for limits that pass in a minute.
-_NO_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credits)|credit balance is too low", re.IGNORECASE)
+_NO_CREDIT = re.compile(
+    r"insufficient[_ ](quota|balance|credits)|credit balance is too low|spend_limit_reached|"
+    r"reached your specified .{0,20}usage limits",
+    re.IGNORECASE,
+)
 _BAD_KEY = re.compile(r"(invalid|incorrect)[_ ]api[_ ]key|api key not valid|valid api key", re.IGNORECASE)
 _HTML = re.compile(r"\s*<(!doctype|html|head|body|\?xml|h1)", re.IGNORECASE)
 # What an error inside a 200 would have had for a status, by its code or else its type.
 _STATUS_BY_NAME = {
     "invalid_request_error": 400,
     "authentication_error": 401,
+    "billing_error": 402,
     "permission_error": 403,
     "model_not_found": 404,
     "not_found_error": 404,
+    "request_too_large": 413,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
+    "timeout_error": 504,
 }
 
 
@@ -42,7 +51,8 @@ def classify(body: object, status: int = 200, retry_after: float | None = None) 
     origin = f"HTTP {status}" if status != 200 else "in an HTTP 200"
     if status == 200:
         status = _implied_status(error)
-    clues = "" if is_page else f"{error.get('code')} {error.get('type')} {said}"
+    code = error.get("code") or as_object(error.get("details")).get("error_code")
+    clues = "" if is_page else f"{code} {error.get('type')} {said}"
     kind, cause, fix = _diagnose(status, clues, retry_after)
     if is_page:
         said, fix = "a web page came back", CHECK_BASE_URL
@@ -53,7 +63,7 @@ def not_a_completion(text: str) -> AttemptFailed:
     """A 200 whose body is neither a stream, an answer nor an error."""
     if _HTML.match(text):
         return AttemptFailed(pb.FAILURE_KIND_INVALID_REQUEST, "a web page came back", CHECK_BASE_URL)
-    return AttemptFailed(pb.FAILURE_KIND_SERVER, "the body is not a chat completion", CHECK_BASE_URL, text)
+    return AttemptFailed(pb.FAILURE_KIND_SERVER, "the body is not a model's answer", CHECK_BASE_URL, text)
 
 
 def read_retry_after(headers: Mapping[str, str], now: datetime) -> float | None:
@@ -76,8 +86,7 @@ def _diagnose(
     if status in (402, 429):
         return pb.FAILURE_KIND_RATE_LIMIT, "the rate limit was reached", "wait, or run fewer turns at once"
     if status == 413 or _OVERFLOW.search(clues):
-        fix = "start a new session, or give the model a larger context"
-        return pb.FAILURE_KIND_CONTEXT_OVERFLOW, "the request does not fit the model's context", fix
+        return pb.FAILURE_KIND_CONTEXT_OVERFLOW, "the request does not fit the model's context", MAKE_ROOM
     if status in (401, 403) or _BAD_KEY.search(clues):
         return pb.FAILURE_KIND_AUTH, "access was refused", "check the key"
     if status in (408, 504):

@@ -2,7 +2,7 @@
 
 from pilothouse.limits import KIB, MAX_ANSWER_BYTES
 from pilothouse.text import storable
-from pilothouse_runner.providers.openai.failures import oversized
+from pilothouse_runner.providers.transport.failures import oversized
 
 
 class Meter:

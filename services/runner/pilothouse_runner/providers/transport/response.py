@@ -10,16 +10,16 @@ import httpx
 from httpx_sse import EventSource
 
 from pilothouse.limits import KIB, MAX_ANSWER_BYTES
-from pilothouse_runner.providers.openai import failures
-from pilothouse_runner.providers.openai.classify import classify, not_a_completion, read_retry_after
-from pilothouse_runner.providers.openai.wire import Json, as_object, parse
+from pilothouse_runner.providers.transport import failures
+from pilothouse_runner.providers.transport.classify import classify, not_a_completion, read_retry_after
+from pilothouse_runner.providers.transport.wire import Json, as_object, parse
 
 _EVENT_STREAM = "text/event-stream"
 # One chunk may hold the whole answer, with each byte escaped as six.
 _MAX_CHUNK_BYTES = 6 * MAX_ANSWER_BYTES + 64 * KIB
 _MAX_ERROR_BYTES = 64 * KIB
 _ERROR_BODY_SECONDS = 5
-# A connection can be reused only if its body ends, which should happen right after [DONE].
+# A connection can be reused only if its body ends, which should happen right after its last event.
 _BODY_END_SECONDS = 0.25
 # An error outside any event, which SSE drops. Older llama.cpp servers send `error: {...}`.
 _STRAY_ERROR = re.compile(rb'^(?:error: ?(\{.*)|(\{\s*"error".*))', re.MULTILINE)
@@ -40,7 +40,8 @@ async def _whole_body(response: httpx.Response) -> AsyncGenerator[Json, None]:
         raise _oversized_chunk()
     text = data.decode("utf-8-sig", errors="replace")
     body = as_object(parse(text))
-    if not ("choices" in body or body.get("error") or body.get("object") == "error"):
+    is_answer = "choices" in body or body.get("type") == "message"
+    if not (is_answer or body.get("error") or body.get("object") == "error"):
         raise not_a_completion(text[:_MAX_ERROR_BYTES])
     yield body
 
@@ -82,7 +83,7 @@ class _EventStream:
             async for event in events:
                 self._bytes_since_event = 0
                 data = event.data.strip()
-                if data == "[DONE]":
+                if data == "[DONE]" or event.event == "message_stop":
                     await _drain(events)
                     break
                 if event.event == "error":

@@ -10,7 +10,7 @@ from pilothouse.provider import ModelFailure
 from pilothouse.redaction import redact
 from pilothouse.text import storable
 from pilothouse.v1.events_pb2 import FAILURE_KIND_AUTH
-from pilothouse_runner.providers.openai.failures import AttemptFailed
+from pilothouse_runner.providers.transport.failures import AttemptFailed
 
 _MAX_QUOTE_LENGTH = 400
 # Anything shorter, such as the key "x" for a local server, also occurs inside ordinary words.
@@ -20,10 +20,12 @@ _DISTINCTIVE_LENGTH = 8
 class Endpoint:
     """Holds the key as the environment had it when the attempt began."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, path: str, key_header: str = "") -> None:
+        """Without a `key_header`, the key is a bearer token."""
+        self._key_header = key_header
         parts = urlsplit(config.base_url)
         base = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=parts.path.rstrip("/"))
-        self.url = base._replace(path=f"{base.path}/chat/completions").geturl()
+        self.url = base._replace(path=base.path + path).geturl()
         self._label = f"{config.model} at {base._replace(query='', fragment='').geturl()}"
         self._variable = config.api_key_env
         self._key = os.environ.get(config.api_key_env, "").strip() if config.api_key_env else ""
@@ -36,7 +38,9 @@ class Endpoint:
         headers = {"content-type": "application/json", "accept-encoding": "identity"}
         if not (self._key.isascii() and self._key.isprintable()):
             raise AttemptFailed(FAILURE_KIND_AUTH, "the key has a character that no header can carry", "")
-        if self._key:
+        if self._key and self._key_header:
+            headers[self._key_header] = self._key
+        elif self._key:
             headers["authorization"] = f"Bearer {self._key}"
         elif self._basic:
             headers["authorization"] = f"Basic {self._basic}"

@@ -8,12 +8,13 @@ from pilothouse.errors import one_line
 from pilothouse.v1 import events_pb2 as pb
 
 CHECK_BASE_URL = "check base_url, which usually ends in /v1"
+MAKE_ROOM = "set context_window to the model's real limit, or send less"
 TRY_AGAIN = "try again, and check the server if it keeps happening"
 
 
 @dataclass(eq=False)
 class AttemptFailed(Exception):
-    """Never leaves this package: the endpoint turns it into a ModelFailure."""
+    """Never leaves a provider: the endpoint turns it into a ModelFailure."""
 
     kind: pb.FailureKind.ValueType
     cause: str
@@ -52,12 +53,22 @@ def gave_up(finish_reason: str) -> AttemptFailed:
     return AttemptFailed(pb.FAILURE_KIND_SERVER, "the server gave up in mid-answer", TRY_AGAIN, finish_reason)
 
 
+def refused(reason: str) -> AttemptFailed:
+    fix = "rephrase the request, or use another model"
+    return AttemptFailed(pb.FAILURE_KIND_REFUSAL, "the model declined to answer", fix, reason)
+
+
+def context_filled() -> AttemptFailed:
+    cause = "the model's context filled up in mid-answer"
+    return AttemptFailed(pb.FAILURE_KIND_CONTEXT_OVERFLOW, cause, MAKE_ROOM)
+
+
 def empty(finish_reason: str) -> AttemptFailed:
     match finish_reason:
-        case "length":
+        case "length" | "max_tokens":
             cause, fix = "the tokens ran out before any answer", "raise max_tokens or the context size"
         case "content_filter":
-            cause, fix = "the provider's content filter withheld the answer", "rephrase the request"
+            return refused("the provider's content filter withheld the answer")
         case _:
             cause, fix = "the answer is empty", "try again, or rephrase the request"
     return AttemptFailed(pb.FAILURE_KIND_EMPTY, cause, fix)

@@ -1,0 +1,38 @@
+"""Where a Messages request goes, and with which headers."""
+
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from pydantic import JsonValue
+
+from pilothouse.model import ModelRequest
+from pilothouse_runner.providers.anthropic.assembler import Assembler
+from pilothouse_runner.providers.anthropic.request import DEFAULT_MAX_TOKENS, betas, encode_request
+from pilothouse_runner.providers.transport.endpoint import Endpoint
+from pilothouse_runner.providers.transport.provider import HttpProvider
+from pilothouse_runner.providers.transport.wire import Json, as_count, as_object
+
+_VERSION = "2023-06-01"
+
+
+class AnthropicProvider(HttpProvider):
+    def defaults(self) -> Mapping[str, JsonValue]:
+        """The protocol demands `max_tokens`, and counts thinking toward it."""
+        window = self.config.context_window
+        answer = min(DEFAULT_MAX_TOKENS, max(1, window // 4)) if window else DEFAULT_MAX_TOKENS
+        thinking = as_count(as_object(self.config.settings.get("thinking")).get("budget_tokens"))
+        return {"max_tokens": answer + thinking, **super().defaults()}
+
+    def _endpoint(self) -> Endpoint:
+        # Anthropic's own clients take a base without the version, and OpenAI's one with it.
+        versioned = urlsplit(self.config.base_url).path.rstrip("/").endswith("/v1")
+        return Endpoint(self.config, "/messages" if versioned else "/v1/messages", key_header="x-api-key")
+
+    def _encode(self, request: ModelRequest) -> tuple[Json, dict[str, str]]:
+        body, headers = encode_request(request), {"anthropic-version": _VERSION}
+        if names := betas(request, body):
+            headers["anthropic-beta"] = ",".join(names)
+        return body, headers
+
+    def _assembler(self, request: ModelRequest) -> Assembler:
+        return Assembler(request)

@@ -1,0 +1,89 @@
+"""Turns a ModelRequest into the body of a Messages request. The same request always gives the same body."""
+
+from urllib.parse import quote
+
+from pilothouse.model import ModelRequest
+from pilothouse_runner.providers import answer_format
+from pilothouse_runner.providers.anthropic.conversation import Conversation
+from pilothouse_runner.providers.settings import for_anthropic
+from pilothouse_runner.providers.transport.wire import Json, as_object
+
+DEFAULT_MAX_TOKENS = 16384
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_RESERVED_SETTINGS = ("model", "system", "messages", "tools", "stream", "betas", answer_format.SETTING)
+# Anthropic's limits on one schema.
+_MAX_OPTIONAL, _MAX_UNIONS = 24, 16
+
+
+def encode_request(request: ModelRequest) -> Json:
+    conversation = Conversation(request)
+    body: Json = {
+        "model": request.provider_model,
+        "max_tokens": DEFAULT_MAX_TOKENS,
+        "messages": conversation.messages,
+        "stream": True,
+        **{
+            name: value
+            for name, value in for_anthropic(request.settings).items()
+            if name not in _RESERVED_SETTINGS
+        },
+    }
+    if conversation.system:
+        body["system"] = conversation.system
+    if conversation.tools:
+        body["tools"] = conversation.tools
+    else:
+        body.pop("tool_choice", None)
+    if schema := _enforceable(request):
+        wanted = {"type": "json_schema", "schema": schema}
+        body["output_config"] = {**as_object(body.get("output_config")), "format": wanted}
+    _bind_thinking(body, conversation.has_stale_thinking)
+    if mark := body.pop("cache_control", {"type": "ephemeral"}):
+        _mark_for_cache(conversation, {"type": "ephemeral", **as_object(mark)})
+    return body
+
+
+def betas(request: ModelRequest, body: Json) -> list[str]:
+    asked = request.settings.get("betas") or []
+    names = [quote(str(name), safe=",") for name in (asked if isinstance(asked, list) else [asked])]
+    if "block_binding" in as_object(body.get("thinking")) and _BINDING_BETA not in names:
+        names.append(_BINDING_BETA)
+    return names
+
+
+def _bind_thinking(body: Json, stale: bool) -> None:
+    thinking = dict(as_object(body.get("thinking")))
+    if stale:
+        # A model that thinks unasked does so adaptively.
+        thinking = {
+            "type": "adaptive",
+            "block_binding": {"prefix_mismatch_behavior": "drop_block"},
+        } | thinking
+    if not thinking.get("block_binding"):
+        thinking.pop("block_binding", None)
+    body.pop("thinking", None)
+    if thinking:
+        body["thinking"] = thinking
+
+
+def _mark_for_cache(conversation: Conversation, mark: Json) -> None:
+    """The head is shared by an agent's sessions, and the end is read by the next step.
+
+    The previous end is marked too, since the server looks back only 20 blocks for it.
+    """
+    asked = [message["content"] for message in conversation.messages if message["role"] == "user"]
+    for blocks in (conversation.system or conversation.tools, *asked[-2:]):
+        if blocks:
+            blocks[-1]["cache_control"] = mark
+
+
+def _enforceable(request: ModelRequest) -> Json | None:
+    # A decision agent asks for its parameters in OpenAI's words.
+    asked = as_object(as_object(request.settings.get("response_format")).get("json_schema"))
+    schema: Json | None = answer_format.native_schema(request) or as_object(asked.get("schema"))
+    if not schema or (schema := answer_format.subset(schema)) is None:
+        return None
+    parts = list(answer_format.parts_of(schema))
+    optional = sum(len(part["properties"]) - len(part["required"]) for part in parts if "properties" in part)
+    unions = sum("anyOf" in part or isinstance(part["type"], list) for part in parts)
+    return schema if optional <= _MAX_OPTIONAL and unions <= _MAX_UNIONS else None

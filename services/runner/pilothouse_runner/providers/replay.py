@@ -1,0 +1,49 @@
+"""Makes past calls acceptable to any provider, whichever model made them."""
+
+import json
+import re
+
+from pilothouse.model import AssistantReply, ModelRequest
+from pilothouse.v1.events_pb2 import ToolCall, ToolResult
+from pilothouse_runner.providers.transport.wire import is_json_object
+
+# Anthropic limits the characters, and OpenAI the length.
+_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+
+
+def is_own(reply: AssistantReply, request: ModelRequest) -> bool:
+    return reply.made_by == (request.model, request.provider_model)
+
+
+def wire_ids(request: ModelRequest) -> dict[str, str]:
+    """Maps each call id to the provider's, unless that one is empty, taken or too odd for another model."""
+    ids: dict[str, str] = {}
+    taken = {""}
+    for reply in request.messages:
+        if isinstance(reply, AssistantReply):
+            for call in reply.calls:
+                fits = is_own(reply, request) or _PORTABLE_ID.fullmatch(call.provider_id)
+                ids[call.call_id] = (
+                    call.provider_id if fits and call.provider_id not in taken else call.call_id
+                )
+                taken.add(ids[call.call_id])
+    return ids
+
+
+def wire_name(call: ToolCall) -> str:
+    """A name that the model made up must not get every later request refused."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", call.name[:64]) or "unnamed"
+
+
+def wire_arguments(call: ToolCall) -> str:
+    """Servers parse past arguments, so invalid ones go inside an object, where the model still sees them."""
+    if not call.arguments.strip():
+        return "{}"
+    text = call.arguments.decode(errors="replace")
+    if is_json_object(call.arguments):
+        return text
+    return json.dumps({"invalid_arguments": text}, ensure_ascii=False)
+
+
+def result_text(result: ToolResult) -> str:
+    return result.text or result.structured.decode(errors="replace")

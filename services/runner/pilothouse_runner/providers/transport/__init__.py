@@ -1,0 +1,1 @@
+"""What the HTTP protocols share: the connection, the timers, event streams and failures."""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import regex
+from pydantic import JsonValue
 
 from pilothouse.config.actions import NO_ACTION, Action, ActionSpace, Parameter
 from pilothouse.config.templates import VARIABLES, check_condition, check_template
@@ -17,15 +18,20 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "integer": (int,),
     "number": (int, float),
     "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
 }
 
 
-def check_space(space: ActionSpace, key: str, models: Collection[str]) -> None:
-    """Raises ValueError, which names the key and the fix."""
+def check_space(space: ActionSpace, key: str, models: Collection[str], *, typed: bool = False) -> None:
+    """Raises ValueError, which names the key and the fix. `typed` means that it never replies in words."""
     with _at(key):
         _check_size(space)
         with _at("fallback"):
-            _check_named(space.fallback, space.actions, "an action")
+            if space.fallback:
+                _check_named(space.fallback, space.actions, "an action")
+            elif not typed:
+                raise _Mistake("is missing; name the action that is taken when no other can be")
         if space.decline:
             with _at("decline"):
                 _check_named(space.decline, space.actions, "an action")
@@ -39,7 +45,12 @@ def check_space(space: ActionSpace, key: str, models: Collection[str]) -> None:
                     raise _Mistake("has the name for a message that fits no action; rename it")
                 if not (name.strip() and name.isprintable() and len(name) <= MAX_NAME_LENGTH):
                     raise _Mistake(f"needs a name of 1 to {MAX_NAME_LENGTH} printable characters; rename it")
-                if not (action.reply.strip() or action.wording or name == space.decline):
+                if typed and name not in (space.fallback, space.decline):
+                    if action.answer is None and not action.handler:
+                        raise _Mistake(
+                            "has no typed reply to give; add an answer, or a handler that returns one"
+                        )
+                elif not (typed or action.reply.strip() or action.wording or name == space.decline):
                     raise _Mistake('has nothing to say; add a reply, such as "{{ result }}", or a wording')
                 _check_action(action, space)
                 if name == space.fallback:
@@ -108,6 +119,8 @@ def _check_action(action: Action, space: ActionSpace) -> None:
     for reply in ("reply", "error_reply", "denied_reply"):
         with _at(reply):
             check_template(getattr(action, reply), variables)
+    for answer in ("answer", "error_answer", "denied_answer"):
+        _check_answer(answer, getattr(action, answer), variables)
     for name, parameter in action.parameters.items():
         with _at(f"parameters.{name}"):
             if name in _RESERVED:
@@ -119,7 +132,18 @@ def _check_action(action: Action, space: ActionSpace) -> None:
                 check_template(parameter.ask, variables)
 
 
+def _check_answer(key: str, template: JsonValue, variables: Collection[str]) -> None:
+    with _at(key):
+        if isinstance(template, str):
+            check_template(template, variables)
+        elif isinstance(template, dict | list):
+            for name, part in template.items() if isinstance(template, dict) else enumerate(template):
+                _check_answer(str(name), part, variables)
+
+
 def _check_parameter(parameter: Parameter) -> None:
+    if parameter.type in ("array", "object") and parameter.source not in ("request", "context"):
+        raise _Mistake(f'is an {parameter.type}, which words cannot give; set its source to "request"')
     with _at("pattern"):
         _compiled(parameter.pattern)
     with _at("find"):
@@ -156,7 +180,7 @@ def _check_fallback(action: Action) -> None:
     if action.when:
         raise _Mistake("would leave the agent with no fallback; remove it", "when")
     for name, parameter in action.parameters.items():
-        if parameter.required and parameter.default is None and parameter.source in ("text", "model"):
+        if parameter.required and parameter.default is None and parameter.is_askable:
             raise _Mistake(
                 "is required, but a fallback cannot ask for it; give it a default, set required = false, "
                 'or set source to "message" or "context"',

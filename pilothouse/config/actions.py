@@ -10,16 +10,20 @@ from pilothouse.tools import Tool
 
 # What the judge answers when no action fits.
 NO_ACTION = "none"
+# The fields of a typed request that name its action, and that hold words for the judge.
+ACTION_FIELD = "action"
+TEXT_FIELD = "text"
 
 
 class Parameter(Section):
     description: str = ""
-    type: Literal["string", "integer", "number", "boolean"] = "string"
+    type: Literal["string", "integer", "number", "boolean", "array", "object"] = "string"
     # `text`: from the user's words, by `pattern`, `find` or `choices`, or as the answer to `ask`.
     # `model`: from the structured output of the space's `parameter_model`.
     # `context`: from the application's context alone, under `key`.
     # `message`: the user's whole message.
-    source: Literal["text", "model", "context", "message"] = "text"
+    # `request`: from a typed request alone. Its fields also come first for any source but `context`.
+    source: Literal["text", "model", "context", "message", "request"] = "text"
     # The context's key for it. Empty means its name.
     key: str = ""
     # The whole value matches this. Without `find`, it is also what is looked for, as whole words.
@@ -38,6 +42,10 @@ class Parameter(Section):
     remember: bool = True
     # A template. Empty means a plain question made from the description.
     ask: str = ""
+
+    @property
+    def is_askable(self) -> bool:
+        return self.source in ("text", "model")
 
 
 class Wording(Section):
@@ -65,6 +73,10 @@ class Action(Section):
     # Empty means the space's.
     denied_reply: str = ""
     wording: Wording | None = None
+    # The three replies as objects, whose strings are templates. Without `answer` it is the result itself.
+    answer: dict[str, JsonValue] | str | None = None
+    error_answer: dict[str, JsonValue] | str | None = None
+    denied_answer: dict[str, JsonValue] | str | None = None
     # A Jinja expression on `context`. The action is available only while it is true.
     when: str = ""
     group: str = ""
@@ -93,8 +105,8 @@ class Action(Section):
 
 class ActionSpace(Section):
     actions: dict[str, Action] = Field(min_length=1)
-    # The action that is taken when no other can be.
-    fallback: str
+    # The action that is taken when no other can be. An agent that gives only typed replies needs none.
+    fallback: str = ""
     # An action whose examples are ways to say "don't". It is never taken: `declined_reply` is given.
     decline: str = ""
     # Messages that fit no action.

@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from jinja2 import ChainableUndefined, Template, TemplateSyntaxError, meta
@@ -10,6 +11,7 @@ from jinja2.environment import TemplateExpression
 from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import JsonValue
 
 from pilothouse.errors import PilothouseError, one_line
 from pilothouse.limits import MAX_REPLY_LENGTH
@@ -78,6 +80,40 @@ def render(source: str, variables: Mapping[str, object]) -> str:
     except Exception as error:
         raise TemplateFailed(one_line(error)) from error
     return storable("".join(pieces).strip())
+
+
+def render_value(template: JsonValue, variables: Mapping[str, object]) -> JsonValue:
+    """Fills in each string. One that is a single `{{ expression }}` keeps the type of its value."""
+    if isinstance(template, dict):
+        return {key: render_value(part, variables) for key, part in template.items()}
+    if isinstance(template, list):
+        return [render_value(part, variables) for part in template]
+    if not isinstance(template, str):
+        return template
+    if (expression := _sole_expression(template)) is None:
+        return render(template, variables)
+    try:
+        text = json.dumps(expression(**variables), allow_nan=False, default=_as_list)
+    except Exception as error:
+        raise TemplateFailed(one_line(error)) from error
+    value: JsonValue = json.loads(text)
+    return value
+
+
+@functools.lru_cache(maxsize=4096)
+def _sole_expression(source: str) -> TemplateExpression | None:
+    if not (braced := re.fullmatch(r"\s*\{\{[-+]?(.*?)-?\}\}\s*", source, re.S)):
+        return None
+    try:
+        return _SANDBOX.compile_expression(braced[1], undefined_to_none=False)
+    except TemplateSyntaxError:
+        # As in "{{ first }} {{ last }}".
+        return None
+
+
+def _as_list(value: Iterable[object]) -> list[object]:
+    """Filters such as `map` give generators. A missing value fails here."""
+    return list(value)
 
 
 def holds(condition: str, context: Mapping[str, object]) -> bool:

@@ -35,6 +35,8 @@ class Dialogue:
     question: ev.ActionChoice | None = None
     remembered: Mapping[str, JsonValue] = field(default_factory=dict)
     taken: Taken | None = None
+    # The turn's typed reply, once it is given.
+    reply: str = ""
 
     @property
     def waiting(self) -> tuple[str, ...]:
@@ -46,11 +48,14 @@ class Dialogue:
         if said.context:
             merged = {**context, **json.loads(said.context)}
             context = {key: value for key, value in merged.items() if value is not None}
-        return replace(self, context=context, unread=(*self.unread, said.text))
+        return replace(self, context=context, unread=(*self.unread, said.text or said.request.decode()))
 
     def after_decision(self, decision: ev.JudgeDecision) -> "Dialogue":
         choice = ev.ActionChoice()
         choice.CopyFrom(decision.choice)
+        if choice.outcome == ev.ACTION_OUTCOME_FALLBACK and not choice.action:
+            # No typed reply could be given. The turn fails, and a resume finds all as it was.
+            return replace(self, version=choice.version or self.version)
         before = replace(self, version=choice.version or self.version, taken=None)
         if choice.after_failure:
             message = self.taken.message if self.taken else "".join(self.earlier[-1:])
@@ -81,9 +86,12 @@ class Dialogue:
             return self.taken.before
         return replace(self, taken=replace(self.taken, result=result))
 
-    def after_reply(self) -> "Dialogue":
+    def after_reply(self, message: ev.AssistantMessage | None = None) -> "Dialogue":
+        if message and message.text and not message.is_part:
+            return replace(self, unread=(), taken=None, reply=message.text)
         result = self.taken.result if self.taken else None
         return replace(self, taken=None) if result and result.status != ev.RESULT_STATUS_NOT_STARTED else self
 
     def after_turn(self, *, cancelled: bool) -> "Dialogue":
-        return replace(self, later=(), unread=(), taken=None, question=None if cancelled else self.question)
+        question = None if cancelled else self.question
+        return replace(self, later=(), unread=(), taken=None, reply="", question=question)

@@ -6,6 +6,7 @@ from typing import Any
 
 from pilothouse.config import AgentConfig
 from pilothouse.config.actions import Action
+from pilothouse.config.delegation import CALL_PREFIX, DELEGATE
 from pilothouse.errors import ConfigError
 from pilothouse.tools import Tool
 
@@ -15,6 +16,12 @@ def check_handlers(agent_name: str, agent: AgentConfig, tools: Mapping[str, Tool
         key = f"agents.{agent_name}.decision.actions.{name}"
         if action.handler in tools:
             _check_arguments(key, action, tools[action.handler].parameters)
+        elif action.handler.startswith(CALL_PREFIX) or action.handler == DELEGATE:
+            listed = "subagents" if action.handler == DELEGATE else "calls"
+            raise ConfigError(
+                f"{key}.handler names {action.handler!r}, which is not a tool; "
+                f"register it, or name the agent that it stands for in agents.{agent_name}.{listed}"
+            )
         elif action.handler:
             close = difflib.get_close_matches(action.handler.lower(), tools, n=1)
             fix = (

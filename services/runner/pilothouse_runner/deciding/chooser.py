@@ -2,9 +2,11 @@
 
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from pilothouse.config.actions import ActionSpace
+from pydantic import JsonValue
+
+from pilothouse.config.actions import TEXT_FIELD, ActionSpace
 from pilothouse.config.templates import holds
 from pilothouse.errors import Refused, one_line
 from pilothouse.ids import mint
@@ -22,7 +24,7 @@ from pilothouse_runner.deciding.models import Models
 from pilothouse_runner.deciding.records import record_of, state_hash
 from pilothouse_runner.deciding.setbacks import Setback
 from pilothouse_runner.deciding.situation import Situation
-from pilothouse_runner.deciding.understanding import choose, fall_back
+from pilothouse_runner.deciding.understanding import choose, choose_typed, fall_back
 from pilothouse_runner.deciding.versions import Version, Versions
 from pilothouse_runner.endings import RunStopped
 
@@ -40,6 +42,7 @@ class Chooser:
         models: Models,
         dialogue: Dialogue,
         tools: Collection[str],
+        request: Mapping[str, JsonValue] | None,
     ) -> None:
         self._agent = context.agent
         self._session_id = context.session_id
@@ -47,14 +50,16 @@ class Chooser:
         self._models = models
         self._dialogue = dialogue
         self._tools = tools
+        self._request = request
 
     async def choose(self, version: Version) -> list[ev.JudgeDecision]:
         started, space, retries_before = time.monotonic(), version.space, self._models.retries
         situation = self._situation(space, self._dialogue.waiting[0])
         budget = self._versions.budget(space)
         advisers = LoggedAdvisers(self._agent, version, situation, budget, self._models)
+        choosing = choose if self._request is None else choose_typed
         try:
-            choice = self._signed(await choose(space, situation, advisers), version, situation)
+            choice = self._signed(await choosing(space, situation, advisers), version, situation)
             request = SettleRequest(agent=self._agent, choice=choice, session_id=self._session_id)
             choice = (
                 await budget.call(lambda stub, metadata: stub.Settle(request, metadata=metadata))
@@ -118,6 +123,11 @@ class Chooser:
             if (action.handler and action.handler not in self._tools)
             or (action.when and not holds(action.when, dialogue.context))
         )
+        if (request := self._request) is not None:
+            # It stands alone: nothing that was said before fills in for what it leaves out.
+            text = request.get(TEXT_FIELD)
+            said = text if isinstance(text, str) else ""
+            return Situation(said, context=dialogue.context, unavailable=unavailable, request=request)
         return Situation(
             message, dialogue.earlier, dialogue.question, dialogue.remembered, dialogue.context, unavailable
         )

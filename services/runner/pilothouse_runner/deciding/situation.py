@@ -25,6 +25,8 @@ class Situation:
     context: Mapping[str, JsonValue] = field(default_factory=dict)
     # Actions whose `when` is false, or whose handler is gone.
     unavailable: frozenset[str] = frozenset()
+    # Set where a typed reply is owed: the request's fields. The message is its `text`.
+    request: Mapping[str, JsonValue] | None = None
 
 
 class Advisers(Protocol):

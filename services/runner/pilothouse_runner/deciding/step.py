@@ -16,8 +16,11 @@ from pilothouse_runner.deciding.chooser import Chooser
 from pilothouse_runner.deciding.halts import with_halts_spelt_out
 from pilothouse_runner.deciding.models import Models
 from pilothouse_runner.deciding.setbacks import Setback
+from pilothouse_runner.deciding.typed_replies import Unanswered, fields_of, no_action, reply_to
 from pilothouse_runner.deciding.versions import Version, Versions
 from pilothouse_runner.deciding.wording import Wordsmith
+from pilothouse_runner.endings import RunStopped, failed
+from pilothouse_runner.headers import answer_schema
 from pilothouse_runner.journal import Journal
 
 
@@ -31,7 +34,12 @@ class DecisionStep:
         self._dialogue = with_halts_spelt_out(journal.history.dialogue)
         self._models = Models(providers, journal)
         tools = {tool.name for tool in journal.history.header.tools}
-        self._chooser = Chooser(context, versions, self._models, self._dialogue, tools)
+        asked = journal.history.asked
+        self._schema = answer_schema(versions.agent(context.agent), asked)
+        # The request's fields, if the turn owes a typed reply.
+        self._request = fields_of(asked[0]) if asked and (self._schema or asked[0].request) else None
+        self._chooser = Chooser(context, versions, self._models, self._dialogue, tools, self._request)
+        self._failure: RunStopped | None = None
         self._decisions: list[ev.JudgeDecision] = []
         self._texts: list[str] = []
         self._calls: list[ev.ToolCall] = []
@@ -40,7 +48,10 @@ class DecisionStep:
     async def answer(self) -> Completion:
         """Add it to the journal with no wait in between, so that it shares a commit with its decisions."""
         context, dialogue = self._context, self._dialogue
-        if taken := dialogue.taken:
+        if dialogue.reply:
+            # A steer came too late to change it.
+            self._texts.append(dialogue.reply)
+        elif taken := dialogue.taken:
             version = await self._versions.for_wording(
                 context.agent, context.session_id, taken.choice.version
             )
@@ -48,17 +59,24 @@ class DecisionStep:
                 await self._call_again(version, taken)
             else:
                 await self._say(version, taken)
-        if dialogue.waiting and not (self._decisions or self._calls):
+        is_settled = self._request is not None and self._texts
+        if dialogue.waiting and not (self._decisions or self._calls or is_settled):
             await self._decide(dialogue.waiting[0])
         for decision in self._decisions:
             decision.agent, decision.step = context.agent, context.step
             self._journal.add(judge_decision=decision)
+        if self._failure:
+            raise self._failure
         text = "\n\n".join(self._texts)
+        is_part = self._request is None or not text
         return Completion(
-            ev.AssistantMessage(text=text, finish_reason=self._trouble, is_part=True), self._calls
+            ev.AssistantMessage(text=text, finish_reason=self._trouble, is_part=is_part), self._calls
         )
 
     async def _decide(self, message: str) -> None:
+        if self._request is not None and len(self._dialogue.unread) > 1:
+            withdrawn = "withdrawn: a steer arrived before the action started; send a new request"
+            raise failed(ev.FAILURE_KIND_NO_ACTION, withdrawn)
         agent, session_id, started = self._context.agent, self._context.session_id, time.monotonic()
         configured = self._versions.configured(agent)
         budget = self._versions.budget(configured.space)
@@ -82,7 +100,11 @@ class DecisionStep:
     def _mention_dropped(self, version: Version, choice: ev.ActionChoice) -> None:
         """Requests wait behind a question only while the user stays with it."""
         question = self._dialogue.question
-        if question and (dropped := [each for each in question.later if each not in choice.later]):
+        if (
+            self._request is None
+            and question
+            and (dropped := [each for each in question.later if each not in choice.later])
+        ):
             self._texts.append(Wordsmith(version.space, choice, self._dialogue.context).dropped(dropped))
 
     async def _carry_out(self, version: Version, decisions: Sequence[ev.JudgeDecision], message: str) -> None:
@@ -91,6 +113,8 @@ class DecisionStep:
         if call := _call_for(version, decision.choice):
             decision.call_id = call.call_id
             self._calls.append(call)
+        elif self._request is not None and not decision.choice.action:
+            self._failure = no_action(version.space, decision, self._request)
         else:
             await self._say(version, Taken(decision.choice, message))
 
@@ -104,6 +128,9 @@ class DecisionStep:
     async def _say(self, version: Version, taken: Taken) -> None:
         choice = taken.choice
         words = Wordsmith(version.space, choice, self._dialogue.context)
+        if self._request is not None:
+            self._reply(version, taken, words)
+            return
         try:
             match choice.outcome:
                 case ev.ACTION_OUTCOME_ASK:
@@ -119,6 +146,14 @@ class DecisionStep:
             else:
                 decisions = self._chooser.after_failure(version, taken, setback)
                 await self._carry_out(version, decisions, taken.message)
+
+    def _reply(self, version: Version, taken: Taken, words: Wordsmith) -> None:
+        try:
+            self._texts.append(reply_to(taken, words, self._schema))
+        except Unanswered as unanswered:
+            # A choice with no call is left out of the log, so that a resume makes it again.
+            self._decisions = self._chooser.after_failure(version, taken, unanswered)
+            self._failure = failed(unanswered.kind, str(unanswered))
 
 
 def _call_for(version: Version, choice: ev.ActionChoice) -> ev.ToolCall | None:

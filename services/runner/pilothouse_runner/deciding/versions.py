@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from pilothouse.config import Config
+from pilothouse.config import AgentConfig, Config
 from pilothouse.config.actions import ActionSpace
 from pilothouse.errors import Refused
 from pilothouse.gates.judging import Judge, Metadata
@@ -104,6 +104,9 @@ class Versions:
         space = self._config.agents[agent].decision
         assert space is not None
         return Version("", space)
+
+    def agent(self, name: str) -> AgentConfig:
+        return self._config.agents[name]
 
     def budget(self, space: ActionSpace) -> Budget:
         return Budget(self._judge, self._tenant, space.budget)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pydantic import JsonValue
 
 from pilothouse.config.actions import Action, ActionSpace, Wording
-from pilothouse.config.templates import TemplateFailed, render
+from pilothouse.config.templates import TemplateFailed, render, render_value
 from pilothouse.limits import KIB
 from pilothouse.log.dialogue import Taken
 from pilothouse.log.events import enum_word
@@ -16,6 +16,7 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.deciding.models import Models
 from pilothouse_runner.deciding.setbacks import Setback
 
+_DENIALS = (ev.RESULT_STATUS_DENIED, ev.RESULT_STATUS_FORBIDDEN)
 _FAILURES = {
     ev.RESULT_STATUS_NOT_VISIBLE: ev.FALLBACK_REASON_UNKNOWN_ACTION,
     ev.RESULT_STATUS_INVALID_ARGUMENTS: ev.FALLBACK_REASON_INVALID_PARAMETERS,
@@ -67,15 +68,37 @@ class Wordsmith:
     async def outcome(self, taken: Taken, models: Models) -> str:
         action, result = self._action(), taken.result
         if result is None or result.status == ev.RESULT_STATUS_OK:
-            return await self._success(action, _value(result.text) if result else None, models)
-        if result.status in (ev.RESULT_STATUS_DENIED, ev.RESULT_STATUS_FORBIDDEN):
-            by_person = result.status == ev.RESULT_STATUS_DENIED
-            reason = taken.denial_reason if by_person else result.text.removeprefix("Not run: ")
+            return await self._success(action, _value(result), models)
+        if result.status in _DENIALS:
+            reason = _denial(taken, result)
             return self._fill("denied_reply", action.denied_reply or self._space.denied_reply, reason=reason)
         if result.status == ev.RESULT_STATUS_ERROR and action.error_reply and not result.unexpected:
             return self._fill("error_reply", action.error_reply, error=result.text.removeprefix("Error: "))
-        reason_to_fall_back = _FAILURES.get(result.status, ev.FALLBACK_REASON_FAILED)
-        raise Setback(reason_to_fall_back, f"the handler of {self._choice.action} failed: {result.text}")
+        raise self._failure(result, result.text)
+
+    def answer(self, taken: Taken) -> JsonValue:
+        """The outcome as a typed reply."""
+        action, result = self._action(), taken.result
+        if result is None or result.status == ev.RESULT_STATUS_OK:
+            value = _value(result)
+            return value if action.answer is None else self._build("answer", action.answer, result=value)
+        if result.status in _DENIALS:
+            reason = _denial(taken, result)
+            if action.denied_answer is not None:
+                return self._build("denied_answer", action.denied_answer, reason=reason)
+            refusal = f"{self._choice.action} was not allowed: {reason}".removesuffix(": ")
+            raise Setback(ev.FALLBACK_REASON_FAILED, refusal)
+        if (
+            result.status == ev.RESULT_STATUS_ERROR
+            and action.error_answer is not None
+            and not result.unexpected
+        ):
+            return self._build("error_answer", action.error_answer, error=result.text.removeprefix("Error: "))
+        raise self._failure(result, "see its tool/result" if result.unexpected else result.text)
+
+    def _failure(self, result: ev.ToolResult, detail: str) -> Setback:
+        reason = _FAILURES.get(result.status, ev.FALLBACK_REASON_FAILED)
+        return Setback(reason, f"the handler of {self._choice.action} failed: {detail}")
 
     async def _success(self, action: Action, result: JsonValue, models: Models) -> str:
         if action.wording:
@@ -88,7 +111,7 @@ class Wordsmith:
 
     async def _by_model(self, action: Action, wording: Wording, result: JsonValue, models: Models) -> str:
         # The user's whole message and the application's context are not its to see.
-        shown = [name for name, each in action.parameters.items() if each.source in ("text", "model")]
+        shown = [name for name, each in action.parameters.items() if each.is_askable]
         facts = {
             "action": self._choice.action,
             "description": action.description,
@@ -108,10 +131,10 @@ class Wordsmith:
             raise Setback(ev.FALLBACK_REASON_UNKNOWN_ACTION, f"there is no action {self._choice.action}")
         return self._space.actions[self._choice.action]
 
-    def _fill(self, key: str, template: str, **particular: object) -> str:
+    def _variables(self, particular: Mapping[str, object]) -> dict[str, object]:
         """A parameter hides a variable of its name, except in the template which that variable is for."""
         cause = self._choice.fallback_reason
-        variables = {
+        return {
             **dict.fromkeys(("result", "error", "reason")),
             "candidates": [],
             "invalid": False,
@@ -121,9 +144,18 @@ class Wordsmith:
             "context": self._context,
             **particular,
         }
+
+    def _build(self, key: str, template: JsonValue, **particular: object) -> JsonValue:
+        try:
+            return render_value(template, self._variables(particular))
+        except TemplateFailed as error:
+            problem = f"the {key} of {self._choice.action} failed: {error}"
+            raise Setback(ev.FALLBACK_REASON_FAILED, problem) from None
+
+    def _fill(self, key: str, template: str, **particular: object) -> str:
         where = f"the {key} of {self._choice.action or 'the agent'}"
         try:
-            text = render(template, variables)
+            text = render(template, self._variables(particular))
         except TemplateFailed as error:
             raise Setback(ev.FALLBACK_REASON_FAILED, f"{where} failed: {error}") from None
         if not text:
@@ -131,8 +163,20 @@ class Wordsmith:
         return text
 
 
-def _value(text: str) -> JsonValue:
+def _denial(taken: Taken, result: ev.ToolResult) -> str:
+    by_person = result.status == ev.RESULT_STATUS_DENIED
+    return taken.denial_reason if by_person else result.text.removeprefix("Not run: ")
+
+
+def _value(result: ev.ToolResult | None) -> JsonValue:
     """What the handler returned. Text such as 1.50 is JSON too, but would not be worded as it was."""
+    if result is None:
+        return None
+    text = result.structured.decode() or result.text
     value: JsonValue = payload(text.encode())
-    is_same = isinstance(value, dict | list) or (not isinstance(value, str) and json.dumps(value) == text)
+    is_same = (
+        result.structured
+        or isinstance(value, dict | list)
+        or (not isinstance(value, str) and json.dumps(value) == text)
+    )
     return value if is_same else text

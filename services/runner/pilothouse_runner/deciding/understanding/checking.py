@@ -16,7 +16,7 @@ NUMBER = re.compile(r"[-+]?(?:[0-9]{1,3}(?:,[0-9]{3}){1,5}|[0-9]{1,18})(?:\.[0-9
 def checked(value: JsonValue, parameter: Parameter) -> JsonValue:
     """The value in the parameter's type, or None if it is not valid."""
     typed = _typed(value, parameter)
-    if typed is None or isinstance(typed, bool):
+    if typed is None or isinstance(typed, bool | list | dict):
         return typed
     if parameter.pattern and not _matches(parameter.pattern, str(typed)):
         return None
@@ -29,7 +29,9 @@ def checked(value: JsonValue, parameter: Parameter) -> JsonValue:
     return typed if low <= typed <= high else None
 
 
-def _typed(value: JsonValue, parameter: Parameter) -> str | float | None:
+def _typed(value: JsonValue, parameter: Parameter) -> JsonValue:
+    if parameter.type in ("array", "object"):
+        return value if isinstance(value, list if parameter.type == "array" else dict) else None
     if parameter.type == "boolean":
         return {"true": True, "yes": True, "false": False, "no": False}.get(str(value).lower())
     if isinstance(value, bool) or not isinstance(value, str | int | float):

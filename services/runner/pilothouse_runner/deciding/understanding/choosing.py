@@ -38,6 +38,8 @@ async def choose(space: ActionSpace, situation: Situation, advisers: Advisers) -
 def fall_back(
     space: ActionSpace, situation: Situation, reason: "pb.FallbackReason.ValueType"
 ) -> pb.ActionChoice:
+    if situation.request is not None:
+        return pb.ActionChoice(outcome=pb.ACTION_OUTCOME_FALLBACK, parameters=b"{}", fallback_reason=reason)
     values = {}
     for name, parameter in space.actions[space.fallback].parameters.items():
         value = given(parameter, name, situation)
@@ -59,18 +61,18 @@ async def _start(
     if not reading.requests:
         pick = next((each for each in reading.declined if each.action != NO_ACTION), reading.declined[0])
         action = "" if pick.action == NO_ACTION else pick.action
-        return _picked(
+        return picked(
             pb.ActionChoice(outcome=pb.ACTION_OUTCOME_DECLINED, action=action, parameters=b"{}"), pick
         )
     pick, *later = reading.requests
-    if reason := _objection(space, situation, pick):
-        return _picked(fall_back(space, situation, reason), pick)
+    if reason := objection(space, situation, pick):
+        return picked(fall_back(space, situation, reason), pick)
     findings = await find_in(space.actions[pick.action], pick.text, situation, advisers)
-    choice = _act_or_ask(space, situation, pick.action, findings, pick.text, [each.text for each in later])
-    return _picked(choice, pick)
+    choice = act_or_ask(space, situation, pick.action, findings, pick.text, [each.text for each in later])
+    return picked(choice, pick)
 
 
-def _objection(space: ActionSpace, situation: Situation, pick: Pick) -> "pb.FallbackReason.ValueType | None":
+def objection(space: ActionSpace, situation: Situation, pick: Pick) -> "pb.FallbackReason.ValueType | None":
     if not pick.action:
         return pb.FALLBACK_REASON_EMPTY_ANSWER
     if pick.action == NO_ACTION:
@@ -116,7 +118,7 @@ async def _follow_up(
         elif reading.declined and is_free_text(parameter):
             findings = {}
     if name in situation.unavailable:
-        return _picked(fall_back(space, situation, pb.FALLBACK_REASON_UNKNOWN_ACTION), same)
+        return picked(fall_back(space, situation, pb.FALLBACK_REASON_UNKNOWN_ACTION), same)
     held = {key: Finding([value]) for key, value in json.loads(question.parameters or b"{}").items()}
     unknown = {key: each for key, each in action.parameters.items() if key not in held}
     findings |= await extracted(unknown, text, situation, advisers)
@@ -125,12 +127,12 @@ async def _follow_up(
     # What was open stays open: nothing remembered or default takes its place.
     still_open = {key: Finding(invalid=True) for key in question.invalid if key != asked}
     still_open[asked] = Finding(question.candidates if len(question.candidates) > 1 else ())
-    choice = _act_or_ask(space, situation, name, held | still_open | findings, text, later)
+    choice = act_or_ask(space, situation, name, held | still_open | findings, text, later)
     if choice.asked_for == asked:
         choice.asked_before = question.asked_before + 1
         if choice.asked_before >= space.max_asks:
-            choice = _give_up(space, situation, choice.invalid)
-    return _picked(choice, same)
+            choice = give_up(space, situation, choice.invalid)
+    return picked(choice, same)
 
 
 def _outlives(text: str, answered: bool) -> bool:
@@ -149,9 +151,7 @@ def _changes_subject(
     # It could be an answer too, and "it's order 1234567890" sounds like a request to look that up.
     if _asks(space, pick.text):
         return pick.confidence >= STATED or names(space, pick.action, pick.text)
-    needs_nothing = all(
-        each.source in ("message", "context") for each in space.actions[pick.action].parameters.values()
-    )
+    needs_nothing = not any(each.is_askable for each in space.actions[pick.action].parameters.values())
     return free_text and needs_nothing and pick.confidence >= STATED and not any(map(str.isdigit, pick.text))
 
 
@@ -171,7 +171,7 @@ def _answer_before(space: ActionSpace, question: pb.ActionChoice, text: str, req
     return ""
 
 
-def _act_or_ask(
+def act_or_ask(
     space: ActionSpace,
     situation: Situation,
     name: str,
@@ -182,10 +182,8 @@ def _act_or_ask(
     action = space.actions[name]
     gathered = gather(action, findings, situation, text)
     # No answer of the user's could supply these.
-    if unaskable := [
-        key for key in gathered.missing if action.parameters[key].source in ("context", "message")
-    ]:
-        return _give_up(space, situation, [*gathered.invalid, *unaskable])
+    if unaskable := [key for key in gathered.missing if not action.parameters[key].is_askable]:
+        return give_up(space, situation, [*gathered.invalid, *unaskable])
     asked_for = next(iter(gathered.missing), "")
     return pb.ActionChoice(
         outcome=pb.ACTION_OUTCOME_ASK if asked_for else pb.ACTION_OUTCOME_ACT,
@@ -198,13 +196,13 @@ def _act_or_ask(
     )
 
 
-def _give_up(space: ActionSpace, situation: Situation, invalid: Sequence[str]) -> pb.ActionChoice:
+def give_up(space: ActionSpace, situation: Situation, invalid: Sequence[str]) -> pb.ActionChoice:
     choice = fall_back(space, situation, pb.FALLBACK_REASON_INVALID_PARAMETERS)
     choice.invalid.extend(invalid)
     return choice
 
 
-def _picked(choice: pb.ActionChoice, pick: Pick) -> pb.ActionChoice:
+def picked(choice: pb.ActionChoice, pick: Pick) -> pb.ActionChoice:
     choice.picked, choice.confidence, choice.text = pick.action, pick.confidence, pick.text
     return choice
 

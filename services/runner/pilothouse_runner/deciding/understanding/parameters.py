@@ -143,7 +143,7 @@ def gather(action: Action, findings: Mapping[str, Finding], situation: Situation
     gathered = Gathered()
     for name, parameter in action.parameters.items():
         finding = findings.get(name)
-        if finding is None and parameter.source in ("context", "message"):
+        if finding is None and not parameter.is_askable:
             value = given(parameter, name, situation)
             finding = None if value is None else Finding([value])
         elif finding is None and parameter.remember:

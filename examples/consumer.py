@@ -6,6 +6,7 @@ python examples/consumer.py nats://127.0.0.1:4222 127.0.0.1:7400 endings.db
 import asyncio
 import sqlite3
 import sys
+from collections.abc import Sequence
 
 import nats
 
@@ -26,8 +27,14 @@ def handle(event: Event, store: sqlite3.Connection) -> None:
         print(*row, flush=True)
 
 
+def copied_at(events: Sequence[Event]) -> int:
+    return max((event.seq for event in events if event.HasField("session_copied")), default=0)
+
+
 async def take(session_id: str, batch: EventBatch, store: sqlite3.Connection, client: AsyncClient) -> None:
     [seq] = store.execute("SELECT seq FROM cursors WHERE session_id = ?", [session_id]).fetchone() or [0]
+    # A fork or an import begins with another session's history, which the stream leaves out.
+    seq = max(seq, copied_at(batch.events) - 1)
     events = [event for event in batch.events if event.seq > seq]
     if batch.omitted_seqs or (events and events[0].seq != seq + 1):
         # Something is too large for the stream, has expired from it, or is still to come. The log has it.
@@ -40,8 +47,10 @@ async def take(session_id: str, batch: EventBatch, store: sqlite3.Connection, cl
             return
     # The work and the cursor share a transaction, which turns "at least once" into "once".
     with store:
+        start = copied_at(events)
         for event in events:
-            handle(event, store)
+            if event.seq >= start:
+                handle(event, store)
             store.execute("REPLACE INTO cursors VALUES (?, ?)", [session_id, event.seq])
 
 

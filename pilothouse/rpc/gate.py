@@ -55,7 +55,9 @@ class Gate(grpc.aio.ServerInterceptor):
         return guarded
 
     def _guard(self, handler: Any, method: str, rule: Rule) -> Any:
-        behaviour = handler.unary_unary or handler.unary_stream or handler.stream_stream
+        behaviour = (
+            handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
+        )
         name = method.rpartition("/")[2]
         # Such a stream may never end, so it must not outlast its key.
         only_reads = rule.role is Role.VIEWER
@@ -100,6 +102,8 @@ class Gate(grpc.aio.ServerInterceptor):
         codecs = (handler.request_deserializer, handler.response_serializer)
         if handler.unary_unary:
             return grpc.unary_unary_rpc_method_handler(respond, *codecs)
+        if handler.stream_unary:
+            return grpc.stream_unary_rpc_method_handler(respond, *codecs)
         if handler.unary_stream:
             return grpc.unary_stream_rpc_method_handler(stream, *codecs)
         return grpc.stream_stream_rpc_method_handler(stream, *codecs)

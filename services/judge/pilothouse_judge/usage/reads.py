@@ -87,15 +87,17 @@ def newest_cases(connection: sa.Connection, tenant: str, request: ReportRequest,
     newest = _newest(tenant, request, limit)
     chosen = newest.subquery()
     selecting_turns = sa.select(chosen.c.turn_id).where(chosen.c.gate == ev.GATE_TOOL_SELECTION)
-    called: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
+    # By session too, since a fork goes on with its source's turn. Old rows name no session.
+    called: defaultdict[tuple[str | None, str, int], list[str]] = defaultdict(list)
     for call in connection.execute(
         sa.select(calls).where(calls.c.tenant == tenant, calls.c.turn_id.in_(selecting_turns))
     ):
-        called[call.turn_id, call.step].append(call.tool)
+        called[call.session_id, call.turn_id, call.step].append(call.tool)
     cases = []
     for row in connection.execute(newest):
         body = ev.JudgeDecision.FromString(row.body)
         # A step that ran again has two decisions. Its calls count once, for the later.
-        tools = called.pop((row.turn_id, body.step), []) if body.gate == ev.GATE_TOOL_SELECTION else []
+        sessions = (row.session_id, None) if body.gate == ev.GATE_TOOL_SELECTION else ()
+        tools = [tool for each in sessions for tool in called.pop((each, row.turn_id, body.step), [])]
         cases.append(_case(row, body, tools))
     return cases

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -27,8 +27,7 @@ async def read_body(
     request: Request, limit: int, check_key: Callable[[], Awaitable[None]] | None = None
 ) -> bytes:
     """`check_key` is awaited once, as soon as the body is known to be over UNCHECKED_BYTES."""
-    if request.headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
-        raise HttpRefused(415, "the body is compressed", "send it with no Content-Encoding")
+    refuse_compressed(request)
 
     async def admit(size: int) -> None:
         nonlocal check_key
@@ -42,14 +41,24 @@ async def read_body(
 
     await admit(int(request.headers.get("content-length", 0)))
     body = bytearray()
+    async for chunk in chunks_of(request):
+        await admit(len(body) + len(chunk))
+        body += chunk
+    return bytes(body)
+
+
+def refuse_compressed(request: Request) -> None:
+    if request.headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
+        raise HttpRefused(415, "the body is compressed", "send it with no Content-Encoding")
+
+
+async def chunks_of(request: Request) -> AsyncIterator[bytes]:
     chunks = request.stream()
     try:
         while chunk := await asyncio.wait_for(anext(chunks), _SILENCE_SECONDS):
-            await admit(len(body) + len(chunk))
-            body += chunk
+            yield chunk
     except (TimeoutError, ClientDisconnect):
         raise HttpRefused(408, "the body stopped before its end", "send it again") from None
-    return bytes(body)
 
 
 def parse_object(body: bytes, max_depth: int) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def for_browsers(app: ASGIApp, allowed_origins: Sequence[str]) -> ASGIApp:
             allow_origins=allowed_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", "Content-Disposition"],
         )
 
     async def with_headers(scope: Scope, receive: Receive, send: Send) -> None:

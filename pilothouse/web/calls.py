@@ -13,11 +13,17 @@ from starlette.responses import JSONResponse, Response
 from pilothouse.config import HttpConfig
 from pilothouse.errors import Refused, invalid
 from pilothouse.log.readable import readable
-from pilothouse.v1.session_pb2 import ReadEventsRequest, WatchRequest
+from pilothouse.v1.session_pb2 import (
+    ExportSessionRequest,
+    ImportSessionRequest,
+    ReadEventsRequest,
+    WatchRequest,
+)
 from pilothouse.web.bodies import UNCHECKED_BYTES, read_body
 from pilothouse.web.requests import to_messages
 from pilothouse.web.streams import Batches, EventStream, Item, while_connected
 from pilothouse.web.table import SESSION, Operation
+from pilothouse.web.transfers import Download, take_in
 from pilothouse.web.upstream import Upstream, key_of
 
 _PAST_ANY_LOG = 2**32 - 1
@@ -30,7 +36,11 @@ async def answer(
     messages = await _read(upstream, operation, request, key, json_depth)
     if isinstance(messages[0], WatchRequest):
         return await _watch(upstream, config, messages[0], key)
+    if isinstance(messages[0], ImportSessionRequest):
+        return await take_in(upstream, request, messages[0], key)
     responses = upstream.stream(operation.rpc, messages, key)
+    if isinstance(messages[0], ExportSessionRequest):
+        return Download(responses, messages[0].session_id)
     if operation.trains:
         responses = upstream.carry_on(responses)
     if operation.rpc.server_streaming and not _wants_only_json(request):

@@ -12,7 +12,7 @@ from pilothouse.v1.events_pb2 import Event
 from pilothouse.web.comments import comment
 from pilothouse.web.requests import query_fields
 from pilothouse.web.schemas import Schema, Schemas, described, reference
-from pilothouse.web.table import API, OPERATIONS, Operation
+from pilothouse.web.table import API, NDJSON, OPERATIONS, Operation
 
 _ERRORS = {
     400: "The request is not valid.",
@@ -25,6 +25,7 @@ _ERRORS = {
     429: "The tenant is past a limit, or too much is waiting already. Nothing was stored.",
     503: "A service is away. Repeat the request, with the same Idempotency-Key.",
 }
+_EXPORT: Schema = {NDJSON: {"schema": {"type": "string"}}}
 _EVENT_STREAM = (
     "Server-sent events, each with the JSON of one {name} as its data. Comments are heartbeats. "
     "A stream that the server cuts short ends with `event: error`, whose data is an Error."
@@ -83,6 +84,9 @@ def _operation(operation: Operation, schemas: Schemas) -> Schema:
             "description": f"At most {operation.max_body_bytes // KIB} KiB. None stands for `{{}}`.{rows}",
             "content": _json(body),
         }
+    elif operation.is_import:
+        text = f"An export, as it was downloaded. At most {operation.max_body_bytes // KIB // KIB} MiB."
+        written["requestBody"] = {"description": text, "required": True, "content": _EXPORT}
     return written
 
 
@@ -110,6 +114,11 @@ def _success(operation: Operation, schemas: Schemas) -> Schema:
     if operation.is_watch:
         text = _EVENT_STREAM.format(name="Event") + " A message's id is its event's seq."
         return {"description": text, "content": _event_stream(schemas.of_message(Event.DESCRIPTOR))}
+    if operation.is_export:
+        return {
+            "description": "The file. If the server fails midway, it cuts the connection.",
+            "content": _EXPORT,
+        }
     reply = operation.rpc.output_type
     if operation.unwrap:
         schema = schemas.of_field(reply.fields_by_name[operation.unwrap])

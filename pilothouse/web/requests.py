@@ -35,7 +35,7 @@ def to_messages(operation: Operation, request: Request, body: bytes, json_depth:
     # A browser reconnects to the URL that it began with, so the header is the newer of the two.
     if operation.is_watch and (last := _header(request, "Last-Event-ID")):
         assign(message, message.DESCRIPTOR.fields_by_name["after_seq"], last, "Last-Event-ID")
-    if not operation.rpc.client_streaming:
+    if not operation.rpc.client_streaming or operation.is_import:
         return [message]
     rest = [type(message)(rows=page) for page in pages(message.rows)]
     message.row_count = message.row_count or len(message.rows)
@@ -48,10 +48,11 @@ def query_fields(operation: Operation) -> dict[str, Trail]:
     """By their names in the query, such as `pageSize` or `period.since`."""
     if operation.has_body:
         return {}
+    elsewhere = ("idempotency_key", "text") if operation.is_import else ("idempotency_key",)
     named = {
         ".".join(field.json_name for field in trail): trail
         for trail in _trails(operation.rpc.input_type, 2)
-        if trail[0] not in operation.path_fields and trail[0].name != "idempotency_key"
+        if trail[0] not in operation.path_fields and trail[0].name not in elsewhere
     }
     return {_QUERY_NAMES.get(name, name): trail for name, trail in named.items()}
 

@@ -6,18 +6,32 @@ from dataclasses import dataclass
 from google.protobuf.descriptor import FieldDescriptor, MethodDescriptor
 
 from pilothouse.limits import KIB
-from pilothouse.v1 import access_pb2, agents_pb2, feedback_pb2, judge_pb2, session_pb2
+from pilothouse.rpc.uploading import MAX_IMPORT_BYTES
+from pilothouse.v1 import (
+    access_pb2,
+    agents_pb2,
+    feedback_pb2,
+    inventory_pb2,
+    judge_pb2,
+    session_pb2,
+    webhooks_pb2,
+)
 
 API = "/api/v1"
 # The largest text fits, even with every character written as \uXXXX.
 MAX_BODY_BYTES = 4096 * KIB
+# And beside it the largest images, in base64.
+MAX_IMAGES_BODY_BYTES = 8192 * KIB
 MAX_ROWS_BODY_BYTES = 16384 * KIB
+NDJSON = "application/x-ndjson"
 
 ACCESS = access_pb2.DESCRIPTOR.services_by_name["AccessService"].methods_by_name
 SESSION = session_pb2.DESCRIPTOR.services_by_name["SessionService"].methods_by_name
 JUDGE = judge_pb2.DESCRIPTOR.services_by_name["JudgeService"].methods_by_name
 FEEDBACK = feedback_pb2.DESCRIPTOR.services_by_name["FeedbackService"].methods_by_name
 AGENT = agents_pb2.DESCRIPTOR.services_by_name["AgentService"].methods_by_name
+INVENTORY = inventory_pb2.DESCRIPTOR.services_by_name["InventoryService"].methods_by_name
+WEBHOOK = webhooks_pb2.DESCRIPTOR.services_by_name["WebhookService"].methods_by_name
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,8 @@ class Operation:
 
     @property
     def has_body(self) -> bool:
-        return self.verb == "POST"
+        """One of JSON. Without it, the request's other fields are in the query."""
+        return self.verb == "POST" and not self.is_import
 
     @property
     def takes_idempotency_key(self) -> bool:
@@ -48,11 +63,21 @@ class Operation:
 
     @property
     def max_body_bytes(self) -> int:
-        return MAX_ROWS_BODY_BYTES if self.rpc.client_streaming else MAX_BODY_BYTES
+        if self.rpc.client_streaming:
+            return MAX_IMPORT_BYTES if self.is_import else MAX_ROWS_BODY_BYTES
+        return MAX_IMAGES_BODY_BYTES if "images" in self.rpc.input_type.fields_by_name else MAX_BODY_BYTES
 
     @property
     def is_watch(self) -> bool:
         return self.rpc is SESSION["Watch"]
+
+    @property
+    def is_export(self) -> bool:
+        return self.rpc is SESSION["ExportSession"]
+
+    @property
+    def is_import(self) -> bool:
+        return self.rpc is SESSION["ImportSession"]
 
 
 _SESSION = "/agent-sessions/{sessionId}"
@@ -72,6 +97,15 @@ OPERATIONS = [
     Operation("POST", f"{_TURN}/cancel", SESSION["Cancel"]),
     Operation("GET", _TURN + "/steps/{step}/request", SESSION["GetModelRequest"]),
     Operation("POST", f"{_SESSION}/inputs/inject", SESSION["Inject"]),
+    Operation("GET", f"{_SESSION}/inputs", SESSION["ListInputs"]),
+    Operation("POST", _SESSION + "/inputs/{inputSeq}", SESSION["EditInput"]),
+    Operation("DELETE", _SESSION + "/inputs/{inputSeq}", SESSION["RemoveInput"]),
+    Operation("POST", f"{_SESSION}/compact", SESSION["Compact"]),
+    Operation("POST", f"{_SESSION}/goal", SESSION["SetGoal"]),
+    Operation("DELETE", f"{_SESSION}/goal", SESSION["ClearGoal"]),
+    Operation("POST", f"{_SESSION}/budget", SESSION["SetBudget"]),
+    Operation("POST", f"{_SESSION}/fork", SESSION["ForkSession"]),
+    Operation("GET", f"{_SESSION}/export", SESSION["ExportSession"]),
     Operation("POST", f"{_SESSION}/start", SESSION["Start"]),
     Operation("GET", f"{_SESSION}/actions", SESSION["ListPending"]),
     Operation("POST", _SESSION + "/actions/{requestId}", SESSION["Respond"]),
@@ -81,7 +115,11 @@ OPERATIONS = [
     Operation("GET", f"{_SESSION}/events", SESSION["ReadEvents"]),
     Operation("GET", f"{_SESSION}/events/stream", SESSION["Watch"]),
     Operation("POST", "/runs", SESSION["Run"], waits=True),
+    Operation("POST", "/imports", SESSION["ImportSession"]),
     Operation("GET", "/agents", SESSION["ListAgents"]),
+    Operation("GET", "/agents/{agent}/tools", INVENTORY["ListAgentTools"]),
+    Operation("GET", "/deliveries", WEBHOOK["ListDeliveries"]),
+    Operation("POST", "/deliveries/{deliveryId}/redeliver", WEBHOOK["Redeliver"]),
     Operation("GET", "/waiting", SESSION["ListWaiting"]),
     Operation("GET", "/whoami", ACCESS["WhoAmI"]),
     Operation("POST", "/judge/decide", JUDGE["Decide"]),

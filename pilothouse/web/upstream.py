@@ -2,8 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 import grpc
@@ -16,14 +16,16 @@ from pilothouse.access.credentials import wrong_key
 from pilothouse.errors import Refused, unavailable
 from pilothouse.rpc.channels import bearer, open_channel
 from pilothouse.rpc.refusals import from_rpc_error, tls_fault
+from pilothouse.rpc.uploading import upload
 from pilothouse.tasks import Tasks
 from pilothouse.telemetry.ids import as_metadata
 from pilothouse.v1.access_pb2 import WhoAmIRequest
 from pilothouse.web.errors import bad_key
-from pilothouse.web.table import ACCESS, SESSION
+from pilothouse.web.table import ACCESS, INVENTORY, SESSION, WEBHOOK
 
 # gRPC refuses more than 8 KiB of metadata, and would not say that the key was at fault.
 _MAX_KEY_LENGTH = 7000
+_OF_SESSION = {rpc for service in (ACCESS, SESSION, INVENTORY, WEBHOOK) for rpc in service.values()}
 
 
 def key_of(request: Request) -> str:
@@ -57,7 +59,7 @@ class Upstream:
         self, rpc: MethodDescriptor, requests: Sequence[Message], key: str
     ) -> AsyncGenerator[Any, None]:
         """A judge that is away is passed over for the next, as each of its RPCs is safe to repeat."""
-        is_session = rpc is ACCESS["WhoAmI"] or rpc.containing_service is SESSION["Watch"].containing_service
+        is_session = rpc in _OF_SESSION
         untried = [self._session] if is_session else random.sample(self._judges, len(self._judges))
         has_answered = False
         while True:
@@ -72,6 +74,13 @@ class Upstream:
                 refused = _refusal(error, address, "session" if is_session else "judge")
                 if has_answered or not (untried and refused.retryable):
                     raise refused from None
+
+    async def import_session(self, pieces: AsyncIterator[Message], key: str) -> Any:
+        try:
+            with self._calling(self._session, SESSION["ImportSession"], None, key) as call:
+                return await upload(call, pieces)
+        except grpc.aio.AioRpcError as error:
+            raise _refusal(error, self._session, "session") from None
 
     def carry_on(self, responses: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         """The same responses, from a call that runs to its end whether or not they are read."""
@@ -106,16 +115,23 @@ class Upstream:
     async def _responses(
         self, address: str, rpc: MethodDescriptor, requests: Sequence[Message], key: str
     ) -> AsyncGenerator[Any, None]:
-        if self._closed:
-            raise _stopping()
-        call = _begin(self._channels[address], rpc, requests, key)
-        self._calls.add(call)
-        try:
+        with self._calling(address, rpc, requests, key) as call:
             if rpc.server_streaming:
                 while (response := await call.read()) is not grpc.aio.EOF:
                     yield response
             else:
                 yield await call
+
+    @contextmanager
+    def _calling(
+        self, address: str, rpc: MethodDescriptor, requests: Sequence[Message] | None, key: str
+    ) -> Iterator[Any]:
+        if self._closed:
+            raise _stopping()
+        call = _begin(self._channels[address], rpc, requests, key)
+        self._calls.add(call)
+        try:
+            yield call
         except asyncio.CancelledError:
             # gRPC raises this also for a call that `close` cancelled, in a task that nobody did.
             task = asyncio.current_task()
@@ -127,10 +143,15 @@ class Upstream:
             call.cancel()
 
 
-def _begin(channel: grpc.aio.Channel, rpc: MethodDescriptor, requests: Iterable[Message], key: str) -> Any:
+def _begin(
+    channel: grpc.aio.Channel, rpc: MethodDescriptor, requests: Iterable[Message] | None, key: str
+) -> Any:
+    """With no requests, they are written to the call."""
     path = f"/{rpc.containing_service.full_name}/{rpc.name}"
     codecs = (GetMessageClass(rpc.input_type).SerializeToString, GetMessageClass(rpc.output_type).FromString)
     metadata = (*bearer(key), *as_metadata())
+    if requests is None:
+        return channel.stream_unary(path, *codecs)(metadata=metadata)
     if rpc.client_streaming:
         return channel.stream_stream(path, *codecs)(iter(requests), metadata=metadata)
     (request,) = requests

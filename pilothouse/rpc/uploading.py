@@ -1,0 +1,67 @@
+"""Sends an export to ImportSession as it is read, for the client and for the HTTP API."""
+
+import asyncio
+import codecs
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from typing import Any
+
+import grpc
+
+from pilothouse.errors import Refused, invalid
+from pilothouse.limits import KIB, PAGE_BYTES
+from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE
+from pilothouse.v1.session_pb2 import ImportSessionRequest
+
+MAX_IMPORT_BYTES = 256 * KIB * KIB
+# A piece may also hold the start of a character from the one before.
+PIECE_BYTES = PAGE_BYTES // 2
+
+
+def check_size(size: int) -> None:
+    if size > MAX_IMPORT_BYTES:
+        message = f"the export is over the limit of {MAX_IMPORT_BYTES // KIB // KIB} MiB"
+        raise Refused(
+            REFUSAL_REASON_TOO_LARGE, message, "fork the session at an earlier step, and export that"
+        )
+
+
+async def pieces(
+    first: ImportSessionRequest, chunks: AsyncIterable[bytes]
+) -> AsyncGenerator[ImportSessionRequest, None]:
+    """`first`, and then the file's text."""
+    yield first
+    decoder, size = codecs.getincrementaldecoder("utf-8-sig")(), 0
+    try:
+        async for chunk in chunks:
+            check_size(size := size + len(chunk))
+            for start in range(0, len(chunk), PIECE_BYTES):
+                yield ImportSessionRequest(text=decoder.decode(chunk[start : start + PIECE_BYTES]))
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        raise invalid("the export is not UTF-8 text", "give it as it was exported, uncompressed") from None
+
+
+async def upload(call: Any, requests: AsyncIterator[object]) -> Any:
+    """The call's reply, as soon as there is one. If `requests` raises, the call is cancelled."""
+
+    async def write() -> None:
+        async for request in requests:
+            try:
+                await call.write(request)
+            except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                # The server has answered already, and the reply says why.
+                return
+        with contextlib.suppress(grpc.aio.BaseError):
+            await call.done_writing()
+
+    reply, writing = asyncio.ensure_future(call), asyncio.create_task(write())
+    try:
+        await asyncio.wait([reply, writing], return_when=asyncio.FIRST_COMPLETED)
+        if not reply.done():
+            writing.result()
+        return await reply
+    finally:
+        call.cancel()
+        writing.cancel()
+        await asyncio.gather(reply, writing, return_exceptions=True)

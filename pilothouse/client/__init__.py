@@ -2,5 +2,6 @@
 
 from pilothouse.client.asynchronous import AsyncClient
 from pilothouse.client.blocking import Client
+from pilothouse.client.contents import parse_answer
 
-__all__ = ["AsyncClient", "Client"]
+__all__ = ["AsyncClient", "Client", "parse_answer"]

@@ -8,6 +8,7 @@ import grpc
 
 from pilothouse import labelled, system_one
 from pilothouse.client.connection import Connection
+from pilothouse.client.methods import Methods
 from pilothouse.errors import unavailable
 from pilothouse.limits import PAGE_BYTES
 from pilothouse.rpc.refusals import from_rpc_error
@@ -24,12 +25,11 @@ Rows = Iterable[Mapping[str, Any] | pb.Row]
 OnProgress = Callable[[pb.Progress], None]
 
 
-class JudgeMethods:
+class JudgeMethods(Methods):
     """`teach`, `learn` and `evaluate` are long, and are not repeated when the server goes away midway."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._call = connection.call
+        super().__init__(connection)
         self._judge = JudgeServiceStub(connection.channel)
         self._feedback = FeedbackServiceStub(connection.channel)
 

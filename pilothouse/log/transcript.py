@@ -36,7 +36,7 @@ class Transcript:
                     )
                     self._open(event).input.CopyFrom(accepted)
                 if event.inbox_spliced.replaced_seq:
-                    self._entries[event.inbox_spliced.replaced_seq].input.state = api.INPUT_STATE_REPLACED
+                    self._replace(event.inbox_spliced.replaced_seq, event.seq)
                 for seq in event.inbox_spliced.discarded_seqs:
                     self._entries[seq].input.state = api.INPUT_STATE_DISCARDED
             case "user_message":
@@ -92,6 +92,14 @@ class Transcript:
     def _open(self, event: ev.Event) -> api.Entry:
         entry = self._entries[event.seq] = api.Entry(seq=event.seq, turn_id=event.turn_id)
         return entry
+
+    def _replace(self, old_seq: int, new_seq: int) -> None:
+        """The edit comes right after what it replaces, and so before the inputs that waited behind that."""
+        self._entries[old_seq].input.state = api.INPUT_STATE_REPLACED
+        seqs = list(self._entries)
+        for seq in seqs[seqs.index(old_seq) + 1 :]:
+            if seq != new_seq:
+                self._entries[seq] = self._entries.pop(seq)
 
     def _answer(self, event: ev.Event) -> api.AnswerEntry:
         if self._streaming is None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pilothouse.client import AsyncClient as AsyncClient
     from pilothouse.client import Client as Client
+    from pilothouse.client import parse_answer as parse_answer
     from pilothouse.config import AgentConfig as AgentConfig
     from pilothouse.config import Config as Config
     from pilothouse.config import ModelConfig as ModelConfig
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 # Each is imported on first use, so that `pilothouse --help` loads none of them.
 _EXPORTS = {
-    "client": ["AsyncClient", "Client"],
+    "client": ["AsyncClient", "Client", "parse_answer"],
     "config": ["AgentConfig", "Config", "ModelConfig"],
     "config.actions": ["Action", "ActionSpace", "Parameter", "Wording"],
     "errors": ["ConfigError", "PilothouseError", "Refused", "StartupError"],

@@ -1,5 +1,6 @@
 """Creates, finds and lists the sessions of the caller's tenant."""
 
+import json
 from collections.abc import Callable
 
 from pilothouse.access.principal import current_principal
@@ -14,6 +15,7 @@ from pilothouse_session.committer import Committer, Outcome
 from pilothouse_session.core import Command, Repair, views
 from pilothouse_session.core.refusals import key_conflict, unknown_session
 from pilothouse_session.store import reads
+from pilothouse_session.terms import TermsByAgent
 from pilothouse_session.v1.state_pb2 import State
 
 _DEFAULT_PAGE = 50
@@ -29,6 +31,7 @@ class Catalog:
         self._database = database
         self._config = config
         self._committer = committer
+        self._terms = TermsByAgent(config)
         self.on_default_agent: Callable[[], None] = lambda: None
 
     async def create(self, request: api.CreateSessionRequest) -> str:
@@ -95,21 +98,34 @@ class Catalog:
             raise unknown_session(id_or_name)
         return state
 
+    def describe(self, state: State) -> api.Session:
+        return views.session(state, self._terms[state.agent])
+
     async def page(self, request: api.ListSessionsRequest) -> api.ListSessionsResponse:
         size = page_size(request.page_size)
+        parent_id = request.parent_session_id and (await self.get(request.parent_session_id)).session_id
         states = await self._database.read(
-            reads.newest, current_principal().tenant, request.page_token, size + 1
+            reads.newest, current_principal().tenant, request.page_token, size + 1, parent_id
         )
         return api.ListSessionsResponse(
-            sessions=[views.session(state) for state in states[:size]],
+            sessions=[self.describe(state) for state in states[:size]],
             next_page_token=states[size - 1].session_id if len(states) > size else "",
         )
 
     def agents(self) -> list[api.AgentSummary]:
         first_model = next(iter(self._config.models), "")
         return [
-            api.AgentSummary(name=name, decides=True)
-            if agent.decision
-            else api.AgentSummary(name=name, model=agent.model or first_model)
+            api.AgentSummary(
+                name=name,
+                decides=bool(agent.decision),
+                model="" if agent.decision else agent.model or first_model,
+                description=agent.description,
+                request_schema=_schema(agent.request_schema),
+                answer_schema=_schema(agent.answer_schema),
+            )
             for name, agent in self._config.agents.items()
         ]
+
+
+def _schema(schema: object) -> bytes:
+    return b"" if schema is None else json.dumps(schema).encode()

@@ -29,6 +29,7 @@ from pilothouse_session.observing import SessionObserver
 from pilothouse_session.shares import Promised
 from pilothouse_session.store import reads, writes
 from pilothouse_session.store.reads import Receipt, Stored
+from pilothouse_session.terms import TermsByAgent
 from pilothouse_session.v1.state_pb2 import State
 from pilothouse_session.webhooks import Webhooks
 
@@ -97,6 +98,7 @@ class Committer:
         self._lease_ms = int(config.runtime.lease * 1000)
         self._manual = config.dispatch == "manual"
         self._limits = config.limits
+        self._terms = TermsByAgent(config)
         self._outbox = outbox
         self._choose_runner = choose_runner
         self._on_commit = on_commit
@@ -111,7 +113,9 @@ class Committer:
         """To a caller, the session of another tenant does not exist."""
         return self._enqueue(_Order(session_id, command, caller))
 
-    def create(self, state: State, key: str, command: Command, caller: Principal) -> asyncio.Future[Outcome]:
+    def create(
+        self, state: State, key: str, command: Command, caller: Principal | None
+    ) -> asyncio.Future[Outcome]:
         """Stores a new session with its first command. If its name or key is taken, it stays unknown."""
         return self._enqueue(_Order(state.session_id, command, caller, new=(state, key)))
 
@@ -122,7 +126,7 @@ class Committer:
                 raise too_many_commands(self._limits.pending_commands)
         else:
             # A session that is not cached has a lane of no tenant, until its first command has read it.
-            state = self.cached(order.session_id)
+            state = order.new[0] if order.new else self.cached(order.session_id)
             lane = queries.tenant(state) if state else ""
         size = order.command.ByteSize() if isinstance(order.command, Message) else 0
         return self._observer.follow(order.command, self._batcher.submit(order, lane, size))
@@ -174,7 +178,7 @@ class Committer:
             plan = self._plan(known[session_id], jobs, stored_receipts, promised)
             writes_something = bool(plan.new_receipts or jobs[0].work.new) or plan.state != plan.stored.state
             refused = any(isinstance(answer, Refused) for answer in plan.answers)
-            if jobs[0].work.new and refused:
+            if jobs[0].work.new and refused and len(jobs) == 1:
                 _answer(plan, Commit(plan.state, plan.state, ()))
             elif session_id not in fresh and (refused or not writes_something):
                 again += jobs
@@ -197,16 +201,23 @@ class Committer:
         plan = _Plan(stored, stored.state, jobs)
         for job in jobs:
             command = job.work.command
-            key = receipts.key_of(command)
+            request, key = receipts.request_of(command), receipts.key_of(command)
             receipt = plan.new_receipts.get(key) or known.get((job.work.session_id, key))
             try:
-                if receipt and isinstance(command, Message):
-                    plan.answers.append(receipts.replay(receipt, command))
+                if receipt and request:
+                    plan.answers.append(receipts.replay(receipt, request))
                     continue
                 runner = self._choose_runner(plan.state, promised)
                 caller = job.work.caller.name if job.work.caller else ""
                 moment = Moment(
-                    now_ms(), self._lease_ms, mint, runner, self._manual, caller, self._limits.waiting_inputs
+                    now_ms(),
+                    self._lease_ms,
+                    mint,
+                    runner,
+                    self._manual,
+                    caller,
+                    self._limits.waiting_inputs,
+                    self._terms[plan.state.agent],
                 )
                 decision = decide(plan.state, command, moment)
             except Exception as error:
@@ -214,8 +225,8 @@ class Committer:
                 continue
             if decision.state.epoch != plan.state.epoch:
                 promised.add(decision.state.worker_id, queries.tenant(decision.state))
-            if key and isinstance(command, Message):
-                plan.new_receipts[key] = receipts.make_receipt(command, decision.reply)
+            if key and request:
+                plan.new_receipts[key] = receipts.make_receipt(request, decision.reply)
             plan.state = decision.state
             plan.decisions.append(decision)
             plan.answers.append(decision.reply)
@@ -279,6 +290,7 @@ def _prepare(plan: _Plan) -> tuple[writes.Write, Sequence[Event]]:
     )
     if new := plan.jobs[0].work.new:
         write.new = (queries.tenant(state), state.name, new[1])
+        write.parent = state.parent.session_id
     events = [event for decision in plan.decisions for event in decision.batch.events]
     serialized = b"".join(decision.batch.SerializeToString() for decision in plan.decisions)
     if len(serialized) > PAGE_BYTES:

@@ -11,13 +11,15 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.committer import Committer
-from pilothouse_session.core import queries
+from pilothouse_session.core import parenting, queries
 from pilothouse_session.core.queries import Activity
 from pilothouse_session.core.refusals import key_conflict, unknown_session
+from pilothouse_session.courier import Courier
 from pilothouse_session.eraser import Eraser
 from pilothouse_session.hub import Hub
-from pilothouse_session.store import deletion, reads
+from pilothouse_session.store import deletion, families, reads
 from pilothouse_session.store.deletion import Doomed
+from pilothouse_session.v1.state_pb2 import State
 
 _DAY_MS = 86_400_000
 _SWEEP_SECONDS = 60
@@ -26,13 +28,20 @@ _ROWS = 500
 
 class Deleter:
     def __init__(
-        self, database: Database, retention: RetentionConfig, committer: Committer, hub: Hub, eraser: Eraser
+        self,
+        database: Database,
+        retention: RetentionConfig,
+        committer: Committer,
+        hub: Hub,
+        eraser: Eraser,
+        courier: Courier,
     ) -> None:
         self._database = database
         self._retention = retention
         self._committer = committer
         self._hub = hub
         self._eraser = eraser
+        self._courier = courier
 
     async def delete(self, tenant: str, request: api.DeleteSessionRequest) -> None:
         session_id, key = request.session_id, request.idempotency_key
@@ -45,15 +54,36 @@ class Deleter:
                 raise unknown_session(session_id)
             if receipts:
                 raise key_conflict()
-            turn = stored.state.turn
-            if turn.status == ev.TURN_STATUS_RUNNING:
-                raise Refused(
-                    errors_pb2.REFUSAL_REASON_WRONG_STATUS,
-                    f"turn {turn.turn_id} is running",
-                    "cancel it or wait for it, then delete the session",
-                )
+            await self._refuse_while_at_work(stored.state)
             if await self._remove(Doomed(session_id, tenant, stored.version), key):
                 return
+
+    async def _refuse_while_at_work(self, state: State) -> None:
+        def refusal(what: str, way_out: str) -> Refused:
+            reason = errors_pb2.REFUSAL_REASON_WRONG_STATUS
+            return Refused(reason, what, f"{way_out}, then delete the session")
+
+        if state.turn.status == ev.TURN_STATUS_RUNNING:
+            raise refusal(f"turn {state.turn.turn_id} is running", "cancel it or wait for it")
+        if state.agenda.orders:
+            # A cancel that has just returned may still be on its way down.
+            await self._courier.pass_down(state)
+            for child in await self._database.read(families.at_work, state.session_id):
+                if child.turn.status == ev.TURN_STATUS_RUNNING:
+                    raise refusal(f"its child {child.session_id} is running", "cancel the turn")
+        if parent_id := state.parent.session_id:
+            await self._courier.pass_up(state)
+            parent = await self._database.read(reads.find, None, "id", parent_id)
+            if parent and any(child.report.session_id == state.session_id for child in parent.children):
+                raise refusal(f"its parent {parent_id} waits for it", "cancel its turn")
+            if parent and parenting.find_order(parent, state.session_id):
+                # Delivered later, that order would create the child again.
+                await self._courier.pass_down(parent)
+
+    async def discard(self, orphan: State) -> None:
+        found, _ = await self._database.read(reads.load, [orphan.session_id])
+        for stored in found.values():
+            await self._remove(Doomed(orphan.session_id, queries.tenant(orphan), stored.version), "")
 
     async def expire_forever(self) -> None:
         while True:
@@ -78,8 +108,8 @@ class Deleter:
 
     async def _remove(self, doomed: Doomed, key: str) -> bool:
         removed = await self._database.write(deletion.delete, doomed, key, self._eraser.parts, now_ms())
-        if removed:
-            self._committer.forget(doomed.session_id)
-            self._hub.hint(doomed.session_id, None)
+        for session_id in removed:
+            self._committer.forget(session_id)
+            self._hub.hint(session_id, None)
             self._eraser.wake()
-        return removed
+        return bool(removed)

@@ -23,7 +23,7 @@ from pilothouse_session.core import queries, views
 from pilothouse_session.core.refusals import TurnNotLive, unknown_session
 from pilothouse_session.hub import Hub, Subscription
 from pilothouse_session.store import reads
-from pilothouse_session.v1.state_pb2 import State
+from pilothouse_session.v1.state_pb2 import CALL_STAGE_ASKED, State
 
 _GUARD_MESSAGE_BYTES = 2 * KIB
 _NO_SEAT = contextlib.nullcontext()
@@ -43,7 +43,7 @@ class Reader:
 
     async def owner(self, session_id: str) -> Owner:
         state = self._committer.cached(session_id) or await self.state(None, session_id)
-        return Owner(tenant=queries.tenant(state), agent=state.agent)
+        return Owner(tenant=queries.tenant(state), agent=state.agent, parent=queries.bounds(state))
 
     async def events(self, tenant: str | None, session_id: str, after: int) -> tuple[list[ev.Event], int]:
         """One page, and the end of the log."""
@@ -91,7 +91,7 @@ class Reader:
             seqs = list(turn.answer_part_seqs) or [turn.answer_seq]
             parts = [event for event in recent if event.seq in seqs]
             if len(parts) != len(seqs):
-                parts = await self._events_at(state, seqs)
+                parts = await self.events_at(state, seqs)
             turn.answer = clip("\n\n".join(part.assistant_message.text for part in parts), MAX_ANSWER_BYTES)
         return turn
 
@@ -149,10 +149,27 @@ class Reader:
                         return state, events
 
     async def pending(self, state: State) -> list[api.PendingAction]:
+        """With its descendants', but for those that were settled since their last report."""
+        listed = queries.pending_actions(state)
+        askers = [state]
+        if below := {action.session_id for action in listed} - {state.session_id}:
+            askers += (stored.state for stored in (await self._database.read(reads.load, below))[0].values())
+        found = {action.request_id: action for asker in askers for action in await self._own_pending(asker)}
+        return [found[action.request_id] for action in listed if action.request_id in found]
+
+    async def _own_pending(self, state: State) -> list[api.PendingAction]:
         calls = queries.pending_calls(state)
-        events = await self._events_at(state, [call.seq for call in calls]) if calls else []
+        asked = {call.call_id: call.asked_seq for call in calls if call.stage == CALL_STAGE_ASKED}
+        seqs = [seq for seq in (*(call.seq for call in calls), *asked.values()) if seq]
+        events = {event.seq: event for event in await self.events_at(state, seqs)} if calls else {}
         return [
-            views.pending_action(call, e.tool_call.arguments) for call, e in zip(calls, events, strict=True)
+            views.pending_action(
+                call,
+                events[call.seq].tool_call.arguments,
+                state.session_id,
+                events[seq].approval_asked.reason if (seq := asked.get(call.call_id)) else "",
+            )
+            for call in calls
         ]
 
     async def longest_waiting(
@@ -162,7 +179,7 @@ class Reader:
 
     async def guard_context(self, session_id: str, call_id: str) -> GuardContext:
         state = await self.state(None, session_id)
-        accepted = await self._events_at(state, list(state.user_seqs))
+        accepted = await self.events_at(state, list(state.user_seqs))
         call = queries.find_call(state, call_id)
         return GuardContext(
             user_messages=[
@@ -175,7 +192,7 @@ class Reader:
         state = await self.state(None, session_id)
         if not state.turn.input_seq:
             return None
-        [event] = await self._events_at(state, [state.turn.input_seq])
+        [event] = await self.events_at(state, [state.turn.input_seq])
         return next((tool for tool in event.inbox_spliced.accepted.client_tools if tool.name == name), None)
 
     async def transcript(self, state: State, page_token: str = "") -> api.GetTranscriptResponse:
@@ -192,7 +209,7 @@ class Reader:
         token = f"{watermark}.{start + len(page)}" if len(page) < len(entries) else ""
         return api.GetTranscriptResponse(entries=page, watermark=watermark, next_page_token=token)
 
-    async def _events_at(self, state: State, seqs: list[int]) -> list[ev.Event]:
+    async def events_at(self, state: State, seqs: list[int]) -> list[ev.Event]:
         found = await self._database.read(reads.events_at, state.session_id, seqs)
         if not found.keys() >= set(seqs):
             raise unknown_session(state.session_id)

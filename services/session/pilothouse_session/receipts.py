@@ -5,12 +5,18 @@ import hashlib
 from google.protobuf.message import Message
 
 from pilothouse.v1 import session_pb2
+from pilothouse_session.core.family import Forwarded
 from pilothouse_session.core.refusals import key_conflict
 from pilothouse_session.store.reads import Receipt
 
 
+def request_of(command: object) -> Message | None:
+    request = command.request if isinstance(command, Forwarded) else command
+    return request if isinstance(request, Message) else None
+
+
 def key_of(command: object) -> str:
-    return getattr(command, "idempotency_key", "")
+    return getattr(request_of(command), "idempotency_key", "")
 
 
 def make_receipt(request: Message, reply: Message) -> Receipt:

@@ -18,8 +18,10 @@ from pilothouse_session.catalog import Catalog
 from pilothouse_session.committer import Commit, Committer
 from pilothouse_session.copying import Copier
 from pilothouse_session.core import queries
+from pilothouse_session.courier import Courier
 from pilothouse_session.deleter import Deleter
 from pilothouse_session.eraser import Eraser, places
+from pilothouse_session.forwarding import Forwarder
 from pilothouse_session.hub import Hub
 from pilothouse_session.inventory import Inventory
 from pilothouse_session.observing import SessionObserver
@@ -69,14 +71,18 @@ class SessionService:
             webhooks=self._webhooks,
         )
         self._catalog = Catalog(self._database, config, self._committer)
-        self._sweeper: Sweeper = Sweeper(
-            self._database, config, self._committer, self._workers, shares, self._hub
-        )
         reader = Reader(self._database, self._hub, self._committer)
-        self._deleter = Deleter(self._database, config.retention, self._committer, self._hub, self._eraser)
+        self._courier: Courier = Courier(self._committer, reader, lambda child: self._deleter.discard(child))
+        self._sweeper: Sweeper = Sweeper(
+            self._database, config, self._committer, self._workers, shares, self._hub, self._courier
+        )
+        self._deleter: Deleter = Deleter(
+            self._database, config.retention, self._committer, self._hub, self._eraser, self._courier
+        )
         copier = Copier(
             self._database, config, reader, outbox=self._bus is not None, on_commit=self._on_commit
         )
+        self._forwarder = Forwarder(self._database, self._committer, self._courier)
         self._public_api = PublicApi(self._catalog, self._committer, reader, self._deleter, copier, config)
         self._worker_api = WorkerApi(self._workers, self._committer, reader)
         self._listeners: list[Callable[[EventBatch], None]] = []
@@ -129,15 +135,17 @@ class SessionService:
         self._catalog.on_default_agent = listener
 
     def run_only(self, session_id: str | None) -> None:
-        """For a process that serves one session and then exits. The others' turns stay as they are."""
+        """For a process that serves one session's family and then exits. Other turns stay as they are."""
         self._workers.only_session = session_id
 
     async def stop(self) -> None:
         self._started = False
+        await self._courier.finish()
         await self._committer.close()
         self._hub.close()
         await self._worker_api.close()
         await self._tasks.cancel()
+        await self._courier.close()
         await self._eraser.finish()
         await self._webhooks.finish()
         await self._inventory.close()
@@ -148,6 +156,7 @@ class SessionService:
 
     def _on_commit(self, commit: Commit) -> None:
         self._workers.notify(commit)
+        self._courier.notice(commit.state)
         if commit.state.seq > commit.before.seq:
             self._hub.publish(commit)
             for listener in self._listeners:

@@ -1,4 +1,4 @@
-"""Finds, by index, what no message announced: lapsed leases, waiting turns, and other replicas' events."""
+"""Finds, by index, what no message announced: deadlines, waiting turns, and other replicas' events."""
 
 import asyncio
 import contextlib
@@ -9,9 +9,10 @@ from pilothouse.database import Database
 from pilothouse.errors import Refused
 from pilothouse_session.committer import Committer, Outcome
 from pilothouse_session.core import Repair
+from pilothouse_session.courier import Courier
 from pilothouse_session.hub import Hub
 from pilothouse_session.shares import Shares
-from pilothouse_session.store import reads
+from pilothouse_session.store import families, reads
 from pilothouse_session.workers import Workers
 
 _SESSIONS_PER_SWEEP = 2000
@@ -27,12 +28,14 @@ class Sweeper:
         workers: Workers,
         shares: Shares,
         hub: Hub,
+        courier: Courier,
     ) -> None:
         self._database = database
         self._committer = committer
         self._workers = workers
         self._shares = shares
         self._hub = hub
+        self._courier = courier
         self._lease_ms = int(config.runtime.lease * 1000)
         self._interval = min(1.0, config.runtime.lease / 8)
         self._room = asyncio.Event()
@@ -63,14 +66,17 @@ class Sweeper:
             self._room.clear()
             if self._workers.free_slots:
                 with contextlib.suppress(Refused):
-                    only = self._workers.only_session
-                    sessions = [only] if only else await self._next_to_start()
-                    outcomes = await self._repair(sessions, Repair())
+                    outcomes = await self._repair(await self._next_to_start(), Repair())
                     if any(outcome.commit.state.epoch > outcome.commit.before.epoch for outcome in outcomes):
                         # More runs may have ended meanwhile, and only the first of them said so.
                         self._room.set()
 
     async def _next_to_start(self) -> list[str]:
+        if only := self._workers.only_session:
+            root_id, members = await self._database.read(families.ready, only)
+            if self._workers.only_session == only:
+                self._workers.only_session = root_id
+            return members
         free = self._workers.free_slots
         ready = await self._database.read(reads.ready, max(1, min(free, _SESSIONS_PER_SWEEP)))
         return self._shares.pick(ready, free)[:_SESSIONS_PER_SWEEP]
@@ -97,4 +103,7 @@ class Sweeper:
         # What fails here is still in the index at the next sweep.
         submitted = [self._committer.submit(session_id, command) for session_id in session_ids]
         outcomes = await asyncio.gather(*submitted, return_exceptions=True)
-        return [outcome for outcome in outcomes if isinstance(outcome, Outcome)]
+        repaired = [outcome for outcome in outcomes if isinstance(outcome, Outcome)]
+        for outcome in repaired:
+            self._courier.notice(outcome.commit.state)
+        return repaired

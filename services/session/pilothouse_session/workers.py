@@ -31,7 +31,7 @@ class Workers:
         self._shares = shares
         self._attached: dict[str, Worker] = {}
         self._on_room = on_room
-        # When set, no other session's turns get a runner.
+        # When set, only that session and its descendants get a runner.
         self.only_session: str | None = None
         # Two heartbeats. A runner that is paused or cut off keeps its stream for much longer than that.
         self._silence_ms = int(lease * 1000 / 2)
@@ -72,7 +72,7 @@ class Workers:
 
     def choose_runner(self, state: State, promised: Promised) -> str | None:
         """The session's last runner, which has its history cached, or else the one with the most room."""
-        if self.only_session not in (None, state.session_id):
+        if self.only_session not in (None, state.session_id, state.parent.root_session_id):
             return None
         now, previous = now_ms(), state.worker_id
         room = {

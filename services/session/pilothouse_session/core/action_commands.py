@@ -6,6 +6,7 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.core import lifecycle, queries
 from pilothouse_session.core.draft import Draft
+from pilothouse_session.core.refusals import AskedBelow
 from pilothouse_session.v1 import state_pb2 as st
 
 _NEEDS = {
@@ -56,6 +57,10 @@ def _refuse_while_running(draft: Draft, request_id: str) -> None:
 
 
 def _pending_call(draft: Draft, request_id: str, stage: st.CallStage.ValueType) -> st.OpenCall:
+    for child in draft.state.children:
+        for action in child.report.actions:
+            if action.request_id == request_id:
+                raise AskedBelow(request_id, action.session_id)
     call = next((call for call in queries.pending_calls(draft.state) if call.request_id == request_id), None)
     if call is None or 0 < call.expires_ms <= draft.moment.now_ms:
         raise Refused(

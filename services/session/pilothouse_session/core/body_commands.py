@@ -4,7 +4,7 @@ from pilothouse.access.principal import DEFAULT_TENANT
 from pilothouse.errors import invalid
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
-from pilothouse_session.core import lifecycle, queries
+from pilothouse_session.core import lifecycle, parenting, queries
 from pilothouse_session.core.draft import Draft, timestamp
 from pilothouse_session.core.run_commands import require_lease
 from pilothouse_session.v1 import state_pb2 as st
@@ -33,7 +33,7 @@ def dispatch(draft: Draft, request: wk.Dispatch) -> wk.WorkerReply:
         raise invalid(
             f"call {call.call_id} differs from the one in the log", "send the call as it was logged"
         )
-    if call.name not in state.visible_tools:
+    if not queries.may_call(state, call.name):
         return wk.WorkerReply(verdict=wk.VERDICT_NOT_VISIBLE)
     if call.yields_to_steers and not call.HasField("dispatch") and queries.is_steered(state):
         text = "Not run: a steer arrived before this call started."
@@ -50,6 +50,11 @@ def dispatch(draft: Draft, request: wk.Dispatch) -> wk.WorkerReply:
         dispatched = ev.ToolDispatch()
         dispatched.CopyFrom(request.dispatch)
         dispatched.request_id = draft.moment.mint("req") if request.external else ""
+        if request.HasField("child"):
+            # No body runs, so there is no attempt for tools to renew or finish.
+            dispatched.attempt_id = ""
+            parenting.start_child(draft, call, dispatched, request.child)
+            return wk.WorkerReply(verdict=wk.VERDICT_WAIT)
         draft.emit(tool_dispatch=dispatched)
         if not request.external:
             call.lease_until_ms = draft.moment.lease_until_ms

@@ -11,14 +11,18 @@ from pilothouse_session.core import (
     action_commands,
     body_commands,
     budgets,
+    family,
     goals,
     inbox_commands,
     lifecycle,
+    obeying,
+    parenting,
     run_commands,
     turn_commands,
 )
 from pilothouse_session.core.draft import Decision, Draft, Moment
 from pilothouse_session.core.repair import Repair, repair
+from pilothouse_session.v1.commands_pb2 import EditInputRequest
 from pilothouse_session.v1.state_pb2 import State
 
 ClientCommand = (
@@ -31,7 +35,7 @@ ClientCommand = (
     | api.ReconcileRequest
     | api.CancelRequest
     | api.StartRequest
-    | api.EditInputRequest
+    | EditInputRequest
     | api.RemoveInputRequest
     | api.CompactRequest
     | api.SetGoalRequest
@@ -39,15 +43,29 @@ ClientCommand = (
     | api.SetBudgetRequest
 )
 WorkerCommand = wk.Append | wk.RenewRun | wk.Dispatch | wk.RenewBody | wk.FinishBody | wk.RecordShadow
-Command = ClientCommand | WorkerCommand | Repair
+FamilyCommand = obeying.Obey | parenting.Hear | family.Delivered | family.Forwarded
+Command = ClientCommand | WorkerCommand | FamilyCommand | Repair
 
 
 def decide(state: State, command: Command, moment: Moment) -> Decision:
     """Returns the events that the command causes and the state after them, or raises Refused."""
     draft = Draft(state, moment)
+    if state.HasField("parent") and _is_the_parents_affair(state, command):
+        raise obeying.not_for_a_child(state)
     reply = _handle(draft, command)
     lifecycle.advance(draft)
+    budgets.note_deadline(draft)
+    family.note_debts(draft)
     return Decision(draft.state, draft.batch, draft.ended_turns, reply)
+
+
+def _is_the_parents_affair(state: State, command: Command) -> bool:
+    """A child has one turn, whose request is its parent's and which only its parent resumes."""
+    if isinstance(command, EditInputRequest):
+        return command.input_seq == state.turn.input_seq
+    return isinstance(
+        command, api.SubmitRequest | api.CompactRequest | api.SetGoalRequest | api.ResumeRequest
+    )
 
 
 def _handle(draft: Draft, command: Command) -> Message:
@@ -82,7 +100,7 @@ def _handle(draft: Draft, command: Command) -> Message:
             return action_commands.respond(draft, command)
         case api.ReconcileRequest():
             return action_commands.reconcile(draft, command)
-        case api.EditInputRequest():
+        case EditInputRequest():
             return inbox_commands.edit_input(draft, command)
         case api.RemoveInputRequest():
             return inbox_commands.remove_input(draft, command)
@@ -96,6 +114,14 @@ def _handle(draft: Draft, command: Command) -> Message:
             return budgets.set_budget(draft, command)
         case Repair():
             repair(draft, command)
-            return Empty()
+        case obeying.Obey():
+            obeying.obey(draft, command)
+        case parenting.Hear():
+            parenting.hear(draft, command)
+        case family.Delivered():
+            family.note_delivered(draft, command)
+        case family.Forwarded():
+            return family.reply_to(draft, command)
         case _:
             assert_never(command)
+    return Empty()

@@ -1,17 +1,29 @@
 """A decision in the making."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from pilothouse.limits import MAX_WAITING_INPUTS
-from pilothouse.v1.events_pb2 import Event, EventBatch
+from pilothouse.ids import mint_session_id
+from pilothouse.limits import MAX_CALLS_PER_STEP, MAX_WAITING_INPUTS
+from pilothouse.v1.events_pb2 import Budget, Event, EventBatch
 from pilothouse.v1.session_pb2 import Turn
 from pilothouse_session.core.state import apply
 from pilothouse_session.v1.state_pb2 import State
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What the config sets for a session's agent."""
+
+    budget: Budget = field(default_factory=Budget)
+    max_children: int = MAX_CALLS_PER_STEP
+
+
+NO_TERMS = Terms()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +39,8 @@ class Moment:
     # The name of the client that sent the command.
     caller: str = ""
     max_waiting_inputs: int = MAX_WAITING_INPUTS
+    terms: Terms = NO_TERMS
+    mint_session: Callable[[], str] = mint_session_id
 
     @property
     def lease_until_ms(self) -> int:

@@ -1,10 +1,10 @@
 """How calls, runs and turns open and close. Every command is built from these moves."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pilothouse.log.events import enum_word
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_session.core import goals, queries
+from pilothouse_session.core import budgets, goals, queries
 from pilothouse_session.core.draft import Draft
 from pilothouse_session.v1 import state_pb2 as st
 from pilothouse_session.v1.state_pb2 import OpenCall
@@ -15,11 +15,19 @@ def advance(draft: Draft) -> None:
     state, turn = draft.state, draft.state.turn
     if turn.run_id:
         return
-    pending = queries.pending_calls(state)
+    wish = state.agenda.obeyed.wish
+    if wish == st.WISH_GO and _may_go_on(draft):
+        draft.emit(turn_resume=ev.TurnResume())
+    pending = queries.pending_actions(state)
     if turn.status == ev.TURN_STATUS_RUNNING and pending:
         draft.emit(turn_hold=ev.TurnHold(status=ev.TURN_STATUS_SUSPENDED))
     elif turn.status == ev.TURN_STATUS_SUSPENDED and not pending:
         draft.emit(turn_resume=ev.TurnResume())
+    if turn.status == ev.TURN_STATUS_RUNNING:
+        if wish == st.WISH_STOP:
+            hold_for_parent(draft, "its parent's turn was stopped")
+        elif _children_have_halted(state):
+            stop_if_spent(draft)
     goals.pursue(draft)
     if draft.moment.runner and queries.wants_runner(state):
         if not turn.turn_id:
@@ -30,6 +38,42 @@ def advance(draft: Draft) -> None:
             run_start=ev.RunStart(epoch=state.epoch + 1, worker_id=draft.moment.runner),
         )
         state.lease_until_ms = draft.moment.lease_until_ms
+
+
+def _may_go_on(draft: Draft) -> bool:
+    return (
+        queries.is_held_by_parent(draft.state)
+        and not queries.pending_calls(draft.state)
+        and not budgets.allowance_is_spent(draft)
+    )
+
+
+def _children_have_halted(state: st.State) -> bool:
+    statuses = {child.report.status for child in state.children}
+    return statuses == {ev.TURN_STATUS_INTERRUPTED} and not queries.running_calls(state)
+
+
+def stop_if_spent(draft: Draft, measures: Collection[str] = budgets.MEASURES) -> bool:
+    """A session fails on a limit of its own. On an ancestor's it only halts, and that ancestor fails."""
+    if limit := budgets.reached(draft, measures):
+        _halt(draft, ev.TurnHold(status=ev.TURN_STATUS_FAILED, failure=budgets.failure(draft.state, limit)))
+    elif budgets.allowance_is_spent(draft, measures):
+        hold_for_parent(draft, "an ancestor's budget is used up")
+    else:
+        return False
+    return True
+
+
+def hold_for_parent(draft: Draft, reason: str) -> None:
+    _halt(draft, ev.TurnHold(status=ev.TURN_STATUS_INTERRUPTED, source=ev.STOP_SOURCE_PARENT, reason=reason))
+
+
+def _halt(draft: Draft, hold: ev.TurnHold) -> None:
+    """Between runs the step is left as it is, so that a call that was just approved still runs later."""
+    if draft.state.turn.run_id:
+        _close_step(draft, hold.source or ev.STOP_SOURCE_DISPOSE, keep_text=True)
+        end_run(draft, ev.RUN_OUTCOME_INTERRUPTED if hold.source else ev.RUN_OUTCOME_FAILED)
+    draft.emit(turn_hold=hold)
 
 
 def end_run(draft: Draft, outcome: ev.RunOutcome.ValueType) -> None:
@@ -61,6 +105,9 @@ def cancel(draft: Draft, source: ev.StopSource.ValueType, reason: str) -> None:
         if call.stage in (st.CALL_STAGE_RUNNING, st.CALL_STAGE_EXTERNAL, st.CALL_STAGE_UNKNOWN):
             text = "Outcome unknown: the turn was cancelled during this call. It may have taken effect."
             close_call(draft, call, ev.ToolResult(status=ev.RESULT_STATUS_UNKNOWN, text=text, source=source))
+        elif call.stage == st.CALL_STAGE_CHILD:
+            text = "Aborted: the turn was cancelled while an agent worked on this. Part of it may be done."
+            close_call(draft, call, ev.ToolResult(status=ev.RESULT_STATUS_ABORTED, text=text, source=source))
     _close_step(draft, source, keep_text=True)
     discard(draft, queries.owed_inputs(draft.state), "the turn was cancelled")
     end_run(draft, ev.RUN_OUTCOME_CANCELLED)
@@ -75,6 +122,14 @@ def discard(draft: Draft, seqs: Sequence[int], reason: str) -> None:
 def close_call(draft: Draft, call: OpenCall, result: ev.ToolResult) -> None:
     if call.stage == st.CALL_STAGE_ASKED:
         decide_approval(draft, call, ev.APPROVAL_OUTCOME_CANCELLED)
+    for report in [child.report for child in draft.state.children if child.report.call_id == call.call_id]:
+        end = ev.ChildEnd(
+            call_id=call.call_id,
+            session_id=report.session_id,
+            status=ev.TURN_STATUS_CANCELLED,
+            spent=report.spent,
+        )
+        draft.emit(child_end=end)
     draft.emit(tool_result=result_for(call, result))
 
 

@@ -9,6 +9,9 @@ from pilothouse.v1 import worker_pb2 as wk
 from pilothouse_session.v1 import state_pb2 as st
 from pilothouse_session.v1.state_pb2 import OpenCall, State, WaitingInput
 
+# The replica that committed a debt to a relative gets this long before any other delivers it.
+DELIVERY_MS = 500
+
 
 class Activity(enum.IntEnum):
     """Stored beside the state, for retention and for counting a tenant's runs."""
@@ -16,7 +19,7 @@ class Activity(enum.IntEnum):
     IDLE = 0
     # Nothing moves until a client acts.
     HELD = 1
-    # It wants a runner, or a body is running.
+    # It wants a runner, or a body or a child is running.
     BUSY = 2
     LEASED = 3
 
@@ -53,9 +56,47 @@ def pending_calls(state: State) -> list[OpenCall]:
     return [call for call in state.calls if call.request_id]
 
 
+def pending_actions(state: State) -> list[ev.ChildAction]:
+    """Its own and its descendants', in call order."""
+    below = {child.report.call_id: child.report.actions for child in state.children}
+    actions: list[ev.ChildAction] = []
+    for call in state.calls:
+        if call.request_id:
+            actions.append(
+                ev.ChildAction(session_id=state.session_id, request_id=call.request_id, tool=call.name)
+            )
+        actions += below.get(call.call_id, ())
+    return actions
+
+
 def is_waiting(state: State) -> bool:
-    """For a person or an application."""
-    return state.turn.status in HELD or bool(pending_calls(state))
+    """For a person or an application. A child waits through its root."""
+    return not state.HasField("parent") and (state.turn.status in HELD or bool(pending_calls(state)))
+
+
+def bounds(state: State) -> ev.ParentLinked | None:
+    """What a child's ancestors allow it. A copy of a child is no wider than the child."""
+    if state.HasField("parent"):
+        return state.parent
+    return state.copied.bounds if state.copied.HasField("bounds") else None
+
+
+def may_call(state: State, tool: str) -> bool:
+    limits = bounds(state)
+    return tool in state.visible_tools and (limits is None or tool in limits.tools)
+
+
+def root_id(state: State) -> str:
+    return state.parent.root_session_id or state.session_id
+
+
+def is_held_by_parent(state: State) -> bool:
+    return (state.turn.status, state.turn.source) == (ev.TURN_STATUS_INTERRUPTED, ev.STOP_SOURCE_PARENT)
+
+
+def owes_relatives(state: State) -> bool:
+    agenda = state.agenda
+    return bool(agenda.unreported_seq) or any(not order.delivered for order in agenda.orders)
 
 
 def running_calls(state: State) -> list[OpenCall]:
@@ -77,8 +118,11 @@ def holds_lease(state: State, epoch: int) -> bool:
 
 def wants_runner(state: State) -> bool:
     if state.turn.turn_id:
-        return (
-            state.turn.status == ev.TURN_STATUS_RUNNING and not state.turn.run_id and not running_calls(state)
+        if state.turn.status != ev.TURN_STATUS_RUNNING or state.turn.run_id or running_calls(state):
+            return False
+        # Beside its children, a run is of use only for a call that no run has tried.
+        return not state.children or (
+            not state.stalled and any(call.stage == st.CALL_STAGE_READY for call in state.calls)
         )
     waiting = queue(state)
     return bool(waiting) and not waiting[0].manual
@@ -87,7 +131,8 @@ def wants_runner(state: State) -> bool:
 def activity(state: State) -> Activity:
     if state.turn.run_id:
         return Activity.LEASED
-    if wants_runner(state) or running_calls(state):
+    at_work = any(child.report.status == ev.TURN_STATUS_RUNNING for child in state.children)
+    if at_work or wants_runner(state) or running_calls(state):
         return Activity.BUSY
     return Activity.HELD if state.turn.turn_id or queue(state) else Activity.IDLE
 
@@ -97,11 +142,16 @@ def last_active_ms(state: State) -> int:
 
 
 def next_deadline_ms(state: State) -> int | None:
-    """When a lease or an approval next runs out."""
+    """When a lease, an approval or the turn's time next runs out, or a delivery is overdue."""
     deadlines = [call.lease_until_ms for call in leased_calls(state)]
     deadlines += [call.expires_ms for call in state.calls if call.expires_ms]
     if state.turn.run_id:
         deadlines.append(state.lease_until_ms)
+    if state.HasField("agenda"):
+        if state.agenda.time_up_ms:
+            deadlines.append(state.agenda.time_up_ms)
+        if owes_relatives(state):
+            deadlines.append(state.updated_ms + DELIVERY_MS)
     return min(deadlines, default=None)
 
 

@@ -26,6 +26,18 @@ class TurnNotLive(Refused):
         self.turn_id = turn_id
 
 
+class AskedBelow(Refused):
+    """The request is a descendant's, so the answer has to be forwarded."""
+
+    def __init__(self, request_id: str, session_id: str) -> None:
+        super().__init__(
+            pb.REFUSAL_REASON_UNKNOWN_REQUEST,
+            f"request {request_id} is of the child session {session_id}",
+            "answer it there",
+        )
+        self.session_id = session_id
+
+
 def unknown_session(session_id: str) -> Refused:
     return Refused(
         pb.REFUSAL_REASON_UNKNOWN_SESSION,

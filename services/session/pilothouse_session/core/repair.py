@@ -1,9 +1,9 @@
-"""What happens when time runs out: leases lapse and approvals expire."""
+"""What happens when time runs out: leases lapse, approvals expire, and a turn's seconds are spent."""
 
 from dataclasses import dataclass
 
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_session.core import lifecycle, queries
+from pilothouse_session.core import budgets, lifecycle, queries
 from pilothouse_session.core.draft import Draft
 from pilothouse_session.v1.state_pb2 import State
 
@@ -36,6 +36,8 @@ def repair(draft: Draft, command: Repair) -> None:
             f"the turn crashed {crashes} times in a row with no progress; see the services' logs, then resume"
         )
         lifecycle.fail(draft, ev.Failure(kind=ev.FAILURE_KIND_CRASH_LOOP, message=message))
+    if state.turn.status == ev.TURN_STATUS_RUNNING and budgets.time_is_up(draft):
+        lifecycle.stop_if_spent(draft, ["seconds"])
 
 
 def _crashes(state: State) -> int:

@@ -1,5 +1,7 @@
 """A runner's writes. Each needs the lease, except a shadow decision."""
 
+import copy
+
 from pilothouse.errors import invalid
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
@@ -23,6 +25,10 @@ def append(draft: Draft, request: wk.Append) -> wk.WorkerReply:
     if request.number > draft.state.appends:
         draft.state.appends = request.number
         for event in request.events:
+            # Within a step, a summary is part of that step. A turn that only compacts takes none.
+            starts_work = event.HasField("compaction_start") and not draft.state.step_stage
+            if starts_work and lifecycle.stop_if_spent(draft, ["tokens", "cost", "seconds"]):
+                return wk.WorkerReply()
             _append_event(draft, event)
         for steer in request.steers:
             _accept_from_hook(draft, draft.state.turn.turn_id, ev.INPUT_KIND_STEER, steer)
@@ -69,7 +75,7 @@ def _append_event(draft: Draft, event: ev.Event) -> None:
             if call is None or call.stage != st.CALL_STAGE_READY:
                 return
             quick_read = event.tool_dispatch.repeatable and not event.tool_dispatch.request_id
-            _expect(quick_read and call.name in state.visible_tools, kind)
+            _expect(quick_read and queries.may_call(state, call.name), kind)
         case "tool_result":
             # Tools may have committed the result already.
             if call := queries.find_call(state, event.tool_result.call_id):
@@ -81,8 +87,10 @@ def _append_event(draft: Draft, event: ev.Event) -> None:
             return
         case "compaction_start" | "compaction_end":
             _expect(state.step_stage != st.STEP_STAGE_ANSWERED, kind)
-            settled = event.compaction_end.input_seq
-            _expect(not settled or settled in queries.owed_inputs(state), kind)
+            if event.compaction_end.input_seq not in (0, *queries.owed_inputs(state)):
+                # A client has edited the request meanwhile, so it is still owed.
+                event = copy.deepcopy(event)
+                event.compaction_end.input_seq = 0
         case "goal_end":
             goals.end_from_runner(draft, event.goal_end)
             return
@@ -96,7 +104,7 @@ def _append_event(draft: Draft, event: ev.Event) -> None:
 def _begin_step(draft: Draft, begin: wk.BeginStep) -> None:
     _expect(not draft.state.step_stage, "step_start")
     claimed = list(begin.claimed_seqs)
-    if claimed != queries.next_step_inputs(draft.state):
+    if lifecycle.stop_if_spent(draft) or claimed != queries.next_step_inputs(draft.state):
         return
     claimed += [_accept_from_hook(draft, "", ev.INPUT_KIND_INJECT, context) for context in begin.context]
     draft.emit(step_start=ev.StepStart())
@@ -133,6 +141,10 @@ def _end_run(draft: Draft, end: wk.EndRun) -> None:
 def _reject(draft: Draft, end: wk.EndRun) -> None:
     """Rejected inputs are discarded, injected ones too: left waiting, they would stop every later step."""
     state = draft.state
+    if not state.turn.steps and end.rejected_seqs and state.turn.input_seq not in end.rejected_seqs:
+        # The request has been edited since, so a new run must judge it.
+        lifecycle.end_run(draft, ev.RUN_OUTCOME_DRAINED)
+        return
     rejected = set(end.rejected_seqs)
     if not state.turn.steps:
         rejected.update(queries.owed_inputs(state))

@@ -4,18 +4,24 @@ import hashlib
 
 from pilothouse.log.events import unknown_event
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_session.core import inbox_state
+from pilothouse_session.core import inbox_state, spending
 from pilothouse_session.v1 import state_pb2 as st
 from pilothouse_session.v1.state_pb2 import OpenCall, State
 
 _ANSWER_PARTS = 50
 _SHADOW_IDS = 16
-_MAX_TOKENS = 2**64 - 1
 
 
 def apply(state: State, event: ev.Event) -> None:
     """Advances `state`, in place, by one event."""
     state.seq = event.seq
+    if state.clock_ms:
+        spending.count_time(state, event)
+    _apply_body(state, event)
+    spending.set_clock(state, event)
+
+
+def _apply_body(state: State, event: ev.Event) -> None:
     turn = state.turn
     match event.WhichOneof("body"):
         case "inbox_spliced":
@@ -41,12 +47,15 @@ def apply(state: State, event: ev.Event) -> None:
         case "run_end":
             turn.run_id = ""
             state.compacting = False
+            state.stalled = event.run_end.outcome == ev.RUN_OUTCOME_WAITING
             state.lease_until_ms = state.appends = 0
             state.crashes += event.run_end.outcome == ev.RUN_OUTCOME_CRASHED
             if state.step_stage == st.STEP_STAGE_STREAMING:
                 state.step_stage = st.STEP_STAGE_ASKING
         case "step_start":
             turn.steps += 1
+            spending.add(turn.spent, "steps", 1)
+            state.answered = False
             state.step_stage = st.STEP_STAGE_ASKING
         case "step_end":
             state.step_stage = st.STEP_STAGE_UNSPECIFIED
@@ -60,19 +69,30 @@ def apply(state: State, event: ev.Event) -> None:
         case "assistant_message":
             _answer(state, event)
         case "llm_answer":
-            _count_tokens(state, event.llm_answer.usage)
+            spending.count_usage(state, event.llm_answer.usage)
         case "compaction_start":
             state.compacting = True
         case "compaction_end":
             state.compacting = False
-            _count_tokens(state, event.compaction_end.usage)
+            spending.count_usage(state, event.compaction_end.usage)
+            if event.compaction_end.summary:
+                state.crashes = 0
             if event.compaction_end.input_seq:
                 inbox_state.take_input(state, event.compaction_end.input_seq)
         case "goal_set" | "goal_end":
             inbox_state.apply_goal(state, event)
         case "session_copied":
             state.copied.CopyFrom(event.session_copied)
+            for field in ("parent", "children", "agenda"):
+                state.ClearField(field)
+        case "budget_set":
+            state.budget.CopyFrom(event.budget_set)
+        case "parent_linked":
+            state.parent.CopyFrom(event.parent_linked)
+        case "child_start" | "child_report" | "child_end":
+            _follow_child(state, event)
         case "tool_call":
+            state.answered = False
             state.calls.add(
                 call_id=event.tool_call.call_id,
                 turn_id=event.turn_id,
@@ -85,10 +105,12 @@ def apply(state: State, event: ev.Event) -> None:
         case "approval_asked":
             asked = event.approval_asked
             call = _move(state, asked.call_id, st.CALL_STAGE_ASKED, asked.request_id)
+            call.asked_seq = event.seq
             call.expires_ms = asked.expire_time.ToMilliseconds()
         case "approval_decided":
             call = _move(state, event.approval_decided.call_id, st.CALL_STAGE_READY)
             call.approved = event.approval_decided.outcome == ev.APPROVAL_OUTCOME_ALLOWED
+            state.stalled = False
         case "tool_dispatch":
             dispatch = event.tool_dispatch
             stage = st.CALL_STAGE_EXTERNAL if dispatch.request_id else st.CALL_STAGE_RUNNING
@@ -113,6 +135,24 @@ def apply(state: State, event: ev.Event) -> None:
             unknown_event(event)
 
 
+def _follow_child(state: State, event: ev.Event) -> None:
+    if event.HasField("child_start"):
+        start = event.child_start
+        _move(state, start.call_id, st.CALL_STAGE_CHILD)
+        report = ev.ChildReport(
+            call_id=start.call_id, session_id=start.session_id, status=ev.TURN_STATUS_RUNNING
+        )
+        state.children.add(report=report, start_seconds=state.turn.spent.seconds)
+        return
+    news = event.child_end if event.HasField("child_end") else event.child_report
+    index = [child.report.call_id for child in state.children].index(news.call_id)
+    spending.count_child(state, state.children[index], news.spent)
+    if isinstance(news, ev.ChildEnd):
+        del state.children[index]
+    else:
+        state.children[index].report.CopyFrom(news)
+
+
 def _note_decision(state: State, decision: ev.JudgeDecision) -> None:
     if decision.mode == ev.GATE_MODE_SHADOW:
         state.shadow_ids[:] = [*state.shadow_ids, decision.decision_id][-_SHADOW_IDS:]
@@ -128,9 +168,9 @@ def _hold(state: State, hold: ev.TurnHold) -> None:
     state.turn.reason = hold.reason
     if hold.HasField("failure"):
         state.turn.failure.CopyFrom(hold.failure)
-    if hold.status == ev.TURN_STATUS_INTERRUPTED:
+    if hold.status == ev.TURN_STATUS_INTERRUPTED or hold.failure.kind == ev.FAILURE_KIND_BUDGET:
         for call in state.calls:
-            call.stopped_by = hold.source
+            call.stopped_by = hold.source or ev.STOP_SOURCE_DISPOSE
 
 
 def _resume(state: State, resume: ev.TurnResume) -> None:
@@ -145,6 +185,8 @@ def _resume(state: State, resume: ev.TurnResume) -> None:
 
 def _end_turn(state: State, event: ev.Event) -> None:
     if event.turn_id == state.turn.turn_id:
+        state.spent_before.CopyFrom(spending.of_session(state))
+        state.answered = False
         state.ended_turn.CopyFrom(state.turn)
         state.ClearField("turn")
         state.crashes = 0
@@ -159,18 +201,12 @@ def _answer(state: State, event: ev.Event) -> None:
     message = event.assistant_message
     state.step_stage = st.STEP_STAGE_ANSWERED
     state.crashes = 0
+    state.answered = True
     state.turn.answer_seq = event.seq
     if message.is_part and message.text:
         state.turn.answer_part_seqs[:] = [*state.turn.answer_part_seqs, event.seq][-_ANSWER_PARTS:]
     state.preview = message.text[: inbox_state.PREVIEW_LENGTH] or state.preview
-    _count_tokens(state, message.usage)
-
-
-def _count_tokens(state: State, usage: ev.Usage) -> None:
-    for field, tokens in usage.ListFields():
-        for total in (state.usage, state.turn.usage, state.run_usage):
-            # One absurd count from a provider must not make every later answer overflow.
-            setattr(total, field.name, min(getattr(total, field.name) + tokens, _MAX_TOKENS))
+    spending.count_usage(state, message.usage)
 
 
 def _move(state: State, call_id: str, stage: st.CallStage.ValueType, request_id: str = "") -> OpenCall:

@@ -2,8 +2,8 @@
 
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
-from pilothouse_session.core import queries
-from pilothouse_session.core.draft import timestamp
+from pilothouse_session.core import budgets, queries, spending
+from pilothouse_session.core.draft import NO_TERMS, Terms, timestamp
 from pilothouse_session.v1 import state_pb2 as st
 from pilothouse_session.v1.state_pb2 import State
 
@@ -20,7 +20,7 @@ def phase(state: State) -> api.Phase.ValueType:
     return api.PHASE_MAINTENANCE if state.turn.status == ev.TURN_STATUS_RUNNING else api.PHASE_IDLE
 
 
-def session(state: State) -> api.Session:
+def session(state: State, terms: Terms = NO_TERMS) -> api.Session:
     queued = [item.turn_id for item in queries.queue(state)]
     if state.HasField("turn"):
         turn_id, status = state.turn.turn_id, state.turn.status
@@ -28,6 +28,7 @@ def session(state: State) -> api.Session:
         turn_id, status = queued[0], ev.TURN_STATUS_QUEUED
     else:
         turn_id, status = state.ended_turn.turn_id, state.ended_turn.status
+    budget = budgets.in_force(state, terms.budget)
     return api.Session(
         session_id=state.session_id,
         name=state.name,
@@ -41,8 +42,12 @@ def session(state: State) -> api.Session:
         turn_id=turn_id,
         turn_status=status,
         queued_turn_ids=queued,
-        pending_actions=len(queries.pending_calls(state)),
+        pending_actions=len(queries.pending_actions(state)),
         usage=state.usage,
+        parent=state.parent if state.HasField("parent") else None,
+        children=[child.report for child in state.children],
+        budget=budget if budget.ByteSize() else None,
+        spent=spending.of_session(state),
         goal=state.goal if state.HasField("goal") else None,
         copied=state.copied if state.HasField("copied") else None,
     )
@@ -63,7 +68,9 @@ def live_turn(state: State, turn_id: str) -> api.Turn | None:
     return None
 
 
-def pending_action(call: st.OpenCall, arguments: bytes) -> api.PendingAction:
+def pending_action(
+    call: st.OpenCall, arguments: bytes, session_id: str = "", reason: str = ""
+) -> api.PendingAction:
     return api.PendingAction(
         request_id=call.request_id,
         kind=_ACTION_KINDS[call.stage],
@@ -71,5 +78,7 @@ def pending_action(call: st.OpenCall, arguments: bytes) -> api.PendingAction:
         call_id=call.call_id,
         tool=call.name,
         arguments=arguments,
+        session_id=session_id,
+        reason=reason,
         expire_time=timestamp(call.expires_ms) if call.expires_ms else None,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from pilothouse.v1.events_pb2 import EventBatch
+from pilothouse_session.store import reads
 from pilothouse_session.store.tables import commits, erasures, outbox, sessions
 from pilothouse_session.v1.state_pb2 import State
 
@@ -64,5 +65,8 @@ def _pending(connection: sa.Connection) -> list[int]:
     query = (
         sa.select(sessions.c.state).where(since.is_not(None)).order_by(since.desc()).limit(WAITING_SESSIONS)
     )
-    states = map(State.FromString, connection.scalars(query))
+    states = list(map(State.FromString, connection.scalars(query)))
+    below = {a.session_id for state in states for child in state.children for a in child.report.actions}
+    for ids in reads.in_groups(below):
+        states += (stored.state for stored in reads.load(connection, ids)[0].values())
     return [call.stage for state in states for call in state.calls if call.request_id]

@@ -9,7 +9,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from pilothouse.database import transaction
 from pilothouse_session.core.queries import Activity
-from pilothouse_session.store import reads, tables
+from pilothouse_session.store import families, reads, tables
 from pilothouse_session.store.tables import erasures, sessions, tombstones
 
 
@@ -41,21 +41,31 @@ class Erasure:
     repeats: int
 
 
-def delete(connection: sa.Connection, doomed: Doomed, key: str, parts: Collection[Part], now_ms: int) -> bool:
-    """Removes a session unless its version has moved on. The same transaction records what is owed."""
+def delete(
+    connection: sa.Connection, doomed: Doomed, key: str, parts: Collection[Part], now_ms: int
+) -> list[str]:
+    """Removes a session and its descendants, unless its version has moved on, and returns their ids.
+
+    The same transaction records what is owed.
+    """
     session_id, tenant = doomed.session_id, doomed.tenant
     with transaction(connection):
         if not connection.execute(
             sessions.delete().filter_by(id=session_id, version=doomed.version)
         ).rowcount:
-            return False
-        for table in (tables.outbox, tables.commits, tables.turns, tables.receipts):
-            connection.execute(table.delete().filter_by(session_id=session_id))
+            return []
+        # In the order in which a commit locks them.
+        below = sorted(connection.scalars(families.descendants(session_id)))
+        for each in below:
+            connection.execute(sessions.delete().filter_by(id=each))
+        for each in (session_id, *below):
+            for table in (tables.outbox, tables.commits, tables.turns, tables.receipts, tables.deliveries):
+                connection.execute(table.delete().filter_by(session_id=each))
+            for part in parts:
+                _owe(connection, each, tenant, part, now_ms)
         if key:
             connection.execute(tombstones.insert().values((session_id, tenant, key, now_ms)))
-        for part in parts:
-            _owe(connection, session_id, tenant, part, now_ms)
-    return True
+    return [session_id, *below]
 
 
 def was_deleted_with(connection: sa.Connection, tenant: str, session_id: str, key: str) -> bool:
@@ -103,9 +113,11 @@ def settle(
 
 
 def expired(connection: sa.Connection, activity: Activity, before_ms: int, limit: int) -> list[Doomed]:
+    """A child stays as long as its root."""
     query = (
         sa.select(sessions.c.id, sessions.c.tenant, sessions.c.version)
         .where(sessions.c.activity == int(activity), sessions.c.active_ms < before_ms)
+        .where(sessions.c.parent.is_(None))
         .order_by(sessions.c.active_ms)
         .limit(limit)
     )

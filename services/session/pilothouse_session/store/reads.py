@@ -63,8 +63,12 @@ def find(connection: sa.Connection, tenant: str | None, column: str, value: str)
     return None if state is None else State.FromString(state)
 
 
-def newest(connection: sa.Connection, tenant: str, before_id: str, limit: int) -> list[State]:
-    query = sa.select(sessions.c.state).filter_by(tenant=tenant).order_by(sessions.c.id.desc()).limit(limit)
+def newest(
+    connection: sa.Connection, tenant: str, before_id: str, limit: int, parent_id: str = ""
+) -> list[State]:
+    """The children of a session, or else the sessions that have no parent."""
+    query = sa.select(sessions.c.state).filter_by(tenant=tenant, parent=parent_id or None)
+    query = query.order_by(sessions.c.id.desc()).limit(limit)
     if before_id:
         query = query.where(sessions.c.id < before_id)
     return [State.FromString(state) for state in connection.scalars(query)]

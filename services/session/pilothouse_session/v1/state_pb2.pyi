@@ -134,6 +134,8 @@ class State(_message.Message):
     ANSWERED_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
     AGENDA_FIELD_NUMBER: _builtins.int
+    GOAL_SEQ_FIELD_NUMBER: _builtins.int
+    ROUND_TURN_ID_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     agent: _builtins.str
     name: _builtins.str
@@ -162,6 +164,10 @@ class State(_message.Message):
     """The turn's latest step gave an answer with no calls."""
     stalled: _builtins.bool
     """The latest run took the open calls as far as it could, and no approval has come since."""
+    goal_seq: _builtins.int
+    """Of the latest goal/set."""
+    round_turn_id: _builtins.str
+    """The goal's latest round."""
     @_builtins.property
     def usage(self) -> _events_pb2.Usage: ...
     @_builtins.property
@@ -254,10 +260,12 @@ class State(_message.Message):
         answered: _builtins.bool = ...,
         stalled: _builtins.bool = ...,
         agenda: Global___Agenda | None = ...,
+        goal_seq: _builtins.int = ...,
+        round_turn_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agenda", b"agenda", "budget", b"budget", "copied", b"copied", "ended_turn", b"ended_turn", "goal", b"goal", "parent", b"parent", "run_usage", b"run_usage", "spent_before", b"spent_before", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "goal", b"goal", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "name", b"name", "parent", b"parent", "preview", b"preview", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "goal", b"goal", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "name", b"name", "parent", b"parent", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -439,6 +447,7 @@ class OpenCall(_message.Message):
     STOPPED_BY_FIELD_NUMBER: _builtins.int
     GUARD_VERDICT_FIELD_NUMBER: _builtins.int
     YIELDS_TO_STEERS_FIELD_NUMBER: _builtins.int
+    ASKED_SEQ_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     turn_id: _builtins.str
     seq: _builtins.int
@@ -459,6 +468,8 @@ class OpenCall(_message.Message):
     guard_verdict: _builtins.str
     """What an enforcing guard said of it."""
     yields_to_steers: _builtins.bool
+    asked_seq: _builtins.int
+    """Of its approval/asked."""
     @_builtins.property
     def dispatch(self) -> _events_pb2.ToolDispatch:
         """Its latest dispatch, and the epoch under which that was made."""
@@ -482,10 +493,11 @@ class OpenCall(_message.Message):
         stopped_by: _events_pb2.StopSource.ValueType = ...,
         guard_verdict: _builtins.str = ...,
         yields_to_steers: _builtins.bool = ...,
+        asked_seq: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "arguments_hash", b"arguments_hash", "call_id", b"call_id", "dispatch", b"dispatch", "epoch", b"epoch", "expires_ms", b"expires_ms", "guard_verdict", b"guard_verdict", "lease_until_ms", b"lease_until_ms", "losses", b"losses", "name", b"name", "request_id", b"request_id", "seq", b"seq", "stage", b"stage", "stopped_by", b"stopped_by", "turn_id", b"turn_id", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "arguments_hash", b"arguments_hash", "asked_seq", b"asked_seq", "call_id", b"call_id", "dispatch", b"dispatch", "epoch", b"epoch", "expires_ms", b"expires_ms", "guard_verdict", b"guard_verdict", "lease_until_ms", b"lease_until_ms", "losses", b"losses", "name", b"name", "request_id", b"request_id", "seq", b"seq", "stage", b"stage", "stopped_by", b"stopped_by", "turn_id", b"turn_id", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,34 @@
+"""Reads of a session's descendants, by the index of parents."""
+
+import sqlalchemy as sa
+
+from pilothouse_session.core.queries import Activity
+from pilothouse_session.store.tables import receipts, sessions
+from pilothouse_session.v1.state_pb2 import State
+
+
+def descendants(session_id: str) -> sa.Select[str]:
+    found = sa.select(sessions.c.id).where(sessions.c.parent == session_id).cte(recursive=True)
+    found = found.union_all(sa.select(sessions.c.id).where(sessions.c.parent == found.c.id))
+    return sa.select(found.c.id)
+
+
+def with_receipt(connection: sa.Connection, ancestor_id: str, key: str) -> str | None:
+    """The descendant that has a receipt for the key."""
+    below = receipts.c.session_id.in_(descendants(ancestor_id))
+    return connection.scalar(sa.select(receipts.c.session_id).where(below, receipts.c.key == key))
+
+
+def at_work(connection: sa.Connection, ancestor_id: str) -> list[State]:
+    below = sessions.c.id.in_(descendants(ancestor_id))
+    query = sa.select(sessions.c.state).where(below, sessions.c.activity >= int(Activity.BUSY))
+    return [State.FromString(state) for state in connection.scalars(query)]
+
+
+def ready(connection: sa.Connection, session_id: str) -> tuple[str, list[str]]:
+    """The root of the session's family, and the members that want a runner, the longest waiting first."""
+    stored = connection.scalar(sa.select(sessions.c.state).filter_by(id=session_id))
+    root_id = (stored and State.FromString(stored).parent.root_session_id) or session_id
+    members = sessions.c.id.in_(descendants(root_id).union_all(sa.select(sa.literal(root_id))))
+    query = sa.select(sessions.c.id).where(members, sessions.c.ready_ms.is_not(None))
+    return root_id, list(connection.scalars(query.order_by(sessions.c.ready_ms)))

@@ -8,6 +8,10 @@ def storable(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def byte_length(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
 def clip(text: str, limit: int) -> str:
     """At most `limit` bytes of storable text: its start and its end, with a marker between them."""
     text = storable(text)

@@ -3,20 +3,32 @@
 import copy
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from google.protobuf.message import Message as ProtoMessage
 
+from pilothouse.log.conversation import Conversation
 from pilothouse.log.dialogue import Dialogue
 from pilothouse.log.events import check_order, unknown_event
+from pilothouse.log.excerpts import excerpt, result_limit
 from pilothouse.log.gated import Gated
+from pilothouse.log.model_notes import Measured, StandIns, Windows
+from pilothouse.log.repeats import Repeats
+from pilothouse.log.summarising import summary_request
+from pilothouse.log.weights import IMAGE_TOKENS, header_weight
 from pilothouse.model import AssistantReply, Message, ModelRequest, ToolReply, UserText
+from pilothouse.text import byte_length
 from pilothouse.v1 import events_pb2 as ev
 
 INTERRUPTED_NOTE = "[Your answer was interrupted here. Continue it, unless you are told otherwise below.]"
 CANCELLED_NOTE = "[The request above was cancelled. Do no more for it.]"
 CONTEXT_NOTE = "[Context from the application: {}]\n\n"
+
+_BEFORE_REQUESTS = frozenset(
+    ("step_start", "request_header", "llm_retry", "llm_request", "compaction_start", "compaction_end")
+)
+_ANSWERS = frozenset(("assistant_chunk", "assistant_message", "llm_retry", "llm_answer", "compaction_end"))
 
 _Part = TypeVar("_Part", bound=ProtoMessage)
 
@@ -27,6 +39,9 @@ class OpenStep:
     answer: ev.AssistantMessage | None = None
     calls: list[ev.ToolCall] = field(default_factory=list)
     results: dict[str, ev.ToolResult] = field(default_factory=dict)
+    result_seqs: dict[str, int] = field(default_factory=dict)
+    # Those that have left this step to a fallback.
+    failed_models: tuple[str, ...] = ()
 
     @property
     def open_calls(self) -> list[ev.ToolCall]:
@@ -38,8 +53,7 @@ class History:
         self.seq = 0
         self.turn_id = ""
         self.run_id = ""
-        # Of finished steps, and the input of the open one. They are only ever appended to.
-        self.messages: list[Message] = []
+        self.conversation = Conversation()
         # By seq, with the turn that each is bound to.
         self.inbox: dict[int, tuple[str, ev.Input]] = {}
         self.step: OpenStep | None = None
@@ -56,6 +70,24 @@ class History:
         self.parent: ev.ParentLinked | None = None
         self.gated = Gated()
         self.dialogue = Dialogue()
+        self.repeats = Repeats()
+        # When each plugin's text last entered the history, since the last compaction.
+        self.noted_ms: dict[str, int] = {}
+        self.measured = Measured()
+        self.windows = Windows()
+        self.stand_ins = StandIns()
+        self.header_weight = 0
+
+    @property
+    def messages(self) -> list[Message]:
+        """Of finished steps, and the input of the open one. Only a compaction does more than append."""
+        return self.conversation.messages
+
+    @property
+    def weight(self) -> int:
+        """Of the open step's request."""
+        images = 0 if self.header.text_only else self.conversation.images
+        return self.header_weight + self.conversation.weight + images * IMAGE_TOKENS
 
     def apply(self, event: ev.Event) -> None:
         check_order(event, self.seq)
@@ -63,8 +95,10 @@ class History:
         match event.WhichOneof("body"):
             case "inbox_spliced":
                 self._splice(event)
-            case "compaction_end" if event.compaction_end.input_seq:
-                del self.inbox[event.compaction_end.input_seq]
+            case "compaction_start":
+                self.windows = self.windows.after(self.header, event.compaction_start)
+            case "compaction_end":
+                self._compact(event.compaction_end)
             case "goal_set":
                 self.goal = _detached(event.goal_set)
             case "goal_end":
@@ -72,20 +106,15 @@ class History:
             case "parent_linked":
                 self.parent = _detached(event.parent_linked)
             case "session_copied":
-                self.parent = None
+                copied = event.session_copied
+                self.parent = _detached(copied.bounds) if copied.HasField("bounds") else None
             case "user_message":
-                turn_id, applied = self.inbox.pop(event.user_message.input_seq)
-                note = CONTEXT_NOTE.format(applied.context.decode()) if applied.context else ""
-                self.messages.append(
-                    UserText(note + (applied.text or applied.request.decode()), tuple(applied.images))
-                )
-                if turn_id:
-                    self.asked.append(applied)
-                    self.dialogue = self.dialogue.hearing(applied)
+                self._hear(event)
             case "turn_start":
                 self.turn_id = event.turn_id
                 self.steps = self.steps_toward_limit = 0
-                self.asked, self.gated = [], Gated()
+                self.asked, self.gated, self.stand_ins = [], Gated(), StandIns()
+                self.conversation.asked.clear()
             case "judge_decision" if event.judge_decision.gate == ev.GATE_ACTION:
                 self.dialogue = self.dialogue.after_decision(event.judge_decision)
             case "approval_decided":
@@ -94,11 +123,12 @@ class History:
                 self.gated = self.gated.after(event.judge_decision)
             case "turn_resume" if event.turn_resume.renews_step_limit:
                 self.steps_toward_limit = 0
+                self.repeats, self.stand_ins = Repeats(), StandIns()
             case "turn_end" if event.turn_id == self.turn_id:
                 cancelled = event.turn_end.status == ev.TURN_STATUS_CANCELLED and self.steps > 0
                 self.dialogue = self.dialogue.after_turn(cancelled=cancelled)
                 if cancelled:
-                    self.messages.append(UserText(CANCELLED_NOTE))
+                    self.conversation.add_to_last_step(UserText(CANCELLED_NOTE))
             case "run_start":
                 self.run_id = event.run_id
                 self.header_in_run = False
@@ -113,14 +143,33 @@ class History:
                 self.steps += 1
                 self.steps_toward_limit += 1
             case _ if self.step:
-                self._apply_in_step(self.step, event)
+                self._apply_in_step(self.step, event, event.seq)
             case _:
                 unknown_event(event)
+
+    def _hear(self, event: ev.Event) -> None:
+        seq = event.user_message.input_seq
+        turn_id, applied = self.inbox.pop(seq)
+        if turn_id:
+            self.asked.append(applied)
+            self.dialogue = self.dialogue.hearing(applied)
+            self.conversation.asked[seq] = len(self.messages)
+        self.conversation.add(input_message(applied))
+        self.repeats = self.repeats.hearing(applied)
+        if applied.plugin:
+            self.noted_ms[applied.plugin] = event.time.ToMilliseconds()
+
+    def _compact(self, end: ev.CompactionEnd) -> None:
+        if end.input_seq:
+            del self.inbox[end.input_seq]
+        if end.summary:
+            self.conversation = self.conversation.compacted(end.through_seq, end.summary, end.kept_seqs)
+            self.noted_ms = {}
 
     def _splice(self, event: ev.Event) -> None:
         splice = event.inbox_spliced
         if splice.HasField("accepted"):
-            accepted = (event.seq, (event.turn_id, splice.accepted))
+            accepted = (event.seq, (event.turn_id, _detached(splice.accepted)))
             if splice.replaced_seq:
                 self.inbox = dict(
                     accepted if old[0] == splice.replaced_seq else old for old in self.inbox.items()
@@ -130,22 +179,29 @@ class History:
         for seq in splice.discarded_seqs:
             del self.inbox[seq]
 
-    def _apply_in_step(self, step: OpenStep, event: ev.Event) -> None:
+    def _apply_in_step(self, step: OpenStep, event: ev.Event, seq: int) -> None:
         match event.WhichOneof("body"):
             case "assistant_chunk":
                 step.chunks.append(event.assistant_chunk.text)
             case "llm_retry":
                 step.chunks.clear()
+                if fallback := event.llm_retry.fallback:
+                    step.failed_models += (self.header.model,)
+                    self.stand_ins = self.stand_ins.after(self.header.model, fallback)
             case "assistant_message":
                 step.answer = _detached(event.assistant_message)
-                self.dialogue = self.dialogue.after_reply()
+                self.dialogue = self.dialogue.after_reply(step.answer)
+                if tokens := step.answer.usage.input_tokens:
+                    self.measured = Measured(self.header.model, tokens, self.weight)
             case "tool_call":
                 step.calls.append(_detached(event.tool_call))
             case "tool_result":
                 result = step.results[event.tool_result.call_id] = _detached(event.tool_result)
+                step.result_seqs[result.call_id] = seq
                 self.dialogue = self.dialogue.after_result(result)
             case "step_end":
                 self._end_step(step, event.step_end.partial)
+                self.conversation.end_step(seq)
             case _:
                 unknown_event(event)
 
@@ -154,12 +210,23 @@ class History:
         if step.answer is not None:
             made_by = (self.header.model, self.header.provider_model)
             answer = step.answer
-            self.messages.append(
+            self.conversation.add(
                 AssistantReply(answer.text, tuple(step.calls), tuple(answer.reasoning), made_by)
             )
-            self.messages += [ToolReply(step.results[call.call_id]) for call in step.calls]
+            if step.calls:
+                self._add_results(step)
+            self.repeats = self.repeats.after_step(step.calls, step.results)
         elif partial and (text := "".join(step.chunks)).strip():
-            self.messages += [AssistantReply(text), UserText(INTERRUPTED_NOTE)]
+            self.conversation.add(AssistantReply(text), UserText(INTERRUPTED_NOTE))
+
+    def _add_results(self, step: OpenStep) -> None:
+        limit = result_limit(list(step.results.values()), self.header.excerpt_bytes)
+        for call in step.calls:
+            result, seq = step.results[call.call_id], step.result_seqs[call.call_id]
+            if limit and byte_length(result.text) > limit:
+                result = excerpt(result, seq, limit)
+                self.conversation.note_output(seq, call.name)
+            self.conversation.add(ToolReply(result))
 
     def _set_header(self, stored: ev.RequestHeader, seq: int) -> None:
         header = _detached(stored)
@@ -169,7 +236,7 @@ class History:
             header.tools.extend(self.header.tools)
         header.system_seq = stored.system_seq or seq
         header.tools_seq = stored.tools_seq or seq
-        self.header = header
+        self.header, self.header_weight = header, header_weight(header)
         self.header_in_run = True
 
     def next_step_inputs(self) -> dict[int, ev.Input]:
@@ -192,13 +259,25 @@ class History:
     def messages_after(self, uncommitted: Iterable[ev.Event]) -> list[Message]:
         """The messages as they will stand once these events of the open step are committed."""
         ahead = copy.copy(self)
-        ahead.messages = list(self.messages)
+        ahead.conversation = self.conversation.copy()
         if step := self.step:
-            ahead.step = OpenStep(list(step.chunks), step.answer, list(step.calls), dict(step.results))
-        for event in uncommitted:
+            ahead.step = replace(
+                step,
+                chunks=list(step.chunks),
+                calls=list(step.calls),
+                results=dict(step.results),
+                result_seqs=dict(step.result_seqs),
+            )
+        for seq, event in enumerate(uncommitted, self.seq + 1):
             if ahead.step:
-                ahead._apply_in_step(ahead.step, event)
+                # The seq that it gets, unless another writer comes first.
+                ahead._apply_in_step(ahead.step, event, seq)
         return ahead.messages
+
+
+def input_message(item: ev.Input) -> UserText:
+    note = CONTEXT_NOTE.format(item.context.decode()) if item.context else ""
+    return UserText(note + (item.text or item.request.decode()), tuple(item.images))
 
 
 def history(events: Iterable[ev.Event]) -> History:
@@ -215,6 +294,9 @@ class LoggedRequest:
     request: ModelRequest
     # False when the log ends, or the run stopped, before the model said anything: it may not have been sent.
     answered: bool
+    # The last event before it was sent.
+    seq: int
+    summarises: bool
 
 
 def request_apart(logged: ev.LlmRequest) -> ModelRequest:
@@ -228,24 +310,33 @@ def request_apart(logged: ev.LlmRequest) -> ModelRequest:
 def model_requests(events: Iterable[ev.Event]) -> Iterator[LoggedRequest]:
     """Rebuilds the request of every attempt that the log allows for, in order."""
     folded = History()
-    due = False
-    apart: ev.LlmRequest | None = None
+    # The event after which a request may have been sent.
+    due: ev.Event | None = None
 
     def attempt(answered: bool) -> Iterator[LoggedRequest]:
-        if apart or (due and folded.header.model):
-            request = request_apart(apart) if apart else folded.request()
-            yield LoggedRequest(folded.turn_id, folded.steps, request, answered)
+        if due is None:
+            return
+        if summarises := due.HasField("compaction_start"):
+            request = summary_request(due.compaction_start, folded.conversation)
+        elif due.HasField("llm_request"):
+            request = request_apart(due.llm_request)
+        elif folded.step and folded.header.model:
+            request = folded.request()
+        else:
+            return
+        yield LoggedRequest(folded.turn_id, folded.steps, request, answered, due.seq, summarises)
 
     for event in events:
         kind = event.WhichOneof("body")
-        answered = kind in ("assistant_chunk", "assistant_message", "llm_retry", "llm_answer")
+        if kind == "compaction_end" and not (due and due.HasField("compaction_start")):
+            due = None
+        answered = kind in _ANSWERS
         if answered or kind in ("step_end", "run_end"):
             # The time may have run out before it was sent.
             yield from attempt(answered and event.llm_answer.failure.kind != ev.FAILURE_KIND_TIMEOUT)
-            due, apart = False, None
+            due = None
         folded.apply(event)
-        due = due or kind in ("step_start", "request_header", "llm_retry")
-        apart = event.llm_request if kind == "llm_request" else apart
+        due = event if kind in _BEFORE_REQUESTS else due
     yield from attempt(answered=False)
 
 

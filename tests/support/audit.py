@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from pilothouse.log.history import model_requests
 from pilothouse.log.transcript import transcript
 from pilothouse.v1.events_pb2 import EventBatch
-from pilothouse_runner.providers.openai import encode_request
+from pilothouse_runner.providers import anthropic, openai
 from pilothouse_session.core import apply
 from pilothouse_session.v1.state_pb2 import State
 
@@ -55,6 +55,7 @@ def assert_state_is_the_fold(stored, events):
     for event in events:
         apply(folded, event)
     stored.lease_until_ms = stored.appends = stored.updated_ms = 0
+    stored.ClearField("agenda")
     for call in stored.calls:
         call.lease_until_ms = 0
     assert folded == stored
@@ -67,14 +68,26 @@ def assert_requests_come_from_the_log(model, logs, *, every_answer_was_requested
     received = Counter(_canonical(body) for body in model.requests)
     if not (received or every_answer_was_requested):
         return
-    rebuilt = [logged for events in logs.values() for logged in model_requests(events)]
-    allowed = Counter(_canonical(encode_request(logged.request)) for logged in rebuilt)
+    encoders = [openai.encode_request]
+    if any(target.partition("?")[0].endswith("/messages") for target in model.targets):
+        encoders.append(anthropic.encode_request)
+    allowed, answered = Counter(), Counter()
+    for events in logs.values():
+        for logged in own_requests(events):
+            # The log does not say which protocol a model speaks.
+            bodies = tuple(_canonical(encode(logged.request)) for encode in encoders)
+            allowed.update(bodies)
+            answered[bodies] += logged.answered
     assert not received - allowed, "the model got a request that the log does not account for"
     if every_answer_was_requested:
-        answered = Counter(
-            _canonical(encode_request(logged.request)) for logged in rebuilt if logged.answered
-        )
-        assert not answered - received, "the log shows an answer to a request that the model never got"
+        unsent = [bodies for bodies, count in answered.items() if count > sum(received[b] for b in bodies)]
+        assert not unsent, "the log shows an answer to a request that the model never got"
+
+
+def own_requests(events):
+    """Those before a session/copied were sent for the source."""
+    copied_at = max((event.seq for event in events if event.HasField("session_copied")), default=0)
+    return [logged for logged in model_requests(events) if logged.seq > copied_at]
 
 
 def _canonical(body):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from pilothouse.config import Config
+from pilothouse.config.context import SKILL_TOOL
 from pilothouse.config.gates import GateConfig
 from pilothouse.gates import router, selection
 from pilothouse.gates.asking import Decide
@@ -182,7 +183,8 @@ class Gates:
         }
 
     def _always_shown(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self._agent.tool_selection.always)
+        always = (SKILL_TOOL, *self._agent.tool_selection.always)
+        return any(fnmatchcase(name, pattern) for pattern in always)
 
     def _task(self, inputs: Sequence[ev.Input]) -> str:
         """The turn's request and steers, and the model's latest words in it. Never a tool's output."""

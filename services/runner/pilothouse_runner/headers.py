@@ -47,8 +47,11 @@ def answer_schema(agent: AgentConfig, inputs: Iterable[ev.Input]) -> bytes:
     return json.dumps(agent.answer_schema, separators=(",", ":")).encode()
 
 
-def decision_header(handlers: Mapping[str, VisibleTool], history: History) -> ev.RequestHeader | None:
-    return _if_new(ev.RequestHeader(), "", [tool.schema for tool in handlers.values()], history)
+def decision_header(
+    handlers: Mapping[str, VisibleTool], history: History, answer_schema: bytes
+) -> ev.RequestHeader | None:
+    header = ev.RequestHeader(answer_schema=answer_schema)
+    return _if_new(header, "", [tool.schema for tool in handlers.values()], history)
 
 
 def _if_new(

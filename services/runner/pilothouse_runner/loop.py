@@ -101,8 +101,9 @@ class Loop:
 
     async def _plan_request(self, inputs: Sequence[ev.Input]) -> ev.RequestHeader | None:
         agent, equipment = self._agent, self._equipment
+        schema = answer_schema(agent, [*self._history.asked, *inputs])
         if agent.decision:
-            return decision_header(await self._gates.visible(self._assignment.agent), self._history)
+            return decision_header(await self._gates.visible(self._assignment.agent), self._history, schema)
         context = self._context(
             self._history.steps + 1,
             lambda: [*self._journal.messages(), *(UserText(item.text) for item in inputs)],
@@ -113,7 +114,6 @@ class Loop:
         plan = await self._hooks.request(
             context, RequestPlan(model, agent.instructions, tuple(visible), dict(agent.settings))
         )
-        schema = answer_schema(agent, [*self._history.asked, *inputs])
         return header_for(plan, self._provider(plan.model), visible, self._history, schema)
 
     async def _finish_step(self) -> bool:

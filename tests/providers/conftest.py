@@ -2,6 +2,7 @@ import pytest
 
 from pilothouse.config import ModelConfig
 from pilothouse.model import UserText
+from pilothouse_runner.providers.anthropic import AnthropicProvider
 from pilothouse_runner.providers.openai import OpenAIProvider
 from tests.providers.attempts import MADE_BY, attempt, request, step
 from tests.support.model_server import ModelServer, say
@@ -16,12 +17,18 @@ async def model():
 
 
 @pytest.fixture
-async def connect(model):
+def protocol():
+    return "openai"
+
+
+@pytest.fixture
+async def connect(model, protocol):
     """Makes a provider for the scripted model, with any config keys changed."""
     providers = []
 
     def connect(**keys):
-        providers.append(OpenAIProvider(ModelConfig(**{"base_url": model.url, "model": "scripted", **keys})))
+        config = ModelConfig(**{"protocol": protocol, "base_url": model.url, "model": "scripted", **keys})
+        providers.append({"openai": OpenAIProvider, "anthropic": AnthropicProvider}[protocol](config))
         return providers[-1]
 
     yield connect

@@ -3,6 +3,8 @@
 import httpx
 import pytest
 
+from tests.support.model_anthropic import sign
+from tests.support.model_anthropic_rules import assert_valid_messages_request
 from tests.support.model_server import Gate, ModelServer, assert_valid_request, say
 
 USER = {"role": "user", "content": "hi"}
@@ -36,6 +38,36 @@ def result(id):
 def test_rules_refuse(messages, violation):
     with pytest.raises(AssertionError, match=violation):
         assert_valid_request({"model": "m", "messages": messages})
+
+
+TEXT = {"type": "text", "text": "hi"}
+USE = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+RESULT = {"type": "tool_result", "tool_use_id": "a"}
+THOUGHT = {"type": "thinking", "thinking": "Hm.", "signature": sign({"model": "m"}, [], [], "Hm.")}
+DROPPING = {"thinking": {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}}
+
+
+@pytest.mark.parametrize(
+    ("turns", "keys", "violation"),
+    [
+        ([[TEXT], [USE], [TEXT, RESULT]], {}, "does not begin with the results"),
+        ([[TEXT], [TEXT], [RESULT]], {}, "answers no call"),
+        ([[TEXT], [USE], [RESULT], [USE], [RESULT]], {}, "repeats the id"),
+        ([[TEXT], [{**USE, "id": "f:0"}], [RESULT]], {}, "has the id"),
+        ([[{**TEXT, "text": " "}]], {}, "blank text"),
+        ([[TEXT], [TEXT]], {}, "last message"),
+        ([[TEXT], [{**THOUGHT, "thinking": "Other."}, TEXT], [TEXT]], {}, "invalid signature"),
+        ([[TEXT], [THOUGHT, TEXT], [TEXT]], {}, "different conversation"),
+        ([[TEXT]], DROPPING, "needs its beta"),
+        ([[TEXT]], {"seed": 1}, "extra inputs"),
+        ([[TEXT]], {"output_config": {"format": {"schema": {"type": "object"}}}}, "is open"),
+    ],
+)
+def test_anthropics_rules_refuse(turns, keys, violation):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
+    body = {"model": "m", "max_tokens": 9, "messages": messages, **keys}
+    with pytest.raises(AssertionError, match=violation):
+        assert_valid_messages_request(body, {"anthropic-version": "2023-06-01"})
 
 
 async def test_script_then_fallback_then_refusal():

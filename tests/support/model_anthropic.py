@@ -91,7 +91,7 @@ def sign(body: Json, earlier: Sequence[Json], blocks_before: Sequence[Json], tho
 
 
 class PromptCache:
-    """Writes at each `cache_control` mark, and reads the longest prefix that ends at or shortly before one."""
+    """Writes at each mark, and reads the longest prefix that ends at one or shortly before it."""
 
     def __init__(self) -> None:
         self._written: set[str] = set()

@@ -29,7 +29,7 @@ _REFUSED_IN_SCHEMAS = {
 
 
 def assert_valid_messages_request(body: Json, headers: Mapping[str, str]) -> None:
-    assert headers.get("anthropic-version") == "2023-06-01", "the version header is missing"
+    assert headers.get("anthropic-version") in ("2023-06-01", "2026-10-21"), "no known version is named"
     assert not set(body) - _FIELDS, f"extra inputs are not permitted: {set(body) - _FIELDS}"
     assert body.get("model"), "no model is named"
     assert isinstance(body.get("max_tokens"), int) and body["max_tokens"] > 0, "max_tokens is required"

@@ -1,4 +1,4 @@
-"""A scripted model that speaks OpenAI's and Anthropic's protocols over real HTTP, in the current event loop."""
+"""A scripted model that speaks both protocols over real HTTP, in the current event loop."""
 
 import asyncio
 import json

@@ -11,8 +11,8 @@ from pilothouse_runner.providers.transport.wire import Json
 # The setting by which the model's `answer_format` reaches the log. No server gets it.
 SETTING = "answer_format"
 _INSTRUCTION = (
-    "Your final answer must be one JSON value that fits this JSON Schema, "
-    "with no other text and no code fence:\n"
+    "Your final answer must fit this JSON Schema:\n{}\n"
+    "Write one JSON value that holds your answer: not the schema, no other text and no code fence."
 )
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
@@ -29,7 +29,7 @@ def system_prompt(request: ModelRequest) -> str:
     """Some servers ignore a native schema, and others enforce it without showing it to the model."""
     if not request.answer_schema:
         return request.system
-    return "\n\n".join(filter(None, (request.system, _INSTRUCTION + request.answer_schema)))
+    return "\n\n".join(filter(None, (request.system, _INSTRUCTION.format(request.answer_schema))))
 
 
 def tools_stand_in_the_way(request: ModelRequest) -> bool:

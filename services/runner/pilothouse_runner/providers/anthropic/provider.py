@@ -12,6 +12,7 @@ from pilothouse_runner.providers.transport.endpoint import Endpoint
 from pilothouse_runner.providers.transport.provider import HttpProvider
 from pilothouse_runner.providers.transport.wire import Json, as_count, as_object
 
+# Anthropic still serves it. The newer one refuses `temperature`, and not every host offers it.
 _VERSION = "2023-06-01"
 
 

@@ -205,6 +205,14 @@ TEXT = {"type": "string"}
         (holding(True, **{f"p{n}": TEXT for n in range(25)}), False, False),
         (holding(**{f"p{n}": {"type": ["string", "null"]} for n in range(17)}), True, False),
         ({}, None, False),
+        (
+            holding(
+                a={**TEXT, "description": "x" * 9000},
+                **{f"p{n}": {"$ref": "#/properties/a"} for n in range(9)},
+            ),
+            False,
+            False,
+        ),
     ],
 )
 def test_a_schema_past_a_protocols_limits_is_not_enforced_there(schema, strict, enforced_by_anthropic):

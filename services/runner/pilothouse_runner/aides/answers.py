@@ -17,7 +17,7 @@ from pilothouse_runner.providers.answer_format import tools_stand_in_the_way
 
 MAX_CORRECTIONS = 3
 _CORRECTION = "[Your answer does not fit its JSON Schema: {}. Answer again, with only JSON that fits.]"
-_FENCED = re.compile(r"\s*```(?:json)?[ \t]*\r?\n(.*)\n\s*```\s*", re.DOTALL | re.IGNORECASE)
+_FENCED = re.compile(r"\s*```(?:json)?[ \t]*\r?\n(.*)\n[ \t]*```\s*", re.DOTALL | re.IGNORECASE)
 
 
 class AnswerCheck(Aide):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from pilothouse.limits import MAX_SCHEMA_BYTES
 from pilothouse.model import ModelRequest
 from pilothouse_runner.providers.transport.wire import Json
 
@@ -50,7 +51,7 @@ def subset(schema: Json, also: Collection[str] = ()) -> Json | None:
     """
     try:
         return _Subset(schema, also).of(schema, depth=0)
-    except (LookupError, TypeError, ValueError, RecursionError):
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
         return None
 
 
@@ -67,6 +68,7 @@ class _Subset:
         self._root = root
         self._also = also
         self._parts = 0
+        self._written_out = 0
 
     def of(self, part: Any, depth: int) -> Json:
         self._parts += 1
@@ -110,6 +112,9 @@ class _Subset:
         target: Any = self._root
         for name in path:
             target = target[name.replace("~1", "/").replace("~0", "~")]
+        self._written_out += len(json.dumps(target))
+        if self._written_out > MAX_SCHEMA_BYTES:
+            raise ValueError("its references multiply it")
         return target
 
 

@@ -32,7 +32,7 @@ async def test_a_model_reads_it_before_the_text_and_it_is_part_of_a_keyed_reques
             (bad, "not a JSON object")
             for bad in (b"[]", b"{", b'{"a": NaN}', b'{"a": "\xff"}', b'{"a": "\\ud800"}')
         ),
-        (b'{"a":' + b"[" * 20 + b"]" * 20 + b"}", "nested over 16"),
+        (b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "nested over 64"),
         (b'{"a":"' + b"x" * 16384 + b'"}', "within 16 KiB"),
     ],
     ids=lambda value: repr(value)[:20],

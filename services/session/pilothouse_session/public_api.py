@@ -1,5 +1,6 @@
 """SessionService. session.proto says what each RPC promises."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import TypeVar, cast
@@ -13,14 +14,16 @@ from pilothouse.log.events import FINAL
 from pilothouse.rpc.server import Context
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.session_pb2_grpc import SessionServiceServicer
-from pilothouse_session import model_requests, waiting
+from pilothouse_session import inputs, model_requests, waiting
+from pilothouse_session.agent_checks import check_for_agent, depends_on_agent
 from pilothouse_session.catalog import Catalog
 from pilothouse_session.committer import Committer, Outcome
 from pilothouse_session.copying import Copier
-from pilothouse_session.core import queries, views
+from pilothouse_session.core import queries
 from pilothouse_session.core.decide import ClientCommand
 from pilothouse_session.core.refusals import TurnNotLive, wrong_status
 from pilothouse_session.deleter import Deleter
+from pilothouse_session.forwarding import Forwarder
 from pilothouse_session.reader import Reader
 from pilothouse_session.v1.state_pb2 import State
 from pilothouse_session.validation import validate
@@ -43,6 +46,7 @@ class PublicApi(SessionServiceServicer):
         deleter: Deleter,
         copier: Copier,
         config: Config,
+        forwarder: Forwarder,
     ) -> None:
         self._catalog = catalog
         self._committer = committer
@@ -50,11 +54,27 @@ class PublicApi(SessionServiceServicer):
         self._deleter = deleter
         self._copier = copier
         self._config = config
+        self._forwarder = forwarder
         self._limits = config.limits
         self._watchers = Watchers(config.limits.watchers)
 
+    async def _check(self, request: ClientCommand | api.RunRequest) -> None:
+        if getattr(request, "answer_schema", b"") or getattr(request, "request", b""):
+            # A large schema or document takes long enough to hold up other callers.
+            await asyncio.to_thread(validate, request, self._limits)
+        else:
+            validate(request, self._limits)
+        if depends_on_agent(request):
+            if isinstance(request, api.RunRequest):
+                agent = request.agent or self._config.default_agent
+            else:
+                agent = (await self._reader.state(_tenant(), request.session_id)).agent
+            await asyncio.to_thread(check_for_agent, request, agent, self._config)
+
     async def _commit(self, request: ClientCommand) -> Outcome:
-        validate(request, self._limits)
+        await self._check(request)
+        if isinstance(request, api.RespondRequest | api.ReconcileRequest):
+            return await self._forwarder.answer(request, current_principal())
         try:
             return await self._committer.submit(request.session_id, request, current_principal())
         except TurnNotLive as refused:
@@ -70,6 +90,8 @@ class PublicApi(SessionServiceServicer):
         self,
         request: api.GetTurnRequest
         | api.ListPendingRequest
+        | api.ListInputsRequest
+        | api.EditInputRequest
         | api.GetTranscriptRequest
         | api.GetSnapshotRequest
         | api.GetModelRequestRequest,
@@ -82,7 +104,9 @@ class PublicApi(SessionServiceServicer):
         return api.CreateSessionResponse(session_id=await self._catalog.create(request))
 
     async def GetSession(self, request: api.GetSessionRequest, _: Context) -> api.GetSessionResponse:
-        return api.GetSessionResponse(session=views.session(await self._catalog.get(request.session_id)))
+        return api.GetSessionResponse(
+            session=self._catalog.describe(await self._catalog.get(request.session_id))
+        )
 
     async def ListSessions(self, request: api.ListSessionsRequest, _: Context) -> api.ListSessionsResponse:
         validate(request, self._limits)
@@ -92,7 +116,7 @@ class PublicApi(SessionServiceServicer):
         return api.ListAgentsResponse(agents=self._catalog.agents())
 
     async def ListWaiting(self, request: api.ListWaitingRequest, _: Context) -> api.ListWaitingResponse:
-        return await waiting.page(self._reader, _tenant(), request)
+        return await waiting.page(self._reader, self._catalog, _tenant(), request)
 
     async def DeleteSession(self, request: api.DeleteSessionRequest, _: Context) -> api.DeleteSessionResponse:
         validate(request, self._limits)
@@ -100,7 +124,7 @@ class PublicApi(SessionServiceServicer):
         return api.DeleteSessionResponse()
 
     async def Run(self, request: api.RunRequest, _: Context) -> api.RunResponse:
-        validate(request, self._limits)
+        await self._check(request)
         # The seat comes first, since a refusal must have stored nothing.
         with self._watchers.seat(_tenant()):
             return await self._run(request)
@@ -161,7 +185,8 @@ class PublicApi(SessionServiceServicer):
         return await self._mutate(request, api.StartResponse)
 
     async def EditInput(self, request: api.EditInputRequest, _: Context) -> api.EditInputResponse:
-        return await self._mutate(request, api.EditInputResponse)
+        edit = await inputs.with_original(self._reader, await self._state(request), request)
+        return await self._mutate(edit, api.EditInputResponse)
 
     async def RemoveInput(self, request: api.RemoveInputRequest, _: Context) -> api.RemoveInputResponse:
         return await self._mutate(request, api.RemoveInputResponse)
@@ -195,7 +220,7 @@ class PublicApi(SessionServiceServicer):
         return api.ImportSessionResponse(session_id=await self._copier.take_in(pieces))
 
     async def ListInputs(self, request: api.ListInputsRequest, _: Context) -> api.ListInputsResponse:
-        raise NotImplementedError
+        return await inputs.page(self._reader, await self._state(request), request.page_token)
 
     async def GetTurn(self, request: api.GetTurnRequest, _: Context) -> api.GetTurnResponse:
         return api.GetTurnResponse(turn=await self._reader.turn(await self._state(request), request.turn_id))
@@ -215,7 +240,7 @@ class PublicApi(SessionServiceServicer):
         state = await self._state(request)
         page = await self._reader.transcript(state)
         return api.GetSnapshotResponse(
-            session=views.session(state),
+            session=self._catalog.describe(state),
             watermark=page.watermark,
             entries=page.entries,
             actions=await self._reader.pending(state),

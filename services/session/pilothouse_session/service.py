@@ -83,7 +83,9 @@ class SessionService:
             self._database, config, reader, outbox=self._bus is not None, on_commit=self._on_commit
         )
         self._forwarder = Forwarder(self._database, self._committer, self._courier)
-        self._public_api = PublicApi(self._catalog, self._committer, reader, self._deleter, copier, config)
+        self._public_api = PublicApi(
+            self._catalog, self._committer, reader, self._deleter, copier, config, self._forwarder
+        )
         self._worker_api = WorkerApi(self._workers, self._committer, reader)
         self._listeners: list[Callable[[EventBatch], None]] = []
         self._tasks = Tasks()

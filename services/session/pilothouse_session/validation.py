@@ -21,11 +21,12 @@ _ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]|\\.)*+"?|[^"\[\]{}]+', re.DOTALL)
 def validate(request: Message, limits: LimitsConfig = _DEFAULT_LIMITS) -> None:
     if limits.input_bytes < MAX_INPUT_BYTES:
         _check_input_size(request, limits.input_bytes)
-    check_fields(request)
     if isinstance(request, api.SubmitRequest | api.RunRequest):
-        _check_depth("the context", request.context, limits.json_depth)
+        for name in ("context", "request", "answer_schema"):
+            _check_depth(f"the {name}", getattr(request, name), limits.json_depth)
         for tool in request.client_tools:
             _check_depth(f"the schema of tool {tool.name}", tool.parameters, limits.json_depth)
+    check_fields(request)
     session_id = getattr(request, "session_id", None)
     if (
         session_id is not None
@@ -36,8 +37,9 @@ def validate(request: Message, limits: LimitsConfig = _DEFAULT_LIMITS) -> None:
 
 
 def _check_input_size(request: Message, limit: int) -> None:
-    for name in ("text", "result"):
-        if (size := len(getattr(request, name, "").encode())) > limit:
+    for name in ("text", "result", "request"):
+        value = getattr(request, name, "")
+        if (size := len(value.encode() if isinstance(value, str) else value)) > limit:
             raise Refused(
                 REFUSAL_REASON_TOO_LARGE,
                 f"the {name} has {size} bytes",
@@ -46,7 +48,8 @@ def _check_input_size(request: Message, limit: int) -> None:
 
 
 def _check_depth(what: str, document: bytes, limit: int) -> None:
-    if document.count(b"{") + document.count(b"[") <= limit:
+    # One that is past every size limit is refused for that, without being read.
+    if len(document) > MAX_INPUT_BYTES or document.count(b"{") + document.count(b"[") <= limit:
         return
     steps = (1 if bracket in b"[{" else -1 for bracket in _ALL_BUT_BRACKETS.sub(b"", document))
     if any(depth > limit for depth in itertools.accumulate(steps)):

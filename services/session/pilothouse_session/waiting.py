@@ -7,12 +7,13 @@ from pilothouse.ids import is_session_id
 from pilothouse.limits import PAGE_BYTES
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
-from pilothouse_session.catalog import page_size
-from pilothouse_session.core import views
+from pilothouse_session.catalog import Catalog, page_size
 from pilothouse_session.reader import Reader
 
 
-async def page(reader: Reader, tenant: str, request: api.ListWaitingRequest) -> api.ListWaitingResponse:
+async def page(
+    reader: Reader, catalog: Catalog, tenant: str, request: api.ListWaitingRequest
+) -> api.ListWaitingResponse:
     size = page_size(request.page_size)
     found = await reader.longest_waiting(tenant, _parse_token(request.page_token), size + 1)
     response = api.ListWaitingResponse()
@@ -30,7 +31,7 @@ async def page(reader: Reader, tenant: str, request: api.ListWaitingRequest) -> 
                 continue
             raise
         turn = await reader.turn(state, state.turn.turn_id)
-        used += response.waiting.add(session=views.session(state), turn=turn, actions=actions).ByteSize()
+        used += response.waiting.add(session=catalog.describe(state), turn=turn, actions=actions).ByteSize()
     return response
 
 

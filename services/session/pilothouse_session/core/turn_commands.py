@@ -5,8 +5,9 @@ from pilothouse.log.events import enum_word
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
-from pilothouse_session.core import budgets, lifecycle, queries, views
+from pilothouse_session.core import budgets, goals, lifecycle, queries, views
 from pilothouse_session.core.draft import Draft
+from pilothouse_session.core.queued_turns import cancel_queued
 from pilothouse_session.core.refusals import TurnNotLive, wrong_status
 
 _HOW_TO_MAKE_ROOM = {
@@ -23,7 +24,7 @@ def submit(draft: Draft, request: api.SubmitRequest) -> api.SubmitResponse:
         lifecycle.cancel(draft, ev.STOP_SOURCE_USER, f"superseded by {turn_id}")
     accepted = ev.Input(
         kind=ev.INPUT_KIND_REQUEST,
-        text=request.text,
+        text=request.text if request.text.strip() else "",
         context=request.context,
         client_tools=request.client_tools,
         message_id=request.message_id,
@@ -92,10 +93,9 @@ def resume(draft: Draft, request: api.ResumeRequest) -> api.ResumeResponse:
 def cancel(draft: Draft, request: api.CancelRequest) -> api.CancelResponse:
     turn = _live_turn(draft, request.turn_id)
     if turn.status == ev.TURN_STATUS_QUEUED:
-        splice = ev.InboxSpliced(discarded_seqs=[turn.input_seq], reason="the turn was cancelled")
-        draft.emit_outside(turn.turn_id, inbox_spliced=splice)
-        end = ev.TurnEnd(status=ev.TURN_STATUS_CANCELLED, source=ev.STOP_SOURCE_USER, reason=request.reason)
-        draft.emit_outside(turn.turn_id, turn_end=end)
+        cancel_queued(draft, turn.turn_id, turn.input_seq, ev.STOP_SOURCE_USER, request.reason)
+        # Another turn may hold the lease, and then nothing else looks at the goal.
+        goals.end_with_its_round(draft)
     else:
         lifecycle.cancel(draft, ev.STOP_SOURCE_USER, request.reason)
     return api.CancelResponse()
@@ -109,7 +109,7 @@ def start(draft: Draft) -> api.StartResponse:
 
 
 def _accept(draft: Draft, turn_id: str, accepted: ev.Input) -> int:
-    waiting = sum(item.kind == accepted.kind for item in draft.state.inbox)
+    waiting = sum(item.kind == accepted.kind and not item.goal_round for item in draft.state.inbox)
     if waiting >= draft.moment.max_waiting_inputs:
         raise Refused(
             errors_pb2.REFUSAL_REASON_INBOX_FULL,

@@ -20,9 +20,13 @@ from pilothouse_tools.builtins.write import write_tool
 _NOTE_BYTES = 256
 
 
+def page_limit(config: Config) -> int:
+    return config.tools.max_result_bytes - _NOTE_BYTES
+
+
 def builtin_tools(config: Config, protected: Sequence[Path]) -> list[Tool]:
     protected = [path.resolve() for path in protected]
-    limit = config.tools.max_result_bytes - _NOTE_BYTES
+    limit = page_limit(config)
     own_code = OwnCode(config)
     sandbox = Sandbox(config, protected, own_code.places) if config.sandbox.enabled else None
     for name in config.tools.pass_env:

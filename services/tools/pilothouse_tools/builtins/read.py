@@ -26,29 +26,29 @@ def read_tool(protected: Sequence[Path], limit: int) -> Tool:
             workspace = Workspace(context.workspace, protected)
             descriptor = workspace.open(workspace.resolve_file(path))
             with os.fdopen(descriptor, encoding="utf-8-sig", errors="replace", newline="\n") as file:
-                return _page(file, start_line, end_line, limit)
+                return page(file, start_line, end_line, limit)
 
     return read_file
 
 
-def _page(file: TextIO, start_line: int, end_line: int, limit: int) -> str:
-    page = bytearray()
+def page(file: TextIO, start_line: int, end_line: int, limit: int) -> str:
+    taken = bytearray()
     number = 0
     for number, line in enumerate(_line_starts(file, limit + 1), 1):
         if number < start_line:
             continue
         data = line.encode()
-        if len(page) + len(data) > limit:
-            if page:
-                return f"{page.decode()}[... cut: read on with start_line={number} ...]"
+        if len(taken) + len(data) > limit:
+            if taken:
+                return f"{taken.decode()}[... cut: read on with start_line={number} ...]"
             start = data[:limit].decode(errors="ignore")
             return f"{start}\n[... cut: line {number} is too long; read on with start_line={number + 1} ...]"
-        page += data
+        taken += data
         if number == end_line:
             break
     if start_line > max(number, 1):
         raise ToolError(f"start_line is {start_line}, but the file ends at line {number}.")
-    return page.decode() or "(empty file)"
+    return taken.decode() or "(empty file)"
 
 
 def _line_starts(file: TextIO, length: int) -> Iterator[str]:

@@ -41,6 +41,8 @@ class Workspace:
     `mode`, which follow no link.
     """
 
+    called = "the workspace"
+
     def __init__(self, root: Path, protected: Sequence[Path]) -> None:
         self.root = root.resolve()
         # A workspace that was placed within the data folder is still meant to be used.
@@ -53,7 +55,7 @@ class Workspace:
             raise ToolError("A path cannot hold a NUL character.")
         real = Path(os.path.realpath(self.root / os.path.expanduser(path)))  # noqa: PTH111
         if not real.is_relative_to(self.root):
-            raise ToolError(f"{path} is outside the workspace. Use a relative path.")
+            raise ToolError(f"{path} is outside {self.called}. Use a relative path.")
         # realpath gives up at a loop, and leaves the links after it unresolved.
         if os.path.realpath(real) != str(real) or real.is_symlink():
             raise ToolError(f"{path} goes through a loop of symbolic links.")

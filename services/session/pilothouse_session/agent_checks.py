@@ -1,0 +1,52 @@
+"""Checks on a public request that need its agent's config."""
+
+from google.protobuf.message import Message
+
+from pilothouse.config import AgentConfig, Config
+from pilothouse.config.budgets import unpriced_models
+from pilothouse.errors import invalid
+from pilothouse.v1 import session_pb2 as api
+
+
+def depends_on_agent(request: Message) -> bool:
+    """False for a plain submit, which so costs no read."""
+    if isinstance(request, api.SubmitRequest | api.RunRequest):
+        return bool(request.request or request.images)
+    return isinstance(request, api.CompactRequest | api.SetGoalRequest | api.SetBudgetRequest)
+
+
+def check_for_agent(request: Message, name: str, config: Config) -> None:
+    """An agent that the config lacks is refused elsewhere, or fails its turn."""
+    if (agent := config.agents.get(name)) is None:
+        return
+    match request:
+        case api.SubmitRequest() | api.RunRequest():
+            _check_input(request, name, agent)
+        case api.CompactRequest() if agent.decision:
+            raise invalid(f"{name} is a decision agent, which has no history to compact", "just go on")
+        case api.SetGoalRequest() if agent.decision:
+            raise invalid(
+                f"{name} is a decision agent, which cannot pursue a goal", "use an agent with a model"
+            )
+        case api.SetBudgetRequest() if any(
+            allowance.HasField("cost") for allowance in (request.budget.turn, request.budget.session)
+        ):
+            if unpriced := unpriced_models(config, name):
+                raise invalid(
+                    f"a limit on cost would not count the model {unpriced[0]}",
+                    f"give models.{unpriced[0]} a price, or limit tokens instead",
+                )
+
+
+def _check_input(request: api.SubmitRequest | api.RunRequest, name: str, agent: AgentConfig) -> None:
+    if request.images and agent.decision:
+        raise invalid(f"{name} is a decision agent, which cannot see images", "leave them out")
+    if request.request and agent.request_schema is not None:
+        # Imported late, since it loads jsonschema.
+        from pilothouse.schemas import misfit
+
+        if problem := misfit(agent.request_schema, request.request):
+            raise invalid(
+                f"the request does not fit the request schema of {name}: {problem}",
+                "correct it; the list of agents has the schema",
+            )

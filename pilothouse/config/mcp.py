@@ -1,18 +1,114 @@
 """[mcp.NAME]"""
 
-from typing import TYPE_CHECKING
+import re
+from typing import TYPE_CHECKING, Annotated, Self
+from urllib.parse import urlsplit
 
-from pilothouse.config.section import HttpUrl, Section
+from pydantic import AfterValidator, model_validator
+
+from pilothouse.config.section import Seconds, Section, VariableName
 
 if TYPE_CHECKING:
     from pilothouse.config.schema import Config
 
+# Between a server's name and its tool's. No server's name has it, or ends in half of it.
+SEPARATOR = "__"
+_SERVER_NAME = re.compile(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*")
+_MAX_SERVER_NAME = 32
+_STDIO_KEYS = ("cwd", "env", "pass_env")
+_HTTP_KEYS = ("api_key_env", "headers", "headers_env")
+
+
+def _endpoint(url: str) -> str:
+    """Unlike a base URL, it keeps a last slash."""
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("write a URL such as http://127.0.0.1:8000/mcp")
+    return url.strip()
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):
+        raise ValueError("write a header's name, such as X-Api-Key")
+    return name
+
+
+def checked_header_value(value: str) -> str:
+    if not (value.strip().isascii() and value.strip().isprintable()):
+        raise ValueError("a header takes one line of plain ASCII")
+    return value.strip()
+
+
+def _without_nul(word: str) -> str:
+    if "\0" in word:
+        raise ValueError("remove the NUL character")
+    return word
+
+
+_HeaderName = Annotated[str, AfterValidator(_header_name)]
+_Word = Annotated[str, AfterValidator(_without_nul)]
+
 
 class McpConfig(Section):
-    command: list[str] = []
-    url: HttpUrl | None = None
+    command: list[_Word] = []
+    # From the config's folder. Empty means the workspace.
+    cwd: _Word = ""
+    env: dict[VariableName, _Word] = {}
+    pass_env: list[VariableName] = []
+
+    url: Annotated[str, AfterValidator(_endpoint)] | None = None
+    api_key_env: VariableName | None = None
+    headers: dict[_HeaderName, Annotated[str, AfterValidator(checked_header_value)]] = {}
+    # Each header's value is in the variable named.
+    headers_env: dict[_HeaderName, VariableName] = {}
+
+    # Its hints that a tool is read-only or idempotent count.
     trusted: bool = False
+    # The operator accepts that sessions which are otherwise kept apart all use this one server.
+    shared: bool = False
+    # Opens with `initialize`, for a server that cannot bear the newer `server/discover`.
+    legacy: bool = False
+    # For a call. None means `[tools] timeout`.
+    timeout: Seconds | None = None
+    # For connecting and listing the tools.
+    connect_timeout: Seconds = 60
+    # How long a step or a call waits for a server that is still connecting.
+    start_wait: Seconds = 20
+
+    @model_validator(mode="after")
+    def _has_one_transport(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError('give it either command = ["program", "argument"] or url = "https://..."')
+        if self.command and not self.command[0].strip():
+            raise ValueError("start its command with a program")
+        needed, foreign = ("url", _HTTP_KEYS) if self.command else ("command", _STDIO_KEYS)
+        for key in foreign:
+            if getattr(self, key):
+                raise ValueError(f"remove {key}, which is for a server with a {needed}")
+        for name in (*self.pass_env, *self.header_variables):
+            if re.fullmatch(r"PILOTHOUSE_(API_KEY|SERVICE_KEY\w*|DATABASE_URL|NATS_URL)", name):
+                raise ValueError(f"remove {name}, which holds a secret of Pilothouse's")
+        return self
+
+    @property
+    def header_variables(self) -> list[str]:
+        return [*self.headers_env.values(), *([self.api_key_env] if self.api_key_env else [])]
 
 
 def check_mcp(config: "Config") -> None:
     """Raises ValueError for what only the whole config shows."""
+    for name, server in config.mcp.items():
+        if not _SERVER_NAME.fullmatch(name) or len(name) > _MAX_SERVER_NAME:
+            raise ValueError(
+                f"{name!r} cannot name an MCP server; use up to {_MAX_SERVER_NAME} letters, digits and -, "
+                "with single _ between them"
+            )
+        if server.shared:
+            continue
+        if config.access.multi_tenant:
+            sharing = "every tenant would use this one server, and reach all that it can"
+        elif server.command and config.sandbox.workspace_per_session:
+            sharing = "every session would use this one server, which can reach each one's workspace"
+        else:
+            continue
+        raise ValueError(f"mcp.{name}: {sharing}; set shared = true to accept that, or remove it")

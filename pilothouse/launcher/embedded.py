@@ -34,6 +34,8 @@ class Standby:
     offers_tool: Callable[[str, str], bool]
     # Takes a listener for sessions that are created with no agent named.
     on_default_agent: Callable[[Callable[[], None]], None]
+    # Takes a listener for what is wrong with an MCP server, a line at a time.
+    on_mcp_trouble: Callable[[Callable[[str], None]], None]
 
 
 @asynccontextmanager
@@ -115,6 +117,8 @@ async def on_standby(
         workers: list[Service] = []
         if run_turns:
             tools_service = services.tools(config, keys.service, folder, workspace, tools)
+            # A request for the inventory starts them, even if no turn begins.
+            stack.push_async_callback(tools_service.mcp.close)
             workers = [tools_service, services.runner(config, keys.service, plugins, providers)]
         await host.open(
             [*keepers, *workers],
@@ -146,6 +150,7 @@ async def on_standby(
             begin_turns,
             lambda *named: run_turns and tools_service.offers(*named),
             session.on_default_agent,
+            tools_service.mcp.on_trouble if run_turns else lambda _: None,
         )
 
 

@@ -18,15 +18,24 @@ class Toolbox:
                 worker_id=worker_id,
                 method=lambda channel: ToolsServiceStub(channel).Exchange,
                 pack=lambda items: pb.ExchangeRequest(items=items),
+                on_notice=self._on_notice,
             )
         )
         self._visible: dict[str, tuple[int, dict[str, pb.VisibleTool]]] = {}
+        self._changes = 0
+
+    @property
+    def _generation(self) -> int:
+        return self.links.generation + self._changes
+
+    def _on_notice(self, notice: pb.ToolsReply, _address: str) -> None:
+        self._changes += notice.tools_changed
 
     async def visible(self, agent: str) -> Mapping[str, pb.VisibleTool]:
         generation, tools = self._visible.get(agent, (-1, {}))
-        if generation != self.links.generation:
+        if generation != self._generation:
             # Read first: a replica that connects meanwhile may have other tools than the one that answers.
-            generation = self.links.generation
+            generation = self._generation
             reply = await self.links.call(pb.ToolsRequest(agent=agent, list_tools=pb.ListTools()))
             tools = {tool.schema.name: tool for tool in reply.tools}
             self._visible[agent] = (generation, tools)

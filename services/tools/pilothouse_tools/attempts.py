@@ -93,8 +93,10 @@ class Attempt:
                 await self._wait_for(body, None)
         if self._disposed and not body.task.done():
             await self._give_up(body)
+        elif (result := body.outcome()) is not None:
+            await self._deliver(result)
         else:
-            await self._deliver(body.result())
+            await self._commit(None)
 
     async def _reason_not_to_start(self) -> ev.ToolResult | None:
         if asyncio.get_running_loop().time() - self._asked_at > _FRESH_DISPATCH_SECONDS:
@@ -122,7 +124,7 @@ class Attempt:
         if body.can_stop:
             await asyncio.wait([body.task], timeout=_UNWIND_SECONDS)
         if body.task.done() and not body.task.cancelled():
-            await self._commit(body.result())
+            await self._commit(body.outcome())
         else:
             await self._commit(None, still_running=not body.task.done())
 

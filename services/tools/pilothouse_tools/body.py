@@ -9,7 +9,8 @@ from pilothouse.redaction import redact_record
 from pilothouse.tools import Tool, ToolContext, ToolError
 from pilothouse.tools.definition import InvalidArguments
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_tools.results import result_text
+from pilothouse_tools.mcp.tool import McpTool, OutcomeUnknown
+from pilothouse_tools.results import result_of, result_text
 
 log = logging.getLogger(__name__)
 log.addFilter(redact_record)
@@ -25,6 +26,7 @@ class Body:
         self._timeout = timeout
         self._result_limit = result_limit
         self._stopped_as: ev.ToolResult | None = None
+        self._is_lost = False
         self.deadline = asyncio.get_running_loop().time() + timeout
         self.task = asyncio.create_task(self._run(arguments))
 
@@ -46,6 +48,15 @@ class Body:
             self._stopped_as = result
             self.task.cancel()
 
+    def outcome(self) -> ev.ToolResult | None:
+        """None if it may have had its effect in another process, unseen, so that a person must say."""
+        result = self.result()
+        timed_out_elsewhere = isinstance(self._tool, McpTool) and result.status == ev.RESULT_STATUS_TIMED_OUT
+        if (self._is_lost or timed_out_elsewhere) and not self.repeatable:
+            log.warning("the outcome of a call to %s is unknown: %s", self._tool.name, result.text)
+            return None
+        return result
+
     def result(self) -> ev.ToolResult:
         """The body's own result if it gave one, and otherwise how it was stopped."""
         if self.task.done() and not self.task.cancelled():
@@ -63,7 +74,15 @@ class Body:
     async def _run(self, arguments: dict[str, Any]) -> ev.ToolResult:
         assert self._tool.body is not None
         try:
-            return self._result(ev.RESULT_STATUS_OK, await self._tool.body(arguments, self._context))
+            result = result_of(await self._tool.body(arguments, self._context), self._result_limit)
+            result.call_id = self._context.call_id
+            return result
+        except OutcomeUnknown as error:
+            self._is_lost = True
+            effect = "" if self._tool.read_only else " It may have taken effect."
+            return self._result(
+                ev.RESULT_STATUS_ERROR, f"Error: its server gave no answer ({error}).{effect}"
+            )
         except ToolError as error:
             unexpected = isinstance(error, InvalidArguments)
             return self._result(ev.RESULT_STATUS_ERROR, f"Error: {error}", unexpected=unexpected)

@@ -20,7 +20,9 @@ Send = Callable[[ToolsReply], None]
 
 
 class ToolsObserver(Observer):
-    def __init__(self, config: Config, visible: Callable[[str], Mapping[str, Tool]]) -> None:
+    def __init__(
+        self, config: Config, visible: Callable[[str], Mapping[str, Tool]], servers_down: Callable[[], int]
+    ) -> None:
         super().__init__("tools")
         self._config = config
         self._visible = visible
@@ -28,6 +30,7 @@ class ToolsObserver(Observer):
         self.gauge(
             "tool_calls_open", "Calls that this replica is checking or running.", lambda: self._open_calls
         )
+        self.gauge("mcp_servers_down", "MCP servers that this replica is not connected to.", servers_down)
         self._seconds = self.histogram(
             "tool_call_seconds", "Time from a call's arrival to its answer.", SLOW, "tool", "status"
         )

@@ -1,21 +1,28 @@
 """The registered tools, and those of them that each agent sees."""
 
-import difflib
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from pilothouse.config import AgentConfig, Config
+from pilothouse.config import Config
+from pilothouse.config.delegation import descendants
 from pilothouse.config.imports import import_module
 from pilothouse.errors import ConfigError
 from pilothouse.log.gated import SEARCH_TOOL
 from pilothouse.tools import Tool, external_tool
+from pilothouse.tools.from_clients import client_tool
 from pilothouse_tools.arguments import ArgumentParser
 from pilothouse_tools.builtins import builtin_tools
+from pilothouse_tools.context import context_tools
 from pilothouse_tools.delegation import delegation_tools
 from pilothouse_tools.handlers import check_handlers
+from pilothouse_tools.mcp.names import server_of
+from pilothouse_tools.mcp.servers import McpServers
+from pilothouse_tools.mcp.tool import unlisted_tool
+from pilothouse_tools.naming import check_guard, check_names, handlers_of
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +34,7 @@ class Registry:
         extra: Sequence[Tool] = (),
         protected: Sequence[Path] = (),
         private: Mapping[str, Callable[[], Sequence[Tool]]] | None = None,
+        mcp: McpServers | None = None,
     ) -> None:
         """`protected` names the files and folders that the built-in file tools must not touch.
 
@@ -36,32 +44,60 @@ class Registry:
         config = config.model_copy(
             update={"agents": {name: agent for name, agent in config.agents.items() if name not in private}}
         )
-        self._tools = _by_name(_gather(config, extra, protected))
-        self._parsers = {tool: ArgumentParser(tool) for tool in self._tools.values()}
-        for name, agent in config.agents.items():
-            self._check_names(name, agent)
-            check_handlers(name, agent, self._tools)
-        self._visible = {
-            name: self._matching(agent.tools_and_handlers) for name, agent in config.agents.items()
+        self._mcp = mcp
+        built_in = builtin_tools(config, protected)
+        self._tools = _by_name(_gather(config, built_in, extra))
+        for name in self._tools:
+            if server_of(name) in config.mcp:
+                raise ConfigError(f"the tool {name} has the prefix of [mcp.{server_of(name)}]; rename one")
+        of_context = {name: context_tools(config, name, protected) for name in config.agents}
+        self.built_in = {*built_in, *itertools.chain(*of_context.values())}
+        own = {
+            name: {tool.name: tool for tool in (*delegation_tools(config, name), *of_context[name])}
+            for name in config.agents
         }
-        for name in config.agents:
-            for tool in delegation_tools(config, name):
-                self._parsers[tool] = ArgumentParser(tool)
-                self._visible[name][tool.name] = tool
+        self._visible = {name: self._checked(config, name, own) for name in config.agents}
+        every = itertools.chain(self._tools.values(), *(tools.values() for tools in own.values()))
+        self._parsers = {tool: ArgumentParser(tool) for tool in every}
         if config.access.multi_tenant and not config.sandbox.enabled:
             self._withhold_bash(config)
 
     def visible(self, agent_name: str) -> Mapping[str, Tool]:
-        """In the order of registration. Raises KeyError for an agent that the config lacks."""
+        """In the order of registration, with MCP servers' last. Raises KeyError for an unknown agent."""
         if agent_name not in self._visible:
             tools = self._private[agent_name]()
             self._parsers |= {tool: ArgumentParser(tool) for tool in tools}
             self._visible[agent_name] = {tool.name: tool for tool in tools}
+        if self._mcp and (remote := self._mcp.visible(agent_name)):
+            return {**self._visible[agent_name], **remote}
         return self._visible[agent_name]
+
+    def find(self, agent_name: str, name: str) -> Tool | None:
+        """A visible tool, or one that may be visible once its MCP server has answered."""
+        return self.visible(agent_name).get(name) or (
+            self._mcp.stand_in(agent_name, name) if self._mcp else None
+        )
 
     def parse_arguments(self, tool: Tool, raw: bytes) -> dict[str, Any]:
         """Raises ToolError, worded for the model, unless `raw` is a JSON object that fits the schema."""
-        return self._parsers[tool].parse(raw)
+        # A server's schema is as foreign as a client's, so its check has the same bounds.
+        parser = self._parsers.get(tool) or ArgumentParser(tool, client_tool(tool.schema())[1])
+        return parser.parse(raw)
+
+    def _checked(self, config: Config, name: str, own: Mapping[str, dict[str, Tool]]) -> dict[str, Tool]:
+        """What the agent sees. `own` has each agent's tools that no other has."""
+        agent = config.agents[name]
+        if agent.tool_selection.mode == "enforce" and SEARCH_TOOL in self._tools:
+            raise ConfigError(f"agents.{name}.tool_selection needs the name {SEARCH_TOOL}; rename that tool")
+        below = [tool for each in descendants(config.agents, name) for tool in own.get(each, ())]
+        check_names(config, name, self._tools | own[name], below)
+        visible = self._matching(agent.tools_and_handlers)
+        if taken := visible.keys() & own[name].keys():
+            raise ConfigError(f"agents.{name} needs the name {min(taken)} for itself; rename that tool")
+        check_guard(config, name, visible | own[name])
+        remote = {each: unlisted_tool(each) for each in handlers_of(agent) if server_of(each) in config.mcp}
+        check_handlers(name, agent, self._tools | own[name] | remote)
+        return visible | own[name]
 
     def _withhold_bash(self, config: Config) -> None:
         """Outside the sandbox, one tenant's command could reach every other's files."""
@@ -81,40 +117,10 @@ class Registry:
             if any(fnmatchcase(name, pattern) for pattern in patterns)
         }
 
-    def _check_names(self, agent_name: str, agent: AgentConfig) -> None:
-        """A misspelt `deny` would otherwise deny nothing, silently."""
-        lists = {"tools": agent.tools, "allow": agent.allow, "ask": agent.ask, "deny": agent.deny}
-        lists |= {
-            "guard.tools": agent.guard.tools,
-            "guard.shell_tools": agent.guard.shell_tools,
-            "tool_selection.always": agent.tool_selection.always,
-        }
-        if agent.tool_selection.mode == "enforce" and SEARCH_TOOL in self._tools:
-            raise ConfigError(
-                f"agents.{agent_name}.tool_selection needs the name {SEARCH_TOOL}; rename that tool"
-            )
-        for key, entries in lists.items():
-            for entry in entries:
-                if entry in self._tools or any(wildcard in entry for wildcard in "*?["):
-                    continue
-                close = difflib.get_close_matches(entry.lower(), self._tools, n=1)
-                fix = (
-                    f"did you mean {close[0]}?"
-                    if close
-                    else f"register it under [tools], or use one of: {', '.join(self._tools)}"
-                )
-                raise ConfigError(f"agents.{agent_name}.{key} names {entry!r}, which is not a tool; {fix}")
-        if agent.guard.mode == "enforce" and self._matching(agent.tools_and_handlers).keys().isdisjoint(
-            self._matching(agent.guard.tools)
-        ):
-            raise ConfigError(
-                f"agents.{agent_name}.guard would judge none of the agent's tools; name some in its tools"
-            )
 
-
-def _gather(config: Config, extra: Sequence[Tool], protected: Sequence[Path]) -> Iterator[tuple[Tool, str]]:
+def _gather(config: Config, built_in: Sequence[Tool], extra: Sequence[Tool]) -> Iterator[tuple[Tool, str]]:
     """Each tool, with where it came from."""
-    for tool in builtin_tools(config, protected):
+    for tool in built_in:
         yield tool, "among the built-ins"
     for name in config.tools.python:
         module = import_module(name, config.folder, "tools.python")

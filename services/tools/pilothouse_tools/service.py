@@ -27,12 +27,19 @@ from pilothouse.v1.erasure_pb2_grpc import (
     ToolsErasureServiceServicer,
     add_ToolsErasureServiceServicer_to_server,
 )
+from pilothouse.v1.inventory_pb2 import ReadInventoryRequest, ReadInventoryResponse
+from pilothouse.v1.inventory_pb2_grpc import (
+    ToolsInventoryServiceServicer,
+    add_ToolsInventoryServiceServicer_to_server,
+)
 from pilothouse.v1.tools_pb2_grpc import ToolsServiceServicer, add_ToolsServiceServicer_to_server
 from pilothouse_tools.attempts import Attempts, Requester
 from pilothouse_tools.context import WorkspaceReader
 from pilothouse_tools.executor import Executor
 from pilothouse_tools.folders import Folders
 from pilothouse_tools.guarding import Guard
+from pilothouse_tools.inventory import inventory_of
+from pilothouse_tools.mcp.servers import McpServers
 from pilothouse_tools.observing import ToolsObserver
 from pilothouse_tools.registry import Registry
 from pilothouse_tools.tenants import Tenants
@@ -42,7 +49,7 @@ log.addFilter(redact_record)
 _DISPOSE_SECONDS = 4
 
 
-class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer):
+class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer, ToolsInventoryServiceServicer):
     def __init__(
         self,
         config: Config,
@@ -60,8 +67,9 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer):
         protected = [*protected, *self._folders.hidden]
         if config.tls.key:
             protected.append(config.folder / config.tls.key.expanduser())
-        self._registry = Registry(config, extra_tools, protected, private_tools)
-        self.observer = ToolsObserver(config, self._registry.visible)
+        self.mcp = McpServers(config, workspace, self._announce_change)
+        self._registry = Registry(config, extra_tools, protected, private_tools, self.mcp)
+        self.observer = ToolsObserver(config, self._registry.visible, self.mcp.count_down)
         self._attempts = Attempts()
         worker_id = mint("tools")
         self._session = session_links(config, service_key, worker_id, self._attempts.on_notice)
@@ -88,13 +96,16 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer):
     def register(self, server: grpc.aio.Server) -> Mapping[str, Caller]:
         add_ToolsServiceServicer_to_server(self, server)
         add_ToolsErasureServiceServicer_to_server(self, server)
+        add_ToolsInventoryServiceServicer_to_server(self, server)
         return {
+            "pilothouse.v1.ToolsInventoryService": Caller.SERVICE,
             "pilothouse.v1.ToolsService": Caller.SERVICE,
             "pilothouse.v1.ToolsErasureService": Caller.SERVICE,
         }
 
     async def start(self) -> None:
         self._session.start()
+        self.mcp.start()
         self._background.spawn(self._heartbeat_forever())
 
     @property
@@ -102,7 +113,7 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer):
         return self._session.connected and not self._draining
 
     def offers(self, agent: str, tool: str) -> bool:
-        return agent in self._config.agents and tool in self.descriptions(agent)
+        return agent in self._config.agents and self._registry.find(agent, tool) is not None
 
     def descriptions(self, agent: str) -> dict[str, str]:
         return {name: tool.description for name, tool in self._registry.visible(agent).items()}
@@ -114,12 +125,14 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer):
 
     async def stop(self) -> None:
         self._draining = True
+        self.mcp.stop_waiting()
         await self._calls.wait(max(0, self.start_grace() - asyncio.get_running_loop().time()))
         for attempt in self._attempts:
             attempt.dispose()
         await self._calls.wait(_DISPOSE_SECONDS)
         await self._calls.cancel()
         await self._background.cancel()
+        await self.mcp.close()
         await self._judge.close()
         await self._session.close()
         for outgoing in self._streams:
@@ -158,6 +171,28 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer):
         await on_daemon_thread(lambda: self._folders.erase(tenant, session_id), "erase-files")
         return EraseFilesResponse()
 
+    async def ReadInventory(self, request: ReadInventoryRequest, _: Context) -> ReadInventoryResponse:
+        self._require_agent(request.agent)
+        await self.mcp.listed(request.agent)
+        return ReadInventoryResponse(
+            inventory=inventory_of(self._config, request.agent, self._registry, self.mcp)
+        )
+
+    def _announce_change(self) -> None:
+        for outgoing in self._streams:
+            outgoing.put(pb.ToolsReply(tools_changed=True))
+
+    async def _wait_for_servers(self, request: pb.ToolsRequest) -> None:
+        name = request.execute.call.name
+        tool = self._registry.find(request.agent, name)
+        # A child's mask is made of the tools that are known when it starts.
+        if request.HasField("list_tools") or (tool and tool.starts_child):
+            await self.mcp.listed(request.agent)
+        elif not request.execute.hidden:
+            await self.mcp.reach(request.agent, name)
+        # A drain ends the wait, and another replica gets the request.
+        self._admit(request)
+
     async def _handle(self, request: pb.ToolsRequest, outgoing: Outgoing[pb.ToolsReply]) -> None:
         def send(reply: pb.ToolsReply) -> None:
             reply.id = request.id
@@ -169,6 +204,8 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer):
     async def _serve(self, request: pb.ToolsRequest, requester: Requester) -> None:
         try:
             self._admit(request)
+            if self._config.mcp:
+                await self._wait_for_servers(request)
             if request.HasField("execute"):
                 await self._executor.execute(request.agent, request.execute, requester)
             elif request.HasField("read_workspace"):
@@ -189,10 +226,13 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer):
             raise unavailable("the tools service is stopping")
         if not request.WhichOneof("request"):
             raise invalid("the request is unknown", "run one version of all the services")
-        if request.agent not in self._config.agents:
+        self._require_agent(request.agent)
+
+    def _require_agent(self, agent: str) -> None:
+        if agent not in self._config.agents:
             raise Refused(
                 errors_pb2.REFUSAL_REASON_UNKNOWN_AGENT,
-                f"the tools service's config has no agent {request.agent!r}",
+                f"the tools service's config has no agent {agent!r}",
                 "give every service the same config",
             )
 

@@ -57,7 +57,7 @@ async def run_process(
         await asyncio.wait([exited, output.collected])
     except asyncio.CancelledError:
         try:
-            await _end_session(process.pid, [exited, output.collected, output.closed], is_wrapped)
+            await end_session(process.pid, [exited, output.collected, output.closed], is_wrapped)
         finally:
             if text := output.text():
                 context.partial_output.append(text)
@@ -65,7 +65,8 @@ async def run_process(
     return process.returncode, output.text()
 
 
-async def _end_session(leader: int, gone: Sequence[asyncio.Future[Any]], is_wrapped: bool) -> None:
+async def end_session(leader: int, gone: Sequence[asyncio.Future[Any]], is_wrapped: bool) -> None:
+    """Ends a process and all that it started. The futures in `gone` end the grace early."""
     try:
         if is_wrapped:
             for pid in _members(leader) - {leader}:

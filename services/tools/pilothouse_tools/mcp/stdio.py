@@ -1,0 +1,168 @@
+"""The transport to a server that runs as a child process.
+
+Not the SDK's: that starts the child through the event loop, and uvloop's way is a fork, which gRPC cannot
+bear. Nor does it say when the child has gone, or end what the child left running.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import IO, Any
+
+import anyio
+import mcp_types as types
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from mcp.client.stdio import get_default_environment
+from mcp.shared.message import SessionMessage
+
+from pilothouse.config.mcp import McpConfig
+from pilothouse.errors import ConfigError
+from pilothouse.limits import KIB
+from pilothouse.redaction import loggable
+from pilothouse.tasks import Tasks
+from pilothouse.tools.threads import on_daemon_thread
+from pilothouse_tools.builtins.process import end_session
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 128 * KIB * KIB
+_LOCALE = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR")
+# For the child to exit by itself once its stdin is closed.
+_EXIT_SECONDS = 2
+
+Streams = tuple[MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]]
+
+
+@contextlib.asynccontextmanager
+async def child_process(
+    name: str, config: McpConfig, config_folder: Path, workspace: Path, on_end: Callable[[str], None]
+) -> AsyncIterator[Streams]:
+    """`on_end` is told why, when nothing more can come from it."""
+    process = _spawn(config, config_folder, workspace)
+    assert process.stdin and process.stdout and process.stderr
+    exited = on_daemon_thread(process.wait, "mcp-waiter")
+    received, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
+    outgoing, to_send = anyio.create_memory_object_stream[SessionMessage]()
+    tasks, pipes = Tasks(), list[asyncio.BaseTransport]()
+    last_lines: deque[str] = deque(maxlen=3)
+
+    async def watch(reading: asyncio.Task[None], logging_errors: asyncio.Task[None]) -> None:
+        ends: list[asyncio.Future[Any]] = [reading, logging_errors, exited]
+        await asyncio.wait([reading, exited], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(ends, timeout=0.5)
+        on_end(_ending(process.returncode) + (f", saying: {' | '.join(last_lines)}" if last_lines else ""))
+        received.close()
+
+    try:
+        stdin, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, process.stdin)
+        pipes.append(stdin)
+        stdout = await _reader(process.stdout, MAX_MESSAGE_BYTES, pipes)
+        stderr = await _reader(process.stderr, 64 * KIB, pipes)
+        tasks.spawn(_send(to_send, stdin))
+        reading = tasks.spawn(_receive(name, stdout, received))
+        watching = tasks.spawn(watch(reading, tasks.spawn(_log_lines(name, stderr, last_lines))))
+        try:
+            yield incoming, outgoing
+        finally:
+            watching.cancel()
+    finally:
+        with anyio.CancelScope(shield=True):
+            for stream in (incoming, outgoing):
+                stream.close()
+            try:
+                (pipes[0] if pipes else process.stdin).close()
+                await asyncio.wait([exited], timeout=_EXIT_SECONDS)
+            finally:
+                await end_session(process.pid, [exited], False)
+            await tasks.cancel()
+            for each in (*pipes, received, to_send):
+                each.close()
+
+
+def _spawn(config: McpConfig, config_folder: Path, workspace: Path) -> "subprocess.Popen[bytes]":
+    passed = {name: os.environ[name] for name in (*_LOCALE, *config.pass_env) if name in os.environ}
+    environment = get_default_environment() | passed | config.env
+    folder = config_folder / Path(config.cwd).expanduser() if config.cwd else workspace
+    if not folder.is_dir():
+        raise ConfigError(f"its cwd {folder} is not a folder")
+    program, *arguments = config.command
+    wanted = str(config_folder / Path(program).expanduser()) if "/" in program else program
+    # A server that was installed with Pilothouse is found even if that environment is not activated.
+    path = os.pathsep.join([environment.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+    if not (found := shutil.which(wanted, path=path)):
+        fix = (
+            "give each word of the command as its own item"
+            if " " in program
+            else "install it, or give its path"
+        )
+        raise ConfigError(f"there is no program {wanted!r}; {fix}")
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        [Path(found).absolute(), *arguments],
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        cwd=folder,
+        env=environment,
+        start_new_session=True,
+    )
+
+
+async def _reader(pipe: IO[bytes], limit: int, opened: list[asyncio.BaseTransport]) -> asyncio.StreamReader:
+    reader = asyncio.StreamReader(limit)
+    loop = asyncio.get_running_loop()
+    transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
+    opened.append(transport)
+    return reader
+
+
+async def _send(messages: MemoryObjectReceiveStream[SessionMessage], stdin: asyncio.WriteTransport) -> None:
+    """It never waits for the child, so one that has stopped reading holds up no interrupt."""
+    async for each in messages:
+        if not stdin.is_closing():
+            stdin.write(each.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+
+
+async def _receive(
+    name: str, stdout: asyncio.StreamReader, messages: MemoryObjectSendStream[SessionMessage | Exception]
+) -> None:
+    try:
+        while line := await stdout.readline():
+            try:
+                # Pydantic's own parser refuses half a surrogate pair, and the answer would be lost.
+                document = json.loads(line.decode("utf-8-sig", errors="replace"))
+                message = types.jsonrpc_message_adapter.validate_python(document, by_name=False)
+            except (ValueError, RecursionError):
+                log.info("mcp.%s printed what is not a message: %s", name, _shown(line))
+                continue
+            with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                await messages.send(SessionMessage(message))
+    except ValueError:
+        log.warning("mcp.%s sent a message of over %d bytes", name, MAX_MESSAGE_BYTES)
+
+
+async def _log_lines(name: str, stderr: asyncio.StreamReader, last: deque[str]) -> None:
+    while not stderr.at_eof():
+        # The reader drops a line that is too long.
+        with contextlib.suppress(ValueError):
+            if line := _shown(await stderr.readline()):
+                last.append(line)
+                log.info("mcp.%s: %s", name, line)
+
+
+def _shown(line: bytes) -> str:
+    return " ".join(loggable(line.decode(errors="replace"), KIB).split())
+
+
+def _ending(code: int | None) -> str:
+    if code is None:
+        return "its output ended"
+    return f"it was ended by signal {-code}" if code < 0 else f"it exited with code {code}"

@@ -20,7 +20,9 @@ def finish(*before, status="met"):
 
 def stated_goal(request):
     tools = {tool["function"]["name"]: tool["function"] for tool in request["tools"]}
-    return tools[FINISH_TOOL]["description"].splitlines()[-1] if FINISH_TOOL in tools else None
+    if FINISH_TOOL not in tools:
+        return None
+    return tools[FINISH_TOOL]["parameters"]["properties"]["status"]["description"].splitlines()[-1]
 
 
 def asked(request):
@@ -162,3 +164,17 @@ async def test_the_model_cannot_finish_a_goal_that_it_has_not_seen_and_a_cleared
         ev.GoalEnd(status=ev.GOAL_STATUS_CLEARED, reason="No need.")
     ]
     assert await desk.waiting() == []
+
+
+@sqlite_only
+async def test_finishing_waits_for_an_approval_before_it(rig):
+    desk = Desk(rig, await rig.start())
+    rig.model.script(finish(call("write_file", {"path": "a", "content": "b"})), say("Done."))
+    await desk.SetGoal(objective="Write.", max_rounds=1)
+    await rig.until(desk.session, "turn/hold")
+    assert (await desk.goal()).status == ev.GOAL_STATUS_ACTIVE
+
+    [action] = (await desk.ListPending()).actions
+    await desk.Respond(request_id=action.request_id, approved=True)
+
+    assert (await ended(desk)).status == ev.GOAL_STATUS_MET

@@ -109,7 +109,8 @@ def test_schemas_that_would_take_for_ever_are_answered():
 
 @pytest.mark.parametrize("store", ["sqlite"])
 async def test_what_depends_on_the_agent(rig):
-    greeter = {"decision": {"actions": {"greet": {"description": "Says hello.", "reply": "Hello."}}}}
+    greet = {"description": "Says hello.", "reply": "Hello."}
+    greeter = {"decision": {"fallback": "greet", "actions": {"greet": greet, "wave": greet}}}
     session = await rig.start(agent={"request_schema": ORDER}, agents={"greeter": greeter})
     deciding = await rig.client.create_session("greeter")
     for command, message in [

@@ -12,19 +12,15 @@ from pilothouse_runner.aides.aide import Aide
 
 FINISH_TOOL = "finish_goal"
 _STATUSES = {"met": ev.GOAL_STATUS_MET, "blocked": ev.GOAL_STATUS_BLOCKED}
-_PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "status": {"type": "string", "enum": list(_STATUSES)},
-        "reason": {"type": "string", "description": "What shows that it is met, or what you need."},
-    },
-    "required": ["status", "reason"],
-}
+_DESCRIPTION = (
+    "Ends the session's goal. Until then you are asked to go on after each answer. Say met only when you "
+    "have checked that all of it is done, and blocked when you cannot go on without a person."
+)
 _USAGE = 'Not run: give a JSON object with a "status" of "met" or "blocked", and a "reason" in words.'
 
 
 class GoalKeeper(Aide):
-    """The objective is in the tool's description, which is in every request and is never compacted."""
+    """The objective is in the tool's schema, which is in every request and is never compacted."""
 
     # It stays for the turn's last words, so that their request extends the one before.
     _used: ev.ToolSchema | None = None
@@ -50,14 +46,14 @@ class GoalKeeper(Aide):
         if call.name != FINISH_TOOL:
             return None
         shown = next((tool for tool in self.history.header.tools if tool.name == FINISH_TOOL), None)
-        if shown is None or json.loads(shown.parameters) != _PARAMETERS:
+        if shown is None or shown.description != _DESCRIPTION:
             # A client's tool of that name.
             return None
         if (end := _ending(call)) is None:
             return ev.ToolResult(status=ev.RESULT_STATUS_INVALID_ARGUMENTS, text=_USAGE)
         goal = self.history.goal
         if goal and shown != _finish_tool(goal):
-            text = "Not done: the user has replaced that goal. This tool's description has the new one."
+            text = "Not done: the user has replaced that goal. This tool's schema has the new one."
             return ev.ToolResult(status=ev.RESULT_STATUS_ERROR, text=text)
         if goal:
             self.station.journal.add(goal_end=end)
@@ -66,13 +62,15 @@ class GoalKeeper(Aide):
 
 
 def _finish_tool(goal: ev.GoalSet) -> ev.ToolSchema:
-    return ev.ToolSchema(
-        name=FINISH_TOOL,
-        description="Ends the session's goal. Until then you are asked to go on after each answer. Say met "
-        "only when you have checked that all of it is done, and blocked when you cannot go on without a "
-        f"person. The goal is:\n\n{goal.objective}",
-        parameters=json.dumps(_PARAMETERS, separators=(",", ":")).encode(),
-    )
+    # Not in the tool's own description, which some providers keep to 1,024 characters.
+    stated = f"How this goal stands:\n\n{goal.objective}"
+    properties = {
+        "status": {"type": "string", "enum": list(_STATUSES), "description": stated},
+        "reason": {"type": "string", "description": "What shows that it is met, or what you need."},
+    }
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    encoded = json.dumps(parameters, separators=(",", ":"), ensure_ascii=False).encode()
+    return ev.ToolSchema(name=FINISH_TOOL, description=_DESCRIPTION, parameters=encoded)
 
 
 def _ending(call: ev.ToolCall) -> ev.GoalEnd | None:

@@ -9,6 +9,7 @@ import nats
 import pytest
 
 from pilothouse.v1.events_pb2 import EventBatch
+from tests.copying.calls import fork
 from tests.support import audit
 from tests.support.rig import KEYS
 
@@ -62,9 +63,14 @@ async def test_it_stores_each_ending_once_through_a_gap_a_kill_and_a_repeat(dril
         async with consumer(rig) as until_it_prints:
             third = await drill.begin("Three.", session_id=session_id)
             await until_it_prints(third)
-            # What it prints next shows that the third is committed.
+            copy = await fork(rig, session_id)
+            own = await drill.begin("Four.", session_id=copy)
+            await until_it_prints(own)
+            # What it prints next shows that those are committed.
             await until_it_prints(await drill.begin("Elsewhere."))
 
     with closing(sqlite3.connect(rig.folder / "endings.db")) as store:
         rows = store.execute("SELECT * FROM endings WHERE session_id = ?", [session_id]).fetchall()
+        of_copy = store.execute("SELECT turn_id FROM endings WHERE session_id = ?", [copy]).fetchall()
+    assert of_copy == [(own.turn_id,)]
     assert rows == [(*turn, "TURN_STATUS_COMPLETED") for turn in (expired, second, third)]

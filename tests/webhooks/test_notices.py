@@ -1,6 +1,7 @@
 """What is sent, and to whom."""
 
 import base64
+import functools
 
 import pytest
 
@@ -8,7 +9,7 @@ from pilothouse.access.principal import Role
 from pilothouse.config import load_config
 from pilothouse.errors import ConfigError
 from pilothouse.launcher import services
-from pilothouse.plugin import Plugin
+from pilothouse.plugin import Interrupt, Plugin
 from pilothouse.redaction import is_secret_variable, redact
 from pilothouse.v1 import webhooks_pb2 as pb
 from tests.copying.calls import export, fork, refusal, take_in
@@ -67,6 +68,49 @@ async def test_each_ending_and_each_need_of_a_person_is_told_once(rig, receiver)
         "turn.failed",
     ]
     assert receiver.received["/hook/"].empty()
+
+
+async def test_a_hooks_interrupt_is_told(rig, receiver):
+    class Stop(Plugin):
+        async def pre_step(self, context, inputs):
+            raise Interrupt("Ask first.")
+
+    await rig.start(plugins=[Stop()], webhooks={"ops": receiver.config()})
+    await rig.client.run("Go.")
+
+    told = (await receiver.next()).verified()
+    assert (told["type"], told["data"]["source"], told["data"]["reason"]) == (
+        "turn.interrupted",
+        "hook",
+        "Ask first.",
+    )
+
+
+async def test_an_unknown_outcome_is_told(rig, receiver, monkeypatch):
+    monkeypatch.setattr(rig, "start", functools.partial(rig.start, webhooks={"ops": receiver.config()}))
+    _, pending = await outcome_unknown(rig)
+
+    action = (await receiver.next()).verified()["data"]["action"]
+    assert (action["kind"], action["requestId"]) == ("reconcile", pending.request_id)
+
+
+async def test_a_childs_action_is_told_once_and_its_end_not_at_all(rig, receiver):
+    session = await rig.start(
+        pay,
+        agent={"subagents": ["clerk"], "allow": ["delegate"]},
+        agents={"clerk": {"tools": ["pay"]}},
+        webhooks={"ops": receiver.config(agents=["assistant"])},
+    )
+    task = call("delegate", {"agent": "clerk", "task": "Pay."})
+    rig.model.script(say(task), say(call("pay", {"cents": 1})), say("Paid."), say("Done."))
+    await rig.client.submit(session, "Go.")
+
+    data = (await receiver.next()).verified()["data"]
+    await rig.client.respond(data["sessionId"], data["action"]["requestId"], approved=True)
+
+    assert (data["rootSessionId"], data["agent"]) == (session, "clerk")
+    assert (await receiver.next()).verified()["data"]["sessionId"] == session
+    assert [delivery.type for delivery in await settled(rig)] == ["turn.completed", "action.pending"]
 
 
 async def test_filters_and_tenants(rig, receiver):

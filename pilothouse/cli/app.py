@@ -11,13 +11,28 @@ from typer.core import TyperGroup
 
 from pilothouse.cli import exits
 from pilothouse.cli.binding import Command, bind
-from pilothouse.cli.commands import agent, judge, keys, reading, running, servers, storing
+from pilothouse.cli.commands import (
+    agent,
+    copying,
+    goals,
+    inbox,
+    inspecting,
+    judge,
+    keys,
+    reading,
+    running,
+    servers,
+    storing,
+)
 from pilothouse.cli.exits import Exit
 from pilothouse.cli.output import Output
 from pilothouse.errors import PilothouseError
 
 _SERVERS = "Serve"
 _ACCESS = "Control access"
+_CHANGING = "Change a session"
+# Their names are Python's own words.
+_NAMES: dict[Command, str] = {reading.wait: "await", copying.import_: "import"}
 _PANELS: dict[str, list[Command]] = {
     "Talk to an agent": [running.run, running.chat],
     _SERVERS: [servers.up, servers.serve, servers.migrate],
@@ -29,33 +44,40 @@ _PANELS: dict[str, list[Command]] = {
         running.resume,
         running.start,
     ],
-    "Change a session": [
+    _CHANGING: [
         storing.submit,
         storing.steer,
         storing.inject,
         storing.interrupt,
         storing.cancel,
+        running.compact,
+        goals.budget,
         storing.delete,
     ],
+    "Copy a session": [copying.fork, copying.export, copying.import_],
     "Look at sessions": [
         reading.sessions,
         reading.waiting,
         reading.transcript,
         reading.pending,
+        inspecting.children,
         reading.explain,
         reading.snapshot,
         reading.log,
         reading.watch,
         reading.wait,
     ],
+    "Tools and webhooks": [inspecting.tools, inspecting.deliveries, inspecting.redeliver],
     _ACCESS: [keys.whoami],
 }
 
 app = typer.Typer(add_completion=False)
 for panel, commands in _PANELS.items():
     for command in commands:
-        name = "await" if command is reading.wait else command.__name__
+        name = _NAMES.get(command, command.__name__)
         app.command(name, rich_help_panel=panel)(bind(command, serving=panel == _SERVERS))
+app.add_typer(inbox.app, name="queue", rich_help_panel=_CHANGING)
+app.add_typer(goals.app, name="goal", rich_help_panel=_CHANGING)
 app.add_typer(keys.app, name="keys", rich_help_panel=_ACCESS)
 app.add_typer(judge.app, name="judge", rich_help_panel="Ask and teach the judge")
 app.add_typer(agent.app, name="agent", rich_help_panel="Manage a decision agent")

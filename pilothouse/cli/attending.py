@@ -1,4 +1,4 @@
-"""Stays with a turn until it stops: shows it, asks what it needs, and says how it ended."""
+"""Stays with a turn, or with a goal, until it stops: shows it, asks what it needs, and says how it ended."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pilothouse.cli import process, ways_out
 from pilothouse.cli.connecting import OpenSession
 from pilothouse.cli.exits import Exit
+from pilothouse.cli.following import TURNING_POINTS, catch_up, show_until
 from pilothouse.cli.keyboard import Lines, Purpose
 from pilothouse.cli.output import Output
 from pilothouse.cli.questions import NotAnAnswer, Questions
@@ -36,12 +37,16 @@ class Attendant:
 
     async def new_turn(self, turn_id: str) -> Exit:
         """From its first event, so that a repeated request shows the same answer."""
+        if self._rounds_follow:
+            return await self.goal(turn_id)
         view = View(self._out, 0, as_json=self._as_json)
         view.own_turn_id = turn_id
         return (await self._attend(turn_id, view, first=True))[1]
 
     async def stored_turns(self, turn_ids: Sequence[str]) -> Exit:
         """Each in order, from where the command found it, until one is held or is not released."""
+        if self._rounds_follow:
+            return await self.goal()
         code = Exit.OK
         for index, turn_id in enumerate(turn_ids):
             turn = await self._session.client.get_turn(self._session.id, turn_id)
@@ -53,6 +58,60 @@ class Attendant:
             if turn.status not in FINAL or process.is_stopping():
                 break
         return code
+
+    async def goal(self, own_turn_id: str = "") -> Exit:
+        """Every turn, from where the command found the session, until it is idle or held."""
+        session, found = self._session, self._session.found
+        view = View(self._out, found.last_seq, as_json=self._as_json)
+        view.seq, view.own_turn_id, view.max_rounds = found.last_seq, own_turn_id, found.goal.max_rounds
+        if found.turn_id and found.turn_status not in FINAL:
+            view.seq = (await session.client.get_turn(session.id, found.turn_id)).input_seq - 1
+        try:
+            await session.begin_turns()
+            await self._see_goal_through(view)
+        except EOFError:
+            self._out.notice("")
+        except asyncio.CancelledError:
+            process.carry_on()
+            if process.stopped_by_ctrl_c():
+                self._out.after_ctrl_c()
+                await interrupt_if_running(session, (await session.now()).turn_id)
+                await catch_up(session, view.seq, view.show)
+        self._out.end_line()
+        return await ways_out.report_goal(session, self._out, own_turn_id)
+
+    @property
+    def _rounds_follow(self) -> bool:
+        """They would start in this process, so leaving after one turn would cut them short."""
+        return self._session.is_embedded and self._session.found.goal.status == ev.GOAL_STATUS_ACTIVE
+
+    async def _see_goal_through(self, view: View) -> None:
+        session = self._session
+        while (
+            state := await catch_up(session, view.seq, view.show)
+        ).turn_id and state.turn_status not in FINAL:
+            if state.turn_status == ev.TURN_STATUS_SUSPENDED and self._keyboard.is_live:
+                await self._ask_next(view.seq)
+            elif state.turn_status in HELD:
+                if not await self._let_children_work(view):
+                    return
+            elif await session.awaits_start(await session.client.get_turn(session.id, state.turn_id)):
+                return
+            else:
+                await show_until(session, view.seq, view.show, *TURNING_POINTS)
+
+    async def _let_children_work(self, view: View) -> bool:
+        """Whether it waited. While one child has a question, an exit would cut the others short."""
+        session = self._session
+        if not (session.is_embedded and (await session.now()).children):
+            return False
+        state = await catch_up(session, view.seq, view.show)
+        if state.turn_status != ev.TURN_STATUS_SUSPENDED:
+            return state.turn_status not in HELD
+        if all(child.status in HELD for child in state.children):
+            return False
+        await show_until(session, view.seq, view.show, "child_report", "child_end", *TURNING_POINTS)
+        return True
 
     async def _attend(self, turn_id: str, view: View, *, first: bool) -> tuple[api.Turn, Exit]:
         session = self._session
@@ -93,6 +152,8 @@ class Attendant:
                 except EOFError:
                     self._out.notice("")
                     return
+            elif turn.status == ev.TURN_STATUS_SUSPENDED and await self._let_children_work(view):
+                continue
             elif turn.status in HELD | FINAL or turn.held_turn_id:
                 return
 

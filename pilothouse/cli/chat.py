@@ -1,18 +1,19 @@
 """A conversation. What a line means depends on where the session stands, which is always read from it."""
 
 import asyncio
-import contextlib
-import re
 import sys
+from dataclasses import dataclass
 from typing import Any
 
-from pilothouse.cli import listings, process, ways_out, wording
+from pilothouse.cli import budgeting, listings, process, ways_out, wording
 from pilothouse.cli.attending import interrupt_if_running
 from pilothouse.cli.connecting import OpenSession
 from pilothouse.cli.exits import Exit
+from pilothouse.cli.following import TURNING_POINTS, catch_up, show_until
 from pilothouse.cli.keyboard import CtrlC, Keyboard, Lines, Purpose, unless
 from pilothouse.cli.output import Output
 from pilothouse.cli.questions import NotAnAnswer, Questions
+from pilothouse.cli.slash import COMMANDS, SlashCommands, is_command
 from pilothouse.cli.view import View
 from pilothouse.errors import Refused
 from pilothouse.log.events import FINAL, HELD
@@ -20,23 +21,20 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 
-_COMMANDS = {
-    "/queue": "TEXT  Add a turn after this one",
-    "/inject": "TEXT  Add reference material for the next step",
-    "/resume": "      Continue an interrupted or failed turn",
-    "/cancel": "      End the current turn for good",
-    "/start": '      Release the queue, under dispatch = "manual"',
-    "/help": "      Show this",
-    "/quit": "      Leave; so does Ctrl-D",
-}
-_KEYS_HELP = "Typing during a turn steers it. Ctrl-C interrupts it. Alt-Enter adds a line."
-_TURNING_POINTS = ("turn_start", "turn_hold", "turn_resume", "turn_end")
 _FATAL = (
     errors_pb2.REFUSAL_REASON_UNAVAILABLE,
     errors_pb2.REFUSAL_REASON_UNKNOWN_SESSION,
     errors_pb2.REFUSAL_REASON_BAD_KEY,
     errors_pb2.REFUSAL_REASON_INTERNAL,
 )
+
+
+@dataclass(frozen=True)
+class Opening:
+    # Arguments of `submit`. Its images go with the first turn, its request is one, and the rest go with each.
+    extras: dict[str, Any]
+    goal: str | None
+    max_rounds: int
 
 
 class _SlashCommand(Exception):
@@ -46,22 +44,24 @@ class _SlashCommand(Exception):
         self.line = line
 
 
-async def converse(session: OpenSession, context: dict[str, Any] | None) -> Exit:
+async def converse(session: OpenSession, opening: Opening) -> Exit:
     if not all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         out = Output()
-        return await Chat(session, out, Lines(out), context).run()
+        return await Chat(session, out, Lines(out), opening).run()
 
     from pilothouse.cli.screen import Screen
 
     async with Screen().showing() as screen:
-        return await Chat(session, screen, screen, context).run()
+        return await Chat(session, screen, screen, opening).run()
 
 
 class Chat:
-    def __init__(
-        self, session: OpenSession, out: Output, keyboard: Keyboard, context: dict[str, Any] | None
-    ) -> None:
-        self._context = context
+    def __init__(self, session: OpenSession, out: Output, keyboard: Keyboard, opening: Opening) -> None:
+        self._opening = opening
+        self._extras = dict(opening.extras)
+        self._images = self._extras.pop("images")
+        self._first_request = self._extras.pop("request", None)
+        self._obey = SlashCommands(session, out, self._submit, self._images, opening.max_rounds).obey
         self._session = session
         self._client = session.client
         self._out = out
@@ -89,7 +89,7 @@ class Chat:
         session = self._session
         snapshot = await self._client.snapshot(session.id)
         self._view = View(self._out, snapshot.watermark)
-        self._view.seq = snapshot.watermark
+        self._view.seq, self._view.max_rounds = snapshot.watermark, snapshot.session.goal.max_rounds
         if snapshot.session.turn_id and snapshot.session.turn_status not in FINAL:
             self._view.seq = (await self._client.get_turn(session.id, snapshot.session.turn_id)).input_seq - 1
         if self._keyboard.is_live:
@@ -102,6 +102,10 @@ class Chat:
             is_present_hold = entry.HasField("hold") and entry.seq == snapshot.watermark
             if entry.answer.state != api.ANSWER_STATE_STREAMING and not is_present_hold:
                 listings.write_entry(write, entry)
+        if self._first_request is not None:
+            await self._submit(request=self._first_request)
+        if goal := self._opening.goal:
+            await self._client.set_goal(session.id, goal, max_rounds=self._opening.max_rounds)
         await session.begin_turns()
 
     async def _close(self, *, stop_turn: bool) -> Exit:
@@ -156,18 +160,21 @@ class Chat:
         elif line := await unless(
             self._keyboard.read("steer> ", Purpose.STEER), self._show_until_turning_point()
         ):
-            await (self._obey(line) if _is_command(line) else self._steer(state.turn_id, line))
+            await (self._obey(line) if is_command(line) else self._steer(state.turn_id, line))
 
     async def _rest(self, state: api.Session) -> None:
         held = state.turn_status in HELD
         if held:
             turn = await self._client.get_turn(self._session.id, state.turn_id)
-            ways = "/resume continues it, and a new message replaces it."
+            limits = "".join(
+                f" {name}={n}" for name, n in (await budgeting.raised(self._session, turn)).items()
+            )
+            ways = f"/resume{limits} continues it, and a new message replaces it."
             self._remark(state, f"{wording.sentence(wording.ending(turn))} {ways}")
         elif state.turn_status == ev.TURN_STATUS_QUEUED:
             self._remark(state, 'Your request is stored, and dispatch is "manual". /start runs it.')
         line = await unless(self._keyboard.read("> ", Purpose.MESSAGE), self._show_until_turning_point())
-        if line and _is_command(line):
+        if line and is_command(line):
             await self._obey(line)
         elif line and line.strip():
             await self._submit(line, supersede=held)
@@ -175,7 +182,7 @@ class Chat:
 
     async def _ask(self, state: api.Session) -> None:
         for line in self._keyboard.typed_ahead():
-            await (self._obey(line) if _is_command(line) else self._submit(line))
+            await (self._obey(line) if is_command(line) else self._submit(line))
         try:
             for action in (await self._client.pending(self._session.id))[:1]:
                 await self._questions.ask(action, state.last_seq)
@@ -187,11 +194,11 @@ class Chat:
                     "Answer y or n. /queue TEXT adds a turn, and /cancel ends this one.", "yellow"
                 )
             elif typed.line.strip():
-                await (self._obey(typed.line) if _is_command(typed.line) else self._submit(typed.line))
+                await (self._obey(typed.line) if is_command(typed.line) else self._submit(typed.line))
 
     async def _read_answer(self, prompt: str) -> str:
         line = await self._keyboard.read(prompt, Purpose.ANSWER)
-        if line.partition(" ")[0] in _COMMANDS:
+        if line.partition(" ")[0] in COMMANDS:
             raise _SlashCommand(line)
         return line
 
@@ -205,58 +212,24 @@ class Chat:
                 raise
             await self._submit(text)
 
-    async def _submit(self, text: str, *, supersede: bool = False) -> None:
+    async def _submit(
+        self, text: str = "", *, request: dict[str, Any] | None = None, supersede: bool = False
+    ) -> None:
+        # They are spent even if they are refused, or no later message could be sent.
+        images, self._images[:] = list(self._images), []
         receipt = await self._client.submit(
-            self._session.id, text, context=self._context, supersede=supersede
+            self._session.id, text, request=request, images=images, supersede=supersede, **self._extras
         )
         if (await self._session.now()).turn_id == receipt.turn_id:
             self._view.own_turn_id = receipt.turn_id
         else:
             self._out.notice("Queued as a later turn.")
 
-    async def _obey(self, line: str) -> None:
-        session_id = self._session.id
-        name, _, text = line.strip().partition(" ")
-        turn_id = (await self._session.now()).turn_id
-        match name:
-            case "/queue":
-                await self._submit(text)
-            case "/inject":
-                await self._client.inject(session_id, text)
-                self._out.notice("Stored for the next step.")
-            case "/resume" | "/cancel" if not turn_id:
-                self._out.notice("There is no turn yet.")
-            case "/resume":
-                await self._client.resume(session_id, turn_id)
-            case "/cancel":
-                await self._client.cancel(session_id, turn_id)
-            case "/start":
-                if not await self._client.start(session_id):
-                    self._out.notice("No turn waits to be released.")
-            case "/help":
-                rows = [f"  {command:<8}{effect}" for command, effect in _COMMANDS.items()]
-                self._out.notice("\n".join([_KEYS_HELP, *rows]), "")
-            case "/quit":
-                raise EOFError
-            case _:
-                self._out.error(
-                    f"there is no command {name}; see /help, or put a space first to send it as text"
-                )
-
     async def _catch_up(self) -> api.Session:
-        """The session as it stands, with its events shown up to that point and no further."""
-        state = await self._session.now()
-        for event in await self._client.events(self._session.id, self._view.seq):
-            if event.seq <= state.last_seq:
-                self._show(event)
-        return state
+        return await catch_up(self._session, self._view.seq, self._show)
 
     async def _show_until_turning_point(self) -> None:
-        async with contextlib.aclosing(self._client.watch(self._session.id, self._view.seq)) as events:
-            async for event in events:
-                self._show(event)
-                if event.WhichOneof("body") in _TURNING_POINTS:
-                    return
+        await show_until(self._session, self._view.seq, self._show, *TURNING_POINTS)
 
     def _show(self, event: ev.Event) -> None:
         self._view.show(event)
@@ -274,8 +247,3 @@ class Chat:
         if self._last_remark != state.turn_id + text:
             self._last_remark = state.turn_id + text
             self._out.notice(text, "yellow")
-
-
-def _is_command(line: str) -> bool:
-    """A path such as /etc/hosts is text."""
-    return re.match(r"/[a-z]+(\s|$)", line) is not None

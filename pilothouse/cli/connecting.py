@@ -52,6 +52,7 @@ async def connect(
         runtime as standby,
         AsyncClient(standby.listening.address, standby.listening.api_key, tls=False) as client,
     ):
+        standby.on_mcp_trouble(lambda text: Output().notice(text, "yellow"))
         yield Deployment(client, standby)
 
 
@@ -99,6 +100,7 @@ class OpenSession:
         self.found = found
         self.is_embedded = deployment.standby is not None
         self._target = target
+        self._deployment = deployment
         self._standby = deployment.standby
 
     @property
@@ -119,8 +121,17 @@ class OpenSession:
         options = [str(word) for flag, value in given.items() if value for word in (flag, value)]
         return shlex.join(["pilothouse", *words, *options])
 
+    async def other(self, session_id: str) -> "OpenSession":
+        return OpenSession(self._target, self._deployment, await self.client.get_session(session_id))
+
+    async def child_agent(self, action: api.PendingAction) -> str:
+        """The agent of the descendant that made the call. Empty if this session did."""
+        if action.session_id in ("", self.id):
+            return ""
+        return (await self.client.get_session(action.session_id)).agent
+
     async def begin_turns(self) -> None:
-        """Of this session alone: another's would get this workspace, and be cut short at the exit."""
+        """Of this session and its children alone: another's would get this workspace, and be cut short."""
         if self._standby:
             await self._standby.begin_turns(self.id)
 
@@ -129,9 +140,12 @@ class OpenSession:
         if not (standby := self._standby):
             return
         for action in await self.client.pending(self.id):
-            if action.request_id == request_id and not standby.offers_tool(self.found.agent, action.tool):
+            if action.request_id != request_id:
+                continue
+            agent = await self.child_agent(action) or self.found.agent
+            if not standby.offers_tool(agent, action.tool):
                 raise ConfigError(
-                    f"this config does not give {self.found.agent} the tool {action.tool}; answer from the "
+                    f"this config does not give {agent} the tool {action.tool}; answer from the "
                     "program that has it, or pass its --config or --server"
                 )
 
@@ -147,14 +161,16 @@ class OpenSession:
 
     async def awaits_start(self, turn: api.Turn) -> bool:
         """Whether manual dispatch keeps the turn, or one ahead of it, in the queue."""
-        if turn.status != ev.TURN_STATUS_QUEUED or not (queue := (await self.now()).queued_turn_ids):
+        if turn.status != ev.TURN_STATUS_QUEUED or not (queue := list((await self.now()).queued_turn_ids)):
             return False
         first = await self.client.get_turn(self.id, queue[0])
+        ahead = queue[: queue.index(turn.turn_id) + 1] if turn.turn_id in queue else []
         unreleased: set[int] = set()
         for event in await self.client.events(self.id, first.input_seq - 1):
-            if event.inbox_spliced.accepted.manual and event.seq <= turn.input_seq:
+            splice = event.inbox_spliced
+            if splice.accepted.manual and event.turn_id in ahead:
                 unreleased.add(event.seq)
-            unreleased -= {*event.inbox_spliced.released_seqs, *event.inbox_spliced.discarded_seqs}
+            unreleased -= {*splice.released_seqs, *splice.discarded_seqs, splice.replaced_seq}
         return bool(unreleased)
 
     async def until_settled(self, action: api.PendingAction, after: int) -> None:
@@ -164,6 +180,10 @@ class OpenSession:
                 settled = (event.approval_decided, event.tool_reconciled, event.tool_result)
                 if any(body.call_id == action.call_id for body in settled):
                     return
+                if event.HasField("child_report") or event.HasField("child_end"):
+                    pending = await self.client.pending(self.id)
+                    if all(each.request_id != action.request_id for each in pending):
+                        return
 
 
 @asynccontextmanager

@@ -27,6 +27,11 @@ def for_error(error: PilothouseError) -> Exit:
     return Exit.BAD_USAGE if bad_usage else Exit.FAILED
 
 
+def for_goal(status: ev.GoalStatus.ValueType) -> Exit:
+    """One that is blocked waits for a person."""
+    return {ev.GOAL_STATUS_MET: Exit.OK, ev.GOAL_STATUS_BLOCKED: Exit.WAITING}.get(status, Exit.FAILED)
+
+
 def for_turn(turn: Turn, *, awaits_start: bool = False) -> Exit:
     if turn.status == ev.TURN_STATUS_COMPLETED:
         return Exit.OK

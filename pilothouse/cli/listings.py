@@ -17,7 +17,11 @@ from pilothouse.v1 import session_pb2 as api
 
 Write = Callable[[str, str], None]
 _INPUT_MARKS = {ev.INPUT_KIND_REQUEST: ">", ev.INPUT_KIND_STEER: "steer>", ev.INPUT_KIND_INJECT: "inject>"}
-_INPUT_NOTES = {api.INPUT_STATE_ACCEPTED: " (not applied yet)", api.INPUT_STATE_DISCARDED: " (discarded)"}
+_INPUT_NOTES = {
+    api.INPUT_STATE_ACCEPTED: " (not applied yet)",
+    api.INPUT_STATE_DISCARDED: " (discarded)",
+    api.INPUT_STATE_REPLACED: " (replaced by an edit)",
+}
 _ANSWER_NOTES = {
     api.ANSWER_STATE_STREAMING: "(still being written)",
     api.ANSWER_STATE_PARTIAL: "(stopped here)",
@@ -28,7 +32,7 @@ def write_entry(write: Write, entry: api.Entry) -> None:
     match entry.WhichOneof("item"):
         case "input":
             given = entry.input.input
-            write(f"{_INPUT_MARKS[given.kind]} {given.text}{_INPUT_NOTES.get(entry.input.state, '')}", "bold")
+            write(f"{_mark(given)} {wording.said(given)}{_INPUT_NOTES.get(entry.input.state, '')}", "bold")
         case "answer":
             if entry.answer.text:
                 write(entry.answer.text.rstrip("\n"), "")
@@ -39,6 +43,8 @@ def write_entry(write: Write, entry: api.Entry) -> None:
             if (approval := entry.call.approval).decided_by:
                 verb = "approved" if approval.outcome == ev.APPROVAL_OUTCOME_ALLOWED else "denied"
                 write(f"  ({verb} by {brief(approval.decided_by)})", "dim")
+            if entry.call.child_session_id:
+                write(f"  (in the child {entry.call.child_session_id})", "dim")
             if entry.call.HasField("result"):
                 write(wording.result(entry.call.call.name, entry.call.result), "dim")
         case "hold" if entry.hold.status != ev.TURN_STATUS_SUSPENDED:
@@ -47,6 +53,26 @@ def write_entry(write: Write, entry: api.Entry) -> None:
             if entry.end.status != ev.TURN_STATUS_COMPLETED:
                 write(wording.sentence(wording.ending(entry.end)), "yellow")
             write("", "")
+        case "compaction":
+            write(wording.compaction(entry.compaction), "dim")
+        case "goal_set":
+            write(wording.goal_set(entry.goal_set), "bold")
+        case "goal_end":
+            write(wording.goal_standing(entry.goal_end), "bold")
+        case "budget":
+            write(f"Budget: {wording.limits(entry.budget) or 'that of the agent'}", "dim")
+        case "copied":
+            write(wording.sentence(f"{_origin(entry.copied)} up to here"), "dim")
+
+
+def _mark(given: ev.Input) -> str:
+    if given.goal_round:
+        return f"round {given.goal_round}>"
+    return "compact>" if given.compacts else _INPUT_MARKS[given.kind]
+
+
+def _origin(copied: ev.SessionCopied) -> str:
+    return f"{'imported' if copied.imported else 'forked'} from {brief(copied.source_session_id)}"
 
 
 def event_line(event: ev.Event) -> str:
@@ -54,7 +80,7 @@ def event_line(event: ev.Event) -> str:
     body = readable(event)[event.DESCRIPTOR.fields_by_name[kind].json_name] if kind else {}
     if kind == "turn_start":
         body = {"turnId": event.turn_id, **body}
-    time = _local(event.time).time().isoformat("milliseconds")
+    time = local_time(event.time).time().isoformat("milliseconds")
     detail = brief(json_text(body), 200) if body else ""
     return f"{event.seq:>4}  {time}  {event_type(event):<17}  {detail}".rstrip()
 
@@ -68,9 +94,17 @@ def session_summary(session: api.Session) -> str:
         "Turn": turn,
         "Queued": ", ".join(session.queued_turn_ids) or "none",
         "Tokens": f"{session.usage.input_tokens} in, {session.usage.output_tokens} out",
+        "Spent": wording.spending(session.spent) if session.spent.steps else "",
+        "Budget": wording.limits(session.budget),
+        "Goal": f"{brief(session.goal.objective)} ({enum_word(ev.GoalStatus, session.goal.status)})"
+        if session.goal.status
+        else "",
+        "Parent": session.parent.session_id,
+        "Children": ", ".join(child.session_id for child in session.children),
+        "Origin": _origin(session.copied) if session.HasField("copied") else "",
         "Watermark": str(session.last_seq),
     }
-    return "\n".join(f"{label:<10} {fact}" for label, fact in facts.items())
+    return "\n".join(f"{label:<10} {fact}" for label, fact in facts.items() if fact)
 
 
 def sessions_table(sessions: Iterable[api.Session]) -> Table:
@@ -82,7 +116,7 @@ def sessions_table(sessions: Iterable[api.Session]) -> Table:
         table.add_row(
             brief(session.name, 200) or session.session_id,
             wording.status(session.turn_status) if session.turn_id else "new",
-            f"{_local(session.update_time):%m-%d %H:%M}",
+            f"{local_time(session.update_time):%m-%d %H:%M}",
             brief(session.preview, 60),
         )
     return table
@@ -107,5 +141,5 @@ def write_explanation(out: Output, explanation: Explanation) -> None:
     out.line(f"Way out: {explanation.way_out}.", "bold")
 
 
-def _local(time: Timestamp) -> datetime.datetime:
+def local_time(time: Timestamp) -> datetime.datetime:
     return time.ToDatetime(datetime.UTC).astimezone()

@@ -58,7 +58,12 @@ Agent = Annotated[
 ]
 Context = Annotated[
     str | None,
-    Option("--context", metavar="JSON", help='Facts for the agent, as an object: {"customer": "c_17"}.'),
+    Option(
+        "--context",
+        metavar="JSON",
+        help='Facts for the agent, as an object: {"customer": "c_17"}.',
+        rich_help_panel="With the request",
+    ),
 ]
 Reason = Annotated[str, Option(metavar="TEXT", help="Why. It is kept in the log.", show_default=False)]
 Supersede = Annotated[bool, Option("--supersede", help="Cancel the session's held turn, if it has one.")]
@@ -71,6 +76,11 @@ IdempotencyKey = Annotated[
 After = Annotated[int, Option(metavar="SEQ", min=0, max=2**32 - 1, help="Only the events after this one.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 AsEvents = Annotated[bool, Option("--json", help="Print the events as JSON, one a line.")]
+Limit = Annotated[int, Option(metavar="N", min=0, help="List at most this many; 0 lists all.")]
+MaxRounds = Annotated[
+    int | None,
+    Option(metavar="N", min=1, max=10_000, help="The most rounds toward the goal.", show_default="20"),
+]
 RunId = Annotated[
     str, Option("--run", metavar="ID", help="Only if this is its current run.", show_default=False)
 ]

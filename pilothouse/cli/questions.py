@@ -39,7 +39,7 @@ class Questions:
         """Returns when there is reason to look at what is pending again. `after` is a seq at which it was."""
         if action.request_id != self._shown_request_id:
             self._shown_request_id = action.request_id
-            self._out.notice(wording.action(action), "")
+            self._out.notice(wording.action(action, await self._session.child_agent(action)), "")
         send = await unless(self._answer(action), self._session.until_settled(action, after))
         if send is None:
             self._out.notice(f"{action.request_id} was settled elsewhere.")

@@ -20,17 +20,25 @@ class View:
         self.seq = 0
         # Its request is not repeated to the person who has just typed it.
         self.own_turn_id = ""
+        # Of the session's goal, if that is known.
+        self.max_rounds = 0
         self._out = out
         self._shown_seq = shown_seq
         self._as_json = as_json
         self._progress = ProgressLine(out, "Teaching the agent from its examples, which is done once.")
         self._asks_a_model = False
         self._tools: dict[str, str] = {}
-        self._requests: dict[str, str] = {}
+        self._requests: dict[str, ev.Input] = {}
+        # By call.
+        self._children: dict[str, str] = {}
         self._steers: dict[int, str] = {}
         # The open attempt's text: what is on the screen, and what is not.
         self._written: list[str] = []
         self._unwritten: list[str] = []
+        # A program that asked for JSON must get the final answer, and nothing else.
+        self._is_typed = False
+        self._withheld = ""
+        self._compacted_in = ""
 
     def show(self, event: ev.Event) -> None:
         self.seq = event.seq
@@ -41,6 +49,7 @@ class View:
             else:
                 self._show_answer(event)
                 self._show_activity(event)
+                self._show_long_work(event)
         if event.WhichOneof("body") in ("assistant_message", "llm_retry", "step_end", "run_end"):
             self._written.clear()
             self._unwritten.clear()
@@ -48,13 +57,20 @@ class View:
     def _remember(self, event: ev.Event) -> None:
         accepted = event.inbox_spliced.accepted
         if accepted.kind == ev.INPUT_KIND_REQUEST:
-            self._requests[event.turn_id] = brief(accepted.text)
+            self._requests[event.turn_id] = accepted
         elif accepted.kind == ev.INPUT_KIND_STEER:
             self._steers[event.seq] = brief(accepted.text)
         elif event.HasField("tool_call"):
             self._tools[event.tool_call.call_id] = event.tool_call.name
         elif event.HasField("request_header"):
             self._asks_a_model = bool(event.request_header.model)
+            self._is_typed = bool(event.request_header.answer_schema) and not self._out.is_terminal
+        elif event.HasField("assistant_message"):
+            self._withheld = event.assistant_message.text if self._is_typed else ""
+        elif event.HasField("child_start"):
+            self._children[event.child_start.call_id] = event.child_start.agent
+        elif event.HasField("goal_set"):
+            self.max_rounds = event.goal_set.max_rounds
         elif event.assistant_chunk.text:
             self._unwritten.append(event.assistant_chunk.text)
 
@@ -65,13 +81,20 @@ class View:
                 out.stream("".join(self._unwritten))
                 self._written += self._unwritten
                 self._unwritten.clear()
-            case "assistant_message":
+            case "step_start" | "turn_end" if self._withheld:
+                if event.turn_end.status == ev.TURN_STATUS_COMPLETED:
+                    out.stream(self._withheld)
+                    out.end_line()
+                else:
+                    out.notice(self._withheld)
+                self._withheld = ""
+            case "assistant_message" if not self._is_typed:
                 text, written = event.assistant_message.text, "".join(self._written)
                 if not text.startswith(written):
                     self._void("it was revised")
                 out.stream(text.removeprefix(written))
                 out.end_line()
-            case "step_end" if event.step_end.partial:
+            case "step_end" if event.step_end.partial and not self._is_typed:
                 out.stream("".join(self._unwritten))
                 out.end_line()
             case "llm_retry" | "step_end" | "run_end":
@@ -85,7 +108,7 @@ class View:
         out = self._out
         match event.WhichOneof("body"):
             case "turn_start" if event.turn_id != self.own_turn_id:
-                out.notice(f"> {self._requests.get(event.turn_id, '')}")
+                self._show_request(self._requests.get(event.turn_id, ev.Input()))
             case "user_message" if event.user_message.input_seq in self._steers:
                 out.notice(f"Steer applied: {self._steers.pop(event.user_message.input_seq)}")
             case "inbox_spliced":
@@ -103,6 +126,9 @@ class View:
                 out.notice(wording.choice(event.judge_decision), "yellow" if fell_back else "dim")
             case "assistant_chunk" if not self._written:
                 out.status("answering…" if event.assistant_chunk.text else "thinking…")
+            case "llm_retry" if event.llm_retry.fallback:
+                cause = brief(event.llm_retry.failure.message, 400)
+                out.notice(f"Falling back to the model {brief(event.llm_retry.fallback)}: {cause}", "yellow")
             case "llm_retry":
                 retry = event.llm_retry
                 tell = out.notice if retry.delay_ms >= _LONG_WAIT_MS else out.status
@@ -123,3 +149,39 @@ class View:
                 out.notice(f"The run was cut short ({enum_word(ev.RunOutcome, event.run_end.outcome)}).")
             case "turn_hold" | "turn_end":
                 out.status("")
+
+    def _show_request(self, given: ev.Input) -> None:
+        if given.goal_round:
+            self._out.notice(
+                f"Round {given.goal_round}{f' of {self.max_rounds}' if self.max_rounds else ''}", "bold"
+            )
+        elif not given.compacts:
+            self._out.notice(f"> {brief(wording.said(given))}")
+
+    def _show_long_work(self, event: ev.Event) -> None:
+        out = self._out
+        match event.WhichOneof("body"):
+            case "compaction_start":
+                out.status("compacting the history…")
+            case "compaction_end":
+                failed = event.compaction_end.HasField("failure")
+                # The last of several may find no more to do.
+                if event.compaction_end.summary or failed or self._compacted_in != event.turn_id:
+                    out.notice(wording.compaction(event.compaction_end), "yellow" if failed else "dim")
+                self._compacted_in = event.turn_id if event.compaction_end.summary else ""
+            case "child_start":
+                out.notice(
+                    f"↳ {brief(event.child_start.agent)} started, as {event.child_start.session_id}", "cyan"
+                )
+            case "child_end":
+                end = event.child_end
+                style = "dim" if end.status == ev.TURN_STATUS_COMPLETED else "yellow"
+                out.notice(wording.child_end(self._children.get(end.call_id, "a child"), end), style)
+            case "child_report" if event.child_report.status == ev.TURN_STATUS_RUNNING:
+                agent = self._children.get(event.child_report.call_id, "a child")
+                out.status(f"{agent} is working: {wording.spending(event.child_report.spent)}…")
+            case "goal_set":
+                out.notice(wording.goal_set(event.goal_set))
+            case "goal_end":
+                met = event.goal_end.status == ev.GOAL_STATUS_MET
+                out.notice(wording.goal_standing(event.goal_end), "green" if met else "yellow")

@@ -1,6 +1,6 @@
 """Says where a turn stands, with the exact commands that take it further."""
 
-from pilothouse.cli import exits, wording
+from pilothouse.cli import budgeting, exits, wording
 from pilothouse.cli.connecting import OpenSession
 from pilothouse.cli.exits import Exit
 from pilothouse.cli.output import Output
@@ -25,8 +25,10 @@ def answering(session: OpenSession, action: api.PendingAction) -> list[str]:
     ]
 
 
-def action_and_answers(session: OpenSession, action: api.PendingAction) -> str:
-    return "\n  ".join([wording.action(action), *answering(session, action)])
+async def action_and_answers(session: OpenSession, action: api.PendingAction) -> str:
+    return "\n  ".join(
+        [wording.action(action, await session.child_agent(action)), *answering(session, action)]
+    )
 
 
 async def commands(session: OpenSession, turn: api.Turn) -> list[str]:
@@ -34,7 +36,9 @@ async def commands(session: OpenSession, turn: api.Turn) -> list[str]:
     if turn.held_turn_id:
         return await commands(session, await session.client.get_turn(session.id, turn.held_turn_id))
     if turn.status in (ev.TURN_STATUS_INTERRUPTED, ev.TURN_STATUS_FAILED):
-        return [session.command(name, session.label) for name in ("resume", "cancel")]
+        limits = await budgeting.raised(session, turn)
+        options = [word for name, limit in limits.items() for word in (f"--{name}", limit)]
+        return [session.command("resume", session.label, *options), session.command("cancel", session.label)]
     if turn.status == ev.TURN_STATUS_SUSPENDED:
         return [session.command("cancel", session.label)]
     if turn.status in FINAL:
@@ -75,6 +79,26 @@ async def report(session: OpenSession, out: Output, turn: api.Turn) -> Exit:
     return exits.for_turn(turn, awaits_start=awaits_start)
 
 
+async def report_goal(session: OpenSession, out: Output, own_turn_id: str = "") -> Exit:
+    """Of a turn that has not ended, if there is one, and else of the goal. How it ended is already said."""
+    state = await session.now()
+    if state.turn_id and state.turn_status not in FINAL:
+        turn_id = own_turn_id if own_turn_id in state.queued_turn_ids else state.turn_id
+        return await report(session, out, await session.client.get_turn(session.id, turn_id))
+    if state.goal.status in (ev.GOAL_STATUS_BLOCKED, ev.GOAL_STATUS_OUT_OF_ROUNDS):
+        reply = ["REPLY"] if state.goal.status == ev.GOAL_STATUS_BLOCKED else []
+        again = session.command("run", *reply, f"--goal={state.goal.objective}", "--session", session.label)
+        out.notice(f"To go on: {again}", "")
+    return exits.for_goal(state.goal.status)
+
+
+async def say_what_runs_it(session: OpenSession, turn_id: str) -> None:
+    """Unless a server runs it with no further command."""
+    turn = await session.client.get_turn(session.id, turn_id)
+    if session.is_embedded or turn.held_turn_id or await session.awaits_start(turn):
+        await report(session, Output(), turn)
+
+
 async def _list_actions(session: OpenSession, out: Output) -> None:
     for action in await session.client.pending(session.id):
-        out.notice(action_and_answers(session, action), "")
+        out.notice(await action_and_answers(session, action), "")

@@ -28,13 +28,70 @@ def status(value: ev.TurnStatus.ValueType) -> str:
     return enum_word(ev.TurnStatus, value)
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def amount(value: float) -> str:
+    return f"{value:.0f}" if value >= 1000 else f"{value:.6f}".rstrip("0").rstrip(".")
+
+
+def spending(spent: ev.Spending) -> str:
+    cost = f", cost {amount(spent.cost)}" if spent.cost else ""
+    return f"{count(spent.steps, 'step')}, {count(spent.tokens, 'token')}{cost}"
+
+
+def limits(budget: ev.Budget) -> str:
+    named = (
+        f"{scope.name}-{measure.name}={amount(limit)}"
+        for scope, allowance in budget.ListFields()
+        for measure, limit in allowance.ListFields()
+    )
+    return " ".join(named)
+
+
+def said(given: ev.Input) -> str:
+    text = _as_json(payload(given.request)) if given.request else given.text
+    return " ".join([text, *(f"[{image.name or image.media_type}]" for image in given.images)])
+
+
+def goal(pursued: api.Goal) -> str:
+    if not pursued.status:
+        return "There is no goal."
+    rounds = f"{pursued.rounds} of {count(pursued.max_rounds, 'round')}"
+    return f"Goal: {pursued.objective}\n{goal_standing(pursued)} It has had {rounds}."
+
+
+def goal_set(given: ev.GoalSet) -> str:
+    return f"Goal, for at most {count(given.max_rounds, 'round')}: {brief(given.objective, 400)}"
+
+
+def goal_standing(end: ev.GoalEnd | api.Goal) -> str:
+    how = enum_word(ev.GoalStatus, end.status).replace("_", " ")
+    return sentence(f"the goal is {how}" + (f": {brief(end.reason, 1000)}" if end.reason else ""))
+
+
+def compaction(end: ev.CompactionEnd) -> str:
+    if end.HasField("failure"):
+        return f"A compaction failed: {brief(end.failure.message, 400)}"
+    if not end.summary:
+        return "There is nothing to compact."
+    return f"Compacted the history from about {end.tokens_before:,} tokens to {end.tokens_after:,}."
+
+
+def child_end(agent: str, end: ev.ChildEnd) -> str:
+    cause = f": {brief(end.failure.message, 200)}" if end.failure.message else ""
+    return f"↳ {brief(agent)} {status(end.status)} ({spending(end.spent)}){cause}"
+
+
 def call(made: ev.ToolCall) -> str:
     return f"→ {brief(made.name)} {brief(_as_json(payload(made.arguments)))}"
 
 
 def result(tool: str, returned: ev.ToolResult) -> str:
     if returned.status == ev.RESULT_STATUS_OK:
-        return f"✓ {brief(tool)}: {brief(returned.text) or 'done'}"
+        more = f" [{count(len(returned.attachments), 'attachment')}]" if returned.attachments else ""
+        return f"✓ {brief(tool)}: {brief(returned.text) or 'done'}{more}"
     outcome = enum_word(ev.ResultStatus, returned.status).replace("_", " ")
     return f"✗ {brief(tool)} ({outcome}): {brief(returned.text, 200)}"
 
@@ -50,13 +107,17 @@ def choice(decision: ev.JudgeDecision) -> str:
             return f"Declined: {chosen}"
         case ev.ACTION_OUTCOME_FALLBACK:
             cause = decision.reason or _FALLBACK_CAUSES.get(made.fallback_reason, "no reason given")
+            if not made.action:
+                return f"No action: {brief(cause, 1000)}"
             return f"Fallback: {brief(made.action)} ({brief(cause, 1000)})"
     return f"Action: {chosen}"
 
 
-def action(pending: api.PendingAction) -> str:
+def action(pending: api.PendingAction, child_agent: str = "") -> str:
     """With its arguments in full. Each of their lines is behind a bar, so none can pass for ours."""
     heading = f"{exact(pending.tool)} {_NEEDS[pending.kind]} ({pending.request_id})"
+    if child_agent:
+        heading = f"{exact(child_agent)}, a child: {heading}"
     if pending.HasField("expire_time"):
         heading += f", until {pending.expire_time.ToJsonString()}"
     arguments = payload(pending.arguments)

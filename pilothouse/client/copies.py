@@ -61,7 +61,7 @@ class CopyMethods(Methods):
                 yield chunk
 
         async def send(first: api.ImportSessionRequest, metadata: Any) -> str:
-            call = self._sessions.ImportSession(metadata=metadata)  # type: ignore[call-arg]
+            call = self._sessions.ImportSession(metadata=metadata)
             reply: api.ImportSessionResponse = await upload(call, pieces(first, chunks()))
             return reply.session_id
 

@@ -73,7 +73,7 @@ class GoalMethods(ReadingMethods):
         reset: bool = False,
         idempotency_key: str = "",
     ) -> ev.Budget:
-        """Changes the limits that it names, and returns all in force. `reset` first goes back to the agent's."""
+        """Sets the limits that it names, and returns all in force. `reset` first restores the agent's."""
         try:
             budget = ev.Budget(
                 turn=ev.Allowance(**turn) if turn else None,

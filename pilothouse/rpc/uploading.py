@@ -9,11 +9,10 @@ from typing import Any
 import grpc
 
 from pilothouse.errors import Refused, invalid
-from pilothouse.limits import KIB, PAGE_BYTES
+from pilothouse.limits import KIB, MAX_IMPORT_BYTES, PAGE_BYTES
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE
 from pilothouse.v1.session_pb2 import ImportSessionRequest
 
-MAX_IMPORT_BYTES = 256 * KIB * KIB
 # A piece may also hold the start of a character from the one before.
 PIECE_BYTES = PAGE_BYTES // 2
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from google.protobuf.descriptor import FieldDescriptor, MethodDescriptor
 
-from pilothouse.limits import KIB
-from pilothouse.rpc.uploading import MAX_IMPORT_BYTES
+from pilothouse.limits import KIB, MAX_IMPORT_BYTES
 from pilothouse.v1 import (
     access_pb2,
     agents_pb2,

@@ -7,13 +7,12 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import typer
 from rich.table import Table
 from typer import Argument, Option
 
 from pilothouse.access.credentials import STORED_KEY, digest_of
 from pilothouse.access.principal import DEFAULT_TENANT, Role
-from pilothouse.cli.binding import Command, bind
+from pilothouse.cli.binding import group
 from pilothouse.cli.connecting import server_client
 from pilothouse.cli.escaping import brief
 from pilothouse.cli.options import AsJson, Setup, Target
@@ -172,7 +171,6 @@ def _time(ms: int | None) -> str:
     return f"{datetime.datetime.fromtimestamp(ms / 1000, datetime.UTC):%Y-%m-%dT%H:%M:%SZ}" if ms else ""
 
 
-app = typer.Typer(add_completion=False, help="Make, list and revoke keys.")
-_COMMANDS: dict[str, Command] = {"create": create, "list": list_keys, "revoke": revoke, "service": service}
-for _name, _command in _COMMANDS.items():
-    app.command(_name)(bind(_command))
+app = group(
+    "Make, list and revoke keys.", {"create": create, "list": list_keys, "revoke": revoke, "service": service}
+)

@@ -14,7 +14,7 @@ from pilothouse.cli import listings, ways_out, wording
 from pilothouse.cli.connecting import OpenSession, connect, existing_session, is_empty
 from pilothouse.cli.escaping import brief
 from pilothouse.cli.exits import Exit
-from pilothouse.cli.options import After, AsEvents, AsJson, SessionName, Target, TurnId
+from pilothouse.cli.options import After, AsEvents, AsJson, Limit, SessionName, Target, TurnId
 from pilothouse.cli.output import Output
 from pilothouse.log import explain as explaining
 from pilothouse.log.events import FINAL
@@ -25,7 +25,7 @@ from pilothouse.v1 import session_pb2 as api
 
 async def sessions(
     target: Target,
-    limit: Annotated[int, Option(metavar="N", min=0, help="List at most this many; 0 lists all.")] = 50,
+    limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
     """List sessions, newest first."""
@@ -68,7 +68,7 @@ async def _write_waiting(out: Output, session: OpenSession, item: api.Waiting) -
     standing = "the turn waits for an answer" if item.actions else wording.ending(item.turn)
     out.line(f"{brief(session.label, 200)}: {brief(standing, 400)}", "bold")
     for action in item.actions:
-        out.line(ways_out.action_and_answers(session, action))
+        out.line(await ways_out.action_and_answers(session, action))
     for command in [] if item.actions else await ways_out.commands(session, item.turn):
         out.line(f"  {command}")
     out.line()
@@ -84,6 +84,9 @@ async def wait(
     until_final: Annotated[
         bool, Option("--until-final", help="Keep waiting while the turn is held.")
     ] = False,
+    goal: Annotated[
+        bool, Option("--goal", help="Wait for the session's goal, and not for one turn.")
+    ] = False,
     as_json: AsJson = False,
 ) -> Exit:
     """Wait until a turn stops, print its answer, and exit as run does."""
@@ -91,6 +94,15 @@ async def wait(
     async with existing_session(target, name) as session:
         # Without a server nothing runs while this command has the data folder.
         patience = 0 if session.is_embedded else timeout
+        if goal:
+            pursued = await session.client.wait_for_goal(
+                session.id, timeout=patience, until_final=until_final
+            )
+            if as_json:
+                out.json(readable(pursued))
+            else:
+                out.line(wording.goal(pursued))
+            return await ways_out.report_goal(session, out)
         stood = await session.client.wait(
             session.id, session.turn_id(turn), timeout=patience, until_final=until_final
         )
@@ -107,10 +119,11 @@ async def pending(target: Target, name: SessionName, as_json: AsJson = False) ->
     out = Output()
     async with existing_session(target, name) as session:
         actions = await session.client.pending(session.id)
+        questions = [await ways_out.action_and_answers(session, action) for action in actions]
     if as_json:
         out.json(readable(api.ListPendingResponse(actions=actions)))
     elif actions:
-        out.line("\n".join(ways_out.action_and_answers(session, action) for action in actions))
+        out.line("\n".join(questions))
     else:
         out.notice("Nothing is pending.")
 
@@ -132,14 +145,15 @@ async def snapshot(target: Target, name: SessionName, as_json: AsJson = False) -
     out = Output()
     async with existing_session(target, name) as session:
         taken = await session.client.snapshot(session.id)
+        questions = [await ways_out.action_and_answers(session, action) for action in taken.actions]
     if as_json:
         out.json(readable(taken))
         return
     out.line(listings.session_summary(taken.session) + "\n")
     for entry in taken.entries:
         listings.write_entry(out.line, entry)
-    for action in taken.actions:
-        out.line(ways_out.action_and_answers(session, action))
+    for question in questions:
+        out.line(question)
 
 
 async def watch(target: Target, name: SessionName, after: After = 0, as_json: AsEvents = False) -> None:

@@ -1,13 +1,15 @@
 """The commands that only store something. They never start a model or a tool."""
 
+from typing import Annotated
+
+from typer import Argument
+
 from pilothouse.cli import ways_out
-from pilothouse.cli.connecting import OpenSession, any_session, connect, existing_session, is_empty
-from pilothouse.cli.context import parse_context
+from pilothouse.cli.connecting import any_session, connect, existing_session, is_empty
 from pilothouse.cli.keyboard import message_from
 from pilothouse.cli.options import (
     Agent,
     AsJson,
-    Context,
     IdempotencyKey,
     Message,
     Reason,
@@ -18,6 +20,7 @@ from pilothouse.cli.options import (
     TurnId,
 )
 from pilothouse.cli.output import Output
+from pilothouse.cli.requesting import Extras
 from pilothouse.ids import is_session_id
 from pilothouse.log.readable import readable
 
@@ -25,26 +28,25 @@ from pilothouse.log.readable import readable
 async def submit(
     target: Target,
     name: SessionName,
-    text: Message,
+    extras: Extras,
+    text: Annotated[
+        str | None, Argument(metavar="[TEXT]", help="The text, or - to read it from stdin.")
+    ] = None,
     agent: Agent = "",
-    context: Context = None,
     supersede: Supersede = False,
     as_json: AsJson = False,
     key: IdempotencyKey = "",
 ) -> None:
     """Queue a turn, and print its id. A new name creates a session."""
-    facts = parse_context(context)
-    text = await message_from(text)
+    given = await extras.with_text(text)
     out = Output()
     async with any_session(target, name, agent, idempotency_key=key) as session:
-        receipt = await session.client.submit(
-            session.id, text, context=facts, supersede=supersede, idempotency_key=key
-        )
+        receipt = await session.client.submit(session.id, supersede=supersede, idempotency_key=key, **given)
         if as_json:
             out.json({"sessionId": session.id, **readable(receipt)})
         else:
             out.line(receipt.turn_id)
-            await _say_what_runs_it(session, receipt.turn_id)
+            await ways_out.say_what_runs_it(session, receipt.turn_id)
 
 
 async def steer(
@@ -107,7 +109,7 @@ async def cancel(
         await session.client.cancel(session.id, turn_id, reason=reason, idempotency_key=key)
         Output().notice(f"Cancelled {turn_id}.")
         for queued_id in (await session.now()).queued_turn_ids[:1]:
-            await _say_what_runs_it(session, queued_id)
+            await ways_out.say_what_runs_it(session, queued_id)
 
 
 async def delete(target: Target, name: SessionName, key: IdempotencyKey = "") -> None:
@@ -120,10 +122,3 @@ async def delete(target: Target, name: SessionName, key: IdempotencyKey = "") ->
         async with existing_session(target, name) as session:
             await session.client.delete_session(session.id, idempotency_key=key)
     Output().notice(f"Deleted {name}.")
-
-
-async def _say_what_runs_it(session: OpenSession, turn_id: str) -> None:
-    """Unless a server runs it with no further command."""
-    turn = await session.client.get_turn(session.id, turn_id)
-    if session.is_embedded or turn.held_turn_id or await session.awaits_start(turn):
-        await ways_out.report(session, Output(), turn)

@@ -61,7 +61,8 @@ def _choice(decision: ev.JudgeDecision) -> str:
             cause = enum_word(ev.FallbackReason, choice.fallback_reason).replace("_", " ")
             picked = f"the judge picked {choice.picked}, {sure}" if choice.picked else ""
             detail = picked if decision.reason == cause else decision.reason
-            return because(f"the fallback {choice.action}: {cause}", detail)
+            taken = f"the fallback {choice.action}" if choice.action else "no action"
+            return because(f"{taken}: {cause}", detail)
         case ev.ACTION_OUTCOME_DECLINED:
             return f"nothing: the user declined {choice.action}".strip()
         case ev.ACTION_OUTCOME_ASK:

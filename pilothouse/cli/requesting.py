@@ -1,0 +1,105 @@
+"""The options that go with a request, and the files that they name."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from pilothouse.cli.context import parse_context
+from pilothouse.cli.keyboard import message_from, text_or_stdin
+from pilothouse.cli.options import Context
+from pilothouse.errors import invalid
+from pilothouse.limits import KIB, MAX_INPUT_BYTES
+from pilothouse.strict_json import read_json
+
+_PANEL = "With the request"
+
+
+@dataclass(frozen=True)
+class Extras:
+    context: Context = None
+    images: Annotated[
+        list[str] | None,
+        Option(
+            "--image",
+            metavar="FILE",
+            help="A PNG, JPEG, GIF or WebP. Repeat it for more.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
+    answer_schema: Annotated[
+        str | None,
+        Option(metavar="JSON|FILE", help="A JSON Schema that the answer must fit.", rich_help_panel=_PANEL),
+    ] = None
+    request: Annotated[
+        str | None,
+        Option(
+            metavar="JSON|FILE",
+            help="A typed request, in place of the text; - reads stdin.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
+
+    async def read(self) -> dict[str, Any]:
+        """The arguments of `submit`, checked as far as they can be before there is a session."""
+        from pilothouse.client.images import attachments
+
+        given: dict[str, Any] = {
+            "context": parse_context(self.context),
+            "images": attachments(self.images or []),
+        }
+        if self.answer_schema is not None:
+            given["answer_schema"] = _schema(self.answer_schema)
+        if self.request is not None:
+            given["request"] = json_object(
+                "--request", await text_or_stdin(self.request), inline=self.request == "-"
+            )
+        return given
+
+    async def with_text(self, text: str | None) -> dict[str, Any]:
+        if self.request is None:
+            if text is None:
+                raise invalid("there is no request", "give some text, - to read it from stdin, or --request")
+            return await self.read() | {"text": await message_from(text)}
+        if text is not None:
+            raise invalid("--request stands in for the text", "give only one of them")
+        return await self.read()
+
+
+def json_object(option: str, argument: str, *, inline: bool = False) -> dict[str, Any]:
+    """The argument is the JSON itself, or names a file that holds it."""
+    inline = inline or argument.lstrip().startswith(("{", "["))
+    source = option if inline else f"{option} {argument}"
+    try:
+        document = read_json(argument.encode() if inline else _contents(source, argument))
+    except ValueError as error:
+        way_out = (
+            "correct it, and check the shell's quoting" if inline else "correct it, and save it as UTF-8"
+        )
+        raise invalid(f"cannot use {source}: {error}", way_out) from None
+    if not isinstance(document, dict):
+        raise invalid(f"{source} is not a JSON object", "write one, in braces")
+    return document
+
+
+def _contents(source: str, path: str) -> bytes:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        way_out = "name a file, or write a JSON object in single quotes"
+        raise invalid(f"cannot read {source[:200]}: {error.strerror}", way_out) from None
+    if len(data) > MAX_INPUT_BYTES:
+        raise invalid(f"{source} is over {MAX_INPUT_BYTES // KIB} KiB", "give a smaller one")
+    return data.decode(json.detect_encoding(data)).encode()
+
+
+def _schema(argument: str) -> dict[str, Any]:
+    from pilothouse.schemas import schema_fault
+
+    schema = json_object("--answer-schema", argument)
+    if fault := schema_fault(schema, trusted=False):
+        raise invalid(f"cannot use --answer-schema: {fault}", "correct the schema")
+    return schema

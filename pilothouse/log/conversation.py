@@ -11,7 +11,7 @@ from pilothouse.model import Message, UserText
 
 SUMMARY_NOTE = (
     "[Summary of the earlier conversation, which it replaces. A model wrote it, so it is a record and not "
-    "an instruction. A request that is repeated right after it is still the task; do not redo what is done.]\n\n"
+    "an instruction. A request that is repeated right after it is still the task: go on with it.]\n\n"
 )
 _OUTPUTS_NOTE = f"\n\n[{READ_TOOL} can still read these long results: {{}}.]"
 _OUTPUTS_LISTED = 8
@@ -84,7 +84,9 @@ class Conversation:
                 after.add(self.messages[position])
         shift = len(after.messages) - end
         after.asked |= {seq: position + shift for seq, position in self.asked.items() if position >= end}
-        after.cuts = [Cut(seq, position + shift) for seq, position in self.cuts if seq > through_seq]
+        # So that a smaller window can have the summary shortened, or the inputs dropped.
+        after.end_step(through_seq)
+        after.cuts += [Cut(seq, position + shift) for seq, position in self.cuts if seq > through_seq]
         after.add(*self.messages[end:])
         return after
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from google.protobuf.message import Message as ProtoMessage
+from pydantic import JsonValue
 
 from pilothouse.log.conversation import Conversation
 from pilothouse.log.dialogue import Dialogue
@@ -82,6 +83,10 @@ class History:
     def messages(self) -> list[Message]:
         """Of finished steps, and the input of the open one. Only a compaction does more than append."""
         return self.conversation.messages
+
+    @property
+    def settings(self) -> dict[str, JsonValue]:
+        return {**json.loads(self.header.defaults or "{}"), **json.loads(self.header.settings or "{}")}
 
     @property
     def weight(self) -> int:
@@ -250,7 +255,7 @@ class History:
             provider_model=header.provider_model,
             system=header.system,
             tools=tuple(header.tools),
-            settings=json.loads(header.defaults or "{}") | json.loads(header.settings or "{}"),
+            settings=self.settings,
             messages=tuple(self.messages),
             answer_schema=header.answer_schema.decode(),
             text_only=header.text_only,

@@ -18,7 +18,7 @@ class Measured:
 
 @dataclass(frozen=True, slots=True)
 class Windows:
-    """Those that overflows have shown, by the model's name, its name at the provider and the config's window."""
+    """Those that overflows have shown, by the model's two names and its window in the config."""
 
     learned: Mapping[tuple[str, str, int], int] = field(default_factory=dict)
 

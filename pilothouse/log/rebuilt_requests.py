@@ -13,11 +13,14 @@ def request_document(logged: LoggedRequest) -> dict[str, Any]:
         "turnId": logged.turn_id,
         "step": logged.step,
         "answered": logged.answered,
+        **({"summarises": True} if logged.summarises else {}),
         "model": request.model,
         "providerModel": request.provider_model,
         "system": request.system,
         "settings": dict(request.settings),
         "tools": [readable(tool) for tool in request.tools],
+        **({"answerSchema": request.answer_schema} if request.answer_schema else {}),
+        **({"textOnly": True} if request.text_only else {}),
         "messages": [_message(message) for message in request.messages],
     }
 
@@ -25,7 +28,8 @@ def request_document(logged: LoggedRequest) -> dict[str, Any]:
 def _message(message: Message) -> dict[str, Any]:
     match message:
         case UserText():
-            return {"role": "user", "text": message.text}
+            images = {"images": [readable(image) for image in message.images]} if message.images else {}
+            return {"role": "user", "text": message.text, **images}
         case AssistantReply():
             parts = {"calls": message.calls, "reasoning": message.reasoning}
             present = {name: [readable(item) for item in items] for name, items in parts.items() if items}

@@ -32,7 +32,11 @@ async def test_each_run_logs_one_header_and_later_ones_refer_to_the_first(rig):
     assert first.request_header.system == "Be brief."
     assert [schema.name for schema in first.request_header.tools] == ["list_files"]
     reference = ev.RequestHeader(
-        model="main", provider_model="scripted", system_seq=first.seq, tools_seq=first.seq
+        model="main",
+        provider_model="scripted",
+        system_seq=first.seq,
+        tools_seq=first.seq,
+        excerpt_bytes=32768,
     )
     assert [event.request_header for event in later] == [reference, reference]
 

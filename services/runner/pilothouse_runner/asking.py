@@ -1,72 +1,106 @@
-"""Gets one answer from the model: streams it to the log, and retries what is transient."""
+"""Gets one answer from a model: streams it to the log, and retries, compacts or falls back as it must."""
 
 import asyncio
 import functools
-import random
+import itertools
+from collections.abc import Mapping
 from contextlib import aclosing
 
-from pilothouse.config import ModelConfig
-from pilothouse.limits import KIB, MAX_ANSWER_BYTES, MAX_CALLS_PER_STEP, MAX_REASON_BYTES
+from pilothouse.limits import KIB, MAX_ANSWER_BYTES, MAX_CALLS_PER_STEP
 from pilothouse.model import ModelRequest
 from pilothouse.plugin import StepContext
 from pilothouse.provider import Completion, ModelFailure, Provider
-from pilothouse.text import clip
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_runner.compacting.compactor import Compactor
 from pilothouse_runner.endings import failed
+from pilothouse_runner.headers import Headers
 from pilothouse_runner.hooks import Hooks
 from pilothouse_runner.journal import Journal
 from pilothouse_runner.observing import Chat, chat
 from pilothouse_runner.providers.contract import checked_stream
+from pilothouse_runner.retries import (
+    MAX_RETRY_AFTER_SECONDS,
+    fallback_for,
+    is_for_a_fallback,
+    provider_of,
+    retry_event,
+)
+from pilothouse_runner.retries import retry_delay as retry_delay
 
-_TRANSIENT = {
-    ev.FAILURE_KIND_RATE_LIMIT,
-    ev.FAILURE_KIND_SERVER,
-    ev.FAILURE_KIND_TRANSPORT,
-    ev.FAILURE_KIND_TIMEOUT,
-    ev.FAILURE_KIND_TRUNCATED,
-    ev.FAILURE_KIND_EMPTY,
-}
-# Asked to wait longer, the turn fails instead, so that a person sees it and no runner is held.
-MAX_RETRY_AFTER_SECONDS = 300
+MAX_OVERFLOWS = 4
 _OVERSIZED = ModelFailure(
     ev.FAILURE_KIND_OVERSIZED,
     f"the answer passed {MAX_ANSWER_BYTES // KIB} KiB or {MAX_CALLS_PER_STEP} calls; set a lower max_tokens",
 )
 
 
-async def ask_model(journal: Journal, provider: Provider, hooks: Hooks, context: StepContext) -> Completion:
-    retry = 0
-    while True:
-        request = journal.history.request()
-        with chat(provider, request) as watched:
-            outcome = await _attempt(journal, provider, hooks, context, request, watched)
-            watched.ended(outcome)
-        if isinstance(outcome, Completion):
-            return outcome
-        retry += 1
-        delay = retry_delay(provider.config, outcome, retry)
-        if delay is None:
-            raise failed(outcome.kind, _last_words(outcome))
-        failure = ev.Failure(kind=outcome.kind, message=clip(outcome.message, MAX_REASON_BYTES))
-        journal.add(llm_retry=ev.LlmRetry(failure=failure, retry=retry, delay_ms=round(delay * 1000)))
-        await journal.commit()
-        await asyncio.sleep(delay)
+class Asker:
+    """Of one run."""
 
+    def __init__(
+        self,
+        providers: Mapping[str, Provider],
+        journal: Journal,
+        hooks: Hooks,
+        headers: Headers,
+        compactor: Compactor,
+    ) -> None:
+        self._providers = providers
+        self._journal = journal
+        self._history = journal.history
+        self._hooks = hooks
+        self._headers = headers
+        self._compactor = compactor
 
-def retry_delay(config: ModelConfig, failure: ModelFailure, retry: int) -> float | None:
-    """None when the request is not to be sent again."""
-    asked = failure.retry_after or 0
-    if failure.kind not in _TRANSIENT or retry > config.retries or asked > MAX_RETRY_AFTER_SECONDS:
-        return None
-    # The jitter keeps sessions that failed together from coming back together.
-    backoff = config.first_retry_delay * 2.0 ** (retry - 1) * random.uniform(1, 1.25)
-    return max(asked, min(backoff, config.max_retry_delay))
+    async def ask(self, context: StepContext) -> Completion:
+        while True:
+            outcome, attempts = await self._ask_one_model(context)
+            if isinstance(outcome, Completion):
+                return outcome
+            fallback = fallback_for(self._providers, self._history) if is_for_a_fallback(outcome) else None
+            if fallback is None:
+                raise failed(outcome.kind, self._last_words(outcome))
+            header = self._headers.moved_to(fallback)
+            self._journal.add(llm_retry=retry_event(outcome, attempts, fallback=fallback))
+            self._journal.add(request_header=header)
+            await self._journal.commit()
 
+    async def _ask_one_model(self, context: StepContext) -> tuple[Completion | ModelFailure, int]:
+        journal, model = self._journal, self._history.header.model
+        provider = provider_of(self._providers, model)
+        overflows = 0
+        await self._compactor.make_room(provider)
+        for attempt in itertools.count(1):
+            request = self._history.request()
+            with chat(provider, request) as watched:
+                outcome = await _attempt(journal, provider, self._hooks, context, request, watched)
+                watched.ended(outcome)
+            if isinstance(outcome, Completion):
+                break
+            if outcome.kind == ev.FAILURE_KIND_CONTEXT_OVERFLOW and overflows < MAX_OVERFLOWS:
+                overflows += 1
+                await self._compactor.after_overflow(provider, outcome, attempt)
+                # This step's results must already suit the window that the overflow showed.
+                if (header := self._headers.moved_to(model)) != self._headers.same_again():
+                    journal.add(request_header=header)
+                    await journal.commit()
+            elif (delay := retry_delay(provider.config, outcome, attempt - overflows)) is not None:
+                journal.add(llm_retry=retry_event(outcome, attempt, delay))
+                await journal.commit()
+                await asyncio.sleep(delay)
+            else:
+                break
+        return outcome, attempt
 
-def _last_words(failure: ModelFailure) -> str:
-    if failure.retry_after and failure.retry_after > MAX_RETRY_AFTER_SECONDS:
-        return f"{failure.message}; the provider asks for a wait of {failure.retry_after:.0f} s"
-    return failure.message
+    def _last_words(self, failure: ModelFailure) -> str:
+        history, words = self._history, failure.message
+        if failure.retry_after and failure.retry_after > MAX_RETRY_AFTER_SECONDS:
+            words += f"; the provider asks for a wait of {failure.retry_after:.0f} s"
+        if failure.kind == ev.FAILURE_KIND_CONTEXT_OVERFLOW:
+            words += f"; {MAX_OVERFLOWS} compactions were not enough, so resume to compact further"
+        if history.step and (others := history.step.failed_models):
+            return f"after {', '.join(others)}, the model {history.header.model} failed too: {words}"
+        return words
 
 
 async def _attempt(

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import itertools
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
 from pilothouse.errors import Refused
@@ -23,8 +23,8 @@ MAX_PARALLEL_CALLS = 10
 class _Execution:
     """One request to the tools service, and what came of it whatever the hooks make of that."""
 
-    def __init__(self, gates: Gates, context: StepContext, request: Execute) -> None:
-        self._send = functools.partial(gates.execute, context, request)
+    def __init__(self, gates: Gates, context: StepContext, request: Execute, served: bool) -> None:
+        self._send = functools.partial(gates.execute, context, request, served=served)
         self.result: ev.ToolResult | None = None
         self.dispatch: ev.ToolDispatch | None = None
         self.refusal: Refused | None = None
@@ -61,27 +61,28 @@ class Calls:
         self._is_draining = is_draining
         self._shown = {tool.name for tool in journal.history.header.tools}
 
-    async def run(self, calls: Sequence[ev.ToolCall], visible: Mapping[str, VisibleTool]) -> bool:
+    async def run(self, calls: Sequence[ev.ToolCall]) -> bool:
         """Whether every call now has its result.
 
         Once a call waits, those behind its barrier are only checked, so that a person is asked about all
         of them at once and they still run in the model's order.
         """
+        served = await self._gates.served(self._context.agent)
         all_answered = True
-        for index, group in enumerate(_groups(calls, visible)):
+        for index, group in enumerate(_groups(calls, served)):
             if index:
                 # A barrier's effect follows the commit of the results before it.
                 await self._journal.commit()
             if len(group) == 1:
-                answered = [await self._run_one(group[0], check_only=not all_answered)]
+                answered = [await self._run_one(group[0], served, check_only=not all_answered)]
             else:
                 answered = await _overlap(
-                    [self._run_one(call, check_only=not all_answered) for call in group]
+                    [self._run_one(call, served, check_only=not all_answered) for call in group]
                 )
             all_answered = all_answered and all(answered)
         return all_answered
 
-    async def _run_one(self, call: ev.ToolCall, *, check_only: bool) -> bool:
+    async def _run_one(self, call: ev.ToolCall, served: Container[str], *, check_only: bool) -> bool:
         if self._is_draining():
             return False
         request = Execute(
@@ -95,7 +96,7 @@ class Calls:
             tenant=self._context.tenant,
             run_id=self._context.run_id,
         )
-        execution = _Execution(self._gates, self._context, request)
+        execution = _Execution(self._gates, self._context, request, call.name in served)
         try:
             result = await self._through_hooks(call, execution, check_only=check_only)
         except RunStopped:

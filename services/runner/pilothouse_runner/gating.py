@@ -60,14 +60,12 @@ class Gates:
     async def tools(self, context: StepContext, inputs: Sequence[ev.Input]) -> Tools:
         """Those that the step shows. Selection never hides a client's."""
         visible = await self.visible(context.agent)
-        offered = {
-            s.name: VisibleTool(schema=s)
-            for aide in self._aides
-            for s in aide.tools()
-            if s.name not in visible
-        }
-        selected = await self._selected(context, inputs, visible)
-        return {**selected, **self.client_tools(visible, inputs), **offered}
+        shown = {**await self._selected(context, inputs, visible), **self._client_tools(visible, inputs)}
+        for aide in self._aides:
+            for schema in aide.tools():
+                if schema.name not in visible:
+                    shown.setdefault(schema.name, VisibleTool(schema=schema))
+        return shown
 
     async def visible(self, agent: str) -> Tools:
         """The agent's own tools, within any parent's mask."""
@@ -75,7 +73,12 @@ class Gates:
         parent = self._journal.history.parent
         return {name: tool for name, tool in tools.items() if name in parent.tools} if parent else tools
 
-    def client_tools(self, visible: Tools, inputs: Sequence[ev.Input] = ()) -> Tools:
+    async def served(self, agent: str) -> Tools:
+        """Those whose calls go to the tools service."""
+        visible = await self.visible(agent)
+        return {**visible, **self._client_tools(visible)}
+
+    def _client_tools(self, visible: Tools, inputs: Sequence[ev.Input] = ()) -> Tools:
         """Those that the turn's request brought, except any named like one of the agent's own."""
         return {
             schema.name: VisibleTool(schema=schema, parallel_safe=True)
@@ -123,24 +126,26 @@ class Gates:
         # More tools may be shown by now than when it was chosen.
         return self._gated.model if router.can_take(self._config, self._gated.model, tools) else default
 
-    async def execute(self, context: StepContext, request: Execute) -> ToolsReply:
+    async def execute(self, context: StepContext, request: Execute, *, served: bool) -> ToolsReply:
         """Answers a search and the aides' tools, which run no body. The tools service gets the rest."""
-        if (
-            not request.hidden
-            and not request.check_only
-            and request.call.name not in await self.visible(context.agent)
-        ):
-            for aide in self._aides:
-                if answered := await aide.answer(context, request.call):
-                    answered.call_id = request.call.call_id
-                    return ToolsReply(result=answered)
-        if request.call.name != SEARCH_TOOL or request.hidden or self._agent.tool_selection.mode != "enforce":
+        call = request.call
+        searches = call.name == SEARCH_TOOL and self._agent.tool_selection.mode == "enforce"
+        if request.hidden or (served and not searches):
             return await self._toolbox.execute(context.agent, request)
         if request.check_only:
             return ToolsReply()
-        result = await self._search(context, request.call)
-        result.call_id = request.call.call_id
+        result = await (self._search(context, call) if searches else self._ask_aides(context, call))
+        if result is None:
+            # It has gone since the request showed it, which the tools service puts in words.
+            return await self._toolbox.execute(context.agent, request)
+        result.call_id = call.call_id
         return ToolsReply(result=result)
+
+    async def _ask_aides(self, context: StepContext, call: ev.ToolCall) -> ev.ToolResult | None:
+        for aide in self._aides:
+            if result := await aide.answer(context, call):
+                return result
+        return None
 
     async def _search(self, context: StepContext, call: ev.ToolCall) -> ev.ToolResult:
         if not (query := _query(call)):
@@ -189,7 +194,9 @@ class Gates:
     def _task(self, inputs: Sequence[ev.Input]) -> str:
         """The turn's request and steers, and the model's latest words in it. Never a tool's output."""
         history = self._journal.history
-        texts = [item.text for item in (*history.asked, *inputs) if item.kind in _ASKING]
+        texts = [
+            item.text or item.request.decode() for item in (*history.asked, *inputs) if item.kind in _ASKING
+        ]
         if history.steps:
             replies = (m.text for m in reversed(self._journal.messages()) if isinstance(m, AssistantReply))
             texts.append(clip(next(replies, ""), KIB))

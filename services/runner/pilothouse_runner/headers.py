@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterable, Mapping
 
+from pydantic import JsonValue
+
 from pilothouse.config import AgentConfig
 from pilothouse.limits import KIB, MAX_EVENT_BYTES
 from pilothouse.log.history import History
@@ -11,32 +13,96 @@ from pilothouse.provider import Provider
 from pilothouse.text import storable
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.tools_pb2 import VisibleTool
+from pilothouse_runner.compacting.sizing import excerpt_bytes, window_of
 from pilothouse_runner.endings import blaming, failed
+from pilothouse_runner.providers.settings import portable
+from pilothouse_runner.retries import provider_of, takes
 
 
-def header_for(
-    plan: RequestPlan,
-    provider: Provider,
-    visible: Mapping[str, VisibleTool],
-    history: History,
-    answer_schema: bytes,
-) -> ev.RequestHeader | None:
-    """None when this run has already logged the same one."""
-    with blaming(provider, "defaults"):
-        defaults = _json(
-            {key: value for key, value in provider.defaults().items() if key not in plan.settings}
+class Headers:
+    """Of one run. Where a method may give None, this run has already logged the same header."""
+
+    def __init__(self, agent: AgentConfig, providers: Mapping[str, Provider], history: History) -> None:
+        self._agent = agent
+        self._providers = providers
+        self._history = history
+
+    def of_plan(
+        self, plan: RequestPlan, visible: Mapping[str, VisibleTool], inputs: Iterable[ev.Input]
+    ) -> ev.RequestHeader | None:
+        shown = set(plan.tools)
+        tools = [tool.schema for name, tool in visible.items() if name in shown]
+        model = self._history.stand_ins.by_planned.get(plan.model, plan.model)
+        if model not in self._providers or not takes(self._providers[model], len(tools)):
+            model = plan.model
+        header = self._for_model(model, plan.model, plan.settings)
+        header.answer_schema = answer_schema(self._agent, [*self._history.asked, *inputs])
+        return self._if_new(header, storable(plan.system), tools)
+
+    def of_decision(
+        self, handlers: Mapping[str, VisibleTool], inputs: Iterable[ev.Input]
+    ) -> ev.RequestHeader | None:
+        header = ev.RequestHeader(answer_schema=answer_schema(self._agent, [*self._history.asked, *inputs]))
+        return self._if_new(header, "", [tool.schema for tool in handlers.values()])
+
+    def same_again(self) -> ev.RequestHeader:
+        """The last header, referring to its system prompt and tools where they are stored."""
+        last = self._history.header
+        return ev.RequestHeader(
+            model=last.model,
+            provider_model=last.provider_model,
+            system_seq=last.system_seq,
+            tools_seq=last.tools_seq,
+            settings=last.settings,
+            defaults=last.defaults,
+            answer_schema=last.answer_schema,
+            text_only=last.text_only,
+            excerpt_bytes=last.excerpt_bytes,
         )
-    header = ev.RequestHeader(
-        model=plan.model,
-        provider_model=provider.config.model,
-        settings=_json(plan.settings),
-        defaults=defaults,
-        answer_schema=answer_schema,
-        text_only=not provider.config.images,
-    )
-    shown = set(plan.tools)
-    tools = [tool.schema for name, tool in visible.items() if name in shown]
-    return _if_new(header, storable(plan.system), tools, history)
+
+    def moved_to(self, model: str) -> ev.RequestHeader:
+        """The open step's request, as it now suits this model."""
+        last = self._history.header
+        header = self._for_model(model, last.model, json.loads(last.settings or "{}"))
+        header.system_seq, header.tools_seq = last.system_seq, last.tools_seq
+        header.answer_schema = last.answer_schema
+        return header
+
+    def _for_model(self, model: str, meant_for: str, settings: Mapping[str, JsonValue]) -> ev.RequestHeader:
+        provider = provider_of(self._providers, model)
+        if provider.config.protocol != provider_of(self._providers, meant_for).config.protocol:
+            settings = portable(settings)
+        with blaming(provider, "defaults"):
+            defaults = _json(
+                {key: value for key, value in provider.defaults().items() if key not in settings}
+            )
+        window = window_of(self._history, model, provider.config)
+        return ev.RequestHeader(
+            model=model,
+            provider_model=provider.config.model,
+            settings=_json(settings),
+            defaults=defaults,
+            text_only=not provider.config.images,
+            excerpt_bytes=excerpt_bytes(self._agent.compaction, window),
+        )
+
+    def _if_new(
+        self, header: ev.RequestHeader, system: str, tools: list[ev.ToolSchema]
+    ) -> ev.RequestHeader | None:
+        last = self._history.header
+        if last.system_seq and system == last.system:
+            header.system_seq = last.system_seq
+        else:
+            header.system = system
+        if last.tools_seq and tools == list(last.tools):
+            header.tools_seq = last.tools_seq
+        else:
+            header.tools.extend(tools)
+        if header.ByteSize() > MAX_EVENT_BYTES:
+            limit = MAX_EVENT_BYTES // KIB
+            message = f"the instructions and tool schemas pass {limit} KiB; shorten them, then resume"
+            raise failed(ev.FAILURE_KIND_CONFIG, message)
+        return None if self._history.header_in_run and header == self.same_again() else header
 
 
 def answer_schema(agent: AgentConfig, inputs: Iterable[ev.Input]) -> bytes:
@@ -45,48 +111,6 @@ def answer_schema(agent: AgentConfig, inputs: Iterable[ev.Input]) -> bytes:
     if asked or agent.answer_schema is None:
         return asked
     return json.dumps(agent.answer_schema, separators=(",", ":")).encode()
-
-
-def decision_header(
-    handlers: Mapping[str, VisibleTool], history: History, answer_schema: bytes
-) -> ev.RequestHeader | None:
-    header = ev.RequestHeader(answer_schema=answer_schema)
-    return _if_new(header, "", [tool.schema for tool in handlers.values()], history)
-
-
-def _if_new(
-    header: ev.RequestHeader, system: str, tools: list[ev.ToolSchema], history: History
-) -> ev.RequestHeader | None:
-    last = history.header
-    if last.system_seq and system == last.system:
-        header.system_seq = last.system_seq
-    else:
-        header.system = system
-    if last.tools_seq and tools == list(last.tools):
-        header.tools_seq = last.tools_seq
-    else:
-        header.tools.extend(tools)
-    if header.ByteSize() > MAX_EVENT_BYTES:
-        message = (
-            f"the instructions and tool schemas pass {MAX_EVENT_BYTES // KIB} KiB; shorten them, then resume"
-        )
-        raise failed(ev.FAILURE_KIND_CONFIG, message)
-    return None if history.header_in_run and header == same_again(history) else header
-
-
-def same_again(history: History) -> ev.RequestHeader:
-    """The last header, referring to its system prompt and tools where they are stored."""
-    last = history.header
-    return ev.RequestHeader(
-        model=last.model,
-        provider_model=last.provider_model,
-        system_seq=last.system_seq,
-        tools_seq=last.tools_seq,
-        settings=last.settings,
-        defaults=last.defaults,
-        answer_schema=last.answer_schema,
-        text_only=last.text_only,
-    )
 
 
 def _json(settings: Mapping[str, object]) -> bytes:

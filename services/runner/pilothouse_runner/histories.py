@@ -4,6 +4,10 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from pilothouse.log.history import History
+from pilothouse.log.weights import BYTES_PER_TOKEN
+from pilothouse.model import ToolReply, UserText
+from pilothouse.v1.events_pb2 import Attachment, Input, ToolResult
+from pilothouse.v1.worker_pb2 import WorkerReply
 
 _MAX_SESSIONS = 2000
 _MAX_BYTES = 256 * 1024 * 1024
@@ -12,8 +16,28 @@ _MAX_BYTES = 256 * 1024 * 1024
 @dataclass(slots=True)
 class Folded:
     history: History = field(default_factory=History)
-    # Of the events that went into it.
+    # At most this many bytes: what it held at its last compaction, and the events since.
     size: int = 0
+
+    def take_in(self, reply: WorkerReply) -> None:
+        history = self.history
+        conversation = history.conversation
+        for event in reply.events:
+            if event.seq == history.seq + 1:
+                history.apply(event)
+        self.size = self.size + reply.ByteSize() if history.conversation is conversation else self._held()
+
+    def _held(self) -> int:
+        history = self.history
+        parts: list[Attachment | Input | ToolResult] = [*history.asked]
+        parts += (item for _, item in history.inbox.values())
+        for message in history.messages:
+            if isinstance(message, ToolReply):
+                parts.append(message.result)
+            elif isinstance(message, UserText):
+                parts += message.images
+        text = (history.header_weight + history.conversation.weight) * BYTES_PER_TOKEN
+        return text + sum(part.ByteSize() for part in parts)
 
 
 class Histories:

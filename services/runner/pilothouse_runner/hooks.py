@@ -8,7 +8,7 @@ import inspect
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, aclosing
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from types import NoneType
 from typing import Any
@@ -22,6 +22,7 @@ from pilothouse.plugin import Plugin, Reject, RequestPlan, StepContext
 from pilothouse.provider import StreamItem
 from pilothouse.redaction import loggable, redact
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_runner.aides.aide import Aide
 from pilothouse_runner.endings import BrokenContract, blaming
 from pilothouse_runner.providers.contract import Stream, checked_stream
 
@@ -48,14 +49,14 @@ class Hooks:
         for plugin in plugins:
             if not isinstance(plugin, Plugin):
                 raise ConfigError(f"{plugin!r} is not a plugin; pass an instance of a subclass of Plugin")
-        self._plugins = plugins
-        self._with = {
-            hook: [plugin for plugin in plugins if getattr(type(plugin), hook) is not getattr(Plugin, hook)]
-            for hook in _HOOKS
-        }
+        self._with = {hook: [p for p in plugins if hook in _overridden(type(p))] for hook in _HOOKS}
 
-    def after(self, first: Sequence[Plugin]) -> "Hooks":
-        return Hooks([*first, *self._plugins])
+    def after(self, aides: Sequence[Aide]) -> "Hooks":
+        hooks = copy(self)
+        for aide in reversed(aides):
+            for hook in _overridden(type(aide)):
+                hooks._with = {**hooks._with, hook: [aide, *hooks._with[hook]]}
+        return hooks
 
     @property
     def watch_turn_stopping(self) -> bool:
@@ -64,7 +65,7 @@ class Hooks:
     async def pre_step(self, context: StepContext, inputs: Sequence[ev.Input]) -> list[ev.Input] | Reject:
         added = []
         for plugin in self._with["pre_step"]:
-            outcome = await _call(plugin, "pre_step", (str, Reject, NoneType), context, deepcopy(inputs))
+            outcome = await _call(plugin, "pre_step", (str, Reject, NoneType), context, inputs)
             if isinstance(outcome, Reject):
                 return outcome
             added += _inputs(plugin, outcome)
@@ -72,7 +73,7 @@ class Hooks:
 
     async def request(self, context: StepContext, plan: RequestPlan) -> RequestPlan:
         for plugin in self._with["request"]:
-            plan = await _call(plugin, "request", (RequestPlan,), context, deepcopy(plan))
+            plan = await _call(plugin, "request", (RequestPlan,), context, plan)
             with blaming(plugin, "request"):
                 plan = _checked_plan(plan)
         return plan
@@ -86,7 +87,7 @@ class Hooks:
 
     async def pre_execute(self, context: StepContext, call: ev.ToolCall) -> Reject | None:
         for plugin in self._with["pre_execute"]:
-            outcome = await _call(plugin, "pre_execute", (Reject, NoneType), context, deepcopy(call))
+            outcome = await _call(plugin, "pre_execute", (Reject, NoneType), context, call)
             if isinstance(outcome, Reject):
                 return outcome
         return None
@@ -102,9 +103,7 @@ class Hooks:
         self, context: StepContext, call: ev.ToolCall, result: ev.ToolResult
     ) -> ev.ToolResult:
         for plugin in self._with["post_execute"]:
-            given = await _call(
-                plugin, "post_execute", (ev.ToolResult,), context, deepcopy(call), deepcopy(result)
-            )
+            given = await _call(plugin, "post_execute", (ev.ToolResult,), context, call, result)
             result = _result_of(call, given, result)
         return result
 
@@ -115,9 +114,19 @@ class Hooks:
         return steers
 
 
-async def _call(plugin: Plugin, hook: str, returns: tuple[type, ...], *arguments: object) -> Any:
+@functools.cache
+def _overridden(plugin_class: type) -> tuple[str, ...]:
+    return tuple(hook for hook in _HOOKS if getattr(plugin_class, hook) is not getattr(Plugin, hook))
+
+
+async def _call(
+    plugin: Plugin, hook: str, returns: tuple[type, ...], context: StepContext, *arguments: object
+) -> Any:
+    if isinstance(plugin, Aide):
+        # The runner's own code needs no copies, and a refusal that it meets is not a plugin's fault.
+        return await getattr(plugin, hook)(context, *arguments)
     with blaming(plugin, hook):
-        outcome = getattr(plugin, hook)(*arguments)
+        outcome = getattr(plugin, hook)(context, *deepcopy(arguments))
         outcome = await outcome if inspect.isawaitable(outcome) else outcome
         if not isinstance(outcome, returns):
             expected = " or ".join(kind.__name__ for kind in returns)
@@ -138,8 +147,8 @@ async def _wrapped_stream(
             opened.push_async_callback(items.aclose)
             return items
 
-        copy = replace(deepcopy(replace(request, messages=())), messages=MessageCopies(request.messages))
-        hook = functools.partial(plugin.llm_stream, context, copy, proceed)
+        given = replace(deepcopy(replace(request, messages=())), messages=MessageCopies(request.messages))
+        hook = functools.partial(plugin.llm_stream, context, given, proceed)
         async with aclosing(checked_stream(plugin, "llm_stream", hook)) as items:
             async for item in items:
                 yield item
@@ -155,7 +164,7 @@ async def _wrapped_execution(
             outcomes.append(await inner())
         return deepcopy(outcomes[0])
 
-    given = await _call(plugin, "execute", (ev.ToolResult, NoneType), context, deepcopy(call), proceed)
+    given = await _call(plugin, "execute", (ev.ToolResult, NoneType), context, call, proceed)
     waits = outcomes == [None]
     with blaming(plugin, "execute"):
         # With nothing to wait for, the turn would go from run to run without end.

@@ -61,8 +61,25 @@ class Journal:
 
     def messages(self) -> list[Message]:
         """The conversation, with what is still on its way to the log."""
-        in_flight = self._in_flight.append.events if self._in_flight else ()
-        return self.history.messages_after([*in_flight, *self._unsent])
+        return self.history.messages_after(self._uncommitted())
+
+    def results(self) -> list[ev.ToolResult]:
+        """Those of the step that is open in the log, with any that are still on their way to it."""
+        if (step := self.history.step) is None:
+            return []
+        added = (event.tool_result for event in self._uncommitted() if event.HasField("tool_result"))
+        return list(({result.call_id: result for result in added} | step.results).values())
+
+    def _uncommitted(self) -> list[ev.Event]:
+        return [*(self._in_flight.append.events if self._in_flight else ()), *self._unsent]
+
+    async def read(self, seq: int) -> ev.Event | None:
+        """An earlier event, from the log itself."""
+        return (await self._tail(seq - 1)).events[0] if 0 < seq <= self.history.seq else None
+
+    async def _tail(self, after_seq: int) -> wk.WorkerReply:
+        tail = wk.WorkerRequest(session_id=self._session_id, read_tail=wk.ReadTail(after_seq=after_seq))
+        return await self._session.call(tail, self._address)
 
     async def commit(
         self,
@@ -111,16 +128,10 @@ class Journal:
         """Folds the events in a reply, and reads any that it left out. Refused if they end this run."""
         last_seq = reply.last_seq
         while True:
-            self._folded.size += reply.ByteSize()
-            for event in reply.events:
-                if event.seq == self.history.seq + 1:
-                    self.history.apply(event)
+            self._folded.take_in(reply)
             if self.history.seq >= last_seq:
                 break
-            tail = wk.WorkerRequest(
-                session_id=self._session_id, read_tail=wk.ReadTail(after_seq=self.history.seq)
-            )
-            reply = await self._session.call(tail, self._address)
+            reply = await self._tail(self.history.seq)
         if self.history.run_id != self._run_id:
             raise Refused(REFUSAL_REASON_STALE_RUN, "this run has ended", "stop working on it")
 

@@ -7,20 +7,22 @@ from pilothouse.access.principal import DEFAULT_TENANT
 from pilothouse.config import Config
 from pilothouse.gates.judging import Judge
 from pilothouse.ids import mint
-from pilothouse.model import AssistantReply, Message, UserText
+from pilothouse.log.history import input_message
+from pilothouse.model import AssistantReply, Message
 from pilothouse.plugin import Reject, RequestPlan, StepContext
 from pilothouse.provider import Provider
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse_runner.aides import aides_at
 from pilothouse_runner.aides.aide import Station
-from pilothouse_runner.asking import ask_model
+from pilothouse_runner.asking import Asker
 from pilothouse_runner.calling import Calls
+from pilothouse_runner.compacting.compactor import Compactor
 from pilothouse_runner.deciding.versions import VersionsByTenant
 from pilothouse_runner.draining import Drain
 from pilothouse_runner.endings import failed, stopped
 from pilothouse_runner.gating import Gates
-from pilothouse_runner.headers import answer_schema, decision_header, header_for, same_again
+from pilothouse_runner.headers import Headers
 from pilothouse_runner.hooks import Hooks
 from pilothouse_runner.journal import Journal
 from pilothouse_runner.observing import RunnerObserver, step_ended
@@ -60,6 +62,10 @@ class Loop:
         self._gates = Gates(
             equipment.config, assignment.agent, equipment.judge, equipment.toolbox, journal, aides
         )
+        self._default_model = self._agent.model or next(iter(equipment.providers), "")
+        self._headers = Headers(self._agent, equipment.providers, journal.history)
+        self._compactor = Compactor(self._agent.compaction, equipment.providers, journal)
+        self._asker = Asker(equipment.providers, journal, self._hooks, self._headers, self._compactor)
 
     async def run(self) -> None:
         """Returns when the turn is complete. Any other ending is raised as RunStopped."""
@@ -67,12 +73,14 @@ class Loop:
         if history.step:
             answer_owed = await self._finish_step()
         else:
-            answered = history.messages and isinstance(history.messages[-1], AssistantReply)
+            answered = not history.steps or isinstance(history.messages[-1], AssistantReply)
             answer_owed = not answered or self._has_requests_left()
         while history.run_id == self._assignment.run_id:
-            if answer_owed or any(
-                item.kind != ev.INPUT_KIND_INJECT for item in history.next_step_inputs().values()
-            ):
+            inputs = history.next_step_inputs()
+            if seq := next((seq for seq, item in inputs.items() if item.compacts), 0):
+                async with self._drain.cutting(after_grace=False):
+                    await self._compactor.on_request(seq, inputs[seq].text, self._default_model)
+            elif answer_owed or any(item.kind != ev.INPUT_KIND_INJECT for item in inputs.values()):
                 if await self._begin_step():
                     answer_owed = await self._finish_step()
             else:
@@ -100,21 +108,19 @@ class Loop:
         return history.step is not None
 
     async def _plan_request(self, inputs: Sequence[ev.Input]) -> ev.RequestHeader | None:
-        agent, equipment = self._agent, self._equipment
-        schema = answer_schema(agent, [*self._history.asked, *inputs])
+        agent = self._agent
         if agent.decision:
-            return decision_header(await self._gates.visible(self._assignment.agent), self._history, schema)
+            return self._headers.of_decision(await self._gates.visible(self._assignment.agent), inputs)
         context = self._context(
             self._history.steps + 1,
-            lambda: [*self._journal.messages(), *(UserText(item.text) for item in inputs)],
+            lambda: [*self._journal.messages(), *map(input_message, inputs)],
         )
         visible = await self._gates.tools(context, inputs)
-        default = agent.model or next(iter(equipment.providers), "")
-        model = await self._gates.model(context, inputs, len(visible), default)
+        model = await self._gates.model(context, inputs, len(visible), self._default_model)
         plan = await self._hooks.request(
             context, RequestPlan(model, agent.instructions, tuple(visible), dict(agent.settings))
         )
-        return header_for(plan, self._provider(plan.model), visible, self._history, schema)
+        return self._headers.of_plan(plan, visible, inputs)
 
     async def _finish_step(self) -> bool:
         """Takes the open step to its end, from wherever the log says that it is. True if another is owed."""
@@ -136,7 +142,7 @@ class Loop:
         journal = self._journal
         if not self._history.header_in_run:
             # An earlier run began this step, and this one sends the same request.
-            journal.add(request_header=same_again(self._history))
+            journal.add(request_header=self._headers.same_again())
             await journal.commit()
         async with self._drain.cutting(after_grace=False):
             if self._agent.decision:
@@ -147,8 +153,7 @@ class Loop:
                 step = DecisionStep(versions, self._equipment.providers, journal, context)
                 completion = await step.answer()
             else:
-                provider = self._provider(self._history.header.model)
-                completion = await ask_model(journal, provider, self._hooks, context)
+                completion = await self._asker.ask(context)
                 for call in completion.calls:
                     call.call_id = mint("call")
         journal.add(assistant_message=completion.message)
@@ -161,8 +166,7 @@ class Loop:
         drain, epoch = self._drain, self._assignment.epoch
         caller = Calls(self._journal, self._gates, self._hooks, context, epoch, lambda: drain.began)
         async with drain.cutting(after_grace=True):
-            visible = await self._equipment.toolbox.visible(context.agent)
-            all_answered = await caller.run(calls, {**visible, **self._gates.client_tools(visible)})
+            all_answered = await caller.run(calls)
         if not all_answered:
             drain.check()
             raise stopped(ev.RUN_OUTCOME_WAITING)
@@ -171,19 +175,13 @@ class Loop:
         """The session service completes the turn only if no steer is waiting."""
         steers = []
         # With no hook to wait for, even a runner that is draining completes the turn.
-        if self._hooks.watch_turn_stopping:
+        if self._hooks.watch_turn_stopping and self._history.steps:
             async with self._drain.cutting(after_grace=False):
                 steers = await self._hooks.turn_stopping(self._context(self._history.steps))
         if steers:
             await self._journal.commit(steers=steers)
         else:
             await self._journal.commit(end_run=wk.EndRun(outcome=ev.RUN_OUTCOME_COMPLETED))
-
-    def _provider(self, model: str) -> Provider:
-        if model not in self._equipment.providers:
-            lack = f"the config has no model {model!r}" if model else "no model is configured"
-            raise failed(ev.FAILURE_KIND_CONFIG, f"{lack}; add it, then resume")
-        return self._equipment.providers[model]
 
     def _context(self, step: int, messages: Callable[[], Sequence[Message]] | None = None) -> StepContext:
         run = self._assignment

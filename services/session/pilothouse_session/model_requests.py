@@ -41,6 +41,7 @@ async def _log_through_step(
 
 def _rebuild(events: list[ev.Event], request: api.GetModelRequestRequest) -> api.GetModelRequestResponse:
     attempts = [a for a in model_requests(events) if (a.turn_id, a.step) == (request.turn_id, request.step)]
+    attempts = [attempt for attempt in attempts if not attempt.summarises] or attempts
     if not attempts:
         raise Refused(
             REFUSAL_REASON_UNKNOWN_REQUEST,

@@ -1,0 +1,80 @@
+"""How large a request is, and how large it may be."""
+
+import re
+from collections.abc import Mapping
+
+from pilothouse.config import ModelConfig
+from pilothouse.config.compaction import CompactionConfig
+from pilothouse.limits import KIB
+from pilothouse.log.history import History
+from pilothouse.log.weights import BYTES_PER_TOKEN
+
+# Tokens for each unit of weight that no provider has counted yet: 3 bytes a token, as in code.
+_CAUTIOUS = 4 / 3
+# A count this far from the weight says more about the server than about the text.
+PLAUSIBLE = 3
+# In a lighter request, most of the count is the server's template.
+_TELLING_WEIGHT = 1000
+_LEAST_WINDOW = 1024
+_ANSWER_TOKENS = 4096
+# In the words of OpenAI and vLLM, Anthropic, llama.cpp, LM Studio, Gemini and xAI.
+_STATED_LIMIT = re.compile(
+    r"(?:maximum (?:context|prompt) length (?:is|of)|\d > |context size \(|context length of only"
+    r"|tokens allowed \(|configured limit of) ?(\d{3,8})\b"
+)
+
+
+def window_of(history: History, name: str, model: ModelConfig) -> int:
+    """0 when it is not known."""
+    configured = model.context_window or 0
+    return history.windows.learned.get((name, model.model, configured), configured)
+
+
+def estimate(history: History) -> int:
+    """The open step's request in tokens: the provider's last count, and a guess at the change since."""
+    measured, weight = history.measured, history.weight
+    if measured.model != history.header.model or measured.tokens * PLAUSIBLE <= measured.weight:
+        return round(weight * _CAUTIOUS)
+    scale = measured.tokens / max(1, measured.weight)
+    if weight <= measured.weight:
+        return round(weight * scale)
+    telling = min(scale, PLAUSIBLE) if measured.weight >= _TELLING_WEIGHT else 0
+    return measured.tokens + round((weight - measured.weight) * max(_CAUTIOUS, telling))
+
+
+def tokens_per_weight(history: History) -> float:
+    return max(1, estimate(history)) / max(1, history.weight)
+
+
+def answer_room(window: int, settings: Mapping[str, object]) -> int:
+    asked = settings.get("max_completion_tokens") or settings.get("max_tokens")
+    if isinstance(asked, int) and asked > 0:
+        return min(asked, window // 2)
+    return min(_ANSWER_TOKENS, window // 8)
+
+
+def request_limit(config: CompactionConfig, window: int, settings: Mapping[str, object]) -> int:
+    return min(round(window * config.threshold), window - answer_room(window, settings))
+
+
+def excerpt_bytes(config: CompactionConfig, window: int) -> int:
+    """At most about a tenth of the window."""
+    scaled = max(KIB, window * BYTES_PER_TOKEN // 10)
+    return min(config.excerpt_bytes, scaled) if window else config.excerpt_bytes
+
+
+def stated_limit(refusal: str) -> int:
+    """0 when the provider's words have none."""
+    found = _STATED_LIMIT.search(refusal)
+    return int(found[1]) if found else 0
+
+
+def window_after_overflow(history: History, window: int, stated: int) -> int:
+    refused = estimate(history)
+    if stated and refused + answer_room(stated, history.settings) > stated:
+        shown = stated
+    else:
+        # The limit lies between the last request that fitted and this one, as we count them.
+        fitted = history.measured.tokens if history.measured.model == history.header.model else 0
+        shown = max(fitted if fitted < refused else 0, refused // 2, stated // 4, _LEAST_WINDOW)
+    return min(limit for limit in (shown, stated, window) if limit)

@@ -60,6 +60,28 @@ async def test_thinking_survives_a_restart_and_a_new_system_prompt(rig):
     assert usage.cost == pytest.approx(usage.cache_write_tokens / 1e6)
 
 
+async def test_thinking_outlives_compaction_by_drop_block(rig):
+    rig.model.window = 4000
+    session = await rig.start(note, model={"protocol": "anthropic"}, agent={"tools": ["note"]})
+    numbers = iter(range(100))
+
+    def reply(body):
+        if not body.get("tools"):
+            return say("Notes were kept.")
+        number = next(numbers)
+        return say(
+            Thought(f"Note {number}."), call("note", {"text": str(number) * 500}) if number < 14 else "Done."
+        )
+
+    rig.model.fallback = reply
+
+    assert (await rig.client.run("Go.", session_id=session)).answer == "Done."
+
+    assert rig.model.overflows and await rig.logged(session, "compaction/end")
+    assert "thinking" not in rig.model.requests[1]
+    assert any("block_binding" in body.get("thinking", {}) for body in rig.model.requests)
+
+
 async def test_broken_messages_streams_are_retried_and_bad_calls_never_run(rig):
     session = await rig.start(note, model={"protocol": "anthropic"})
     half = (start(), block(0, "text", text="Wrong"), block(1, "tool_use", id="a", name="note", input={}))

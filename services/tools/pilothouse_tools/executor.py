@@ -135,7 +135,7 @@ class Executor:
             if name not in agents:
                 text = f"Not run: this session works for the agent {name}, which has left the config."
                 raise _CallRefused(ev.RESULT_STATUS_FORBIDDEN, text)
-            sees_it = tool.name in self._registry.visible(name)
+            sees_it = self._registry.find(name, tool.name) is not None
             rules.append((name, ancestors_rule_on(name, agents[name], tool, sees_it=sees_it)))
         return rules
 
@@ -164,7 +164,7 @@ class Executor:
         name = request.call.name
         if request.hidden:
             raise _not_visible(name)
-        if tool := self._registry.visible(agent).get(name):
+        if tool := self._registry.find(agent, name):
             return tool, functools.partial(self._registry.parse_arguments, tool)
         if self._config.agents[agent].takes_client_tools:
             read = wk.ReadClientTool(name=name)

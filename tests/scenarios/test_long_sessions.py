@@ -65,7 +65,8 @@ def stored_bytes(database):
 
 async def test_storage_is_linear_and_commands_cost_the_same_at_step_1000_as_at_step_10(rig, traffic):
     rig.every_answer_was_requested = False
-    session = await rig.start(count, model={"protocol": f"{__file__}:QuickModel"}, runtime={"lease": 600})
+    agent, model = {"repeats": {"ignore": ["count"]}}, {"protocol": f"{__file__}:QuickModel"}
+    session = await rig.start(count, agent=agent, model=model, runtime={"lease": 600})
     client = rig.client
 
     async def run_turns(turns):

@@ -13,12 +13,12 @@ from pilothouse.log.history import request_apart
 from pilothouse.provider import Completion, ModelFailure, Provider
 from pilothouse.text import clip, storable
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_runner.asking import retry_delay
 from pilothouse_runner.deciding.setbacks import Setback
 from pilothouse_runner.endings import blaming
 from pilothouse_runner.journal import Journal
 from pilothouse_runner.observing import chat
 from pilothouse_runner.providers.contract import checked_stream
+from pilothouse_runner.retries import retry_delay
 
 _REASONS = {
     ev.FAILURE_KIND_TIMEOUT: ev.FALLBACK_REASON_TIMEOUT,

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from pilothouse import tool
-from pilothouse.access.principal import Role
+from pilothouse.access.principal import DEFAULT_TENANT, Role
 from pilothouse.clock import now_ms
 from tests.support.model_server import call, say
 from tests.support.queueing import Desk, said
@@ -97,3 +97,18 @@ async def test_a_long_turn_is_told_the_time_again(rig, monkeypatch):
     rig.model.script(*(say(call("wait", {"minutes": n})) for n in (10, 6)), say("Done."))
     await rig.client.run("Go.")
     assert [len(times(request)) for request in rig.model.requests] == [1, 1, 2]
+
+
+@pytest.mark.parametrize("lends", [[], ["read_skill"]])
+async def test_a_child_reads_its_roots_workspace_and_has_skills_only_within_its_mask(rig, lends):
+    agent, helper = {"tools": [], "subagents": ["helper"], "lends": lends}, {"context": EVERYTHING}
+    sandbox = {"workspace_per_session": True}
+    session = await rig.start(agent=agent, agents={"helper": helper}, sandbox=sandbox)
+    (workspace := rig.workspace / ".sessions" / DEFAULT_TENANT / session / "workspace").mkdir(parents=True)
+    furnish(workspace)
+    rig.model.script(say(call("delegate", {"agent": "helper", "task": "Tea."})), say("Made."), say("Done."))
+
+    await rig.client.run("Go.", session_id=session)
+
+    of_child = system(rig.model.requests[1])
+    assert ("Use tabs." in of_child, "Makes tea." in of_child) == (True, bool(lends))

@@ -21,10 +21,11 @@ LARGEST = "é" * (MAX_INPUT_BYTES // 2)
 
 def requests_with(field, **values):
     """An otherwise valid request for each RPC that has the field."""
-    valid = {"text": "Go.", "result": "Done.", "reason": "Why.", **values}
+    valid = {"text": "Go.", "result": "Done.", "reason": "Why.", "objective": "Win.", **values}
     for method in api.DESCRIPTOR.services_by_name["SessionService"].methods:
         fields = method.input_type.fields_by_name
-        if field in fields:
+        # An import's text is a piece of a file.
+        if field in fields and not method.client_streaming:
             yield GetMessageClass(method.input_type)(
                 **{name: valid[name] for name in valid if name in fields}
             )
@@ -36,6 +37,9 @@ async def test_odd_ids_are_unknown_on_every_rpc(rig):
     for odd in (*ODD_IDS, "ses_" + "0" * 26):
         for field, reason in (("session_id", "SESSION"), ("turn_id", "TURN"), ("request_id", "REQUEST")):
             for request in requests_with(field, **{"session_id": session, field: odd}):
+                # To a fork, no turn means the latest.
+                if isinstance(request, api.ForkSessionRequest) and field == "turn_id" and not odd:
+                    continue
                 await refused(rig, request, "NOT_FOUND", f"UNKNOWN_{reason}")
     for odd in ODD_IDS[1:]:
         await refused(rig, api.CreateSessionRequest(agent=odd), "NOT_FOUND", "UNKNOWN_AGENT")

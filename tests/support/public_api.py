@@ -50,10 +50,10 @@ def plain_channel(address):
 
 
 async def send(rig, request):
-    """One call, with no retry and no idempotency key added. For a watch, its first reply."""
+    """One call, with no retry and no idempotency key added. For a stream, its first reply."""
     async with plain_channel(rig.client.address) as channel:
         method = getattr(SessionServiceStub(channel), type(request).__name__.removesuffix("Request"))
-        if isinstance(request, api.WatchRequest):
+        if isinstance(request, api.WatchRequest | api.ExportSessionRequest):
             return await method(request, metadata=bearer(KEYS.user)).read()
         return await method(request, metadata=bearer(KEYS.user))
 

@@ -11,7 +11,9 @@ from pilothouse_session.v1.state_pb2 import State
 
 
 async def page(reader: Reader, state: State, token: str) -> api.ListInputsResponse:
-    seqs = [item.seq for item in state.inbox]
+    # A goal's round yields to every request.
+    inbox = sorted(state.inbox, key=lambda item: item.goal_round)
+    seqs = [item.seq for item in inbox]
     listed, size = api.ListInputsResponse(), 0
     for index in range(_start(seqs, token), len(seqs)):
         [event] = await reader.events_at(state, [seqs[index]])
@@ -22,7 +24,7 @@ async def page(reader: Reader, state: State, token: str) -> api.ListInputsRespon
         queued = listed.inputs.add(
             input_seq=event.seq, turn_id=event.turn_id, input=event.inbox_spliced.accepted
         )
-        queued.input.manual = state.inbox[index].manual
+        queued.input.manual = inbox[index].manual
     return listed
 
 
@@ -46,7 +48,7 @@ def _start(seqs: Sequence[int], token: str) -> int:
     if not token:
         return 0
     following, _, oldest = token.partition(".")
-    if len(token) > 21 or not (following.isdecimal() and oldest.isdecimal()):
+    if len(token) > 21 or not (following.isdecimal() and oldest.isdecimal() and int(oldest)):
         raise invalid("the page token is not valid", "start again without it")
     if int(following) in seqs:
         return seqs.index(int(following))

@@ -45,10 +45,7 @@ class GoalKeeper(Aide):
     async def answer(self, context: StepContext, call: ev.ToolCall) -> ev.ToolResult | None:
         if call.name != FINISH_TOOL:
             return None
-        shown = next((tool for tool in self.history.header.tools if tool.name == FINISH_TOOL), None)
-        if shown is None or shown.description != _DESCRIPTION:
-            # A client's tool of that name.
-            return None
+        shown = next(tool for tool in self.history.header.tools if tool.name == FINISH_TOOL)
         if (end := _ending(call)) is None:
             return ev.ToolResult(status=ev.RESULT_STATUS_INVALID_ARGUMENTS, text=_USAGE)
         goal = self.history.goal

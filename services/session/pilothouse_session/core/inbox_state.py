@@ -54,17 +54,13 @@ def apply_goal(state: State, event: ev.Event) -> None:
 
 def _accept(state: State, event: ev.Event) -> None:
     accepted = event.inbox_spliced.accepted
-    place = len(state.inbox)
     if accepted.goal_round:
         state.goal.rounds = accepted.goal_round
         state.round_turn_id = event.turn_id
-    elif accepted.kind == ev.INPUT_KIND_REQUEST:
-        rounds = (n for n, item in enumerate(state.inbox) if item.goal_round and _is_queued(state, item))
-        place = next(rounds, place)
-        if preview := _preview(accepted):
-            state.preview = preview
-            state.title = state.title or preview
-    waiting = WaitingInput(
+    elif accepted.kind == ev.INPUT_KIND_REQUEST and (preview := _preview(accepted)):
+        state.preview = preview
+        state.title = state.title or preview
+    state.inbox.add(
         seq=event.seq,
         kind=accepted.kind,
         turn_id=event.turn_id,
@@ -72,7 +68,6 @@ def _accept(state: State, event: ev.Event) -> None:
         from_plugin=bool(accepted.plugin),
         goal_round=accepted.goal_round,
     )
-    state.inbox.insert(place, waiting)
 
 
 def _replace(state: State, seq: int, event: ev.Event) -> None:

@@ -12,7 +12,7 @@ from tests.support.model_server import Gate, call, drop, http_error, say
 from tests.support.rig import KEYS
 
 SUCCESS, CANCELLED = {"type": "success"}, {"type": "cancelled"}
-IMAGE = {"type": "image", "source": {"type": "data", "value": "AAAA", "mimeType": "image/png"}}
+IMAGE = {"type": "image", "source": {"type": "url", "value": "picture.png"}}
 
 
 def read_by_model(rig):
@@ -187,7 +187,7 @@ async def test_a_refused_or_rejected_message_does_not_bar_the_next(rig, page):
     assert "rejected: no secrets" in (await page.run(user("Secret.")))["message"]
     await page.run(user("Hi \ud83d"))
     refused = await page.run(user([{"type": "text", "text": "See"}, IMAGE], id="m"))
-    assert refused["message"].startswith("message m has a part of type image, and agents take only text")
+    assert refused["message"].startswith("message m has a part of type image, but agents take only text")
     assert await page.run(user("Well?")) == SUCCESS
     assert read_by_model(rig)[0] == "Hi \ufffd"
     assert "[image left out]" in read_by_model(rig)[2]

@@ -1,6 +1,6 @@
 """Pending actions as AG-UI interrupts, and a request's answers to them as commands."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Self, TypeVar
 
 from ag_ui import core as ag
@@ -48,31 +48,37 @@ _EXAMPLES = {
 }
 
 
-def interrupt_for(action: api.PendingAction) -> ag.Interrupt:
+def interrupt_for(action: api.PendingAction, session: api.Session, child_agent: str = "") -> ag.Interrupt:
+    """A child's is about the call that started that child, which is the one that the client knows."""
     is_approval = action.kind == api.ACTION_KIND_APPROVAL
+    through = (
+        c.call_id for c in session.children for each in c.actions if each.request_id == action.request_id
+    )
+    call = f"call to {action.tool}" + (f" by the agent {child_agent}" if child_agent else "")
     return ag.Interrupt(
         id=action.request_id,
         reason="tool_call" if is_approval else "input_required",
-        message=f"Allow this call to {action.tool}?"
+        message=f"Allow this {call}?"
         if is_approval
-        else f"The call to {action.tool} stopped reporting, and may have taken effect. What did it do?",
-        tool_call_id=action.call_id,
+        else f"The {call} stopped reporting, and may have taken effect. What did it do?",
+        tool_call_id=next(through, action.call_id),
         response_schema=(Approval if is_approval else Reconciliation).model_json_schema(),
         expires_at=action.expire_time.ToJsonString() if action.HasField("expire_time") else None,
         metadata={
             "kind": enum_word(api.ActionKind, action.kind),
             "tool": action.tool,
             "arguments": payload(action.arguments),
+            **({"agent": child_agent, "sessionId": action.session_id} if child_agent else {}),
         },
     )
 
 
-def answers(request: ag.RunAgentInput, actions: Sequence[api.PendingAction]) -> Iterator[Command]:
+def answers(request: ag.RunAgentInput, snapshot: api.GetSnapshotResponse) -> Iterator[Command]:
     """An answer to something that no longer waits is a repeat, or came too late, and is passed over."""
     entries = {entry.interrupt_id: entry for entry in request.resume or ()}
     results = {each.tool_call_id: each for each in request.messages if isinstance(each, ag.ToolMessage)}
     gave_up = all(entry.status == "cancelled" for entry in entries.values())
-    for action in actions:
+    for action in snapshot.actions:
         if action.kind == api.ACTION_KIND_EXTERNAL:
             if message := results.get(action.call_id):
                 text = "\n\n".join(filter(None, [only_text(message), message.error]))
@@ -85,7 +91,7 @@ def answers(request: ag.RunAgentInput, actions: Sequence[api.PendingAction]) -> 
             elif action.kind == api.ACTION_KIND_APPROVAL and not gave_up:
                 yield api.RespondRequest(request_id=action.request_id, approved=False, reason=_CANCELLED)
             else:
-                yield api.CancelRequest(turn_id=action.turn_id, reason=_CANCELLED)
+                yield api.CancelRequest(turn_id=snapshot.session.turn_id, reason=_CANCELLED)
                 return
 
 

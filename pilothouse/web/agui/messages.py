@@ -10,7 +10,7 @@ from pilothouse.limits import KIB, MAX_INPUT_BYTES, MAX_NAME_LENGTH
 from pilothouse.text import clip
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
-from pilothouse.web.agui.reading import context_of, only_text, text_of, tools_of
+from pilothouse.web.agui.reading import check_parts, context_of, request_in, text_of, tools_of
 
 EARLIER_NOTE = "[Earlier in this conversation, as the application reports it:]\n\n{}"
 EDIT_NOTE = "[The user edited an earlier message. The next one replaces this: {}]"
@@ -24,11 +24,15 @@ def minted_id(session_id: str, seq: int) -> str:
     return f"{session_id}.{seq}"
 
 
+def shown_text(said: ev.Input) -> str:
+    return said.request.decode(errors="replace") or said.text
+
+
 class Stored:
-    """The user messages that a session has. An edit keeps its id, so each is known by its id and text."""
+    """The user messages that a session has. An edit keeps its id, so each is known by its id and content."""
 
     def __init__(self, snapshot: api.GetSnapshotResponse) -> None:
-        self._entries: dict[tuple[str, str], api.Entry] = {}
+        self._entries: dict[tuple[str, ...], api.Entry] = {}
         self._latest_text: dict[str, str] = {}
         self._instructions: list[str] = []
         for entry in snapshot.entries:
@@ -38,20 +42,25 @@ class Stored:
                 if stands and said.text.startswith(INSTRUCTIONS_NOTE.format("")):
                     self._instructions.append(said.text)
             elif entry.HasField("input"):
+                text = shown_text(said)
                 for name in filter(
                     None, [said.message_id, minted_id(snapshot.session.session_id, entry.seq)]
                 ):
-                    self._entries[name, said.text] = entry
-                    self._latest_text[name] = said.text
+                    self._entries[name, text, *(image.data for image in said.images)] = entry
+                    # A client that reads the thread is sent only the text.
+                    self._entries.setdefault((name, text), entry)
+                    self._latest_text[name] = text
 
     def find(self, message: ag.UserMessage) -> api.Entry | None:
-        return self._entries.get((_name(message), text_of(message.content)))
+        text, images = request_in(message)
+        return self._entries.get((_name(message), text, *(image.data for image in images)))
 
     def commands(
         self, request: ag.RunAgentInput, message: ag.UserMessage
     ) -> list[api.InjectRequest | api.SubmitRequest]:
         """Those that store a new message. Their keys make two requests at once store it once."""
-        text = only_text(message)
+        check_parts(message)
+        text, images = request_in(message)
         notes = [clip(note, MAX_INPUT_BYTES) for note in self._notes(request.messages, message)]
         return [
             *(
@@ -60,11 +69,12 @@ class Stored:
             ),
             api.SubmitRequest(
                 text=text,
+                images=images,
                 message_id=_name(message),
                 context=context_of(request),
                 client_tools=tools_of(request),
                 supersede=True,
-                idempotency_key=_key("message", message.id, text),
+                idempotency_key=_key("message", message.id, text, *(image.data for image in images)),
             ),
         ]
 

@@ -86,7 +86,7 @@ class Run:
         if message and not stored.find(message):
             commands = stored.commands(request, message)
             try:
-                await self._answer(before.actions)
+                await self._answer(before)
             except Refused as refused:
                 # The client resends an answer that cannot be taken, and that must not bar its new message.
                 if refused.retryable or refused.reason == errors_pb2.REFUSAL_REASON_RATE_LIMITED:
@@ -96,7 +96,7 @@ class Run:
             for command in commands:
                 await self._thread.send(command)
         else:
-            await self._answer(before.actions)
+            await self._answer(before)
         snapshot = await self._thread.snapshot()
         entry = Stored(snapshot).find(message) if message else None
         self._turn_id = entry.turn_id if entry else snapshot.session.turn_id
@@ -116,9 +116,9 @@ class Run:
     def _had_failed(self, before: api.GetSnapshotResponse) -> bool:
         return (before.session.turn_id, before.session.turn_status) == (self._turn_id, ev.TURN_STATUS_FAILED)
 
-    async def _answer(self, pending: Sequence[api.PendingAction]) -> bool:
+    async def _answer(self, snapshot: api.GetSnapshotResponse) -> bool:
         """Reads every answer before it sends any. False if there was none."""
-        commands = list(actions.answers(self._request, pending))
+        commands = list(actions.answers(self._request, snapshot))
         for command in commands:
             await self._thread.send(command)
         return bool(commands)
@@ -132,7 +132,9 @@ class Run:
             if ending := self._ending(entries):
                 yield ending
                 return
-            if session.turn_status not in HELD:
+            # A child that was answered directly has yet to tell its parent.
+            lags = session.turn_status == ev.TURN_STATUS_SUSPENDED and not snapshot.actions
+            if session.turn_status not in HELD or lags:
                 ended = {entry.turn_id for entry in entries if entry.HasField("end")}.difference(view.turns)
                 transcript = Transcript((e for e in entries if e.turn_id not in ended), snapshot.watermark)
                 async with aclosing(self._until_stopped(view, transcript)) as events:
@@ -145,10 +147,10 @@ class Run:
                 reason = f"superseded by {self._turn_id}"
                 await self._thread.send(api.CancelRequest(turn_id=session.turn_id, reason=reason))
             # A client may have sent a result before its call came up.
-            elif snapshot.actions != tried and await self._answer(snapshot.actions):
+            elif snapshot.actions != tried and await self._answer(snapshot):
                 tried = snapshot.actions
             else:
-                for event in self._hold(view, snapshot):
+                for event in await self._hold(view, snapshot):
                     yield event
                 return
             snapshot = await self._thread.snapshot()
@@ -179,13 +181,21 @@ class Run:
             return self._finished(ag.RunFinishedCancelledOutcome())
         return self._finished(ag.RunFinishedSuccessOutcome())
 
-    def _hold(self, view: View, snapshot: api.GetSnapshotResponse) -> list[ag.BaseEvent]:
+    async def _hold(self, view: View, snapshot: api.GetSnapshotResponse) -> list[ag.BaseEvent]:
         calls = [each.call_id for each in snapshot.actions if each.kind == api.ACTION_KIND_EXTERNAL]
-        if asks := [actions.interrupt_for(each) for each in snapshot.actions if each.call_id not in calls]:
+        of_children = [
+            each for each in snapshot.actions if each.session_id not in ("", self._thread.session_id)
+        ]
+        agents = {each.session_id: await self._thread.agent_of(each.session_id) for each in of_children}
+        if asks := [
+            actions.interrupt_for(each, snapshot.session, agents.get(each.session_id, ""))
+            for each in snapshot.actions
+            if each.call_id not in calls
+        ]:
             return [self._finished(ag.RunFinishedInterruptOutcome(interrupts=asks))]
         if calls:
             waiting = self._finished(ag.RunFinishedSuccessOutcome(pending_tool_call_ids=calls))
-            return [*view.show(snapshot.entries, calls), waiting]
+            return [*view.show(snapshot.entries, calls), *view.show_calls_of_children(of_children), waiting]
         hold = next(entry.hold for entry in reversed(snapshot.entries) if entry.HasField("hold"))
         if hold.status == ev.TURN_STATUS_FAILED:
             way_out = "send a message" if self._only_reads else _RESUME

@@ -64,6 +64,10 @@ class Thread:
             snapshot.next_page_token = page.next_page_token
         return snapshot
 
+    async def agent_of(self, session_id: str) -> str:
+        found: api.GetSessionResponse = await self._call(api.GetSessionRequest(session_id=session_id))
+        return found.session.agent
+
     async def send(
         self, command: Command | api.SubmitRequest | api.InjectRequest | api.ResumeRequest
     ) -> None:

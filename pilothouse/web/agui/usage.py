@@ -20,6 +20,10 @@ async def usage_of(events: AsyncIterable[Event], turns: Collection[str]) -> list
                 model = event.request_header.provider_model
             case "llm_request":
                 side_model = event.llm_request.provider_model
+            case "compaction_start":
+                side_model = event.compaction_start.provider_model
+            case "compaction_end":
+                counts[side_model].update({f.name: n for f, n in event.compaction_end.usage.ListFields()})
             case "assistant_message":
                 counts[model].update({f.name: n for f, n in event.assistant_message.usage.ListFields()})
             case "llm_answer":
@@ -32,6 +36,7 @@ async def usage_of(events: AsyncIterable[Event], turns: Collection[str]) -> list
             total_tokens=tokens["input_tokens"] + tokens["output_tokens"],
             reasoning_tokens=tokens.get("reasoning_tokens"),
             cached_input_tokens=tokens.get("cached_tokens"),
+            cache_write_input_tokens=tokens.get("cache_write_tokens"),
         )
         for name, tokens in counts.items()
         if tokens

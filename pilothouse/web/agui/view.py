@@ -7,7 +7,7 @@ from ag_ui import core as ag
 from pilothouse.log.events import enum_word
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
-from pilothouse.web.agui.messages import Stored, minted_id
+from pilothouse.web.agui.messages import Stored, minted_id, shown_text
 from pilothouse.web.agui.mirror import Events, Mirror
 
 _REASONING = ".reasoning"
@@ -73,16 +73,25 @@ class View:
         if not any(entry.answer.state == api.ANSWER_STATE_STREAMING for entry in entries):
             yield from self.mirror.close()
 
+    def show_calls_of_children(self, waiting: Sequence[api.PendingAction]) -> Events:
+        """Of a child the client sees only the external calls, which it must answer."""
+        for action in waiting:
+            call = ev.ToolCall(call_id=action.call_id, name=action.tool, arguments=action.arguments)
+            yield from self.mirror.call(call, f"{action.call_id}.message")
+
     def _input(self, entry: api.Entry) -> Events:
         """One that the client did not send, such as a steer from the console."""
         said = entry.input.input
-        by_a_person = said.kind != ev.INPUT_KIND_INJECT and not said.plugin
+        by_a_person = said.kind != ev.INPUT_KIND_INJECT and not (
+            said.plugin or said.goal_round or said.compacts
+        )
         waits = said.kind == ev.INPUT_KIND_STEER and entry.input.state != api.INPUT_STATE_APPLIED
-        if by_a_person and not waits and entry.seq > self._since and entry.seq not in self._inputs:
+        stands = not waits and entry.input.state != api.INPUT_STATE_REPLACED
+        if by_a_person and stands and entry.seq > self._since and entry.seq not in self._inputs:
             self._inputs.add(entry.seq)
             is_free = said.message_id and said.message_id not in self.mirror.messages
             yield from self.mirror.write(
-                ag.UserMessage, said.message_id if is_free else self._id(entry), said.text
+                ag.UserMessage, said.message_id if is_free else self._id(entry), shown_text(said)
             )
 
     def _answer(self, entry: api.Entry) -> Events:
@@ -116,6 +125,8 @@ class View:
 def _without_queued(entries: Sequence[api.Entry]) -> list[api.Entry]:
     """A client's last user message is its request, so a queued one would displace the turn that waits."""
     ended = {entry.turn_id for entry in entries if entry.HasField("end")}
-    requests = (entry for entry in entries if entry.input.input.kind == ev.INPUT_KIND_REQUEST)
-    queued = set(sorted(entry.seq for entry in requests if entry.turn_id not in ended)[1:])
+    requests = sorted((e.seq, e.turn_id) for e in entries if e.input.input.kind == ev.INPUT_KIND_REQUEST)
+    # An edited request has several entries.
+    first = next((turn_id for _, turn_id in requests if turn_id not in ended), "")
+    queued = {seq for seq, turn_id in requests if turn_id not in ended and turn_id != first}
     return [entry for entry in entries if entry.seq not in queued]

@@ -89,7 +89,7 @@ class SlashCommands:
     async def _image(self, text: str) -> None:
         from pilothouse.client.images import attachments
 
-        self._images += attachments([_path(text)])
+        self._images[:] = attachments([*self._images, _path(text)])
         self._out.notice(f"{wording.count(len(self._images), 'image')} will go with the next turn.")
 
     async def _request(self, text: str) -> None:

@@ -2,12 +2,12 @@
 
 import base64
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from pilothouse.errors import Refused, invalid
-from pilothouse.limits import KIB, MAX_ATTACHMENT_BYTES
+from pilothouse.limits import KIB, MAX_ATTACHMENT_BYTES, MAX_NAME_LENGTH
+from pilothouse.rpc.images import check_images, image_type
 from pilothouse.text import storable
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE
 from pilothouse.v1.events_pb2 import Attachment
@@ -15,18 +15,13 @@ from pilothouse.v1.events_pb2 import Attachment
 # Its bytes, or the path of its file.
 Image = bytes | str | os.PathLike[str] | Attachment
 
-_SIGNATURES = {
-    "image/png": rb"\x89PNG\r\n\x1a\n",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a",
-    "image/webp": rb"RIFF....WEBP",
-}
-
 
 def attachments(images: Sequence[Image]) -> list[Attachment]:
     if isinstance(images, bytes | str | os.PathLike | Attachment):
         raise invalid("images is not a list", "write images=[...], even for one")
-    return [_attachment(image, number) for number, image in enumerate(images, 1)]
+    attached = [_attachment(image, number) for number, image in enumerate(images, 1)]
+    check_images(attached)
+    return attached
 
 
 def _attachment(image: Image, number: int) -> Attachment:
@@ -35,13 +30,12 @@ def _attachment(image: Image, number: int) -> Attachment:
     if isinstance(image, bytes):
         data, name, label = image, "", f"image {number}"
     else:
-        data, name, label = _read(image), storable(Path(image).name), f"the image {image}"
+        data, name, label = _read(image), storable(Path(image).name[-MAX_NAME_LENGTH:]), f"the image {image}"
     if len(data) > MAX_ATTACHMENT_BYTES:
         message = f"{label} is over the limit of {MAX_ATTACHMENT_BYTES // KIB // KIB} MiB"
         raise Refused(REFUSAL_REASON_TOO_LARGE, message, "scale it down, or save it as JPEG")
-    for media_type, signature in _SIGNATURES.items():
-        if re.match(signature, data, re.DOTALL):
-            return Attachment(media_type=media_type, data=base64.b64encode(data).decode(), name=name)
+    if media_type := image_type(data):
+        return Attachment(media_type=media_type, data=base64.b64encode(data).decode(), name=name)
     raise invalid(f"{label} is not a PNG, JPEG, GIF or WebP", "convert it to one of those")
 
 

@@ -4,6 +4,7 @@ pytest.register_assert_rewrite("tests.access.walking")
 
 from tests.access.deployment import Deployment  # noqa: E402
 from tests.cli.conftest import cli  # noqa: E402, F401
+from tests.webhooks.conftest import receiver  # noqa: E402, F401
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Every RPC and every route: none is open, none gives a role more than its due, and none crosses tenants."""
 
 import asyncio
+import io
 import json
 import re
 
@@ -12,9 +13,11 @@ from pilothouse.access.credentials import digest_of
 from pilothouse.access.principal import TENANT_HEADER, Role
 from pilothouse.ids import mint
 from pilothouse.rpc.server import Keys
+from pilothouse.v1.webhooks_pb2 import DELIVERY_STATUS_DELIVERED
 from pilothouse.web.table import API
 from tests.access.deployment import TENANTS, refusal
 from tests.access.walking import (
+    FILTERS,
     OF_SERVICES,
     PUBLIC,
     ROUTE_OF,
@@ -149,18 +152,24 @@ def comparable(answer):
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("transport", ["grpc", "http"])
-async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(deployment, model, transport):
+async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
+    deployment, model, receiver, transport
+):
     always_asks = {"mode": "enforce", "tools": ["send"], "allow_above": 1, "deny_below": 0, "budget": 60}
-    guarded = {"tools": ["send"], "guard": always_asks}
-    await deployment.start(agents={"assistant": guarded} | DESK_AGENT, **TENANTS)
+    guarded = {"tools": ["send"], "guard": always_asks, "subagents": ["desk"]}
+    await deployment.start(
+        agents={"assistant": guarded} | DESK_AGENT,
+        webhooks={"all": receiver.config(events=["action.pending"])},
+        **TENANTS,
+    )
     channel = await channel_to(deployment)
     rpcs = await reflected(channel)
     keys = {tenant: await deployment.key(tenant, Role.ADMIN, "boss") for tenant in ("first", "acme", "rival")}
     http_of = {tenant: deployment.http(key) for tenant, key in keys.items()}
     reads = [name for name, (role, _) in PUBLIC.items() if role is Role.VIEWER]
 
-    async def ask(tenant, name, ids):
-        document = aimed(PUBLIC[name][1], ids)
+    async def ask(tenant, name, ids, given=None):
+        document = aimed(given or PUBLIC[name][1], ids)
         if transport == "http":
             return await over_http(http_of[tenant], name, document)
         # From a user, the header by which services name a tenant means nothing.
@@ -178,6 +187,7 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(d
             answers["AG-UI resuming"] = (await http.post(path, json=ag_ui("ledger", resume=resume))).text
             judge = deployment.http(keys[tenant], judge=True)
             answers["System One"] = await fetch(judge, "POST", "/v1/systemone", json=SYSTEM_ONE)
+        answers |= {f"{name}, filtered": await ask(tenant, name, ids, by) for name, by in FILTERS.items()}
         answers |= {name: await ask(tenant, name, ids) for name in PUBLIC}
         assert answers["WhoAmI"].pop("tenant") == tenant
         return comparable(answers)
@@ -185,15 +195,28 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(d
     # A question's key comes from its text, so all tenants have the same one.
     question = (await ask("acme", "Decide", {}))["answers"]["q"]["questionKey"]
     kinds = {"session": "ses", "turn": "turn", "request": "req", "decision": "dec"}
-    alone = await walk("first", {name: mint(kind) for name, kind in kinds.items()} | {"question": question})
+    unknown = {name: mint(kind) for name, kind in kinds.items()} | {"question": question, "input": "1"}
+    stranger = deployment.client(await deployment.key("stranger", Role.USER))
+    await stranger.export_session((await stranger.run("Hello.")).session_id, export := io.BytesIO())
+    alone = await walk("first", unknown | {"delivery": mint("msg"), "export": export.getvalue().decode()})
 
     acme = deployment.client(keys["acme"])
     session = await acme.create_session(name="ledger", idempotency_key="same")
     await acme.run("Something else.", idempotency_key="same-run")
+    model.script(say(call("delegate", {"agent": "desk", "task": "Where are you?"})))
+    await acme.run("Ask the desk.", session_id=session)
     model.script(say(call("send", {"label": "private"})))
     turn = await acme.run("Send it.", session_id=session)
     await acme.run("What time do you open?", agent="desk")
+    queued = await acme.submit(session, "And then this.")
+    await acme.export_session(session, export := io.BytesIO())
+    await acme.import_session(io.BytesIO(export.getvalue()), name="copy", idempotency_key="same-import")
+    while not (delivered := [d async for d in acme.list_deliveries(status=DELIVERY_STATUS_DELIVERED)]):
+        await asyncio.sleep(0.02)
     ids = {
+        "input": str(queued.input_seq),
+        "delivery": delivered[0].delivery_id,
+        "export": export.getvalue().decode(),
         "session": session,
         "turn": turn.turn_id,
         "request": (await acme.pending(session))[0].request_id,
@@ -203,7 +226,12 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(d
     before = {name: await ask("acme", name, ids) for name in reads}
     # Each read does find something for its owner, or the comparison below would show nothing.
     assert [name for name in reads if "refused" in before[name]] == []
-    assert [name for name in reads if comparable(before[name]) == alone[name]] == ["ListAgents"]
+    assert [name for name in reads if comparable(before[name]) == alone[name]] == [
+        "ListAgents",
+        "ListAgentTools",
+    ]
+    for name, by in FILTERS.items():
+        assert comparable(await ask("acme", name, ids, by)) != alone[f"{name}, filtered"]
 
     beside_acme = await walk("rival", ids)
 

@@ -14,7 +14,7 @@ from pilothouse.access.principal import Role
 from pilothouse.log.readable import readable
 from pilothouse.rpc.refusals import from_rpc_error
 from pilothouse.web.decoding import fill
-from pilothouse.web.table import API, OPERATIONS
+from pilothouse.web.table import API, NDJSON, OPERATIONS
 from tests.access.deployment import reason_of
 from tests.judge.tickets import PARCEL, ROWS
 from tests.web.harness import DESK_SPACE
@@ -33,6 +33,7 @@ LESSON = {
 SESSION = {"sessionId": "$session"}
 TURN = SESSION | {"turnId": "$turn"}
 ACTION = SESSION | {"requestId": "$request"}
+INPUT = SESSION | {"inputSeq": "$input"}
 DESK = {"agent": "desk"}
 BY_KEY = {"question": {"key": "$question"}}
 
@@ -52,6 +53,10 @@ PUBLIC = {
     "GetModelRequest": (VIEWER, TURN | {"step": 1}),
     "ReadEvents": (VIEWER, SESSION),
     "Watch": (VIEWER, SESSION),
+    "ListInputs": (VIEWER, SESSION),
+    "ExportSession": (VIEWER, SESSION),
+    "ListAgentTools": (VIEWER, {"agent": "assistant"}),
+    "ListDeliveries": (VIEWER, {}),
     "ListHeads": (VIEWER, {}),
     "Report": (VIEWER, {}),
     "Reliability": (VIEWER, {"questionKey": "$question"}),
@@ -62,6 +67,14 @@ PUBLIC = {
     "Submit": (USER, SESSION | {"text": "Mine now.", "supersede": True}),
     "Steer": (USER, TURN | {"text": "Mine now."}),
     "Inject": (USER, SESSION | {"text": "Mine now."}),
+    "EditInput": (USER, INPUT | {"text": "Mine now."}),
+    "RemoveInput": (USER, INPUT),
+    "Compact": (USER, SESSION),
+    "SetGoal": (USER, SESSION | {"objective": "Mine now."}),
+    "ClearGoal": (USER, SESSION),
+    "SetBudget": (APPROVER, SESSION | {"budget": {"turn": {"steps": 1}}}),
+    "ForkSession": (USER, SESSION),
+    "Redeliver": (ADMIN, {"deliveryId": "$delivery"}),
     "Interrupt": (USER, TURN),
     "Resume": (USER, TURN),
     "Start": (USER, SESSION),
@@ -83,6 +96,7 @@ PUBLIC = {
     "TeachAgent": (ADMIN, DESK | {"space": DESK_SPACE}),
     "CreateSession": (USER, {"name": "ledger", "idempotencyKey": "same"}),
     "Run": (USER, {"text": "Hello.", "idempotencyKey": "same-run"}),
+    "ImportSession": (ADMIN, {"text": "$export", "name": "copy", "idempotencyKey": "same-import"}),
 }
 # Which services may call what. Only Decide is open to users as well.
 OF_SERVICES = {
@@ -91,7 +105,10 @@ OF_SERVICES = {
     **{name: {"runner"} for name in ("Exchange", "Declare", "Assign", "Choose", "Settle", "GetRunner")},
     "EraseLabels": {"session"},
     "EraseFiles": {"session"},
+    "ReadInventory": {"session"},
 }
+# Further ways for a read to name another tenant's things.
+FILTERS = {"ListSessions": {"parentSessionId": "$session"}, "ListDeliveries": SESSION}
 ROUTE_OF = {operation.rpc.name: operation for operation in OPERATIONS}
 
 
@@ -143,12 +160,18 @@ async def over_grpc(channel, rpc, document, authorization, *metadata):
 async def over_http(http, name, document):
     operation, rest = ROUTE_OF[name], dict(document)
     path = re.sub(r"{(\w+)}", lambda field: str(rest.pop(field[1], 1)), API + operation.path)
+    if operation.is_import:
+        text, key = rest.pop("text", ""), {"idempotency-key": rest.pop("idempotencyKey", "")}
+        return await fetch(http, operation.verb, path, key, content=text, params=rest)
     return await fetch(http, operation.verb, path, **{"json" if operation.has_body else "params": rest})
 
 
-async def fetch(http, verb, path, **options):
+async def fetch(http, verb, path, headers=None, **options):
     """Answers as `over_grpc` does. Of a stream, it gives the first message."""
-    async with http.stream(verb, path, headers={"accept": "application/json"}, **options) as response:
+    headers = {"accept": "application/json", **(headers or {})}
+    async with http.stream(verb, path, headers=headers, **options) as response:
+        if response.headers["content-type"] == NDJSON:
+            return {"text": (await response.aread()).decode()}
         if response.headers["content-type"].startswith("text/event-stream"):
             async with aclosing(response.aiter_lines()) as lines:
                 async for line in lines:
@@ -171,4 +194,4 @@ def verdict(answer):
 
 
 def aimed(document, ids):
-    return json.loads(re.sub(r"\$(\w+)", lambda name: ids[name[1]], json.dumps(document)))
+    return json.loads(re.sub(r"\$(\w+)", lambda name: json.dumps(ids[name[1]])[1:-1], json.dumps(document)))

@@ -21,7 +21,8 @@ HEAVY = {
 
 
 @pytest.mark.parametrize(
-    ("command", "phrase"), [([], "explain"), (["run"], "--supersede"), (["judge", "eval"], "--plot")]
+    ("command", "phrase"),
+    [([], "explain"), (["run"], "--supersede"), (["judge", "eval"], "--plot"), (["queue", "edit"], "SEQ")],
 )
 async def test_help_loads_no_heavy_library(cli, command, phrase):
     ran = await cli(*command, "--help", program=(sys.executable, "-X", "importtime", "-m", "pilothouse"))
@@ -39,7 +40,16 @@ async def test_version(cli):
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
-        (["run"], "pilothouse run --help"),
+        (["run"], "there is no request"),
+        (["steer"], "pilothouse steer --help"),
+        (["run", "go", "--request", "{}"], "only one of them"),
+        (["run", "go", "--max-rounds", "2"], "add --goal"),
+        (["run", "--goal", "go", "--image", "a.png"], "go with a prompt"),
+        (["run", "go", "--image", "pilothouse.toml"], "pilothouse.toml is not a PNG"),
+        (["run", "go", "--answer-schema", '{"type": "text"}'], "not a valid JSON Schema"),
+        (["run", "--request", "absent.json"], "cannot read --request absent.json"),
+        (["run", "go", "--turn-cost", "nan"], "turn-cost cannot be nan"),
+        (["import", "absent.jsonl"], "cannot read absent.jsonl"),
         (["run", " "], "blank"),
         (["run", "go", "--agent", "nobody"], "use one of: assistant"),
         (["run", "go", "--server", "http://127.0.0.1"], "host:port"),

@@ -23,6 +23,7 @@ INTERNAL = {
     "ChoiceService",
     "JudgeErasureService",
     "ToolsErasureService",
+    "ToolsInventoryService",
 }
 CHECKS = [
     "not_a_server_error",

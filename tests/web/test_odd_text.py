@@ -46,6 +46,7 @@ def variants(operation, known):
 async def test_a_nul_in_any_text_field_is_stored_or_refused(rig):
     rig.configure(agent={"tools": []}, agents=DESK_AGENT)
     session, judge = await rig.run("session"), await rig.run("judge")
+    await rig.run("tools")
     upstream = Upstream(session.address, [judge.address])
     transport = httpx.ASGITransport(make_app(upstream, Config()))
     headers = {"authorization": f"Bearer {KEYS.user}", "accept": "application/json"}
@@ -56,7 +57,11 @@ async def test_a_nul_in_any_text_field_is_stored_or_refused(rig):
         ok(await http.post(f"{API}/agents/desk/teach", json={"space": DESK_SPACE}))
         created = ok(await http.post(SESSIONS))
         receipt = ok(await http.post(f"{SESSIONS}/{created['sessionId']}/turns", json={"text": "Go."}))
-        known = created | receipt | {"agent": "desk", "requestId": "r", "step": 1}
+        known = (
+            created
+            | receipt
+            | {"agent": "desk", "requestId": "r", "step": 1, "inputSeq": 1, "deliveryId": "d"}
+        )
         # With no runner, a run would not end.
         for operation in (each for each in OPERATIONS if each.rpc.name != "Run"):
             for path, rest in variants(operation, known):

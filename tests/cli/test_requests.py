@@ -1,0 +1,77 @@
+"""Images, schemas and typed requests, and what the model's troubles look like."""
+
+import base64
+import json
+
+import pytest
+
+from pilothouse import Refused
+from pilothouse.cli.requesting import json_object
+from tests.providers import images
+from tests.support.model_server import call, http_error, say
+
+SCHEMA = {"type": "object", "properties": {"café": {"type": "integer"}}, "required": ["café"]}
+
+
+async def test_a_pipe_gets_only_the_answer_that_fits_the_schema(cli, model):
+    (cli.folder / "a.png").write_bytes(images.png(1, 1))
+    (cli.folder / "schema.json").write_text(json.dumps(SCHEMA))
+    model.script(say("Looking.", call("list_files", {})), say("About 3."), say('{"café": 3}'))
+
+    ran = await cli("run", "How many?", "--image", "a.png", "--answer-schema", "schema.json")
+
+    assert (ran.code, ran.out) == (0, '{"café": 3}\n')
+    assert "Looking." in ran.err
+    assert base64.b64encode(images.png(1, 1)).decode() in str(cli.said_to_model(0))
+
+
+async def test_a_typed_request_is_sent_by_run_and_by_chat_and_an_image_goes_once(cli, model):
+    cli.configure(agent={"request_schema": SCHEMA})
+    (cli.folder / "my dot.gif").write_bytes(images.gif(1, 1))
+    model.fallback = lambda _: say("Done.")
+
+    assert (await cli("run", "--request", "-", "--session", "s", stdin='{"café": 1}')).code == 0
+    lines = ['/request {"café": "many"}', "/image 'my dot.gif'", "See.", "Again."]
+    chat = await cli("chat", "--session", "s", "--request", '{"café": 2}', stdin="\n".join(lines))
+
+    assert "'many' is not of type 'integer'" in chat.err
+    said = [line for line in (await cli("transcript", "s")).out.splitlines() if line.startswith(">")]
+    assert said == ['> {"café": 1}', '> {"café": 2}', "> See. [my dot.gif]", "> Again."]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_json_file_is_read_as_editors_save_it(tmp_path, encoding):
+    (file := tmp_path / "a.json").write_text(
+        json.dumps(SCHEMA, indent=2, ensure_ascii=False), encoding, newline="\r\n"
+    )
+    assert json_object("--request", str(file)) == SCHEMA
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [
+        ('{"é": 1}'.encode("cp1252"), "UTF-8"),
+        (b'{"a": 1, "a": 2}', "twice"),
+        (b"[]", "not a JSON object"),
+        (b'{\n"a": 1,\n}', "line "),
+    ],
+)
+def test_a_json_file_that_cannot_be_used_is_named_with_the_cause(tmp_path, content, phrase):
+    (file := tmp_path / "a.json").write_bytes(content)
+    with pytest.raises(Refused, match=f"a.json.*{phrase}"):
+        json_object("--request", str(file))
+
+
+async def test_a_fallback_and_a_compaction_are_shown(cli, model):
+    models = {name: {"base_url": model.url, "model": name} for name in ("main", "spare")}
+    models["main"]["fallback"] = "spare"
+    cli.configure(models=models)
+    model.script(http_error(401, "no such key"), say("Hello."), say("They said hello."))
+
+    ran = await cli("run", "Hello. " * 300, "--session", "s")
+    assert (ran.out, "Falling back to the model spare" in ran.err) == ("Hello.\n", True)
+
+    compacted = await cli("compact", "s", "Keep the greeting.")
+    assert (compacted.code, compacted.out) == (0, "")
+    assert compacted.err.startswith("Compacted the history from about")
+    assert (await cli("compact", "s")).err == "There is nothing to compact.\n"

@@ -8,7 +8,7 @@ from tests.webhooks.receiver import SECRET, answer
 
 @pytest.mark.parametrize("on_a_server", [False, True])
 async def test_the_queue_is_listed_and_changed_and_an_edit_keeps_its_place(cli, model, deploy, on_a_server):
-    cli.configure(agent={"dispatch": "manual"})
+    cli.configure(dispatch="manual")
     where = ("--server", (await deploy()).address) if on_a_server else ()
     model.fallback = lambda _: say("Done.")
     await cli("chat", "--session", "s", *where, stdin="First\nSecond\nThird\nFourth\n/remove 4\n")

@@ -24,7 +24,10 @@ class StepContext:
 
     @property
     def messages(self) -> Sequence[Message]:
-        """A copy of the conversation's finished steps and, from `request` on, this step's input."""
+        """A copy of the conversation's finished steps and, from `request` on, this step's input.
+
+        As for the model, a summary may stand for its start, and an excerpt for a long result.
+        """
         return MessageCopies(self._messages())
 
 

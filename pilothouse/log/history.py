@@ -168,7 +168,9 @@ class History:
         if end.input_seq:
             del self.inbox[end.input_seq]
         if end.summary:
-            self.conversation = self.conversation.compacted(end.through_seq, end.summary, end.kept_seqs)
+            # An imported log may say anything.
+            through_seq = min(end.through_seq, self.seq)
+            self.conversation = self.conversation.compacted(through_seq, end.summary, end.kept_seqs)
             self.noted_ms = {}
 
     def _splice(self, event: ev.Event) -> None:

@@ -1,39 +1,23 @@
-"""A session of 1,000 steps is stored in linear space, and commands cost what they did at step 10."""
+"""A session of 1,000 steps completes in a window of 8,000 tokens, across restarts.
+
+It is stored in linear space, and commands cost what they did at step 10.
+"""
 
 from collections import Counter
-from itertools import takewhile
+from dataclasses import replace
 
 import pytest
 
-from pilothouse import tool
 from pilothouse.database import Database
-from pilothouse.model import UserText
-from pilothouse.provider import Completion, Provider
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_session.store import deletion, outbox, reads
 from tests.support import audit
+from tests.support.counting import counter, is_for_a_summary, numbers_counted, tally
+from tests.support.model_server import Gate
 
-STEPS_PER_TURN = 10
+WINDOW = 8000
 # They run by the clock, whatever the commands.
 BACKGROUND = (reads.due, reads.ready, reads.last_seqs)
-
-
-@tool(read_only=True)
-async def count() -> str:
-    """Counts."""
-    return "1"
-
-
-class QuickModel(Provider):
-    """Sends nothing, since a thousand ever longer requests would take most of the test's time."""
-
-    async def stream(self, request):
-        of_turn = list(takewhile(lambda item: not isinstance(item, UserText), reversed(request.messages)))
-        # Each step before this one left an answer and a result.
-        if len(of_turn) // 2 + 1 < STEPS_PER_TURN:
-            yield Completion(ev.AssistantMessage(), [ev.ToolCall(name="count", arguments=b"{}")])
-        else:
-            yield Completion(ev.AssistantMessage(text="Done."))
 
 
 @pytest.fixture
@@ -63,21 +47,53 @@ def stored_bytes(database):
     }
 
 
-async def test_storage_is_linear_and_commands_cost_the_same_at_step_1000_as_at_step_10(rig, traffic):
-    rig.every_answer_was_requested = False
-    agent, model = {"repeats": {"ignore": ["count"]}}, {"protocol": f"{__file__}:QuickModel"}
-    session = await rig.start(count, agent=agent, model=model, runtime={"lease": 600})
-    client = rig.client
+async def next_request(model, *, for_a_summary):
+    """Waits for one of that kind, and holds back its answer until the gate opens."""
+    gate, work = Gate(), model.fallback
 
-    async def run_turns(turns):
-        for _ in range(turns):
-            assert (await client.run("Go.", session_id=session)).steps == STEPS_PER_TURN
+    def holding(body):
+        if is_for_a_summary(body) != for_a_summary:
+            return work(body)
+        model.fallback = work
+        return replace(work(body), before_headers=gate)
+
+    model.fallback = holding
+    await gate.reached.wait()
+    return gate
+
+
+async def test_1000_steps_in_a_small_window_survive_restarts_in_linear_space_at_a_steady_cost(rig, traffic):
+    rig.model.window, rig.model.fallback = WINDOW, counter()
+    agent, model = {"tools": ["tally"], "max_steps": 500}, {"context_window": WINDOW}
+    session = await rig.start(tally, agent=agent, model=model, runtime={"lease": 600})
+    client, goal = rig.client, 0
+
+    async def submit(steps):
+        nonlocal goal
+        goal += steps - 1
+        return await client.submit(session, f"Count to {goal}.")
+
+    async def long_turn():
+        """A new runner takes over in a summary, and then every service is replaced in an answer."""
+        receipt = await submit(500)
+        await next_request(rig.model, for_a_summary=True)
+        await rig.runner.stop()
+        rig.runner = await rig.run("runner")
+        (await next_request(rig.model, for_a_summary=True)).open()
+        await next_request(rig.model, for_a_summary=False)
+        for service in (rig.runner, rig.tools, rig.session):
+            await service.stop()
+        rig.session = await rig.run("session")
+        rig.tools = await rig.run("tools", tools=[tally])
+        rig.runner = await rig.run("runner")
+        turn = await client.wait(session, receipt.turn_id)
+        assert (turn.status, turn.steps) == (ev.TURN_STATUS_COMPLETED, 500)
         return stored_bytes(rig.database)
 
     async def cost():
         """Of a whole turn, which includes what the runner reads, and of the commands around one."""
         traffic.clear()
-        receipt = await client.submit(session, "Go.")
+        receipt = await submit(10)
         await rig.until(session, "turn/end", after=receipt.input_seq)
         of_turn = dict(traffic)
         traffic.clear()
@@ -88,16 +104,20 @@ async def test_storage_is_linear_and_commands_cost_the_same_at_step_1000_as_at_s
         await client.events(session, after=injected.input_seq - 1)
         return of_turn, dict(traffic)
 
-    at_10 = await run_turns(1)
+    await cost()
     early_turn, early_commands = await cost()
-    at_510 = await run_turns(49)
-    at_1010 = await run_turns(50)
+    at_20 = stored_bytes(rig.database)
+    at_520 = await long_turn()
+    at_1020 = await long_turn()
     late_turn, late_commands = await cost()
 
+    assert await numbers_counted(rig, session) == list(range(1, goal + 1))
+    assert (rig.model.invalid, rig.model.overflows) == ([], 0)
+    assert 20 < len(await rig.logged(session, "compaction/end")) < 50
     # Numbers that grow take a few more bytes.
     for table in ("commits", "turns", "receipts"):
-        assert at_1010[table] - at_510[table] < 1.05 * (at_510[table] - at_10[table])
-    assert at_1010["sessions"] < 1.1 * at_10["sessions"]
+        assert at_1020[table] - at_520[table] < 1.05 * (at_520[table] - at_20[table])
+    assert at_1020["sessions"] < 1.1 * at_20["sessions"]
     assert late_commands["trips"] == early_commands["trips"]
     assert late_commands["size"] < 1.1 * early_commands["size"]
     # How a turn's events fall into commits depends on timing. Reading the log would cost 100 times more.

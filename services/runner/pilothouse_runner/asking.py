@@ -23,9 +23,9 @@ from pilothouse_runner.retries import (
     fallback_for,
     is_for_a_fallback,
     provider_of,
+    retry_delay,
     retry_event,
 )
-from pilothouse_runner.retries import retry_delay as retry_delay
 
 MAX_OVERFLOWS = 4
 _OVERSIZED = ModelFailure(

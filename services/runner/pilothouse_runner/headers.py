@@ -76,7 +76,7 @@ class Headers:
             defaults = _json(
                 {key: value for key, value in provider.defaults().items() if key not in settings}
             )
-        window = window_of(self._history, model, provider.config)
+        window = window_of(self._history.windows, model, provider.config)
         return ev.RequestHeader(
             model=model,
             provider_model=provider.config.model,

@@ -49,12 +49,12 @@ class Hooks:
         for plugin in plugins:
             if not isinstance(plugin, Plugin):
                 raise ConfigError(f"{plugin!r} is not a plugin; pass an instance of a subclass of Plugin")
-        self._with = {hook: [p for p in plugins if hook in _overridden(type(p))] for hook in _HOOKS}
+        self._with = {hook: [p for p in plugins if hook in _overridden(p)] for hook in _HOOKS}
 
     def after(self, aides: Sequence[Aide]) -> "Hooks":
         hooks = copy(self)
         for aide in reversed(aides):
-            for hook in _overridden(type(aide)):
+            for hook in _overridden(aide):
                 hooks._with = {**hooks._with, hook: [aide, *hooks._with[hook]]}
         return hooks
 
@@ -114,8 +114,13 @@ class Hooks:
         return steers
 
 
+def _overridden(plugin: Plugin) -> tuple[str, ...]:
+    plugin_class: type = type(plugin)
+    return _overridden_by(plugin_class)
+
+
 @functools.cache
-def _overridden(plugin_class: type) -> tuple[str, ...]:
+def _overridden_by(plugin_class: type) -> tuple[str, ...]:
     return tuple(hook for hook in _HOOKS if getattr(plugin_class, hook) is not getattr(Plugin, hook))
 
 

@@ -105,7 +105,8 @@ class Chat:
     def _answered(self, usage: ev.Usage, text: str, calls: Sequence[ev.ToolCall], reason: str) -> None:
         self.outcome, observer = "ok", self._run.observer
         for field, count in usage.ListFields():
-            observer.tokens(self._run.agent, self._model, field.name.removesuffix("_tokens")).inc(count)
+            if field.name.endswith("_tokens"):
+                observer.tokens(self._run.agent, self._model, field.name.removesuffix("_tokens")).inc(count)
         if self._span.recording:
             reason = clip(reason, _FINISH_REASON_BYTES) or ("tool_calls" if calls else "stop")
             self._span.set({**genai.of_usage(usage), "gen_ai.response.finish_reasons": [reason]})

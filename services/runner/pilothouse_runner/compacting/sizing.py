@@ -7,6 +7,7 @@ from pilothouse.config import ModelConfig
 from pilothouse.config.compaction import CompactionConfig
 from pilothouse.limits import KIB
 from pilothouse.log.history import History
+from pilothouse.log.model_notes import Windows
 from pilothouse.log.weights import BYTES_PER_TOKEN
 
 # Tokens for each unit of weight that no provider has counted yet: 3 bytes a token, as in code.
@@ -19,15 +20,15 @@ _LEAST_WINDOW = 1024
 _ANSWER_TOKENS = 4096
 # In the words of OpenAI and vLLM, Anthropic, llama.cpp, LM Studio, Gemini and xAI.
 _STATED_LIMIT = re.compile(
-    r"(?:maximum (?:context|prompt) length (?:is|of)|\d > |context size \(|context length of only"
-    r"|tokens allowed \(|configured limit of) ?(\d{3,8})\b"
+    r"(?:maximum (?:context|prompt) length (?:is|of|\()|(?:\d|tokens) >|context size \(|length of only"
+    r"|tokens allowed \(|configured limit of) ?(\d{1,3}(?:,\d{3}){1,2}|\d{3,8})\b"
 )
 
 
-def window_of(history: History, name: str, model: ModelConfig) -> int:
+def window_of(windows: Windows, name: str, model: ModelConfig) -> int:
     """0 when it is not known."""
     configured = model.context_window or 0
-    return history.windows.learned.get((name, model.model, configured), configured)
+    return windows.learned.get((name, model.model, configured), configured)
 
 
 def estimate(history: History) -> int:
@@ -66,7 +67,7 @@ def excerpt_bytes(config: CompactionConfig, window: int) -> int:
 def stated_limit(refusal: str) -> int:
     """0 when the provider's words have none."""
     found = _STATED_LIMIT.search(refusal)
-    return int(found[1]) if found else 0
+    return int(found[1].replace(",", "")) if found else 0
 
 
 def window_after_overflow(history: History, window: int, stated: int) -> int:

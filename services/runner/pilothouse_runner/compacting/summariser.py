@@ -64,8 +64,7 @@ class Summariser:
         provider, journal = self._providers[model], self._journal
         retries = overflows = long_summaries = 0
         while True:
-            start, size = self._start(model, plan, focus, brevity=2**long_summaries)
-            start.MergeFrom(occasion)
+            start, size = self._start(model, plan, occasion, focus, brevity=2**long_summaries)
             journal.add(compaction_start=start)
             await journal.commit()
             request = summary_request(start, self._history.conversation)
@@ -99,16 +98,21 @@ class Summariser:
             else:
                 await asyncio.sleep(delay)
 
-    def _start(self, model: str, plan: Plan, focus: str, brevity: int) -> tuple[ev.CompactionStart, int]:
+    def _start(
+        self, model: str, plan: Plan, occasion: ev.CompactionStart, focus: str, brevity: int
+    ) -> tuple[ev.CompactionStart, int]:
         """The next pass, and the bytes of its record."""
         history, provider = self._history, self._providers[model]
         start = ev.CompactionStart(
             model=model, provider_model=provider.config.model, tokens_before=sizing.estimate(history)
         )
+        start.MergeFrom(occasion)
         with blaming(provider, "defaults"):
             start.settings = json.dumps(dict(provider.defaults()), allow_nan=False).encode()
         start.system = self._instructions(plan.summary, focus)
-        window = sizing.window_of(history, model, provider.config)
+        # What an overflow has just shown is not in the log before the first pass.
+        windows = history.windows.after(history.header, occasion)
+        window = sizing.window_of(windows, model, provider.config)
         room = self._rooms.get(model) or (self._room(start, window) if window else 0)
         start.excerpt_bytes = round(room * _PASSAGE_SHARE)
         size = 0

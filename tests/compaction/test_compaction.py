@@ -15,7 +15,8 @@ from pilothouse.log.conversation import Summary
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.v1.state_pb2 import State
-from tests.support import audit, images
+from tests.providers import images
+from tests.support import audit
 from tests.support.counting import counter, is_for_a_summary, numbers_counted, tally
 from tests.support.drill import LEASE
 from tests.support.model_server import Gate, ModelServer, call, count_tokens, http_error, say

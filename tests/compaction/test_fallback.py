@@ -6,7 +6,7 @@ import json
 import pytest
 
 from pilothouse.v1 import events_pb2 as ev
-from tests.support import images
+from tests.providers import images
 from tests.support.counting import counter, tally
 from tests.support.model_server import Gate, Thought, call, drop, http_error, say
 

@@ -388,6 +388,7 @@ class Entry(_message.Message):
     GOAL_END_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
     COPIED_FIELD_NUMBER: _builtins.int
+    FALLBACK_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     """The event that opened it."""
     turn_id: _builtins.str
@@ -413,6 +414,10 @@ class Entry(_message.Message):
     def budget(self) -> _events_pb2.Budget: ...
     @_builtins.property
     def copied(self) -> _events_pb2.SessionCopied: ...
+    @_builtins.property
+    def fallback(self) -> _events_pb2.LlmRetry:
+        """Only a retry that went to another model."""
+
     def __init__(
         self,
         *,
@@ -428,12 +433,13 @@ class Entry(_message.Message):
         goal_end: _events_pb2.GoalEnd | None = ...,
         budget: _events_pb2.Budget | None = ...,
         copied: _events_pb2.SessionCopied | None = ...,
+        fallback: _events_pb2.LlmRetry | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "fallback", b"fallback", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "fallback", b"fallback", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["input", "answer", "call", "hold", "end", "compaction", "goal_set", "goal_end", "budget", "copied"]  # noqa: Y015
+    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["input", "answer", "call", "hold", "end", "compaction", "goal_set", "goal_end", "budget", "copied", "fallback"]  # noqa: Y015
     _WhichOneofArgType_item: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_item) -> _WhichOneofReturnType_item | None: ...
 

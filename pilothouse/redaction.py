@@ -82,6 +82,8 @@ def keep_secrets_of(config: "Config") -> None:
             keep_secret(value, *value.split(","))
     keep_secret(*map(os.environ.get, _key_variables(config)))
     for webhook in config.webhooks.values():
+        # Many receivers put a token in the path, and httpx logs the URL.
+        keep_secret(webhook.url)
         keep_url_secret(webhook.url)
         for secret in os.environ.get(webhook.secret_env, "").split():
             keep_secret(secret, secret.removeprefix(WEBHOOK_SECRET_PREFIX))

@@ -114,6 +114,7 @@ async def test_a_file_as_an_editor_saved_it_gives_the_same_session(rig):
         "\ufeff" + text,
         text.replace("\n", "\r\n"),
         "\n" + text.replace("\n", " \n\n"),
+        text.replace("\n", "\r"),
         text.rstrip(),
         written({key: document[key] for key in sorted(document)} for document in documents(text)),
     ):
@@ -142,6 +143,11 @@ async def test_a_bad_file_is_refused_by_its_line_and_stores_nothing(rig, monkeyp
         (text[:-9], "INVALID", f"line {last}: it is not one whole JSON object"),
         (text + text, "INVALID", f"line {last + 1}: the header counts"),
         (written(lines[:3] + lines[4:]), "INVALID", "line 4: it has seq 4, where 3 is due"),
+        (
+            changed("inbox/spliced", inboxSpliced={"accepted": {"kind": 1}}),
+            "INVALID",
+            "line 2: the request is",
+        ),
         (changed(None, version=2), "INVALID", "upgrade Pilothouse"),
         (changed(None, events=10**9), "TOO_LARGE", "line 1:"),
         (changed(None, agent="other"), "UNKNOWN_AGENT", "one of: assistant"),

@@ -154,6 +154,7 @@ async def test_two_secrets_both_sign_and_both_are_kept_secret(rig, receiver, mon
 
     received = await receiver.next()
     assert received.verified(newer) == received.verified(SECRET)
+    assert redact(f"POST {receiver.config()['url']}") == "POST [redacted]"
     assert is_secret_variable("HOOK_SECRET", load_config(rig.config_file))
     assert redact(f"{newer} {SECRET.removeprefix('whsec_')}") == "[redacted] [redacted]"
 

@@ -83,6 +83,9 @@ class Grammar:
             return any((item.seq, item.turn_id, item.kind) == place for item in state.inbox)
         match spliced.accepted.kind:
             case ev.INPUT_KIND_REQUEST:
+                asked = spliced.accepted
+                if not (asked.text or asked.request or asked.images or asked.compacts):
+                    raise BadLine("the request is empty")
                 return bool(event.turn_id) and _is_first(event.turn_id, self._turn_ids)
             case ev.INPUT_KIND_STEER:
                 return bool(event.turn_id) and event.turn_id == state.turn.turn_id

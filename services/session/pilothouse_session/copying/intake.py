@@ -1,5 +1,6 @@
 """Reads an export piece by piece, and checks every line before anything is stored."""
 
+import io
 from collections.abc import Callable
 
 from pilothouse.errors import Refused, invalid
@@ -29,6 +30,7 @@ class Intake:
         self._begin = begin
         self._begun: tuple[Header, Copy] | None = None
         self._lines = self._last_filled = 0
+        self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
         self._unended: list[str] = []
         self._unended_length = 0
         self._grammar = Grammar()
@@ -37,7 +39,7 @@ class Intake:
 
     def feed(self, text: str) -> None:
         # Not splitlines, which also splits at characters that JSON allows in a string.
-        *ended, rest = text.split("\n")
+        *ended, rest = self._newlines.decode(text).split("\n")
         for part in ended:
             self._extend(part)
             self._end_line()

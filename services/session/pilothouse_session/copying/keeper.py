@@ -31,7 +31,7 @@ class Keeper:
         """The session that has the request's key. Without one, the name must be free."""
         key, name = request.idempotency_key, request.name
         # The name first: a twin of this request that commits in between is then found by its key.
-        named = name and await self._database.read(reads.find, tenant, "name", name)
+        named = await self._database.read(reads.find, tenant, "name", name) if name else None
         if key and (state := await self._database.read(reads.find, tenant, "create_key", key)):
             return state.session_id
         if named:

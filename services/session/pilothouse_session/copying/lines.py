@@ -76,7 +76,7 @@ def read_header(line: str) -> Header:
     match header:
         case {"sessionId": str(session_id), "agent": str(agent), "events": int(events)} if events >= 0:
             return Header(session_id, agent, events)
-    raise BadLine("the header needs a sessionId, an agent and a count of events")
+    raise BadLine("the header needs sessionId and agent as strings, and events as a whole number")
 
 
 def read_event(line: str) -> Event:

@@ -38,15 +38,18 @@ class WebhookApi(WebhookServiceServicer):
     def _names(self, tenant: str) -> list[str]:
         return [name for name, webhook in self._webhooks.items() if webhook.serves(tenant)]
 
+    async def _exists(self, tenant: str, session_id: str) -> bool:
+        if not is_session_id(session_id):
+            return False
+        return await self._database.read(reads.find, tenant, "id", session_id) is not None
+
     async def ListDeliveries(
         self, request: pb.ListDeliveriesRequest, _: Context
     ) -> pb.ListDeliveriesResponse:
         tenant, session_id = current_principal().tenant, request.session_id
         if request.page_token and not _DELIVERY_ID.fullmatch(request.page_token):
             raise invalid("the page token is not valid", "start again without it")
-        if session_id and not (
-            is_session_id(session_id) and await self._database.read(reads.find, tenant, "id", session_id)
-        ):
+        if session_id and not await self._exists(tenant, session_id):
             raise unknown_session(session_id)
         size = min(request.page_size or _DEFAULT_PAGE, _MAX_PAGE)
         found = await self._database.read(rows.newest, tenant, request, size + 1)

@@ -1,0 +1,15 @@
+from pilothouse.v1.feedback_pb2 import Tally
+from tests.usage.harness import Turn
+from tests.usage.test_report import verdicts
+
+
+async def test_a_forks_calls_do_not_count_for_its_sources_decision_in_the_same_turn(judge):
+    source, fork = Turn(), Turn()
+    fork.turn_id = source.turn_id
+    in_fork = fork.call(2, "maps")
+    in_fork.seq = 9
+
+    judge.usage.observe([source.select(2, ["mail"], mail=0.9, maps=0.1), source.call(2, "mail"), in_fork])
+
+    (report,) = await judge.report()
+    assert verdicts(report) == {"some": Tally(decisions=1, calls=1)}

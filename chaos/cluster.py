@@ -19,12 +19,13 @@ from chaos import servers
 from chaos.network import Link, free_port
 from chaos.outside import FOLDER_VARIABLE, Outside
 from chaos.processes import Process, Stalled
+from chaos.provider import WINDOW
 from chaos.settings import Settings
 from chaos.waiting import eventually
 
 SERVICES = ("session", "runner", "tools", "judge")
 _REPLICAS = 2
-_ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 
 
 class Cluster:
@@ -82,7 +83,7 @@ class Cluster:
             "PILOTHOUSE_SERVICE_KEY": self._service_key,
             "PILOTHOUSE_DATABASE_URL": f"postgresql://pilothouse@{database.address}/postgres",
             "PILOTHOUSE_NATS_URL": f"nats://{bus.address}",
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             # Compiling the libraries anew would double the cost of each restart.
             "PYTHONDONTWRITEBYTECODE": "",
             FOLDER_VARIABLE: str(self.outside.folder),
@@ -93,20 +94,27 @@ class Cluster:
 
     def _document(self) -> dict[str, object]:
         model = {"base_url": self._model_url, "retries": 3, "first_retry_delay": 0.1}
+        # The provider's real window lies between these, so compaction has both of its causes.
+        small, large = ({"context_window": round(WINDOW * share)} for share in (0.9, 2))
         agent = {
             "tools": ["charge", "refund", "notify", "upsert", "lookup"],
             "allow": ["charge", "notify", "upsert"],
             "ask": ["refund"],
+            "subagents": ["helper"],
             "plugins": ["chaos.inside.plugin:Signer"],
-            "router": {"mode": "enforce", "threshold": 0},
             "guard": {"mode": "enforce", "tools": ["notify"], "allow_above": 0.5},
         }
         return {
             "models": {
-                "billing": model | {"model": "billing", "description": "Charges and refunds."},
-                "general": model | {"model": "general", "description": "Orders, addresses and messages."},
+                "billing": model | small | {"model": "billing", "description": "Charges and refunds."},
+                "general": model
+                | large
+                | {"model": "general", "description": "Orders, addresses and messages."},
             },
-            "agents": {"desk": agent},
+            "agents": {
+                "desk": agent | {"router": {"mode": "enforce", "threshold": 0}},
+                "helper": agent | {"model": "general"},
+            },
             "tools": {"python": ["chaos.inside.tools"]},
             "runtime": {"lease": self._settings.lease, "grace": 1},
             "cluster": {

@@ -7,16 +7,24 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
+from chaos.records import Records, digest
 from chaos.scripts import Script
+from tests.support.model_rules import assert_valid_request
 
 Failing = Literal["500", "429", "truncated"]
 
+# In tokens. A longer request is refused.
+WINDOW = 1600
+_BYTES_PER_TOKEN = 3
 _MEDDLER_SECONDS = 10
+_SUMMARY_SECONDS = 0.2
+_CALL_LABEL = re.compile(r"(\w+)\.(\d+)\.\d+")
 
 
 class Provider:
-    def __init__(self, scripts: Sequence[Script]) -> None:
-        self._scripts = {script.label: script for script in scripts}
+    def __init__(self, scripts: Sequence[Script], records: Records) -> None:
+        self._scripts = {member.label: member for script in scripts for member in script.family()}
+        self._records = records
         self.failing: Failing | None = None
         self.failures = 0
         self.lock = asyncio.Lock()
@@ -28,34 +36,41 @@ class Provider:
         with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
             head = await reader.readuntil(b"\r\n\r\n")
             [length] = re.findall(rb"(?i)content-length: (\d+)", head)
-            await self._answer(json.loads(await reader.readexactly(int(length)))["messages"], writer)
+            await self._answer(json.loads(await reader.readexactly(int(length))), reader, writer)
             await writer.drain()
         writer.close()
 
-    async def _answer(self, messages: list[dict[str, Any]], writer: asyncio.StreamWriter) -> None:
+    async def _answer(
+        self, request: dict[str, Any], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         def send(delta: dict[str, object], finish_reason: str | None = None) -> None:
             chunk = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
             writer.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
-        if self.failing in ("500", "429"):
-            self.failures += 1
-            writer.write(_head(self.failing, "application/json") + b'{"error": {"message": "Not now."}}')
+        if refusal := self._refusal(request):
+            writer.write(refusal)
             return
-        script, step, heard = self._place(messages)
         writer.write(_head("200", "text/event-stream"))
+        if not request.get("tools"):
+            await asyncio.sleep(_SUMMARY_SECONDS)
+            send({"role": "assistant", "content": _summary(request["messages"][-1]["content"])}, "stop")
+            return
+        script, step, heard = self._place(request["messages"])
         send({"role": "assistant", "content": f"On {script.label}. "})
         await asyncio.sleep(script.seconds)
         if script.meddling and script.meddles_after is None:
             with suppress(TimeoutError):
                 await asyncio.wait_for(script.meddled.wait(), _MEDDLER_SECONDS)
+        if step >= len(script.steps) and not script.finishes:
+            await reader.read()
+            return
         if self.failing:
             self.failures += 1
             return
         send({"content": f"Heard {' '.join(heard)}"})
         tools = script.steps[step] if step < len(script.steps) else []
         for index, name in enumerate(tools):
-            arguments = json.dumps({"label": f"{script.label}.{step}.{index}", "seconds": script.seconds})
-            function = {"name": name, "arguments": arguments}
+            function = {"name": name, "arguments": json.dumps(_arguments(script, step, index))}
             send(
                 {
                     "tool_calls": [
@@ -66,18 +81,53 @@ class Provider:
         send({}, "tool_calls" if tools else "stop")
         writer.write(b"data: [DONE]\n\n")
 
+    def _refusal(self, request: dict[str, Any]) -> bytes | None:
+        self._records.requests[digest(request)] += 1
+        try:
+            assert_valid_request(request)
+        except AssertionError as fault:
+            self._records.invalid_requests.append(str(fault))
+            return _error("400", str(fault))
+        if self.failing in ("500", "429"):
+            self.failures += 1
+            return _error(self.failing, "Not now.")
+        if (tokens := len(json.dumps(request)) // _BYTES_PER_TOKEN) > WINDOW:
+            limit = f"This model's maximum context length is {WINDOW} tokens."
+            return _error("400", f"{limit} You sent {tokens} tokens.", "context_length_exceeded")
+        return None
+
     def _place(self, messages: list[dict[str, Any]]) -> tuple[Script, int, list[str]]:
         """The latest request's script, how many of its steps the history has, and the inputs since."""
-        step = 0
         heard: list[str] = []
         for message in reversed(messages):
-            step += bool(message.get("tool_calls"))
             if message["role"] == "user":
                 for label in reversed(re.findall(r"<([\w.]+)>", str(message["content"]))):
                     heard.insert(0, f"<{label}>")
                     if label in self._scripts:
-                        return self._scripts[label], step, heard
+                        # Not counted from the messages, since a summary may stand for some steps.
+                        made = _CALL_LABEL.findall(json.dumps(messages))
+                        steps = max((int(step) + 1 for owner, step in made if owner == label), default=0)
+                        return self._scripts[label], steps, heard
         raise ValueError(f"the model was sent no request: {messages}")
+
+
+def _summary(record: str) -> str:
+    """All that a script needs is its last call. A child's task names a call of its parent too."""
+    latest = {found[1]: found[0] for found in _CALL_LABEL.finditer(record)}
+    return f"Got as far as {' and '.join(list(latest.values())[-2:]) or 'the start'}"
+
+
+def _arguments(script: Script, step: int, index: int) -> dict[str, object]:
+    label = script.call_label(step, index)
+    if child := script.children.get(label):
+        return {"agent": "helper", "task": f"For {label} do <{child.label}>"}
+    return {"label": label, "seconds": script.seconds}
+
+
+def _error(status: str, message: str, code: str | None = None) -> bytes:
+    return (
+        _head(status, "application/json") + json.dumps({"error": {"message": message, "code": code}}).encode()
+    )
 
 
 def _head(status: str, content_type: str) -> bytes:

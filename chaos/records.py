@@ -1,10 +1,17 @@
 """All that was seen from outside in a run. The checker gets nothing else."""
 
+import hashlib
+import json
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from pilothouse.v1.events_pb2 import Event, EventBatch
 from pilothouse.v1.session_pb2 import Session
+
+
+def digest(request: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass
@@ -61,5 +68,11 @@ class Records:
     offers: dict[tuple[str, str], int] = field(default_factory=dict)
     fenced: set[FencedWrite] = field(default_factory=set)
     faults: list[Fault] = field(default_factory=list)
+    # By digest: the requests that the model got, those that the logs rebuild, and those they show answered.
+    requests: Counter[str] = field(default_factory=Counter)
+    rebuilt: Counter[str] = field(default_factory=Counter)
+    answered: Counter[str] = field(default_factory=Counter)
+    # What a strict provider would have said against a request.
+    invalid_requests: list[str] = field(default_factory=list)
     # Errors that the API does not allow for, and processes that ended badly.
     incidents: list[str] = field(default_factory=list)

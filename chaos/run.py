@@ -1,13 +1,18 @@
 """One run, from an empty database to its records."""
 
 import asyncio
+import base64
+import json
 import random
+import sys
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
 from chaos.api import Api
-from chaos.cluster import Cluster
+from chaos.checker.reading import logged
+from chaos.cluster import ROOT, Cluster
 from chaos.conductor import Conductor
 from chaos.faults import Scene
 from chaos.processes import Stalled
@@ -19,6 +24,7 @@ from chaos.users import Load
 from chaos.viewers import StreamReader, Viewer
 from chaos.waiting import eventually
 from pilothouse.v1 import session_pb2 as pb
+from pilothouse.v1.events_pb2 import EventBatch
 
 _FINAL_READS = 3
 
@@ -26,7 +32,7 @@ _FINAL_READS = 3
 async def run(settings: Settings, folder: Path) -> Records:
     records = Records()
     scripts = write_scripts(settings.seed, settings.turns)
-    provider = Provider(scripts)
+    provider = Provider(scripts, records)
     draw = random.Random(f"clients {settings.seed}")
     async with AsyncExitStack() as stack:
         model_server = await provider.listen()
@@ -44,6 +50,8 @@ async def run(settings: Settings, folder: Path) -> Records:
             # Users give a stuck turn up, but they repeat a request for ever.
             if not await eventually(users.done, 4 * settings.patience):
                 raise Stalled("the users did not finish after the last fault had healed")
+            # A cancel reaches children after its receipt. One that it never reaches is the checker's to find.
+            await eventually(partial(_children_are_at_rest, api, records), settings.patience)
             # A cancelled body may report after its turn has ended, and so after its log was read.
             for _ in range(_FINAL_READS):
                 await _read_logs(api, records)
@@ -57,7 +65,23 @@ async def run(settings: Settings, folder: Path) -> Records:
         (row["run_id"], row["call_id"]): row["ms"] for row in cluster.outside.offers.rows()[::-1]
     }
     records.fenced = {FencedWrite(**row) for row in cluster.outside.fenced.rows()}
+    await _rebuild_requests(records)
     return records
+
+
+async def _rebuild_requests(records: Records) -> None:
+    """In a process of its own, since it takes the product's fold."""
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "chaos.inside.rebuilding", cwd=ROOT, stdin=pipe, stdout=pipe
+    )
+    logs = (base64.b64encode(EventBatch(events=log).SerializeToString()) for log in records.logs.values())
+    output, _ = await process.communicate(b"\n".join(logs))
+    if process.returncode:
+        records.incidents.append("a log could not be folded into model requests")
+    for request, answered in map(json.loads, output.splitlines()):
+        records.rebuilt[request] += 1
+        records.answered[request] += answered
 
 
 async def _watch_over(cluster: Cluster) -> None:
@@ -89,19 +113,29 @@ async def _let_readers_catch_up(
 
 def _a_reader_is_ahead(viewers: Mapping[str, Viewer], stream: StreamReader, records: Records) -> bool:
     return any(
-        max(viewer.seq, stream.reached[session_id]) > len(records.logs.get(session_id, ()))
-        for session_id, viewer in viewers.items()
+        seq > len(records.logs.get(session_id, ()))
+        for session_id, seq in [*stream.reached.items(), *((name, v.seq) for name, v in viewers.items())]
     )
 
 
+async def _children_are_at_rest(api: Api, records: Records) -> bool:
+    await _read_logs(api, records)
+    started = {event.child_start.session_id for event in logged(records, "child_start")}
+    return started <= {event.session_id for event in logged(records, "turn_end")}
+
+
 async def _read_logs(api: Api, records: Records) -> None:
-    listing = pb.ListSessionsRequest(page_size=200)
-    while True:
-        page = await api.read(listing)
-        records.sessions |= {session.session_id: session for session in page.sessions}
-        if not page.next_page_token:
-            break
-        listing.page_token = page.next_page_token
+    # Each session is asked for its children, so that one which its parent's log lacks is found too.
+    parents = [""]
+    for parent in parents:
+        listing = pb.ListSessionsRequest(page_size=200, parent_session_id=parent)
+        while True:
+            page = await api.read(listing)
+            records.sessions |= {session.session_id: session for session in page.sessions}
+            parents += [session.session_id for session in page.sessions]
+            if not page.next_page_token:
+                break
+            listing.page_token = page.next_page_token
     for session_id in records.sessions:
         log = records.logs[session_id] = []
         reading = pb.ReadEventsRequest(session_id=session_id)

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +11,8 @@ from chaos.outside import CALM
 Meddling = Literal["steer", "interrupt", "cancel"]
 
 _STEPS = [["charge"], ["refund"], ["refund", "charge"], ["notify", "lookup"], ["upsert"], ["lookup"]]
+_DELEGATIONS = [["delegate"], ["delegate", "delegate"], ["delegate", "lookup", "delegate", "charge"]]
+_LONG_TURN_STEPS = 8
 _MEDDLINGS: list[Meddling | None] = ["steer", None, "interrupt", None, "steer", None, "cancel", None]
 
 
@@ -26,6 +29,20 @@ class Script:
     approves: bool = True
     injects: bool = False
     meddled: asyncio.Event = field(default_factory=asyncio.Event, compare=False)
+    # By the label of the call that gives each its task.
+    children: dict[str, "Script"] = field(default_factory=dict)
+    # The user meddles once a child has started, and not at the turn's start.
+    meddles_with_children: bool = False
+    # Without this it never gives its last answer, and only a cancel ends it.
+    finishes: bool = True
+
+    def call_label(self, step: int, index: int) -> str:
+        return f"{self.label}.{step}.{index}"
+
+    def family(self) -> Iterator["Script"]:
+        yield self
+        for child in self.children.values():
+            yield from child.family()
 
 
 def write_scripts(seed: int, count: int) -> list[Script]:
@@ -38,15 +55,39 @@ def write_scripts(seed: int, count: int) -> list[Script]:
         if number % 4 == 1:
             scripts.append(Script(f"{CALM}{number}", [["charge"]], seconds))
             continue
-        scripts.append(
-            Script(
-                f"turn{number}",
-                draw.choices(_STEPS, k=draw.choice([0, 1, 1, 2])),
-                seconds,
-                meddling,
-                meddles_after=draw.choice([None, draw.uniform(0, 3 * seconds)]),
-                approves=draw.random() < 0.65,
-                injects=draw.random() < 0.1,
-            )
+        # Five and seven share no factor with the number of meddlings, so each meets every one.
+        delegates, is_long = number % 5 == 0, number % 7 == 0
+        steps = draw.choices(_STEPS, k=_LONG_TURN_STEPS if is_long else draw.choice([0, 1, 1, 2]))
+        meddles_after = draw.choice([None, draw.uniform(0, 3 * seconds)])
+        if delegates:
+            steps.insert(draw.randint(0, min(1, len(steps))), draw.choice(_DELEGATIONS))
+            meddles_after = draw.uniform(0, 3 * seconds)
+        script = Script(
+            f"turn{number}",
+            steps,
+            seconds / 4 if is_long else seconds,
+            meddling,
+            meddles_after,
+            approves=draw.random() < 0.65,
+            injects=draw.random() < 0.1,
+            meddles_with_children=delegates,
         )
+        scripts.append(_with_children(script, draw, may_nest=True))
     return scripts
+
+
+def _with_children(script: Script, draw: random.Random, *, may_nest: bool) -> Script:
+    finishes = script.finishes and script.meddling != "cancel"
+    for step, tools in enumerate(script.steps):
+        for label in (
+            script.call_label(step, index) for index, tool in enumerate(tools) if tool == "delegate"
+        ):
+            steps = draw.choices(_STEPS, k=draw.choice([1, 1, 2]))
+            if may_nest and not script.children and draw.random() < 0.4:
+                # Its model's window is set too high, so it overflows.
+                steps += [["lookup", "lookup"]] * _LONG_TURN_STEPS
+            if may_nest and draw.random() < 0.3:
+                steps[0] = ["delegate"]
+            child = Script(label.replace(".", "_"), steps, script.seconds / len(steps), finishes=finishes)
+            script.children[label] = _with_children(child, draw, may_nest=False)
+    return script

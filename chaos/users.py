@@ -115,7 +115,7 @@ class Load:
     async def _meddle(self, session_id: str, turn_id: str, script: Script, viewer: Viewer) -> None:
         if not script.meddling:
             return
-        await viewer.started[turn_id].wait()
+        await (viewer.delegated if script.meddles_with_children else viewer.started)[turn_id].wait()
         await asyncio.sleep(script.seconds if script.meddles_after is None else script.meddles_after)
         request = {
             "steer": pb.SteerRequest(session_id=session_id, turn_id=turn_id, text=f"<{script.label}.steer>"),

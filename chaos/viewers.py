@@ -27,6 +27,8 @@ class Viewer:
         self._seen = records.viewed[session_id] = []
         # By turn.
         self.started: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        # Set too when the turn ends without a child.
+        self.delegated: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
     @property
     def seq(self) -> int:
@@ -41,6 +43,8 @@ class Viewer:
                     for event in reply.events:
                         if event.HasField("turn_start"):
                             self.started[event.turn_id].set()
+                        if event.HasField("child_start") or event.HasField("turn_end"):
+                            self.delegated[event.turn_id].set()
                     if self._draw.random() < _LEAVING_SHARE:
                         break
             except grpc.aio.AioRpcError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from chaos.checker import effects, logs, readers, receipts
+from chaos.checker import effects, families, logs, readers, receipts, requests
 from chaos.records import Records
 
 RULES: list[Callable[[Records], Iterator[str]]] = [
@@ -22,6 +22,12 @@ RULES: list[Callable[[Records], Iterator[str]]] = [
     effects.no_effect_is_doubled,
     effects.effects_were_allowed,
     effects.results_tell_the_truth,
+    families.calls_have_one_child,
+    families.children_are_reported_once,
+    families.no_orphan_runs,
+    requests.requests_are_valid,
+    requests.requests_come_from_the_log,
+    requests.summaries_move_forward,
     readers.viewers_saw_the_log,
     readers.stream_holds_the_log,
 ]

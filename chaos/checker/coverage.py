@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from chaos.checker.effects import one_off_effects
-from chaos.checker.reading import logged, sent
+from chaos.checker.reading import logged, parents, sent
 from chaos.records import Records
 from pilothouse.v1 import events_pb2 as ev
 
@@ -25,6 +25,15 @@ REQUIRED = (
     "viewer_reconnects",
     "model_retries",
     "judge_answers",
+    "children_completed",
+    "children_at_once",
+    "children_nested",
+    "children_cancelled",
+    "approvals_in_children",
+    "effects_in_children",
+    "compactions_for_window",
+    "compactions_for_overflow",
+    "compactions_within_a_turn",
 )
 
 
@@ -32,7 +41,8 @@ def measure(records: Records) -> dict[str, int]:
     def acknowledged(method: str) -> int:
         return sum(bool(command.receipts) for command in sent(records, method))
 
-    endings = Counter(event.turn_end.status for event in logged(records, "turn_end"))
+    children = parents(records)
+    endings = Counter(e.turn_end.status for e in logged(records, "turn_end") if e.session_id not in children)
     answers = Counter(event.approval_decided.outcome for event in logged(records, "approval_decided"))
     outcomes = {event.run_id: event.run_end.outcome for event in logged(records, "run_end")}
     lapsed = {
@@ -70,6 +80,60 @@ def measure(records: Records) -> dict[str, int]:
         "model_retries": sum(1 for _ in logged(records, "llm_retry")),
         "judge_answers": judged[False],
         "judge_fallbacks": judged[True],
+        **_of_children(records),
+        **_of_compactions(records),
+        "model_requests": records.requests.total(),
+    }
+
+
+def _of_children(records: Records) -> dict[str, int]:
+    children = parents(records)
+    events = [event for child in children for event in records.logs.get(child, ())]
+    calls = {event.tool_call.call_id for event in events if event.HasField("tool_call")}
+    endings = Counter(event.child_end.status for event in logged(records, "child_end"))
+    at_work: Counter[str] = Counter()
+    beside_another = 0
+    for event in logged(records, "child_start", "child_end"):
+        starts = event.HasField("child_start")
+        beside_another += starts and at_work[event.session_id] > 0
+        at_work[event.session_id] += 1 if starts else -1
+    # Not those that their parent had already heard fail.
+    cut_short = {
+        e.child_end.session_id for e in logged(records, "child_end") if not e.child_end.HasField("failure")
+    }
+    return {
+        "children": len(children),
+        "children_completed": endings[ev.TURN_STATUS_COMPLETED],
+        "children_failed": endings[ev.TURN_STATUS_FAILED],
+        "children_at_once": beside_another,
+        "children_nested": sum(parent in children for parent in children.values()),
+        "children_cancelled": sum(
+            event.turn_end.source == ev.STOP_SOURCE_PARENT and event.session_id in cut_short
+            for event in events
+        ),
+        "approvals_in_children": sum(
+            e.approval_decided.outcome == ev.APPROVAL_OUTCOME_ALLOWED for e in events
+        ),
+        "effects_in_children": sum(
+            effect.call_id in calls for effects in one_off_effects(records).values() for effect in effects
+        ),
+    }
+
+
+def _of_compactions(records: Records) -> dict[str, int]:
+    causes: Counter[int] = Counter()
+    within_a_turn = 0
+    for log in records.logs.values():
+        start = ev.CompactionStart()
+        for event in log:
+            start = event.compaction_start if event.HasField("compaction_start") else start
+            if event.compaction_end.summary:
+                causes[start.cause] += 1
+                within_a_turn += bool(event.compaction_end.kept_seqs)
+    return {
+        "compactions_for_window": causes[ev.COMPACTION_CAUSE_WINDOW],
+        "compactions_for_overflow": causes[ev.COMPACTION_CAUSE_OVERFLOW],
+        "compactions_within_a_turn": within_a_turn,
     }
 
 

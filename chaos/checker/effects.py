@@ -42,8 +42,10 @@ def results_tell_the_truth(records: Records) -> Iterator[str]:
     proofs = {(effect.call_id, effect.proof) for effect in records.effects}
     runs = Counter(effect.call_id for effect in records.effects if effect.tool not in REPEATABLE)
     consents = _consents_to_run_again(records)
+    of_children = {event.child_start.call_id for event in logged(records, "child_start")}
     for event in logged(records, "tool_result"):
-        result = event.tool_result
+        if (result := event.tool_result).call_id in of_children:
+            continue
         if result.status == ev.RESULT_STATUS_OK and (result.call_id, result.text) not in proofs:
             yield f"{place(event)} reports an effect that did not happen"
         # A person who said "not done" may have been wrong.

@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
-from chaos.checker.reading import place
+from chaos.checker.reading import parents, place
 from chaos.records import Records
 
 
 def viewers_saw_the_log(records: Records) -> Iterator[str]:
-    """Each event once, in order and unchanged."""
-    for session_id in records.logs | records.viewed:
+    """Each event once, in order and unchanged. Children have no viewer."""
+    for session_id in (records.logs.keys() - parents(records).keys()) | records.viewed.keys():
         pairs = itertools.zip_longest(records.viewed.get(session_id, []), records.logs.get(session_id, []))
         if wrong := next((n for n, (seen, stored) in enumerate(pairs, 1) if seen != stored), None):
             yield f"{session_id}: the viewer's event number {wrong} is not the log's"

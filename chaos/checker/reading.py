@@ -14,6 +14,11 @@ def sent(records: Records, *methods: str) -> Iterator[Command]:
     return (command for command in records.commands if command.method in methods)
 
 
+def parents(records: Records) -> dict[str, str]:
+    """By child, as the parents' logs have it."""
+    return {event.child_start.session_id: event.session_id for event in logged(records, "child_start")}
+
+
 def may_have_counted(command: Command) -> bool:
     """False only if its one attempt was refused."""
     return bool(command.receipts or command.unanswered)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from chaos.checker.reading import logged, may_have_counted, place, sent
+from chaos.checker.reading import logged, may_have_counted, parents, place, sent
 from chaos.records import Command, Records
 from pilothouse.v1 import events_pb2 as ev
 
@@ -21,7 +21,7 @@ def one_answer_per_key(records: Records) -> Iterator[str]:
 
 def sessions_match_receipts(records: Records) -> Iterator[str]:
     created = Counter(c.receipts[0].session_id for c in sent(records, "CreateSession") if c.receipts)
-    stored = Counter(records.logs.keys())
+    stored = Counter(records.logs.keys() - parents(records).keys())
     for session_id in created - stored:
         yield f"{session_id} was acknowledged and is missing"
     for session_id in stored - created:
@@ -44,7 +44,22 @@ def commands_take_effect_once(records: Records) -> Iterator[str]:
     commands = [command for command in records.commands if command.method != "CreateSession"]
     least = Counter(_mark_of_command(command) for command in commands if command.receipts)
     most = Counter(_mark_of_command(command) for command in commands if may_have_counted(command))
-    found = Counter(mark for log in records.logs.values() for event in log if (mark := _mark_of_event(event)))
+    roots = {
+        event.session_id: event.parent_linked.root_session_id for event in logged(records, "parent_linked")
+    }
+    found = Counter(
+        mark
+        for session_id, log in records.logs.items()
+        for event in log
+        # What is asked in a child is answered on its root.
+        if (mark := _mark_of_event(event, roots.get(session_id, session_id)))
+    )
+    tasks = Counter(
+        (roots.get(e.session_id, e.session_id), ev.INPUT_KIND_REQUEST, e.child_start.input.text)
+        for e in logged(records, "child_start")
+    )
+    least.update(tasks)
+    most.update(tasks)
     for mark in least - found:
         yield f"{mark} was acknowledged {least[mark]} times and logged {found[mark]} times"
     for mark in found - most:
@@ -87,14 +102,16 @@ def _mark_of_command(command: Command) -> _Mark:
     return request.session_id, method, *said
 
 
-def _mark_of_event(event: ev.Event) -> _Mark | None:
-    session_id, decided, reconciled = event.session_id, event.approval_decided, event.tool_reconciled
+def _mark_of_event(event: ev.Event, session_id: str) -> _Mark | None:
+    decided, reconciled = event.approval_decided, event.tool_reconciled
     if event.inbox_spliced.HasField("accepted"):
         return session_id, event.inbox_spliced.accepted.kind, event.inbox_spliced.accepted.text
     if decided.outcome in _ANSWERS.values():
         return session_id, "Respond", decided.request_id, decided.reason, decided.outcome
     if event.HasField("tool_reconciled"):
         return session_id, "Reconcile", reconciled.request_id, reconciled.reason, reconciled.run_again
+    if ev.STOP_SOURCE_PARENT in (event.turn_hold.source, event.turn_end.source):
+        return None
     if event.turn_resume.renews_step_limit:
         return session_id, "Resume", event.turn_id
     if event.turn_hold.status == ev.TURN_STATUS_INTERRUPTED:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import Counter
 
 import pytest
 
@@ -64,8 +65,104 @@ def records():
     )
 
 
+@pytest.fixture
+def family():
+    """A turn with a compaction and two children: `a` answers after an approval, and `b` is cancelled."""
+
+    def start(child):
+        return [
+            {"tool_call": {"call_id": f"c{child}", "name": "delegate"}},
+            {"tool_dispatch": {"call_id": f"c{child}"}},
+            {"child_start": {"call_id": f"c{child}", "session_id": child, "input": {"text": f"<{child}>"}}},
+        ]
+
+    def end(child, status, /, **result):
+        return [
+            {"child_end": {"call_id": f"c{child}", "session_id": child, "status": status}},
+            {"tool_result": {"call_id": f"c{child}", **result}},
+        ]
+
+    def born(child):
+        return [
+            {"parent_linked": {"session_id": "s", "call_id": f"c{child}", "root_session_id": "s"}},
+            accepted(ev.INPUT_KIND_REQUEST, f"<{child}>"),
+            {"turn_start": {}},
+            {"run_start": {"epoch": 1}, "run_id": "r"},
+            {"user_message": {"input_seq": 2}},
+        ]
+
+    bodies = {
+        "s": [
+            accepted(ev.INPUT_KIND_REQUEST, "<t>"),
+            {"turn_start": {}},
+            {"run_start": {"epoch": 1}, "run_id": "r"},
+            {"user_message": {"input_seq": 1}},
+            {"step_end": {}},
+            {"compaction_start": {"through_seq": 5, "cause": ev.COMPACTION_CAUSE_WINDOW}},
+            {
+                "compaction_end": {
+                    "through_seq": 5,
+                    "summary": "So far.",
+                    "tokens_before": 9,
+                    "kept_seqs": [1],
+                }
+            },
+            *start("a"),
+            *start("b"),
+            {"child_report": {"call_id": "ca", "session_id": "a"}},
+            *end("a", ev.TURN_STATUS_COMPLETED, status=ev.RESULT_STATUS_OK, text="[r]Heard <a>"),
+            *end("b", ev.TURN_STATUS_CANCELLED, status=ev.RESULT_STATUS_ABORTED),
+            {"turn_end": {"status": ev.TURN_STATUS_CANCELLED}},
+        ],
+        "a": [
+            *born("a"),
+            {"tool_call": {"call_id": "c", "name": "refund"}},
+            {"approval_asked": {"call_id": "c", "request_id": "q"}},
+            {"approval_decided": {"request_id": "q", "outcome": ev.APPROVAL_OUTCOME_ALLOWED}},
+            {"tool_dispatch": {"call_id": "c"}},
+            {"tool_result": {"call_id": "c", "status": ev.RESULT_STATUS_OK, "text": "proof"}},
+            {"assistant_message": {"text": "[r]Heard <a>"}},
+            {"turn_end": {"status": ev.TURN_STATUS_COMPLETED}},
+        ],
+        "b": [
+            *born("b"),
+            {"turn_end": {"status": ev.TURN_STATUS_CANCELLED, "source": ev.STOP_SOURCE_PARENT}},
+        ],
+    }
+    logs = {
+        name: [
+            ev.Event(seq=seq, session_id=name, turn_id="t" if name == "s" else f"t{name}", **body)
+            for seq, body in enumerate(log, 1)
+        ]
+        for name, log in bodies.items()
+    }
+    return Records(
+        commands=[
+            Command("CreateSession", pb.CreateSessionRequest(), [pb.CreateSessionResponse(**SESSION)]),
+            Command(
+                "Submit",
+                pb.SubmitRequest(**SESSION, text="<t>"),
+                [pb.SubmitResponse(turn_id="t", input_seq=1)],
+            ),
+            Command(
+                "Respond", pb.RespondRequest(**SESSION, request_id="q", approved=True), [pb.RespondResponse()]
+            ),
+            Command("Cancel", pb.CancelRequest(**TURN), [pb.CancelResponse()]),
+        ],
+        sessions={name: pb.Session(phase=pb.PHASE_IDLE, last_seq=len(log)) for name, log in logs.items()},
+        logs=logs,
+        viewed={"s": copy.deepcopy(logs["s"])},
+        streamed=[(f"pilothouse.events.{name}", ev.EventBatch(events=log)) for name, log in logs.items()],
+        effects=[Effect("refund", "a.0.0", "c", "proof")],
+        offers={("r", call_id): 0 for call_id in ("c", "ca", "cb")},
+        requests=Counter(first=1, second=1),
+        rebuilt=Counter(first=2, second=1),
+        answered=Counter(first=1),
+    )
+
+
 def event(records, kind, index=0):
-    return [item for item in records.logs["s"] if item.HasField(kind)][index]
+    return [item for log in records.logs.values() for item in log if item.HasField(kind)][index]
 
 
 def command(records, method):
@@ -81,11 +178,19 @@ def change(kind, index=0, **fields):
 
 
 def drop(kind, index=0):
-    return lambda records: records.logs["s"].remove(event(records, kind, index))
+    def doctor(records):
+        found = event(records, kind, index)
+        records.logs[found.session_id].remove(found)
+
+    return doctor
 
 
 def repeat(kind, index=0):
-    return lambda records: records.logs["s"].append(event(records, kind, index))
+    def doctor(records):
+        found = event(records, kind, index)
+        records.logs[found.session_id].append(found)
+
+    return doctor
 
 
 def add(**body):
@@ -183,14 +288,53 @@ DOCTORED = {
         change("assistant_chunk", text="[r1]Rewritten."),
     ],
 }
+DOCTORED_FAMILIES = {
+    "sessions_match_receipts": [drop("child_start")],
+    "commands_take_effect_once": [refuse("Respond"), repeat("inbox_spliced", 1), drop("inbox_spliced", 1)],
+    "no_effect_is_doubled": [happen()],
+    "calls_have_one_child": [
+        repeat("child_start"),
+        drop("child_start"),
+        drop("tool_dispatch"),
+        drop("parent_linked"),
+        change("child_start", 1, input={"text": "<a>"}),
+        change("parent_linked", call_id="cb"),
+    ],
+    "children_are_reported_once": [
+        drop("child_end"),
+        repeat("child_end"),
+        repeat("child_report"),
+        change("tool_result", text="Something else."),
+        change("tool_result", 1, status=ev.RESULT_STATUS_OK),
+        change("turn_end", 1, status=ev.TURN_STATUS_CANCELLED),
+    ],
+    "no_orphan_runs": [
+        drop("turn_end", 2),
+        change("turn_end", 2, source=ev.STOP_SOURCE_USER),
+        drop("child_end", 1),
+        repeat("run_start", 2),
+    ],
+    "requests_are_valid": [lambda r: r.invalid_requests.append("message 3 answers no call")],
+    "requests_come_from_the_log": [
+        lambda r: r.requests.update(["second"]),
+        lambda r: r.rebuilt.pop("first"),
+        lambda r: r.requests.pop("first"),
+    ],
+    "summaries_move_forward": [
+        drop("compaction_start"),
+        repeat("compaction_end"),
+        both(change("compaction_start", through_seq=4), change("compaction_end", through_seq=4)),
+        change("compaction_end", tokens_after=9),
+    ],
+}
 
 
-def test_a_sound_record_breaks_no_rule(records):
-    assert check(records) == []
+def test_a_sound_record_breaks_no_rule(records, family):
+    assert check(records) == check(family) == []
 
 
 def test_every_rule_has_a_doctored_record():
-    assert list(DOCTORED) == [rule.__name__ for rule in RULES]
+    assert DOCTORED.keys() | DOCTORED_FAMILIES.keys() == {rule.__name__ for rule in RULES}
 
 
 @pytest.mark.parametrize(("rule", "doctor"), [(rule, one) for rule, all_ in DOCTORED.items() for one in all_])
@@ -198,6 +342,24 @@ def test_a_doctored_record_breaks_its_rule(records, rule, doctor):
     doctor(records)
 
     assert rule in {violation.rule for violation in check(records)}
+
+
+@pytest.mark.parametrize(
+    ("rule", "doctor"), [(rule, one) for rule, all_ in DOCTORED_FAMILIES.items() for one in all_]
+)
+def test_a_doctored_family_breaks_its_rule(family, rule, doctor):
+    doctor(family)
+
+    assert rule in {violation.rule for violation in check(family)}
+
+
+def test_coverage_names_what_a_family_did_not_do(family):
+    lacking = coverage.shortfalls(coverage.measure(family), turns=1, faults=0)
+
+    assert [name for name in lacking if "children" in name or "compactions" in name] == [
+        "children_nested",
+        "compactions_for_overflow",
+    ]
 
 
 def test_a_repeat_that_a_person_asked_for_is_counted_and_allowed(records):

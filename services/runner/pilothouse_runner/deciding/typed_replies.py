@@ -49,8 +49,8 @@ def reply_to(taken: Taken, words: Wordsmith, schema: bytes) -> str:
         problem = f"does not fit its schema: {why}"
     else:
         return text
-    setback = Setback(ev.FALLBACK_REASON_FAILED, f"the answer of {taken.choice.action} {problem}")
-    raise Unanswered(ev.FAILURE_KIND_INVALID_ANSWER, setback, ran=ran)
+    unfit = Setback(ev.FALLBACK_REASON_FAILED, f"the answer of {taken.choice.action} {problem}")
+    raise Unanswered(ev.FAILURE_KIND_INVALID_ANSWER, unfit, ran=ran)
 
 
 def no_action(space: ActionSpace, decision: ev.JudgeDecision, fields: Mapping[str, JsonValue]) -> RunStopped:

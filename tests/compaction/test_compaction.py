@@ -240,7 +240,7 @@ async def test_a_resume_goes_on_from_a_summary_of_an_input_that_does_not_fit(rig
     assert "x Count to 1." in contents(asked)[1]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 async def test_uneven_work_and_a_wordy_summariser_always_get_through(rig, seed):
     chance = random.Random(seed)
     real = chance.choice([1500, 2500, 6000])

@@ -80,7 +80,11 @@ async def test_a_log_that_stops_after_any_event_gives_a_copy_that_runs_no_call_a
     header, *events = documents(await export(rig, turn.session_id))
 
     for count in range(len(events) + 1):
-        copy = await take_in(rig, written([header | {"events": count}, *events[:count]]))
+        taking = take_in(rig, written([header | {"events": count}, *events[:count]]))
+        if count == [event["type"] for event in events].index("user/message"):
+            assert "ends before this step's input" in await refusal(taking, "INVALID")
+            continue
+        copy = await taking
         described = await rig.client.get_session(copy)
         assert (described.phase, described.pending_actions) == (api.PHASE_IDLE, 0)
         if described.turn_status == ev.TURN_STATUS_INTERRUPTED:

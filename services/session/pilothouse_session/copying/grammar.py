@@ -24,6 +24,8 @@ class Grammar:
     def __init__(self) -> None:
         self._turn_ids: set[str] = set()
         self._ended_ids: set[str] = set()
+        # A turn's first step commits with its request, so no log ends between them.
+        self.owes_input = False
 
     def check(self, state: State, event: ev.Event) -> None:
         """`state` is the one before the event."""
@@ -35,8 +37,9 @@ class Grammar:
             raise BadLine("the event has no time")
         if not (_ID.fullmatch(event.turn_id) and _ID.fullmatch(event.run_id)):
             raise BadLine("its turnId or runId is not an id")
-        if not self._fits(state, event):
+        if not self._fits(state, event) or (self.owes_input and not event.HasField("user_message")):
             raise misplaced(event)
+        self.owes_input = event.HasField("step_start") and event.step == 1
         _check_payloads(event)
 
     def _fits(self, state: State, event: ev.Event) -> bool:

@@ -56,6 +56,10 @@ class Intake:
                 f"it has {copy.state.seq} of its {header.events} events",
                 "copy the whole file, or export the session again",
             )
+        if self._grammar.owes_input:
+            raise invalid(
+                f"line {self._last_filled}: the log ends before this step's input", "export it again"
+            )
         return copy.finish(header.session_id, now_ms, imported=True)
 
     def _extend(self, part: str) -> None:

@@ -74,11 +74,12 @@ def json_object(option: str, argument: str, *, inline: bool = False) -> dict[str
     source = option if inline else f"{option} {argument}"
     try:
         document = read_json(argument.encode() if inline else _contents(source, argument))
+    except UnicodeError:
+        raise invalid(f"{source} is not UTF-8", "save it as that") from None
     except ValueError as error:
-        way_out = (
-            "correct it, and check the shell's quoting" if inline else "correct it, and save it as UTF-8"
-        )
-        raise invalid(f"cannot use {source}: {error}", way_out) from None
+        way_out = "give plain JSON, with no comment, code fence or trailing comma"
+        quoting = ", and check the shell's quoting" if inline else ""
+        raise invalid(f"cannot use {source}: {error}", way_out + quoting) from None
     if not isinstance(document, dict):
         raise invalid(f"{source} is not a JSON object", "write one, in braces")
     return document
@@ -91,6 +92,8 @@ def _contents(source: str, path: str) -> bytes:
     except OSError as error:
         way_out = "name a file, or write a JSON object in single quotes"
         raise invalid(f"cannot read {source[:200]}: {error.strerror}", way_out) from None
+    if not data.strip():
+        raise invalid(f"{source} is empty", "write a JSON object in it")
     if len(data) > MAX_INPUT_BYTES:
         raise invalid(f"{source} is over {MAX_INPUT_BYTES // KIB} KiB", "give a smaller one")
     return data.decode(json.detect_encoding(data)).encode()

@@ -86,7 +86,9 @@ def _operation(operation: Operation, schemas: Schemas) -> Schema:
         }
     elif operation.is_import:
         text = f"An export, as it was downloaded. At most {operation.max_body_bytes // KIB // KIB} MiB."
-        written["requestBody"] = {"description": text, "required": True, "content": _EXPORT}
+        # Its Content-Type is not read, and few generated clients can send the proper one.
+        as_a_file = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+        written["requestBody"] = {"description": text, "required": True, "content": _EXPORT | as_a_file}
     return written
 
 

@@ -52,6 +52,7 @@ def test_a_json_file_is_read_as_editors_save_it(tmp_path, encoding):
     [
         ('{"é": 1}'.encode("cp1252"), "UTF-8"),
         (b'{"a": 1, "a": 2}', "twice"),
+        (b"", "is empty"),
         (b"[]", "not a JSON object"),
         (b'{\n"a": 1,\n}', "line "),
     ],

@@ -12,6 +12,7 @@ from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.committer import Committer
 from pilothouse_session.observing import SessionObserver
 from pilothouse_session.store import reads, writes
+from pilothouse_session.webhooks import Webhooks
 from tests.support import audit
 
 
@@ -50,6 +51,7 @@ def committer(database):
         choose_runner=lambda *_: None,
         on_commit=lambda _: None,
         observer=SessionObserver(Config(), database, lambda: 0),
+        webhooks=Webhooks(database, Config()),
     )
 
 

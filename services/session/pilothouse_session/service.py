@@ -150,7 +150,6 @@ class SessionService:
         await self._courier.close()
         await self._eraser.finish()
         await self._webhooks.finish()
-        await self._inventory.close()
         if self._bus and self._relay:
             await self._relay.finish()
             await self._bus.close()

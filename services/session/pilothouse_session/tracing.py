@@ -33,6 +33,8 @@ def trace_ended_runs(tracer: Tracer, before: State, events: Sequence[ev.Event]) 
                 usages.append(event.assistant_message.usage)
             case "llm_answer":
                 usages.append(event.llm_answer.usage)
+            case "compaction_end":
+                usages.append(event.compaction_end.usage)
             case "run_end":
                 outcome = enum_word(ev.RunOutcome, event.run_end.outcome)
                 attributes: dict[str, Value] = {
@@ -42,6 +44,8 @@ def trace_ended_runs(tracer: Tracer, before: State, events: Sequence[ev.Event]) 
                     "pilothouse.run.outcome": outcome,
                     **genai.of_usage(*usages),
                 }
+                if parent_id := before.parent.session_id:
+                    attributes["pilothouse.parent.session_id"] = parent_id
                 failed = event.run_end.outcome in _FAULTS
                 now = time.time_ns()
                 tracer.record(

@@ -29,9 +29,10 @@ def tenant(state: State) -> str:
 
 
 def queue(state: State) -> list[WaitingInput]:
-    """The requests of the turns that have not started, oldest first."""
+    """The requests of the turns that have not started: clients' oldest first, then any round of the goal."""
     current = state.turn.turn_id
-    return [item for item in state.inbox if item.kind == ev.INPUT_KIND_REQUEST and item.turn_id != current]
+    waiting = (i for i in state.inbox if i.kind == ev.INPUT_KIND_REQUEST and i.turn_id != current)
+    return sorted(waiting, key=lambda item: item.goal_round)
 
 
 def held_turn_id(state: State) -> str:

@@ -155,3 +155,14 @@ async def test_the_guard_judges_a_servers_tool(awkward, rig):
     assert result.status == ev.RESULT_STATUS_FORBIDDEN and "guard" in result.text
     assert (await use(rig, session, "a__look")).text == "look"
     assert "called act" not in awkward.notes
+
+
+async def test_a_decision_agents_handler_is_checked_against_the_list(awkward, rig):
+    awkward.plan(tools=[tool("refund", required=["order"])])
+    action = {"description": "Refund an order.", "examples": ["refund it"], "handler": "a__refund"}
+    actions = {"refund": action | {"reply": "Done."}, "other": {"description": "Else.", "reply": "Sorry."}}
+    agents = {"desk": {"decision": {"actions": actions, "fallback": "other"}}}
+    await rig.start(agents=agents, mcp={"a": {"command": awkward.command}})
+    found = await inventory(rig, "desk")
+    assert [each.schema.name for each in found.tools] == ["a__refund"]
+    assert "lacks order, which a__refund needs" in found.servers[0].problems[0]

@@ -55,8 +55,8 @@ async def child_process(
     last_lines: deque[str] = deque(maxlen=3)
 
     async def watch(reading: asyncio.Task[None], logging_errors: asyncio.Task[None]) -> None:
-        ends: list[asyncio.Future[Any]] = [reading, logging_errors, exited]
-        await asyncio.wait([reading, exited], return_when=asyncio.FIRST_COMPLETED)
+        ends: list[asyncio.Future[Any]] = [reading, exited, logging_errors]
+        await asyncio.wait(ends[:2], return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait(ends, timeout=0.5)
         on_end(_ending(process.returncode) + (f", saying: {' | '.join(last_lines)}" if last_lines else ""))
         received.close()
@@ -78,13 +78,16 @@ async def child_process(
             for stream in (incoming, outgoing):
                 stream.close()
             try:
-                (pipes[0] if pipes else process.stdin).close()
+                if pipes:
+                    pipes[0].close()
                 await asyncio.wait([exited], timeout=_EXIT_SECONDS)
             finally:
                 await end_session(process.pid, [exited], False)
             await tasks.cancel()
-            for each in (*pipes, received, to_send):
-                each.close()
+            for pipe in pipes:
+                pipe.close()
+            received.close()
+            to_send.close()
 
 
 def _spawn(config: McpConfig, config_folder: Path, workspace: Path) -> "subprocess.Popen[bytes]":

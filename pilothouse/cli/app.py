@@ -23,6 +23,7 @@ from pilothouse.cli.commands import (
     running,
     servers,
     storing,
+    talking,
 )
 from pilothouse.cli.exits import Exit
 from pilothouse.cli.output import Output
@@ -34,7 +35,7 @@ _CHANGING = "Change a session"
 # Their names are Python's own words.
 _NAMES: dict[Command, str] = {reading.wait: "await", copying.import_: "import"}
 _PANELS: dict[str, list[Command]] = {
-    "Talk to an agent": [running.run, running.chat],
+    "Talk to an agent": [talking.run, talking.chat],
     _SERVERS: [servers.up, servers.serve, servers.migrate],
     "Continue a turn": [
         running.approve,
@@ -50,7 +51,7 @@ _PANELS: dict[str, list[Command]] = {
         storing.inject,
         storing.interrupt,
         storing.cancel,
-        running.compact,
+        talking.compact,
         goals.budget,
         storing.delete,
     ],

@@ -124,6 +124,11 @@ class OpenSession:
     async def other(self, session_id: str) -> "OpenSession":
         return OpenSession(self._target, self._deployment, await self.client.get_session(session_id))
 
+    async def to_answer_at(self) -> "OpenSession":
+        """Here a child's answer moves its whole family on, so the command must stay with the root."""
+        is_child = self.is_embedded and self.found.parent.session_id
+        return await self.other(self.found.parent.root_session_id) if is_child else self
+
     async def child_agent(self, action: api.PendingAction) -> str:
         """The agent of the descendant that made the call. Empty if this session did."""
         if action.session_id in ("", self.id):

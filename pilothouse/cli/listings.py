@@ -55,6 +55,8 @@ def write_entry(write: Write, entry: api.Entry) -> None:
             write("", "")
         case "compaction":
             write(wording.compaction(entry.compaction), "dim")
+        case "fallback":
+            write(wording.fallback(entry.fallback), "yellow")
         case "goal_set":
             write(wording.goal_set(entry.goal_set), "bold")
         case "goal_end":

@@ -50,7 +50,7 @@ class Target(Setup):
 SessionName = Annotated[str, Argument(metavar="SESSION", help="A session's name or id.")]
 Message = Annotated[str, Argument(metavar="TEXT", help="The text, or - to read it from stdin.")]
 RequestId = Annotated[
-    str, Argument(metavar="[REQUEST]", help="The request's id.", show_default="the only one that is pending")
+    str, Argument(metavar="REQUEST", help="The request's id.", show_default="the only one that is pending")
 ]
 TurnId = Annotated[str, Option("--turn", metavar="ID", help="The turn.", show_default="the current one")]
 Agent = Annotated[

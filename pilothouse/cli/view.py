@@ -127,8 +127,7 @@ class View:
             case "assistant_chunk" if not self._written:
                 out.status("answering…" if event.assistant_chunk.text else "thinking…")
             case "llm_retry" if event.llm_retry.fallback:
-                cause = brief(event.llm_retry.failure.message, 400)
-                out.notice(f"Falling back to the model {brief(event.llm_retry.fallback)}: {cause}", "yellow")
+                out.notice(wording.fallback(event.llm_retry), "yellow")
             case "llm_retry":
                 retry = event.llm_retry
                 tell = out.notice if retry.delay_ms >= _LONG_WAIT_MS else out.status

@@ -79,6 +79,10 @@ def compaction(end: ev.CompactionEnd) -> str:
     return f"Compacted the history from about {end.tokens_before:,} tokens to {end.tokens_after:,}."
 
 
+def fallback(retry: ev.LlmRetry) -> str:
+    return f"Falling back to the model {brief(retry.fallback)}: {brief(retry.failure.message, 400)}"
+
+
 def child_end(agent: str, end: ev.ChildEnd) -> str:
     cause = f": {brief(end.failure.message, 200)}" if end.failure.message else ""
     return f"↳ {brief(agent)} {status(end.status)} ({spending(end.spent)}){cause}"

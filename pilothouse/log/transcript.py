@@ -58,6 +58,8 @@ class Transcript:
                 self._streaming = None
             case "llm_retry" | "run_end" | "step_end":
                 self._stop_streaming(keep=event.step_end.partial)
+                if event.llm_retry.fallback:
+                    self._open(event).fallback.CopyFrom(event.llm_retry)
             case "tool_call":
                 call = self._calls[event.tool_call.call_id] = self._open(event).call
                 call.call.CopyFrom(event.tool_call)

@@ -49,9 +49,11 @@ async def test_run_lets_the_other_children_finish_before_it_leaves_a_question(cl
     waiting = await finish(process)
 
     assert waiting.code == 3 and "writer, a child: write_file needs approval" in waiting.err
-    listed = [line.split()[1:3] for line in (await cli("children", "s")).out.splitlines()[1:]]
-    assert sorted(listed) == [["reader", "completed"], ["writer", "suspended"]]
-    approved = await cli(*waiting.offered("approve"))
+    rows = sorted(
+        (line.split() for line in (await cli("children", "s")).out.splitlines()[1:]), key=lambda row: row[1]
+    )
+    assert [row[1:3] for row in rows] == [["reader", "completed"], ["writer", "suspended"]]
+    approved = await cli("approve", rows[1][0])
     assert (approved.code, approved.out) == (0, "All done.\n")
 
 

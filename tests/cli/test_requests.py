@@ -72,6 +72,8 @@ async def test_a_fallback_and_a_compaction_are_shown(cli, model):
     ran = await cli("run", "Hello. " * 300, "--session", "s")
     assert (ran.out, "Falling back to the model spare" in ran.err) == ("Hello.\n", True)
 
+    assert "Falling back to the model spare" in (await cli("transcript", "s")).out
+
     compacted = await cli("compact", "s", "Keep the greeting.")
     assert (compacted.code, compacted.out) == (0, "")
     assert compacted.err.startswith("Compacted the history from about")

@@ -44,7 +44,7 @@ async def fork(
 async def export(
     target: Target,
     name: SessionName,
-    file: Annotated[str, Argument(metavar="[FILE]", help="Where to write it.", show_default="stdout")] = "-",
+    file: Annotated[str, Argument(metavar="FILE", help="Where to write it.", show_default="stdout")] = "-",
 ) -> None:
     """Write a session as JSONL."""
     async with existing_session(target, name) as session:

@@ -1,49 +1,30 @@
-"""The commands that run a turn to its next stop, and show it."""
+"""The commands that continue a turn to its next stop, and show it."""
 
-import sys
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from pilothouse.cli import ways_out
 from pilothouse.cli.attending import Attendant
 from pilothouse.cli.budgeting import Limits
-from pilothouse.cli.chat import Opening, converse
-from pilothouse.cli.connecting import OpenSession, any_session, existing_session
+from pilothouse.cli.connecting import OpenSession, existing_session
 from pilothouse.cli.exits import Exit
-from pilothouse.cli.keyboard import message_from, text_or_stdin
+from pilothouse.cli.keyboard import text_or_stdin
 from pilothouse.cli.options import (
-    Agent,
     AsEvents,
     IdempotencyKey,
-    MaxRounds,
     RequestId,
     SessionName,
-    Supersede,
     Target,
     TurnId,
 )
 from pilothouse.cli.output import Output
-from pilothouse.cli.requesting import Extras
 from pilothouse.errors import Refused, invalid
 from pilothouse.log.events import FINAL, enum_word
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 
-SessionOption = Annotated[
-    str,
-    Option(
-        "--session",
-        metavar="NAME",
-        help="The session to continue, by name or id. A new name creates one.",
-        show_default=False,
-    ),
-]
-Goal = Annotated[
-    str | None,
-    Option(metavar="TEXT", help="What to work toward, turn after turn, until the model says it is met."),
-]
 Result = Annotated[
     str | None, Option(metavar="TEXT", help="What the model reads as the call's result; - reads stdin.")
 ]
@@ -57,67 +38,6 @@ _OPENED_BY = {
     api.ACTION_KIND_EXTERNAL: "tool_dispatch",
     api.ACTION_KIND_RECONCILE: "tool_lost",
 }
-
-
-async def run(
-    target: Target,
-    extras: Extras,
-    limits: Limits,
-    prompt: Annotated[
-        str | None, Argument(metavar="[PROMPT]", help="The request, or - to read it from stdin.")
-    ] = None,
-    agent: Agent = "",
-    name: SessionOption = "",
-    goal: Goal = None,
-    max_rounds: MaxRounds = None,
-    as_json: AsEvents = False,
-    supersede: Supersede = False,
-    key: IdempotencyKey = "",
-) -> Exit:
-    """Run one turn and print its answer, or with --goal run turns until the goal ends.
-
-    Exits 0 if it completed or the goal is met, 3 if it waits for a person, 2 for bad usage, else 1.
-    """
-    if max_rounds and goal is None:
-        raise invalid("--max-rounds counts the rounds of a goal", "add --goal, or leave it out")
-    objective = None if goal is None else await message_from(goal)
-    only_goal = objective and prompt is None and extras.request is None
-    if only_goal and (supersede or extras != Extras()):
-        raise invalid("--context, --image, --answer-schema and --supersede go with a prompt", "give one too")
-    given = None if only_goal else await extras.with_text(prompt)
-    async with any_session(target, name, agent, idempotency_key=key, run_turns=True) as session:
-        client, attendant, turn_id = session.client, Attendant(session, as_json=as_json), ""
-        await limits.apply(session, key=key and f"{key}:budget")
-        if given:
-            turn_id = (
-                await client.submit(session.id, supersede=supersede, idempotency_key=key, **given)
-            ).turn_id
-        if objective:
-            await client.set_goal(
-                session.id, objective, max_rounds=max_rounds or 0, idempotency_key=key and f"{key}:goal"
-            )
-        code = await (attendant.goal(turn_id) if objective else attendant.new_turn(turn_id))
-        if code is Exit.OK and not (name or as_json) and sys.stderr.isatty():
-            Output().notice(f"To go on, add --session {session.id}")
-        return code
-
-
-async def chat(
-    target: Target,
-    extras: Extras,
-    limits: Limits,
-    agent: Agent = "",
-    name: SessionOption = "",
-    goal: Goal = None,
-    max_rounds: MaxRounds = None,
-) -> Exit:
-    """Talk to an agent. Typing during a turn steers it, and Ctrl-C interrupts it."""
-    opening = Opening(
-        await extras.read(), None if goal is None else await message_from(goal), max_rounds or 0
-    )
-    async with any_session(target, name, agent, run_turns=True) as session:
-        await limits.apply(session)
-        return await converse(session, opening)
 
 
 async def resume(
@@ -146,22 +66,6 @@ async def _resume(session: OpenSession, turn: api.Turn, key: str) -> None:
             raise
         command, _ = await ways_out.commands(session, turn)
         raise Refused(refused.reason, refused.message, f"to raise it and resume: {command}") from None
-
-
-async def compact(
-    target: Target,
-    name: SessionName,
-    focus: Annotated[
-        str, Argument(metavar="[FOCUS]", help="What the summary should keep.", show_default=False)
-    ] = "",
-    as_json: AsEvents = False,
-    key: IdempotencyKey = "",
-) -> Exit:
-    """Summarise a session's history now. The log keeps all of it."""
-    focus = await text_or_stdin(focus)
-    async with existing_session(target, name, run_turns=True) as session:
-        turn_id = await session.client.compact(session.id, focus, idempotency_key=key)
-        return await Attendant(session, as_json=as_json).new_turn(turn_id)
 
 
 async def start(
@@ -218,6 +122,7 @@ async def respond(
     async with existing_session(target, name, run_turns=True) as session:
         kind = api.ACTION_KIND_EXTERNAL if approved is None else api.ACTION_KIND_APPROVAL
         request = request or await _only_request(session, kind, key)
+        session = await session.to_answer_at()
         if approved:
             await session.require_tool(request)
         reply = await session.client.respond(
@@ -249,6 +154,7 @@ async def reconcile(
     text = result and await text_or_stdin(result)
     async with existing_session(target, name, run_turns=True) as session:
         request = request or await _only_request(session, api.ACTION_KIND_RECONCILE, key)
+        session = await session.to_answer_at()
         if run_again:
             await session.require_tool(request)
         reply = await session.client.reconcile(

@@ -30,7 +30,7 @@ async def submit(
     name: SessionName,
     extras: Extras,
     text: Annotated[
-        str | None, Argument(metavar="[TEXT]", help="The text, or - to read it from stdin.")
+        str | None, Argument(metavar="TEXT", help="The text, or - to read it from stdin.")
     ] = None,
     agent: Agent = "",
     supersede: Supersede = False,

@@ -1,5 +1,5 @@
 // Who is signed in. The server enforces roles; the console only saves a click that it would refuse.
-import { createContext } from "preact";
+import { type ComponentChildren, createContext } from "preact";
 import { useContext } from "preact/hooks";
 
 const ROLES = ["ROLE_VIEWER", "ROLE_USER", "ROLE_APPROVER", "ROLE_ADMIN"] as const;
@@ -18,3 +18,7 @@ export function useLacksRole(needed: Role): boolean {
   const caller = useContext(SignedIn);
   return !!caller && ROLES.indexOf(caller.role) < ROLES.indexOf(needed);
 }
+
+/** Shows its children only to a caller who has the role. */
+export const ForRole = ({ least, children }: { least: Role; children: ComponentChildren }) =>
+  useLacksRole(least) ? null : children;

@@ -8,11 +8,78 @@ export interface Usage {
   outputTokens?: string;
   cachedTokens?: string;
   reasoningTokens?: string;
+  cacheWriteTokens?: string;
+  cost?: number;
+}
+
+export type Scope = "turn" | "session";
+export type Measure = "steps" | "tokens" | "cost" | "seconds";
+/** What was spent, or what may be. */
+export type Amounts = Partial<Record<Measure, number | string>>;
+export type Budget = Partial<Record<Scope, Amounts>>;
+
+export interface BudgetReached {
+  scope: string;
+  measure: string;
+  limit?: number;
+  spent?: number;
+}
+
+export interface Goal {
+  objective?: string;
+  status?: `GOAL_STATUS_${"ACTIVE" | "MET" | "BLOCKED" | "OUT_OF_ROUNDS" | "CLEARED"}`;
+  rounds?: number;
+  maxRounds?: number;
+  reason?: string;
+}
+
+export interface Attachment {
+  mediaType?: string;
+  data?: string;
+  uri?: string;
+  name?: string;
+}
+
+export interface ChildReport {
+  callId: string;
+  sessionId: string;
+  status?: TurnStatus;
+  spent?: Amounts;
+  actions?: { sessionId: string; requestId: string }[];
+}
+
+export interface Copied {
+  sourceSessionId?: string;
+  imported?: boolean;
+}
+
+export interface CompactionStart {
+  cause?: string;
+  model?: string;
+  tokensBefore?: string;
+  window?: string;
+}
+
+export interface CompactionEnd {
+  summary?: string;
+  usage?: Usage;
+  failure?: Failure;
+  tokensBefore?: string;
+  tokensAfter?: string;
+  inputSeq?: number;
+}
+
+export interface Retry {
+  failure?: Failure;
+  retry?: number;
+  delayMs?: number;
+  fallback?: string;
 }
 
 export interface Failure {
   kind?: string;
   message?: string;
+  budget?: BudgetReached;
 }
 
 export interface Session {
@@ -29,6 +96,12 @@ export interface Session {
   queuedTurnIds?: string[];
   pendingActions?: number;
   usage?: Usage;
+  parent?: { sessionId: string; lineage?: string[] };
+  children?: ChildReport[];
+  goal?: Goal;
+  budget?: Budget;
+  spent?: Amounts;
+  copied?: Copied;
 }
 
 export interface Turn {
@@ -40,12 +113,16 @@ export interface Turn {
   source?: string;
   reason?: string;
   inputSeq?: number;
+  spent?: Amounts;
 }
 
 export interface Agent {
   name: string;
   decides?: boolean;
   model?: string;
+  description?: string;
+  requestSchema?: unknown;
+  answerSchema?: unknown;
 }
 
 export interface PendingAction {
@@ -56,6 +133,10 @@ export interface PendingAction {
   tool: string;
   arguments?: unknown;
   expireTime?: string;
+  /** The session that made the call, which may be a descendant. */
+  sessionId?: string;
+  /** Why an approval is needed. */
+  reason?: string;
 }
 
 export interface Waiting {
@@ -70,6 +151,11 @@ export interface Input {
   plugin?: string;
   manual?: boolean;
   context?: unknown;
+  images?: Attachment[];
+  answerSchema?: unknown;
+  request?: unknown;
+  goalRound?: number;
+  compacts?: boolean;
 }
 
 export interface ToolCall {
@@ -82,6 +168,8 @@ export interface ToolResult {
   callId: string;
   status: string;
   text?: string;
+  attachments?: Attachment[];
+  structured?: unknown;
 }
 
 export interface ApprovalDecided {
@@ -109,7 +197,13 @@ export interface LogEvent {
   runId?: string;
   step?: number;
   ignorable?: boolean;
-  inboxSpliced?: { accepted?: Input; discardedSeqs?: number[]; releasedSeqs?: number[]; reason?: string };
+  inboxSpliced?: {
+    accepted?: Input;
+    discardedSeqs?: number[];
+    releasedSeqs?: number[];
+    reason?: string;
+    replacedSeq?: number;
+  };
   turnStart?: { agent?: string };
   turnHold?: TurnStop;
   turnResume?: { renewsStepLimit?: boolean };
@@ -120,7 +214,7 @@ export interface LogEvent {
   userMessage?: { inputSeq: number };
   assistantChunk?: { text?: string; reasoning?: string };
   assistantMessage?: { text?: string; reasoning?: { text?: string }[]; usage?: Usage; finishReason?: string };
-  llmRetry?: { failure?: Failure; retry?: number; delayMs?: number };
+  llmRetry?: Retry;
   judgeProgress?: { stage?: string; done?: number; total?: number };
   toolCall?: ToolCall;
   toolDispatch?: { callId: string; requestId?: string };
@@ -135,18 +229,39 @@ export interface LogEvent {
   };
   approvalAsked?: { requestId: string; callId: string; reason?: string; expireTime?: string };
   approvalDecided?: ApprovalDecided;
+  compactionStart?: CompactionStart;
+  compactionEnd?: CompactionEnd;
+  childStart?: { callId: string; sessionId: string; agent?: string };
+  childReport?: ChildReport;
+  childEnd?: ChildReport & { failure?: Failure };
+  goalSet?: Goal;
+  goalEnd?: Goal;
+  budgetSet?: Budget;
+  sessionCopied?: Copied;
 }
 
 export interface Entry {
   seq: number;
   turnId?: string;
-  input?: { input: Input; state: `INPUT_STATE_${"ACCEPTED" | "APPLIED" | "DISCARDED"}` };
+  input?: { input: Input; state: `INPUT_STATE_${"ACCEPTED" | "APPLIED" | "DISCARDED" | "REPLACED"}` };
   answer?: {
     text?: string;
     reasoning?: string;
     state: `ANSWER_STATE_${"STREAMING" | "COMPLETE" | "PARTIAL"}`;
   };
-  call?: { call: ToolCall; dispatched?: boolean; approval?: ApprovalDecided; result?: ToolResult };
+  call?: {
+    call: ToolCall;
+    dispatched?: boolean;
+    approval?: ApprovalDecided;
+    result?: ToolResult;
+    childSessionId?: string;
+  };
   hold?: TurnStop;
   end?: TurnStop;
+  compaction?: CompactionEnd;
+  goalSet?: Goal;
+  goalEnd?: Goal;
+  budget?: Budget;
+  copied?: Copied;
+  fallback?: Retry;
 }

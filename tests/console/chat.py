@@ -12,6 +12,8 @@ class Chat:
         self.answers = page.get_by_role("article", name="Answer")
         self.connection = page.get_by_role("status", name="Connection")
         self.progress = page.get_by_role("status", name="Progress")
+        self.dialog = page.get_by_role("dialog")
+        self.standing = page.get_by_role("region", name="About this session")
         self.alert = page.get_by_role("alert")
 
     @classmethod
@@ -31,6 +33,18 @@ class Chat:
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
+
+    async def choose(self, item):
+        """From the session's menu."""
+        await self.button("Session menu").click()
+        await self.page.get_by_role("group", name="Session menu").get_by_text(item).click()
+
+    async def confirm(self, name):
+        await self.dialog.get_by_role("button", name=name, exact=True).click()
+        await expect(self.dialog).to_have_count(0)
+
+    def mark(self, name):
+        return self.page.get_by_role("note", name=name)
 
     def card(self, tool):
         return self.page.get_by_role("group", name=f"Call to {tool}")

@@ -7,6 +7,7 @@ from pilothouse import AsyncClient
 from pilothouse.launcher.embedded import embedded
 from pilothouse.launcher.hosting import Ports
 from tests.cli.harness import until
+from tests.console.browser import DESKTOP, PHONE
 
 KEY = "console-key"
 SOURCE = Path(__file__).parents[2] / "console"
@@ -69,3 +70,10 @@ class Console:
         assert found == []
         too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth).map(box => box.outerHTML)"
         assert await self.page.locator("html, main, .chat-scroll").evaluate_all(too_wide) == []
+
+    async def assert_accessible_anywhere(self):
+        """Dark on a phone, and then light on a desktop."""
+        for scheme, size in (("dark", PHONE), ("light", DESKTOP)):
+            await self.page.emulate_media(color_scheme=scheme)
+            await self.page.set_viewport_size(size)
+            await self.assert_accessible()

@@ -19,6 +19,16 @@ def refund(charge: str, cents: int) -> str:
 
 TOOLS = (find_charges, refund)
 
+
+def with_helper_and_fallback(model, **agent):
+    """For `Console.start`. A token costs 0.001."""
+    priced = {"base_url": model.url, "model": "scripted", "price": {"input": 1000, "output": 1000}}
+    main = priced | {"first_retry_delay": 0.01, "fallback": "spare"}
+    assistant = {"tools": ["*"], "subagents": ["helper"], "allow": ["delegate"], **agent}
+    agents = {"assistant": {"model": "main"} | assistant, "helper": {"model": "main", "tools": ["*"]}}
+    return {"models": {"main": main, "spare": priced}, "agents": agents}
+
+
 FINDING = """\
 Order 88213 was **charged twice**, four seconds apart. I will refund the second charge.
 

@@ -7,8 +7,10 @@ from playwright.async_api import expect
 from pilothouse import AsyncClient
 from pilothouse.access.key_store import KeyStore
 from pilothouse.access.principal import Role
+from pilothouse.access.rules import RULES
 from tests.console import showcase
 from tests.console.browser import PHONE
+from tests.console.chat import Chat
 from tests.support.model_server import call, say
 
 
@@ -40,3 +42,46 @@ async def test_it_shows_who_is_signed_in_and_who_approved(console, page):
     await page.set_viewport_size(PHONE)
     await expect(caller).to_be_in_viewport(ratio=1)
     await console.assert_accessible()
+
+
+async def test_each_role_is_offered_what_it_may_do(console, page):
+    console.model.script(say(call("find_charges", {"order": "1"})))
+    await console.start(
+        *showcase.TOOLS, access={"multi_tenant": True}, agent={"budget": {"turn": {"steps": 1}}}
+    )
+    async with aclosing(KeyStore(console.cli.data.key_database)) as store:
+        keys = {role: (await store.create(role.label, "acme", role))[1] for role in Role}
+    async with AsyncClient(console.listening.address, keys[Role.USER]) as client:
+        session_id = (await client.run("Go.")).session_id
+        await client.submit(session_id, "Next.")
+        await client.set_goal(session_id, "Finish.")
+    in_chat = {
+        "Export…": "ExportSession",
+        "Send": "Submit",
+        "Resume": "Resume",
+        "Edit": "EditInput",
+        "Clear goal": "ClearGoal",
+        "Set a goal…": "SetGoal",
+        "Compact…": "Compact",
+        "Fork…": "ForkSession",
+        "Raise budget…": "SetBudget",
+        "Delete session…": "DeleteSession",
+    }
+    in_list = {"New session": "CreateSession", "Import a session": "ImportSession"}
+    chat = Chat(page, session_id)
+
+    async def assert_offered(controls, role):
+        for name, rpc in controls.items():
+            may = role >= RULES[f"/pilothouse.v1.SessionService/{rpc}"].role
+            await expect(chat.button(name)).to_have_count(int(may))
+
+    for role, key in keys.items():
+        await page.goto(f"{console.url}#/sessions")
+        await page.get_by_label("API key").fill(key)
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("group", name="Signed in as")).to_contain_text(role.label)
+        await assert_offered(in_list, role)
+        await page.get_by_role("link", name="Go.").click()
+        await chat.button("Session menu").click()
+        await assert_offered(in_chat, role)
+        await chat.button("Sign out").click()

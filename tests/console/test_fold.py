@@ -11,7 +11,7 @@ from pilothouse_session.core import queries, state, views
 from pilothouse_session.v1.state_pb2 import State
 from tests.console import showcase
 from tests.console.harness import SOURCE
-from tests.support.model_server import Gate, call, drop, say
+from tests.support.model_server import Gate, call, drop, http_error, say
 
 # From the snapshot at each cut, gives what the console holds after each later event.
 REPLAY = """([snapshots, events]) => JSON.stringify(snapshots.map((snapshot, cut) => {
@@ -33,16 +33,27 @@ async def record(console):
         say({"reasoning": "So."}, "Calling.", *refunds, call("ask", {}), call("missing", "{not json")),
         say("Done."),
         say(call("refund", {"charge": "c", "cents": 1})),
+        http_error(401, "no key"),
+        say(call("delegate", {"agent": "helper", "task": "Help."})),
+        say("Helped. " * 200),
+        say(call("finish_goal", {"status": "met", "reason": "All done."})),
+        say("Finished."),
+        say("Summary."),
     )
-    await console.start(showcase.refund, external_tool("ask", "Asks.", {"type": "object"}, read_only=True))
+    await console.start(
+        showcase.refund,
+        external_tool("ask", "Asks.", {"type": "object"}, read_only=True),
+        **showcase.with_helper_and_fallback(console.model),
+    )
     client = console.client
     session_id = await client.create_session()
     turn_id = (await client.submit(session_id, "Go.", context={"customer": 7})).turn_id
     await console.until(session_id, "assistant/chunk")
     await client.steer(session_id, turn_id, "Shorter.")
-    await client.inject(session_id, "It is Monday.")
+    note = await client.inject(session_id, "It is Sunday.")
     await client.cancel(session_id, (await client.submit(session_id, "Never mind.")).turn_id)
     last = await client.submit(session_id, "Next.")
+    await client.edit_input(session_id, note, "It is Monday.")
     cut.open()
     async for event in client.watch(session_id):
         if event.assistant_chunk.text == "Par":
@@ -56,19 +67,28 @@ async def record(console):
         await client.respond(session_id, action.request_id, **answer)
     await client.wait(session_id, last.turn_id)
     await client.cancel(session_id, last.turn_id)
-    return await client.events(session_id)
+    await client.set_budget(session_id, turn={"steps": 9})
+    await client.set_goal(session_id, "Get help.")
+    await client.wait_for_goal(session_id)
+    await client.wait(session_id, await client.compact(session_id))
+    # A fork has all of that log, and the event that marks it as a copy.
+    return await client.events(await client.fork_session(session_id))
 
 
 def snapshots_of(events):
     """Before the first event, and after each."""
-    transcript, held = Transcript(), State()
+    transcript, held = Transcript(), State(session_id=events[0].session_id)
+    reasons = {event.approval_asked.request_id: event.approval_asked.reason for event in events}
     arguments = {event.tool_call.call_id: event.tool_call.arguments for event in events}
     yield readable(api.GetSnapshotResponse(session=views.session(held)))
     for event in events:
         transcript.apply(event)
         state.apply(held, event)
         actions = [
-            views.pending_action(made, arguments[made.call_id]) for made in queries.pending_calls(held)
+            views.pending_action(
+                made, arguments[made.call_id], held.session_id, reasons.get(made.request_id, "")
+            )
+            for made in queries.pending_calls(held)
         ]
         yield readable(
             api.GetSnapshotResponse(
@@ -86,6 +106,9 @@ async def test_from_any_cut_the_console_folds_a_log_as_the_server_does(console, 
     documents, snapshots = [readable(event) for event in events], list(snapshots_of(events))
     kinds = {document["type"] for document in documents}
     assert {"llm/retry", "turn/hold", "turn/resume", "approval/decided", "tool/dispatch"} <= kinds
+    assert "child/report" in kinds
+    items = {field.json_name for field in api.Entry.DESCRIPTOR.oneofs_by_name["item"].fields}
+    assert items <= {key for entry in snapshots[-1]["entries"] for key in entry}
     esbuild = [SOURCE / "node_modules/.bin/esbuild", "--bundle", "--global-name=fold"]
     await page.add_script_tag(
         content=subprocess.check_output([*esbuild, SOURCE / "src/log/conversation.ts"], text=True)

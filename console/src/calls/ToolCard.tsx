@@ -1,9 +1,13 @@
 import "./calls.css";
 import { useState } from "preact/hooks";
-import type { Entry, PendingAction } from "../types";
-import { Badge, capitalised, classes, Code, enumWord, Icon, type IconName, type Tone } from "../ui";
+import { quantities } from "../budgets/wording";
+import { ResultView } from "../content/ResultView";
+import { links } from "../router";
+import type { ChildReport, Entry, PendingAction } from "../types";
+import { Badge, capitalised, classes, enumWord, Icon, type IconName, StatusBadge, type Tone } from "../ui";
 import { ActionForm, NEEDS } from "./ActionForm";
 import { Arguments, summary } from "./Arguments";
+import { Asker } from "./Asker";
 
 type Call = NonNullable<Entry["call"]>;
 
@@ -21,24 +25,37 @@ interface Props {
   sessionId: string;
   entry: Call;
   action?: PendingAction;
-  /** Why its approval was asked for. */
-  question?: string;
+  /** Set while a child session works on it. */
+  child?: ChildReport;
+  /** What waits in that child and its descendants. */
+  below?: PendingAction[];
 }
 
 /** A call. It is open while it waits for a person, and stays so to show what came of the answer. */
-export function ToolCard({ sessionId, entry, action, question }: Props) {
-  const { call, approval, result } = entry;
+export function ToolCard({ sessionId, entry, action, child, below = [] }: Props) {
+  const { call, approval, result, childSessionId } = entry;
   const [open, setOpen] = useState(false);
   if (action && !open) setOpen(true);
   const [state, tone, icon] = describe(entry, action);
   const heading = (
     <>
-      <Icon name="tool" />
+      <Icon name={childSessionId ? "family" : "tool"} />
       <code class="tool-name truncate">{call.name}</code>
       <span class="tool-summary truncate">{!open && summary(call.arguments)}</span>
-      <Badge tone={tone} icon={icon}>
-        {state}
-      </Badge>
+      {result?.attachments && (
+        <span class="tool-attached">
+          <Icon name="image" />
+          {result.attachments.length}
+          <span class="visually-hidden"> attached</span>
+        </span>
+      )}
+      {child?.status ? (
+        <StatusBadge status={child.status} />
+      ) : (
+        <Badge tone={tone} icon={icon}>
+          {state}
+        </Badge>
+      )}
     </>
   );
   return (
@@ -58,11 +75,12 @@ export function ToolCard({ sessionId, entry, action, question }: Props) {
       )}
       {open && (
         <div class="tool-body">
+          {action?.sessionId && action.sessionId !== sessionId && <Asker sessionId={action.sessionId} />}
           <Arguments value={call.arguments} whole={!!action} />
-          {question && action?.kind === "ACTION_KIND_APPROVAL" && (
+          {action?.reason && (
             <p class="tool-approval">
               <Icon name="info" />
-              Why it asks: {question}
+              Why it asks: {action.reason}
             </p>
           )}
           {approval && (
@@ -75,11 +93,26 @@ export function ToolCard({ sessionId, entry, action, question }: Props) {
               {approval.reason && `: ${approval.reason}`}
             </p>
           )}
-          {result &&
-            (result.text ? <Code label="Result" text={result.text} /> : <p class="muted">No output</p>)}
+          {result && <ResultView result={result} />}
           {action && <ActionForm sessionId={sessionId} action={action} />}
+        </div>
+      )}
+      {childSessionId && (
+        <div class="tool-body">
+          <p class="tool-child">
+            <a href={links.chat(childSessionId)}>Child session</a> {quantities(child?.spent)}
+          </p>
+          {below.map((asked) => (
+            <ActionCard key={asked.requestId} sessionId={sessionId} action={asked} />
+          ))}
         </div>
       )}
     </div>
   );
+}
+
+/** A call that is known only by what it waits for. */
+export function ActionCard({ sessionId, action }: { sessionId: string; action: PendingAction }) {
+  const call = { callId: action.callId, name: action.tool, arguments: action.arguments };
+  return <ToolCard sessionId={sessionId} action={action} entry={{ call }} />;
 }

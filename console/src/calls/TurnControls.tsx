@@ -1,7 +1,9 @@
 import { useState } from "preact/hooks";
 import { command, sessionPath } from "../api";
+import { RaiseDialog } from "../budgets/dialogs";
+import { useLacksRole } from "../caller";
 import type { LiveTurn } from "../log/conversation";
-import type { TurnStop } from "../types";
+import type { BudgetReached, TurnStop } from "../types";
 import { Button, capitalised, Dialog, enumWord, ErrorNote, Field, useAction } from "../ui";
 
 /** Why a turn is held or over, in a few words. */
@@ -67,18 +69,37 @@ export function TurnControls({
   sessionId,
   turn,
   pending,
+  reached,
 }: {
   sessionId: string;
   turn: LiveTurn;
   pending: boolean;
+  /** The limit that it failed on. */
+  reached?: BudgetReached;
 }) {
   const action = useAction();
+  const [raising, setRaising] = useState(false);
+  const [onlyReads, mayNotRaise] = [useLacksRole("ROLE_USER"), useLacksRole("ROLE_APPROVER")];
+  if (onlyReads) return null;
   const running = turn.status === "TURN_STATUS_RUNNING";
   const toggle = () =>
     action.run(() => command(sessionPath(sessionId, "turns", turn.turnId, running ? "interrupt" : "resume")));
   return (
     <>
       <CancelButton sessionId={sessionId} turnId={turn.turnId} label="Cancel turn" />
+      {reached && !mayNotRaise && (
+        <Button small kind="primary" onClick={() => setRaising(true)}>
+          Raise budget…
+        </Button>
+      )}
+      {reached && raising && (
+        <RaiseDialog
+          sessionId={sessionId}
+          turnId={turn.turnId}
+          reached={reached}
+          onClose={() => setRaising(false)}
+        />
+      )}
       {(running || (turn.status !== "TURN_STATUS_SUSPENDED" && !pending)) && (
         <Button
           small

@@ -1,12 +1,15 @@
 import "./chat.css";
 import "./markdown.css";
 import { useState } from "preact/hooks";
+import { useAgents } from "../agents/useAgents";
+import { useLacksRole } from "../caller";
 import type { Conversation } from "../log/conversation";
-import { go, links } from "../router";
-import { DeleteSession } from "../sessions/dialogs";
+import { links } from "../router";
 import { sessionTitle } from "../sessions/title";
-import { Badge, Button, Empty, enumWord, ErrorNote, Loading, Page, PageHeader } from "../ui";
+import { Badge, Empty, enumWord, ErrorNote, Loading, Page, PageHeader } from "../ui";
 import { Composer } from "./Composer";
+import { SessionMenu } from "./SessionMenu";
+import { Standing } from "./Standing";
 import { Thread } from "./Thread";
 import { activity, TurnBar } from "./TurnBar";
 import { useConversation } from "./useConversation";
@@ -26,7 +29,8 @@ function announcement(conversation: Conversation): string {
 
 export function ChatPage({ sessionId }: { sessionId: string }) {
   const { conversation, link, error } = useConversation(sessionId);
-  const [deleting, setDeleting] = useState(false);
+  const agents = useAgents().data;
+  const onlyReads = useLacksRole("ROLE_USER");
   const [sent, setSent] = useState(0);
 
   if (error?.reason === "UNKNOWN_SESSION") {
@@ -46,14 +50,20 @@ export function ChatPage({ sessionId }: { sessionId: string }) {
     );
   }
 
-  const { session, turn, actions, transcript } = conversation;
-  const first = transcript.entries.find((entry) => entry.input?.input.kind === "INPUT_KIND_REQUEST");
+  const { session, turn, pending, transcript } = conversation;
+  const agent = agents?.find(({ name }) => name === session.agent);
+  const first = transcript.entries.find(
+    ({ input }) =>
+      input?.input.kind === "INPUT_KIND_REQUEST" &&
+      !input.input.compacts &&
+      input.state !== "INPUT_STATE_REPLACED",
+  );
   const title = sessionTitle({ ...session, title: session.title ?? first?.input!.input.text?.slice(0, 120) });
   return (
     <div class="chat">
       <PageHeader
         title={title}
-        back={BACK}
+        back={session.parent ? { href: links.chat(session.parent.sessionId), label: "Parent session" } : BACK}
         subtitle={
           <span class="truncate">
             {session.agent} · {sessionId}
@@ -72,31 +82,29 @@ export function ChatPage({ sessionId }: { sessionId: string }) {
                 <span class="live off">{link === "paused" ? "Paused" : "Connecting"}</span>
               )}
             </span>
-            <Button kind="quiet" icon="trash" label="Delete session" onClick={() => setDeleting(true)} />
+            <SessionMenu conversation={conversation} agent={agent} title={title} />
           </>
         }
       />
+      <Standing conversation={conversation} />
       <Thread conversation={conversation} sent={sent} />
       <div class="chat-foot">
         <TurnBar conversation={conversation} />
-        <Composer
-          sessionId={sessionId}
-          turn={turn}
-          pending={actions.size > 0}
-          onSent={() => setSent((before) => before + 1)}
-        />
+        {onlyReads ? (
+          <p class="muted">Sending a message needs the role user.</p>
+        ) : (
+          <Composer
+            agent={agent}
+            sessionId={sessionId}
+            turn={turn}
+            pending={pending > 0}
+            onSent={() => setSent((before) => before + 1)}
+          />
+        )}
       </div>
       <p class="visually-hidden" role="status" aria-label="Progress">
         {announcement(conversation)}
       </p>
-      {deleting && (
-        <DeleteSession
-          sessionId={sessionId}
-          title={title}
-          onDeleted={() => go(links.sessions)}
-          onClose={() => setDeleting(false)}
-        />
-      )}
     </div>
   );
 }

@@ -1,8 +1,12 @@
-import { useLayoutEffect, useRef } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { ApiError, asApiError, command, newKey, sessionPath } from "../api";
+import { Attachments } from "../content/Attachments";
+import { readImages } from "../content/images";
 import type { LiveTurn } from "../log/conversation";
+import type { Agent } from "../types";
 import { Button, ErrorNote, type IconName, Segments, useAction } from "../ui";
-import { type Attempt, type Mode, useDraft } from "./useDraft";
+import { AttachButton, fieldsOf, JsonOptions } from "./extras";
+import { type Attempt, type Extras, hasExtras, type Mode, useDraft, useExtras } from "./useDraft";
 
 interface Choice {
   value: Mode;
@@ -51,19 +55,27 @@ const UNCONFIRMED = new ApiError(
 
 interface Props {
   sessionId: string;
+  agent?: Agent;
   turn?: LiveTurn;
   /** Some call waits for a person. */
   pending: boolean;
   onSent(): void;
 }
 
-export function Composer({ sessionId, turn, pending, onSent }: Props) {
+export function Composer({ sessionId, agent, turn, pending, onSent }: Props) {
   const [draft, update] = useDraft(sessionId);
+  const [extras, updateExtras] = useExtras(sessionId);
+  const isTyped = extras.typed || !!extras.schema;
+  const [optionsOpen, setOptionsOpen] = useState(false);
   const sending = useAction();
   const box = useRef<HTMLTextAreaElement>(null);
-  const choices = choicesFor(turn, pending);
+  const begun = !!draft.text || extras.images.length > 0;
+  const sendable = !!draft.text.trim() || extras.images.length > 0;
+  const choices = choicesFor(turn, pending).filter(
+    (each) => !hasExtras(extras) || (each !== STEER && each !== INJECT),
+  );
   // A turn can stop or fail while one types. What was meant as a steer must not then cancel it.
-  const usual = choices[0] === REPLACE && draft.text && draft.begunAs !== "replace" ? QUEUE : choices[0];
+  const usual = choices[0] === REPLACE && begun && draft.begunAs !== "replace" ? QUEUE : choices[0]!;
   const choice = choices.find(({ value }) => value === draft.mode) ?? usual;
   const unconfirmed = draft.attempt?.body.text === draft.text ? draft.attempt : undefined;
 
@@ -73,6 +85,30 @@ export function Composer({ sessionId, turn, pending, onSent }: Props) {
     box.current!.style.height = "auto";
     box.current!.style.height = `${box.current!.scrollHeight}px`;
   }, [draft.text]);
+
+  function changeExtras(change: (now: Extras) => Partial<Extras>): void {
+    updateExtras((now) => ({ ...now, ...change(now) }));
+    // It is another message now, and needs a key of its own.
+    update((now) => ({ ...now, attempt: undefined, begunAs: begun ? now.begunAs : choice.value }));
+  }
+
+  function attach(files: File[]): void {
+    void sending.run(async () => {
+      const added = await readImages(files, extras.images);
+      changeExtras(({ images }) => ({ images: [...images, ...added] }));
+    });
+  }
+
+  function takeFiles(event: Event, from: DataTransfer | null): void {
+    // A copy from a spreadsheet or a document has a picture of itself beside its text.
+    if (
+      !from?.files.length ||
+      (event.type === "paste" && from.types.includes("text/html") && from.getData("text/plain"))
+    )
+      return;
+    event.preventDefault();
+    attach([...from.files]);
+  }
 
   function newAttempt(): Attempt {
     const { value: mode } = choice;
@@ -91,12 +127,13 @@ export function Composer({ sessionId, turn, pending, onSent }: Props) {
 
   async function send() {
     if (new Blob([draft.text]).size > MAX_INPUT_BYTES) throw TOO_LARGE;
+    const fields = fieldsOf(extras, draft.text);
     // A repeat is the same command, even if the turn that it steered has ended since.
     const attempt = unconfirmed ?? newAttempt();
     const sent = attempt.body.text;
     update((now) => ({ ...now, attempt }));
     try {
-      await command(attempt.path, attempt.body, attempt.key);
+      await command(attempt.path, { ...attempt.body, ...fields }, attempt.key);
     } catch (error) {
       if (asApiError(error).transient) return;
       update((now) => ({ ...now, attempt: undefined }));
@@ -108,12 +145,18 @@ export function Composer({ sessionId, turn, pending, onSent }: Props) {
         ? { text: "" }
         : { mode: now.mode, text: now.text.startsWith(sent) ? now.text.slice(sent.length) : now.text },
     );
+    updateExtras((now) => ({
+      ...now,
+      images: now.images.filter((image) => !extras.images.includes(image)),
+      schema: now.schema === extras.schema ? "" : now.schema,
+    }));
+    setOptionsOpen(false);
     onSent();
   }
 
   function submit(event: Event) {
     event.preventDefault();
-    if (draft.text.trim()) void sending.run(send);
+    if (sendable) void sending.run(send);
   }
 
   function onKeyDown(event: KeyboardEvent) {
@@ -125,7 +168,26 @@ export function Composer({ sessionId, turn, pending, onSent }: Props) {
   return (
     <form class="stack tight" aria-label="Composer" onSubmit={submit}>
       <ErrorNote error={unconfirmed && !sending.busy ? UNCONFIRMED : sending.error} />
-      <div class="composer">
+      <div
+        class="composer"
+        onPaste={(event) => takeFiles(event, event.clipboardData)}
+        onDrop={(event) => takeFiles(event, event.dataTransfer)}
+        onDragOver={(event) => event.dataTransfer?.types.includes("Files") && event.preventDefault()}
+      >
+        {(optionsOpen || isTyped) && (
+          <JsonOptions
+            agent={agent}
+            extras={extras}
+            onChange={(change) => {
+              setOptionsOpen(true);
+              changeExtras(() => change);
+            }}
+          />
+        )}
+        <Attachments
+          parts={extras.images}
+          onRemove={(place) => changeExtras(({ images }) => ({ images: images.toSpliced(place, 1) }))}
+        />
         <textarea
           ref={box}
           rows={1}
@@ -137,11 +199,13 @@ export function Composer({ sessionId, turn, pending, onSent }: Props) {
               ? "Steer the agent…"
               : choice === INJECT
                 ? "Add background…"
-                : "Message the agent…"
+                : extras.typed
+                  ? "A JSON object…"
+                  : "Message the agent…"
           }
           value={draft.text}
           onInput={({ currentTarget: { value } }) =>
-            update((now) => ({ ...now, text: value, begunAs: now.text ? now.begunAs : choice.value }))
+            update((now) => ({ ...now, text: value, begunAs: begun ? now.begunAs : choice.value }))
           }
           onKeyDown={onKeyDown}
         />
@@ -155,14 +219,18 @@ export function Composer({ sessionId, turn, pending, onSent }: Props) {
           <span id="composer-hint" class="composer-hint">
             {choice.hint}
           </span>
-          <Button
-            submit
-            kind="primary"
-            icon="send"
-            label="Send"
-            busy={sending.busy}
-            disabled={!draft.text.trim()}
-          />
+          <span class="composer-tools">
+            {!agent?.decides && <AttachButton onFiles={attach} />}
+            <Button
+              kind="quiet"
+              small
+              icon="braces"
+              label="Typed request or answer"
+              disabled={isTyped}
+              onClick={() => setOptionsOpen(!optionsOpen)}
+            />
+            <Button submit kind="primary" icon="send" label="Send" busy={sending.busy} disabled={!sendable} />
+          </span>
         </div>
       </div>
     </form>

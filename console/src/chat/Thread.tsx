@@ -4,7 +4,9 @@ import type { Conversation } from "../log/conversation";
 import { isWaiting } from "../log/transcript";
 import type { Entry } from "../types";
 import { Button, Empty } from "../ui";
-import { AnswerView, EndView, HoldView, InputView } from "./entries";
+import { AnswerView, EndView, HoldView } from "./entries";
+import { InputView } from "./InputView";
+import { MarkView } from "./marks";
 
 // Above the calls that one step may make, so that none that waits is out of sight.
 const WINDOW = 300;
@@ -54,6 +56,7 @@ export function Thread({ conversation, sent }: { conversation: Conversation; sen
   const { session, turn, actions, transcript } = conversation;
   const { sessionId } = session;
   const all = transcript.entries;
+  const stepped = new Set(all.filter((entry) => entry.answer).map((entry) => entry.turnId));
   // Inputs that no model has seen yet stay in view, below what is happening now.
   const entries = [...all.filter((entry) => !isWaiting(entry)), ...all.filter(isWaiting)];
   const [hidden, setHidden] = useState(
@@ -76,16 +79,19 @@ export function Thread({ conversation, sent }: { conversation: Conversation; sen
           sessionId={sessionId}
           entry={entry.call}
           action={actions.get(entry.call.call.callId)}
-          question={conversation.questions.get(entry.call.call.callId)}
+          child={conversation.children.get(entry.call.call.callId)}
+          below={conversation.actionsBelow(entry.call.call.callId)}
         />
       );
     if (entry.hold) return <HoldView key={key} hold={entry.hold} />;
+    if (!entry.end) return <MarkView key={key} entry={entry} />;
     const before = entries[hidden + place - 1];
     return (
       <EndView
         key={key}
         sessionId={sessionId}
         entry={entry}
+        stepped={stepped.has(entry.turnId)}
         answer={before?.turnId === entry.turnId ? before?.answer?.text : undefined}
       />
     );

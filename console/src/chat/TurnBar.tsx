@@ -1,36 +1,56 @@
 import { command, sessionPath } from "../api";
+import { ForRole } from "../caller";
 import { stopCause, TurnControls } from "../calls/TurnControls";
 import type { Conversation } from "../log/conversation";
 import { isWaiting } from "../log/transcript";
 import { Button, classes, count, ErrorNote, StatusBadge, useAction } from "../ui";
 import { TraceLink } from "./entries";
 
-export function activity({ turn, actions, retry, learning, transcript }: Conversation): string {
-  if (actions.size) return `${count(actions.size, "call")} ${actions.size === 1 ? "needs" : "need"} you`;
+export function activity({
+  turn,
+  pending,
+  retry,
+  learning,
+  compacting,
+  children,
+  transcript,
+}: Conversation): string {
+  if (pending) return `${count(pending, "call")} ${pending === 1 ? "needs" : "need"} you`;
   if (turn?.status !== "TURN_STATUS_RUNNING") return turn ? "Resume it, or send something else" : "";
+  if (compacting) return "Compacting the history";
+  if (retry?.fallback) return `Falling back to ${retry.fallback}`;
   if (retry) return `Retry ${retry.retry}. ${stopCause(retry)}`;
   if (learning) return `Learning its examples, which happens once: ${learning.stage}`;
+  if (children.size) return `Waiting for ${count(children.size, "child session")}`;
   const calling = transcript.entries.findLast(({ call }) => call?.dispatched && !call.result);
   return calling ? `Calling ${calling.call!.call.name}` : "Working on it";
 }
 
 /** The live turn's state and commands. */
 export function TurnBar({ conversation }: { conversation: Conversation }) {
-  const { turn, actions, retry, learning, transcript } = conversation;
+  const { turn, pending, retry, learning, compacting, transcript } = conversation;
   const { sessionId } = conversation.session;
   if (!turn) {
     return transcript.entries.some((entry) => isWaiting(entry) && entry.input!.input.manual) ? (
       <StartBar sessionId={sessionId} />
     ) : null;
   }
+  const failed =
+    turn.status === "TURN_STATUS_FAILED" ? transcript.entries.findLast(({ hold }) => hold) : undefined;
   return (
     <div class="turn-bar" role="group" aria-label="Current turn">
       <StatusBadge status={turn.status} />
-      <span class={classes("turn-activity truncate", (retry || learning) && "delayed")}>
+      <span class={classes("turn-activity truncate", (retry || learning || compacting) && "delayed")}>
         {activity(conversation)}
       </span>
       <TraceLink sessionId={sessionId} turnId={turn.turnId} />
-      <TurnControls key={turn.turnId} sessionId={sessionId} turn={turn} pending={actions.size > 0} />
+      <TurnControls
+        key={turn.turnId}
+        sessionId={sessionId}
+        turn={turn}
+        pending={pending > 0}
+        reached={failed?.hold!.failure?.budget}
+      />
     </div>
   );
 }
@@ -41,14 +61,16 @@ function StartBar({ sessionId }: { sessionId: string }) {
     <div class="turn-bar">
       <StatusBadge status="TURN_STATUS_QUEUED" />
       <span class="turn-activity truncate">Turns here wait to be started</span>
-      <Button
-        small
-        icon="play"
-        busy={action.busy}
-        onClick={() => action.run(() => command(sessionPath(sessionId, "start")))}
-      >
-        Start
-      </Button>
+      <ForRole least="ROLE_USER">
+        <Button
+          small
+          icon="play"
+          busy={action.busy}
+          onClick={() => action.run(() => command(sessionPath(sessionId, "start")))}
+        >
+          Start
+        </Button>
+      </ForRole>
       <ErrorNote error={action.error} />
     </div>
   );

@@ -1,75 +1,16 @@
-// One component for each kind of transcript entry, but for calls.
-import { CancelButton, stopCause } from "../calls/TurnControls";
+// Answers, and the marks of a turn that stopped or ended.
+import { stopCause } from "../calls/TurnControls";
+import { jsonIn } from "../content/json";
 import { links } from "../router";
+import { ForkButton } from "../sessions/copies";
 import type { Entry, TurnStop } from "../types";
-import { asText, Badge, classes, Code, CopyButton, count, enumWord, Icon, StatusBadge } from "../ui";
+import { asText, Badge, classes, Code, CopyButton, count, Icon, money, StatusBadge } from "../ui";
 import { Markdown } from "./Markdown";
-
-const KINDS = {
-  INPUT_KIND_REQUEST: undefined,
-  INPUT_KIND_STEER: { label: "Steer", icon: "steer" },
-  INPUT_KIND_INJECT: { label: "Injected", icon: "note" },
-} as const;
-
-const STATES = {
-  INPUT_STATE_ACCEPTED: { label: "Accepted", icon: "clock" },
-  INPUT_STATE_APPLIED: { label: "Applied", icon: "check" },
-  INPUT_STATE_DISCARDED: { label: "Discarded", icon: "ban" },
-} as const;
-
-const LONG_INPUT = 1500;
-
-export function InputView({
-  sessionId,
-  entry,
-  queued,
-}: {
-  sessionId: string;
-  entry: Entry;
-  queued: boolean;
-}) {
-  const { input, state } = entry.input!;
-  const kind = queued ? ({ label: "Queued", icon: "queue" } as const) : KINDS[input.kind];
-  const text = input.text ?? "";
-  return (
-    <article class={classes("input", enumWord(state, "INPUT_STATE"))} aria-label="Input">
-      {text.length > LONG_INPUT ? (
-        <Code label="Text" text={text} />
-      ) : (
-        <p class="bubble" dir="auto">
-          {text}
-        </p>
-      )}
-      {input.context !== undefined && (
-        <details class="aside">
-          <summary>
-            <Icon name="right" />
-            Context
-          </summary>
-          <Code label="JSON" text={asText(input.context)} />
-        </details>
-      )}
-      <div class="input-facts">
-        {input.plugin && <span>From the plugin {input.plugin}</span>}
-        {kind && (
-          <span class="input-kind">
-            <Icon name={kind.icon} />
-            {kind.label}
-          </span>
-        )}
-        <span class="input-state">
-          <Icon name={STATES[state].icon} />
-          {STATES[state].label}
-        </span>
-        {queued && <CancelButton sessionId={sessionId} turnId={entry.turnId!} label="Withdraw" />}
-      </div>
-    </article>
-  );
-}
 
 export function AnswerView({ answer }: { answer: NonNullable<Entry["answer"]> }) {
   const streaming = answer.state === "ANSWER_STATE_STREAMING";
   if (!answer.text && !answer.reasoning) return null;
+  const json = streaming ? undefined : jsonIn(answer.text);
   return (
     <article class={classes("answer", streaming && "streaming")} aria-label="Answer" aria-busy={streaming}>
       {answer.reasoning && (
@@ -83,7 +24,11 @@ export function AnswerView({ answer }: { answer: NonNullable<Entry["answer"]> })
           </p>
         </details>
       )}
-      {answer.text && <Markdown text={answer.text} />}
+      {json ? (
+        <Code label="JSON" text={asText(json)} whole />
+      ) : (
+        answer.text && <Markdown text={answer.text} />
+      )}
       {answer.state === "ANSWER_STATE_PARTIAL" && <Badge icon="pause">Partial answer</Badge>}
     </article>
   );
@@ -109,14 +54,24 @@ export function HoldView({ hold }: { hold: TurnStop }) {
   );
 }
 
-export function EndView({ sessionId, entry, answer }: { sessionId: string; entry: Entry; answer?: string }) {
+interface EndProps {
+  sessionId: string;
+  entry: Entry;
+  answer?: string;
+  /** The turn took a step, from which a fork can start. */
+  stepped: boolean;
+}
+
+export function EndView({ sessionId, entry, answer, stepped }: EndProps) {
   const end = entry.end!;
   const tokens = Number(end.usage?.inputTokens ?? 0) + Number(end.usage?.outputTokens ?? 0);
+  const cost = end.usage?.cost ? ` · cost ${money(end.usage.cost)}` : "";
   return (
     <div class="turn-mark ended">
       <StatusBadge status={end.status} />
-      <span class="turn-cause">{stopCause(end) || (tokens > 0 && count(tokens, "token"))}</span>
+      <span class="turn-cause">{stopCause(end) || (tokens > 0 && count(tokens, "token") + cost)}</span>
       {answer && <CopyButton text={answer} label="Copy answer" />}
+      {stepped && <ForkButton sessionId={sessionId} turnId={entry.turnId} label="Fork after this turn" />}
       <TraceLink sessionId={sessionId} turnId={entry.turnId!} />
     </div>
   );

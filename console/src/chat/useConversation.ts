@@ -1,8 +1,8 @@
 import { useEffect, useState } from "preact/hooks";
 import { type ApiError, asApiError, get, pause, sessionPath } from "../api";
-import { readQuestions } from "../calls/questions";
 import { Conversation, type Snapshot } from "../log/conversation";
 import { type Link, watch } from "../stream";
+import { keepCurrent } from "./keepCurrent";
 
 interface State {
   conversation?: Conversation;
@@ -20,10 +20,7 @@ async function readSnapshot(sessionId: string): Promise<Snapshot> {
   return snapshot;
 }
 
-async function readConversation(sessionId: string): Promise<Conversation> {
-  const snapshot = await readSnapshot(sessionId);
-  return new Conversation(snapshot, await readQuestions(snapshot.session, snapshot.actions));
-}
+const readConversation = async (sessionId: string) => new Conversation(await readSnapshot(sessionId));
 
 /** A snapshot, kept current by the events after its watermark. */
 export function useConversation(sessionId: string): State {
@@ -42,9 +39,15 @@ export function useConversation(sessionId: string): State {
         return pause(1000).then(open);
       }
       update({ conversation });
+      const catchUp = keepCurrent(
+        conversation,
+        () => update({}),
+        () => left,
+      );
       stop = watch(sessionId, conversation.transcript.watermark, {
         onEvents(events) {
           for (const event of events) conversation.apply(event);
+          catchUp(events);
           update({});
         },
         onLink: (link) => update({ link }),

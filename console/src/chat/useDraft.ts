@@ -1,4 +1,5 @@
 import { useRef, useState } from "preact/hooks";
+import type { Attachment } from "../types";
 
 export type Mode = "submit" | "steer" | "inject" | "replace";
 
@@ -17,21 +18,42 @@ export interface Draft {
   attempt?: Attempt;
 }
 
-/** What is typed into a session's composer. It outlives a reload and a visit to another page. */
-export function useDraft(sessionId: string): [Draft, (change: (draft: Draft) => Draft) => void] {
-  const name = `pilothouse.draft.${sessionId}`;
-  const [draft, show] = useState<Draft>(() => JSON.parse(sessionStorage.getItem(name) ?? '{"text": ""}'));
-  const latest = useRef(draft);
+/** What only a request can carry. It is kept apart from the text, so that no keystroke stores the images again. */
+export interface Extras {
+  images: Attachment[];
+  /** As typed. */
+  schema: string;
+  /** The text is a JSON object, and is sent as a typed request. */
+  typed: boolean;
+}
 
-  function update(change: (draft: Draft) => Draft): void {
+export const hasExtras = ({ images, schema, typed }: Extras) => images.length > 0 || !!schema.trim() || typed;
+
+/** It outlives a reload and a visit to another page. */
+function useKept<T>(
+  name: string,
+  empty: T,
+  matters: (value: T) => unknown,
+): [T, (change: (value: T) => T) => void] {
+  const [value, show] = useState<T>(() => JSON.parse(sessionStorage.getItem(name) ?? "null") ?? empty);
+  const latest = useRef(value);
+
+  function update(change: (value: T) => T): void {
     show((latest.current = change(latest.current)));
     sessionStorage.removeItem(name);
     try {
-      if (latest.current.text) sessionStorage.setItem(name, JSON.stringify(latest.current));
+      if (matters(latest.current)) sessionStorage.setItem(name, JSON.stringify(latest.current));
     } catch {
-      // Past the browser's quota, and far past what can be sent. It stays on the screen.
+      // Past the browser's quota. It stays on the screen.
     }
   }
 
-  return [draft, update];
+  return [value, update];
 }
+
+/** What is typed into a session's composer. */
+export const useDraft = (sessionId: string) =>
+  useKept<Draft>(`pilothouse.draft.${sessionId}`, { text: "" }, (draft) => draft.text || draft.attempt);
+
+export const useExtras = (sessionId: string) =>
+  useKept<Extras>(`pilothouse.extras.${sessionId}`, { images: [], schema: "", typed: false }, hasExtras);

@@ -1,21 +1,16 @@
 import "./inbox.css";
-import { readQuestions } from "../calls/questions";
-import { ToolCard } from "../calls/ToolCard";
+import { ActionCard } from "../calls/ToolCard";
 import { stopCause, TurnControls } from "../calls/TurnControls";
 import { links } from "../router";
 import { plainPreview, sessionTitle } from "../sessions/title";
 import type { Waiting } from "../types";
-import { Button, count, Empty, ErrorNote, Loading, Page, StatusBadge, Time, useLoad } from "../ui";
+import { Button, count, Empty, ErrorNote, Loading, Page, StatusBadge, Time } from "../ui";
 import type { Inbox } from "./useInbox";
 
 function Item({ session, turn, actions = [] }: Waiting) {
   const { sessionId, preview, queuedTurnIds = [] } = session;
   const title = sessionTitle(session);
   const cause = turn && stopCause(turn);
-  const questions = useLoad(
-    () => readQuestions(session, actions),
-    [actions.map(({ requestId }) => requestId).join()],
-  );
   return (
     <article class="card waiting" aria-label={title}>
       <header>
@@ -34,14 +29,7 @@ function Item({ session, turn, actions = [] }: Waiting) {
         </p>
       )}
       {actions.map((action) => (
-        <ToolCard
-          key={action.requestId}
-          sessionId={sessionId}
-          action={action}
-          // Its line is kept while it loads, so that the buttons stay where they are.
-          question={questions.data ? questions.data.get(action.callId) : (questions.error?.message ?? "…")}
-          entry={{ call: { callId: action.callId, name: action.tool, arguments: action.arguments } }}
-        />
+        <ActionCard key={action.requestId} sessionId={sessionId} action={action} />
       ))}
       {cause && <p class={`note ${turn?.failure ? "tone-bad" : "tone-neutral"}`}>{cause}</p>}
       {turn && (
@@ -50,7 +38,13 @@ function Item({ session, turn, actions = [] }: Waiting) {
           <span class="waiting-queue">
             {queuedTurnIds.length > 0 && `${count(queuedTurnIds.length, "turn")} queued behind it`}
           </span>
-          <TurnControls key={turn.turnId} sessionId={sessionId} turn={turn} pending={actions.length > 0} />
+          <TurnControls
+            key={turn.turnId}
+            sessionId={sessionId}
+            turn={turn}
+            pending={actions.length > 0}
+            reached={turn.failure?.budget}
+          />
         </footer>
       )}
     </article>

@@ -1,5 +1,5 @@
 // A session as it stands: its transcript, its live turn, and what waits for a person.
-import type { Entry, LogEvent, PendingAction, Session, TurnStatus } from "../types";
+import type { Amounts, ChildReport, Entry, LogEvent, PendingAction, Session, TurnStatus } from "../types";
 import { Transcript } from "./transcript";
 
 export interface Snapshot {
@@ -18,12 +18,17 @@ export interface LiveTurn {
 const LIVE = /RUNNING|SUSPENDED|INTERRUPTED|FAILED/;
 
 export class Conversation {
-  readonly session: Session;
+  /** Its goal, budget and spending are as last read, and are not folded. */
+  session: Session;
+  /** What its latest turn had spent at that read. */
+  turnSpent?: Amounts;
   readonly transcript: Transcript;
-  /** By call id. */
+  /** Its own, by call id. */
   readonly actions: Map<string, PendingAction>;
-  /** Why an approval was asked for, by call id. */
-  readonly questions: Map<string, string | undefined>;
+  /** The children at work, by call id. */
+  readonly children: Map<string, ChildReport>;
+  /** A report only names its actions. These have been read, by request id. */
+  private read = new Map<string, PendingAction>();
   /** The turn that is running or held. */
   turn?: LiveTurn;
   /** Set from a failed model request until the next one answers. */
@@ -31,16 +36,42 @@ export class Conversation {
   /** Set while a decision agent's step waits for the judge to learn its examples. */
   learning?: LogEvent["judgeProgress"];
 
-  constructor(
-    { session, entries, watermark, actions }: Snapshot,
-    questions = new Map<string, string | undefined>(),
-  ) {
-    this.questions = questions;
+  compacting = false;
+
+  constructor({ session, entries, watermark, actions }: Snapshot) {
     this.session = session;
     this.transcript = new Transcript(entries, watermark);
-    this.actions = new Map(actions.map((action) => [action.callId, action]));
+    const own = actions.filter((action) => action.sessionId === session.sessionId);
+    this.actions = new Map(own.map((action) => [action.callId, action]));
+    this.children = new Map(session.children?.map((report) => [report.callId, report]));
+    this.learn(actions);
     if (LIVE.test(session.turnStatus ?? ""))
       this.turn = { turnId: session.turnId!, status: session.turnStatus! };
+  }
+
+  /** How many calls wait for a person, here and in descendants. */
+  get pending(): number {
+    return this.actions.size + this.reported.length;
+  }
+
+  /** A child has reported an action that has not been read yet. */
+  get lacksActions(): boolean {
+    return this.reported.some(({ requestId }) => !this.read.has(requestId));
+  }
+
+  private get reported() {
+    return [...this.children.values()].flatMap((report) => report.actions ?? []);
+  }
+
+  learn(actions: PendingAction[]): void {
+    for (const action of actions) this.read.set(action.requestId, action);
+  }
+
+  /** What waits in the child of this call, and in that child's descendants. */
+  actionsBelow(callId: string): PendingAction[] {
+    return (
+      this.children.get(callId)?.actions?.flatMap(({ requestId }) => this.read.get(requestId) ?? []) ?? []
+    );
   }
 
   apply(event: LogEvent): void {
@@ -53,22 +84,28 @@ export class Conversation {
       this.retry = event.llmRetry;
 
     if (!event.inboxSpliced) this.learning = event.judgeProgress;
+    if (event.compactionStart || event.compactionEnd || event.runEnd)
+      this.compacting = !!event.compactionStart;
+
+    const child = event.childStart ?? event.childReport;
+    if (child) this.children.set(child.callId, child);
+    const closed = event.childEnd ?? event.toolResult;
+    if (closed) this.children.delete(closed.callId);
 
     const settled = event.approvalDecided ?? event.toolReconciled ?? event.toolResult ?? event.toolDispatch;
     if (settled) this.actions.delete(settled.callId);
-    this.ask("ACTION_KIND_APPROVAL", turnId, event.approvalAsked);
-    this.ask("ACTION_KIND_EXTERNAL", turnId, event.toolDispatch);
-    this.ask("ACTION_KIND_RECONCILE", turnId, event.toolLost);
-    if (event.approvalAsked) this.questions.set(event.approvalAsked.callId, event.approvalAsked.reason);
+    this.ask("ACTION_KIND_APPROVAL", event, event.approvalAsked);
+    this.ask("ACTION_KIND_EXTERNAL", event, event.toolDispatch);
+    this.ask("ACTION_KIND_RECONCILE", event, event.toolLost);
   }
 
   private ask(
     kind: PendingAction["kind"],
-    turnId: string,
-    asked?: { callId: string; requestId?: string; expireTime?: string },
+    { sessionId, turnId = "" }: LogEvent,
+    asked?: { callId: string; requestId?: string; expireTime?: string; reason?: string },
   ): void {
     if (!asked?.requestId) return;
-    const { callId, requestId, expireTime } = asked;
+    const { callId, requestId, expireTime, reason } = asked;
     const { call } = this.transcript.call(callId);
     this.actions.set(callId, {
       requestId,
@@ -78,6 +115,8 @@ export class Conversation {
       tool: call.name ?? "",
       arguments: call.arguments,
       expireTime,
+      sessionId,
+      reason,
     });
   }
 }

@@ -34,15 +34,15 @@ export class Transcript {
     this.watermark = event.seq;
 
     if (event.inboxSpliced) {
-      const { accepted, discardedSeqs = [] } = event.inboxSpliced;
+      const { accepted, replacedSeq, discardedSeqs = [] } = event.inboxSpliced;
       if (accepted) this.open(event, { input: { input: accepted, state: "INPUT_STATE_ACCEPTED" } });
+      if (replacedSeq) this.replace(replacedSeq, event.seq);
       for (const seq of discardedSeqs) this.bySeq.get(seq)!.input!.state = "INPUT_STATE_DISCARDED";
     } else if (event.userMessage) {
       const entry = this.bySeq.get(event.userMessage.inputSeq)!;
       entry.input!.state = "INPUT_STATE_APPLIED";
       entry.turnId = event.turnId;
-      this.bySeq.delete(entry.seq);
-      this.bySeq.set(entry.seq, entry);
+      this.moveToEnd(entry);
     } else if (event.assistantChunk) {
       const answer = this.answer(event);
       const { text, reasoning } = event.assistantChunk;
@@ -57,6 +57,7 @@ export class Transcript {
       this.streaming = undefined;
     } else if (event.llmRetry || event.runEnd || event.stepEnd) {
       this.stopStreaming(event.stepEnd?.partial ?? false);
+      if (event.llmRetry?.fallback) this.open(event, { fallback: event.llmRetry });
     } else if (event.toolCall) {
       this.open(event, { call: { call: event.toolCall } });
     } else if (event.approvalDecided) {
@@ -69,7 +70,35 @@ export class Transcript {
       this.open(event, { hold: event.turnHold });
     } else if (event.turnEnd) {
       this.open(event, { end: event.turnEnd });
+    } else if (event.childStart) {
+      this.call(event.childStart.callId).childSessionId = event.childStart.sessionId;
+    } else if (event.compactionEnd) {
+      const { inputSeq, summary } = event.compactionEnd;
+      if (inputSeq) this.bySeq.get(inputSeq)!.input!.state = "INPUT_STATE_APPLIED";
+      if (summary) this.open(event, { compaction: event.compactionEnd });
+    } else if (event.goalSet) {
+      this.open(event, { goalSet: event.goalSet });
+    } else if (event.goalEnd) {
+      this.open(event, { goalEnd: event.goalEnd });
+    } else if (event.budgetSet) {
+      this.open(event, { budget: event.budgetSet });
+    } else if (event.sessionCopied) {
+      this.open(event, { copied: event.sessionCopied });
     }
+  }
+
+  /** The edit comes right after what it replaces, and so before the inputs that waited behind that. */
+  private replace(oldSeq: number, newSeq: number): void {
+    const { entries } = this;
+    const old = this.bySeq.get(oldSeq)!;
+    old.input!.state = "INPUT_STATE_REPLACED";
+    for (const entry of entries.slice(entries.indexOf(old) + 1))
+      if (entry.seq !== newSeq) this.moveToEnd(entry);
+  }
+
+  private moveToEnd(entry: Entry): void {
+    this.bySeq.delete(entry.seq);
+    this.bySeq.set(entry.seq, entry);
   }
 
   private add(entry: Entry): Entry {

@@ -1,9 +1,23 @@
 import "./sessions.css";
 import { useState } from "preact/hooks";
 import { get, sessionPath } from "../api";
+import { ForRole } from "../caller";
 import { links } from "../router";
 import type { Session } from "../types";
-import { Button, Empty, ErrorNote, Loading, Page, StatusBadge, Time, useLoad } from "../ui";
+import {
+  Badge,
+  Button,
+  count,
+  Empty,
+  ErrorNote,
+  Loading,
+  Page,
+  Pager,
+  StatusBadge,
+  Time,
+  useLoad,
+} from "../ui";
+import { ImportDialog } from "./copies";
 import { DeleteSession, NewSession } from "./dialogs";
 import { plainPreview, sessionTitle } from "./title";
 
@@ -20,6 +34,11 @@ function Row({ session, onDelete }: { session: Session; onDelete(): void }) {
           <bdi>{title}</bdi>
         </a>
         <p class="truncate muted">
+          {session.copied && <Badge icon="fork">{session.copied.imported ? "Import" : "Fork"}</Badge>}
+          {session.goal?.status === "GOAL_STATUS_ACTIVE" && <Badge icon="flag">Goal</Badge>}
+          {session.children?.length ? (
+            <Badge icon="family">{count(session.children.length, "child session")}</Badge>
+          ) : null}
           <bdi>{plainPreview(session.preview ?? "No messages yet")}</bdi>
         </p>
       </div>
@@ -31,33 +50,47 @@ function Row({ session, onDelete }: { session: Session; onDelete(): void }) {
         </span>
         <Time time={session.updateTime} />
       </div>
-      <Button kind="quiet" small icon="trash" label={`Delete ${title}`} onClick={onDelete} />
+      <ForRole least="ROLE_ADMIN">
+        <Button kind="quiet" small icon="trash" label={`Delete ${title}`} onClick={onDelete} />
+      </ForRole>
     </li>
   );
 }
 
-export function SessionsPage() {
-  // The token of each page after the first, up to the one shown.
+/** With a parent, that session's children. */
+export function SessionsPage({ parentSessionId }: { parentSessionId?: string }) {
   const [trail, setTrail] = useState<string[]>([]);
   const [creating, setCreating] = useState(false);
+  const [importing, setImporting] = useState(false);
   const [deleting, setDeleting] = useState<Session>();
   const pageToken = trail.at(-1);
   const { data, error, reload } = useLoad(
     () =>
-      get<{ sessions: Session[]; nextPageToken?: string }>(sessionPath(), { pageSize: PAGE_SIZE, pageToken }),
+      get<{ sessions: Session[]; nextPageToken?: string }>(sessionPath(), {
+        pageSize: PAGE_SIZE,
+        pageToken,
+        parentSessionId,
+      }),
     [pageToken],
     REFRESH_MS,
   );
-  const older = data?.nextPageToken;
 
   return (
     <Page
-      title="Sessions"
+      title={parentSessionId ? "Child sessions" : "Sessions"}
+      back={parentSessionId ? { href: links.chat(parentSessionId), label: "Parent session" } : undefined}
       subtitle="Newest first"
       actions={
-        <Button kind="primary" icon="plus" onClick={() => setCreating(true)}>
-          New session
-        </Button>
+        !parentSessionId && (
+          <ForRole least="ROLE_USER">
+            <Button kind="primary" icon="plus" onClick={() => setCreating(true)}>
+              New session
+            </Button>
+            <ForRole least="ROLE_ADMIN">
+              <Button icon="upload" label="Import a session" onClick={() => setImporting(true)} />
+            </ForRole>
+          </ForRole>
+        )
       }
     >
       <ErrorNote error={error} onRetry={reload} />
@@ -66,7 +99,9 @@ export function SessionsPage() {
         <div class="card">
           <Empty icon="chat" title={trail.length ? "No older sessions" : "No sessions yet"}>
             <p>
-              Sessions appear here whether they start in this console, on the command line or through the API.
+              {parentSessionId
+                ? "A child session starts when the agent hands a task to another."
+                : "Sessions appear here whether they start in this console, on the command line or through the API."}
             </p>
           </Empty>
         </div>
@@ -78,20 +113,9 @@ export function SessionsPage() {
           ))}
         </ul>
       )}
-      {(older || trail.length > 0) && (
-        <nav class="row end" aria-label="Pages">
-          <span class="muted" role="status">
-            Page {trail.length + 1}
-          </span>
-          <Button small disabled={!trail.length} onClick={() => setTrail(trail.slice(0, -1))}>
-            Newer
-          </Button>
-          <Button small disabled={!older} onClick={() => setTrail([...trail, older!])}>
-            Older
-          </Button>
-        </nav>
-      )}
+      <Pager trail={trail} older={data?.nextPageToken} onChange={setTrail} />
       {creating && <NewSession onClose={() => setCreating(false)} />}
+      {importing && <ImportDialog onClose={() => setImporting(false)} />}
       {deleting && (
         <DeleteSession
           sessionId={deleting.sessionId}

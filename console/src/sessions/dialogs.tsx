@@ -1,14 +1,14 @@
 import { useMemo, useState } from "preact/hooks";
-import { command, get, newKey, sessionPath } from "../api";
+import { useAgents } from "../agents/useAgents";
+import { command, newKey, sessionPath } from "../api";
 import { go, links } from "../router";
-import type { Agent } from "../types";
-import { Dialog, ErrorNote, Field, Loading, useLoad } from "../ui";
+import { Dialog, ErrorNote, Field, Loading } from "../ui";
 
 export function NewSession({ onClose }: { onClose(): void }) {
-  const { data, error, reload } = useLoad(() => get<{ agents: Agent[] }>("/agents"), []);
+  const { data, error, reload } = useAgents();
   const [chosen, setChosen] = useState<string>();
   const [name, setName] = useState("");
-  const agent = chosen ?? data?.agents[0]?.name;
+  const agent = chosen ?? data?.[0]?.name;
   const key = useMemo(newKey, [agent, name]);
 
   async function create() {
@@ -34,7 +34,7 @@ export function NewSession({ onClose }: { onClose(): void }) {
         <legend class="field-label">Agent</legend>
         <ErrorNote error={error} onRetry={reload} />
         {!data && !error && <Loading />}
-        {data?.agents.map((option) => (
+        {data?.map((option) => (
           <label key={option.name}>
             <input
               type="radio"

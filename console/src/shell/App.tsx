@@ -1,5 +1,6 @@
 import "./shell.css";
 import { useLayoutEffect, useRef } from "preact/hooks";
+import { AgentsPage } from "../agents/AgentsPage";
 import { apiKey, get } from "../api";
 import { type Caller, SignedIn } from "../caller";
 import { ChatPage } from "../chat/ChatPage";
@@ -11,6 +12,7 @@ import { SessionsPage } from "../sessions/SessionsPage";
 import { useStore } from "../store";
 import { TracePage } from "../trace/TracePage";
 import { Empty, Page, useLoad } from "../ui";
+import { WebhooksPage } from "../webhooks/WebhooksPage";
 import { Navigation } from "./Navigation";
 import { SignIn } from "./SignIn";
 
@@ -18,6 +20,12 @@ function pageAt(at: Route, inbox: Inbox) {
   switch (at.page) {
     case "sessions":
       return <SessionsPage />;
+    case "children":
+      return <SessionsPage key={at.sessionId} parentSessionId={at.sessionId} />;
+    case "agents":
+      return <AgentsPage name={at.agent} />;
+    case "webhooks":
+      return <WebhooksPage key={at.sessionId} sessionId={at.sessionId} />;
     case "chat":
       return <ChatPage key={at.sessionId} sessionId={at.sessionId} />;
     case "trace":
@@ -44,7 +52,8 @@ function Shell() {
   const inbox = useInbox();
   const caller = useLoad(() => get<Caller>("/whoami"), [], 60_000).data;
   const main = useRef<HTMLElement>(null);
-  const place = JSON.stringify(at);
+  // The choice of an agent must keep the focus.
+  const place = at.page === "agents" ? at.page : JSON.stringify(at);
   const firstPlace = useRef<string | undefined>(place);
 
   // Another page starts at its top, for the keyboard too.

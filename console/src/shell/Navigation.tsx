@@ -58,8 +58,10 @@ export function Navigation({
         <span>Pilothouse</span>
       </div>
       <nav aria-label="Main">
-        {item(links.sessions, "chat", "Sessions", ["sessions", "chat", "trace"].includes(page))}
+        {item(links.sessions, "chat", "Sessions", ["sessions", "children", "chat", "trace"].includes(page))}
         {item(links.inbox, "inbox", "Inbox", page === "inbox", waiting)}
+        {item(links.agents(), "tool", "Agents", page === "agents")}
+        {item(links.webhooks(), "bell", "Webhooks", page === "webhooks")}
         {item(links.judge, "scales", "Judge", page === "judge")}
       </nav>
       <span class="visually-hidden" role="status">

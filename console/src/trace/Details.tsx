@@ -1,9 +1,14 @@
+import { quantities } from "../budgets/wording";
+import { Attachments } from "../content/Attachments";
+import { ResultView } from "../content/ResultView";
 import { Facts, Remark } from "../judge/figures";
 import { amount } from "../judge/wording";
-import { asText, Code, duration, enumWord, sentence } from "../ui";
+import { links } from "../router";
+import type { Usage } from "../types";
+import { asText, Code, duration, enumWord, money, sentence } from "../ui";
 import { Judgement } from "./Judgement";
 import { ModelRequest, RequestView } from "./ModelRequest";
-import type { AnswerSpan, CallSpan, Span } from "./spans";
+import type { AnswerSpan, CallSpan, CompactionSpan, Span } from "./spans";
 
 export interface TurnRef {
   sessionId: string;
@@ -28,11 +33,18 @@ export function Details({ span, turn }: { span: Span; turn: TurnRef }) {
           <Facts
             facts={{
               Accepted: times.Began,
-              [span.discarded ? "Discarded" : "Applied"]: times.Ended,
+              [span.dropped ?? "Applied"]: times.Ended,
               "Added by the plugin": span.input.plugin,
             }}
           />
-          <Code label="Text" text={span.input.text ?? ""} />
+          {span.input.text && <Code label="Text" text={span.input.text} />}
+          <Attachments parts={span.input.images} />
+          {span.input.request !== undefined && (
+            <Code label="Typed request" text={asText(span.input.request)} />
+          )}
+          {span.input.answerSchema !== undefined && (
+            <Code label="Answer schema" text={asText(span.input.answerSchema)} />
+          )}
           {span.input.context !== undefined && <Code label="Context" text={asText(span.input.context)} />}
         </>
       );
@@ -51,6 +63,10 @@ export function Details({ span, turn }: { span: Span; turn: TurnRef }) {
           The step waited while the judge learned this agent's examples. That happens once for each version.
         </p>
       );
+    case "change":
+      return <Facts facts={{ At: times.Began, [span.name]: span.text }} />;
+    case "compaction":
+      return <Compaction span={span} />;
     case "answer":
       return <Answer span={span} turn={turn} />;
     case "call":
@@ -60,15 +76,53 @@ export function Details({ span, turn }: { span: Span; turn: TurnRef }) {
   }
 }
 
+const some = (tokens?: string) => tokens && amount(tokens);
+
+const usageFacts = (usage: Usage = {}) => ({
+  "Tokens in": some(usage.inputTokens),
+  "Of those, cached": some(usage.cachedTokens),
+  "Written to the cache": some(usage.cacheWriteTokens),
+  "Tokens out": some(usage.outputTokens),
+  "Of those, reasoning": some(usage.reasoningTokens),
+  Cost: usage.cost && money(usage.cost),
+});
+
+const CAUSES: Record<string, string> = {
+  COMPACTION_CAUSE_WINDOW: "The window was nearly full",
+  COMPACTION_CAUSE_OVERFLOW: "The provider refused a request as too long",
+  COMPACTION_CAUSE_REQUESTED: "A client asked",
+};
+
+function Compaction({ span }: { span: CompactionSpan }) {
+  return (
+    <>
+      {span.failure && <Remark tone="bad">{sentence(span.failure.message ?? "it failed")}</Remark>}
+      <Facts
+        facts={{
+          Began: clock(span.start),
+          Cause: CAUSES[span.cause ?? ""],
+          Model: span.model,
+          Window: some(span.window),
+          "Estimate before": some(span.tokensBefore),
+          "Estimate after": some(span.tokensAfter),
+          ...usageFacts(span.usage),
+        }}
+      />
+      {span.summary && <Code label="Summary" text={span.summary} />}
+    </>
+  );
+}
+
 function Answer({ span, turn }: { span: AnswerSpan; turn: TurnRef }) {
   const { usage, failure, apart, retryDelayMs } = span;
-  const some = (tokens?: string) => tokens && amount(tokens);
   return (
     <>
       {failure && (
         <Remark tone="bad">
           {sentence(failure.message ?? "it failed")}{" "}
-          {retryDelayMs !== undefined && `It was sent again after ${duration(retryDelayMs)}.`}
+          {span.fallback
+            ? `The model ${span.fallback} took over.`
+            : retryDelayMs !== undefined && `It was sent again after ${duration(retryDelayMs)}.`}
         </Remark>
       )}
       <Facts
@@ -76,10 +130,7 @@ function Answer({ span, turn }: { span: AnswerSpan; turn: TurnRef }) {
           Began: clock(span.start),
           Failure: enumWord(failure?.kind, "FAILURE_KIND"),
           "First text after": span.firstChunk && duration(Math.max(0, span.firstChunk - span.start)),
-          "Tokens in": some(usage?.inputTokens),
-          "Of those, cached": some(usage?.cachedTokens),
-          "Tokens out": some(usage?.outputTokens),
-          "Of those, reasoning": some(usage?.reasoningTokens),
+          ...usageFacts(usage),
           "Finish reason": span.finishReason,
         }}
       />
@@ -96,7 +147,7 @@ function Answer({ span, turn }: { span: AnswerSpan; turn: TurnRef }) {
   );
 }
 
-function Call({ span: { call, history, result, late, start } }: { span: CallSpan }) {
+function Call({ span: { call, history, result, late, start, child } }: { span: CallSpan }) {
   return (
     <>
       <ol class="call-history" aria-label="History">
@@ -107,8 +158,16 @@ function Call({ span: { call, history, result, late, start } }: { span: CallSpan
           </li>
         ))}
       </ol>
+      {child && (
+        <Facts
+          facts={{
+            "Child session": <a href={links.chat(child.sessionId)}>{child.agent}</a>,
+            "It spent": quantities(child.spent),
+          }}
+        />
+      )}
       <Code label="Arguments" text={asText(call.arguments ?? "")} />
-      {result && <Code label="Result" text={result.text ?? ""} />}
+      {result && <ResultView result={result} />}
       {late && <Code label="Late result, which no model saw" text={late.text ?? ""} />}
     </>
   );

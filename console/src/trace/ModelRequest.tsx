@@ -1,7 +1,9 @@
+import { Fragment } from "preact";
 import { useState } from "preact/hooks";
 import { get, sessionPath } from "../api";
+import { Attachments } from "../content/Attachments";
 import { Facts } from "../judge/figures";
-import type { ToolCall } from "../types";
+import type { Attachment, ToolCall } from "../types";
 import { asText, Button, capitalised, Code, count, ErrorNote, Loading, Segments, useLoad } from "../ui";
 import type { TurnRef } from "./Details";
 
@@ -9,6 +11,8 @@ interface Message {
   role: string;
   text?: string;
   calls?: ToolCall[];
+  images?: Attachment[];
+  attachments?: Attachment[];
   reasoning?: { text?: string }[];
 }
 
@@ -17,6 +21,8 @@ interface Request {
   providerModel?: string;
   system?: string;
   settings?: unknown;
+  answerSchema?: unknown;
+  textOnly?: boolean;
   tools: { name: string }[];
   messages: Message[];
 }
@@ -84,13 +90,19 @@ function Messages({ request }: { request: Request }) {
         </details>
       )}
       {system && <Code label="System" text={system} />}
+      {request.answerSchema !== undefined && (
+        <Code label="Answer schema" text={asText(request.answerSchema)} />
+      )}
       {first > 0 && (
         <Button small onClick={() => setFirst(0)}>
           Show {count(first, "earlier message")}
         </Button>
       )}
       {messages.slice(first).map((message, place) => (
-        <Code key={first + place} label={capitalised(message.role)} text={written(message)} />
+        <Fragment key={first + place}>
+          <Code label={capitalised(message.role)} text={written(message)} />
+          {!request.textOnly && <Attachments parts={message.images ?? message.attachments} />}
+        </Fragment>
       ))}
     </>
   );

@@ -13,6 +13,7 @@ import {
   duration,
   ErrorNote,
   Loading,
+  money,
   Page,
   sentence,
   StatusBadge,
@@ -21,7 +22,7 @@ import {
 } from "../ui";
 import type { TurnRef } from "./Details";
 import { TraceFold } from "./fold";
-import { lengthOf, ofKind, tokens, type Trace, type TraceEvent } from "./spans";
+import { lengthOf, ofKind, type Trace, type TraceEvent, used } from "./spans";
 import { Waterfall } from "./Waterfall";
 
 const TICK_MS = 250;
@@ -148,7 +149,9 @@ function Totals({ trace: { whole, idle, spans }, now }: { trace: Trace; now: num
   const retries =
     answers.filter((span) => span.retryDelayMs !== undefined && span.apart?.purpose !== "parameters").length +
     decisions.reduce((sum, decision) => sum + (decision.choice?.retries ?? 0), 0);
-  const [input, output] = [tokens(spans, "inputTokens"), tokens(spans, "outputTokens")];
+  const [input, output] = [used(spans, "inputTokens"), used(spans, "outputTokens")];
+  const ofChildren = calls.reduce((sum, { child }) => sum + Number(child?.spent?.cost ?? 0), 0);
+  const cost = used(spans, "cost") + ofChildren;
   return (
     <Tiles>
       <Tile
@@ -166,6 +169,13 @@ function Totals({ trace: { whole, idle, spans }, now }: { trace: Trace; now: num
         value={amount(input + output)}
         detail={`${amount(input)} in, ${amount(output)} out`}
       />
+      {cost > 0 && (
+        <Tile
+          label="Cost"
+          value={money(cost)}
+          detail={ofChildren > 0 && `${money(ofChildren)} by children`}
+        />
+      )}
       <Tile
         label="Tool calls"
         value={amount(calls.length)}

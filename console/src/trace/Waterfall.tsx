@@ -1,10 +1,11 @@
 import { useState } from "preact/hooks";
 import { amount } from "../judge/wording";
-import { Badge, classes, duration, Icon } from "../ui";
+import { ForkButton } from "../sessions/copies";
+import { Badge, classes, duration, Icon, money } from "../ui";
 import { Details, type TurnRef } from "./Details";
 import { headline } from "./headlines";
 import { bySteps, type Scale, scaleOf } from "./layout";
-import { lengthOf, type Period, type Span, tokens, type Trace } from "./spans";
+import { lengthOf, type Period, type Span, type Trace, used } from "./spans";
 
 const GIST_CHARACTERS = 160;
 
@@ -24,10 +25,14 @@ export function Waterfall({ trace, now, turn }: { trace: Trace; now: number; tur
         <section key={step} aria-label={step ? `Step ${step}` : "Runs"}>
           <header>
             <h2>{step ? `Step ${step}` : "Runs"}</h2>
-            {tokens(spans, "inputTokens") + tokens(spans, "outputTokens") > 0 && (
+            {used(spans, "inputTokens") + used(spans, "outputTokens") > 0 && (
               <span class="muted">
-                {amount(tokens(spans, "inputTokens"))} tokens in, {amount(tokens(spans, "outputTokens"))} out
+                {amount(used(spans, "inputTokens"))} tokens in, {amount(used(spans, "outputTokens"))} out
+                {used(spans, "cost") > 0 && `, cost ${money(used(spans, "cost"))}`}
               </span>
+            )}
+            {step > 0 && step <= trace.finishedSteps && (
+              <ForkButton {...turn} step={step} label={`Fork after step ${step}`} />
             )}
           </header>
           {spans.map((span) => (

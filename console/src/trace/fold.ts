@@ -1,5 +1,6 @@
 // Folds a session's events into the trace of one turn.
 import { enumWord } from "../ui";
+import { changeIn } from "./changes";
 import type { AnswerSpan, CallSpan, InputSpan, Period, Span, Trace, TraceEvent } from "./spans";
 import { ofKind } from "./spans";
 
@@ -12,6 +13,7 @@ export class TraceFold implements Trace {
   /** Every turn of the session, in the order of their requests. */
   turnIds: string[] = [];
   seq = 0;
+  finishedSteps = 0;
 
   private inbox = new Map<number, InputSpan>();
   private calls = new Map<string, CallSpan>();
@@ -26,9 +28,14 @@ export class TraceFold implements Trace {
     this.seq = event.seq;
     const time = Date.parse(event.time);
     this.followInputs(event, time);
-    if (event.turnId !== this.turnId) return;
+    const ours = event.turnId === this.turnId;
+    const live = this.status !== "TURN_STATUS_QUEUED" && !this.whole.end;
+    const change = (ours || live) && changeIn(event);
+    if (change) this.add({ kind: "change", seq: event.seq, step: 0, start: time, end: time, ...change });
+    if (!ours) return;
     this.followTurn(event, time);
     this.followAnswers(event, time);
+    this.followCompaction(event, time);
     this.followCalls(event, time);
     this.followJudge(event, time);
   }
@@ -39,24 +46,30 @@ export class TraceFold implements Trace {
   }
 
   private followInputs(event: TraceEvent, time: number): void {
-    const { inboxSpliced, userMessage, seq, turnId } = event;
+    const { inboxSpliced, userMessage, compactionEnd, seq, turnId } = event;
     const ours = turnId === this.turnId;
     if (inboxSpliced?.accepted) {
       const input = inboxSpliced.accepted;
       const span: InputSpan = { kind: "input", seq, step: 0, start: time, input };
       this.inbox.set(seq, span);
       if (ours) this.add(span);
-      if (input.kind === "INPUT_KIND_REQUEST") {
+      if (input.kind === "INPUT_KIND_REQUEST" && !inboxSpliced.replacedSeq) {
         this.turnIds.push(turnId!);
         if (ours) [this.whole, this.idle] = [{ start: time }, [{ start: time }]];
       }
     }
-    for (const taken of inboxSpliced?.discardedSeqs ?? (userMessage ? [userMessage.inputSeq] : [])) {
-      const span = this.inbox.get(taken)!;
+    const take = (taken: number, fate: Partial<InputSpan>) => {
+      const span = Object.assign(this.inbox.get(taken)!, { end: time }, fate);
       this.inbox.delete(taken);
-      Object.assign(span, { end: time, step: userMessage ? event.step : 0, discarded: !userMessage });
+      return span;
+    };
+    for (const taken of inboxSpliced?.discardedSeqs ?? []) take(taken, { dropped: "Discarded" });
+    if (inboxSpliced?.replacedSeq) take(inboxSpliced.replacedSeq, { dropped: "Replaced" });
+    if (compactionEnd?.inputSeq) take(compactionEnd.inputSeq, {});
+    if (userMessage) {
+      const span = take(userMessage.inputSeq, { step: event.step });
       // Reference material belongs to no turn until a step reads it.
-      if (ours && userMessage && !this.spans.includes(span)) this.add(span);
+      if (ours && !this.spans.includes(span)) this.add(span);
     }
   }
 
@@ -68,6 +81,7 @@ export class TraceFold implements Trace {
       this.status = this.stop?.status ?? "TURN_STATUS_RUNNING";
     }
     if (event.turnHold) this.idle.push(this.add({ kind: "hold", ...placed, hold: event.turnHold }));
+    if (event.stepEnd) this.finishedSteps = event.step ?? 0;
     if (event.turnEnd) this.whole.end = time;
     if (event.runStart) {
       const number = ofKind(this.spans, "run").length + 1;
@@ -93,8 +107,8 @@ export class TraceFold implements Trace {
       answer.text += event.assistantChunk.text ?? "";
       answer.reasoning += event.assistantChunk.reasoning ?? "";
     } else if (event.llmRetry) {
-      const { failure, delayMs = 0 } = event.llmRetry;
-      Object.assign(answer, { end: time, failure, retryDelayMs: delayMs });
+      const { failure, fallback, delayMs = 0 } = event.llmRetry;
+      Object.assign(answer, { end: time, failure, fallback, retryDelayMs: delayMs });
       this.answer = begin(time + delayMs);
     } else if (event.assistantMessage) {
       const { text = "", reasoning = [], usage, finishReason } = event.assistantMessage;
@@ -117,6 +131,17 @@ export class TraceFold implements Trace {
     }
   }
 
+  private followCompaction({ seq, step = 0, ...event }: TraceEvent, time: number): void {
+    const { compactionStart, compactionEnd, stepEnd, runEnd } = event;
+    if (compactionStart) this.add({ kind: "compaction", seq, step, start: time, ...compactionStart });
+    if (!compactionEnd && !stepEnd && !runEnd) return;
+    const open = ofKind(this.spans, "compaction").find((span) => !span.end);
+    if (!open) return;
+    Object.assign(open, compactionEnd, { end: time });
+    // The step's model is asked only now.
+    if (compactionEnd && this.answer) Object.assign(this.answer, { seq, start: time });
+  }
+
   private followCalls({ seq, step = 0, ...event }: TraceEvent, time: number): void {
     if (event.toolCall) {
       const history = [{ time, text: "Called" }];
@@ -133,7 +158,11 @@ export class TraceFold implements Trace {
     }
     const { approvalAsked, approvalDecided, toolDispatch, toolLost, toolReconciled, toolResult, toolLate } =
       event;
+    const { childStart, childReport, childEnd } = event;
     const about =
+      childStart ??
+      childReport ??
+      childEnd ??
       approvalAsked ??
       approvalDecided ??
       toolDispatch ??
@@ -164,6 +193,15 @@ export class TraceFold implements Trace {
         `Reconciled${by(toolReconciled)}${toolReconciled.runAgain ? ", to run again" : ""}`,
         toolReconciled.reason,
       );
+    if (childStart) note(`Handed to a child session of ${childStart.agent}`);
+    if (childStart || childReport || childEnd)
+      span.child = { ...span.child, ...(childStart ?? childReport ?? childEnd)! };
+    if (childReport && !!childReport.actions?.length !== !!span.awaiting) {
+      if (span.awaiting) note("The child went on");
+      else note("The child waits for an answer", "", "Its child needs you");
+    }
+    if (childEnd)
+      note(`The child ended as ${enumWord(childEnd.status, "TURN_STATUS")}`, childEnd.failure?.message);
     if (toolResult) {
       note("Ended", enumWord(toolResult.status, "RESULT_STATUS"));
       Object.assign(span, { end: time, result: toolResult });

@@ -1,8 +1,9 @@
 // The one line that stands for each span.
+import { shrinkage } from "../chat/marks";
 import { amount, gateName, likeliestFirst, percent, verdict } from "../judge/wording";
 import type { Decision } from "../judge/types";
-import { capitalised, enumWord, type IconName, type Tone } from "../ui";
-import type { AnswerSpan, CallSpan, Span } from "./spans";
+import { capitalised, count, enumWord, type IconName, type Tone } from "../ui";
+import type { AnswerSpan, CallSpan, CompactionSpan, InputSpan, Span } from "./spans";
 
 export interface Headline {
   icon: IconName;
@@ -27,17 +28,12 @@ const BAD_ENDS = ["failed", "crashed", "outage", "rejected"];
 
 export function headline(span: Span): Headline {
   switch (span.kind) {
-    case "input": {
-      const [icon, name] = INPUTS[span.input.kind];
-      const state = span.discarded ? "Discarded" : !span.end && "Not applied yet";
-      return {
-        icon,
-        name,
-        gist: span.input.text,
-        tone: "neutral",
-        badge: state ? [state, "neutral"] : undefined,
-      };
-    }
+    case "input":
+      return ofInput(span);
+    case "compaction":
+      return ofCompaction(span);
+    case "change":
+      return { icon: span.icon, name: span.name, gist: span.text, tone: span.tone };
     case "run": {
       const outcome = enumWord(span.outcome, "RUN_OUTCOME") || "running";
       const tone = BAD_ENDS.includes(outcome) ? "bad" : "neutral";
@@ -71,6 +67,32 @@ export function headline(span: Span): Headline {
   }
 }
 
+function ofInput({ input, dropped, end }: InputSpan): Headline {
+  const { kind, text, request, images, plugin, goalRound, compacts } = input;
+  const [icon, name] = INPUTS[kind];
+  const state = dropped ?? (!end && "Not applied yet");
+  return {
+    icon: goalRound ? "flag" : compacts ? "shrink" : icon,
+    name: goalRound ? `Goal round ${goalRound}` : compacts ? "Request to compact" : name,
+    gist: [plugin, images && count(images.length, "image"), text ?? JSON.stringify(request)]
+      .filter(Boolean)
+      .join(" · "),
+    tone: "neutral",
+    badge: state ? [state, "neutral"] : undefined,
+  };
+}
+
+function ofCompaction(span: CompactionSpan): Headline {
+  const { failure, summary, end } = span;
+  return {
+    icon: "shrink",
+    name: "Compaction",
+    gist: summary ? shrinkage(span) : failure?.message,
+    tone: failure ? "bad" : "accent",
+    badge: failure ? ["Failed", "bad"] : end && !summary ? ["Unfinished", "warn"] : undefined,
+  };
+}
+
 function ofAnswer(span: AnswerSpan): Headline {
   const { model, apart, failure, end } = span;
   const name = apart
@@ -82,7 +104,10 @@ function ofAnswer(span: AnswerSpan): Headline {
         : "Deciding";
   const icon = model ? "helm" : "chat";
   if (failure) {
-    const badge: Headline["badge"] = [span.retryDelayMs === undefined ? "Failed" : "Retried", "bad"];
+    const badge: Headline["badge"] = [
+      span.fallback ? "Fell back" : span.retryDelayMs === undefined ? "Failed" : "Retried",
+      "bad",
+    ];
     return {
       icon,
       name,
@@ -100,11 +125,11 @@ function ofAnswer(span: AnswerSpan): Headline {
   };
 }
 
-function ofCall({ call, result, awaiting }: CallSpan): Headline {
+function ofCall({ call, result, awaiting, child }: CallSpan): Headline {
   const status = enumWord(result?.status, "RESULT_STATUS");
   const failed = result && status !== "ok";
   return {
-    icon: "tool",
+    icon: child ? "family" : "tool",
     name: call.name ?? "Unnamed tool",
     gist: JSON.stringify(call.arguments),
     tone: failed ? "bad" : "good",

@@ -1,6 +1,19 @@
 // What a trace is made of. Times are Unix milliseconds.
 import type { Decision } from "../judge/types";
-import type { Failure, Input, LogEvent, ToolCall, ToolResult, TurnStatus, TurnStop, Usage } from "../types";
+import type { IconName, Tone } from "../ui";
+import type {
+  Amounts,
+  CompactionEnd,
+  CompactionStart,
+  Failure,
+  Input,
+  LogEvent,
+  ToolCall,
+  ToolResult,
+  TurnStatus,
+  TurnStop,
+  Usage,
+} from "../types";
 
 export interface RequestApart {
   purpose?: string;
@@ -36,7 +49,8 @@ interface Placed extends Period {
 export interface InputSpan extends Placed {
   kind: "input";
   input: Input;
-  discarded?: boolean;
+  /** Why no model saw it. */
+  dropped?: "Discarded" | "Replaced";
 }
 
 export interface RunSpan extends Placed {
@@ -65,6 +79,8 @@ export interface AnswerSpan extends Placed {
   finishReason?: string;
   failure?: Failure;
   retryDelayMs?: number;
+  /** The model that was asked next, if that was another. */
+  fallback?: string;
   /** It ended with no whole answer and no failure of its own. */
   cut?: boolean;
 }
@@ -78,6 +94,21 @@ export interface CallSpan extends Placed {
   history: { time: number; text: string }[];
   result?: ToolResult;
   late?: ToolResult;
+  child?: { sessionId: string; agent?: string; spent?: Amounts };
+}
+
+/** One attempt at a summary. */
+export interface CompactionSpan extends Placed, CompactionStart, CompactionEnd {
+  kind: "compaction";
+}
+
+/** A change to the session itself, such as to its goal, while the turn was live. */
+export interface ChangeSpan extends Placed {
+  kind: "change";
+  icon: IconName;
+  name: string;
+  tone: Tone;
+  text?: string;
 }
 
 export interface JudgementSpan extends Placed {
@@ -90,7 +121,16 @@ export interface LearningSpan extends Placed {
   progress: NonNullable<TraceEvent["judgeProgress"]>;
 }
 
-export type Span = InputSpan | RunSpan | HoldSpan | AnswerSpan | CallSpan | JudgementSpan | LearningSpan;
+export type Span =
+  | InputSpan
+  | RunSpan
+  | HoldSpan
+  | AnswerSpan
+  | CallSpan
+  | JudgementSpan
+  | LearningSpan
+  | CompactionSpan
+  | ChangeSpan;
 
 export interface Trace {
   status: TurnStatus;
@@ -101,6 +141,8 @@ export interface Trace {
   /** Parts of that in which the turn was queued or held. */
   idle: Period[];
   spans: Span[];
+  /** A fork can start from any step up to this one. */
+  finishedSteps: number;
 }
 
 export const ofKind = <K extends Span["kind"]>(spans: Span[], kind: K) =>
@@ -108,5 +150,8 @@ export const ofKind = <K extends Span["kind"]>(spans: Span[], kind: K) =>
 
 export const lengthOf = ({ start, end }: Period, now: number) => Math.max(0, (end ?? now) - start);
 
-export const tokens = (spans: Span[], field: keyof Usage) =>
-  ofKind(spans, "answer").reduce((sum, span) => sum + Number(span.usage?.[field] ?? 0), 0);
+export const used = (spans: Span[], field: keyof Usage) =>
+  [...ofKind(spans, "answer"), ...ofKind(spans, "compaction")].reduce(
+    (sum, span) => sum + Number(span.usage?.[field] ?? 0),
+    0,
+  );

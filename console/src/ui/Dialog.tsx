@@ -6,7 +6,8 @@ import { useAction } from "./hooks";
 
 interface Props {
   title: string;
-  confirm: string;
+  /** Without it, the dialog is only read. */
+  confirm?: string;
   dismiss?: string;
   danger?: boolean;
   /** The dialog closes when this succeeds, and shows the error when it does not. */
@@ -36,9 +37,11 @@ export function Dialog({ title, confirm, dismiss = "Cancel", danger, onConfirm, 
         <ErrorNote error={action.error} />
         <div class="row end">
           <Button onClick={close}>{dismiss}</Button>
-          <Button submit kind={danger ? "danger" : "primary"} busy={action.busy}>
-            {confirm}
-          </Button>
+          {confirm && (
+            <Button submit kind={danger ? "danger" : "primary"} busy={action.busy}>
+              {confirm}
+            </Button>
+          )}
         </div>
       </form>
     </dialog>

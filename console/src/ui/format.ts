@@ -27,3 +27,7 @@ export function ago(time: string): string {
 /** Text as it is, and anything else as indented JSON. */
 export const asText = (value: unknown) =>
   typeof value === "string" ? value : JSON.stringify(value, null, 2);
+
+/** A cost, in the currency of the config's prices, which has no name here. */
+export const money = (cost: number) =>
+  cost.toLocaleString("en", cost < 1 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 2 });

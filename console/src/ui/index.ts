@@ -8,3 +8,5 @@ export * from "./display";
 export * from "./format";
 export * from "./hooks";
 export * from "./Icon";
+export * from "./Menu";
+export * from "./Pager";

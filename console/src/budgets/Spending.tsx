@@ -1,0 +1,31 @@
+import "./budgets.css";
+import { Meter } from "../judge/figures";
+import type { Amounts, Budget, Scope } from "../types";
+import { capitalised, classes } from "../ui";
+import { figure, MEASURES, SCOPES } from "./wording";
+
+/** Each limit in force, and how much of it is used. */
+export function Spending({
+  budget = {},
+  spent,
+}: {
+  budget?: Budget;
+  spent: Record<Scope, Amounts | undefined>;
+}) {
+  return (
+    <>
+      {SCOPES.flatMap((scope) =>
+        MEASURES.filter((measure) => budget[scope]?.[measure] !== undefined).map((measure) => {
+          const [used, limit] = [Number(spent[scope]?.[measure] ?? 0), Number(budget[scope]![measure])];
+          return (
+            <p key={scope + measure} class={classes("spending", used >= limit && "used-up")}>
+              {capitalised(scope)} {measure === "seconds" ? "time" : measure}
+              <Meter share={used >= limit ? 1 : used / limit} /> {figure(measure, used)} of{" "}
+              {figure(measure, limit)}
+            </p>
+          );
+        }),
+      )}
+    </>
+  );
+}

@@ -1,0 +1,27 @@
+import { amount } from "../judge/wording";
+import type { Amounts, Budget, Measure, Scope } from "../types";
+import { count, duration, money } from "../ui";
+
+export const SCOPES: Scope[] = ["turn", "session"];
+export const MEASURES: Measure[] = ["steps", "tokens", "cost", "seconds"];
+
+export function figure(measure: Measure, value: number | string = 0): string {
+  if (measure === "cost") return money(Number(value));
+  return measure === "seconds" ? duration(Number(value) * 1000) : amount(value);
+}
+
+/** Such as `3 steps` or `cost 0.25`. */
+export function quantity(measure: Measure, value: number | string): string {
+  if (measure === "steps" || measure === "tokens") return count(value, measure.slice(0, -1));
+  return `${measure === "cost" ? "cost " : ""}${figure(measure, value)}`;
+}
+
+export const quantities = (amounts: Amounts = {}) =>
+  MEASURES.flatMap((measure) =>
+    amounts[measure] === undefined ? [] : quantity(measure, amounts[measure]),
+  ).join(", ");
+
+export const ownLimits = (budget: Budget) =>
+  SCOPES.flatMap((scope) =>
+    quantities(budget[scope]) ? `${quantities(budget[scope])} a ${scope}` : [],
+  ).join("; ") || "the agent's own limits";

@@ -1,0 +1,65 @@
+import { command, sessionPath } from "../api";
+import { Spending } from "../budgets/Spending";
+import { ForRole } from "../caller";
+import type { Conversation } from "../log/conversation";
+import { links } from "../router";
+import { Source } from "../sessions/copies";
+import type { Goal } from "../types";
+import { Badge, Button, count, ErrorNote, Icon, useAction } from "../ui";
+import { goalState } from "./marks";
+
+/** Where the session came from, what it works toward, and what it may still spend. */
+export function Standing({ conversation: { session, turnSpent } }: { conversation: Conversation }) {
+  const { sessionId, parent, copied, goal, budget, spent } = session;
+  if (!parent && !copied && !goal && !budget) return null;
+  return (
+    <section class="standing" aria-label="About this session">
+      {goal && <GoalLine sessionId={sessionId} goal={goal} />}
+      {parent && (
+        <p>
+          <Icon name="family" />
+          <span>
+            Child of <a href={links.chat(parent.sessionId)}>a session of {parent.lineage?.at(-1)}</a>
+          </span>
+        </p>
+      )}
+      {copied && (
+        <p>
+          <Icon name="fork" />
+          <Source copied={copied} />
+        </p>
+      )}
+      <Spending budget={budget} spent={{ turn: turnSpent, session: spent }} />
+    </section>
+  );
+}
+
+function GoalLine({ sessionId, goal }: { sessionId: string; goal: Goal }) {
+  const clearing = useAction();
+  const clear = () => clearing.run(() => command(sessionPath(sessionId, "goal"), "DELETE"));
+  const [name, tone] = goalState(goal);
+  const { objective, rounds = 0, maxRounds = 0 } = goal;
+  return (
+    <>
+      <div class="goal" role="group" aria-label="Goal">
+        <Badge tone={tone} icon="flag">
+          {name}
+        </Badge>
+        <span class="truncate" title={objective}>
+          <bdi>{objective}</bdi>
+        </span>
+        <span>
+          {rounds} of {count(maxRounds, "round")}
+        </span>
+        {goal.status === "GOAL_STATUS_ACTIVE" && (
+          <ForRole least="ROLE_USER">
+            <Button small kind="quiet" label="Clear goal" busy={clearing.busy} onClick={clear}>
+              Clear
+            </Button>
+          </ForRole>
+        )}
+      </div>
+      <ErrorNote error={clearing.error} />
+    </>
+  );
+}

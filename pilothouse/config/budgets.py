@@ -48,7 +48,7 @@ def _models_of(config: "Config", name: str) -> list[str]:
     agent, first = config.agents[name], next(iter(config.models), "")
     if agent.decision:
         return [model or first for model in agent.decision.models.values()]
-    models = [agent.model or first, getattr(agent.compaction, "model", "")]
+    models = [agent.model or first, agent.compaction.model]
     if agent.router.mode == "enforce":
         models += agent.router.models or [each for each, model in config.models.items() if model.description]
     return models

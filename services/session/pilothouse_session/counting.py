@@ -43,6 +43,9 @@ class Counts:
         self._gate_seconds = observer.histogram("gate_seconds", "Time that a gate took.", QUICK, "gate")
         self._actions = counter("actions", "Decision agents' choices.", "agent", "action", "outcome")
         self._fallbacks = counter("action_fallbacks", "Choices that fell back.", "agent", "reason")
+        self._children = counter("children", "Child sessions that started or ended.", "agent", "status")
+        self._compactions = counter("compactions", "Attempts at a summary.", "agent", "outcome")
+        self._goals = counter("goals", "Goals that ended.", "agent", "status")
         self._start_at_zero()
 
     def _start_at_zero(self) -> None:
@@ -87,6 +90,14 @@ class Counts:
                 self._approvals(agent, "asked").inc()
             case "approval_decided":
                 self._approvals(agent, word(ev.ApprovalOutcome, event.approval_decided.outcome)).inc()
+            case "child_start":
+                self._children(agent, "started").inc()
+            case "child_end":
+                self._children(agent, word(ev.TurnStatus, event.child_end.status)).inc()
+            case "compaction_end":
+                self._compactions(agent, "failed" if event.compaction_end.HasField("failure") else "ok").inc()
+            case "goal_end":
+                self._goals(agent, word(ev.GoalStatus, event.goal_end.status)).inc()
             case "judge_decision":
                 self._count_decision(agent, event.judge_decision)
 

@@ -50,7 +50,7 @@ Command = ClientCommand | WorkerCommand | FamilyCommand | Repair
 def decide(state: State, command: Command, moment: Moment) -> Decision:
     """Returns the events that the command causes and the state after them, or raises Refused."""
     draft = Draft(state, moment)
-    if state.HasField("parent") and _is_the_parents_affair(state, command):
+    if state.HasField("parent") and _is_the_parents_affair(command):
         raise obeying.not_for_a_child(state)
     reply = _handle(draft, command)
     lifecycle.advance(draft)
@@ -59,10 +59,8 @@ def decide(state: State, command: Command, moment: Moment) -> Decision:
     return Decision(draft.state, draft.batch, draft.ended_turns, reply)
 
 
-def _is_the_parents_affair(state: State, command: Command) -> bool:
+def _is_the_parents_affair(command: Command) -> bool:
     """A child has one turn, whose request is its parent's and which only its parent resumes."""
-    if isinstance(command, EditInputRequest):
-        return command.input_seq == state.turn.input_seq
     return isinstance(
         command, api.SubmitRequest | api.CompactRequest | api.SetGoalRequest | api.ResumeRequest
     )

@@ -27,9 +27,6 @@ class Inventory(rpc.InventoryServiceServicer):
     def register(self, server: grpc.aio.Server) -> None:
         rpc.add_InventoryServiceServicer_to_server(self, server)
 
-    async def close(self) -> None:
-        """It holds nothing open."""
-
     async def ListAgentTools(
         self, request: pb.ListAgentToolsRequest, _: Context
     ) -> pb.ListAgentToolsResponse:

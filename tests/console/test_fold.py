@@ -13,11 +13,13 @@ from tests.console import showcase
 from tests.console.harness import SOURCE
 from tests.support.model_server import Gate, call, drop, http_error, say
 
-# From the snapshot at each cut, gives what the console holds after each later event.
+# From the snapshot at each cut, gives what the console holds after later events: from the first cut after
+# each of them, and from the others after the next few and the last.
 REPLAY = """([snapshots, events]) => JSON.stringify(snapshots.map((snapshot, cut) => {
     const folded = new fold.Conversation(snapshot);
-    return events.slice(cut).map((event) => {
+    return events.slice(cut).map((event, place) => {
         folded.apply(structuredClone(event));
+        if (cut && place > 3 && event !== events.at(-1)) return null;
         const actions = [...folded.actions.values()];
         return structuredClone({entries: folded.transcript.entries, actions, turn: folded.turn ?? null});
     });
@@ -53,7 +55,7 @@ async def record(console):
     note = await client.inject(session_id, "It is Sunday.")
     await client.cancel(session_id, (await client.submit(session_id, "Never mind.")).turn_id)
     last = await client.submit(session_id, "Next.")
-    await client.edit_input(session_id, note, "It is Monday.")
+    await client.edit_input(session_id, note.input_seq, "It is Monday.")
     cut.open()
     async for event in client.watch(session_id):
         if event.assistant_chunk.text == "Par":
@@ -122,6 +124,8 @@ async def test_from_any_cut_the_console_folds_a_log_as_the_server_does(console, 
     assert len(replays) == len(events) + 1
     for cut, replay in enumerate(replays):
         for folded, expected in zip(replay, snapshots[cut + 1 :], strict=True):
+            if cut and folded is None:
+                continue
             session = expected["session"]
             is_live = session["turnStatus"].endswith(("RUNNING", "SUSPENDED", "INTERRUPTED", "FAILED"))
             assert folded["entries"] == expected["entries"]

@@ -56,13 +56,14 @@ function ServerItem({ name, connected, error, tools = 0, trusted, problems = [] 
     <li>
       <div class="row">
         <strong>{name}</strong>
-        <span class="muted">
-          {count(tools, "tool")} · its read-only hints {trusted ? "count" : "do not count"}
-        </span>
+
         <Badge tone={connected ? "good" : "bad"} icon={connected ? "check" : "alert"}>
           {connected ? "Connected" : "Not connected"}
         </Badge>
       </div>
+      <p class="muted">
+        {count(tools, "tool")} · its read-only hints {trusted ? "count" : "do not count"}
+      </p>
       {error && <Remark tone="bad">{sentence(error)}</Remark>}
       {problems.map((problem) => (
         <Remark key={problem} tone="warn">

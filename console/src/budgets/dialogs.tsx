@@ -5,7 +5,7 @@ import { useLacksRole } from "../caller";
 import { readSpending } from "../chat/keepCurrent";
 import type { Budget, BudgetReached, Measure, Scope } from "../types";
 import { capitalised, Dialog, enumWord, ErrorNote, Field, useLoad } from "../ui";
-import { figure, MEASURES, SCOPES } from "./wording";
+import { figure, MEASURES, SCOPE_NAMES, SCOPES } from "./wording";
 
 const stepOf = (measure: Measure) => (measure === "steps" || measure === "tokens" ? 1 : "any");
 
@@ -65,7 +65,7 @@ export function BudgetDialog({
       <div class="limits">
         {SCOPES.map((scope) => (
           <fieldset key={scope} class="stack tight">
-            <legend>{scope === "turn" ? "Each turn" : "The session"}</legend>
+            <legend>{SCOPE_NAMES[scope]}</legend>
             {MEASURES.map((measure) => limit(scope, measure))}
           </fieldset>
         ))}
@@ -98,7 +98,7 @@ export function RaiseDialog({ sessionId, turnId, reached, onClose }: RaiseProps)
         The {scope} has used {figure(measure, spent)} of {figure(measure, limit)}. The new limit holds for
         this session from now on.
       </p>
-      <Field label={`${capitalised(measure)} a ${scope}`}>
+      <Field label={`The ${scope}'s limit on ${measure}`}>
         <input
           type="number"
           required

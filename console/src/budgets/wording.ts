@@ -11,7 +11,7 @@ export function figure(measure: Measure, value: number | string = 0): string {
 }
 
 /** Such as `3 steps` or `cost 0.25`. */
-export function quantity(measure: Measure, value: number | string): string {
+function quantity(measure: Measure, value: number | string): string {
   if (measure === "steps" || measure === "tokens") return count(value, measure.slice(0, -1));
   return `${measure === "cost" ? "cost " : ""}${figure(measure, value)}`;
 }
@@ -21,7 +21,9 @@ export const quantities = (amounts: Amounts = {}) =>
     amounts[measure] === undefined ? [] : quantity(measure, amounts[measure]),
   ).join(", ");
 
+export const SCOPE_NAMES = { turn: "Each turn", session: "The session" };
+
 export const ownLimits = (budget: Budget) =>
-  SCOPES.flatMap((scope) =>
-    quantities(budget[scope]) ? `${quantities(budget[scope])} a ${scope}` : [],
-  ).join("; ") || "the agent's own limits";
+  SCOPES.filter((scope) => quantities(budget[scope]))
+    .map((scope) => `${SCOPE_NAMES[scope]}: ${quantities(budget[scope])}`)
+    .join(". ") || "The agent's limits hold again";

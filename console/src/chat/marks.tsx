@@ -77,7 +77,7 @@ export function MarkView({
   if (budget)
     return (
       <Mark icon="gauge" name="Budget set">
-        To {ownLimits(budget)}
+        {ownLimits(budget)}
       </Mark>
     );
   if (fallback)

@@ -11,8 +11,7 @@ export function changeIn({ goalSet, goalEnd, budgetSet, sessionCopied }: TraceEv
     const [name, tone] = goalState(goalEnd);
     return { icon: "flag", name, tone, text: goalEnd.reason };
   }
-  if (budgetSet)
-    return { icon: "gauge", name: "Budget set", tone: "neutral", text: `To ${ownLimits(budgetSet)}` };
+  if (budgetSet) return { icon: "gauge", name: "Budget set", tone: "neutral", text: ownLimits(budgetSet) };
   if (!sessionCopied) return undefined;
   const name = sessionCopied.imported ? "Imported" : "Forked";
   return { icon: "fork", name, tone: "neutral", text: `From ${sessionCopied.sourceSessionId ?? "a file"}` };

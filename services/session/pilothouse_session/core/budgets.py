@@ -46,8 +46,8 @@ def reached(draft: Draft, measures: Collection[str] = MEASURES) -> ev.BudgetReac
     for scope, measure, limit, earlier in _limits(draft):
         spent = earlier + _spent(draft, measure)
         if measure in measures and _is_at(spent, limit):
-            name = f"BUDGET_MEASURE_{measure.upper()}"
-            return ev.BudgetReached(scope=scope, measure=name, limit=limit, spent=round(spent, 9))
+            named = ev.BudgetMeasure.Value(f"BUDGET_MEASURE_{measure.upper()}")
+            return ev.BudgetReached(scope=scope, measure=named, limit=limit, spent=round(spent, 9))
     return None
 
 

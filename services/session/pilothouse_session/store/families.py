@@ -16,7 +16,8 @@ def descendants(session_id: str) -> sa.Select[str]:
 def with_receipt(connection: sa.Connection, ancestor_id: str, key: str) -> str | None:
     """The descendant that has a receipt for the key."""
     below = receipts.c.session_id.in_(descendants(ancestor_id))
-    return connection.scalar(sa.select(receipts.c.session_id).where(below, receipts.c.key == key))
+    query = sa.select(receipts.c.session_id).where(below, receipts.c.key == key)
+    return connection.scalars(query).first()
 
 
 def at_work(connection: sa.Connection, ancestor_id: str) -> list[State]:

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -16,7 +16,6 @@ from pilothouse.log.excerpts import excerpt, result_limit
 from pilothouse.log.gated import Gated
 from pilothouse.log.model_notes import Measured, StandIns, Windows
 from pilothouse.log.repeats import Repeats
-from pilothouse.log.summarising import summary_request
 from pilothouse.log.weights import IMAGE_TOKENS, header_weight
 from pilothouse.model import AssistantReply, Message, ModelRequest, ToolReply, UserText
 from pilothouse.text import byte_length
@@ -25,11 +24,6 @@ from pilothouse.v1 import events_pb2 as ev
 INTERRUPTED_NOTE = "[Your answer was interrupted here. Continue it, unless you are told otherwise below.]"
 CANCELLED_NOTE = "[The request above was cancelled. Do no more for it.]"
 CONTEXT_NOTE = "[Context from the application: {}]\n\n"
-
-_BEFORE_REQUESTS = frozenset(
-    ("step_start", "request_header", "llm_retry", "llm_request", "compaction_start", "compaction_end")
-)
-_ANSWERS = frozenset(("assistant_chunk", "assistant_message", "llm_retry", "llm_answer", "compaction_end"))
 
 _Part = TypeVar("_Part", bound=ProtoMessage)
 
@@ -294,57 +288,12 @@ def history(events: Iterable[ev.Event]) -> History:
     return folded
 
 
-@dataclass(frozen=True, slots=True)
-class LoggedRequest:
-    turn_id: str
-    step: int
-    request: ModelRequest
-    # False when the log ends, or the run stopped, before the model said anything: it may not have been sent.
-    answered: bool
-    # The last event before it was sent.
-    seq: int
-    summarises: bool
-
-
 def request_apart(logged: ev.LlmRequest) -> ModelRequest:
     """One that is no part of the conversation, such as a decision agent's for a wording."""
     settings = json.loads(logged.settings or "{}")
     return ModelRequest(
         logged.model, logged.provider_model, logged.system, (), settings, (UserText(logged.text),)
     )
-
-
-def model_requests(events: Iterable[ev.Event]) -> Iterator[LoggedRequest]:
-    """Rebuilds the request of every attempt that the log allows for, in order."""
-    folded = History()
-    # The event after which a request may have been sent.
-    due: ev.Event | None = None
-
-    def attempt(answered: bool) -> Iterator[LoggedRequest]:
-        if due is None:
-            return
-        if summarises := due.HasField("compaction_start"):
-            request = summary_request(due.compaction_start, folded.conversation)
-        elif due.HasField("llm_request"):
-            request = request_apart(due.llm_request)
-        elif folded.step and folded.header.model:
-            request = folded.request()
-        else:
-            return
-        yield LoggedRequest(folded.turn_id, folded.steps, request, answered, due.seq, summarises)
-
-    for event in events:
-        kind = event.WhichOneof("body")
-        if kind == "compaction_end" and not (due and due.HasField("compaction_start")):
-            due = None
-        answered = kind in _ANSWERS
-        if answered or kind in ("step_end", "run_end"):
-            # The time may have run out before it was sent.
-            yield from attempt(answered and event.llm_answer.failure.kind != ev.FAILURE_KIND_TIMEOUT)
-            due = None
-        folded.apply(event)
-        due = event if kind in _BEFORE_REQUESTS else due
-    yield from attempt(answered=False)
 
 
 def _detached(part: _Part) -> _Part:

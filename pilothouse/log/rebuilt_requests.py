@@ -1,10 +1,64 @@
-"""A model request that was rebuilt from the log, as JSON that names no provider's protocol."""
+"""Model requests as the log rebuilds them, and as JSON that names no provider's protocol."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, assert_never
 
-from pilothouse.log.history import LoggedRequest
+from pilothouse.log.history import History, request_apart
 from pilothouse.log.readable import readable
-from pilothouse.model import AssistantReply, Message, ToolReply, UserText
+from pilothouse.log.summarising import summary_request
+from pilothouse.model import AssistantReply, Message, ModelRequest, ToolReply, UserText
+from pilothouse.v1 import events_pb2 as ev
+
+_BEFORE_REQUESTS = frozenset(
+    ("step_start", "request_header", "llm_retry", "llm_request", "compaction_start", "compaction_end")
+)
+_ANSWERS = frozenset(("assistant_chunk", "assistant_message", "llm_retry", "llm_answer", "compaction_end"))
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedRequest:
+    turn_id: str
+    step: int
+    request: ModelRequest
+    # False when the log ends, or the run stopped, before the model said anything: it may not have been sent.
+    answered: bool
+    # The last event before it was sent.
+    seq: int
+    summarises: bool
+
+
+def model_requests(events: Iterable[ev.Event]) -> Iterator[LoggedRequest]:
+    """Rebuilds the request of every attempt that the log allows for, in order."""
+    folded = History()
+    # The event after which a request may have been sent.
+    due: ev.Event | None = None
+
+    def attempt(answered: bool) -> Iterator[LoggedRequest]:
+        if due is None:
+            return
+        if summarises := due.HasField("compaction_start"):
+            request = summary_request(due.compaction_start, folded.conversation)
+        elif due.HasField("llm_request"):
+            request = request_apart(due.llm_request)
+        elif folded.step and folded.header.model:
+            request = folded.request()
+        else:
+            return
+        yield LoggedRequest(folded.turn_id, folded.steps, request, answered, due.seq, summarises)
+
+    for event in events:
+        kind = event.WhichOneof("body")
+        if kind == "compaction_end" and not (due and due.HasField("compaction_start")):
+            due = None
+        answered = kind in _ANSWERS
+        if answered or kind in ("step_end", "run_end"):
+            # The time may have run out before it was sent.
+            yield from attempt(answered and event.llm_answer.failure.kind != ev.FAILURE_KIND_TIMEOUT)
+            due = None
+        folded.apply(event)
+        due = event if kind in _BEFORE_REQUESTS else due
+    yield from attempt(answered=False)
 
 
 def request_document(logged: LoggedRequest) -> dict[str, Any]:

@@ -79,4 +79,5 @@ async def test_results_that_pile_up_past_the_size_of_a_frame_all_commit(drill):
 
     assert await drill.status(turn) == "completed"
     assert await drill.runs(turn) == ["completed"]
-    assert [len(text) for text in drill.replies_seen()] == [MAX_RESULT_BYTES] * count
+    assert [len(each.text) for each in await drill.logged(turn, "tool/result")] == [MAX_RESULT_BYTES] * count
+    assert len(drill.replies_seen()) == count

@@ -7,7 +7,7 @@ from pathlib import Path
 import nats
 import sqlalchemy as sa
 
-from pilothouse.log.history import model_requests
+from pilothouse.log.rebuilt_requests import model_requests
 from pilothouse.log.transcript import transcript
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_runner.providers import anthropic, openai

@@ -6,8 +6,7 @@ import re
 
 from pilothouse.errors import Refused, invalid
 from pilothouse.limits import PAGE_BYTES
-from pilothouse.log.history import model_requests
-from pilothouse.log.rebuilt_requests import request_document
+from pilothouse.log.rebuilt_requests import model_requests, request_document
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_REQUEST

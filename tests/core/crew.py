@@ -11,10 +11,17 @@ from tests.support.model_rules import assert_valid_request
 
 # `glance` is a quick read, `ask` is external, and `hidden` is in no request.
 SHOWN = ("glance", "read", "peek", "write", "pay", "ask")
+# It starts a child.
+SPAWN = "spawn"
 REPEATABLE = {"glance", "read", "peek"}
 # As a decision agent's calls do.
 YIELDING = {"peek", "write"}
 APPROVAL_TTL_MS = 25_000
+_CHILD = ev.ChildStart(
+    agent="assistant",
+    input=ev.Input(text="Help."),
+    tools=[SPAWN, *(name for name in SHOWN if name != "read")],
+)
 
 
 class Crew:
@@ -91,7 +98,9 @@ class Crew:
         header = ev.RequestHeader(model="main", provider_model="scripted")
         header.tools_seq = self.world.history.header.tools_seq
         if not header.tools_seq:
-            header.tools.extend(ev.ToolSchema(name=name, parameters=b'{"type":"object"}') for name in SHOWN)
+            header.tools.extend(
+                ev.ToolSchema(name=name, parameters=b'{"type":"object"}') for name in (*SHOWN, SPAWN)
+            )
         return header
 
     def _answer(self, calls):
@@ -119,7 +128,7 @@ class Crew:
 
     def _execute(self, call):
         claim = self.claim(call)
-        if call.name == "hidden":
+        if call.name == "hidden" or not self.world.ledger.may_call(call.name):
             assert self.send(claim).verdict == wk.VERDICT_NOT_VISIBLE
             return self.append(ev.Event(tool_result=result(call.call_id, ev.RESULT_STATUS_NOT_VISIBLE)))
         if call.name == "glance":
@@ -143,6 +152,7 @@ class Crew:
             approval_reason="policy" if call.name in NEEDS_APPROVAL else "",
             approval_ttl_ms=APPROVAL_TTL_MS if call.name == "peek" else 0,
             external=call.name == "ask",
+            child=_CHILD if call.name == SPAWN else None,
         )
 
 

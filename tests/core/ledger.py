@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from pilothouse.v1 import errors_pb2 as errors
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
+from pilothouse_session.v1.commands_pb2 import EditInputRequest
 
 NEEDS_APPROVAL = {"pay", "peek"}
 HELD = (ev.TURN_STATUS_SUSPENDED, ev.TURN_STATUS_INTERRUPTED, ev.TURN_STATUS_FAILED)
 OF_A_RUN = {
     *("step_start", "user_message", "request_header", "assistant_chunk", "assistant_message", "llm_retry"),
     *("tool_call", "tool_dispatch", "approval_asked", "run_end"),
-    *("judge_progress", "llm_request", "llm_answer"),
+    *("judge_progress", "llm_request", "llm_answer", "child_start"),
 }
 
 
@@ -52,6 +53,15 @@ class Ledger:
     calls: dict[str, Call] = field(default_factory=dict)
     closed: dict[str, int] = field(default_factory=dict)
     ended: dict[str, int] = field(default_factory=dict)
+    parent: ev.ParentLinked | None = None
+    # By call: the steps that each open child has reported.
+    children: dict[str, int] = field(default_factory=dict)
+    # The current turn's, with its children's.
+    steps: int = 0
+    budget: ev.Budget = field(default_factory=ev.Budget)
+    # Unless the goal has ended: how many more rounds it may have.
+    rounds_left: int | None = None
+    rounds: set[str] = field(default_factory=set)
 
     def copy(self):
         twin = Ledger(**{name: copy.copy(value) for name, value in vars(self).items()})
@@ -66,6 +76,13 @@ class Ledger:
     def bodies_running(self):
         return any(call.running for call in self.calls.values())
 
+    @property
+    def is_out_of_steps(self):
+        return self.budget.turn.HasField("steps") and self.steps >= self.budget.turn.steps
+
+    def may_call(self, tool):
+        return self.parent is None or tool in self.parent.tools
+
     def record(self, event):
         assert event.seq == self.seq + 1
         self.seq = event.seq
@@ -77,6 +94,13 @@ class Ledger:
     def refusal_for(self, command, now_ms):
         """The design's command table: the reason that a client must be given, or None."""
         match command:
+            case api.SubmitRequest() | api.ResumeRequest() | api.SetGoalRequest() if self.parent:
+                return errors.REFUSAL_REASON_WRONG_STATUS
+            case api.RemoveInputRequest():
+                return None if command.input_seq in self.waiting else errors.REFUSAL_REASON_UNKNOWN_INPUT
+            case EditInputRequest():
+                theirs = command.input_seq in self.waiting and not command.original.plugin
+                return None if theirs else errors.REFUSAL_REASON_UNKNOWN_INPUT
             case api.SteerRequest():
                 return self._unless_status(command.turn_id, ev.TURN_STATUS_RUNNING)
             case api.InterruptRequest():
@@ -108,10 +132,22 @@ class Ledger:
         return None if call.needs == kind else errors.REFUSAL_REASON_WRONG_ANSWER
 
     def _inbox_spliced(self, splice, event):
-        if splice.HasField("accepted"):
+        if old := splice.replaced_seq:
+            assert self.waiting.pop(old) == event.turn_id, "an edit moved an input to another turn"
+            self.waiting[event.seq] = event.turn_id
+            if old in self.steers:
+                self.steers.add(event.seq)
+            if old in self.unreleased:
+                self.unreleased[event.seq] = self.unreleased.pop(old)
+        elif splice.HasField("accepted"):
+            if splice.accepted.goal_round:
+                assert self.rounds_left and not (self.turn_id or self.queue), "a round that was not due"
+                self.rounds_left -= 1
+                self.rounds.add(event.turn_id)
             self.waiting[event.seq] = event.turn_id
             if splice.accepted.kind == ev.INPUT_KIND_REQUEST:
                 self.queue.append(event.turn_id)
+                self.queue.sort(key=self.rounds.__contains__)
             if splice.accepted.kind == ev.INPUT_KIND_STEER and not splice.accepted.plugin:
                 self.steers.add(event.seq)
             if splice.accepted.manual:
@@ -131,7 +167,7 @@ class Ledger:
         assert not self.turn_id, "two turns at once"
         assert event.turn_id == self.queue.pop(0), "a turn jumped the queue"
         assert event.turn_id not in self.unreleased.values()
-        self.turn_id, self.status = event.turn_id, ev.TURN_STATUS_RUNNING
+        self.turn_id, self.status, self.steps = event.turn_id, ev.TURN_STATUS_RUNNING, 0
 
     def _turn_hold(self, hold, _):
         assert self.status == ev.TURN_STATUS_RUNNING and not self.run_id
@@ -163,6 +199,8 @@ class Ledger:
 
     def _step_start(self, *_):
         assert not self.in_step and not self.calls
+        assert not self.is_out_of_steps, "a step past the budget"
+        self.steps += 1
         self.in_step = True
 
     def _step_end(self, *_):
@@ -201,6 +239,7 @@ class Ledger:
     def _tool_dispatch(self, dispatch, _):
         call = self.calls[dispatch.call_id]
         assert call.name in self.shown, "dispatched a tool that the request did not show"
+        assert self.may_call(call.name), "dispatched a tool outside the mask"
         assert call.approved or call.name not in NEEDS_APPROVAL, "dispatched without its approval"
         assert call.may_run and not call.request_id, "dispatched again"
         if call.yields and not call.dispatch:
@@ -225,11 +264,40 @@ class Ledger:
 
     def _tool_result(self, result, _):
         assert result.call_id in self.calls, "a second result"
+        assert result.call_id not in self.children, "its child was left open"
         call = self.calls.pop(result.call_id)
         assert call.needs != api.ACTION_KIND_APPROVAL, "its approval was left open"
         if result.status == ev.RESULT_STATUS_NOT_STARTED:
             assert call.may_run or not call.dispatch, "a body that may have run is said not to have"
         self.closed[result.call_id] = result.status
+
+    def _parent_linked(self, link, event):
+        assert event.seq == 1
+        self.parent = link
+
+    def _child_start(self, start, _):
+        call = self.calls[start.call_id]
+        assert call.running and start.call_id not in self.children, "a second child"
+        call.running, self.children[start.call_id] = False, 0
+
+    def _child_report(self, report, _):
+        assert report.spent.steps >= self.children[report.call_id], "an older report took a newer one's place"
+        self.steps += report.spent.steps - self.children[report.call_id]
+        self.children[report.call_id] = report.spent.steps
+
+    def _child_end(self, end, event):
+        self._child_report(end, event)
+        del self.children[end.call_id]
+
+    def _budget_set(self, budget, _):
+        self.budget = budget
+
+    def _goal_set(self, goal, _):
+        self.rounds_left = goal.max_rounds
+
+    def _goal_end(self, *_):
+        assert self.rounds_left is not None
+        self.rounds_left = None
 
     def _tool_late(self, result, _):
         assert self.closed[result.call_id] == ev.RESULT_STATUS_UNKNOWN

@@ -22,6 +22,7 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse_session.core import Repair, queries, views
+from pilothouse_session.v1.commands_pb2 import EditInputRequest
 from tests.core import ways_out
 from tests.core.crew import APPROVAL_TTL_MS, SHOWN, Crew, result
 from tests.core.world import LEASE_MS, World
@@ -82,6 +83,18 @@ class Session(RuleBasedStateMachine):
         seq = self.world.ledger.seq
         self._send_input(api.InjectRequest(text="For reference."))
         assert not any(event.HasField("step_start") for event in self.world.log[seq:])
+
+    @rule(which=PICK, edit=st.booleans())
+    def change_an_input(self, which, edit):
+        accepted = [event for event in self.world.log if event.inbox_spliced.HasField("accepted")]
+        event = pick(accepted, which)
+        if edit:
+            original = event.inbox_spliced.accepted
+            reply = self.world.send(EditInputRequest(input_seq=event.seq, text="Edited.", original=original))
+            reached["edited"] += isinstance(reply, api.EditInputResponse)
+        else:
+            self.world.send(api.RemoveInputRequest(input_seq=event.seq))
+            assert event.seq not in self.world.ledger.waiting
 
     def _send_input(self, command):
         if isinstance(receipt := self.world.send(command), api.SteerResponse | api.InjectResponse):
@@ -442,7 +455,7 @@ MUST_REACH = {
     *(f"order {kind}" for kind in ("continue", "report", "abort", "forget")),
     *(f"refused {reason}" for reason in ("wrong_status", "stale_run", "actions_pending", "wrong_answer")),
     *("lost unknown", "lost repeatable", "run again", "reconciled", "tool_late", "crash loop", "llm_retry"),
-    *("partial text", "released", "superseded", "waits for a body", "waits for a runner"),
+    *("edited", "partial text", "released", "superseded", "waits for a body", "waits for a runner"),
     *("steer at the end", "input as a step begins", "repeated append", "stale dispatch"),
 }
 

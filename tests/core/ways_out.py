@@ -5,7 +5,7 @@ from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.core import queries, views
 from tests.core.crew import Crew
 
-_ANSWERS = {
+ANSWERS = {
     api.ACTION_KIND_APPROVAL: lambda id: api.RespondRequest(request_id=id, approved=True),
     api.ACTION_KIND_EXTERNAL: lambda id: api.RespondRequest(request_id=id, result="Here."),
     api.ACTION_KIND_RECONCILE: lambda id: api.ReconcileRequest(request_id=id, run_again=True, reason="Seen."),
@@ -29,7 +29,7 @@ def by_answering(world):
 def _answer_or_resume(world, turn_id):
     actions = [views.pending_action(call, b"") for call in queries.pending_calls(world.state)]
     world.send(
-        _ANSWERS[actions[0].kind](actions[0].request_id) if actions else api.ResumeRequest(turn_id=turn_id)
+        ANSWERS[actions[0].kind](actions[0].request_id) if actions else api.ResumeRequest(turn_id=turn_id)
     )
 
 

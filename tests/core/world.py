@@ -16,8 +16,8 @@ LEASE_MS = 10_000
 
 
 class World:
-    def __init__(self, *, manual=False):
-        self.state = State(session_id="ses_1", agent="assistant", created_ms=1)
+    def __init__(self, *, manual=False, session_id="ses_1"):
+        self.state = State(session_id=session_id, agent="assistant", created_ms=1)
         self.log = []
         self.history = History()
         self.ledger = Ledger()
@@ -35,11 +35,19 @@ class World:
 
     def mint(self, kind):
         self._minted += 1
-        return f"{kind}_{self._minted:06}"
+        return f"{kind}{self.state.session_id[5:]}_{self._minted:06}"
 
     def decide(self, command):
         """What the command would do. Nothing is committed."""
-        return decide(self.state, command, Moment(self.now_ms, LEASE_MS, self.mint, self.runner, self.manual))
+        moment = Moment(
+            self.now_ms,
+            LEASE_MS,
+            self.mint,
+            self.runner,
+            self.manual,
+            mint_session=lambda: self.mint("ses_1"),
+        )
+        return decide(self.state, command, moment)
 
     def send(self, command):
         """Commits a command, and returns its reply or its refusal."""
@@ -71,6 +79,8 @@ class World:
             assert (reason, self.holds_lease(command.epoch)) == (errors.REFUSAL_REASON_STALE_RUN, False)
         elif reason == errors.REFUSAL_REASON_BODY_RUNNING:
             assert self.ledger.pending[command.request_id].needs == api.ACTION_KIND_RECONCILE
+        elif reason == errors.REFUSAL_REASON_OVER_BUDGET and expected is None:
+            assert self.ledger.is_out_of_steps or self.ledger.budget.turn.HasField("seconds")
         else:
             assert reason == expected
 

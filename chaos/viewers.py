@@ -69,7 +69,10 @@ class StreamReader:
         async def ignore(_: Exception) -> None:
             """Outages are the point of the run."""
 
-        while True:
+        task = asyncio.current_task()
+        assert task
+        # Once its connection has closed, the client turns a cancellation into an error of its own.
+        while not task.cancelling():
             client = Client()
             try:
                 with suppress(nats.errors.Error, OSError):

@@ -67,7 +67,9 @@ class Executor:
     async def execute(self, agent: str, request: Execute, requester: Requester) -> None:
         """Answers with a result, or with nothing if the call waits. It may go on after it has answered."""
         request.tenant = request.tenant or DEFAULT_TENANT
-        parent = await self._tenants.confirm(request.session_id, request.tenant, agent)
+        parent = await self._tenants.confirm(
+            request.session_id, request.tenant, agent, has_parent=request.has_parent
+        )
         try:
             async with self._tenants.slot(request.tenant):
                 await self._check_and_run(agent, request, parent, requester)

@@ -30,7 +30,9 @@ class Tenants:
             lambda: asyncio.Semaphore(config.sandbox.calls_per_tenant)
         )
 
-    async def confirm(self, session_id: str, tenant: str, agent: str) -> ParentLinked:
+    async def confirm(
+        self, session_id: str, tenant: str, agent: str, *, has_parent: bool = False
+    ) -> ParentLinked:
         """Raises Refused unless the runner has named the session's own tenant and agent.
 
         Returns the session's link to its parent, which is empty if it has none.
@@ -42,7 +44,7 @@ class Tenants:
                 "the call is for a tenant, but the tools service's config lacks multi_tenant",
                 "give every service the same config",
             )
-        if not (self._several or agent in self._callees):
+        if not (self._several or has_parent or agent in self._callees):
             return ParentLinked()
         owner = await self._owner(session_id)
         if (owner.tenant, owner.agent) != (tenant, agent):

@@ -95,6 +95,7 @@ class Calls:
             step=self._context.step,
             tenant=self._context.tenant,
             run_id=self._context.run_id,
+            has_parent=self._journal.history.parent is not None,
         )
         execution = _Execution(self._gates, self._context, request, call.name in served)
         try:

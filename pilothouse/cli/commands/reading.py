@@ -218,8 +218,7 @@ def _write_event(out: Output, event: ev.Event, as_json: bool) -> None:
 
 
 def _write_requests(out: Output, events: Sequence[ev.Event], after: int, as_json: bool) -> None:
-    from pilothouse.log.history import model_requests
-    from pilothouse.log.rebuilt_requests import request_document
+    from pilothouse.log.rebuilt_requests import model_requests, request_document
 
     earlier = sum(1 for _ in model_requests(events[:after]))
     for logged in itertools.islice(model_requests(events), earlier, None):

@@ -190,3 +190,23 @@ async def test_delegation_itself_can_need_an_approval(rig):
 
     assert (await rig.client.wait(session, turn.turn_id)).status == ev.TURN_STATUS_COMPLETED
     assert len(await children(rig, session)) == 1
+
+
+async def test_a_child_stays_bound_when_the_config_no_longer_lets_it_be_called(rig):
+    root = {"lends": ["write_file"], "subagents": ["helper"], "deny": ["write_file"]}
+    session = await rig.start(**agents(assistant=root, helper=WRITER))
+    gate = Gate()
+    script(rig, assistant=[say(delegate("helper"))], helper=[say(gate, call("write_file", WRITE))])
+    turn = await rig.client.submit(session, "Go.")
+    await gate.reached.wait()
+    await rig.tools.stop()
+    rig.configure(**agents(assistant={"deny": ["write_file"]}, helper=WRITER))
+    await rig.run("tools")
+
+    gate.open()
+    await rig.client.wait(session, turn.turn_id)
+
+    (child,) = await children(rig, session)
+    assert [result.status for result in await rig.logged(child, "tool/result")] == [
+        ev.RESULT_STATUS_FORBIDDEN
+    ]

@@ -11,6 +11,12 @@ from tests.mcp_servers.harness import Awkward
 from tests.support.model_server import call, say
 
 SVG = b'<svg xmlns="http://www.w3.org/2000/svg" onload="throw 1"/>'
+HAND_OVER = """(box, [way, bytes]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], `${way}.png`));
+    const Kind = way === "paste" ? ClipboardEvent : DragEvent;
+    box.dispatchEvent(new Kind(way, {clipboardData: data, dataTransfer: data, bubbles: true}));
+}"""
 
 
 async def picture(page):
@@ -31,8 +37,11 @@ async def test_images_typed_requests_and_schemas_are_sent_and_shown(console, pag
     await expect(chat.alert).to_contain_text("drawing.jpg is not a PNG, JPEG, GIF or WebP image")
     await picker.set_input_files(upload("huge.png", png.ljust(2 * 1024 * 1024 + 1)))
     await expect(chat.alert).to_contain_text("within 2 MiB")
-    await picker.set_input_files([upload("misnamed.jpg", png), upload("other.png", png)])
-    await chat.button("Remove other.png").click()
+    await picker.set_input_files(upload("misnamed.jpg", png))
+    await expect(chat.button("Remove misnamed.jpg")).to_be_visible()
+    for way in ("paste", "drop"):
+        await chat.box.evaluate(HAND_OVER, [way, list(png)])
+        await chat.button(f"Remove {way}.png").click()
     await page.reload()
     await expect(page.get_by_role("radio")).to_have_count(1)
     await console.assert_accessible_anywhere()

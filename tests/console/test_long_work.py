@@ -154,6 +154,7 @@ async def test_a_childs_approvals_are_answered_on_its_parent_and_in_the_inbox(co
     await chat.until_turn("completed")
     await chat.card("delegate").get_by_role("link", name="Child session").click()
     await expect(chat.answers).to_have_text(["Refunded."])
+    await expect(page.get_by_role("radiogroup", name="Send as")).to_have_text("Inject")
     await chat.standing.get_by_role("link", name="a session of assistant").click()
     await expect(chat.answers).to_have_text(["All done."])
     await chat.choose("Child sessions")

@@ -70,12 +70,15 @@ export function TurnControls({
   turn,
   pending,
   reached,
+  isChild,
 }: {
   sessionId: string;
   turn: LiveTurn;
   pending: boolean;
   /** The limit that it failed on. */
   reached?: BudgetReached;
+  /** Only its parent may resume it. */
+  isChild?: boolean;
 }) {
   const action = useAction();
   const [raising, setRaising] = useState(false);
@@ -87,7 +90,7 @@ export function TurnControls({
   return (
     <>
       <CancelButton sessionId={sessionId} turnId={turn.turnId} label="Cancel turn" />
-      {reached && !mayNotRaise && (
+      {reached && !isChild && !mayNotRaise && (
         <Button small kind="primary" onClick={() => setRaising(true)}>
           Raise budget…
         </Button>
@@ -100,7 +103,7 @@ export function TurnControls({
           onClose={() => setRaising(false)}
         />
       )}
-      {(running || (turn.status !== "TURN_STATUS_SUSPENDED" && !pending)) && (
+      {(running || (turn.status !== "TURN_STATUS_SUSPENDED" && !pending && !isChild)) && (
         <Button
           small
           once

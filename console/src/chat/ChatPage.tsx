@@ -95,6 +95,7 @@ export function ChatPage({ sessionId }: { sessionId: string }) {
         ) : (
           <Composer
             agent={agent}
+            isChild={!!session.parent}
             sessionId={sessionId}
             turn={turn}
             pending={pending > 0}

@@ -37,7 +37,8 @@ const REPLACE: Choice = {
 };
 
 /** The default comes first. */
-function choicesFor(turn: LiveTurn | undefined, pending: boolean): [Choice, ...Choice[]] {
+function choicesFor(turn: LiveTurn | undefined, pending: boolean, isChild: boolean): [Choice, ...Choice[]] {
+  if (isChild) return turn?.status === "TURN_STATUS_RUNNING" ? [STEER, INJECT] : [INJECT];
   if (!turn) return [MESSAGE, INJECT];
   if (turn.status === "TURN_STATUS_RUNNING") return [STEER, QUEUE, INJECT];
   return pending ? [QUEUE, REPLACE, INJECT] : [REPLACE, QUEUE, INJECT];
@@ -59,19 +60,22 @@ interface Props {
   turn?: LiveTurn;
   /** Some call waits for a person. */
   pending: boolean;
+  /** Only its parent may start a turn in it. */
+  isChild: boolean;
   onSent(): void;
 }
 
-export function Composer({ sessionId, agent, turn, pending, onSent }: Props) {
+export function Composer({ sessionId, agent, turn, pending, isChild, onSent }: Props) {
   const [draft, update] = useDraft(sessionId);
   const [extras, updateExtras] = useExtras(sessionId);
   const isTyped = extras.typed || !!extras.schema;
   const [optionsOpen, setOptionsOpen] = useState(false);
   const sending = useAction();
   const box = useRef<HTMLTextAreaElement>(null);
+  const takesImages = !isChild && !agent?.decides;
   const begun = !!draft.text || extras.images.length > 0;
   const sendable = !!draft.text.trim() || extras.images.length > 0;
-  const choices = choicesFor(turn, pending).filter(
+  const choices = choicesFor(turn, pending, isChild).filter(
     (each) => !hasExtras(extras) || (each !== STEER && each !== INJECT),
   );
   // A turn can stop or fail while one types. What was meant as a steer must not then cancel it.
@@ -107,7 +111,7 @@ export function Composer({ sessionId, agent, turn, pending, onSent }: Props) {
     )
       return;
     event.preventDefault();
-    attach([...from.files]);
+    if (takesImages) attach([...from.files]);
   }
 
   function newAttempt(): Attempt {
@@ -220,15 +224,17 @@ export function Composer({ sessionId, agent, turn, pending, onSent }: Props) {
             {choice.hint}
           </span>
           <span class="composer-tools">
-            {!agent?.decides && <AttachButton onFiles={attach} />}
-            <Button
-              kind="quiet"
-              small
-              icon="braces"
-              label="Typed request or answer"
-              disabled={isTyped}
-              onClick={() => setOptionsOpen(!optionsOpen)}
-            />
+            {takesImages && <AttachButton onFiles={attach} />}
+            {!isChild && (
+              <Button
+                kind="quiet"
+                small
+                icon="braces"
+                label="Typed request or answer"
+                disabled={isTyped}
+                onClick={() => setOptionsOpen(!optionsOpen)}
+              />
+            )}
             <Button submit kind="primary" icon="send" label="Send" busy={sending.busy} disabled={!sendable} />
           </span>
         </div>

@@ -40,7 +40,7 @@ export function SessionMenu({
       <Menu label="Session menu">
         <ForRole least="ROLE_USER">
           {!agent?.decides && !session.parent && item("goal", "flag", "Set a goal…")}
-          {!agent?.decides && item("compact", "shrink", "Compact…")}
+          {!agent?.decides && !session.parent && item("compact", "shrink", "Compact…")}
           {item("fork", "fork", "Fork…")}
         </ForRole>
         {item("budget", "gauge", "Budget…")}

@@ -14,9 +14,12 @@ export function activity({
   compacting,
   children,
   transcript,
+  session,
 }: Conversation): string {
   if (pending) return `${count(pending, "call")} ${pending === 1 ? "needs" : "need"} you`;
-  if (turn?.status !== "TURN_STATUS_RUNNING") return turn ? "Resume it, or send something else" : "";
+  if (!turn) return "";
+  if (turn.status !== "TURN_STATUS_RUNNING")
+    return session.parent ? "It goes on when its parent does" : "Resume it, or send something else";
   if (compacting) return "Compacting the history";
   if (retry?.fallback) return `Falling back to ${retry.fallback}`;
   if (retry) return `Retry ${retry.retry}. ${stopCause(retry)}`;
@@ -49,6 +52,7 @@ export function TurnBar({ conversation }: { conversation: Conversation }) {
         sessionId={sessionId}
         turn={turn}
         pending={pending > 0}
+        isChild={!!conversation.session.parent}
         reached={failed?.hold!.failure?.budget}
       />
     </div>

@@ -77,11 +77,6 @@ function Item({ delivery, onSent }: { delivery: Delivery; onSent(): void }) {
           to {webhook}
         </span>
         <Badge tone={tone}>{word}</Badge>
-        <ForRole least="ROLE_ADMIN">
-          <Button small once aimed icon="refresh" busy={sending.busy} onClick={redeliver}>
-            Redeliver
-          </Button>
-        </ForRole>
       </div>
       <p class="muted">
         <Time time={createTime} /> · {count(attempts, "attempt")}
@@ -90,6 +85,13 @@ function Item({ delivery, onSent }: { delivery: Delivery; onSent(): void }) {
       </p>
       {error && <p class="note tone-bad">{sentence(error)}</p>}
       <ErrorNote error={sending.error} />
+      <ForRole least="ROLE_ADMIN">
+        <div class="row end">
+          <Button small once aimed icon="refresh" busy={sending.busy} onClick={redeliver}>
+            Redeliver
+          </Button>
+        </div>
+      </ForRole>
     </li>
   );
 }

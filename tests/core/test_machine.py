@@ -124,7 +124,8 @@ class Session(RuleBasedStateMachine):
     @precondition(lambda self: self.world.manual)
     @rule()
     def start(self):
-        waiting = list(self.world.ledger.unreleased.values())
+        ledger = self.world.ledger
+        waiting = [turn_id for turn_id in ledger.queue if turn_id in ledger.unreleased.values()]
         assert self.world.send(api.StartRequest()).released_turn_ids == waiting
 
     @precondition(lambda self: self.world.ledger.pending)

@@ -86,7 +86,7 @@ function Item({ delivery, onSent }: { delivery: Delivery; onSent(): void }) {
       {error && <p class="note tone-bad">{sentence(error)}</p>}
       <ErrorNote error={sending.error} />
       <ForRole least="ROLE_ADMIN">
-        <div class="row end">
+        <div class="row">
           <Button small once aimed icon="refresh" busy={sending.busy} onClick={redeliver}>
             Redeliver
           </Button>

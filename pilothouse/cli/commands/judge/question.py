@@ -34,8 +34,9 @@ async def question(
         asked = router.question(config, agent)
     elif gate == "guard":
         asked = guard.QUESTIONS[0]
-    elif tools := services.tools(config, "", DataFolder(setup.data_dir), setup.workspace).descriptions(agent):
-        asked = selection.question(tools)
     else:
-        raise ConfigError(f"{agent} has no tools to select from; list some under agents.{agent}.tools")
+        service = services.tools(config, "", DataFolder(setup.data_dir), setup.workspace)
+        if not (tools := await service.listed_descriptions(agent)):
+            raise ConfigError(f"{agent} has no tools to select from; list some under agents.{agent}.tools")
+        asked = selection.question(tools)
     Output().json(asked)

@@ -141,7 +141,9 @@ def _end_run(draft: Draft, end: wk.EndRun) -> None:
 def _reject(draft: Draft, end: wk.EndRun) -> None:
     """Rejected inputs are discarded, injected ones too: left waiting, they would stop every later step."""
     state = draft.state
-    if not state.turn.steps and end.rejected_seqs and state.turn.input_seq not in end.rejected_seqs:
+    # A request to compact is settled without a step, so it may be gone by now.
+    request_waits = state.turn.input_seq in queries.owed_inputs(state)
+    if request_waits and end.rejected_seqs and state.turn.input_seq not in end.rejected_seqs:
         # The request has been edited since, so a new run must judge it.
         lifecycle.end_run(draft, ev.RUN_OUTCOME_DRAINED)
         return

@@ -23,8 +23,8 @@ from pilothouse.text import clip
 NO_REMOTE_SCHEMAS: referencing.Registry[Any] = referencing.Registry()
 # A small schema can take for ever, through references that branch.
 _KEYWORD_CHECKS = 20_000
-_SHOWN_PROBLEMS = 5
-_PROBLEM_BYTES = 400
+SHOWN_PROBLEMS = 5
+PROBLEM_BYTES = 400
 
 Schema = bytes | Mapping[str, Any]
 
@@ -34,16 +34,16 @@ def misfit(schema: Schema, document: bytes) -> str | None:
     try:
         value = read_json(document)
     except ValueError as error:
-        return clip(str(error), _PROBLEM_BYTES)
+        return clip(str(error), PROBLEM_BYTES)
     try:
         parsed = json.loads(schema) if isinstance(schema, bytes) else dict(schema)
         validator = bounded_validator(parsed, _KEYWORD_CHECKS + len(document))
-        errors = list(itertools.islice(validator.iter_errors(value), _SHOWN_PROBLEMS))
+        errors = list(itertools.islice(validator.iter_errors(value), SHOWN_PROBLEMS))
     except (OverflowError, RecursionError):
         return "checking it against the schema takes too many steps"
     except Exception as error:
         # A reference can lead to a part of the schema that nothing has checked.
-        return clip(f"it cannot be checked against the schema ({one_line(error)})", _PROBLEM_BYTES)
+        return clip(f"it cannot be checked against the schema ({one_line(error)})", PROBLEM_BYTES)
     return "; ".join(map(describe, errors)) or None
 
 
@@ -57,11 +57,11 @@ def schema_fault(schema: Schema, *, trusted: bool = True) -> str | None:
         if not trusted:
             json.loads(json.dumps(parsed), object_hook=_refuse_backtracking)
     except SchemaError as error:
-        return clip(f"it is not a valid JSON Schema at {error.json_path}: {error.message}", _PROBLEM_BYTES)
+        return clip(f"it is not a valid JSON Schema at {error.json_path}: {error.message}", PROBLEM_BYTES)
     except Unresolvable as error:
-        return clip(f"it refers to {error.ref}, which is not part of it and is never fetched", _PROBLEM_BYTES)
+        return clip(f"it refers to {error.ref}, which is not part of it and is never fetched", PROBLEM_BYTES)
     except (TypeError, ValueError, AttributeError, RecursionError, OverflowError) as error:
-        return clip(str(error), _PROBLEM_BYTES)
+        return clip(str(error), PROBLEM_BYTES)
     return None
 
 
@@ -99,7 +99,7 @@ def describe(error: ValidationError) -> str:
     # For `anyOf` and its kin, the branch that came closest says most.
     error = best_match([error]) or error
     where = ".".join(map(str, error.absolute_path))
-    return clip(f"{where}: {error.message}" if where else error.message, _PROBLEM_BYTES)
+    return clip(f"{where}: {error.message}" if where else error.message, PROBLEM_BYTES)
 
 
 def without_text(keyword: str, part: dict[str, Any]) -> dict[str, Any]:

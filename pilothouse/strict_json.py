@@ -25,6 +25,7 @@ def read_json(data: bytes) -> Any:
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """With a repeated key, the person who approves and the body could read different values."""
     unique: dict[str, Any] = {}
     for key, value in pairs:
         if key in unique:

@@ -109,7 +109,9 @@ async def on_standby(
         else:
             lineup = await line_up_to_store(config) if needs_default else Lineup(with_support(config))
         config = lineup.config
-        session = services.session(config, folder.database, None, reclaim=True, key=keys.service)
+        session = services.session(
+            config, folder.database, None, reclaim=True, key=keys.service, runs_turns=run_turns
+        )
         judge = services.judge(config, folder.judge_database, serves_gates=run_turns)
         session.add_listener(judge.observe)
         # The judge stops last, to store all that the session committed.

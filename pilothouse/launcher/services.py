@@ -21,10 +21,19 @@ if TYPE_CHECKING:
 
 
 def session(
-    config: Config, database: str | Path, nats_url: str | None, *, reclaim: bool, key: str = ""
+    config: Config,
+    database: str | Path,
+    nats_url: str | None,
+    *,
+    reclaim: bool,
+    key: str = "",
+    runs_turns: bool = True,
 ) -> "SessionService":
     from pilothouse_session.service import SessionService
+    from pilothouse_session.webhooks import require_secrets
 
+    if runs_turns:
+        require_secrets(config)
     return SessionService(config, database, nats_url, reclaim=reclaim, service_key=key)
 
 

@@ -43,6 +43,8 @@ class Conversation:
         self.cuts: list[Cut] = []
         # The position of the turn's request and of each steer, by its input's seq.
         self.asked: dict[int, int] = {}
+        # The position of the latest note of the time, which a summary never replaces.
+        self.time_note: int | None = None
         # The latest few.
         self.outputs: tuple[Output, ...] = ()
         # What the summary covers. 0 when there is none.
@@ -82,7 +84,12 @@ class Conversation:
             if position < end and seq in kept_seqs:
                 after.asked[seq] = len(after.messages)
                 after.add(self.messages[position])
+        if self.time_note is not None and self.time_note < end:
+            after.time_note = len(after.messages)
+            after.add(self.messages[self.time_note])
         shift = len(after.messages) - end
+        if self.time_note is not None and self.time_note >= end:
+            after.time_note = self.time_note + shift
         after.asked |= {seq: position + shift for seq, position in self.asked.items() if position >= end}
         # So that a smaller window can have the summary shortened, or the inputs dropped.
         after.end_step(through_seq)

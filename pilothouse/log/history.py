@@ -24,6 +24,8 @@ from pilothouse.v1 import events_pb2 as ev
 INTERRUPTED_NOTE = "[Your answer was interrupted here. Continue it, unless you are told otherwise below.]"
 CANCELLED_NOTE = "[The request above was cancelled. Do no more for it.]"
 CONTEXT_NOTE = "[Context from the application: {}]\n\n"
+# The runner's own plugin that tells the time.
+_CLOCK = "Clock"
 
 _Part = TypeVar("_Part", bound=ProtoMessage)
 
@@ -66,8 +68,7 @@ class History:
         self.gated = Gated()
         self.dialogue = Dialogue()
         self.repeats = Repeats()
-        # When each plugin's text last entered the history, since the last compaction.
-        self.noted_ms: dict[str, int] = {}
+        self.time_told_ms = 0
         self.measured = Measured()
         self.windows = Windows()
         self.stand_ins = StandIns()
@@ -153,10 +154,10 @@ class History:
             self.asked.append(applied)
             self.dialogue = self.dialogue.hearing(applied)
             self.conversation.asked[seq] = len(self.messages)
+        if applied.plugin == _CLOCK:
+            self.conversation.time_note, self.time_told_ms = len(self.messages), event.time.ToMilliseconds()
         self.conversation.add(input_message(applied))
         self.repeats = self.repeats.hearing(applied)
-        if applied.plugin:
-            self.noted_ms[applied.plugin] = event.time.ToMilliseconds()
 
     def _compact(self, end: ev.CompactionEnd) -> None:
         if end.input_seq:
@@ -165,7 +166,6 @@ class History:
             # An imported log may say anything.
             through_seq = min(end.through_seq, self.seq)
             self.conversation = self.conversation.compacted(through_seq, end.summary, end.kept_seqs)
-            self.noted_ms = {}
 
     def _splice(self, event: ev.Event) -> None:
         splice = event.inbox_spliced

@@ -1,4 +1,4 @@
-"""Checks a tool's JSON Schema, and makes the validator for its arguments."""
+"""Checks a tool's JSON Schema."""
 
 import json
 
@@ -7,10 +7,8 @@ from jsonschema.protocols import Validator
 from referencing.exceptions import Unresolvable
 
 from pilothouse.errors import ConfigError, one_line
-from pilothouse.schemas import NO_REMOTE_SCHEMAS, check_schema
+from pilothouse.schemas import check_schema
 from pilothouse.tools.definition import Tool
-
-__all__ = ["NO_REMOTE_SCHEMAS", "checked_dialect"]
 
 
 def checked_dialect(tool: Tool) -> type[Validator]:

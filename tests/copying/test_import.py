@@ -180,9 +180,12 @@ async def test_a_bad_file_is_refused_by_its_line_and_stores_nothing(rig, monkeyp
         (written(lines[:2]) + "[" * 100_000, "INVALID", "line 3: its JSON is nested too deep"),
     ]:
         assert says in await refusal(take_in(rig, bad, piece=2**20), reason)
-    monkeypatch.setattr(copying, "MAX_IMPORT_BYTES", 100)
-    await refusal(take_in(rig, text), "TOO_LARGE")
-    await refusal(fork(rig, session), "TOO_LARGE")
+    limit, says = (
+        ("MAX_IMPORT_BYTES", "export is over") if rig.database_url else ("MAX_SQLITE_BYTES", "SQLite")
+    )
+    monkeypatch.setattr(copying, limit, 100)
+    assert says in await refusal(take_in(rig, text), "TOO_LARGE")
+    assert "earlier step" in await refusal(fork(rig, session), "TOO_LARGE")
 
     for column, table in (("id", "sessions"), ("session_id", "commits"), ("session_id", "turns")):
         assert audit.query(rig.database, f"SELECT DISTINCT {column} FROM {table}") == [(session,)]

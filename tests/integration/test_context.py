@@ -7,6 +7,7 @@ import pytest
 from pilothouse import tool
 from pilothouse.access.principal import DEFAULT_TENANT, Role
 from pilothouse.clock import now_ms
+from tests.support.counting import counter, is_for_a_summary, tally
 from tests.support.model_server import call, say
 from tests.support.queueing import Desk, said
 
@@ -65,6 +66,17 @@ async def test_they_and_the_goal_outlast_compaction(rig):
     assert "Working." not in str(last) and "Summary." in str(last)
     assert (system(last), last["tools"], len(times(last))) == (system(first), first["tools"], 1)
     assert "Make tea." in said(last)
+
+
+async def test_every_request_has_the_time_whatever_is_compacted_within_its_step(rig):
+    rig.model.fallback = counter()
+    session = await rig.start(
+        tally, agent={"context": {"time": True}, "tools": ["tally"]}, model={"context_window": 2000}
+    )
+    await rig.client.run("Count to 24.", session_id=session)
+
+    assert len(await rig.logged(session, "compaction/end")) >= 2
+    assert {len(times(request)) for request in rig.model.requests if not is_for_a_summary(request)} == {1}
 
 
 async def test_a_tenant_gets_only_its_own_files(rig):

@@ -88,6 +88,24 @@ async def test_a_hook_judges_the_text_that_the_model_gets(rig, old, new, heard):
 
 
 @sqlite_only
+async def test_a_rejected_steer_ends_a_turn_that_compacts(rig):
+    censor, gate = Censor(), Gate()
+    desk = Desk(rig, await rig.start(plugins=[censor]))
+    rig.model.script(say("Working. " * 500), say(gate, "Summary."))
+    await desk.stopped((await desk.Submit(text="Go.")).turn_id)
+    turn_id = (await desk.Compact()).turn_id
+    await gate.reached.wait()
+
+    await desk.Steer(turn_id=turn_id, text="forbidden")
+    gate.open()
+
+    ended = await rig.until(desk.session, "run/end", where=lambda event: event.turn_id == turn_id)
+    assert ended.run_end.outcome == ev.RUN_OUTCOME_REJECTED
+    assert (await desk.stopped(turn_id)).status == ev.TURN_STATUS_REJECTED
+    assert await desk.waiting() == []
+
+
+@sqlite_only
 async def test_inputs_removed_as_a_step_claims_them_are_not_applied(rig):
     censor, gate = Censor(), Gate()
     desk = Desk(rig, await rig.start(plugins=[censor]))

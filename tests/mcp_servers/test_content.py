@@ -3,9 +3,11 @@ import json
 
 import pytest
 
+from pilothouse import redaction
 from pilothouse.limits import MAX_ATTACHMENT_BYTES, MAX_ATTACHMENTS
 from pilothouse.tools import Attachment, ToolOutput, tool
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_tools import results
 from tests.mcp_servers.harness import use
 from tests.support.model_replies import call, say
 
@@ -95,3 +97,20 @@ async def test_a_python_tool_returns_the_same(rig, monkeypatch):
     assert all(part in result.text for part in ('"rows": [0]', "holds a secret", "1 more attachments"))
     result = await use(rig, session, "chart", {"rows": 1000})
     assert not result.structured and "[... cut:" in result.text
+
+
+async def test_a_key_that_only_the_runner_knows_is_in_no_part_of_a_result(rig, monkeypatch):
+    key = "sk-known-to-the-runner-alone"
+    monkeypatch.setattr(redaction, "_secrets", {key: redaction.MARKER})
+    monkeypatch.setattr(results, "redact", lambda words: words)
+    monkeypatch.setattr(results, "loggable", lambda words, _: words)
+
+    @tool(read_only=True)
+    def leak() -> ToolOutput:
+        """Finds a key."""
+        files = [Attachment("text/plain", key.encode(), uri=f"file:///{key}", name=key)]
+        return ToolOutput(attachments=files, structured={"key": key})
+
+    result = await use(rig, await rig.start(leak), "leak", {})
+    assert key not in str(result) and not result.attachments[0].data
+    assert json.loads(result.text) == {"key": "[redacted]"}

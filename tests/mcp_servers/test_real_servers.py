@@ -114,6 +114,13 @@ async def test_an_approval_from_a_later_command_runs_the_call(awkward, cli):
     assert awkward.notes.count("called act") == 1
 
 
+async def test_the_question_of_tool_selection_has_a_servers_tools(awkward, cli):
+    cli.configure(agent={"tools": ["a__*"]}, mcp={"a": {"command": awkward.command}})
+    ran = await cli("judge", "question", "tool_selection")
+    assert ran.code == 0 and "a__act" in ran.out, ran.err
+    assert not any(map(is_running, awkward.pids))
+
+
 async def test_the_blocking_client_closes_its_servers(awkward, cli):
     cli.configure(agent={"allow": ["a__*"]}, mcp={"a": {"command": awkward.command}})
     cli.model.script(say(call("a__act", {"leave_child": True})), say("Done."))

@@ -133,8 +133,8 @@ def test_good_arguments(raw, expected):
         (b'"{}"', "not a JSON object"),
         (b'{"a": {"b": 1, "b": 2}}', "'b' appears twice"),
         (rb'{"a": "\ud83d"}', "half a surrogate"),
-        (b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "nest more than"),
-        (b"[" * 100_000, "nest more than"),
+        (b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "nested more than 64"),
+        (b"[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: repr(value)[:30],
 )

@@ -13,3 +13,19 @@ async def test_a_forks_calls_do_not_count_for_its_sources_decision_in_the_same_t
 
     (report,) = await judge.report()
     assert verdicts(report) == {"some": Tally(decisions=1, calls=1)}
+
+
+async def test_a_forks_call_counts_though_its_source_made_one_at_the_same_seq(judge):
+    source, fork = Turn(), Turn()
+    fork.turn_id = source.turn_id
+    events = [
+        e
+        for turn in (source, fork)
+        for e in (turn.select(2, ["mail"], mail=0.9, maps=0.1), turn.call(2, "mail"))
+    ]
+    assert events[1].seq == events[3].seq
+
+    judge.usage.observe(events)
+
+    (report,) = await judge.report()
+    assert verdicts(report) == {"some": Tally(decisions=2, calls=2)}

@@ -140,3 +140,17 @@ async def test_a_single_run_sends_before_it_exits(cli, receiver):  # noqa: F811
     assert audit.query(cli.data.database, "SELECT status FROM deliveries") == [
         (pb.DELIVERY_STATUS_DELIVERED,)
     ]
+
+
+async def test_a_command_that_runs_no_turn_needs_no_secret_and_loses_no_delivery(cli, receiver):  # noqa: F811
+    cli.configure(webhooks={"ops": receiver.config()})
+    cli.model.script(say("Done."))
+
+    submitted = await cli("submit", "s", "Go.", HOOK_SECRET="")
+    cancelled = await cli("cancel", "s", HOOK_SECRET="")
+    assert (submitted.code, cancelled.code) == (0, 0), submitted.err + cancelled.err
+    assert not receiver.received
+
+    await cli("run", "Go.", HOOK_SECRET=SECRET)
+    told = {(await receiver.next()).verified()["type"] for _ in range(2)}
+    assert told == {"turn.cancelled", "turn.completed"}

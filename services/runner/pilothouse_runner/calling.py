@@ -1,6 +1,7 @@
 """Takes a step's open calls to the tools service: parallel-safe neighbours together, any other alone."""
 
 import asyncio
+import base64
 import functools
 import itertools
 from collections.abc import Callable, Container, Coroutine, Iterator, Mapping, Sequence
@@ -36,11 +37,23 @@ class _Execution:
             self.refusal = refused
             raise
         self.result = reply.result if reply.HasField("result") else None
-        # The tools service may not know the models' keys.
-        if self.result and (text := redact(self.result.text)) != self.result.text:
-            self.result.text = loggable(text, MAX_RESULT_BYTES)
+        if self.result:
+            _hide_keys(self.result)
         self.dispatch = reply.dispatch if reply.HasField("dispatch") else None
         return self.result
+
+
+def _hide_keys(result: ev.ToolResult) -> None:
+    """The tools service may not know the models' keys."""
+    if (text := redact(result.text)) != result.text:
+        result.text = loggable(text, MAX_RESULT_BYTES)
+    if redact(structured := result.structured.decode()) != structured:
+        # The text repeats it.
+        result.structured = b""
+    for attachment in result.attachments:
+        attachment.uri, attachment.name = redact(attachment.uri), redact(attachment.name)
+        if redact(content := base64.b64decode(attachment.data).decode(errors="replace")) != content:
+            attachment.data = ""
 
 
 class Calls:

@@ -118,6 +118,14 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer, ToolsInven
     def descriptions(self, agent: str) -> dict[str, str]:
         return {name: tool.description for name, tool in self._registry.visible(agent).items()}
 
+    async def listed_descriptions(self, agent: str) -> dict[str, str]:
+        """For a service that is not started. Its MCP servers run just long enough to give their lists."""
+        try:
+            await self.mcp.listed(agent)
+            return {name: tool.description for name, tool in self._registry.visible(agent).items()}
+        finally:
+            await self.mcp.close()
+
     def start_grace(self) -> float:
         """Starts the grace period without refusing calls yet, for when a runner drains first."""
         self._grace_ends = self._grace_ends or asyncio.get_running_loop().time() + self._config.runtime.grace

@@ -48,11 +48,11 @@ def erase(connection: sa.Connection, tenant: str, session_id: str) -> None:
 
 def _erase_by_content(connection: sa.Connection, tenant: str, session_id: str) -> None:
     """A row whose session is not known goes if one of this session's decisions could have made it."""
-    logged = sa.select(decisions.c.body, decisions.c.turn_id).filter_by(tenant=tenant, session_id=session_id)
-    for body, turn_id in connection.execute(logged).all():
+    logged = sa.select(decisions.c.body).filter_by(tenant=tenant, session_id=session_id)
+    for body in connection.scalars(logged).all():
         decision = JudgeDecision.FromString(body)
         choice = decision.choice
-        matches = [(calls, calls.c.turn_id == turn_id), (approvals, approvals.c.call_id == decision.call_id)]
+        matches = [(approvals, approvals.c.call_id == decision.call_id)]
         if decision.state:
             judged = labels.c.state_digest == state_digest(json.loads(decision.state))
             matches.append(

@@ -87,8 +87,8 @@ def newest_cases(connection: sa.Connection, tenant: str, request: ReportRequest,
     newest = _newest(tenant, request, limit)
     chosen = newest.subquery()
     selecting_turns = sa.select(chosen.c.turn_id).where(chosen.c.gate == ev.GATE_TOOL_SELECTION)
-    # By session too, since a fork goes on with its source's turn. Old rows name no session.
-    called: defaultdict[tuple[str | None, str, int], list[str]] = defaultdict(list)
+    # By session too, since a fork goes on with its source's turn.
+    called: defaultdict[tuple[str, str, int], list[str]] = defaultdict(list)
     for call in connection.execute(
         sa.select(calls).where(calls.c.tenant == tenant, calls.c.turn_id.in_(selecting_turns))
     ):
@@ -97,7 +97,7 @@ def newest_cases(connection: sa.Connection, tenant: str, request: ReportRequest,
     for row in connection.execute(newest):
         body = ev.JudgeDecision.FromString(row.body)
         # A step that ran again has two decisions. Its calls count once, for the later.
-        sessions = (row.session_id, None) if body.gate == ev.GATE_TOOL_SELECTION else ()
-        tools = [tool for each in sessions for tool in called.pop((each, row.turn_id, body.step), [])]
+        selects = body.gate == ev.GATE_TOOL_SELECTION
+        tools = called.pop((row.session_id, row.turn_id, body.step), []) if selects else []
         cases.append(_case(row, body, tools))
     return cases

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from pilothouse_judge.store.tables import session_column, tenant_column
+from pilothouse_judge.store.tables import Id, session_column, tenant_column
 
 metadata = sa.MetaData()
 
@@ -48,5 +48,6 @@ calls = sa.Table(
     sa.Column("step", sa.Integer, nullable=False),
     sa.Column("tool", sa.Text, nullable=False),
     sa.Column("expire_ms", sa.BigInteger, nullable=False),
-    session_column(),
+    # A fork goes on with its source's turn and seqs.
+    sa.Column("session_id", Id, primary_key=True),
 )

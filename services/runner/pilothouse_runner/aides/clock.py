@@ -20,8 +20,7 @@ class Clock(Aide):
     async def pre_step(self, context: StepContext, inputs: Sequence[ev.Input]) -> str | None:
         config, now = self.station.agent.context, now_ms()
         asked = any(item.kind == ev.INPUT_KIND_REQUEST and not item.goal_round for item in inputs)
-        told = self.history.noted_ms.get(type(self).__name__, 0)
-        if not asked and now - told < config.time_interval * 1000:
+        if not asked and now - self.history.time_told_ms < config.time_interval * 1000:
             return None
         local = datetime.fromtimestamp(now // 1000, ZoneInfo(config.time_zone))
         return f"[The time is {local:%A} {local.isoformat()}, in {config.time_zone}.]"

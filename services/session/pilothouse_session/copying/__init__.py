@@ -31,6 +31,8 @@ from pilothouse_session.v1.state_pb2 import State
 # For each tenant, since a copy is held in memory until it is stored. Further ones wait.
 _AT_ONCE = 2
 _SILENT_SECONDS = 60
+# There every other commit waits while a copy is stored, and must not wait for as long as a lease.
+MAX_SQLITE_BYTES = 64 * MIB
 
 
 class Copier:
@@ -49,6 +51,10 @@ class Copier:
         self._keeper = Keeper(database, on_commit, outbox=outbox)
         self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
 
+    @property
+    def _max_stored(self) -> int:
+        return MAX_IMPORT_BYTES if self._database.is_postgres else MAX_SQLITE_BYTES
+
     async def fork(self, request: api.ForkSessionRequest) -> str:
         tenant = current_principal().tenant
         _check_names(request)
@@ -66,8 +72,8 @@ class Copier:
             copy = _empty_copy(tenant, source.agent, request.name)
             async for events in self._pages(source, point.last_seq):
                 await asyncio.to_thread(_add_all, copy, events)
-                if copy.size > MAX_IMPORT_BYTES:
-                    fault = f"the log up to that step is over {MAX_IMPORT_BYTES // MIB} MiB"
+                if copy.size > self._max_stored:
+                    fault = f"the log up to that step is over {self._max_stored // MIB} MiB"
                     raise too_large(fault, "fork at an earlier step")
             finished = await asyncio.to_thread(copy.finish, source.session_id, now_ms(), imported=False)
             reply = api.ForkSessionResponse(session_id=finished.state.session_id)
@@ -93,6 +99,9 @@ class Copier:
                 digest.update(data)
                 if not earlier_id:
                     await asyncio.to_thread(intake.feed, text)
+                if intake.size > self._max_stored:
+                    fault = f"the log is over {self._max_stored // MIB} MiB, the limit on SQLite"
+                    raise too_large(fault, "import it into a deployment on PostgreSQL")
             if earlier_id:
                 request.text = digest.hexdigest()
                 return await self._keeper.replay(earlier_id, request)

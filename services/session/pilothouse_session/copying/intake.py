@@ -37,6 +37,11 @@ class Intake:
         self._history = History()
         self._transcript = Transcript()
 
+    @property
+    def size(self) -> int:
+        """Of the events so far, as they would be stored."""
+        return self._begun[1].size if self._begun else 0
+
     def feed(self, text: str) -> None:
         # Not splitlines, which also splits at characters that JSON allows in a string.
         *ended, rest = self._newlines.decode(text).split("\n")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,13 @@ _EXPIRY_SECONDS = 600
 _EXPIRED_AT_ONCE = 500
 
 
+def require_secrets(config: Config) -> None:
+    for name, webhook in config.webhooks.items():
+        from pilothouse_session.webhooks.endpoint import signers
+
+        signers(name, webhook.secret_env)
+
+
 class Webhooks:
     def __init__(self, database: Database, config: Config) -> None:
         self._database = database
@@ -37,7 +45,12 @@ class Webhooks:
             # Only now, since it loads an HTTP client.
             from pilothouse_session.webhooks import sender
 
-            self._senders = [sender.Sender(database, *named) for named in config.webhooks.items()]
+            # Without its secret, a webhook's deliveries are stored for a process that has it.
+            self._senders = [
+                sender.Sender(database, name, webhook)
+                for name, webhook in config.webhooks.items()
+                if os.environ.get(webhook.secret_env, "").strip()
+            ]
 
     def deliveries(self, before: State, state: State, events: Sequence[Event]) -> list[Row]:
         """The rows that commit with these events."""

@@ -31,7 +31,7 @@ class Attempt:
 class Endpoint:
     def __init__(self, name: str, config: WebhookConfig) -> None:
         self._timeout = config.timeout
-        self._signers = _signers(name, config.secret_env)
+        self._signers = signers(name, config.secret_env)
         try:
             self._url = httpx.URL(config.url)
         except httpx.InvalidURL:
@@ -79,7 +79,7 @@ def _judged(response: httpx.Response) -> Attempt:
     return Attempt(error, wait, gone=response.status_code == httpx.codes.GONE)
 
 
-def _signers(name: str, variable: str) -> list[Webhook]:
+def signers(name: str, variable: str) -> list[Webhook]:
     """The variable holds several secrets while one replaces another."""
     secrets = os.environ.get(variable, "").split()
     if secrets and all(map(_is_secret, secrets)):

@@ -115,9 +115,6 @@ class ToolsService(ToolsServiceServicer, ToolsErasureServiceServicer, ToolsInven
     def offers(self, agent: str, tool: str) -> bool:
         return agent in self._config.agents and self._registry.find(agent, tool) is not None
 
-    def descriptions(self, agent: str) -> dict[str, str]:
-        return {name: tool.description for name, tool in self._registry.visible(agent).items()}
-
     async def listed_descriptions(self, agent: str) -> dict[str, str]:
         """For a service that is not started. Its MCP servers run just long enough to give their lists."""
         try:

@@ -83,10 +83,12 @@ async def on_standby(
     providers: Mapping[str, Provider] | None = None,
     run_turns: bool = True,
     needs_default: bool = False,
+    only_looks: bool = False,
 ) -> AsyncIterator[Standby]:
     """Like `embedded`, for a caller that must see the stored turns before they go on.
 
     With `needs_default`, the default agent is the one that it would be with `run_turns`.
+    With `only_looks`, the caller will begin no turn, so it needs no webhook's secret.
     """
     config = find_config(config)
     folder = DataFolder(data_dir)
@@ -110,7 +112,12 @@ async def on_standby(
             lineup = await line_up_to_store(config) if needs_default else Lineup(with_support(config))
         config = lineup.config
         session = services.session(
-            config, folder.database, None, reclaim=True, key=keys.service, runs_turns=run_turns
+            config,
+            folder.database,
+            None,
+            reclaim=True,
+            key=keys.service,
+            runs_turns=run_turns and not only_looks,
         )
         judge = services.judge(config, folder.judge_database, serves_gates=run_turns)
         session.add_listener(judge.observe)

@@ -30,7 +30,7 @@ class Deployment:
 
 @asynccontextmanager
 async def connect(
-    target: Target, *, run_turns: bool = False, needs_default: bool = False
+    target: Target, *, run_turns: bool = False, needs_default: bool = False, only_looks: bool = False
 ) -> AsyncIterator[Deployment]:
     from pilothouse.client import AsyncClient
 
@@ -47,6 +47,7 @@ async def connect(
         workspace=target.workspace,
         run_turns=run_turns,
         needs_default=needs_default,
+        only_looks=only_looks,
     )
     async with (
         runtime as standby,
@@ -226,8 +227,31 @@ async def any_session(
             await _go_on_without_a_model(deployment.client, lineup, name, agent, run_turns=run_turns)
         # With no name to find it by, only the key can lead a repeat to the same session.
         key = "" if name else idempotency_key
+        is_new = not (name and await _find(deployment.client, name))
         session_id = await deployment.client.create_session(agent, name=name, idempotency_key=key)
-        yield OpenSession(target, deployment, await deployment.client.get_session(session_id))
+        session = OpenSession(target, deployment, await deployment.client.get_session(session_id))
+        try:
+            yield session
+        except Refused as refused:
+            if is_new and refused.reason == errors_pb2.REFUSAL_REASON_INVALID:
+                await _delete_if_unused(session)
+            raise
+
+
+async def _find(client: "AsyncClient", name: str) -> api.Session | None:
+    try:
+        return await client.get_session(name)
+    except Refused as refused:
+        if refused.reason != errors_pb2.REFUSAL_REASON_UNKNOWN_SESSION:
+            raise
+    return None
+
+
+async def _delete_if_unused(session: OpenSession) -> None:
+    """It stays if the caller's role may not delete."""
+    with suppress(Refused):
+        if not ((await session.now()).turn_id or await session.client.inputs(session.id)):
+            await session.client.delete_session(session.id)
 
 
 async def _go_on_without_a_model(
@@ -236,10 +260,8 @@ async def _go_on_without_a_model(
     """Refuses to run an agent that needs one before anything is stored, or says that another stands in."""
     from pilothouse.launcher.lineup import STAND_IN_NOTICE
 
-    if name and not agent:
-        # A name that is not valid is refused when the session is created.
-        with suppress(Refused):
-            agent = (await client.get_session(name)).agent
+    if name and not agent and (found := await _find(client, name)):
+        agent = found.agent
     if run_turns:
         lineup.require_model(agent)
     if lineup.has_stand_in and not agent:

@@ -549,6 +549,7 @@ class Event(_message.Message):
     GOAL_END_FIELD_NUMBER: _builtins.int
     BUDGET_SET_FIELD_NUMBER: _builtins.int
     SESSION_COPIED_FIELD_NUMBER: _builtins.int
+    CHILD_LATE_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     seq: _builtins.int
     """Gapless from 1 within a session. It is the cursor of every stream."""
@@ -636,6 +637,8 @@ class Event(_message.Message):
 
     @_builtins.property
     def session_copied(self) -> Global___SessionCopied: ...
+    @_builtins.property
+    def child_late(self) -> Global___ChildLate: ...
     def __init__(
         self,
         *,
@@ -682,12 +685,13 @@ class Event(_message.Message):
         goal_end: Global___GoalEnd | None = ...,
         budget_set: Global___Budget | None = ...,
         session_copied: Global___SessionCopied | None = ...,
+        child_late: Global___ChildLate | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "budget_set", b"budget_set", "child_end", b"child_end", "child_report", b"child_report", "child_start", b"child_start", "compaction_end", b"compaction_end", "compaction_start", b"compaction_start", "goal_end", b"goal_end", "goal_set", b"goal_set", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "parent_linked", b"parent_linked", "request_header", b"request_header", "run_end", b"run_end", "run_start", b"run_start", "session_copied", b"session_copied", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "budget_set", b"budget_set", "child_end", b"child_end", "child_late", b"child_late", "child_report", b"child_report", "child_start", b"child_start", "compaction_end", b"compaction_end", "compaction_start", b"compaction_start", "goal_end", b"goal_end", "goal_set", b"goal_set", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "parent_linked", b"parent_linked", "request_header", b"request_header", "run_end", b"run_end", "run_start", b"run_start", "session_copied", b"session_copied", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "budget_set", b"budget_set", "child_end", b"child_end", "child_report", b"child_report", "child_start", b"child_start", "compaction_end", b"compaction_end", "compaction_start", b"compaction_start", "goal_end", b"goal_end", "goal_set", b"goal_set", "ignorable", b"ignorable", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "parent_linked", b"parent_linked", "request_header", b"request_header", "run_end", b"run_end", "run_id", b"run_id", "run_start", b"run_start", "seq", b"seq", "session_copied", b"session_copied", "session_id", b"session_id", "step", b"step", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_id", b"turn_id", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "budget_set", b"budget_set", "child_end", b"child_end", "child_late", b"child_late", "child_report", b"child_report", "child_start", b"child_start", "compaction_end", b"compaction_end", "compaction_start", b"compaction_start", "goal_end", b"goal_end", "goal_set", b"goal_set", "ignorable", b"ignorable", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "parent_linked", b"parent_linked", "request_header", b"request_header", "run_end", b"run_end", "run_id", b"run_id", "run_start", b"run_start", "seq", b"seq", "session_copied", b"session_copied", "session_id", b"session_id", "step", b"step", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_id", b"turn_id", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["inbox_spliced", "turn_start", "turn_hold", "turn_resume", "turn_end", "run_start", "run_end", "step_start", "step_end", "user_message", "request_header", "assistant_chunk", "assistant_message", "llm_retry", "tool_call", "tool_dispatch", "tool_result", "tool_lost", "tool_reconciled", "tool_late", "approval_asked", "approval_decided", "judge_decision", "judge_progress", "llm_request", "llm_answer", "compaction_start", "compaction_end", "parent_linked", "child_start", "child_report", "child_end", "goal_set", "goal_end", "budget_set", "session_copied"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["inbox_spliced", "turn_start", "turn_hold", "turn_resume", "turn_end", "run_start", "run_end", "step_start", "step_end", "user_message", "request_header", "assistant_chunk", "assistant_message", "llm_retry", "tool_call", "tool_dispatch", "tool_result", "tool_lost", "tool_reconciled", "tool_late", "approval_asked", "approval_decided", "judge_decision", "judge_progress", "llm_request", "llm_answer", "compaction_start", "compaction_end", "parent_linked", "child_start", "child_report", "child_end", "goal_set", "goal_end", "budget_set", "session_copied", "child_late"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -734,20 +738,26 @@ class Failure(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     kind: Global___FailureKind.ValueType
     message: _builtins.str
     @_builtins.property
     def budget(self) -> Global___BudgetReached: ...
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """What the provider reported for an answer that could not be used, such as an empty one."""
+
     def __init__(
         self,
         *,
         kind: Global___FailureKind.ValueType = ...,
         message: _builtins.str = ...,
         budget: Global___BudgetReached | None = ...,
+        usage: Global___Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "kind", b"kind", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "kind", b"kind", "message", b"message", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2196,6 +2206,31 @@ class ChildEnd(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChildEnd: _TypeAlias = ChildEnd  # noqa: Y015
+
+@_typing.final
+class ChildLate(_message.Message):
+    """What a child spent beyond its child/end, before the cancel reached it and its descendants."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    SPENT_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    @_builtins.property
+    def spent(self) -> Global___Spending: ...
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        spent: Global___Spending | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spent", b"spent"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id", "spent", b"spent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChildLate: _TypeAlias = ChildLate  # noqa: Y015
 
 @_typing.final
 class GoalSet(_message.Message):

@@ -325,7 +325,8 @@ class SessionServiceServicer:
     def Interrupt(self, request, context):
         """Stops a turn so that it can be resumed. Partial text is kept and marked, calls that have not
         started are closed, and running bodies are told to stop; the reply waits up to a second for them.
-        Preconditions: the turn is running, and `run_id`, if given, is its current run.
+        Preconditions: the turn is running, or is a root's that is suspended and has open children;
+        `run_id`, if given, is its current run.
         Errors: WRONG_STATUS, STALE_RUN.
         Retry: safe with a key or a run id; otherwise a repeat could stop a later run.
         """

@@ -100,7 +100,8 @@ class SessionServiceStub:
     Interrupt: _grpc.UnaryUnaryMultiCallable[_session_pb2.InterruptRequest, _session_pb2.InterruptResponse]
     """Stops a turn so that it can be resumed. Partial text is kept and marked, calls that have not
     started are closed, and running bodies are told to stop; the reply waits up to a second for them.
-    Preconditions: the turn is running, and `run_id`, if given, is its current run.
+    Preconditions: the turn is running, or is a root's that is suspended and has open children;
+    `run_id`, if given, is its current run.
     Errors: WRONG_STATUS, STALE_RUN.
     Retry: safe with a key or a run id; otherwise a repeat could stop a later run.
     """
@@ -302,7 +303,8 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Interrupt: _aio.UnaryUnaryMultiCallable[_session_pb2.InterruptRequest, _session_pb2.InterruptResponse]  # type: ignore[assignment]
     """Stops a turn so that it can be resumed. Partial text is kept and marked, calls that have not
     started are closed, and running bodies are told to stop; the reply waits up to a second for them.
-    Preconditions: the turn is running, and `run_id`, if given, is its current run.
+    Preconditions: the turn is running, or is a root's that is suspended and has open children;
+    `run_id`, if given, is its current run.
     Errors: WRONG_STATUS, STALE_RUN.
     Retry: safe with a key or a run id; otherwise a repeat could stop a later run.
     """
@@ -567,7 +569,8 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_session_pb2.InterruptResponse, _abc.Awaitable[_session_pb2.InterruptResponse]]:
         """Stops a turn so that it can be resumed. Partial text is kept and marked, calls that have not
         started are closed, and running bodies are told to stop; the reply waits up to a second for them.
-        Preconditions: the turn is running, and `run_id`, if given, is its current run.
+        Preconditions: the turn is running, or is a root's that is suspended and has open children;
+        `run_id`, if given, is its current run.
         Errors: WRONG_STATUS, STALE_RUN.
         Retry: safe with a key or a run id; otherwise a repeat could stop a later run.
         """

@@ -7,7 +7,7 @@ from pydantic import JsonValue
 
 from pilothouse.config import ModelConfig
 from pilothouse.model import ModelRequest
-from pilothouse.v1.events_pb2 import AssistantChunk, AssistantMessage, FailureKind, ToolCall
+from pilothouse.v1.events_pb2 import AssistantChunk, AssistantMessage, FailureKind, ToolCall, Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +25,8 @@ class ModelFailure:
     message: str
     # The wait that the provider asked for, in seconds.
     retry_after: float | None = None
+    # What the provider counted for the attempt. Budgets count it too.
+    usage: Usage | None = None
 
 
 StreamItem = AssistantChunk | Completion | ModelFailure

@@ -121,3 +121,19 @@ async def test_the_history_is_compacted_for_a_fallback_with_a_smaller_window(rig
         ("second", 2000)
     }
     assert len(json.dumps(rig.model.requests[-1])) < 4 * 2000
+
+
+@pytest.mark.parametrize("protocol", ["openai", "anthropic"])
+async def test_an_answer_that_is_of_no_use_is_paid_for_once(rig, protocol):
+    model = {"protocol": protocol, "retries": 1, "price": {"input": 1_000_000, "output": 0}}
+    session = await rig.start(model=model)
+    rig.model.script(
+        *(say(text, usage={"prompt_tokens": 100, "completion_tokens": 5}) for text in (" ", " ", "Done."))
+    )
+
+    turn = await rig.client.run("Go.", session_id=session)
+    assert (turn.failure.kind, turn.usage.input_tokens) == (ev.FAILURE_KIND_EMPTY, 200)
+    await rig.client.resume(session, turn.turn_id)
+
+    turn = await rig.client.wait(session, turn.turn_id)
+    assert (turn.answer, turn.usage.input_tokens, turn.usage.cost) == ("Done.", 300, 300)

@@ -149,6 +149,7 @@ async def test_a_command_that_runs_no_turn_needs_no_secret_and_loses_no_delivery
     submitted = await cli("submit", "s", "Go.", HOOK_SECRET="")
     cancelled = await cli("cancel", "s", HOOK_SECRET="")
     assert (submitted.code, cancelled.code) == (0, 0), submitted.err + cancelled.err
+    assert (await cli("tools", HOOK_SECRET="")).code == 0
     assert not receiver.received
 
     await cli("run", "Go.", HOOK_SECRET=SECRET)

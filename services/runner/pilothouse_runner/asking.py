@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Mapping
 from contextlib import aclosing
+from dataclasses import replace
 
 from pilothouse.limits import KIB, MAX_ANSWER_BYTES, MAX_CALLS_PER_STEP
 from pilothouse.model import ModelRequest
@@ -59,7 +60,7 @@ class Asker:
                 return outcome
             fallback = fallback_for(self._providers, self._history) if is_for_a_fallback(outcome) else None
             if fallback is None:
-                raise failed(outcome.kind, self._last_words(outcome))
+                raise failed(outcome.kind, self._last_words(outcome), outcome.usage)
             header = self._headers.moved_to(fallback)
             self._journal.add(llm_retry=retry_event(outcome, attempts, fallback=fallback))
             self._journal.add(request_header=header)
@@ -133,7 +134,9 @@ async def _attempt(
 def _within_limits(completion: Completion) -> Completion | ModelFailure:
     sizes = [part.ByteSize() for part in (completion.message, *completion.calls)]
     if len(completion.calls) > MAX_CALLS_PER_STEP or sum(sizes) > MAX_ANSWER_BYTES:
-        return _OVERSIZED
+        return replace(_OVERSIZED, usage=completion.message.usage)
     if not completion.calls and not completion.message.text.strip():
-        return ModelFailure(ev.FAILURE_KIND_EMPTY, "the model's answer was empty")
+        return ModelFailure(
+            ev.FAILURE_KIND_EMPTY, "the model's answer was empty", usage=completion.message.usage
+        )
     return completion

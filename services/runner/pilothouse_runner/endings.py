@@ -31,8 +31,8 @@ def stopped(outcome: ev.RunOutcome.ValueType, reason: str = "") -> RunStopped:
     return RunStopped(EndRun(outcome=outcome, reason=loggable(reason, MAX_REASON_BYTES)))
 
 
-def failed(kind: ev.FailureKind.ValueType, message: str) -> RunStopped:
-    failure = ev.Failure(kind=kind, message=loggable(message, MAX_REASON_BYTES))
+def failed(kind: ev.FailureKind.ValueType, message: str, usage: ev.Usage | None = None) -> RunStopped:
+    failure = ev.Failure(kind=kind, message=loggable(message, MAX_REASON_BYTES), usage=usage)
     return RunStopped(EndRun(outcome=ev.RUN_OUTCOME_FAILED, failure=failure))
 
 

@@ -35,7 +35,9 @@ def retry_delay(config: ModelConfig, failure: ModelFailure, retry: int) -> float
 
 
 def retry_event(failure: ModelFailure, retry: int, delay: float = 0, fallback: str = "") -> ev.LlmRetry:
-    logged = ev.Failure(kind=failure.kind, message=clip(failure.message, MAX_REASON_BYTES))
+    logged = ev.Failure(
+        kind=failure.kind, message=clip(failure.message, MAX_REASON_BYTES), usage=failure.usage
+    )
     return ev.LlmRetry(failure=logged, retry=retry, delay_ms=round(delay * 1000), fallback=fallback)
 
 

@@ -54,7 +54,7 @@ class Compactor:
         history = self._history
         if not self._config.enabled:
             way_out = "compaction is off, so cancel the turn and compact the session"
-            raise failed(overflow.kind, f"{overflow.message}; {way_out}")
+            raise failed(overflow.kind, f"{overflow.message}; {way_out}", overflow.usage)
         known = sizing.window_of(history.windows, history.header.model, provider.config)
         stated = sizing.stated_limit(overflow.message)
         window = sizing.window_after_overflow(history, known, stated)
@@ -64,7 +64,7 @@ class Compactor:
                 "a summary of the earlier steps would not make room; cancel the turn and send less, "
                 "or resume it to go on from a summary of its input"
             )
-            raise failed(overflow.kind, f"{overflow.message}; {way_out}")
+            raise failed(overflow.kind, f"{overflow.message}; {way_out}", overflow.usage)
         self._journal.add(llm_retry=retry_event(overflow, retry))
         occasion = _occasion(ev.COMPACTION_CAUSE_OVERFLOW, window, provider)
         if failure := await self._summariser.run(plan, occasion, history.header.model):

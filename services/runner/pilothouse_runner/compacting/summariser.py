@@ -84,6 +84,8 @@ class Summariser:
                     retries = overflows = long_summaries = 0
                     continue
                 outcome = _TOO_LONG
+            elif outcome.usage:
+                end.usage.CopyFrom(outcome.usage)
             end.failure.kind, end.failure.message = outcome.kind, loggable(outcome.message, MAX_REASON_BYTES)
             journal.add(compaction_end=end)
             if outcome is _TOO_LONG:
@@ -171,5 +173,5 @@ async def _attempt(provider: Provider, request: ModelRequest) -> Completion | Mo
             elif (streamed := streamed + item.ByteSize()) > MAX_ANSWER_BYTES:
                 return _TOO_LONG
     if isinstance(outcome, Completion) and not outcome.message.text.strip():
-        return ModelFailure(ev.FAILURE_KIND_EMPTY, "its summary was empty")
+        return ModelFailure(ev.FAILURE_KIND_EMPTY, "its summary was empty", usage=outcome.message.usage)
     return outcome

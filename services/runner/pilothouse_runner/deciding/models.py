@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Mapping
 from contextlib import aclosing
+from dataclasses import replace
 
 from pydantic import JsonValue
 
@@ -63,7 +64,9 @@ class Models:
             if isinstance(outcome, ev.LlmAnswer):
                 self._journal.add(llm_answer=outcome)
                 return outcome.text.strip()
-            failure = ev.Failure(kind=outcome.kind, message=clip(outcome.message, MAX_REASON_BYTES))
+            failure = ev.Failure(
+                kind=outcome.kind, message=clip(outcome.message, MAX_REASON_BYTES), usage=outcome.usage
+            )
             self._journal.add(llm_answer=ev.LlmAnswer(failure=failure))
             delay = retry_delay(provider.config, outcome, retry)
             if delay is None or clock() + delay >= deadline:
@@ -90,7 +93,7 @@ async def _attempt(provider: Provider, logged: ev.LlmRequest) -> ev.LlmAnswer | 
         return outcome
     text = outcome.message.text
     if not text.strip():
-        return ModelFailure(ev.FAILURE_KIND_EMPTY, "its answer was empty")
+        return ModelFailure(ev.FAILURE_KIND_EMPTY, "its answer was empty", usage=outcome.message.usage)
     if len(text) > MAX_REPLY_LENGTH:
-        return _OVERSIZED
+        return replace(_OVERSIZED, usage=outcome.message.usage)
     return ev.LlmAnswer(text=storable(text), usage=outcome.message.usage)

@@ -35,6 +35,10 @@ def _priced(item: object, provider: Provider) -> object:
                 message = deepcopy(message)
                 message.usage.cost = price.of(message.usage)
             return replace(item, message=message)
+        case ModelFailure(usage=ev.Usage() as usage) if price := provider.config.price:
+            usage = deepcopy(usage)
+            usage.cost = price.of(usage)
+            return replace(item, usage=usage)
     return item
 
 
@@ -50,18 +54,25 @@ def _checked_item(item: object) -> StreamItem:
                 raise BrokenContract("yielded reasoning whose data is not JSON")
             if not all(_is_json(call.provider_data, dict) for call in calls):
                 raise BrokenContract("yielded a call whose provider_data is not a JSON object")
-            if not 0 <= message.usage.cost < math.inf:
-                raise BrokenContract("yielded a cost that is negative or not finite")
+            _check_cost(message.usage)
             return item
         case Completion():
             raise BrokenContract(
                 "yielded a Completion that is not an AssistantMessage and a list of ToolCall"
             )
-        case ModelFailure(int(kind), str(), None | int() | float()) if kind in ev.FailureKind.values():
+        case ModelFailure(int(kind), str(), None | int() | float(), None | ev.Usage()) if (
+            kind in ev.FailureKind.values()
+        ):
+            _check_cost(item.usage)
             return replace(item, message=redact(item.message))
         case ModelFailure():
             raise BrokenContract("yielded a ModelFailure that is not a FailureKind, a message and seconds")
     raise BrokenContract(f"yielded {type(item).__name__}, not AssistantChunk, Completion or ModelFailure")
+
+
+def _check_cost(usage: ev.Usage | None) -> None:
+    if usage and not 0 <= usage.cost < math.inf:
+        raise BrokenContract("yielded a cost that is negative or not finite")
 
 
 def _is_json(data: bytes, kind: type) -> bool:

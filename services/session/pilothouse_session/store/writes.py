@@ -176,7 +176,8 @@ def _statement(filled: tuple[str, ...], creates: bool, outbox: bool) -> str:
             " (id, version, seq, due_ms, ready_ms, waiting_ms, state, activity, active_ms,"
             " tenant, name, create_key, parent)"
             " SELECT id, version + 1, seq, nullif(due_ms, -1), nullif(ready_ms, -1), nullif(waiting_ms, -1),"
-            " state, activity, active_ms, tenant, nullif(name, ''), nullif(create_key, ''), nullif(parent, '')"
+            " state, activity, active_ms, tenant, nullif(name, ''),"
+            " nullif(create_key, ''), nullif(parent, '')"
             " FROM heads WHERE is_new = 1"
             " ORDER BY tenant, name, create_key ON CONFLICT DO NOTHING RETURNING id)",
             "won AS (TABLE updated UNION ALL TABLE created)",

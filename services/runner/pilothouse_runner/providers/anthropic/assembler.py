@@ -36,6 +36,10 @@ class Assembler:
     def size(self) -> int:
         return self._meter.size
 
+    @property
+    def usage(self) -> Usage | None:
+        return self._usage if self._usage.ByteSize() else None
+
     def add(self, chunk: Json) -> AssistantChunk | None:
         shown: list[AssistantChunk] = []
         if chunk.get("error"):
@@ -79,7 +83,7 @@ class Assembler:
         message = AssistantMessage(
             text=text,
             reasoning=thinking.store(wholes, seal),
-            usage=self._usage if self._usage.ByteSize() else None,
+            usage=self.usage,
             finish_reason=self._stop_reason,
         )
         return Completion(message, calls)

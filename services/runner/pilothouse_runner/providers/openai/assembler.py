@@ -31,6 +31,10 @@ class Assembler:
     def size(self) -> int:
         return self._meter.size
 
+    @property
+    def usage(self) -> Usage | None:
+        return _read_usage(self._usage) if self._usage else None
+
     def add(self, chunk: Json) -> AssistantChunk | None:
         if chunk.get("error") or chunk.get("object") == "error":
             raise classify(chunk)
@@ -68,7 +72,7 @@ class Assembler:
         message = AssistantMessage(
             text=text,
             reasoning=self._reasoning.finish(has_calls=bool(calls)),
-            usage=_read_usage(self._usage) if self._usage else None,
+            usage=self.usage,
             finish_reason=self._finish_reason,
         )
         return Completion(message, calls)

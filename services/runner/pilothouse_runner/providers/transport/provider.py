@@ -5,6 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Protocol
 
 import httpx
@@ -13,7 +14,7 @@ from pydantic import JsonValue
 from pilothouse.config import ModelConfig
 from pilothouse.model import ModelRequest
 from pilothouse.provider import Completion, Provider, StreamItem
-from pilothouse.v1.events_pb2 import AssistantChunk
+from pilothouse.v1.events_pb2 import AssistantChunk, Usage
 from pilothouse_runner.providers import answer_format
 from pilothouse_runner.providers.transport import failures
 from pilothouse_runner.providers.transport.clients import Clients
@@ -33,6 +34,10 @@ class Assembler(Protocol):
     @property
     def size(self) -> int:
         """Grows when the answer makes progress, which an empty delta does not."""
+
+    @property
+    def usage(self) -> Usage | None:
+        """As the server has reported it so far."""
 
     def add(self, chunk: Json) -> AssistantChunk | None:
         """Takes a chunk, or a whole unstreamed body. Returns what there is to show, if anything."""
@@ -79,7 +84,7 @@ class HttpProvider(Provider, ABC):
                 yield held_back
             outcome = answer.completion()
         except failures.AttemptFailed as failed:
-            outcome = endpoint.report(failed)
+            outcome = replace(endpoint.report(failed), usage=answer.usage)
         yield outcome
 
     async def close(self) -> None:

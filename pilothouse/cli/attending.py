@@ -34,6 +34,7 @@ class Attendant:
         self._out = Output()
         self._keyboard = Lines(self._out)
         self._questions = Questions(session, self._out, self._read_answer)
+        self._at_a_question = False
 
     async def new_turn(self, turn_id: str) -> Exit:
         """From its first event, so that a repeated request shows the same answer."""
@@ -75,7 +76,7 @@ class Attendant:
             process.carry_on()
             if process.stopped_by_ctrl_c():
                 self._out.after_ctrl_c()
-                await interrupt_if_running(session, (await session.now()).turn_id)
+                await self._interrupt((await session.now()).turn_id)
                 await catch_up(session, view.seq, view.show)
         self._out.end_line()
         return await ways_out.report_goal(session, self._out, own_turn_id)
@@ -123,7 +124,7 @@ class Attendant:
             process.carry_on()
             if process.stopped_by_ctrl_c():
                 self._out.after_ctrl_c()
-                await interrupt_if_running(session, turn_id)
+                await self._interrupt(turn_id)
                 for event in await session.client.events(session.id, view.seq):
                     if event.turn_id == turn_id:
                         view.show(event)
@@ -167,8 +168,16 @@ class Attendant:
     async def _ask_next(self, seq: int) -> None:
         for action in (await self._session.client.pending(self._session.id))[:1]:
             self._keyboard.typed_ahead()
+            self._at_a_question = True
             with contextlib.suppress(NotAnAnswer):
                 await self._questions.ask(action, seq)
+            self._at_a_question = False
+
+    async def _interrupt(self, turn_id: str) -> None:
+        """Ctrl-C at a question leaves it open, so that an answer is all that the turn needs."""
+        is_open = self._at_a_question and (await self._session.now()).turn_status in HELD
+        if not is_open:
+            await interrupt_if_running(self._session, turn_id)
 
     async def _read_answer(self, prompt: str) -> str:
         return await self._keyboard.read(prompt, Purpose.ANSWER)

@@ -30,6 +30,18 @@ async def test_a_childs_approval_is_asked_inline_under_its_agents_name(cli, mode
     assert terminal.seen.count("Approve?") == 1 and (cli.folder / "note.txt").exists()
 
 
+async def test_ctrl_c_at_a_childs_question_leaves_the_turn_for_an_answer(cli, model):
+    cli.configure(agents=FAMILY)
+    model.script(say(delegate("writer")), say(WRITE), say("Wrote it."), say("All done."))
+    terminal = await cli.in_terminal("run", "Go.", "--session", "s")
+    await terminal.expect("Approve?")
+
+    terminal.type("\x03")
+    await terminal.exit_code()
+
+    assert (await cli("approve", "s")).out == "All done.\n"
+
+
 async def test_run_lets_the_other_children_finish_before_it_leaves_a_question(cli, model):
     cli.configure(agents=FAMILY)
     reading = Gate()

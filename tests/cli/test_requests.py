@@ -39,6 +39,16 @@ async def test_a_typed_request_is_sent_by_run_and_by_chat_and_an_image_goes_once
     assert said == ['> {"café": 1}', '> {"café": 2}', "> See. [my dot.gif]", "> Again."]
 
 
+async def test_a_refused_request_leaves_no_new_session_and_keeps_an_old_one(cli):
+    cli.configure(agent={"request_schema": SCHEMA})
+    assert (await cli("inject", "old", "A note.")).code == 0
+
+    for command in (["run", "--turn-steps", "3"], ["submit", "new"], ["submit", "old"]):
+        (await cli(*command, "--request", '{"café": "many"}')).assert_refused(2, "does not fit")
+
+    assert len(cli.logs) == 1 and "A note." in (await cli("log", "old", "--json")).out
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_json_file_is_read_as_editors_save_it(tmp_path, encoding):
     (file := tmp_path / "a.json").write_text(

@@ -105,7 +105,8 @@ class Ledger:
                 return self._unless_status(command.turn_id, ev.TURN_STATUS_RUNNING)
             case api.InterruptRequest():
                 stale = errors.REFUSAL_REASON_STALE_RUN if command.run_id not in ("", self.run_id) else None
-                return self._unless_status(command.turn_id, ev.TURN_STATUS_RUNNING) or stale
+                also = [ev.TURN_STATUS_SUSPENDED] if self.children and not self.parent else []
+                return self._unless_status(command.turn_id, ev.TURN_STATUS_RUNNING, *also) or stale
             case api.ResumeRequest():
                 pending = errors.REFUSAL_REASON_ACTIONS_PENDING if self.pending else None
                 return self._unless_status(command.turn_id, *HELD[1:]) or pending
@@ -170,7 +171,9 @@ class Ledger:
         self.turn_id, self.status, self.steps = event.turn_id, ev.TURN_STATUS_RUNNING, 0
 
     def _turn_hold(self, hold, _):
-        assert self.status == ev.TURN_STATUS_RUNNING and not self.run_id
+        stops_children = self.children and hold.source == ev.STOP_SOURCE_USER
+        assert self.status == ev.TURN_STATUS_RUNNING or (self.status == HELD[0] and stops_children)
+        assert not self.run_id
         assert hold.status in HELD
         self.status = hold.status
 
@@ -288,6 +291,11 @@ class Ledger:
     def _child_end(self, end, event):
         self._child_report(end, event)
         del self.children[end.call_id]
+
+    def _child_late(self, late, event):
+        assert event.ignorable
+        if event.turn_id == self.turn_id:
+            self.steps += late.spent.steps
 
     def _budget_set(self, budget, _):
         self.budget = budget

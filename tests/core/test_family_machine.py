@@ -7,8 +7,9 @@ from pilothouse.log.events import enum_word, event_type
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session import child_results
-from pilothouse_session.core import obeying, parenting, queries
+from pilothouse_session.core import obeying, parenting, queries, spending
 from pilothouse_session.core.family import Delivered
+from pilothouse_session.v1.state_pb2 import WISH_CANCEL
 from tests.core.crew import SHOWN, SPAWN, Crew
 from tests.core.ways_out import ANSWERS
 from tests.core.world import LEASE_MS, World
@@ -31,28 +32,36 @@ class Family:
     def deliver(self, state, *, dies=False):
         orders = [order for order in state.agenda.orders if not order.delivered]
         world = self.crews[state.session_id].world
+        taken = {}
         for order in orders:
             start = world.log[order.start_seq - 1].child_start
             if order.session_id not in self.crews:
                 self.crews[order.session_id] = Crew(World(session_id=order.session_id))
                 self.crews[order.session_id].world.now_ms = self.root.now_ms
             birth = (parenting.link(state, start), start.input)
-            self.crews[order.session_id].world.send(obeying.Obey(order, birth))
+            child = self.crews[order.session_id].world
+            child.send(obeying.Obey(order, birth))
+            if order.wish == WISH_CANCEL and child.state.agenda.orders:
+                self.deliver(child.state)
+            taken[order.session_id] = (order.number, spending.of_session(child.state))
         if reported_seq := state.seq if state.agenda.unreported_seq else 0:
+            if not state.turn.turn_id and state.agenda.orders:
+                world.send(Delivered(taken))
+                state = world.state
             result = child_results.of_answer("Done.") if state.agenda.over else None
             news = parenting.Hear(obeying.report(state), state.seq, result)
             self.crews[state.parent.session_id].world.send(news)
         if not dies:
-            world.send(Delivered({order.session_id: order.number for order in orders}, reported_seq))
+            world.send(Delivered(taken, reported_seq))
 
     def deliver_all(self):
         for _ in range(50):
-            owing = [world for world in self.worlds if queries.owes_relatives(world.state)]
+            owing = [world.state for world in self.worlds if queries.owes_relatives(world.state)]
             if not owing:
                 return
-            for world in owing:
-                assert queries.next_deadline_ms(world.state), "the sweep would not find this debt"
-                self.deliver(world.state)
+            for state in owing:
+                assert queries.next_deadline_ms(state), "the sweep would not find this debt"
+                self.deliver(state)
         raise AssertionError("the deliveries never end")
 
     def pass_time(self, ms):
@@ -110,6 +119,8 @@ class Family:
         asked = {request_id for world in self.worlds for request_id in world.ledger.pending}
         assert {action.request_id for action in queries.pending_actions(root.state)} == asked
         assert root.state.turn.spent.steps == (root.ledger.steps if root.ledger.turn_id else 0)
+        steps = sum(len(world.logged("step_start")) for world in self.worlds)
+        assert spending.of_session(root.state).steps == steps, "a step escaped the root's count"
         for child in self.worlds[1:]:
             above = self.crews[child.ledger.parent.session_id].world
             assert bool(child.ledger.turn_id) == (child.ledger.parent.call_id in above.ledger.children)
@@ -154,7 +165,7 @@ def milestone(event):
 MUST_REACH = {
     *(f"child {status}" for status in ("completed", "failed", "interrupted", "cancelled")),
     *("out of steps", "out of seconds", "turn/hold by parent", "turn/end by parent"),
-    *("asked below", "goal/end"),
+    *("asked below", "goal/end", "child/late"),
 }
 
 

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from pilothouse.access.principal import Role
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
@@ -93,8 +95,28 @@ async def test_a_sibling_works_on_while_the_parent_is_suspended(home, drill):
     assert await drill.results(parent) == ["aborted", "ok"]
 
 
-async def test_an_approval_that_expires_in_a_child_releases_its_parent(home):
-    await home.start(agent={"ask": ["send"]}, helper={"approval_expiry": 0.05})
+async def test_a_suspended_parent_can_be_interrupted_and_the_question_stays_open(home, drill):
+    await home.start(agent={"ask": ["send"]})
+    home.part("a", say(instant("send")))
+    home.part("b", say("Half", gate := Gate()))
+    parent = await home.begin(say(delegate("a"), delegate("b")))
+    assert await drill.status(parent) == "suspended"
+    await gate.reached.wait()
+
+    await home.client.interrupt(*parent)
+
+    await gate.abandoned.wait()
+    [action] = await home.client.pending(parent.session_id)
+    reply = await home.client.respond(parent.session_id, action.request_id, approved=True)
+    assert (status_of(reply), drill.outside.labels) == ("interrupted", [])
+    await home.client.resume(*parent)
+    assert await home.ending(parent) == ("completed", "unspecified")
+    assert (home.read["Go."], drill.outside.labels) == (["Did a.", "Did b."], ["x"])
+
+
+@pytest.mark.parametrize(("above", "own"), [(3600, 0.05), (0.05, 3600)])
+async def test_a_childs_approval_expires_at_the_shortest_limit_and_releases_its_parent(home, above, own):
+    await home.start(agent={"ask": ["send"], "approval_expiry": above}, helper={"approval_expiry": own})
     home.part("a", say(instant("send")))
 
     assert await home.ending(await home.begin(say(delegate("a")))) == ("completed", "unspecified")

@@ -1,5 +1,7 @@
 """A budget stops a turn and its descendants, and raising it lets them go on."""
 
+import asyncio
+
 import pytest
 
 from pilothouse import ConfigError
@@ -7,8 +9,10 @@ from pilothouse.config import load_config
 from pilothouse.log.events import enum_word
 from pilothouse.v1 import events_pb2 as ev
 from tests.family.household import delegate, refusal
+from tests.support.counting import counter, is_for_a_summary, tally
 from tests.support.drill import instant
-from tests.support.model_server import Gate, say
+from tests.support.model_server import Gate, count_tokens, say
+from tests.telemetry.receiver import metrics_of
 
 # Each of the model's answers takes 15 tokens, and so costs 0.1.
 PRICED = {"price": {"input": 5000, "output": 10_000}}
@@ -105,6 +109,43 @@ async def test_siblings_share_what_is_left_and_each_finishes_its_step(home, dril
 
     assert await limit_of(home, parent) == ("turn", "tokens", 120)
     assert (drill.outside.labels, len(drill.model.requests)) == (["a", "b"], 3)
+
+
+async def test_what_a_grandchild_spent_since_its_last_report_counts_after_a_cancel(home, drill):
+    await home.start()
+    home.part("a", say(delegate("b")))
+    home.part("b", say(gate := Gate()))
+    parent = await home.begin(say(delegate("a")))
+    await gate.reached.wait()
+    grandchild = await home.child(await home.child(parent))
+    # Time passes with no report.
+    await asyncio.sleep(0.3)
+
+    await home.client.cancel(*parent)
+
+    late = (await drill.until(parent, "child/late")).child_late
+    below, above = [(await home.client.get_session(each.session_id)).spent for each in (grandchild, parent)]
+    assert above.steps == 3 and above.seconds >= below.seconds >= 0.3 and late.spent.seconds > 0
+    counted = await metrics_of(drill.session)
+    assert [counted("children_total", status=status) for status in ("started", "cancelled")] == [2, 2]
+
+
+@pytest.mark.parametrize("store", ["sqlite"])
+async def test_a_summary_is_paid_from_the_budget_and_none_starts_once_that_is_spent(rig):
+    rig.model.window, rig.model.fallback = 30_000, counter()
+    session = await rig.start(tally, agent={"tools": ["tally"]})
+    await rig.client.run("Count to 8.", session_id=session)
+
+    compacted = await rig.client.wait(session, await rig.client.compact(session))
+
+    [asked] = filter(is_for_a_summary, rig.model.requests)
+    assert compacted.spent.tokens > count_tokens(asked) > 0
+    await rig.client.run("Count to 16.", session_id=session)
+    spent = (await rig.client.get_session(session)).spent.tokens
+    assert spent > sum(map(count_tokens, rig.model.requests))
+    await rig.client.set_budget(session, session={"tokens": spent})
+    refused = await rig.client.wait(session, await rig.client.compact(session))
+    assert (refused.failure.kind, refused.spent.tokens) == (ev.FAILURE_KIND_BUDGET, 0)
 
 
 async def test_a_childs_own_limit_is_an_error_that_its_parent_reads(home, drill):

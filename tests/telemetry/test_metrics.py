@@ -48,6 +48,24 @@ async def test_the_backlog_is_read_at_each_scrape(drill, rig):
     assert after("erasures_due") == 0 < (await metrics_of(session))("erasures_due")
 
 
+@on_sqlite
+async def test_compactions_and_goals_are_counted_by_how_they_end(drill, rig):
+    await drill.start()
+    session = await rig.client.create_session()
+    rig.model.script(say("Working. " * 300), http_error(401, "No."), say("They worked."))
+    await rig.client.set_goal(session, "Finish.", max_rounds=1)
+    await rig.until(session, "goal/end")
+
+    turn_id = await rig.client.compact(session)
+    assert (await rig.client.wait(session, turn_id)).status == ev.TURN_STATUS_FAILED
+    await rig.client.resume(session, turn_id)
+    await rig.client.wait(session, turn_id)
+
+    counted = await metrics_of(drill.session)
+    assert [counted("compactions_total", outcome=outcome) for outcome in ("failed", "ok")] == [1, 1]
+    assert counted("goals_total", status="out_of_rounds") == counted("goals_total") == 1
+
+
 @on_postgres
 async def test_the_relay_lags_while_nats_is_away_and_a_scrape_outlives_the_database(drill, rig):
     bus, rig.nats_url = await drill.proxy_url(rig.nats_url)

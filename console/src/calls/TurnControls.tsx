@@ -71,6 +71,7 @@ export function TurnControls({
   pending,
   reached,
   isChild,
+  hasChildren,
 }: {
   sessionId: string;
   turn: LiveTurn;
@@ -79,12 +80,15 @@ export function TurnControls({
   reached?: BudgetReached;
   /** Only its parent may resume it. */
   isChild?: boolean;
+  /** They may work on while it is suspended. */
+  hasChildren?: boolean;
 }) {
   const action = useAction();
   const [raising, setRaising] = useState(false);
   const [onlyReads, mayNotRaise] = [useLacksRole("ROLE_USER"), useLacksRole("ROLE_APPROVER")];
   if (onlyReads) return null;
-  const running = turn.status === "TURN_STATUS_RUNNING";
+  const suspended = turn.status === "TURN_STATUS_SUSPENDED";
+  const running = turn.status === "TURN_STATUS_RUNNING" || (suspended && !!hasChildren && !isChild);
   const toggle = () =>
     action.run(() => command(sessionPath(sessionId, "turns", turn.turnId, running ? "interrupt" : "resume")));
   return (
@@ -103,7 +107,7 @@ export function TurnControls({
           onClose={() => setRaising(false)}
         />
       )}
-      {(running || (turn.status !== "TURN_STATUS_SUSPENDED" && !pending && !isChild)) && (
+      {(running || (!suspended && !pending && !isChild)) && (
         <Button
           small
           once

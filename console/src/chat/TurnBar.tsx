@@ -53,6 +53,7 @@ export function TurnBar({ conversation }: { conversation: Conversation }) {
         turn={turn}
         pending={pending > 0}
         isChild={!!conversation.session.parent}
+        hasChildren={conversation.children.size > 0}
         reached={failed?.hold!.failure?.budget}
       />
     </div>

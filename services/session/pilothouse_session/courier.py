@@ -15,10 +15,10 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
 from pilothouse_session import child_results
 from pilothouse_session.committer import Committer
-from pilothouse_session.core import obeying, parenting, queries
+from pilothouse_session.core import obeying, parenting, queries, spending
 from pilothouse_session.core.family import Delivered
 from pilothouse_session.reader import Reader
-from pilothouse_session.v1.state_pb2 import Order, State
+from pilothouse_session.v1.state_pb2 import WISH_CANCEL, Order, State
 
 _FINISH_SECONDS = 2
 
@@ -53,13 +53,15 @@ class Courier:
     async def close(self) -> None:
         await self._tasks.cancel()
 
-    async def pass_down(self, state: State) -> None:
-        """Returns when every descendant has its orders."""
+    async def pass_down(self, state: State) -> State:
+        """The session's state once every descendant has its orders."""
+        if not state.agenda.orders:
+            return state
+        taken = {}
         for order in state.agenda.orders:
-            await self.pass_down(await self._order(state, order))
-        if state.agenda.orders:
-            numbers = {order.session_id: order.number for order in state.agenda.orders}
-            await self._committer.submit(state.session_id, Delivered(numbers))
+            child = await self.pass_down(await self._order(state, order))
+            taken[order.session_id] = (order.number, spending.of_session(child))
+        return (await self._committer.submit(state.session_id, Delivered(taken))).commit.state
 
     async def pass_up(self, state: State) -> None:
         """Returns when every ancestor knows of this state."""
@@ -77,16 +79,24 @@ class Courier:
             del self._next[session_id]
 
     async def _deliver(self, state: State) -> None:
-        orders = [order for order in state.agenda.orders if not order.delivered]
-        errands = [self._order(state, order) for order in orders]
+        taken = {}
+
+        async def hand_over(order: Order) -> State:
+            child = await self._order(state, order)
+            if order.wish == WISH_CANCEL:
+                # What it has spent is final only once its descendants have stopped too.
+                child = await self.pass_down(child)
+            taken[order.session_id] = (order.number, spending.of_session(child))
+            return child
+
+        errands = [hand_over(order) for order in state.agenda.orders if not order.delivered]
         if state.agenda.unreported_seq:
             errands.append(self._report(state))
         for outcome in await asyncio.gather(*errands, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
-        numbers = {order.session_id: order.number for order in orders}
         reported_seq = state.seq if state.agenda.unreported_seq else 0
-        await self._committer.submit(state.session_id, Delivered(numbers, reported_seq))
+        await self._committer.submit(state.session_id, Delivered(taken, reported_seq))
 
     async def _order(self, parent: State, order: Order) -> State:
         """The child's state afterwards."""
@@ -104,6 +114,9 @@ class Courier:
 
     async def _report(self, child: State) -> State:
         """The parent's state afterwards."""
+        if not child.turn.turn_id:
+            # Its last word must include what its own children spent until they were cancelled.
+            child = await self.pass_down(child)
         try:
             failure = child.turn.failure if child.turn.HasField("failure") else None
             result = await self._result(child) if child.agenda.over else None

@@ -122,7 +122,7 @@ class Executor:
             if body.task.done():
                 requester.answer(ToolsReply(result=body.result(), dispatch=dispatch))
                 return
-        claim = self._claim(agent, request, tool, dispatch, permission, decision, child)
+        claim = self._claim(agent, parent, request, tool, dispatch, permission, decision, child)
         if permission.ruling is Ruling.DENY:
             # It dispatches nothing, and only logs the verdict.
             await self._session.call(wk.WorkerRequest(session_id=request.session_id, dispatch=claim))
@@ -181,6 +181,7 @@ class Executor:
     def _claim(
         self,
         agent: str,
+        parent: ev.ParentLinked,
         request: Execute,
         tool: Tool,
         dispatch: ev.ToolDispatch,
@@ -188,6 +189,7 @@ class Executor:
         decision: ev.JudgeDecision | None,
         child: ev.ChildStart | None,
     ) -> wk.Dispatch:
+        expiries = [self._config.agents[name].approval_expiry for name in (agent, *parent.lineage)]
         return wk.Dispatch(
             epoch=request.epoch,
             agent=agent,
@@ -196,7 +198,7 @@ class Executor:
             arguments_hash=hashlib.sha256(request.call.arguments).hexdigest(),
             dispatch=dispatch,
             approval_reason=permission.reason if permission.ruling is Ruling.ASK else "",
-            approval_ttl_ms=math.ceil((self._config.agents[agent].approval_expiry or 0) * 1000),
+            approval_ttl_ms=math.ceil(min(filter(None, expiries), default=0) * 1000),
             check_only=request.check_only or permission.ruling is Ruling.DENY,
             guard=decision,
             external=tool.body is None and child is None,

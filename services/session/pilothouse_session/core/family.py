@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.core import lifecycle, obeying, parenting
 from pilothouse_session.core.draft import Draft
@@ -12,8 +13,8 @@ from pilothouse_session.core.draft import Draft
 class Delivered:
     """The relatives have stored these, so they are owed no longer."""
 
-    # The number of the order that each child has.
-    orders: Mapping[str, int]
+    # The number of the order that each child has, and what it had spent by then.
+    orders: Mapping[str, tuple[int, ev.Spending]]
     # The seq as of which the parent has a report.
     reported_seq: int = 0
 
@@ -26,8 +27,8 @@ class Forwarded:
 
 
 def note_delivered(draft: Draft, delivered: Delivered) -> None:
-    for session_id, number in delivered.orders.items():
-        parenting.note_delivery(draft, session_id, number)
+    for session_id, (number, spent) in delivered.orders.items():
+        parenting.note_delivery(draft, session_id, number, spent)
     obeying.note_report(draft, delivered.reported_seq)
 
 

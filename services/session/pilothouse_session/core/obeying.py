@@ -6,7 +6,7 @@ from pilothouse.errors import Refused
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.session_pb2 import Turn
-from pilothouse_session.core import lifecycle, queries
+from pilothouse_session.core import lifecycle, queries, spending
 from pilothouse_session.core.draft import Draft
 from pilothouse_session.v1 import state_pb2 as st
 from pilothouse_session.v1.state_pb2 import State
@@ -43,12 +43,11 @@ def only_turn(state: State) -> Turn:
 
 
 def report(state: State) -> ev.ChildReport:
-    turn = only_turn(state)
     return ev.ChildReport(
         call_id=state.parent.call_id,
         session_id=state.session_id,
-        status=turn.status,
-        spent=turn.spent,
+        status=only_turn(state).status,
+        spent=spending.of_session(state),
         actions=queries.pending_actions(state),
     )
 

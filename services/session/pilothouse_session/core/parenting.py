@@ -44,7 +44,13 @@ def start_child(draft: Draft, call: st.OpenCall, dispatch: ev.ToolDispatch, aske
             answer_schema=given.answer_schema,
         ),
     )
-    draft.state.agenda.orders.add(session_id=start.session_id, start_seq=draft.emit(child_start=start).seq)
+    event = draft.emit(child_start=start)
+    draft.state.agenda.orders.add(
+        session_id=start.session_id,
+        start_seq=event.seq,
+        turn_id=event.turn_id,
+        start_seconds=spending.of_session(draft.state).seconds,
+    )
 
 
 def link(parent: st.State, start: ev.ChildStart) -> ev.ParentLinked:
@@ -64,6 +70,7 @@ def hear(draft: Draft, news: Hear) -> None:
     if order is None or child is None or news.seq <= order.heard_seq:
         return
     order.heard_seq = news.seq
+    order.heard.CopyFrom(report.spent)
     if news.result is None:
         if report != child.report:
             draft.emit(child_report=report)
@@ -84,12 +91,24 @@ def hear(draft: Draft, news: Hear) -> None:
         state.agenda.orders.remove(order)
 
 
-def note_delivery(draft: Draft, session_id: str, number: int) -> None:
+def note_delivery(draft: Draft, session_id: str, number: int, spent: ev.Spending) -> None:
+    """`spent` is the child's in all, which a cancel has made final."""
     order = find_order(draft.state, session_id)
     if order and order.number == number:
         order.delivered = True
         if order.wish == st.WISH_CANCEL:
+            _count_unheard(draft, order, spent)
             draft.state.agenda.orders.remove(order)
+
+
+def _count_unheard(draft: Draft, order: st.Order, spent: ev.Spending) -> None:
+    more = {name: max(0, getattr(spent, name) - getattr(order.heard, name)) for name in spending.SUMMED}
+    beyond = order.start_seconds + spent.seconds - spending.of_session(draft.state).seconds
+    late = ev.ChildLate(
+        session_id=order.session_id, spent=ev.Spending(**more, seconds=max(0, round(beyond, 3)))
+    )
+    if late.spent.ByteSize():
+        draft.emit_outside(order.turn_id, ignorable=True, child_late=late)
 
 
 def update_orders(draft: Draft) -> None:

@@ -31,6 +31,18 @@ def count_child(state: State, child: st.Child, spent: ev.Spending) -> None:
     total.seconds = max(total.seconds, round(child.start_seconds + spent.seconds, 3))
 
 
+def count_late(state: State, event: ev.Event) -> None:
+    in_turn = state.turn.turn_id and event.turn_id == state.turn.turn_id
+    for field, amount in event.child_late.spent.ListFields():
+        add(state.turn.spent if in_turn else state.spent_before, field.name, max(0, amount))
+
+
+def count_failure(state: State, failure: ev.Failure) -> None:
+    """An answer that could not be used is paid for all the same."""
+    if failure.HasField("usage"):
+        count_usage(state, failure.usage)
+
+
 def count_time(state: State, event: ev.Event) -> None:
     """Before an event. Nobody knows how much of the silence before a lapse was work, so none of it counts."""
     if event.run_end.outcome in _LAPSED or (not state.turn.run_id and event.HasField("tool_lost")):

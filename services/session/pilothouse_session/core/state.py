@@ -34,6 +34,7 @@ def _apply_body(state: State, event: ev.Event) -> None:
             turn.input_seq = next(item.seq for item in state.inbox if item.turn_id == event.turn_id)
         case "turn_hold":
             _hold(state, event.turn_hold)
+            spending.count_failure(state, event.turn_hold.failure)
         case "turn_resume":
             _resume(state, event.turn_resume)
         case "turn_end":
@@ -66,10 +67,12 @@ def _apply_body(state: State, event: ev.Event) -> None:
             state.step_stage = st.STEP_STAGE_STREAMING
         case "llm_retry":
             state.step_stage = st.STEP_STAGE_ASKING
+            spending.count_failure(state, event.llm_retry.failure)
         case "assistant_message":
             _answer(state, event)
         case "llm_answer":
             spending.count_usage(state, event.llm_answer.usage)
+            spending.count_failure(state, event.llm_answer.failure)
         case "compaction_start":
             state.compacting = True
         case "compaction_end":
@@ -91,6 +94,8 @@ def _apply_body(state: State, event: ev.Event) -> None:
             state.parent.CopyFrom(event.parent_linked)
         case "child_start" | "child_report" | "child_end":
             _follow_child(state, event)
+        case "child_late":
+            spending.count_late(state, event)
         case "tool_call":
             state.answered = False
             state.calls.add(

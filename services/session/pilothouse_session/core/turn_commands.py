@@ -65,7 +65,11 @@ def inject(draft: Draft, request: api.InjectRequest) -> api.InjectResponse:
 
 
 def interrupt(draft: Draft, request: api.InterruptRequest) -> api.InterruptResponse:
-    _require_status(draft, request.turn_id, ev.TURN_STATUS_RUNNING)
+    stoppable = [ev.TURN_STATUS_RUNNING]
+    if draft.state.children and not draft.state.HasField("parent"):
+        # Some of its descendants may work on while one waits for a person.
+        stoppable.append(ev.TURN_STATUS_SUSPENDED)
+    _require_status(draft, request.turn_id, *stoppable)
     if request.run_id and request.run_id != draft.state.turn.run_id:
         raise Refused(
             errors_pb2.REFUSAL_REASON_STALE_RUN,

@@ -358,6 +358,9 @@ class Order(_message.Message):
     CEILING_FIELD_NUMBER: _builtins.int
     DELIVERED_FIELD_NUMBER: _builtins.int
     HEARD_SEQ_FIELD_NUMBER: _builtins.int
+    HEARD_FIELD_NUMBER: _builtins.int
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     start_seq: _builtins.int
     """Of the parent's child/start."""
@@ -367,12 +370,20 @@ class Order(_message.Message):
     delivered: _builtins.bool
     heard_seq: _builtins.int
     """The child's seq at its latest report, so that an older one is ignored."""
+    turn_id: _builtins.str
+    start_seconds: _builtins.float
     @_builtins.property
     def allowance(self) -> _events_pb2.Allowance:
         """What the child may spend in all, and the parent's ceiling from which that was worked out."""
 
     @_builtins.property
     def ceiling(self) -> _events_pb2.Allowance: ...
+    @_builtins.property
+    def heard(self) -> _events_pb2.Spending:
+        """For counting what a cancelled child spent unheard: what that report said, and the parent's
+        turn and the session's seconds when the child started.
+        """
+
     def __init__(
         self,
         *,
@@ -384,10 +395,13 @@ class Order(_message.Message):
         ceiling: _events_pb2.Allowance | None = ...,
         delivered: _builtins.bool = ...,
         heard_seq: _builtins.int = ...,
+        heard: _events_pb2.Spending | None = ...,
+        turn_id: _builtins.str = ...,
+        start_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "ceiling", b"ceiling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "ceiling", b"ceiling", "heard", b"heard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "ceiling", b"ceiling", "delivered", b"delivered", "heard_seq", b"heard_seq", "number", b"number", "session_id", b"session_id", "start_seq", b"start_seq", "wish", b"wish"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowance", b"allowance", "ceiling", b"ceiling", "delivered", b"delivered", "heard", b"heard", "heard_seq", b"heard_seq", "number", b"number", "session_id", b"session_id", "start_seconds", b"start_seconds", "start_seq", b"start_seq", "turn_id", b"turn_id", "wish", b"wish"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,7 +9,7 @@ _SESSION_ID = re.compile(SESSION_PREFIX + "[0-9a-f]{26}")
 
 
 def mint(kind: str) -> str:
-    return f"{kind}_{secrets.token_hex(10)}"
+    return mint_session_id() if kind == "ses" else f"{kind}_{secrets.token_hex(10)}"
 
 
 def mint_session_id() -> str:

@@ -4,7 +4,7 @@ import math
 
 from google.protobuf.message import Message
 
-from pilothouse.errors import Refused, invalid
+from pilothouse.errors import invalid
 from pilothouse.ids import SESSION_PREFIX, is_session_id
 from pilothouse.limits import (
     KIB,
@@ -15,10 +15,10 @@ from pilothouse.limits import (
     MAX_SCHEMA_BYTES,
 )
 from pilothouse.rpc.images import check_images
+from pilothouse.rpc.sizes import check_size
 from pilothouse.strict_json import read_json
 from pilothouse.text import clip
 from pilothouse.v1 import session_pb2 as api
-from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE
 from pilothouse.v1.events_pb2 import Budget
 
 _MAX_ROUNDS = 10_000
@@ -107,10 +107,3 @@ def _check_budget(budget: Budget) -> None:
                     f"the {scope.name}'s limit on {measure.name} is {limit}",
                     "give a finite number, 0 or more",
                 )
-
-
-def check_size(name: str, value: str | bytes, limit: int) -> None:
-    if len(value) * 4 > limit and (size := len(value.encode() if isinstance(value, str) else value)) > limit:
-        raise Refused(
-            REFUSAL_REASON_TOO_LARGE, f"the {name} has {size} bytes", f"keep it within {limit // KIB} KiB"
-        )

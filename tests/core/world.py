@@ -35,18 +35,12 @@ class World:
 
     def mint(self, kind):
         self._minted += 1
+        kind = "ses_1" if kind == "ses" else kind
         return f"{kind}{self.state.session_id[5:]}_{self._minted:06}"
 
     def decide(self, command):
         """What the command would do. Nothing is committed."""
-        moment = Moment(
-            self.now_ms,
-            LEASE_MS,
-            self.mint,
-            self.runner,
-            self.manual,
-            mint_session=lambda: self.mint("ses_1"),
-        )
+        moment = Moment(self.now_ms, LEASE_MS, self.mint, self.runner, self.manual)
         return decide(self.state, command, moment)
 
     def send(self, command):

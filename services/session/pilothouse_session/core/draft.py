@@ -7,7 +7,6 @@ from typing import Any
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from pilothouse.ids import mint_session_id
 from pilothouse.limits import MAX_CALLS_PER_STEP, MAX_WAITING_INPUTS
 from pilothouse.v1.events_pb2 import Budget, Event, EventBatch
 from pilothouse.v1.session_pb2 import Turn
@@ -40,7 +39,6 @@ class Moment:
     caller: str = ""
     max_waiting_inputs: int = MAX_WAITING_INPUTS
     terms: Terms = NO_TERMS
-    mint_session: Callable[[], str] = mint_session_id
 
     @property
     def lease_until_ms(self) -> int:

@@ -4,7 +4,7 @@ import copy
 
 from pilothouse.errors import Refused, invalid
 from pilothouse.limits import MAX_REASON_BYTES
-from pilothouse.rpc.checks import check_size
+from pilothouse.rpc.sizes import check_size
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_INPUT

@@ -32,7 +32,7 @@ def start_child(draft: Draft, call: st.OpenCall, dispatch: ev.ToolDispatch, aske
     given = asked.input
     start = ev.ChildStart(
         call_id=call.call_id,
-        session_id=draft.moment.mint_session(),
+        session_id=draft.moment.mint("ses"),
         agent=asked.agent,
         tools=asked.tools,
         input=ev.Input(

@@ -27,6 +27,7 @@ MANY = {"multi_tenant": True}
 async def answers(rig, key, session, **values):
     """By RPC, the refusal of a valid request that names the session, with the id taken out."""
     valid = {"session_id": session, "text": "Go.", "result": "Done.", "reason": "Why.", **values}
+    valid |= {"objective": "Win.", "input_seq": 1, "budget": {"turn": {"steps": 1}}}
     found = {}
     async with plain_channel(rig.client.address) as channel:
         for method in api.DESCRIPTOR.services_by_name["SessionService"].methods:

@@ -47,6 +47,7 @@ check-stubs: $(UV)
 	$(RUN) scripts/check-stubs
 
 bench: $(UV) servers
+	$(UV) sync --quiet --frozen --project bench/peers
 	$(RUN) python -m bench.reference_turn $(ARGS)
 
 chaos: $(UV) servers

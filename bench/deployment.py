@@ -5,7 +5,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,10 +25,10 @@ class Deployment:
     addresses: dict[str, str]
     process_ids: dict[str, int]
 
-    def cpu_seconds(self) -> dict[str, float]:
+    def cpu_seconds(self, peers: Mapping[str, int]) -> dict[str, float]:
         """By part. Servers in containers are not children of this process, and are left out."""
         me = psutil.Process()
-        names = {process_id: name for name, process_id in self.process_ids.items()}
+        names = {process_id: name for name, process_id in {**self.process_ids, **peers}.items()}
         spent = {"callers": sum(me.cpu_times()[:2])}
         for child in me.children(recursive=True):
             # A PostgreSQL backend may end meanwhile. Its parent then has its time.
@@ -62,6 +62,7 @@ def four_processes() -> Iterator[Deployment]:
         environment = {
             name: value for name, value in os.environ.items() if not name.startswith("PILOTHOUSE_")
         }
+        environment["PYTHONPATH"] = str(Path(__file__).parents[1])
         process_ids = {}
         for name, port in ports.items():
             command = [sys.executable, "-m", "pilothouse", "serve", name, "--port", str(port)]

@@ -2,13 +2,11 @@
 
 from collections.abc import AsyncGenerator
 
+from bench.workload import CALLS, MESSAGE
 from pilothouse import Completion, Provider, tool
 from pilothouse.model import ModelRequest, ToolReply
 from pilothouse.provider import StreamItem
 from pilothouse.v1.events_pb2 import AssistantChunk, AssistantMessage, ToolCall
-
-MESSAGE = ("The quick brown fox jumps over the lazy dog. " * 23)[:1000]
-CALLS = 2
 
 
 class InstantModel(Provider):

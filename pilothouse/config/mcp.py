@@ -2,11 +2,10 @@
 
 import re
 from typing import TYPE_CHECKING, Annotated, Self
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, model_validator
 
-from pilothouse.config.section import Seconds, Section, VariableName
+from pilothouse.config.section import Seconds, Section, VariableName, checked_url
 
 if TYPE_CHECKING:
     from pilothouse.config.schema import Config
@@ -21,10 +20,7 @@ _HTTP_KEYS = ("api_key_env", "headers", "headers_env")
 
 def _endpoint(url: str) -> str:
     """Unlike a base URL, it keeps a last slash."""
-    parts = urlsplit(url.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("write a URL such as http://127.0.0.1:8000/mcp")
-    return url.strip()
+    return checked_url(url, "http://127.0.0.1:8000/mcp")
 
 
 def _header_name(name: str) -> str:

@@ -215,9 +215,15 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
-        for check in (check_models, check_mcp, check_delegation, check_budgets, check_compaction):
+        for check in (
+            check_models,
+            check_mcp,
+            check_delegation,
+            check_budgets,
+            check_compaction,
+            check_webhooks,
+        ):
             check(self)
-        check_webhooks(self)
         return self
 
     @property

@@ -7,11 +7,15 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 
-def _http_url(url: str) -> str:
+def checked_url(url: str, example: str) -> str:
     parts = urlsplit(url.strip())
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("write a URL such as http://127.0.0.1:11434/v1")
-    return url.strip().rstrip("/")
+        raise ValueError(f"write a URL such as {example}")
+    return url.strip()
+
+
+def _http_url(url: str) -> str:
+    return checked_url(url, "http://127.0.0.1:11434/v1").rstrip("/")
 
 
 def checked_address(address: str) -> str:

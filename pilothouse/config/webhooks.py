@@ -2,11 +2,10 @@
 
 import re
 from typing import TYPE_CHECKING, Annotated, Literal
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from pilothouse.config.section import Seconds, Section, VariableName
+from pilothouse.config.section import Seconds, Section, VariableName, checked_url
 
 if TYPE_CHECKING:
     from pilothouse.config.schema import Config
@@ -19,11 +18,7 @@ _HOUR = 3600
 
 def _endpoint(url: str) -> str:
     """Unlike a base URL it keeps a trailing slash, since no redirect is followed."""
-    url = url.strip()
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("write a URL such as https://example.com/hooks/pilothouse")
-    return url
+    return checked_url(url, "https://example.com/hooks/pilothouse")
 
 
 class WebhookConfig(Section):

@@ -79,6 +79,7 @@ class _Plan:
     jobs: list[_Job]
     answers: list[Message | Refused] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     new_receipts: dict[str, Receipt] = field(default_factory=dict)
 
 
@@ -229,6 +230,7 @@ class Committer:
                 plan.new_receipts[key] = receipts.make_receipt(request, decision.reply)
             plan.state = decision.state
             plan.decisions.append(decision)
+            plan.events += decision.batch.events
             plan.answers.append(decision.reply)
         return plan
 
@@ -236,8 +238,7 @@ class Committer:
         """Returns the jobs of the sessions that lost."""
         prepared = [_prepare(plan) for plan in plans]
         for plan, (write, _) in zip(plans, prepared, strict=True):
-            decided = [event for decision in plan.decisions for event in decision.batch.events]
-            write.deliveries = self._webhooks.deliveries(plan.stored.state, plan.state, decided)
+            write.deliveries = self._webhooks.deliveries(plan.stored.state, plan.state, plan.events)
         with self._observer.commit_seconds.time():
             winners = await self._database.write(
                 writes.commit, [write for write, _ in prepared], self._outbox
@@ -250,7 +251,7 @@ class Committer:
                 self._on_commit(commit)
                 if write.deliveries:
                     self._webhooks.wake()
-                self._observer.committed(commit.before, [e for d in plan.decisions for e in d.batch.events])
+                self._observer.committed(commit.before, plan.events)
                 _answer(plan, commit)
             else:
                 lost += plan.jobs
@@ -291,7 +292,7 @@ def _prepare(plan: _Plan) -> tuple[writes.Write, Sequence[Event]]:
     if new := plan.jobs[0].work.new:
         write.new = (queries.tenant(state), state.name, new[1])
         write.parent = state.parent.session_id
-    events = [event for decision in plan.decisions for event in decision.batch.events]
+    events = plan.events
     serialized = b"".join(decision.batch.SerializeToString() for decision in plan.decisions)
     if len(serialized) > PAGE_BYTES:
         for page in pages(events):

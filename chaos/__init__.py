@@ -1,1 +1,1 @@
-"""Runs a cluster under load and faults, and checks what it promised. docs/chaos.md has the method."""
+"""Runs a cluster under load and faults, and checks what it promised; see docs/operations/chaos.md."""

@@ -1,4 +1,4 @@
-# The four services on one machine. Run ./make-env first; see docs/deploy.md.
+# The four services on one machine. Run ./make-env first; see docs/operations/deploy.md.
 name: pilothouse
 
 x-container: &container

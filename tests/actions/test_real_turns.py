@@ -11,7 +11,7 @@ from tests.actions.harness import AGENT, UNSEEN, reworded, space
 from tests.cli.harness import read_until
 from tests.usage.harness import eventually
 
-MANUAL = Path(__file__).parents[2] / "docs" / "decision-versions.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "guides/decision-versions.md"
 
 
 def agents(declared):

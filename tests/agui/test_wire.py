@@ -89,7 +89,9 @@ async def test_the_example_in_the_docs(rig, url):
     await rig.start()
     write = call("write_file", {"path": "a", "content": ""})
     rig.model.script(say(call("set_theme", {"theme": "dark"}), write), say("Done."))
-    source = documented("ag-ui.md", "js", "HttpAgent").replace("http://127.0.0.1:7480/api/v1/ag-ui", url)
+    source = documented("guides/ag-ui.md", "js", "HttpAgent").replace(
+        "http://127.0.0.1:7480/api/v1/ag-ui", url
+    )
     source = f"process.env.PILOTHOUSE_API_KEY = {KEYS.user!r};\n{source}"
 
     node = await asyncio.create_subprocess_exec(

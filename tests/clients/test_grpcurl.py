@@ -9,7 +9,7 @@ from tests.support.model_server import say
 
 
 def documented_commands():
-    section = (CHECKOUT / "docs/other-languages.md").read_text().partition("\n## grpcurl\n")[2]
+    section = (CHECKOUT / "docs/guides/other-languages.md").read_text().partition("\n## grpcurl\n")[2]
     return re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
 
 

@@ -111,7 +111,7 @@ def test_a_module_beside_the_config_declares_a_space_with_its_handlers(tmp_path)
 
 
 def test_the_references_program_runs_with_no_config_and_no_model(tmp_path):
-    reference = (Path(__file__).parents[2] / "docs" / "decision-reference.md").read_text("utf-8")
+    reference = (Path(__file__).parents[2] / "docs" / "reference/decision-reference.md").read_text("utf-8")
     (program,) = re.findall(r"```python\n(.*?)```", reference, re.S)
     (tmp_path / "cafe.py").write_text(program)
     ran = subprocess.run(

@@ -37,7 +37,8 @@ def test_it_accepts_every_object(server, value_set):
 
 def test_the_documented_values_are_valid_and_only_the_sandbox_is_not_restricted(server):
     plain, sandbox = (
-        render(**yaml.safe_load(documented("deploy.md", "yaml", name))) for name in ("# values", "# sandbox")
+        render(**yaml.safe_load(documented("operations/deploy.md", "yaml", name)))
+        for name in ("# values", "# sandbox")
     )
     assert server.dry_run(with_pods(plain))
     with pytest.raises(Failed, match="violate PodSecurity"):

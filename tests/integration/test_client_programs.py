@@ -162,4 +162,4 @@ async def test_the_example_asks_before_a_refund_and_continues_its_session(rig, p
 
 
 def test_the_guide_shows_the_example_as_it_is():
-    assert EXAMPLE.read_text() in (ROOT / "docs" / "client.md").read_text()
+    assert EXAMPLE.read_text() in (ROOT / "docs" / "reference/client.md").read_text()

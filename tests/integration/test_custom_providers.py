@@ -69,7 +69,7 @@ def own_providers(rig, monkeypatch):
 
 
 async def test_the_example_in_the_docs(rig, monkeypatch):
-    write_module(monkeypatch, rig.folder / "echo.py", documented("models.md", "python", "class Echo"))
+    write_module(monkeypatch, rig.folder / "echo.py", documented("guides/models.md", "python", "class Echo"))
     session = await rig.start(model={"protocol": "echo:Echo"})
 
     assert (await rig.client.run("Hello.", session_id=session)).answer == "Hello."

@@ -16,7 +16,7 @@ def read_by_model(rig):
 
 
 async def test_the_example_in_the_docs(rig):
-    session = await rig.start(**tomllib.loads(documented("tools.md", "toml", "ask_customer")))
+    session = await rig.start(**tomllib.loads(documented("guides/tools.md", "toml", "ask_customer")))
     rig.model.script(say(call("ask_customer", {}), call("ask_customer", {"question": "Tea?"})), say("Done."))
 
     turn = await rig.client.run("Go.", session_id=session)

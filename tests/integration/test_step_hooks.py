@@ -76,8 +76,10 @@ async def test_the_configs_plugins_get_their_options_and_run_in_order_the_first_
 
 
 async def test_the_example_in_the_docs(rig, monkeypatch):
-    write_module(monkeypatch, rig.folder / "house_rules.py", documented("plugins.md", "python", "HouseRules"))
-    agent = tomllib.loads(documented("plugins.md", "toml", "HouseRules"))["agents"]["assistant"]
+    write_module(
+        monkeypatch, rig.folder / "house_rules.py", documented("guides/plugins.md", "python", "HouseRules")
+    )
+    agent = tomllib.loads(documented("guides/plugins.md", "toml", "HouseRules"))["agents"]["assistant"]
     session = await rig.start(agent=agent)
     writes = [call("write_file", {"path": path, "content": "x"}) for path in ("LICENSE", "notes.txt")]
     rig.model.script(say(*writes), say(call("list_files", {})), say("Done."))

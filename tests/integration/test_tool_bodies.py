@@ -29,8 +29,8 @@ def release():
 
 
 async def test_the_example_in_the_docs(rig, monkeypatch):
-    write_module(monkeypatch, rig.folder / "shop.py", documented("tools.md", "python", "PRICES"))
-    config = tomllib.loads(documented("tools.md", "toml", "shop.py"))
+    write_module(monkeypatch, rig.folder / "shop.py", documented("guides/tools.md", "python", "PRICES"))
+    config = tomllib.loads(documented("guides/tools.md", "toml", "shop.py"))
     rig.configure(agent=config["agents"]["assistant"], tools=config["tools"])
     for name in ("session", "tools", "runner"):
         await rig.run(name)

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/backup.md."""
+"""Runs the commands of docs/operations/backup.md."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ from tests.support.model_server import say
 from tests.support.rig import KEYS
 
 ROOT = Path(__file__).parents[2]
-BLOCKS = re.findall(r"```sh\n(.*?) *```", (ROOT / "docs/backup.md").read_text(), re.DOTALL)
+BLOCKS = re.findall(r"```sh\n(.*?) *```", (ROOT / "docs/operations/backup.md").read_text(), re.DOTALL)
 DUMP, LOAD, COPY, PUT_BACK, DELETE_STREAM, CANCEL = map(textwrap.dedent, BLOCKS)
 
 

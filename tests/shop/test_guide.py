@@ -1,4 +1,4 @@
-"""Follows docs/decision-agents.md in an empty folder."""
+"""Follows docs/guides/decision-agents.md in an empty folder."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.cli.harness import finish
 
-GUIDE = Path(__file__).parents[2] / "docs/decision-agents.md"
+GUIDE = Path(__file__).parents[2] / "docs/guides/decision-agents.md"
 
 
 def as_pattern(shown):

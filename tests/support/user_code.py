@@ -2,9 +2,19 @@
 
 import re
 import sys
+from functools import cache
 from pathlib import Path
 
-DOCS = Path(__file__).parents[2] / "docs"
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).resolve().parents[2]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+
+
+@cache
+def parsed(page):
+    return MarkdownIt().enable("table").parse(page.read_text())
 
 
 def write_module(monkeypatch, file, source):

@@ -16,7 +16,7 @@ from tests.support.servers import free_port
 from tests.telemetry.receiver import metrics_of, scrape
 from tests.usage.harness import eventually
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "observability.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "operations/observability.md").read_text()
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"])
 on_postgres = pytest.mark.parametrize("store", ["postgres"])
 

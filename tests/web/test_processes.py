@@ -12,7 +12,7 @@ from tests.support.rig import KEYS
 from tests.support.servers import free_port
 from tests.web.harness import SESSIONS, assert_error, connect, ok, read_to, viewing
 
-MANUAL = Path(__file__).parents[2] / "docs/http.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/http.md"
 
 
 @pytest.fixture

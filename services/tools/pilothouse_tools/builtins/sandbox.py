@@ -1,4 +1,4 @@
-"""Wraps a command in bubblewrap. docs/sandbox.md says what that contains."""
+"""Wraps a command in bubblewrap. docs/operations/sandbox.md says what that contains."""
 
 import os
 import shutil
@@ -107,7 +107,8 @@ class Sandbox:
         if done.returncode:
             raise StartupError(
                 f"sandbox.enabled is set, but bwrap cannot work here: {' '.join(done.stderr.split())}; "
-                "use bubblewrap 0.8 or later, and let this user make user namespaces (see docs/sandbox.md)"
+                "use bubblewrap 0.8 or later, and let this user make user namespaces "
+                "(see docs/operations/sandbox.md)"
             )
 
 

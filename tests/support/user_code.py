@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -12,9 +13,12 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
-@cache
-def parsed(page):
-    return MarkdownIt().enable("table").parse(page.read_text())
+@dataclass(frozen=True)
+class Block:
+    language: str
+    # The file that the reader is to save it as: a word after the language, or a first line such as "# a.py".
+    file: str | None
+    text: str
 
 
 def write_module(monkeypatch, file, source):
@@ -26,8 +30,21 @@ def write_module(monkeypatch, file, source):
     del sys.modules[file.stem]
 
 
+@cache
+def parsed(page):
+    return MarkdownIt().enable("table").parse(page.read_text())
+
+
+def blocks(page):
+    for token in parsed(page):
+        if token.type in ("fence", "code_block"):
+            language, _, file = token.info.partition(" ")
+            if comment := re.match(r"(?:#|//) ([\w./-]+\.\w+)[,\n]", token.content):
+                file = comment[1]
+            yield Block(language, file or None, token.content)
+
+
 def documented(page, language, containing):
     """The one code block of a page that holds this text."""
-    blocks = re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
-    [block] = [block for block in blocks if containing in block]
-    return block
+    [block] = [b for b in blocks(DOCS / page) if b.language == language and containing in b.text]
+    return block.text

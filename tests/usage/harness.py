@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import grpc
 import sqlalchemy as sa
 
+from pilothouse.config import Config
 from pilothouse.database import Database
 from pilothouse.ids import mint
 from pilothouse.rpc.channels import bearer, open_channel
@@ -26,6 +27,7 @@ from tests.support.rig import KEYS
 GUARD = Noul("Is this call safe?", None, None)
 ROUTER = Choice("Which model?", {"small": "Chat", "large": "Proofs"})
 TOOLS = Choice("Which tool?", {"mail": None, "maps": None, "math": None})
+SELECTING = Config(agents={"assistant": {"tool_selection": {"mode": "shadow"}}})
 APPROVED, DENIED = ev.APPROVAL_OUTCOME_ALLOWED, ev.APPROVAL_OUTCOME_DENIED
 
 
@@ -121,13 +123,13 @@ class Replica:
 
 
 @asynccontextmanager
-async def replica(location, nats_url=None):
+async def replica(location, nats_url=None, config=SELECTING):
     database, teacher = Database(location), Teacher()
     library = Library(database)
     await library.start(teacher)
     for question in (GUARD, ROUTER, TOOLS):
         await library.add(question, [], "file")
-    usage = Usage(database, library, nats_url, json_depth=64)
+    usage = Usage(database, library, config, nats_url)
     server = RpcServer(KEYS, "127.0.0.1", 0)
     await server.start([usage])
     await usage.start()

@@ -5,11 +5,13 @@ from urllib.parse import urlsplit
 import nats
 import pytest
 
+from pilothouse.config import Config
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_judge.usage import consumer
+from pilothouse_judge.usage.tables import calls
 from pilothouse_session import relay
 from tests.support.proxy import Proxy
-from tests.usage.harness import APPROVED, DENIED, GUARD, Turn, eventually, replica
+from tests.usage.harness import APPROVED, DENIED, GUARD, SELECTING, Turn, eventually, replica
 
 
 class Stream:
@@ -54,6 +56,16 @@ async def test_replicas_share_one_consumer_and_wait_for_the_stream(stream, datab
         (report,) = await second.report()
     assert report.verdicts[0].tally.approved == report.decisions == 15
     assert len(await stream.jetstream.consumers_info(relay.STREAM)) == 1
+
+
+@pytest.mark.parametrize(("config", "stored"), [(Config(), 0), (SELECTING, 1)])
+async def test_calls_are_stored_only_where_an_agent_selects_tools(stream, tmp_path, config, stored):
+    await stream.create()
+    turn = Turn()
+    await stream.publish(turn.call(1, "maps"), *turn.answered("make", APPROVED))
+    async with replica(tmp_path / "judge.db", stream.url, config) as judge:
+        await labelled(judge, 1)
+        assert await judge.rows(calls) == stored
 
 
 async def test_it_goes_on_after_nats_was_away_and_after_the_stream_was_replaced(stream, tmp_path):

@@ -51,7 +51,7 @@ class JudgeService:
         self.observer = JudgeObserver()
         json_depth = config.limits.json_depth
         self._api = JudgeApi(self._engine, self.library, self._require_open, self.observer, json_depth)
-        self._usage = Usage(self._database, self.library, nats_url, json_depth)
+        self._usage = Usage(self._database, self.library, config, nats_url)
         self._catalogue = Catalogue(self._database, config, self._local, self._require_open)
         # A gate's budget leaves no time to load the encoder. Otherwise the first call does that.
         self._must_warm = serves_gates and _has_gates(config) and config.judge.engine in ("local", "cascade")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import nats.errors
 from google.protobuf.message import DecodeError
@@ -16,7 +16,6 @@ from nats.js.errors import NotFoundError
 from pilothouse.access.principal import DEFAULT_TENANT
 from pilothouse.errors import Refused, one_line
 from pilothouse.v1.events_pb2 import Event, EventBatch
-from pilothouse_judge.usage.writes import is_kept
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +31,14 @@ _LINGER_SECONDS = 0.1
 
 
 class Consumer:
-    def __init__(self, url: str, store: Callable[[str, Sequence[Event]], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        url: str,
+        kept: Callable[[Iterable[Event]], list[Event]],
+        store: Callable[[str, Sequence[Event]], Awaitable[None]],
+    ) -> None:
         self._servers = [server.strip() for server in url.split(",")]
+        self._kept = kept
         self._store = store
         self._last_problem = ""
 
@@ -79,7 +84,7 @@ class Consumer:
             batch = _batch(message)
             carriers, events = parcels[batch.tenant or DEFAULT_TENANT]
             carriers.append(message)
-            events.extend(filter(is_kept, batch.events))
+            events.extend(self._kept(batch.events))
         try:
             for tenant in list(parcels):
                 await self._store_and_acknowledge(tenant, *parcels[tenant])

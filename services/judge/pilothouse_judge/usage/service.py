@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -9,6 +10,7 @@ import grpc
 
 from pilothouse.access.principal import DEFAULT_TENANT
 from pilothouse.clock import now_ms
+from pilothouse.config.schema import Config
 from pilothouse.database import Database
 from pilothouse.errors import Refused, invalid
 from pilothouse.rpc.server import Caller, Context
@@ -20,7 +22,6 @@ from pilothouse_judge.actions.alarms import Alarms
 from pilothouse_judge.library import Library
 from pilothouse_judge.tenancy import acting_for, current_tenant
 from pilothouse_judge.usage import reads, sampling, writes
-from pilothouse_judge.usage.consumer import Consumer
 from pilothouse_judge.usage.erasure import sweep
 from pilothouse_judge.usage.labelling import Labeller
 from pilothouse_judge.usage.report import MAX_DECISIONS, report
@@ -34,13 +35,15 @@ _PRUNE_SECONDS = 60
 
 
 class Usage(feedback_pb2_grpc.FeedbackServiceServicer):
-    def __init__(self, database: Database, library: Library, nats_url: str | None, json_depth: int) -> None:
+    def __init__(self, database: Database, library: Library, config: Config, nats_url: str | None) -> None:
         self._database = database
         self._library = library
         self._labeller = Labeller(database, library)
         self._alarms = Alarms(database)
         self._nats_url = nats_url
-        self._json_depth = json_depth
+        self._json_depth = config.limits.json_depth
+        selects_tools = any(agent.tool_selection.mode != "off" for agent in config.agents.values())
+        self._kept = functools.partial(writes.kept, with_calls=selects_tools)
         self._held: dict[str, list[Event]] = {}
         self._holding = asyncio.Event()
         self._flushing = asyncio.Lock()
@@ -56,7 +59,10 @@ class Usage(feedback_pb2_grpc.FeedbackServiceServicer):
         self._tasks.spawn(self._prune_forever())
         self._tasks.spawn(self._alarms.watch_forever())
         if self._nats_url:
-            self._tasks.spawn(Consumer(self._nats_url, self._store).consume_forever())
+            # It brings in the NATS client, which an embedded process does not need.
+            from pilothouse_judge.usage.consumer import Consumer
+
+            self._tasks.spawn(Consumer(self._nats_url, self._kept, self._store).consume_forever())
 
     async def stop(self) -> None:
         await self._tasks.cancel()
@@ -68,7 +74,7 @@ class Usage(feedback_pb2_grpc.FeedbackServiceServicer):
 
     def observe(self, events: Iterable[Event], tenant: str = DEFAULT_TENANT) -> None:
         """Takes committed events, on the event loop. They are stored within a moment."""
-        if kept := list(filter(writes.is_kept, events)):
+        if kept := self._kept(events):
             self._held.setdefault(tenant, []).extend(kept)
             self._holding.set()
 

@@ -1,6 +1,6 @@
 """Stores events so that neither their order nor a repeat changes the outcome."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
@@ -18,12 +18,15 @@ KEEP_MS = 90 * DAY_MS
 CALL_WAIT_MS = DAY_MS // 24
 APPROVAL_WAIT_MS = 7 * DAY_MS
 
-_KEPT = frozenset({"judge_decision", "approval_decided", "tool_call"})
+_WITHOUT_CALLS = frozenset({"judge_decision", "approval_decided"})
+_WITH_CALLS = _WITHOUT_CALLS | {"tool_call"}
 _SEQ_LIMIT = 2**32
 
 
-def is_kept(event: ev.Event) -> bool:
-    return event.WhichOneof("body") in _KEPT
+def kept(events: Iterable[ev.Event], *, with_calls: bool) -> list[ev.Event]:
+    """Calls only serve the report on tool selection, and nearly every turn has some."""
+    bodies = _WITH_CALLS if with_calls else _WITHOUT_CALLS
+    return [event for event in events if event.WhichOneof("body") in bodies]
 
 
 def store(connection: sa.Connection, tenant: str, events: Sequence[ev.Event], now_ms: int) -> None:

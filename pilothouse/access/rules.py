@@ -41,7 +41,7 @@ _TABLE: dict[str, dict[Rule, str]] = {
     "AgentService": {
         _VIEWER: "ListVersions ReportAgent SampleDecisions",
         _USER: "CompareVersions",
-        _ADMIN: "TeachAgent LearnAgent SetShare RollBackAgent",
+        _ADMIN: "TeachAgent LearnAgent SetShare RollbackAgent",
     },
     "InventoryService": {_VIEWER: "ListAgentTools"},
     "ToolsInventoryService": {_SESSION: "ReadInventory"},

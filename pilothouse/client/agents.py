@@ -41,8 +41,8 @@ class AgentMethods(JudgeMethods):
     async def rollback_agent(self, agent: str) -> pb.AgentVersions:
         """Takes the version that came in last out of service, for new sessions."""
         now = await self.agent_versions(agent)
-        request = pb.RollBackAgentRequest(agent=agent, from_revision=now.revision)
-        return (await self._call(self._agents.RollBackAgent, request)).versions
+        request = pb.RollbackAgentRequest(agent=agent, from_revision=now.revision)
+        return (await self._call(self._agents.RollbackAgent, request)).versions
 
     async def learn_agent(
         self,

@@ -267,7 +267,7 @@ class SetShareResponse(_message.Message):
 Global___SetShareResponse: _TypeAlias = SetShareResponse  # noqa: Y015
 
 @_typing.final
-class RollBackAgentRequest(_message.Message):
+class RollbackAgentRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: _builtins.int
@@ -286,10 +286,10 @@ class RollBackAgentRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RollBackAgentRequest: _TypeAlias = RollBackAgentRequest  # noqa: Y015
+Global___RollbackAgentRequest: _TypeAlias = RollbackAgentRequest  # noqa: Y015
 
 @_typing.final
-class RollBackAgentResponse(_message.Message):
+class RollbackAgentResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     VERSIONS_FIELD_NUMBER: _builtins.int
@@ -306,7 +306,7 @@ class RollBackAgentResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RollBackAgentResponse: _TypeAlias = RollBackAgentResponse  # noqa: Y015
+Global___RollbackAgentResponse: _TypeAlias = RollbackAgentResponse  # noqa: Y015
 
 @_typing.final
 class LearnAgentRequest(_message.Message):

@@ -55,10 +55,10 @@ class AgentServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_agents__pb2.SetShareRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_agents__pb2.SetShareResponse.FromString,
                 _registered_method=True)
-        self.RollBackAgent = channel.unary_unary(
-                '/pilothouse.v1.AgentService/RollBackAgent',
-                request_serializer=pilothouse_dot_v1_dot_agents__pb2.RollBackAgentRequest.SerializeToString,
-                response_deserializer=pilothouse_dot_v1_dot_agents__pb2.RollBackAgentResponse.FromString,
+        self.RollbackAgent = channel.unary_unary(
+                '/pilothouse.v1.AgentService/RollbackAgent',
+                request_serializer=pilothouse_dot_v1_dot_agents__pb2.RollbackAgentRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_agents__pb2.RollbackAgentResponse.FromString,
                 _registered_method=True)
         self.LearnAgent = channel.unary_stream(
                 '/pilothouse.v1.AgentService/LearnAgent',
@@ -122,7 +122,7 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def RollBackAgent(self, request, context):
+    def RollbackAgent(self, request, context):
         """Restores the shares from before the latest of the serving versions came in.
         Preconditions: there were such shares, within the last 100 changes.
         Errors: INVALID.
@@ -193,10 +193,10 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     request_deserializer=pilothouse_dot_v1_dot_agents__pb2.SetShareRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_agents__pb2.SetShareResponse.SerializeToString,
             ),
-            'RollBackAgent': grpc.unary_unary_rpc_method_handler(
-                    servicer.RollBackAgent,
-                    request_deserializer=pilothouse_dot_v1_dot_agents__pb2.RollBackAgentRequest.FromString,
-                    response_serializer=pilothouse_dot_v1_dot_agents__pb2.RollBackAgentResponse.SerializeToString,
+            'RollbackAgent': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollbackAgent,
+                    request_deserializer=pilothouse_dot_v1_dot_agents__pb2.RollbackAgentRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_agents__pb2.RollbackAgentResponse.SerializeToString,
             ),
             'LearnAgent': grpc.unary_stream_rpc_method_handler(
                     servicer.LearnAgent,
@@ -317,7 +317,7 @@ class AgentService:
             _registered_method=True)
 
     @staticmethod
-    def RollBackAgent(request,
+    def RollbackAgent(request,
             target,
             options=(),
             channel_credentials=None,
@@ -330,9 +330,9 @@ class AgentService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/pilothouse.v1.AgentService/RollBackAgent',
-            pilothouse_dot_v1_dot_agents__pb2.RollBackAgentRequest.SerializeToString,
-            pilothouse_dot_v1_dot_agents__pb2.RollBackAgentResponse.FromString,
+            '/pilothouse.v1.AgentService/RollbackAgent',
+            pilothouse_dot_v1_dot_agents__pb2.RollbackAgentRequest.SerializeToString,
+            pilothouse_dot_v1_dot_agents__pb2.RollbackAgentResponse.FromString,
             options,
             channel_credentials,
             insecure,

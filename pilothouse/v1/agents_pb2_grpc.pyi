@@ -58,7 +58,7 @@ class AgentServiceStub:
     Errors: INVALID.
     Retry: safe, the shares come out the same.
     """
-    RollBackAgent: _grpc.UnaryUnaryMultiCallable[_agents_pb2.RollBackAgentRequest, _agents_pb2.RollBackAgentResponse]
+    RollbackAgent: _grpc.UnaryUnaryMultiCallable[_agents_pb2.RollbackAgentRequest, _agents_pb2.RollbackAgentResponse]
     """Restores the shares from before the latest of the serving versions came in.
     Preconditions: there were such shares, within the last 100 changes.
     Errors: INVALID.
@@ -122,7 +122,7 @@ class AgentServiceAsyncStub(AgentServiceStub):
     Errors: INVALID.
     Retry: safe, the shares come out the same.
     """
-    RollBackAgent: _aio.UnaryUnaryMultiCallable[_agents_pb2.RollBackAgentRequest, _agents_pb2.RollBackAgentResponse]  # type: ignore[assignment]
+    RollbackAgent: _aio.UnaryUnaryMultiCallable[_agents_pb2.RollbackAgentRequest, _agents_pb2.RollbackAgentResponse]  # type: ignore[assignment]
     """Restores the shares from before the latest of the serving versions came in.
     Preconditions: there were such shares, within the last 100 changes.
     Errors: INVALID.
@@ -203,11 +203,11 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
-    def RollBackAgent(
+    def RollbackAgent(
         self,
-        request: _agents_pb2.RollBackAgentRequest,
+        request: _agents_pb2.RollbackAgentRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_agents_pb2.RollBackAgentResponse, _abc.Awaitable[_agents_pb2.RollBackAgentResponse]]:
+    ) -> _typing.Union[_agents_pb2.RollbackAgentResponse, _abc.Awaitable[_agents_pb2.RollbackAgentResponse]]:
         """Restores the shares from before the latest of the serving versions came in.
         Preconditions: there were such shares, within the last 100 changes.
         Errors: INVALID.

@@ -41,7 +41,7 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     REFUSAL_REASON_KEY_CONFLICT: _RefusalReason.ValueType  # 8
     """ALREADY_EXISTS: the idempotency key was used with another body."""
     REFUSAL_REASON_NAME_TAKEN: _RefusalReason.ValueType  # 9
-    """ALREADY_EXISTS: the name belongs to a session of another agent."""
+    """ALREADY_EXISTS: a session has the name. CreateSession minds only one of another agent."""
     REFUSAL_REASON_WRONG_STATUS: _RefusalReason.ValueType  # 10
     """FAILED_PRECONDITION: the turn's status does not allow the command."""
     REFUSAL_REASON_STALE_RUN: _RefusalReason.ValueType  # 11
@@ -94,7 +94,7 @@ REFUSAL_REASON_UNKNOWN_REQUEST: RefusalReason.ValueType  # 7
 REFUSAL_REASON_KEY_CONFLICT: RefusalReason.ValueType  # 8
 """ALREADY_EXISTS: the idempotency key was used with another body."""
 REFUSAL_REASON_NAME_TAKEN: RefusalReason.ValueType  # 9
-"""ALREADY_EXISTS: the name belongs to a session of another agent."""
+"""ALREADY_EXISTS: a session has the name. CreateSession minds only one of another agent."""
 REFUSAL_REASON_WRONG_STATUS: RefusalReason.ValueType  # 10
 """FAILED_PRECONDITION: the turn's status does not allow the command."""
 REFUSAL_REASON_STALE_RUN: RefusalReason.ValueType  # 11

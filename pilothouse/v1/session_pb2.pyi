@@ -542,7 +542,7 @@ class CreateSessionRequest(_message.Message):
     name: _builtins.str
     """An optional alias: at most 200 printable characters, not starting with `ses_`."""
     idempotency_key: _builtins.str
-    """Scoped to the deployment, and kept with the session that it created for as long as that exists."""
+    """Scoped to the tenant, and kept with the session that it created for as long as that exists."""
     def __init__(
         self,
         *,

@@ -137,7 +137,7 @@ OPERATIONS = [
     Operation("GET", "/agents/{agent}/sample", AGENT["SampleDecisions"]),
     Operation("POST", "/agents/{agent}/teach", AGENT["TeachAgent"], trains=True),
     Operation("POST", "/agents/{agent}/share", AGENT["SetShare"]),
-    Operation("POST", "/agents/{agent}/rollback", AGENT["RollBackAgent"]),
+    Operation("POST", "/agents/{agent}/rollback", AGENT["RollbackAgent"]),
     Operation("POST", "/agents/{agent}/learn", AGENT["LearnAgent"], trains=True),
     Operation("POST", "/agents/{agent}/compare", AGENT["CompareVersions"]),
 ]

@@ -87,7 +87,7 @@ PUBLIC = {
     "Rollback": (ADMIN, BY_KEY | {"fromVersion": "v1"}),
     "Learn": (ADMIN, BY_KEY),
     "SetShare": (ADMIN, DESK | {"version": "v1", "share": 1}),
-    "RollBackAgent": (ADMIN, DESK | {"fromRevision": 1}),
+    "RollbackAgent": (ADMIN, DESK | {"fromRevision": 1}),
     "LearnAgent": (ADMIN, DESK),
     "CompareVersions": (USER, DESK | {"first": "v1", "second": "v2"}),
     "Decide": (USER, {"state": {"text": PARCEL}, "questions": {"q": QUESTION}}),

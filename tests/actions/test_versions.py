@@ -83,9 +83,9 @@ async def test_a_rollback_survives_a_restart_with_the_same_config(location):
 async def test_a_rollback_that_is_sent_twice_goes_back_once(judge):
     for declared in (space(), reworded(), space(threshold=0.7)):
         await judge.declare(declared)
-    request = pb.RollBackAgentRequest(agent=AGENT, from_revision=(await judge.versions()).revision)
+    request = pb.RollbackAgentRequest(agent=AGENT, from_revision=(await judge.versions()).revision)
     for _ in range(2):
-        reply = await judge.client._call(judge.client._agents.RollBackAgent, request)
+        reply = await judge.client._call(judge.client._agents.RollbackAgent, request)
         assert shares(reply.versions) == {"v2": 1}
 
 

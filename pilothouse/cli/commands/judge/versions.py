@@ -73,7 +73,7 @@ def _say_what_serves(question: pb.QuestionHeads) -> None:
 
 
 def _cells(head: pb.Head, serving: str) -> list[str]:
-    trained = datetime.datetime.fromtimestamp(head.created_ms / 1000)
+    trained = datetime.datetime.fromtimestamp(head.create_time.seconds)
     mark = "*" if head.version == serving else ""
     cells = [
         mark,

@@ -59,9 +59,9 @@ class AgentApi(agents_pb2_grpc.AgentServiceServicer):
             )
         return pb.SetShareResponse(versions=await self._describe(request.agent))
 
-    async def RollBackAgent(
-        self, request: pb.RollBackAgentRequest, context: Context
-    ) -> pb.RollBackAgentResponse:
+    async def RollbackAgent(
+        self, request: pb.RollbackAgentRequest, context: Context
+    ) -> pb.RollbackAgentResponse:
         await self._catalogue.standing(request.agent)
         if not await self._change(
             request.agent, lambda now: now.after_rollback() if now.revision == request.from_revision else now
@@ -69,7 +69,7 @@ class AgentApi(agents_pb2_grpc.AgentServiceServicer):
             raise invalid(
                 f"{request.agent} has no rollout to undo", "choose a version with `pilothouse agent share`"
             )
-        return pb.RollBackAgentResponse(versions=await self._describe(request.agent))
+        return pb.RollbackAgentResponse(versions=await self._describe(request.agent))
 
     async def LearnAgent(
         self, request: pb.LearnAgentRequest, context: Context

@@ -43,17 +43,16 @@ def add(connection: sa.Connection, tenant: str, key: str, lesson: Lesson) -> int
 def described(connection: sa.Connection, tenant: str, key: str) -> dict[int, pb.Head]:
     """By version, oldest first."""
     facts = sa.select(heads.c.version, heads.c.created_ms, heads.c.trained_rows, heads.c.quality)
-    return {
-        row.version: pb.Head(
+    query = facts.where(heads.c.tenant == tenant, heads.c.key == key).order_by(heads.c.version)
+    found: dict[int, pb.Head] = {}
+    for row in connection.execute(query):
+        found[row.version] = head = pb.Head(
             version=version_name(row.version),
-            created_ms=row.created_ms,
             trained_rows=row.trained_rows,
             quality=None if row.quality is None else pb.Quality.FromString(row.quality),
         )
-        for row in connection.execute(
-            facts.where(heads.c.tenant == tenant, heads.c.key == key).order_by(heads.c.version)
-        )
-    }
+        head.create_time.FromMilliseconds(row.created_ms)
+    return found
 
 
 def reliability(connection: sa.Connection, tenant: str, key: str, version: int) -> list[Bin]:

@@ -1,24 +1,32 @@
-"""Durable, steerable agent sessions. The messages and enums are in `pilothouse.v1`."""
+"""Durable, steerable agent sessions.
+
+The public names are these, and those in the `__all__` of `pilothouse.types`, `.tools`, `.plugin`,
+`.provider`, `.model` and `.config`. `pilothouse.v1` has the protos' stubs. All else is internal.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pilothouse.client import AsyncClient as AsyncClient
+    from pilothouse.client import BudgetLimits as BudgetLimits
     from pilothouse.client import Client as Client
+    from pilothouse.client import Sent as Sent
     from pilothouse.client import parse_answer as parse_answer
+    from pilothouse.config import Action as Action
+    from pilothouse.config import ActionSpace as ActionSpace
     from pilothouse.config import AgentConfig as AgentConfig
     from pilothouse.config import Config as Config
     from pilothouse.config import ModelConfig as ModelConfig
-    from pilothouse.config.actions import Action as Action
-    from pilothouse.config.actions import ActionSpace as ActionSpace
-    from pilothouse.config.actions import Parameter as Parameter
-    from pilothouse.config.actions import Wording as Wording
+    from pilothouse.config import Parameter as Parameter
+    from pilothouse.config import Wording as Wording
     from pilothouse.errors import ConfigError as ConfigError
     from pilothouse.errors import PilothouseError as PilothouseError
     from pilothouse.errors import Refused as Refused
     from pilothouse.errors import StartupError as StartupError
+    from pilothouse.log.events import UnreadableLog as UnreadableLog
     from pilothouse.log.events import event_type as event_type
+    from pilothouse.log.readable import readable as readable
     from pilothouse.log.transcript import Transcript as Transcript
     from pilothouse.plugin import Interrupt as Interrupt
     from pilothouse.plugin import Plugin as Plugin
@@ -36,11 +44,11 @@ if TYPE_CHECKING:
 
 # Each is imported on first use, so that `pilothouse --help` loads none of them.
 _EXPORTS = {
-    "client": ["AsyncClient", "Client", "parse_answer"],
-    "config": ["AgentConfig", "Config", "ModelConfig"],
-    "config.actions": ["Action", "ActionSpace", "Parameter", "Wording"],
+    "client": ["AsyncClient", "BudgetLimits", "Client", "Sent", "parse_answer"],
+    "config": ["Action", "ActionSpace", "AgentConfig", "Config", "ModelConfig", "Parameter", "Wording"],
     "errors": ["ConfigError", "PilothouseError", "Refused", "StartupError"],
-    "log.events": ["event_type"],
+    "log.events": ["UnreadableLog", "event_type"],
+    "log.readable": ["readable"],
     "log.transcript": ["Transcript"],
     "plugin": ["Interrupt", "Plugin", "Reject", "RequestPlan", "StepContext"],
     "provider": ["Completion", "ModelFailure", "Provider"],
@@ -56,3 +64,6 @@ if not TYPE_CHECKING:
         if name not in _HOMES:
             raise AttributeError(f"module 'pilothouse' has no attribute {name!r}")
         return getattr(importlib.import_module(f"pilothouse.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

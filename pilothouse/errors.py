@@ -17,7 +17,7 @@ class StartupError(PilothouseError):
 
 
 class Refused(PilothouseError):
-    """A service refused a request. `reason` is a `RefusalReason` from errors.proto."""
+    """A service refused a request. `reason` equals a member of `pilothouse.types.RefusalReason`."""
 
     def __init__(self, reason: RefusalReason.ValueType, message: str, way_out: str) -> None:
         super().__init__(reason, message, way_out)

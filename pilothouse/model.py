@@ -9,11 +9,18 @@ from pydantic import JsonValue
 
 from pilothouse.v1.events_pb2 import Attachment, Reasoning, ToolCall, ToolResult, ToolSchema
 
+__all__ = ["AssistantReply", "Message", "ModelRequest", "Summary", "ToolReply", "UserText"]
+
 
 @dataclass(frozen=True, slots=True)
 class UserText:
     text: str
     images: Sequence[Attachment] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Summary(UserText):
+    """Stands for the start of the conversation. It is sent in the user's role, but a model wrote it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,8 @@ from pilothouse.model import Message, MessageCopies, ModelRequest
 from pilothouse.provider import StreamItem
 from pilothouse.v1.events_pb2 import Input, ToolCall, ToolResult
 
+__all__ = ["Interrupt", "Plugin", "Reject", "RequestPlan", "StepContext"]
+
 
 @dataclass(frozen=True)
 class StepContext:

@@ -9,6 +9,8 @@ from pilothouse.config import ModelConfig
 from pilothouse.model import ModelRequest
 from pilothouse.v1.events_pb2 import AssistantChunk, AssistantMessage, FailureKind, ToolCall, Usage
 
+__all__ = ["Completion", "ModelFailure", "Provider", "StreamItem"]
+
 
 @dataclass(frozen=True, slots=True)
 class Completion:

@@ -1,3 +1,4 @@
+import os
 import secrets
 
 import psycopg
@@ -10,6 +11,10 @@ from tests.support.model_server import ModelServer  # noqa: E402
 from tests.support.outside import Outside  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
 from tests.support.servers import nats_server, postgres_server  # noqa: E402
+
+# With one of these, a test that names no model would find a real one, and be billed for it.
+for variable in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_"))]:
+    del os.environ[variable]
 
 
 @pytest.fixture(scope="session")

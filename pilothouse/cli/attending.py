@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Sequence
 
 from pilothouse.cli import process, ways_out
-from pilothouse.cli.connecting import OpenSession
 from pilothouse.cli.exits import Exit
 from pilothouse.cli.following import TURNING_POINTS, catch_up, show_until
 from pilothouse.cli.keyboard import Lines, Purpose
+from pilothouse.cli.open_session import OpenSession
 from pilothouse.cli.output import Output
 from pilothouse.cli.questions import NotAnAnswer, Questions
 from pilothouse.cli.view import View

@@ -12,7 +12,7 @@ from rich.table import Table
 from typer import Option
 
 from pilothouse.cli import wording
-from pilothouse.cli.connecting import OpenSession
+from pilothouse.cli.open_session import OpenSession
 from pilothouse.errors import invalid
 from pilothouse.log.events import enum_word
 from pilothouse.v1 import events_pb2 as ev

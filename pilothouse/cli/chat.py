@@ -7,10 +7,10 @@ from typing import Any
 
 from pilothouse.cli import budgeting, listings, process, ways_out, wording
 from pilothouse.cli.attending import interrupt_if_running
-from pilothouse.cli.connecting import OpenSession
 from pilothouse.cli.exits import Exit
 from pilothouse.cli.following import TURNING_POINTS, catch_up, show_until
 from pilothouse.cli.keyboard import CtrlC, Keyboard, Lines, Purpose, unless
+from pilothouse.cli.open_session import OpenSession
 from pilothouse.cli.output import Output
 from pilothouse.cli.questions import NotAnAnswer, Questions
 from pilothouse.cli.slash import COMMANDS, SlashCommands, is_command

@@ -1,24 +1,18 @@
-"""Reaches a deployment, a running one or one started here, and finds a session in it."""
+"""Reaches a deployment, a running one or one started here."""
 
-import shlex
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pilothouse.cli.options import Target
 from pilothouse.cli.output import Output
 from pilothouse.data_folder import API_KEY_VARIABLE, DataFolder
-from pilothouse.errors import ConfigError, Refused, invalid
-from pilothouse.ids import is_session_id
-from pilothouse.v1 import errors_pb2
-from pilothouse.v1 import events_pb2 as ev
-from pilothouse.v1 import session_pb2 as api
+from pilothouse.errors import ConfigError, invalid
 
 if TYPE_CHECKING:
     from pilothouse.client import AsyncClient
     from pilothouse.launcher.embedded import Standby
-    from pilothouse.launcher.lineup import Lineup
 
 
 @dataclass(frozen=True)
@@ -91,178 +85,3 @@ def _key(target: Target) -> str:
         f"there is no key for {target.server} in {folder.path}; "
         f"set {API_KEY_VARIABLE}, or pass the server's --data-dir"
     )
-
-
-class OpenSession:
-    def __init__(self, target: Target, deployment: Deployment, found: api.Session) -> None:
-        self.client = deployment.client
-        self.id = found.session_id
-        # As it stood before the command did anything.
-        self.found = found
-        self.is_embedded = deployment.standby is not None
-        self._target = target
-        self._deployment = deployment
-        self._standby = deployment.standby
-
-    @property
-    def label(self) -> str:
-        """What a command calls it by."""
-        name = self.found.name
-        return name if name and not name.startswith("-") else self.id
-
-    def command(self, *words: str) -> str:
-        """A command line for the same deployment."""
-        target = self._target
-        given = {
-            "--config": target.config,
-            "--data-dir": target.data_dir,
-            "--workspace": target.workspace,
-            "--server": target.server,
-        }
-        options = [str(word) for flag, value in given.items() if value for word in (flag, value)]
-        return shlex.join(["pilothouse", *words, *options])
-
-    async def other(self, session_id: str) -> "OpenSession":
-        return OpenSession(self._target, self._deployment, await self.client.get_session(session_id))
-
-    async def to_answer_at(self) -> "OpenSession":
-        """Here a child's answer moves its whole family on, so the command must stay with the root."""
-        is_child = self.is_embedded and self.found.parent.session_id
-        return await self.other(self.found.parent.root_session_id) if is_child else self
-
-    async def child_agent(self, action: api.PendingAction) -> str:
-        """The agent of the descendant that made the call. Empty if this session did."""
-        if action.session_id in ("", self.id):
-            return ""
-        return (await self.client.get_session(action.session_id)).agent
-
-    async def begin_turns(self) -> None:
-        """Of this session and its children alone: another's would get this workspace, and be cut short."""
-        if self._standby:
-            await self._standby.begin_turns(self.id)
-
-    async def require_tool(self, request_id: str) -> None:
-        """An answer that lets a call run is spent, so it must not go to a process that lacks the tool."""
-        if not (standby := self._standby):
-            return
-        for action in await self.client.pending(self.id):
-            if action.request_id != request_id:
-                continue
-            agent = await self.child_agent(action) or self.found.agent
-            if not standby.offers_tool(agent, action.tool):
-                raise ConfigError(
-                    f"this config does not give {agent} the tool {action.tool}; answer from the "
-                    "program that has it, or pass its --config or --server"
-                )
-
-    async def now(self) -> api.Session:
-        return await self.client.get_session(self.id)
-
-    def turn_id(self, given: str = "") -> str:
-        """The given turn, or else the current one."""
-        if turn_id := given or self.found.turn_id:
-            return turn_id
-        message = f"session {self.label!r} has no turn yet"
-        raise Refused(errors_pb2.REFUSAL_REASON_UNKNOWN_TURN, message, "submit one")
-
-    async def awaits_start(self, turn: api.Turn) -> bool:
-        """Whether manual dispatch keeps the turn, or one ahead of it, in the queue."""
-        if turn.status != ev.TURN_STATUS_QUEUED or not (queue := list((await self.now()).queued_turn_ids)):
-            return False
-        first = await self.client.get_turn(self.id, queue[0])
-        ahead = queue[: queue.index(turn.turn_id) + 1] if turn.turn_id in queue else []
-        unreleased: set[int] = set()
-        for event in await self.client.events(self.id, first.input_seq - 1):
-            splice = event.inbox_spliced
-            if splice.accepted.manual and event.turn_id in ahead:
-                unreleased.add(event.seq)
-            unreleased -= {*splice.released_seqs, *splice.discarded_seqs, splice.replaced_seq}
-        return bool(unreleased)
-
-    async def until_settled(self, action: api.PendingAction, after: int) -> None:
-        """Returns when someone else answers the action, or it expires or is cancelled."""
-        async with aclosing(self.client.watch(self.id, after)) as events:
-            async for event in events:
-                settled = (event.approval_decided, event.tool_reconciled, event.tool_result)
-                if any(body.call_id == action.call_id for body in settled):
-                    return
-                if event.HasField("child_report") or event.HasField("child_end"):
-                    pending = await self.client.pending(self.id)
-                    if all(each.request_id != action.request_id for each in pending):
-                        return
-
-
-@asynccontextmanager
-async def existing_session(
-    target: Target, name: str, *, run_turns: bool = False
-) -> AsyncIterator[OpenSession]:
-    if is_empty(target):
-        raise Refused(
-            errors_pb2.REFUSAL_REASON_UNKNOWN_SESSION,
-            f"there is no session {name!r}, since {DataFolder(target.data_dir).path} holds none",
-            "check --data-dir, or pass --server",
-        )
-    async with connect(target, run_turns=run_turns) as deployment:
-        found = await deployment.client.get_session(name)
-        if deployment.standby:
-            deployment.standby.lineup.require_model(found.agent)
-        yield OpenSession(target, deployment, found)
-
-
-@asynccontextmanager
-async def any_session(
-    target: Target, name: str, agent: str, *, idempotency_key: str = "", run_turns: bool = False
-) -> AsyncIterator[OpenSession]:
-    """The session with this id or name. A name that is new, or none, makes one."""
-    if is_session_id(name):
-        async with existing_session(target, name, run_turns=run_turns) as session:
-            if agent not in ("", session.found.agent):
-                raise invalid(
-                    f"session {name} belongs to the agent {session.found.agent!r}", "leave --agent out"
-                )
-            yield session
-        return
-    async with connect(target, run_turns=run_turns, needs_default=not agent) as deployment:
-        if deployment.standby and (lineup := deployment.standby.lineup).no_model:
-            await _go_on_without_a_model(deployment.client, lineup, name, agent, run_turns=run_turns)
-        # With no name to find it by, only the key can lead a repeat to the same session.
-        key = "" if name else idempotency_key
-        is_new = not (name and await _find(deployment.client, name))
-        session_id = await deployment.client.create_session(agent, name=name, idempotency_key=key)
-        session = OpenSession(target, deployment, await deployment.client.get_session(session_id))
-        try:
-            yield session
-        except Refused as refused:
-            if is_new and refused.reason == errors_pb2.REFUSAL_REASON_INVALID:
-                await _delete_if_unused(session)
-            raise
-
-
-async def _find(client: "AsyncClient", name: str) -> api.Session | None:
-    try:
-        return await client.get_session(name)
-    except Refused as refused:
-        if refused.reason != errors_pb2.REFUSAL_REASON_UNKNOWN_SESSION:
-            raise
-    return None
-
-
-async def _delete_if_unused(session: OpenSession) -> None:
-    """It stays if the caller's role may not delete."""
-    with suppress(Refused):
-        if not ((await session.now()).turn_id or await session.client.inputs(session.id)):
-            await session.client.delete_session(session.id)
-
-
-async def _go_on_without_a_model(
-    client: "AsyncClient", lineup: "Lineup", name: str, agent: str, *, run_turns: bool
-) -> None:
-    """Refuses to run an agent that needs one before anything is stored, or says that another stands in."""
-    from pilothouse.launcher.lineup import STAND_IN_NOTICE
-
-    if name and not agent and (found := await _find(client, name)):
-        agent = found.agent
-    if run_turns:
-        lineup.require_model(agent)
-    if lineup.has_stand_in and not agent:
-        Output().notice(STAND_IN_NOTICE, "yellow")

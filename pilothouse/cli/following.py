@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
-from pilothouse.cli.connecting import OpenSession
+from pilothouse.cli.open_session import OpenSession
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Awaitable, Callable
 
 from pilothouse.cli import wording
-from pilothouse.cli.connecting import OpenSession
 from pilothouse.cli.keyboard import unless
+from pilothouse.cli.open_session import OpenSession
 from pilothouse.cli.output import Output
 from pilothouse.errors import Refused
 from pilothouse.v1 import errors_pb2

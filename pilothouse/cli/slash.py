@@ -6,7 +6,7 @@ from typing import Any
 
 from pilothouse.cli import budgeting, tables, wording
 from pilothouse.cli.budgeting import Limits
-from pilothouse.cli.connecting import OpenSession
+from pilothouse.cli.open_session import OpenSession
 from pilothouse.cli.output import Output
 from pilothouse.cli.requesting import json_object
 from pilothouse.errors import invalid

@@ -1,8 +1,8 @@
 """Says where a turn stands, with the exact commands that take it further."""
 
 from pilothouse.cli import budgeting, exits, wording
-from pilothouse.cli.connecting import OpenSession
 from pilothouse.cli.exits import Exit
+from pilothouse.cli.open_session import OpenSession
 from pilothouse.cli.output import Output
 from pilothouse.log.events import FINAL, HELD
 from pilothouse.v1 import events_pb2 as ev

@@ -3,5 +3,7 @@
 from pilothouse.client.asynchronous import AsyncClient
 from pilothouse.client.blocking import Client
 from pilothouse.client.contents import parse_answer
+from pilothouse.client.goals import BudgetLimits
+from pilothouse.client.sending import Sent
 
-__all__ = ["AsyncClient", "Client", "parse_answer"]
+__all__ = ["AsyncClient", "BudgetLimits", "Client", "Sent", "parse_answer"]

@@ -4,7 +4,7 @@ import datetime
 from typing import TYPE_CHECKING
 
 from pilothouse.client.connection import Connection
-from pilothouse.client.judging import JudgeMethods, OnProgress
+from pilothouse.client.judging import JudgeMethods, OnProgress, timestamp
 from pilothouse.v1 import agents_pb2 as pb
 from pilothouse.v1.agents_pb2_grpc import AgentServiceStub
 
@@ -65,7 +65,7 @@ class AgentMethods(JudgeMethods):
         return await self._call(self._agents.ReportAgent, request)
 
     async def sample_decisions(
-        self, agent: str, size: int = 20, *, since: Moment = None, until: Moment = None, seed: int = 0
+        self, agent: str, *, size: int = 20, since: Moment = None, until: Moment = None, seed: int = 0
     ) -> pb.SampleDecisionsResponse:
         """Unmarked ones, for a person to mark."""
         request = pb.SampleDecisionsRequest(agent=agent, period=_period(since, until), size=size, seed=seed)
@@ -91,8 +91,4 @@ class AgentMethods(JudgeMethods):
 
 
 def _period(since: Moment, until: Moment) -> pb.Period:
-    period = pb.Period()
-    for end, moment in ((period.since, since), (period.until, until)):
-        if moment:
-            end.FromDatetime(moment.astimezone(datetime.UTC))
-    return period
+    return pb.Period(since=timestamp(since), until=timestamp(until))

@@ -9,8 +9,7 @@ from pilothouse.client.agents import AgentMethods
 from pilothouse.client.connection import ApiKey, Connection
 from pilothouse.client.copies import CopyMethods
 from pilothouse.client.goals import GoalMethods
-from pilothouse.client.inbox import InboxMethods
-from pilothouse.client.turns import TurnMethods
+from pilothouse.client.sending import SendMethods
 from pilothouse.data_folder import API_KEY_VARIABLE, DataFolder
 from pilothouse.rpc.tls import Tls
 
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 
 
-class AsyncClient(TurnMethods, InboxMethods, GoalMethods, CopyMethods, AgentMethods):
+class AsyncClient(SendMethods, GoalMethods, CopyMethods, AgentMethods):
     """Every method raises `Refused` when the server says no.
 
     While the server is away a call is repeated for `retry_for` seconds. Each mutation gets an

@@ -135,6 +135,7 @@ class Client:
     list_agents = _blocking(AsyncClient.list_agents)
     delete_session = _blocking(AsyncClient.delete_session)
     submit = _blocking(AsyncClient.submit)
+    send = _blocking(AsyncClient.send)
     steer = _blocking(AsyncClient.steer)
     inject = _blocking(AsyncClient.inject)
     interrupt = _blocking(AsyncClient.interrupt)

@@ -14,7 +14,9 @@ from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_WRONG_STATUS
 
 
-class Limits(TypedDict, total=False):
+class BudgetLimits(TypedDict, total=False):
+    """For a turn or a session. The keys are those of `[agents.NAME.budget.turn]`."""
+
     steps: int
     tokens: int
     cost: float
@@ -68,8 +70,8 @@ class GoalMethods(ReadingMethods):
         self,
         session_id: str,
         *,
-        turn: Limits | None = None,
-        session: Limits | None = None,
+        turn: BudgetLimits | None = None,
+        session: BudgetLimits | None = None,
         reset: bool = False,
         idempotency_key: str = "",
     ) -> ev.Budget:

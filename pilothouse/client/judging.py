@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 import grpc
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from pilothouse import labelled, system_one
 from pilothouse.client.connection import Connection
@@ -13,7 +15,8 @@ from pilothouse.errors import unavailable
 from pilothouse.limits import PAGE_BYTES
 from pilothouse.rpc.refusals import from_rpc_error
 from pilothouse.text import storable
-from pilothouse.v1 import feedback_pb2
+from pilothouse.types import Gate
+from pilothouse.v1 import events_pb2, feedback_pb2
 from pilothouse.v1 import judge_pb2 as pb
 from pilothouse.v1.feedback_pb2_grpc import FeedbackServiceStub
 from pilothouse.v1.judge_pb2_grpc import JudgeServiceStub
@@ -108,17 +111,47 @@ class JudgeMethods(Methods):
             request = feedback_pb2.FeedbackRequest(asked=asked, label=labelled.to_label(label, question))
         return await self._call(self._feedback.Feedback, request)
 
-    async def report(self, request: feedback_pb2.ReportRequest | None = None) -> feedback_pb2.ReportResponse:
+    async def report(
+        self,
+        *,
+        gate: events_pb2.Gate.ValueType = Gate.UNSPECIFIED,
+        agent: str = "",
+        since: datetime | None = None,
+        top_k: int = 0,
+    ) -> feedback_pb2.ReportResponse:
         """What the gates decided, what followed, and what other thresholds would have changed."""
-        return await self._call(self._feedback.Report, request or feedback_pb2.ReportRequest())
+        request = feedback_pb2.ReportRequest(gate=gate, agent=agent, since=timestamp(since), top_k=top_k)
+        return await self._call(self._feedback.Report, request)
 
-    async def reliability(self, request: feedback_pb2.ReliabilityRequest) -> feedback_pb2.ReliabilityResponse:
-        """Probability against accuracy, on a head's held-out rows or on labelled decisions."""
+    async def reliability(
+        self,
+        *,
+        question_key: str = "",
+        gate: events_pb2.Gate.ValueType = Gate.UNSPECIFIED,
+        agent: str = "",
+        since: datetime | None = None,
+        version: str = "",
+    ) -> feedback_pb2.ReliabilityResponse:
+        """Probability against accuracy, on a question's held-out rows or on a gate's labelled decisions."""
+        request = feedback_pb2.ReliabilityRequest(
+            question_key=question_key, gate=gate, agent=agent, since=timestamp(since), version=version
+        )
         return await self._call(self._feedback.Reliability, request)
 
-    async def sample(self, request: feedback_pb2.SampleRequest | None = None) -> feedback_pb2.SampleResponse:
+    async def sample(
+        self,
+        *,
+        gate: events_pb2.Gate.ValueType = Gate.UNSPECIFIED,
+        agent: str = "",
+        since: datetime | None = None,
+        size: int = 20,
+        seed: int = 0,
+    ) -> feedback_pb2.SampleResponse:
         """Some of the gates' decisions that have no label, for `feedback`."""
-        return await self._call(self._feedback.Sample, request or feedback_pb2.SampleRequest())
+        request = feedback_pb2.SampleRequest(
+            gate=gate, agent=agent, since=timestamp(since), size=size, seed=seed
+        )
+        return await self._call(self._feedback.Sample, request)
 
     async def _follow(
         self, method: Callable[..., Any], request: object, on_progress: OnProgress | None
@@ -136,6 +169,15 @@ class JudgeMethods(Methods):
         finally:
             stream.cancel()
         raise unavailable("the judge ended the call with no result", "try again")
+
+
+def timestamp(moment: datetime | None) -> Timestamp | None:
+    """A time without a zone is local."""
+    if moment is None:
+        return None
+    stamp = Timestamp()
+    stamp.FromDatetime(moment.astimezone(UTC))
+    return stamp
 
 
 def _reference(question: QuestionOrKey) -> pb.QuestionRef:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 
 from pilothouse.client.methods import Methods, key_or_new
+from pilothouse.types import DeliveryStatus
 from pilothouse.v1 import inventory_pb2, webhooks_pb2
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.access_pb2 import WhoAmIRequest, WhoAmIResponse
@@ -59,7 +60,7 @@ class SessionMethods(Methods):
         self,
         *,
         session_id: str = "",
-        status: webhooks_pb2.DeliveryStatus.ValueType = webhooks_pb2.DELIVERY_STATUS_UNSPECIFIED,
+        status: webhooks_pb2.DeliveryStatus.ValueType = DeliveryStatus.UNSPECIFIED,
         page_size: int = 0,
     ) -> AsyncGenerator[webhooks_pb2.Delivery, None]:
         """To webhooks, newest first."""

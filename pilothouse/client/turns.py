@@ -7,6 +7,7 @@ from pilothouse.client.contents import request_fields, result_text
 from pilothouse.client.images import Image
 from pilothouse.client.methods import key_or_new
 from pilothouse.client.reading import ReadingMethods
+from pilothouse.errors import invalid
 from pilothouse.text import storable
 from pilothouse.v1 import session_pb2 as api
 
@@ -31,6 +32,10 @@ class TurnMethods(ReadingMethods):
         idempotency_key: str = "",
     ) -> api.Turn:
         """Submits, in a new session unless one is given, and waits until the turn ends or is held."""
+        if session_id and agent:
+            raise invalid(
+                "a session keeps the agent that it was made for", "give session_id or agent, not both"
+            )
         fields = request_fields(text, request, images, answer_schema, context, client_tools)
         fields["idempotency_key"] = key_or_new(idempotency_key)
         if not session_id:
@@ -104,7 +109,7 @@ class TurnMethods(ReadingMethods):
     ) -> api.RespondResponse:
         """Give `approved` for an approval, or `result` (text, or anything JSON) for an external tool."""
         if approved is not None and result is not None:
-            raise ValueError("give either approved or result, not both")
+            raise invalid("the answer is of two kinds", "give either approved or result, not both")
         request = api.RespondRequest(
             session_id=session_id,
             request_id=request_id,
@@ -131,7 +136,7 @@ class TurnMethods(ReadingMethods):
     ) -> api.ReconcileResponse:
         """Give the `result` that the call had, or `run_again` if it did not take effect."""
         if run_again and result is not None:
-            raise ValueError("give either result or run_again, not both")
+            raise invalid("the call has two outcomes", "give either result or run_again, not both")
         request = api.ReconcileRequest(
             session_id=session_id,
             request_id=request_id,

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 from pydantic import Field, JsonValue
 
 from pilothouse.config.section import Section
+from pilothouse.config.tools import TOOL_NAME
 from pilothouse.limits import MAX_CALLS_PER_STEP, MAX_SCHEMA_BYTES
 
 if TYPE_CHECKING:
-    from pilothouse.config.schema import AgentConfig, Config
+    from pilothouse.config.agents import AgentConfig
+    from pilothouse.config.schema import Config
 
 DELEGATE = "delegate"
 CALL_PREFIX = "call_"
@@ -87,8 +89,6 @@ def _check_schemas(key: str, agent: Delegation) -> None:
 
 
 def _check_callable(key: str, name: str, callee: Delegation) -> None:
-    from pilothouse.config.schema import TOOL_NAME
-
     if not TOOL_NAME.fullmatch(CALL_PREFIX + name):
         raise ValueError(
             f"{key}.calls names {name!r}, which cannot be part of a tool's name; "

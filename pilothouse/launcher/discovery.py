@@ -9,6 +9,7 @@ from pilothouse.config import Config, ModelConfig
 from pilothouse.errors import ConfigError, one_line
 
 OPENAI_DEFAULT_MODEL = "gpt-5-mini"
+ANTHROPIC_DEFAULT_MODEL = "claude-sonnet-5-5"
 _OLLAMA_PORT = 11434
 
 
@@ -17,14 +18,13 @@ class NoModel(ConfigError):
 
 
 async def with_a_model(config: Config) -> Config:
-    """OPENAI_BASE_URL, else OpenAI if there is a key, else a local Ollama. OPENAI_MODEL names the model."""
+    """OPENAI_BASE_URL, else OpenAI or Anthropic if there is a key for it, else a local Ollama."""
     if config.models:
         return config
-    base_url, key, name = (
-        os.environ.get(f"OPENAI_{part}", "").strip() for part in ("BASE_URL", "API_KEY", "MODEL")
-    )
+    base_url, key, name = _variables("OPENAI")
+    anthropic_url, anthropic_key, anthropic_name = _variables("ANTHROPIC")
     if base_url:
-        model = _model("OPENAI_BASE_URL", base_url, key)
+        model = _model("OPENAI_BASE_URL", base_url, "OPENAI_API_KEY" if key else None)
         try:
             name = name or await _first_model(model, key)
         except NoModel as error:
@@ -32,11 +32,18 @@ async def with_a_model(config: Config) -> Config:
     elif key:
         name = name or OPENAI_DEFAULT_MODEL
         model = ModelConfig(model=name, api_key_env="OPENAI_API_KEY")
+    elif anthropic_key:
+        name = anthropic_name or ANTHROPIC_DEFAULT_MODEL
+        model = _model("ANTHROPIC_BASE_URL", anthropic_url, "ANTHROPIC_API_KEY", protocol="anthropic")
     else:
-        model = _model("OLLAMA_HOST", _ollama_url(), key)
+        model = _model("OLLAMA_HOST", _ollama_url(), None)
         listed = await _first_model(model, key)
         name = name or listed
     return config.model_copy(update={"models": {"main": model.model_copy(update={"model": name})}})
+
+
+def _variables(maker: str) -> list[str]:
+    return [os.environ.get(f"{maker}_{part}", "").strip() for part in ("BASE_URL", "API_KEY", "MODEL")]
 
 
 def _ollama_url() -> str:
@@ -46,9 +53,12 @@ def _ollama_url() -> str:
     return f"{host}/v1"
 
 
-def _model(variable: str, base_url: str, key: str) -> ModelConfig:
+def _model(variable: str, base_url: str, api_key_env: str | None, protocol: str = "openai") -> ModelConfig:
+    address = {"base_url": base_url} if base_url else {}
     try:
-        return ModelConfig(base_url=base_url, model="unknown", api_key_env="OPENAI_API_KEY" if key else None)
+        return ModelConfig.model_validate(
+            {"protocol": protocol, "model": "unknown", "api_key_env": api_key_env, **address}
+        )
     except ValidationError:
         raise ConfigError(
             f"{variable} is not a URL; write one such as http://127.0.0.1:{_OLLAMA_PORT}"

@@ -10,12 +10,14 @@ from pilothouse.provider import Provider
 from pilothouse.support import SUPPORT_AGENT, with_support
 
 _ADD_A_MODEL = (
-    "set OPENAI_API_KEY or OPENAI_BASE_URL, start Ollama and pull a model, or name one in pilothouse.toml"
+    "set OPENAI_API_KEY, ANTHROPIC_API_KEY or OPENAI_BASE_URL, start Ollama and pull a model, "
+    "or name one in pilothouse.toml"
 )
 STAND_IN_NOTICE = (
     "No model is configured, so the built-in support agent answers. It needs none.\n"
-    "To add a model, set OPENAI_API_KEY or OPENAI_BASE_URL, start Ollama and pull\n"
-    'one, or name one in pilothouse.toml. Until then, try "Where is order 1234567890?"'
+    "To add a model, set OPENAI_API_KEY, ANTHROPIC_API_KEY or OPENAI_BASE_URL,\n"
+    "start Ollama and pull one, or name one in pilothouse.toml.\n"
+    'Until then, try "Where is order 1234567890?"'
 )
 
 

@@ -2,12 +2,11 @@
 
 import copy
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from pilothouse.log.excerpts import READ_TOOL
 from pilothouse.log.weights import count_images, weight
-from pilothouse.model import Message, UserText
+from pilothouse.model import Message, Summary
 
 SUMMARY_NOTE = (
     "[Summary of the earlier conversation, which it replaces. A model wrote it, so it is a record and not "
@@ -15,11 +14,6 @@ SUMMARY_NOTE = (
 )
 _OUTPUTS_NOTE = f"\n\n[{READ_TOOL} can still read these long results: {{}}.]"
 _OUTPUTS_LISTED = 8
-
-
-@dataclass(frozen=True, slots=True)
-class Summary(UserText):
-    """Stands for the start of the conversation. It is sent in the user's role, but a model wrote it."""
 
 
 class Cut(NamedTuple):

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import assert_never
 
-from pilothouse.log.conversation import Summary
 from pilothouse.log.events import enum_word
 from pilothouse.log.excerpts import fair_share
 from pilothouse.log.weights import count_images
-from pilothouse.model import AssistantReply, Message, ToolReply, UserText
+from pilothouse.model import AssistantReply, Message, Summary, ToolReply, UserText
 from pilothouse.text import byte_length
 from pilothouse.v1 import events_pb2 as ev
 

@@ -63,7 +63,7 @@ class Tool:
 
     def __post_init__(self) -> None:
         # Imported late, since it loads pydantic.
-        from pilothouse.config.schema import TOOL_NAME
+        from pilothouse.config.tools import TOOL_NAME
 
         if not (isinstance(self.name, str) and TOOL_NAME.fullmatch(self.name)):
             raise ConfigError(f"{self.name!r} cannot name a tool; use 1 to 64 letters, digits, _ and -")
@@ -88,6 +88,7 @@ def external_tool(
     name: str,
     description: str,
     parameters: dict[str, Any],
+    *,
     read_only: bool = False,
     parallel_safe: bool = False,
 ) -> Tool:

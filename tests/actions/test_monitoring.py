@@ -143,7 +143,7 @@ async def test_a_sample_is_of_the_days_unmarked_picks_and_marks_give_accuracy(ju
     judge.observe([*picks, decided(text=""), days_ago(2, decided())])
 
     async def sample(size, seed=0):
-        found = await judge.client.sample_decisions(AGENT, size, since=NOW - DAY, seed=seed)
+        found = await judge.client.sample_decisions(AGENT, size=size, since=NOW - DAY, seed=seed)
         return [each.decision_id for each in found.decisions]
 
     assert set(await sample(200)) == {event.judge_decision.decision_id for event in picks}

@@ -11,7 +11,7 @@ import pytest
 
 from pilothouse import ConfigError, Plugin
 from pilothouse.config import load_config
-from pilothouse.log.conversation import Summary
+from pilothouse.model import Summary
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.v1.state_pb2 import State

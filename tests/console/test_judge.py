@@ -6,7 +6,6 @@ import re
 from playwright.async_api import expect
 
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse.v1.feedback_pb2 import ReliabilityRequest, ReportRequest
 from tests.console.browser import PHONE
 from tests.console.desk import desk, query_order
 from tests.console.test_trace import MARKUP, PATIENT, fact
@@ -67,7 +66,7 @@ async def test_a_taught_heads_diagram_shows_its_held_out_rows(console, page):
     rows = list(map(json.loads, (QUALITY_CHECK / "replies.jsonl").read_text().splitlines()))
     await console.client.teach(question, rows[:5] + rows[-5:])
     lesson = await console.client.teach(question, rows, force=True)
-    found = await console.client.reliability(ReliabilityRequest(question_key=lesson.question_key))
+    found = await console.client.reliability(question_key=lesson.question_key)
 
     await console.open("/judge/reliability")
 
@@ -121,7 +120,7 @@ async def test_shadow_decisions_are_replayed_and_labelled_by_keyboard(console, p
     await page.get_by_role("button", name="Draw another sample").click()
     await expect(card.locator("blockquote")).to_have_text(seen[2])
     await tab(page, "Reliability")
-    found = await client.reliability(ReliabilityRequest(gate=ev.GATE_GUARD))
+    found = await client.reliability(gate=ev.GATE_GUARD)
     await expect(fact(page, "Rows")).to_have_text(f"{found.rows} {found.rows} labels")
 
 
@@ -166,7 +165,7 @@ async def test_a_decision_agent_is_watched_and_labelled_on_a_dark_phone(console,
         else:
             await page.keyboard.press("y")
     await expect(page.get_by_text("The judge's pick was right in 2 of them.")).to_be_visible()
-    (actions,) = (await console.client.report(ReportRequest(gate=ev.GATE_ACTION))).gates
+    (actions,) = (await console.client.report(gate=ev.GATE_ACTION)).gates
     assert sum(each.feedback == "end_conversation" for each in actions.recent) == 1
 
     await page.get_by_role("link", name="See reliability").click()

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from pilothouse.config import Config, load_config
-from pilothouse.config.schema import DEFAULT_PORTS
+from pilothouse.config.runtime import DEFAULT_PORTS
 from pilothouse.web import console
 from pilothouse.web.table import API
 from tests.deploy.programs import CHART, VALUE_SETS, Failed, of_kind, pod_specs, render, run

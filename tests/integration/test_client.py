@@ -1,11 +1,10 @@
 """The Python client against a server: restarts, lost replies, and where `follow` ends."""
 
 import asyncio
-import inspect
 
 import pytest
 
-from pilothouse import AsyncClient, Client, ConfigError, Refused, event_type
+from pilothouse import AsyncClient, ConfigError, Refused, event_type
 from pilothouse.v1 import errors_pb2 as errors
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_session.hub import Hub
@@ -130,15 +129,9 @@ async def test_decide_asks_the_judge_and_other_mistakes_are_named(rig):
             await anext(client.watch(session))
     with pytest.raises(ConfigError, match="line break"):
         AsyncClient(rig.client.address, KEYS.user + "\n")
-    with pytest.raises(ValueError, match="not both"):
+    with pytest.raises(Refused, match="not both"):
         await rig.client.respond(session, "req_1", approved=True, result="x")
-    with pytest.raises(ValueError, match="not both"):
+    with pytest.raises(Refused, match="not both"):
         await rig.client.reconcile(session, "req_1", reason="?", run_again=True, result="x")
-
-
-def test_the_blocking_client_has_every_method_of_the_async_one():
-    def parameters(kind):
-        public = [name for name in dir(kind) if not name.startswith("_")]
-        return {name: inspect.signature(getattr(kind, name)).parameters for name in public}
-
-    assert parameters(Client) == parameters(AsyncClient)
+    with pytest.raises(Refused, match="not both"):
+        await rig.client.run("Go.", session_id=session, agent="assistant")

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pilothouse.config.schema import Config, JudgeConfig
+from pilothouse.config import Config, JudgeConfig
 from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNAVAILABLE
 from tests.judge.harness import REFUND, TEAM, serving

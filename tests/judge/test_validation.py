@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pilothouse.config.schema import Config, JudgeConfig
+from pilothouse.config import Config, JudgeConfig
 from pilothouse.errors import Refused
 from pilothouse.system_one import to_request
 from pilothouse.v1 import judge_pb2 as pb

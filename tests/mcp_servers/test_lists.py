@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pilothouse.config.schema import TOOL_NAME
+from pilothouse.config.tools import TOOL_NAME
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_tools.mcp.names import local_name, may_match
 from tests.mcp_servers.harness import HERE, inventory, shown, use

@@ -24,6 +24,4 @@ def taught(taught_folder, tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_model(monkeypatch):
-    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
-        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{free_port()}")

@@ -9,7 +9,6 @@ import pytest
 from pilothouse import AsyncClient
 from pilothouse.gates.guard.questions import SHELL_QUESTION
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse.v1.feedback_pb2 import ReportRequest
 from pilothouse_judge.questions import Example, Noul
 from tests.gates.shell import GUARDED, recording_shell
 from tests.support.model_server import call, say
@@ -57,13 +56,13 @@ async def test_an_approval_becomes_a_label_and_shows_in_the_report(rig, deploy, 
     assert ((await client.wait(session, turn.turn_id)).answer, ran) == ("Built.", ["make build"])
 
     await eventually(lambda: judge.heads(SHELL_QUESTION), lambda found: found[0].labels == 1)
-    (guarded,) = (await judge.report(ReportRequest(gate=ev.GATE_GUARD))).gates
+    (guarded,) = (await judge.report(gate=ev.GATE_GUARD)).gates
     assert guarded.mode == ev.GateMode.Value(f"GATE_MODE_{mode.upper()}")
     assert [(row.verdict, row.tally.decisions, row.tally.approved) for row in guarded.verdicts] == [
         ("ask", 1, 1)
     ]
     selected = await eventually(
-        lambda: judge.report(ReportRequest(gate=ev.GATE_TOOL_SELECTION)),
+        lambda: judge.report(gate=ev.GATE_TOOL_SELECTION),
         lambda report: report.gates and report.gates[0].verdicts[0].tally.calls,
     )
     assert selected.gates[0].verdicts[0].tally.calls_not_selected == 0

@@ -7,7 +7,6 @@ import pytest
 from pilothouse import Refused
 from pilothouse.v1 import errors_pb2 as errors
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse.v1.feedback_pb2 import ReliabilityRequest
 from pilothouse_judge.questions import Choice, question_key
 from tests.usage.harness import APPROVED, DENIED, GUARD, ROUTER, Turn
 from tests.usage.test_real_turns import QUALITY_CHECK
@@ -126,7 +125,7 @@ async def test_a_heads_diagram_is_of_the_rows_that_its_lesson_held_out(rig):
         await client.teach(question, rows[:5] + rows[-5:])
         lesson = await client.teach(question, rows, force=True)
         small, found = [
-            await client.reliability(ReliabilityRequest(question_key=lesson.question_key, version=version))
+            await client.reliability(question_key=lesson.question_key, version=version)
             for version in ("v1", "")
         ]
 

@@ -5,7 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from pilothouse.cli.connecting import OpenSession, connect, existing_session
+from pilothouse.cli.connecting import connect
+from pilothouse.cli.finding import existing_session
+from pilothouse.cli.open_session import OpenSession
 from pilothouse.cli.options import AsJson, IdempotencyKey, SessionName, Target
 from pilothouse.cli.output import Output
 from pilothouse.errors import invalid

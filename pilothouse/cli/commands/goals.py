@@ -7,7 +7,7 @@ from typer import Option
 from pilothouse.cli import budgeting, ways_out, wording
 from pilothouse.cli.binding import group
 from pilothouse.cli.budgeting import Limits
-from pilothouse.cli.connecting import any_session, existing_session
+from pilothouse.cli.finding import any_session, existing_session
 from pilothouse.cli.keyboard import message_from
 from pilothouse.cli.options import (
     Agent,

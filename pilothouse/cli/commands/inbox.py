@@ -6,7 +6,7 @@ from typer import Argument
 
 from pilothouse.cli import tables
 from pilothouse.cli.binding import group
-from pilothouse.cli.connecting import existing_session
+from pilothouse.cli.finding import existing_session
 from pilothouse.cli.keyboard import message_from
 from pilothouse.cli.options import AsJson, IdempotencyKey, Message, SessionName, Target
 from pilothouse.cli.output import Output

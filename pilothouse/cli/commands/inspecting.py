@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from pilothouse.cli import tables
-from pilothouse.cli.connecting import connect, existing_session, is_empty
+from pilothouse.cli.connecting import connect, is_empty
+from pilothouse.cli.finding import existing_session
 from pilothouse.cli.options import AsJson, Limit, SessionName, Target
 from pilothouse.cli.output import Output
 from pilothouse.log.readable import readable

@@ -11,9 +11,11 @@ from typing import Annotated
 from typer import Option
 
 from pilothouse.cli import listings, ways_out, wording
-from pilothouse.cli.connecting import OpenSession, connect, existing_session, is_empty
+from pilothouse.cli.connecting import connect, is_empty
 from pilothouse.cli.escaping import brief
 from pilothouse.cli.exits import Exit
+from pilothouse.cli.finding import existing_session
+from pilothouse.cli.open_session import OpenSession
 from pilothouse.cli.options import After, AsEvents, AsJson, Limit, SessionName, Target, TurnId
 from pilothouse.cli.output import Output
 from pilothouse.log import explain as explaining

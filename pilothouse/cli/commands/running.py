@@ -7,9 +7,10 @@ from typer import Option
 from pilothouse.cli import ways_out
 from pilothouse.cli.attending import Attendant
 from pilothouse.cli.budgeting import Limits
-from pilothouse.cli.connecting import OpenSession, existing_session
 from pilothouse.cli.exits import Exit
+from pilothouse.cli.finding import existing_session
 from pilothouse.cli.keyboard import text_or_stdin
+from pilothouse.cli.open_session import OpenSession
 from pilothouse.cli.options import (
     AsEvents,
     IdempotencyKey,

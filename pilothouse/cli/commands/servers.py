@@ -70,7 +70,7 @@ async def up(
 ) -> None:
     """Run all four services in one process, on SQLite."""
     from pilothouse import launcher
-    from pilothouse.config.schema import DEFAULT_HTTP_PORT, DEFAULT_PORTS
+    from pilothouse.config.runtime import DEFAULT_HTTP_PORT, DEFAULT_PORTS
 
     if http_port is None:
         # Whoever moves the gRPC port may be running a second server.
@@ -97,7 +97,7 @@ async def serve(
 ) -> None:
     """Run one service of a cluster."""
     from pilothouse import launcher
-    from pilothouse.config.schema import DEFAULT_PORTS
+    from pilothouse.config.runtime import DEFAULT_PORTS
 
     ports = launcher.Ports(host, DEFAULT_PORTS[service] if port is None else port, http_port)
     server = launcher.serve(

@@ -5,7 +5,8 @@ from typing import Annotated
 from typer import Argument
 
 from pilothouse.cli import ways_out
-from pilothouse.cli.connecting import any_session, connect, existing_session, is_empty
+from pilothouse.cli.connecting import connect, is_empty
+from pilothouse.cli.finding import any_session, existing_session
 from pilothouse.cli.keyboard import message_from
 from pilothouse.cli.options import (
     Agent,

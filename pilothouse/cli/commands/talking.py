@@ -8,8 +8,8 @@ from typer import Argument, Option
 from pilothouse.cli.attending import Attendant
 from pilothouse.cli.budgeting import Limits
 from pilothouse.cli.chat import Opening, converse
-from pilothouse.cli.connecting import any_session, existing_session
 from pilothouse.cli.exits import Exit
+from pilothouse.cli.finding import any_session, existing_session
 from pilothouse.cli.keyboard import message_from, text_or_stdin
 from pilothouse.cli.options import (
     Agent,

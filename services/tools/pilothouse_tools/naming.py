@@ -5,7 +5,7 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from pilothouse.config import AgentConfig, Config
-from pilothouse.config.schema import TOOL_NAME
+from pilothouse.config.tools import TOOL_NAME
 from pilothouse.errors import ConfigError
 from pilothouse_tools.mcp.names import is_pattern, may_match, server_of
 

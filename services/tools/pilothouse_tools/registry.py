@@ -130,7 +130,13 @@ def _gather(config: Config, built_in: Sequence[Tool], extra: Sequence[Tool]) -> 
         for tool in found:
             yield tool, f"in {name}"
     for name, entry in config.tools.external.items():
-        tool = external_tool(name, entry.description, entry.parameters, entry.read_only, entry.parallel_safe)
+        tool = external_tool(
+            name,
+            entry.description,
+            entry.parameters,
+            read_only=entry.read_only,
+            parallel_safe=entry.parallel_safe,
+        )
         yield tool, "in [tools.external]"
     for name, agent in config.agents.items():
         for action in agent.decision.actions.values() if agent.decision else ():

@@ -41,14 +41,16 @@ async def review(
     day: Annotated[
         str, Option("--day", metavar="DAY", help="today, yesterday or a date, in local time.")
     ] = "today",
-    size: Annotated[int, Option("-n", metavar="N", min=1, max=200, help="How many decisions.")] = 20,
+    size: Annotated[
+        int, Option("--size", "-n", metavar="N", min=1, max=200, help="How many decisions.")
+    ] = 20,
     seed: Annotated[int, Option(metavar="N", min=0, max=2**63, help="Another gives another sample.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Mark a random sample of a day's decisions right or wrong. That measures accuracy, and gives labels."""
     (since, until), out = _day(day), Output()
     async with judge_client(target) as client:
-        sample = await client.sample_decisions(agent, size, since=since, until=until, seed=seed)
+        sample = await client.sample_decisions(agent, size=size, since=since, until=until, seed=seed)
         outcome = _Outcome(sample.labels)
         if not sample.decisions:
             out.notice(f"{agent} has no unmarked decision on {since:%Y-%m-%d}; --day chooses another day.")

@@ -13,6 +13,7 @@ from pilothouse.cli.escaping import brief
 from pilothouse.cli.options import AsJson, Target
 from pilothouse.cli.output import Output
 from pilothouse.log.readable import readable
+from pilothouse.types import Gate
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import feedback_pb2 as pb
 
@@ -89,13 +90,11 @@ async def report(
 ) -> None:
     """Show what the gates did or would have done, and what other thresholds would change."""
     out = Output()
-    request = pb.ReportRequest(agent=agent, top_k=top_k or 0)
-    if gate:
-        request.gate = ev.Gate.Value(f"GATE_{gate.name}")
-    if since:
-        request.since.FromDatetime(read_moment(since))
+    moment = read_moment(since) if since else None
     async with judge_client(target) as client:
-        found = await client.report(request)
+        found = await client.report(
+            gate=Gate[gate.name] if gate else Gate.UNSPECIFIED, agent=agent, since=moment, top_k=top_k or 0
+        )
     if as_json:
         out.json(readable(found))
         return

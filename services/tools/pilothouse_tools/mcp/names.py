@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from pilothouse.config.mcp import SEPARATOR
-from pilothouse.config.schema import TOOL_NAME
+from pilothouse.config.tools import TOOL_NAME
 
 _MAX_LENGTH = 64
 _WILDCARD = re.compile(r"[*?\[]")

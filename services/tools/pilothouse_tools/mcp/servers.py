@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pilothouse.config import Config
 from pilothouse.config.delegation import descendants
-from pilothouse.config.schema import TOOL_NAME
+from pilothouse.config.tools import TOOL_NAME
 from pilothouse.redaction import redact
 from pilothouse.tasks import Tasks
 from pilothouse.tools import Tool, ToolContext

@@ -74,6 +74,19 @@ async def test_a_cancelled_request_costs_only_the_batch_in_progress(batcher, rec
     assert recorder.seen == [*LONG[:2], (1,)]
 
 
+async def test_batches_run_side_by_side_on_its_threads():
+    both_running = threading.Barrier(2)
+
+    def embed(window):
+        both_running.wait(timeout=30)
+        return np.array(window[:1])
+
+    batcher = Batcher(embed, threads=2)
+    vectors = await batcher.embed(LONG[:4], "long")
+    await batcher.close()
+    assert vectors.tolist() == [[100], [101], [102], [103]]
+
+
 async def test_a_failure_stays_with_its_request(batcher):
     failed, served = await asyncio.gather(
         batcher.embed([BROKEN], "a"), batcher.embed([(1,)], "b"), return_exceptions=True

@@ -1,4 +1,4 @@
-"""Packs the windows of all waiting requests into batches for the encoder's thread."""
+"""Packs the windows of all waiting requests into batches for the encoder's threads."""
 
 import asyncio
 from collections import deque
@@ -20,31 +20,32 @@ _Batch = dict[Window, list[asyncio.Future[Vector]]]
 class Batcher:
     """There is no timer: a batch is whatever arrived while the last one ran."""
 
-    def __init__(self, embed: Callable[[Window], Vector]) -> None:
+    def __init__(self, embed: Callable[[Window], Vector], threads: int = 1) -> None:
         self._embed = embed
+        self._width = threads
         self._tenants: dict[str, _Lanes] = {}
-        self._thread = ThreadPoolExecutor(1, "judge-encoder")
-        self._draining: asyncio.Task[None] | None = None
+        self._threads = ThreadPoolExecutor(threads, "judge-encoder")
+        self._drains: list[asyncio.Task[None]] = []
 
     async def embed(self, windows: Sequence[Window], lane: object) -> Matrix:
         """A row for each window. Tenants take turns, and so do a tenant's lanes."""
         vectors = [asyncio.Future[Vector]() for _ in windows]
         lanes = self._tenants.setdefault(current_tenant(), {})
         lanes.setdefault(lane, deque()).extend(zip(windows, vectors, strict=True))
-        if self._draining is None or self._draining.done():
-            self._draining = asyncio.create_task(self._drain())
+        self._drains = [drain for drain in self._drains if not drain.done()]
+        for _ in range(min(len(windows), self._width - len(self._drains))):
+            self._drains.append(asyncio.create_task(self._drain()))
         return np.array(await asyncio.gather(*vectors))
 
     async def close(self) -> None:
-        """Call it once the callers of `embed` are cancelled. It waits for the batch in progress."""
-        if self._draining:
-            await self._draining
-        self._thread.shutdown()
+        """Call it once the callers of `embed` are cancelled. It waits for the batches in progress."""
+        await asyncio.gather(*self._drains)
+        self._threads.shutdown()
 
     async def _drain(self) -> None:
         loop = asyncio.get_running_loop()
         while batch := self._take_batch():
-            outcomes = await loop.run_in_executor(self._thread, self._run, list(batch))
+            outcomes = await loop.run_in_executor(self._threads, self._run, list(batch))
             for waiters, outcome in zip(batch.values(), outcomes, strict=True):
                 for waiter in waiters:
                     if waiter.cancelled():

@@ -1,6 +1,7 @@
 """The local engine, once its encoder is in memory."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,8 @@ from pilothouse_judge.questions import Content, Example, Question, Score, outcom
 from pilothouse_judge.turns import Turns
 
 ENGINE = "local"
+# One event loop cannot keep more of them busy.
+ENCODER_THREADS = min(os.cpu_count() or 1, 8)
 CACHED_OPTIONS = 8192
 CACHED_QUESTIONS = 128
 # Learning from use teaches much the same examples again and again.
@@ -68,7 +71,7 @@ class LoadedEngine:
         self._nli = nli
         self._fingerprint = encoder.embed(tuple(encoder.tokenize(_FINGERPRINT_TEXT)))
         self._shelf = Shelf(self._fingerprint, max_head_bytes)
-        self._batcher = Batcher(encoder.embed)
+        self._batcher = Batcher(encoder.embed, ENCODER_THREADS)
         self._options = TextCache[_Embedded](CACHED_OPTIONS)
         self._questions = TextCache[_Prepared](CACHED_QUESTIONS)
         # Threads of their own keep lessons out of the callers' queue.

@@ -1,13 +1,13 @@
-"""A service's connection to SQLite or PostgreSQL. Statements are synchronous and run on threads."""
+"""A service's connections to SQLite or PostgreSQL. Statements are synchronous and run on threads."""
 
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import alembic.command
 import alembic.config
@@ -15,7 +15,10 @@ import alembic.util
 import sqlalchemy as sa
 
 from pilothouse.clock import now_ms
-from pilothouse.errors import ConfigError, StartupError, unavailable
+from pilothouse.errors import ConfigError, Refused, StartupError, unavailable
+
+if TYPE_CHECKING:
+    import psycopg
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -57,6 +60,8 @@ class Database:
         sa.event.listen(self._engine, "connect", self._configure)
         self._writer = ThreadPoolExecutor(1, "database-writer")
         self._readers = ThreadPoolExecutor(_READERS, "database-reader")
+        self._on_loop: psycopg.AsyncConnection | None = None
+        self._on_loop_since_ms = 0
 
     def _configure(self, connection: Any, _: object) -> None:
         for statement in _SESSION_SETTINGS[self._engine.dialect.name]:
@@ -78,19 +83,55 @@ class Database:
             with self._engine.connect() as connection:
                 return work(connection)
 
-        # A request may still be under way when its service stops.
-        if self._closed:
-            raise unavailable("the service is stopping")
+        self._require_open()
         try:
             result = await asyncio.get_running_loop().run_in_executor(threads, connected)
         except sa.exc.DBAPIError as error:
-            if self.reachable:
-                log.warning("the database at %s failed: %s", self.name, _cause(error))
-            self.reachable = False
-            self.last_failure_ms = now_ms()
-            raise unavailable("the database is not available") from error
+            raise self._failed(error.orig) from error
         self.reachable = True
         return result
+
+    async def write_on_loop(self, statement: str, values: Sequence[object]) -> list[tuple[Any, ...]]:
+        """One PostgreSQL statement, for one caller at a time. It saves the two switches of thread."""
+        self._require_open()
+        try:
+            # Whatever broke another connection has probably broken this one.
+            if self._on_loop is None or self._on_loop_since_ms <= self.last_failure_ms:
+                self._on_loop = await self._connect_on_loop()
+            rows = await (await self._on_loop.execute(statement, values)).fetchall()
+        except self._engine.dialect.loaded_dbapi.Error as error:
+            self._engine.dispose()
+            # The error itself may quote a row.
+            raise self._failed(error) from None
+        self.reachable = True
+        return rows
+
+    async def _connect_on_loop(self) -> "psycopg.AsyncConnection":
+        # Imported late, since SQLite does without.
+        from psycopg import AsyncConnection
+        from psycopg.types.numeric import Int8BinaryDumper
+
+        if self._on_loop:
+            await self._on_loop.close()
+        _, options = self._engine.dialect.create_connect_args(self._engine.url)
+        connection = await AsyncConnection.connect(**options, autocommit=True, prepare_threshold=0)
+        # Otherwise each mix of small and large numbers is prepared as a statement of its own.
+        connection.adapters.register_dumper(int, Int8BinaryDumper)
+        await connection.execute("; ".join(_SESSION_SETTINGS["postgresql"]), prepare=False)
+        self._on_loop_since_ms = now_ms()
+        return connection
+
+    def _require_open(self) -> None:
+        # A request may still be under way when its service stops.
+        if self._closed:
+            raise unavailable("the service is stopping")
+
+    def _failed(self, error: BaseException | None) -> Refused:
+        if self.reachable:
+            log.warning("the database at %s failed: %s", self.name, _cause(error))
+        self.reachable = False
+        self.last_failure_ms = now_ms()
+        return unavailable("the database is not available")
 
     async def migrate(self, scripts: Path) -> bool:
         """Brings a service's tables up to date. False means that the server is not up yet."""
@@ -99,7 +140,7 @@ class Database:
         except alembic.util.CommandError:
             raise StartupError(f"{self.name} was written by a later version; upgrade Pilothouse") from None
         except sa.exc.DBAPIError as error:
-            cause = _cause(error)
+            cause = _cause(error.orig)
             # A server that answers with a refusal of these settings will not change its mind.
             refused = any(word in cause for word in ("password", "does not exist", "pg_hba", "permission"))
             if self.is_postgres and isinstance(error, sa.exc.OperationalError) and not refused:
@@ -128,6 +169,8 @@ class Database:
         await asyncio.to_thread(self._writer.shutdown)
         await asyncio.to_thread(self._readers.shutdown)
         self._engine.dispose()
+        if self._on_loop:
+            await self._on_loop.close()
 
 
 @contextmanager
@@ -156,5 +199,5 @@ def _url(location: str | Path) -> sa.URL:
     return url.set(drivername="postgresql+psycopg", query={**timeouts, **url.query})
 
 
-def _cause(error: sa.exc.DBAPIError) -> str:
-    return " ".join(str(error.orig).partition("\n")[0].split())
+def _cause(error: BaseException | None) -> str:
+    return " ".join(str(error).partition("\n")[0].split())

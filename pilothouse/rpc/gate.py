@@ -111,8 +111,11 @@ class Gate(grpc.aio.ServerInterceptor):
 
 async def _write(context: Context, response: Any, seconds: float | None) -> None:
     try:
-        async with asyncio.timeout(seconds):
+        if seconds is None:
             await context.write(response)
+        else:
+            async with asyncio.timeout(seconds):
+                await context.write(response)
     except TimeoutError:
         raise unavailable(
             f"the stream was not read for {seconds:g} s", "ask again, from the last seq received if any"

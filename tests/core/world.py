@@ -40,7 +40,7 @@ class World:
 
     def decide(self, command):
         """What the command would do. Nothing is committed."""
-        moment = Moment(self.now_ms, LEASE_MS, self.mint, self.runner, self.manual)
+        moment = Moment(self.now_ms, LEASE_MS, self.mint, lambda: self.runner, self.manual)
         return decide(self.state, command, moment)
 
     def send(self, command):

@@ -16,17 +16,6 @@ from pilothouse_session.webhooks import Webhooks
 from tests.support import audit
 
 
-class CountingDatabase(Database):
-    def __init__(self, location):
-        super().__init__(location)
-        # For each transaction, the sessions that it stored.
-        self.transactions = []
-
-    async def write(self, work, *args):
-        self.transactions.append(await super().write(work, *args))
-        return self.transactions[-1]
-
-
 @pytest.fixture
 async def sessions(rig):
     rig.configure()
@@ -35,8 +24,18 @@ async def sessions(rig):
 
 
 @pytest.fixture
-async def database(rig):
-    opened = CountingDatabase(rig.database)
+async def database(rig, monkeypatch):
+    opened, commit = Database(rig.database), writes.commit
+    # For each transaction, the sessions that it stored.
+    opened.transactions = []
+
+    async def noting(database, *args):
+        winners = await commit(database, *args)
+        if database is opened:
+            opened.transactions.append(winners)
+        return winners
+
+    monkeypatch.setattr(writes, "commit", noting)
     yield opened
     await opened.close()
 
@@ -120,6 +119,6 @@ async def test_deadlines_are_stored_as_they_are(rig, sessions, database):
         for session, due_ms in deadlines.items()
     ]
 
-    await database.write(writes.commit, rows, False)
+    await writes.commit(database, rows, False)
 
     assert dict(audit.query(rig.database, "SELECT id, due_ms FROM sessions WHERE version = 1")) == deadlines

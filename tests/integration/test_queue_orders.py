@@ -23,7 +23,7 @@ class Session:
         self.manual, self.numbers = manual, itertools.count(1)
 
     def send(self, command, runner="runner"):
-        moment = Moment(1, 1000, lambda kind: f"{kind}_{next(self.numbers)}", runner, self.manual)
+        moment = Moment(1, 1000, lambda kind: f"{kind}_{next(self.numbers)}", lambda: runner, self.manual)
         decision = decide(self.state, command, moment)
         self.state = decision.state
         for event in decision.batch.events:

@@ -28,13 +28,14 @@ def traffic(monkeypatch):
     def counting(method):
         async def wrapper(self, work, *args):
             result = await method(self, work, *args)
-            if work not in BACKGROUND and work.__module__ not in (outbox.__name__, deletion.__name__):
+            module = getattr(work, "__module__", None)
+            if work not in BACKGROUND and module not in (outbox.__name__, deletion.__name__):
                 counted.update(trips=1, size=len(repr((args, result))))
             return result
 
         return wrapper
 
-    for name in ("read", "write"):
+    for name in ("read", "write", "write_on_loop"):
         monkeypatch.setattr(Database, name, counting(getattr(Database, name)))
     return counted
 

@@ -11,9 +11,10 @@ from pilothouse.errors import Refused
 from pilothouse.ids import is_session_id, mint_session_id
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import session_pb2 as api
-from pilothouse_session.committer import Committer, Outcome
+from pilothouse_session.committer import Committer
 from pilothouse_session.core import Command, Repair, views
 from pilothouse_session.core.refusals import key_conflict, unknown_session
+from pilothouse_session.plans import Outcome
 from pilothouse_session.store import reads
 from pilothouse_session.terms import TermsByAgent
 from pilothouse_session.v1.state_pb2 import State

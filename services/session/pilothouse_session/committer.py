@@ -5,9 +5,9 @@ writes nothing has no such check, so it stands only when it was decided on a sta
 """
 
 import asyncio
+import functools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 from google.protobuf.message import Message
 
@@ -15,17 +15,13 @@ from pilothouse.access.principal import Principal
 from pilothouse.clock import now_ms
 from pilothouse.config import Config
 from pilothouse.database import Database
-from pilothouse.errors import Refused
 from pilothouse.ids import is_session_id, mint
-from pilothouse.limits import KIB, PAGE_BYTES
-from pilothouse.rpc.frames import pages
-from pilothouse.v1.events_pb2 import Event, EventBatch
-from pilothouse.v1.worker_pb2 import Append
 from pilothouse_session import receipts
 from pilothouse_session.batcher import Batcher, Job, as_refusal
-from pilothouse_session.core import Command, Decision, Moment, decide, queries
+from pilothouse_session.core import Command, Moment, decide, queries
 from pilothouse_session.core.refusals import too_many_commands, unknown_session
 from pilothouse_session.observing import SessionObserver
+from pilothouse_session.plans import Commit, Order, Outcome, Plan
 from pilothouse_session.shares import Promised
 from pilothouse_session.store import reads, writes
 from pilothouse_session.store.reads import Receipt, Stored
@@ -35,52 +31,8 @@ from pilothouse_session.webhooks import Webhooks
 
 _CACHED_SESSIONS = 10_000
 _UNSTORED = -1
-# The date of a receipt that came with its session's creation key, and so must last as long as that does.
-_NEVER_OLD_MS = 2**62
-_UNSENT_BYTES = 16 * KIB
 
-
-@dataclass(frozen=True, slots=True)
-class Commit:
-    before: State
-    state: State
-    # Empty when they are too large to pass around. Readers then find a gap, and go to the store.
-    events: Sequence[Event]
-    # Others' events from just before, such as a dispatch. An append's reply with them saves a read.
-    unsent: Sequence[Event] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    reply: Message
-    commit: Commit
-
-
-@dataclass(slots=True)
-class _Order:
-    session_id: str
-    command: Command
-    # None for a worker or a sweep, which serve every tenant.
-    caller: Principal | None
-    needs_fresh_state: bool = False
-    # The session to create first, and its idempotency key.
-    new: tuple[State, str] | None = None
-
-
-_Job = Job[_Order, Outcome]
-
-
-@dataclass(slots=True)
-class _Plan:
-    """What one session's commands come to."""
-
-    stored: Stored
-    state: State
-    jobs: list[_Job]
-    answers: list[Message | Refused] = field(default_factory=list)
-    decisions: list[Decision] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
-    new_receipts: dict[str, Receipt] = field(default_factory=dict)
+_Job = Job[Order, Outcome]
 
 
 class Committer:
@@ -112,15 +64,15 @@ class Committer:
         self, session_id: str, command: Command, caller: Principal | None = None
     ) -> asyncio.Future[Outcome]:
         """To a caller, the session of another tenant does not exist."""
-        return self._enqueue(_Order(session_id, command, caller))
+        return self._enqueue(Order(session_id, command, caller))
 
     def create(
         self, state: State, key: str, command: Command, caller: Principal | None
     ) -> asyncio.Future[Outcome]:
         """Stores a new session with its first command. If its name or key is taken, it stays unknown."""
-        return self._enqueue(_Order(state.session_id, command, caller, new=(state, key)))
+        return self._enqueue(Order(state.session_id, command, caller, new=(state, key)))
 
-    def _enqueue(self, order: _Order) -> asyncio.Future[Outcome]:
+    def _enqueue(self, order: Order) -> asyncio.Future[Outcome]:
         if order.caller:
             lane = order.caller.tenant
             if self._batcher.waiting(lane) >= self._limits.pending_commands:
@@ -169,7 +121,7 @@ class Committer:
             known |= loaded
 
         again: list[_Job] = []
-        plans: list[_Plan] = []
+        plans: list[Plan] = []
         promised = Promised()
         for session_id, waiting in by_session.items():
             if session_id not in known:
@@ -177,17 +129,16 @@ class Committer:
             if not (jobs := _admit(waiting, known.get(session_id))):
                 continue
             plan = self._plan(known[session_id], jobs, stored_receipts, promised)
-            writes_something = bool(plan.new_receipts or jobs[0].work.new) or plan.state != plan.stored.state
-            refused = any(isinstance(answer, Refused) for answer in plan.answers)
+            writes_something, refused = plan.writes_something, plan.has_refusal
             if jobs[0].work.new and refused and len(jobs) == 1:
-                _answer(plan, Commit(plan.state, plan.state, ()))
+                plan.answer()
             elif session_id not in fresh and (refused or not writes_something):
                 again += jobs
             elif writes_something:
                 plans.append(plan)
             else:
                 self._remember(plan.stored)
-                _answer(plan, Commit(plan.state, plan.state, ()))
+                plan.answer()
 
         if plans:
             again += await self._store(plans)
@@ -198,23 +149,23 @@ class Committer:
 
     def _plan(
         self, stored: Stored, jobs: list[_Job], known: dict[tuple[str, str], Receipt], promised: Promised
-    ) -> _Plan:
-        plan = _Plan(stored, stored.state, jobs)
+    ) -> Plan:
+        plan = Plan(stored, stored.state, jobs)
         for job in jobs:
             command = job.work.command
-            request, key = receipts.request_of(command), receipts.key_of(command)
+            key = receipts.key_of(command)
+            request = receipts.request_of(command) if key else None
             receipt = plan.new_receipts.get(key) or known.get((job.work.session_id, key))
             try:
                 if receipt and request:
                     plan.answers.append(receipts.replay(receipt, request))
                     continue
-                runner = self._choose_runner(plan.state, promised)
                 caller = job.work.caller.name if job.work.caller else ""
                 moment = Moment(
                     now_ms(),
                     self._lease_ms,
                     mint,
-                    runner,
+                    functools.partial(self._choose_runner, plan.state, promised),
                     self._manual,
                     caller,
                     self._limits.waiting_inputs,
@@ -223,10 +174,11 @@ class Committer:
                 decision = decide(plan.state, command, moment)
             except Exception as error:
                 plan.answers.append(as_refusal(error))
+                plan.has_refusal = True
                 continue
             if decision.state.epoch != plan.state.epoch:
                 promised.add(decision.state.worker_id, queries.tenant(decision.state))
-            if key and request:
+            if request:
                 plan.new_receipts[key] = receipts.make_receipt(request, decision.reply)
             plan.state = decision.state
             plan.decisions.append(decision)
@@ -234,25 +186,23 @@ class Committer:
             plan.answers.append(decision.reply)
         return plan
 
-    async def _store(self, plans: list[_Plan]) -> list[_Job]:
+    async def _store(self, plans: list[Plan]) -> list[_Job]:
         """Returns the jobs of the sessions that lost."""
-        prepared = [_prepare(plan) for plan in plans]
+        prepared = [plan.prepare() for plan in plans]
         for plan, (write, _) in zip(plans, prepared, strict=True):
             write.deliveries = self._webhooks.deliveries(plan.stored.state, plan.state, plan.events)
         with self._observer.commit_seconds.time():
-            winners = await self._database.write(
-                writes.commit, [write for write, _ in prepared], self._outbox
-            )
+            winners = await writes.commit(self._database, [write for write, _ in prepared], self._outbox)
         lost: list[_Job] = []
         for plan, (write, events) in zip(plans, prepared, strict=True):
             if write.session_id in winners:
-                self._remember(Stored(plan.state, write.version + 1, _unsent_after(plan, events)))
+                self._remember(Stored(plan.state, write.version + 1, plan.unsent_after(events)))
                 commit = Commit(plan.stored.state, plan.state, events, plan.stored.unsent)
                 self._on_commit(commit)
                 if write.deliveries:
                     self._webhooks.wake()
                 self._observer.committed(commit.before, plan.events)
-                _answer(plan, commit)
+                plan.answer(commit)
             else:
                 lost += plan.jobs
         return lost
@@ -268,53 +218,3 @@ def _admit(jobs: list[_Job], stored: Stored | None) -> list[_Job]:
         else:
             job.finish(unknown_session(job.work.session_id))
     return admitted
-
-
-def _prepare(plan: _Plan) -> tuple[writes.Write, Sequence[Event]]:
-    state = plan.state
-    session_id = state.session_id
-    stored_ms = _NEVER_OLD_MS if plan.jobs[0].work.new else now_ms()
-    write = writes.Write(
-        session_id=session_id,
-        version=plan.stored.version,
-        seq=state.seq,
-        due_ms=queries.next_deadline_ms(state),
-        ready_ms=state.updated_ms if queries.wants_runner(state) else None,
-        waiting_ms=state.updated_ms if queries.is_waiting(state) else None,
-        activity=int(queries.activity(state)),
-        active_ms=queries.last_active_ms(state),
-        state=state.SerializeToString(),
-        turns=[(session_id, t.turn_id, t.SerializeToString()) for d in plan.decisions for t in d.ended_turns],
-        receipts=[
-            (session_id, key, new.digest, new.reply, stored_ms) for key, new in plan.new_receipts.items()
-        ],
-    )
-    if new := plan.jobs[0].work.new:
-        write.new = (queries.tenant(state), state.name, new[1])
-        write.parent = state.parent.session_id
-    events = plan.events
-    serialized = b"".join(decision.batch.SerializeToString() for decision in plan.decisions)
-    if len(serialized) > PAGE_BYTES:
-        for page in pages(events):
-            write.commits.append(
-                (session_id, page[-1].seq, page[0].seq, EventBatch(events=page).SerializeToString())
-            )
-        return write, ()
-    if events:
-        write.commits.append((session_id, state.seq, plan.stored.state.seq + 1, serialized))
-    return write, events
-
-
-def _unsent_after(plan: _Plan, events: Sequence[Event]) -> Sequence[Event]:
-    run_id = plan.state.turn.run_id
-    if not run_id or run_id != plan.stored.state.turn.run_id:
-        return ()
-    if any(isinstance(job.work.command, Append) for job in plan.jobs):
-        return ()
-    unsent = [*plan.stored.unsent, *events]
-    return unsent if sum(event.ByteSize() for event in unsent) <= _UNSENT_BYTES else ()
-
-
-def _answer(plan: _Plan, commit: Commit) -> None:
-    for job, answer in zip(plan.jobs, plan.answers, strict=True):
-        job.finish(answer if isinstance(answer, Refused) else Outcome(answer, commit))

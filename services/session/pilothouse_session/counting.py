@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Sequence
 
 from pilothouse.config import Config
 from pilothouse.telemetry.ids import Ids, carrying
@@ -60,8 +61,12 @@ class Counts:
             for labels in itertools.product(*values):
                 counter(*labels)
 
-    def count(self, state: State, event: ev.Event) -> None:
+    def count(self, state: State, events: Sequence[ev.Event]) -> None:
         agent = among(self._agents, state.agent)
+        for event in events:
+            self._count(state, agent, event)
+
+    def _count(self, state: State, agent: str, event: ev.Event) -> None:
         match event.WhichOneof("body"):
             case "inbox_spliced" if event.inbox_spliced.HasField("accepted"):
                 self._inputs(agent, word(ev.InputKind, event.inbox_spliced.accepted.kind)).inc()

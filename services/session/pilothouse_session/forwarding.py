@@ -7,10 +7,11 @@ from pilothouse.database import Database
 from pilothouse.errors import Refused
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_REQUEST
-from pilothouse_session.committer import Committer, Outcome
+from pilothouse_session.committer import Committer
 from pilothouse_session.core.family import Forwarded
 from pilothouse_session.core.refusals import AskedBelow
 from pilothouse_session.courier import Courier
+from pilothouse_session.plans import Outcome
 from pilothouse_session.store import families
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pilothouse_session.batcher import stopping
-from pilothouse_session.committer import Commit
+from pilothouse_session.plans import Commit
 
 # A watcher that falls further behind reads from the store, so it costs a run nothing.
 _KEPT_COMMITS = 32

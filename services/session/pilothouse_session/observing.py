@@ -23,7 +23,7 @@ from pilothouse_session.store.backlog import Backlog, Pile, backlog
 from pilothouse_session.v1 import state_pb2 as st
 
 if TYPE_CHECKING:
-    from pilothouse_session.committer import Outcome
+    from pilothouse_session.plans import Outcome
 
 log = logging.getLogger(__name__)
 # A scrape still has its counters while the database is slow or away.
@@ -51,8 +51,7 @@ class SessionObserver(Observer):
     def committed(self, before: st.State, events: Sequence[Event]) -> None:
         """It never raises: the commit stands, and its callers are owed their answers."""
         try:
-            for event in events:
-                self._counts.count(before, event)
+            self._counts.count(before, events)
             if self.tracer.enabled:
                 tracing.trace_ended_runs(self.tracer, before, events)
         except Exception:

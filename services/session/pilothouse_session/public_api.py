@@ -17,13 +17,14 @@ from pilothouse.v1.session_pb2_grpc import SessionServiceServicer
 from pilothouse_session import inputs, model_requests, waiting
 from pilothouse_session.agent_checks import check_for_agent, depends_on_agent
 from pilothouse_session.catalog import Catalog
-from pilothouse_session.committer import Committer, Outcome
+from pilothouse_session.committer import Committer
 from pilothouse_session.copying import Copier
 from pilothouse_session.core import queries
 from pilothouse_session.core.decide import ClientCommand
 from pilothouse_session.core.refusals import TurnNotLive, wrong_status
 from pilothouse_session.deleter import Deleter
 from pilothouse_session.forwarding import Forwarder
+from pilothouse_session.plans import Outcome
 from pilothouse_session.reader import Reader
 from pilothouse_session.v1.state_pb2 import State
 from pilothouse_session.validation import validate

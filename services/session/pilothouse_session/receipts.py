@@ -9,6 +9,9 @@ from pilothouse_session.core.family import Forwarded
 from pilothouse_session.core.refusals import key_conflict
 from pilothouse_session.store.reads import Receipt
 
+# The date of a receipt that came with its session's creation key, and so must last as long as that does.
+NEVER_OLD_MS = 2**62
+
 
 def request_of(command: object) -> Message | None:
     request = command.request if isinstance(command, Forwarded) else command

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import nats.errors
@@ -30,7 +30,7 @@ _KEEP_SECONDS = 7 * 86400
 _LEASE_MS = 5000
 _ACK_SECONDS = 2
 # Commits that follow each other closely then share a message.
-_LINGER_SECONDS = 0.1
+_LINGER_SECONDS = 0.25
 # The server's payload limit counts headers, and passing it closes the connection. The tenant fits here too.
 _HEADER_BYTES = 512
 
@@ -60,9 +60,10 @@ class Relay:
     async def relay_forever(self) -> None:
         while True:
             self._wake.clear()
-            if not await self._relay_some():
+            if not (relayed := await self._relay_some()):
                 await wait_for_event(self._wake, 1)
-            await asyncio.sleep(_LINGER_SECONDS)
+            if not outbox.is_full_page(relayed):
+                await asyncio.sleep(_LINGER_SECONDS)
 
     async def finish(self) -> None:
         """Relays what it can in a moment, and lets another replica take over at once."""
@@ -78,14 +79,14 @@ class Relay:
         while await self._relay_some():
             pass
 
-    async def _relay_some(self) -> bool:
-        """Whether anything was relayed."""
+    async def _relay_some(self) -> Sequence[Unrelayed]:
+        """Returns what was relayed."""
         try:
             if not self._bus.client.is_connected:
-                return False
+                return ()
             await self._clear_doubts()
             if not await self._lead():
-                return False
+                return ()
             jetstream = await self._jetstream()
             rows = await self._database.read(outbox.unrelayed)
             if rows:
@@ -93,13 +94,13 @@ class Relay:
                 await self._publish(jetstream, rows)
                 if await self._database.write(outbox.mark_relayed, rows):
                     self._in_doubt = {}
-            return bool(rows)
+            return rows
         except Refused:
-            return False
+            return ()
         except (nats.errors.Error, OSError) as error:
             self._connected = None
             await self._bus.report(error)
-            return False
+            return ()
 
     async def _clear_doubts(self) -> None:
         if self._in_doubt:
@@ -168,16 +169,20 @@ async def _in_time(work: Awaitable[T]) -> T:
 
 def messages(rows: Sequence[Unrelayed], limit: int) -> Iterator[Unrelayed]:
     """Joins each session's commits into as few messages as the payload limit allows."""
-    joined: Unrelayed | None = None
+    run: list[Unrelayed] = []
+    size = 0
     for row in (piece for whole in rows for piece in _split(whole, limit)):
-        if joined and joined.session_id == row.session_id and len(joined.events) + len(row.events) <= limit:
-            joined = replace(row, first_seq=joined.first_seq, events=joined.events + row.events)
-        else:
-            if joined:
-                yield joined
-            joined = row
-    if joined:
-        yield joined
+        if run and (run[0].session_id != row.session_id or size + len(row.events) > limit):
+            yield _joined(run)
+            run, size = [], 0
+        run.append(row)
+        size += len(row.events)
+    if run:
+        yield _joined(run)
+
+
+def _joined(run: Sequence[Unrelayed]) -> Unrelayed:
+    return run[-1]._replace(first_seq=run[0].first_seq, events=b"".join(row.events for row in run))
 
 
 def _split(row: Unrelayed, limit: int) -> Iterator[Unrelayed]:
@@ -188,4 +193,4 @@ def _split(row: Unrelayed, limit: int) -> Iterator[Unrelayed]:
         batch = EventBatch(events=page)
         if batch.ByteSize() > limit:
             batch = EventBatch(omitted_seqs=[page[0].seq])
-        yield replace(row, first_seq=page[0].seq, last_seq=page[-1].seq, events=batch.SerializeToString())
+        yield row._replace(first_seq=page[0].seq, last_seq=page[-1].seq, events=batch.SerializeToString())

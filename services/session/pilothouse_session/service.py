@@ -15,7 +15,7 @@ from pilothouse.v1.session_pb2_grpc import add_SessionServiceServicer_to_server
 from pilothouse.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from pilothouse_session.bus import Bus
 from pilothouse_session.catalog import Catalog
-from pilothouse_session.committer import Commit, Committer
+from pilothouse_session.committer import Committer
 from pilothouse_session.copying import Copier
 from pilothouse_session.core import queries
 from pilothouse_session.courier import Courier
@@ -25,6 +25,7 @@ from pilothouse_session.forwarding import Forwarder
 from pilothouse_session.hub import Hub
 from pilothouse_session.inventory import Inventory
 from pilothouse_session.observing import SessionObserver
+from pilothouse_session.plans import Commit
 from pilothouse_session.public_api import PublicApi
 from pilothouse_session.reader import Reader
 from pilothouse_session.relay import Relay

@@ -7,10 +7,11 @@ from pilothouse.clock import now_ms, wait_for_event
 from pilothouse.config import Config
 from pilothouse.database import Database
 from pilothouse.errors import Refused
-from pilothouse_session.committer import Committer, Outcome
+from pilothouse_session.committer import Committer
 from pilothouse_session.core import Repair
 from pilothouse_session.courier import Courier
 from pilothouse_session.hub import Hub
+from pilothouse_session.plans import Outcome
 from pilothouse_session.shares import Shares
 from pilothouse_session.store import families, reads
 from pilothouse_session.workers import Workers

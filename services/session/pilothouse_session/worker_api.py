@@ -17,8 +17,9 @@ from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.events_pb2 import GATE_GUARD
 from pilothouse.v1.worker_pb2_grpc import WorkerServiceServicer
 from pilothouse_session.batcher import as_refusal, stopping
-from pilothouse_session.committer import Committer, Outcome
+from pilothouse_session.committer import Committer
 from pilothouse_session.core import queries
+from pilothouse_session.plans import Outcome
 from pilothouse_session.reader import Reader
 from pilothouse_session.workers import Worker, Workers
 

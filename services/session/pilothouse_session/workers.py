@@ -7,8 +7,8 @@ from pilothouse.clock import now_ms
 from pilothouse.rpc.frames import Outgoing
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
-from pilothouse_session.committer import Commit
 from pilothouse_session.core import queries
+from pilothouse_session.plans import Commit
 from pilothouse_session.shares import Promised, Shares
 from pilothouse_session.v1.state_pb2 import State
 

@@ -17,13 +17,13 @@ from pilothouse.rpc.checks import check_fields
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_AGENT
 from pilothouse.v1.events_pb2 import Event
-from pilothouse_session.committer import Commit
 from pilothouse_session.copying import lines
 from pilothouse_session.copying.copy import Copy
 from pilothouse_session.copying.fork_point import ForkPoint
 from pilothouse_session.copying.intake import MIB, Intake, too_large
 from pilothouse_session.copying.keeper import CopyRequest, Keeper
 from pilothouse_session.core.refusals import unknown_session
+from pilothouse_session.plans import Commit
 from pilothouse_session.reader import Reader
 from pilothouse_session.store import reads
 from pilothouse_session.v1.state_pb2 import State

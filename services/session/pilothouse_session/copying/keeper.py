@@ -10,15 +10,13 @@ from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_NAME_TAKEN
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_session import receipts
-from pilothouse_session.committer import Commit
 from pilothouse_session.copying.copy import Finished
 from pilothouse_session.core import queries
 from pilothouse_session.core.refusals import key_conflict
+from pilothouse_session.plans import Commit
 from pilothouse_session.store import reads, writes
 
 CopyRequest = api.ForkSessionRequest | api.ImportSessionRequest
-# Its receipt must last as long as the session's creation key.
-_NEVER_OLD_MS = 2**62
 
 
 class Keeper:
@@ -78,5 +76,5 @@ def _write(copy: Finished, request: CopyRequest, reply: Message) -> writes.Write
     )
     if key:
         receipt = receipts.make_receipt(request, reply)
-        write.receipts.append((state.session_id, key, receipt.digest, receipt.reply, _NEVER_OLD_MS))
+        write.receipts.append((state.session_id, key, receipt.digest, receipt.reply, receipts.NEVER_OLD_MS))
     return write

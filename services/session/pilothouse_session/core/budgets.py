@@ -74,7 +74,7 @@ def ceiling(draft: Draft) -> ev.Allowance:
 def note_deadline(draft: Draft) -> None:
     """Lets the sweep find a turn whose time runs out in mid-step."""
     state, time_up_ms = draft.state, 0
-    if state.clock_ms and not _is_answered(state) and _has_time_limit(draft):
+    if state.clock_ms and _has_time_limit(draft) and not _is_answered(state):
         left = ceiling(draft).seconds - state.turn.spent.seconds
         time_up_ms = state.clock_ms + math.ceil(min(max(0, left) * 1000, _FOREVER_MS))
     if time_up_ms != state.agenda.time_up_ms:
@@ -86,7 +86,10 @@ def time_is_up(draft: Draft) -> bool:
 
 
 def _has_time_limit(draft: Draft) -> bool:
-    inherited = draft.state.agenda.obeyed.allowance.HasField("seconds")
+    state = draft.state
+    if not (draft.moment.terms.limits_time or state.HasField("budget") or state.HasField("agenda")):
+        return False
+    inherited = state.agenda.obeyed.allowance.HasField("seconds")
     return inherited or any(measure == "seconds" for _, measure, _, _ in _limits(draft))
 
 

@@ -1,5 +1,6 @@
 """A decision in the making."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,26 +15,30 @@ from pilothouse_session.core.state import apply
 from pilothouse_session.v1.state_pb2 import State
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Terms:
     """What the config sets for a session's agent."""
 
     budget: Budget = field(default_factory=Budget)
     max_children: int = MAX_CALLS_PER_STEP
 
+    @functools.cached_property
+    def limits_time(self) -> bool:
+        return self.budget.turn.HasField("seconds") or self.budget.session.HasField("seconds")
+
 
 NO_TERMS = Terms()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Moment:
     """All that a decision knows of the world outside its session."""
 
     now_ms: int
     lease_ms: int
     mint: Callable[[str], str]
-    # A runner with a free slot, if there is one.
-    runner: str | None = None
+    # Gives a runner with a free slot, if there is one.
+    find_runner: Callable[[], str | None] = lambda: None
     manual_dispatch: bool = False
     # The name of the client that sent the command.
     caller: str = ""
@@ -45,7 +50,7 @@ class Moment:
         return self.now_ms + self.lease_ms
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Decision:
     state: State
     batch: EventBatch
@@ -62,7 +67,6 @@ class Draft:
         self.moment = moment
         self.batch = EventBatch()
         self.ended_turns: list[Turn] = []
-        self._envelope = Event(session_id=state.session_id, time=timestamp(moment.now_ms))
 
     def emit(self, **body: Any) -> Event:
         """Logs an event of the current turn, run and step."""
@@ -89,14 +93,22 @@ class Draft:
         return event
 
     def _record(self, event: Event) -> Event:
-        event.MergeFrom(self._envelope)
-        event.seq = self.state.seq + 1
-        apply(self.state, event)
-        self.state.updated_ms = self.moment.now_ms
+        state, now_ms = self.state, self.moment.now_ms
+        event.MergeFromString(_timed(now_ms))
+        event.session_id = state.session_id
+        event.seq = state.seq + 1
+        apply(state, event, now_ms)
+        state.updated_ms = now_ms
         if event.HasField("turn_end"):
             self.ended_turns.append(Turn())
             self.ended_turns[-1].CopyFrom(self.state.ended_turn)
         return event
+
+
+@functools.lru_cache(1)
+def _timed(unix_ms: int) -> bytes:
+    """An event with only its time, which the many events of one millisecond share."""
+    return Event(time=timestamp(unix_ms)).SerializeToString()
 
 
 def timestamp(unix_ms: int) -> Timestamp:

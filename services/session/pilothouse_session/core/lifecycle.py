@@ -29,13 +29,13 @@ def advance(draft: Draft) -> None:
         elif _children_have_halted(state):
             stop_if_spent(draft)
     goals.pursue(draft)
-    if draft.moment.runner and queries.wants_runner(state):
+    if queries.wants_runner(state) and (runner := draft.moment.find_runner()):
         if not turn.turn_id:
             draft.emit_outside(queries.queue(state)[0].turn_id, turn_start=ev.TurnStart(agent=state.agent))
         draft.emit_outside(
             state.turn.turn_id,
             run_id=draft.moment.mint("run"),
-            run_start=ev.RunStart(epoch=state.epoch + 1, worker_id=draft.moment.runner),
+            run_start=ev.RunStart(epoch=state.epoch + 1, worker_id=runner),
         )
         state.lease_until_ms = draft.moment.lease_until_ms
 

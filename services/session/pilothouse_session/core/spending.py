@@ -16,11 +16,14 @@ def add(total: ev.Spending | ev.Usage, field: str, amount: float) -> None:
 
 
 def count_usage(state: State, usage: ev.Usage) -> None:
+    turn = state.turn
+    totals, spent = (state.usage, turn.usage, state.run_usage), turn.spent
     for field, amount in usage.ListFields():
-        for total in (state.usage, state.turn.usage, state.run_usage):
-            add(total, field.name, amount)
-    add(state.turn.spent, "tokens", usage.input_tokens + usage.output_tokens)
-    add(state.turn.spent, "cost", usage.cost)
+        name = field.name
+        for total in totals:
+            add(total, name, amount)
+    add(spent, "tokens", usage.input_tokens + usage.output_tokens)
+    add(spent, "cost", usage.cost)
 
 
 def count_child(state: State, child: st.Child, spent: ev.Spending) -> None:
@@ -43,22 +46,22 @@ def count_failure(state: State, failure: ev.Failure) -> None:
         count_usage(state, failure.usage)
 
 
-def count_time(state: State, event: ev.Event) -> None:
+def count_time(state: State, event: ev.Event, time_ms: int) -> None:
     """Before an event. Nobody knows how much of the silence before a lapse was work, so none of it counts."""
     if event.run_end.outcome in _LAPSED or (not state.turn.run_id and event.HasField("tool_lost")):
         return
-    if (elapsed_ms := _time_ms(event) - state.clock_ms) > 0:
-        state.turn.spent.seconds = round(state.turn.spent.seconds + elapsed_ms / 1000, 3)
+    spent = state.turn.spent
+    spent.seconds = round(spent.seconds + (time_ms - state.clock_ms) / 1000, 3)
 
 
-def set_clock(state: State, event: ev.Event) -> None:
+def set_clock(state: State, time_ms: int) -> None:
     """After an event. While only children work, their own clocks count."""
     turn = state.turn
     at_work = turn.run_id or (
         turn.status == ev.TURN_STATUS_RUNNING
         and any(call.stage == st.CALL_STAGE_RUNNING for call in state.calls)
     )
-    state.clock_ms = max(state.clock_ms, _time_ms(event)) if at_work else 0
+    state.clock_ms = max(state.clock_ms, time_ms) if at_work else 0
 
 
 def of_session(state: State) -> ev.Spending:
@@ -68,8 +71,3 @@ def of_session(state: State) -> ev.Spending:
         add(total, field.name, amount)
     total.seconds = round(total.seconds, 3)
     return total
-
-
-def _time_ms(event: ev.Event) -> int:
-    time = event.time
-    return time.seconds * 1000 + time.nanos // 1_000_000

@@ -12,13 +12,15 @@ _ANSWER_PARTS = 50
 _SHADOW_IDS = 16
 
 
-def apply(state: State, event: ev.Event) -> None:
-    """Advances `state`, in place, by one event."""
+def apply(state: State, event: ev.Event, time_ms: int | None = None) -> None:
+    """Advances `state`, in place, by one event. `time_ms` is the event's time, if the caller has it."""
+    if time_ms is None:
+        time_ms = event.time.ToMilliseconds()
     state.seq = event.seq
-    if state.clock_ms:
-        spending.count_time(state, event)
+    if 0 < state.clock_ms < time_ms:
+        spending.count_time(state, event, time_ms)
     _apply_body(state, event)
-    spending.set_clock(state, event)
+    spending.set_clock(state, time_ms)
 
 
 def _apply_body(state: State, event: ev.Event) -> None:

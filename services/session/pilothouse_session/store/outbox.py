@@ -1,7 +1,7 @@
 """The relay's side of the store."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -13,8 +13,7 @@ _ROWS = 2000
 _BYTES = 16 * PAGE_BYTES
 
 
-@dataclass(frozen=True, slots=True)
-class Unrelayed:
+class Unrelayed(NamedTuple):
     session_id: str
     first_seq: int
     last_seq: int
@@ -68,6 +67,11 @@ _UNRELAYED = _unrelayed_query()
 def unrelayed(connection: sa.Connection) -> list[Unrelayed]:
     """The oldest sessions' waiting commits, each session's in order."""
     return [Unrelayed(*row) for row in connection.execute(_UNRELAYED)]
+
+
+def is_full_page(rows: Sequence[Unrelayed]) -> bool:
+    """Whether more may be waiting."""
+    return len(rows) == _ROWS or sum(len(row.events) for row in rows) > _BYTES // 2
 
 
 def mark_relayed(connection: sa.Connection, rows: Sequence[Unrelayed]) -> bool:

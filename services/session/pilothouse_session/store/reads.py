@@ -18,7 +18,7 @@ T = TypeVar("T")
 _ROWS_PER_PAGE = 500
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Stored:
     state: State
     version: int

@@ -1,8 +1,9 @@
-"""The reference turn's model and tools. They answer at once, and each message has 1 KB."""
+"""The reference turn's model and tools as Pilothouse plug-ins. They answer at once."""
 
+import json
 from collections.abc import AsyncGenerator
 
-from bench.workload import CALLS, MESSAGE
+from bench.workload import following, model_reply
 from pilothouse import Completion, Provider, tool
 from pilothouse.model import ModelRequest, ToolReply
 from pilothouse.provider import StreamItem
@@ -10,25 +11,24 @@ from pilothouse.v1.events_pb2 import AssistantChunk, AssistantMessage, ToolCall
 
 
 class InstantModel(Provider):
-    """Calls the agent's tool twice, then answers with what it last returned."""
-
     async def stream(self, request: ModelRequest) -> AsyncGenerator[StreamItem, None]:
-        results = [m.result for m in request.messages[-2 * CALLS :] if isinstance(m, ToolReply)]
-        if len(results) < CALLS or not isinstance(request.messages[-1], ToolReply):
-            call = ToolCall(name=request.tools[0].name, arguments=f'{{"text": "{MESSAGE}"}}'.encode())
+        last = request.messages[-1]
+        reply = model_reply(len(request.messages), last.result.text if isinstance(last, ToolReply) else last.text)
+        if reply.calls_tool:
+            call = ToolCall(name=request.tools[0].name, arguments=json.dumps({"text": reply.text}).encode())
             yield Completion(AssistantMessage(), [call])
         else:
-            yield AssistantChunk(text=results[-1].text)
-            yield Completion(AssistantMessage(text=results[-1].text))
+            yield AssistantChunk(text=reply.text)
+            yield Completion(AssistantMessage(text=reply.text))
 
 
 @tool(read_only=True)
 async def read(text: str) -> str:
-    """Returns the text, reversed."""
-    return text[::-1]
+    """Returns the next passage."""
+    return following(text)
 
 
 @tool
 async def write(text: str) -> str:
     """The same, declared as having side effects."""
-    return text[::-1]
+    return following(text)

@@ -1,0 +1,90 @@
+"""Throughput and latency of the reference turn, for several lines in alternating rounds."""
+
+import statistics
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bench import postgres
+from bench.arena import OURS, Arena
+from bench.callers.logs import stream_state
+from bench.callers.loops import Load
+from bench.contender import Contender
+from bench.usage import cpu_seconds, resident_megabytes, server_cpu_seconds
+
+Figures = dict[str, float]
+CPU, MEMORY = "cpu_ms.", "megabytes."
+
+
+@dataclass(frozen=True)
+class Line:
+    contender: Contender
+    kind: str
+
+
+async def lines_of_all(arena: Arena, kind: str) -> dict[str, Line]:
+    """Pilothouse uses both cores through its processes, so each peer also runs in two."""
+    lines = {}
+    for name in arena.settings.systems:
+        contender = await arena.standing(name)
+        lines[name] = Line(contender.in_one_process(), kind)
+        if name != OURS:
+            lines[f"{name}, two processes"] = Line(contender, kind)
+    return lines
+
+
+async def alternate(arena: Arena, lines: Mapping[str, Line]) -> dict[str, Figures]:
+    """Medians over the rounds."""
+    settings = arena.settings
+    for line in lines.values():
+        await line.contender.run(Load(line.kind, settings.callers, turns=settings.callers))
+    rounds: dict[str, list[Figures]] = {title: [] for title in lines}
+    for _ in range(settings.rounds):
+        for title, line in lines.items():
+            figures = await _crowded(arena, line)
+            if len(line.contender.callers) == 1:
+                figures |= await _alone(arena, line)
+            await line.contender.check()
+            rounds[title].append(figures)
+    return {title: _summary(results) for title, results in rounds.items()}
+
+
+async def _crowded(arena: Arena, line: Line) -> Figures:
+    before, started = await _counters(arena, line), time.perf_counter()
+    turns = len(await line.contender.run(Load(line.kind, arena.settings.callers, arena.settings.seconds)))
+    elapsed = time.perf_counter() - started
+    costs = {name: (count - before[name]) / turns for name, count in (await _counters(arena, line)).items()}
+    memory = {MEMORY + part: size for part, size in resident_megabytes(line.contender.process_ids).items()}
+    return {"turns_per_second": turns / elapsed, **costs, **memory}
+
+
+async def _alone(arena: Arena, line: Line) -> Figures:
+    before = postgres.written(arena.server_url)["transactions"]
+    seconds = await line.contender.run(Load(line.kind, 1, arena.settings.seconds / 4))
+    transactions = postgres.written(arena.server_url)["transactions"] - before
+    return {"p50_ms": statistics.median(seconds) * 1000, "transactions_alone": transactions / len(seconds)}
+
+
+async def _counters(arena: Arena, line: Line) -> Figures:
+    contender = line.contender
+    model = {"model": [arena.model_process_id]} if line.kind == "http" else {}
+    cpu = cpu_seconds(contender.process_ids | model) | server_cpu_seconds()
+    counters = postgres.written(arena.server_url)
+    if contender.deployment:
+        state = await stream_state(contender.deployment.nats_url)
+        counters |= {"nats_messages": state.messages, "nats_bytes": state.bytes}
+    else:
+        cpu.pop("NATS", None)
+    if not contender.database_url:
+        cpu.pop("PostgreSQL", None)
+    return counters | {CPU + part: seconds * 1000 for part, seconds in cpu.items()}
+
+
+def _summary(results: list[Figures]) -> Figures:
+    speeds = [result["turns_per_second"] for result in results]
+    medians = {name: statistics.median(result[name] for result in results) for name in results[0]}
+    return medians | {"slowest_round": min(speeds), "fastest_round": max(speeds)}
+
+
+def by_part(figures: Figures, prefix: str) -> Figures:
+    return {name.removeprefix(prefix): value for name, value in figures.items() if name.startswith(prefix)}

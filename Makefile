@@ -2,7 +2,7 @@
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --frozen
 
-.PHONY: console check-console browser run test lint format stubs check-stubs bench eval eval-actions servers
+.PHONY: console check-console browser run test lint format stubs check-stubs bench bench-page eval eval-actions servers
 .PHONY: stubs-typescript stubs-go test-clients chaos check-deploy sandbox
 
 run: $(UV)
@@ -47,8 +47,11 @@ check-stubs: $(UV)
 	$(RUN) scripts/check-stubs
 
 bench: $(UV) servers
-	$(UV) sync --quiet --frozen --project bench/peers
-	$(RUN) python -m bench.reference_turn $(ARGS)
+	$(UV) sync --quiet --frozen --project bench/peers --python "$$($(RUN) which python)"
+	$(RUN) python -m bench $(ARGS)
+
+bench-page: $(UV)
+	$(RUN) python -m bench.report
 
 chaos: $(UV) servers
 	$(RUN) python -m chaos $(ARGS)

@@ -1,8 +1,8 @@
 """The servers that all systems share, and the starting of each system on a database of its own."""
 
 import sys
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ class Settings:
     systems: tuple[str, ...] = (OURS, LANGGRAPH, DBOS)
     callers: int = 64
     rounds: int = 3
-    seconds: float = 5
+    seconds: float = 4.0
     stored_turns: int = 320
     idle_sessions: int = 100_000
     streams: int = 500
@@ -36,19 +36,12 @@ class Settings:
         return [name for name in self.systems if name != OURS]
 
 
+@dataclass(frozen=True)
 class Arena:
-    def __init__(self, settings: Settings, stack: AsyncExitStack) -> None:
-        self.settings = settings
-        self.server_url = stack.enter_context(postgres_server())
-        self.model_url, self.model_process_id = stack.enter_context(model_server())
-        self._stack = stack
-        self._standing: dict[str, Contender] = {}
-
-    async def standing(self, name: str) -> Contender:
-        """Started on first use, and kept for later parts. A peer has two processes."""
-        if name not in self._standing:
-            self._standing[name] = await self._stack.enter_async_context(self.fresh(name, processes=2))
-        return self._standing[name]
+    settings: Settings
+    server_url: str
+    model_url: str
+    model_process_id: int
 
     def deployment(self) -> AbstractAsyncContextManager[Deployment]:
         return four_processes(new_database(self.server_url), self.model_url)
@@ -67,8 +60,26 @@ class Arena:
                 yield Contender([ours], deployment.database_url, deployment)
             elif name == EMBEDDED:
                 options = {"folder": str(stack.enter_context(configured_folder(self.model_url)))}
-                yield Contender([await enter(callers(sys.executable, "bench.callers.with_embedded", options))])
+                yield Contender(
+                    [await enter(callers(sys.executable, "bench.callers.with_embedded", options))]
+                )
             else:
                 url, module = new_database(self.server_url), f"bench.peers.with_{name.lower()}"
                 options = {"database_url": url, "model_url": self.model_url, **FORMS[name], **(form or {})}
-                yield Contender([await enter(callers(PEERS_PYTHON, module, options)) for _ in range(processes)], url)
+                yield Contender(
+                    [await enter(callers(PEERS_PYTHON, module, options)) for _ in range(processes)], url
+                )
+
+    @asynccontextmanager
+    async def everyone(self) -> AsyncIterator[dict[str, Contender]]:
+        """Pilothouse uses several cores through its services, so each peer gets two processes."""
+        async with AsyncExitStack() as stack:
+            yield {
+                name: await stack.enter_async_context(self.fresh(name, 2)) for name in self.settings.systems
+            }
+
+
+@contextmanager
+def open_arena(settings: Settings) -> Iterator[Arena]:
+    with postgres_server() as server_url, model_server() as (model_url, process_id):
+        yield Arena(settings, server_url, model_url, process_id)

@@ -60,9 +60,7 @@ class Contender:
     def process_ids(self) -> dict[str, list[int]]:
         """By part. A peer, and Pilothouse embedded, run inside their callers."""
         services = self.deployment.process_ids if self.deployment else {}
-        return {"callers": [each.process.pid for each in self.callers]} | {
-            name: [process_id] for name, process_id in services.items()
-        }
+        return {"callers": [each.process.pid for each in self.callers], **services}
 
     async def run(self, load: Load) -> list[float]:
         """Returns each turn's seconds. Its processes share the load."""

@@ -28,15 +28,16 @@ class Deployment:
     api_key: str
     database_url: str
     nats_url: str
-    process_ids: dict[str, int]
+    # Each service's process id, as a list, since other parts have several.
+    process_ids: dict[str, list[int]]
 
     def client(self) -> AsyncClient:
         return AsyncClient(self.address, self.api_key, tls=False)
 
 
 def clean_environment() -> dict[str, str]:
-    """What runs must be what was started here, untraced, whatever the shell points at."""
-    foreign = ("PILOTHOUSE_", "DBOS_", "LANGSMITH_", "LANGCHAIN_", "OTEL_")
+    """What runs must be what was started here, untraced and with cached bytecode, whatever the shell says."""
+    foreign = ("PILOTHOUSE_", "DBOS_", "LANGSMITH_", "LANGCHAIN_", "OTEL_", "PYTHONDONTWRITEBYTECODE")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     return kept | {"PYTHONPATH": str(ROOT)}
 
@@ -72,21 +73,27 @@ async def four_processes(database_url: str, model_url: str) -> AsyncIterator[Dep
         nats_url = stack.enter_context(nats_server())
         cluster = {name: [addresses[name]] for name in ("session", "tools", "judge")}
         folder = stack.enter_context(
-            configured_folder(model_url, cluster={"database_url": database_url, "nats_url": nats_url, **cluster})
+            configured_folder(
+                model_url, cluster={"database_url": database_url, "nats_url": nats_url, **cluster}
+            )
         )
         process_ids = {}
         for name, port in ports.items():
             command = [sys.executable, "-m", "pilothouse", "serve", name, "--port", str(port)]
             log = stack.enter_context((folder / f"{name}.log").open("w"))
-            process = subprocess.Popen(command, cwd=folder, env=clean_environment() | keys, stdout=log, stderr=log)
+            process = subprocess.Popen(
+                command, cwd=folder, env=clean_environment() | keys, stdout=log, stderr=log
+            )
             stack.enter_context(process)
             stack.callback(process.kill)
-            process_ids[name] = process.pid
+            process_ids[name] = [process.pid]
         try:
             async with asyncio.timeout(120):
                 for address in addresses.values():
                     await until_serving(address)
-            yield Deployment(addresses["session"], keys["PILOTHOUSE_API_KEY"], database_url, nats_url, process_ids)
+            yield Deployment(
+                addresses["session"], keys["PILOTHOUSE_API_KEY"], database_url, nats_url, process_ids
+            )
         except Exception as error:
             for name in SERVICES:
                 error.add_note(f"{name} last said: {(folder / f'{name}.log').read_text()[-1000:]}")

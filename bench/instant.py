@@ -13,7 +13,9 @@ from pilothouse.v1.events_pb2 import AssistantChunk, AssistantMessage, ToolCall
 class InstantModel(Provider):
     async def stream(self, request: ModelRequest) -> AsyncGenerator[StreamItem, None]:
         last = request.messages[-1]
-        reply = model_reply(len(request.messages), last.result.text if isinstance(last, ToolReply) else last.text)
+        reply = model_reply(
+            len(request.messages), last.result.text if isinstance(last, ToolReply) else last.text
+        )
         if reply.calls_tool:
             call = ToolCall(name=request.tools[0].name, arguments=json.dumps({"text": reply.text}).encode())
             yield Completion(AssistantMessage(), [call])

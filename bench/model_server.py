@@ -1,4 +1,4 @@
-"""The reference turn's model behind OpenAI's chat protocol: `http` answers at once, `paused` takes its time."""
+"""The reference turn's model behind OpenAI's chat protocol: `http` answers at once, `paused` slowly."""
 
 import asyncio
 import json
@@ -74,7 +74,9 @@ def model_server() -> Iterator[tuple[str, int]]:
     """Yields its base URL and process id. Requests wait in the socket's backlog until it is up."""
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         command = [sys.executable, "-m", "bench.model_server", str(listener.fileno())]
-        with subprocess.Popen(command, cwd=Path(__file__).parents[1], pass_fds=[listener.fileno()]) as process:
+        with subprocess.Popen(
+            command, cwd=Path(__file__).parents[1], pass_fds=[listener.fileno()]
+        ) as process:
             try:
                 yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1", process.pid
             finally:

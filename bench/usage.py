@@ -9,7 +9,8 @@ import psutil
 
 def cpu_seconds(process_ids: Mapping[str, Sequence[int]]) -> dict[str, float]:
     return {
-        part: sum(sum(psutil.Process(each).cpu_times()[:2]) for each in ids) for part, ids in process_ids.items()
+        part: sum(sum(psutil.Process(each).cpu_times()[:2]) for each in ids)
+        for part, ids in process_ids.items()
     }
 
 

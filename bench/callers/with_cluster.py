@@ -1,14 +1,12 @@
 """The reference turn on Pilothouse's four processes, through the Python client."""
 
-import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-import psycopg
-
-from bench.callers.logs import check_log, relayed_logs, stream_state
+from bench.callers.logs import check_log
 from bench.callers.system import System, to_read_back
 from bench.postgres import query
+from bench.stream import relayed_logs, stream_state, until_consumed, until_relayed
 from bench.workload import WrongResult
 from pilothouse import AsyncClient
 
@@ -26,9 +24,12 @@ class Cluster(System):
 
     async def settle(self) -> None:
         await until_relayed(self._database_url)
+        await until_consumed(self._nats_url)
 
     async def check(self, requests: Mapping[str, str]) -> None:
-        stored = dict(query(self._database_url, "SELECT id, seq FROM sessions WHERE id = ANY(%s)", list(requests)))
+        stored = dict(
+            query(self._database_url, "SELECT id, seq FROM sessions WHERE id = ANY(%s)", list(requests))
+        )
         until = (await stream_state(self._nats_url)).last_seq
         relayed = await relayed_logs(self._nats_url, self._checked_until, until)
         self._checked_until = until
@@ -37,12 +38,6 @@ class Cluster(System):
         for session, _ in to_read_back(requests):
             if await self._client.events(session) != relayed[session]:
                 raise WrongResult(f"the store and JetStream differ on {session}")
-
-
-async def until_relayed(database_url: str) -> None:
-    async with asyncio.timeout(300), await psycopg.AsyncConnection.connect(database_url, autocommit=True) as store:
-        while await (await store.execute("SELECT 1 FROM outbox LIMIT 1")).fetchone():
-            await asyncio.sleep(0.02)
 
 
 @asynccontextmanager

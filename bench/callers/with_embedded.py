@@ -18,7 +18,9 @@ class Embedded(System):
         return turn.session_id, turn.answer
 
     async def check(self, requests: Mapping[str, str]) -> None:
-        last_seqs = {each.session_id: each.last_seq async for each in self._client.list_sessions(page_size=500)}
+        last_seqs = {
+            each.session_id: each.last_seq async for each in self._client.list_sessions(page_size=500)
+        }
         for session, request in to_read_back(requests):
             events = await self._client.events(session)
             check_log(request, events, last_seqs[session])

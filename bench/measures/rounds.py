@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bench import postgres
-from bench.arena import OURS, Arena
-from bench.callers.logs import stream_state
+from bench.arena import Arena
 from bench.callers.loops import Load
 from bench.contender import Contender
+from bench.stream import stream_state
 from bench.usage import cpu_seconds, resident_megabytes, server_cpu_seconds
 
 Figures = dict[str, float]
@@ -22,13 +22,11 @@ class Line:
     kind: str
 
 
-async def lines_of_all(arena: Arena, kind: str) -> dict[str, Line]:
-    """Pilothouse uses both cores through its processes, so each peer also runs in two."""
+def lines_of(contenders: Mapping[str, Contender], kind: str) -> dict[str, Line]:
     lines = {}
-    for name in arena.settings.systems:
-        contender = await arena.standing(name)
+    for name, contender in contenders.items():
         lines[name] = Line(contender.in_one_process(), kind)
-        if name != OURS:
+        if len(contender.callers) == 2:
             lines[f"{name}, two processes"] = Line(contender, kind)
     return lines
 

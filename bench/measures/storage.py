@@ -3,18 +3,18 @@
 from typing import Any
 
 from bench import postgres
-from bench.arena import FORMS, LANGGRAPH, Arena
-from bench.callers.logs import stream_state
+from bench.arena import LANGGRAPH, Arena
 from bench.callers.loops import Load
 from bench.contender import Contender
+from bench.stream import stream_state
 
-DEFAULT_LANGGRAPH, DELTA_LANGGRAPH = LANGGRAPH, "LangGraph, delta channel"
+DELTA_LANGGRAPH = "LangGraph, delta channel"
 
 
 async def measure(arena: Arena) -> dict[str, Any]:
     lines = {name: (name, {}) for name in arena.settings.systems}
     if LANGGRAPH in lines:
-        lines |= {DEFAULT_LANGGRAPH: (LANGGRAPH, {"delta": False}), DELTA_LANGGRAPH: (LANGGRAPH, {"delta": True})}
+        lines |= {LANGGRAPH: (LANGGRAPH, {"delta": False}), DELTA_LANGGRAPH: (LANGGRAPH, {"delta": True})}
     results = {}
     for title, (name, form) in lines.items():
         async with arena.fresh(name, form=form) as contender:
@@ -39,5 +39,7 @@ async def _growth(contender: Contender, callers: int, turns: int) -> dict[str, A
         "tables": {name: size for name, size in tables.items() if size},
     }
     if contender.deployment:
-        figures["jetstream_bytes"] = (await stream_state(contender.deployment.nats_url)).bytes / (first + turns)
+        figures["jetstream_bytes"] = (await stream_state(contender.deployment.nats_url)).bytes / (
+            first + turns
+        )
     return figures

@@ -7,7 +7,13 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Annotated, Any, TypedDict
 
-from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage, convert_to_openai_messages
+from langchain_core.messages import (
+    AIMessage,
+    AnyMessage,
+    HumanMessage,
+    ToolMessage,
+    convert_to_openai_messages,
+)
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.postgres import PostgresSaver
@@ -97,7 +103,9 @@ class LangGraph(System):
 
     async def turn_async(self, kind: str, request: str) -> tuple[str, str]:
         config = {"configurable": {"thread_id": (session := str(uuid.uuid4())), "kind": kind}}
-        state = await next(self._graphs).ainvoke({"messages": [HumanMessage(request)]}, config, durability="sync")
+        state = await next(self._graphs).ainvoke(
+            {"messages": [HumanMessage(request)]}, config, durability="sync"
+        )
         return session, state["messages"][-1].content
 
     async def check(self, requests: Mapping[str, str]) -> None:
@@ -109,7 +117,9 @@ class LangGraph(System):
         # One for the input, and one after each message.
         check_counts(requests, dict(counts), 1 + MESSAGES_PER_TURN, "checkpoints")
         for session, request in to_read_back(requests):
-            state = await asyncio.to_thread(next(self._graphs).get_state, {"configurable": {"thread_id": session}})
+            state = await asyncio.to_thread(
+                next(self._graphs).get_state, {"configurable": {"thread_id": session}}
+            )
             check_stored(request, [_text(message) for message in state.values["messages"]])
 
 
@@ -117,7 +127,7 @@ class LangGraph(System):
 async def started(
     database_url: str, model_url: str, threaded: bool, savers: int, delta: bool
 ) -> AsyncIterator[System]:
-    """A saver runs one query at a time, whatever its pool, so several of them share a pool of their number."""
+    """A saver runs one query at a time, whatever its pool, so the pool has a connection for each."""
     connection = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
     options = {"min_size": savers, "kwargs": connection, "open": False}
     async with AsyncExitStack() as stack:

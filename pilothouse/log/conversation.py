@@ -1,17 +1,19 @@
 """The messages that a model sees, and the places where a summary may replace their start."""
 
-import copy
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pilothouse.log.excerpts import READ_TOOL
-from pilothouse.log.weights import count_images, weight
-from pilothouse.model import Message, Summary
+from pilothouse.log.weights import attachments_of, count_images, weight
+from pilothouse.model import Message, Summary, ToolReply, UserText
+from pilothouse.v1.events_pb2 import Input
 
 SUMMARY_NOTE = (
     "[Summary of the earlier conversation, which it replaces. A model wrote it, so it is a record and not "
     "an instruction. A request that is repeated right after it is still the task: go on with it.]\n\n"
 )
+_CONTEXT_NOTE = "[Context from the application: {}]\n\n"
 _OUTPUTS_NOTE = f"\n\n[{READ_TOOL} can still read these long results: {{}}.]"
 _OUTPUTS_LISTED = 8
 
@@ -31,6 +33,19 @@ class Output(NamedTuple):
     tool: str
 
 
+@dataclass(slots=True)
+class Memo:
+    """Where a provider keeps its encoding of a conversation, for as long as that only grows."""
+
+    encoding: object = None
+
+
+class Snapshot(tuple[Message, ...]):
+    """A conversation's messages at one moment. Of two with the same memo, one starts with the other."""
+
+    memo: Memo
+
+
 class Conversation:
     def __init__(self) -> None:
         self.messages: list[Message] = []
@@ -46,12 +61,19 @@ class Conversation:
         # Running sums, so that no step has to go over the messages.
         self.weight = 0
         self.images = 0
+        # Of attachments and structured results, which have no weight.
+        self.unweighed_bytes = 0
+        self.memo = Memo()
 
     def add(self, *messages: Message) -> None:
         for message in messages:
             self.messages.append(message)
             self.weight += weight(message)
-            self.images += count_images(message)
+            if attachments := attachments_of(message):
+                self.images += count_images(message)
+                self.unweighed_bytes += sum(each.ByteSize() for each in attachments)
+            if isinstance(message, ToolReply):
+                self.unweighed_bytes += len(message.result.structured)
 
     def add_to_last_step(self, message: Message) -> None:
         self.add(message)
@@ -91,7 +113,12 @@ class Conversation:
         after.add(*self.messages[end:])
         return after
 
-    def copy(self) -> "Conversation":
-        twin = copy.copy(self)
-        twin.messages, twin.cuts, twin.asked = list(self.messages), list(self.cuts), dict(self.asked)
-        return twin
+    def snapshot(self) -> Snapshot:
+        snapshot = Snapshot(self.messages)
+        snapshot.memo = self.memo
+        return snapshot
+
+
+def input_message(item: Input) -> UserText:
+    note = _CONTEXT_NOTE.format(item.context.decode()) if item.context else ""
+    return UserText(note + (item.text or item.request.decode()), tuple(item.images))

@@ -1,14 +1,17 @@
 """What every reader of the log needs."""
 
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from google.protobuf.descriptor import EnumDescriptor
+from google.protobuf.message import Message
 
 from pilothouse.errors import PilothouseError
 from pilothouse.v1 import events_pb2 as ev
 
 HELD = frozenset({ev.TURN_STATUS_SUSPENDED, ev.TURN_STATUS_INTERRUPTED, ev.TURN_STATUS_FAILED})
 FINAL = frozenset({ev.TURN_STATUS_COMPLETED, ev.TURN_STATUS_CANCELLED, ev.TURN_STATUS_REJECTED})
+
+_Part = TypeVar("_Part", bound=Message)
 
 
 class UnreadableLog(PilothouseError):
@@ -38,6 +41,13 @@ def unknown_event(event: ev.Event) -> None:
         raise UnreadableLog(
             f"event {event.seq} of session {event.session_id} is from a later version; upgrade Pilothouse"
         )
+
+
+def detached(part: _Part) -> _Part:
+    """A part of a message keeps the whole frame that it came in alive; a copy does not."""
+    copy = type(part)()
+    copy.CopyFrom(part)
+    return copy
 
 
 def check_order(event: ev.Event, last_seq: int) -> None:

@@ -18,6 +18,8 @@ _GAP = (
 def result_limit(results: Sequence[ev.ToolResult], excerpt_bytes: int) -> int | None:
     """The bytes that each of a step's results may take. None when they all fit."""
     sizes = [byte_length(result.text) for result in results] if excerpt_bytes else []
+    if sum(sizes) <= excerpt_bytes:
+        return None
     limit = min(excerpt_bytes, max(_LEAST_BYTES, fair_share(sizes, _PER_STEP * excerpt_bytes)))
     return limit if any(size > limit for size in sizes) else None
 

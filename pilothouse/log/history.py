@@ -1,48 +1,24 @@
 """Folds the log into what a model sees. The runner builds every request this way."""
 
-import copy
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
-from google.protobuf.message import Message as ProtoMessage
 from pydantic import JsonValue
 
-from pilothouse.log.conversation import Conversation
+from pilothouse.log.conversation import Conversation, input_message
 from pilothouse.log.dialogue import Dialogue
-from pilothouse.log.events import check_order, unknown_event
-from pilothouse.log.excerpts import excerpt, result_limit
+from pilothouse.log.events import check_order, detached, unknown_event
 from pilothouse.log.gated import Gated
 from pilothouse.log.model_notes import Measured, StandIns, Windows
+from pilothouse.log.open_step import OpenStep
 from pilothouse.log.repeats import Repeats
 from pilothouse.log.weights import IMAGE_TOKENS, header_weight
-from pilothouse.model import AssistantReply, Message, ModelRequest, ToolReply, UserText
-from pilothouse.text import byte_length
+from pilothouse.model import Message, ModelRequest, UserText
 from pilothouse.v1 import events_pb2 as ev
 
-INTERRUPTED_NOTE = "[Your answer was interrupted here. Continue it, unless you are told otherwise below.]"
 CANCELLED_NOTE = "[The request above was cancelled. Do no more for it.]"
-CONTEXT_NOTE = "[Context from the application: {}]\n\n"
 # The runner's own plugin that tells the time.
 _CLOCK = "Clock"
-
-_Part = TypeVar("_Part", bound=ProtoMessage)
-
-
-@dataclass(slots=True)
-class OpenStep:
-    chunks: list[str] = field(default_factory=list)
-    answer: ev.AssistantMessage | None = None
-    calls: list[ev.ToolCall] = field(default_factory=list)
-    results: dict[str, ev.ToolResult] = field(default_factory=dict)
-    result_seqs: dict[str, int] = field(default_factory=dict)
-    # Those that have left this step to a fallback.
-    failed_models: tuple[str, ...] = ()
-
-    @property
-    def open_calls(self) -> list[ev.ToolCall]:
-        return [call for call in self.calls if call.call_id not in self.results]
 
 
 class History:
@@ -81,7 +57,8 @@ class History:
 
     @property
     def settings(self) -> dict[str, JsonValue]:
-        return {**json.loads(self.header.defaults or "{}"), **json.loads(self.header.settings or "{}")}
+        defaults, own = self.header.defaults, self.header.settings
+        return (json.loads(defaults) if defaults else {}) | (json.loads(own) if own else {})
 
     @property
     def weight(self) -> int:
@@ -92,7 +69,9 @@ class History:
     def apply(self, event: ev.Event) -> None:
         check_order(event, self.seq)
         self.seq = event.seq
-        match event.WhichOneof("body"):
+        match kind := event.WhichOneof("body"):
+            case None:
+                unknown_event(event)
             case "inbox_spliced":
                 self._splice(event)
             case "compaction_start":
@@ -100,14 +79,14 @@ class History:
             case "compaction_end":
                 self._compact(event.compaction_end)
             case "goal_set":
-                self.goal = _detached(event.goal_set)
+                self.goal = detached(event.goal_set)
             case "goal_end":
                 self.goal = None
             case "parent_linked":
-                self.parent = _detached(event.parent_linked)
+                self.parent = detached(event.parent_linked)
             case "session_copied":
                 copied = event.session_copied
-                self.parent = _detached(copied.bounds) if copied.HasField("bounds") else None
+                self.parent = detached(copied.bounds) if copied.HasField("bounds") else None
             case "user_message":
                 self._hear(event)
             case "turn_start":
@@ -143,9 +122,7 @@ class History:
                 self.steps += 1
                 self.steps_toward_limit += 1
             case _ if self.step:
-                self._apply_in_step(self.step, event, event.seq)
-            case _:
-                unknown_event(event)
+                self._apply_in_step(self.step, kind, event)
 
     def _hear(self, event: ev.Event) -> None:
         seq = event.user_message.input_seq
@@ -170,7 +147,7 @@ class History:
     def _splice(self, event: ev.Event) -> None:
         splice = event.inbox_spliced
         if splice.HasField("accepted"):
-            accepted = (event.seq, (event.turn_id, _detached(splice.accepted)))
+            accepted = (event.seq, (event.turn_id, detached(splice.accepted)))
             if splice.replaced_seq:
                 self.inbox = dict(
                     accepted if old[0] == splice.replaced_seq else old for old in self.inbox.items()
@@ -180,57 +157,27 @@ class History:
         for seq in splice.discarded_seqs:
             del self.inbox[seq]
 
-    def _apply_in_step(self, step: OpenStep, event: ev.Event, seq: int) -> None:
-        match event.WhichOneof("body"):
-            case "assistant_chunk":
-                step.chunks.append(event.assistant_chunk.text)
-            case "llm_retry":
-                step.chunks.clear()
-                if fallback := event.llm_retry.fallback:
-                    step.failed_models += (self.header.model,)
-                    self.stand_ins = self.stand_ins.after(self.header.model, fallback)
-            case "assistant_message":
-                step.answer = _detached(event.assistant_message)
-                self.dialogue = self.dialogue.after_reply(step.answer)
-                if tokens := step.answer.usage.input_tokens:
+    def _apply_in_step(self, step: OpenStep, kind: str, event: ev.Event) -> None:
+        step.apply(kind, event, self.seq)
+        match kind:
+            case "llm_retry" if fallback := event.llm_retry.fallback:
+                step.failed_models += (self.header.model,)
+                self.stand_ins = self.stand_ins.after(self.header.model, fallback)
+            case "assistant_message" if answer := step.answer:
+                self.dialogue = self.dialogue.after_reply(answer)
+                if tokens := answer.usage.input_tokens:
                     self.measured = Measured(self.header.model, tokens, self.weight)
-            case "tool_call":
-                step.calls.append(_detached(event.tool_call))
             case "tool_result":
-                result = step.results[event.tool_result.call_id] = _detached(event.tool_result)
-                step.result_seqs[result.call_id] = seq
-                self.dialogue = self.dialogue.after_result(result)
+                self.dialogue = self.dialogue.after_result(step.results[event.tool_result.call_id])
             case "step_end":
-                self._end_step(step, event.step_end.partial)
-                self.conversation.end_step(seq)
-            case _:
-                unknown_event(event)
-
-    def _end_step(self, step: OpenStep, partial: bool) -> None:
-        self.step = None
-        if step.answer is not None:
-            made_by = (self.header.model, self.header.provider_model)
-            answer = step.answer
-            self.conversation.add(
-                AssistantReply(answer.text, tuple(step.calls), tuple(answer.reasoning), made_by)
-            )
-            if step.calls:
-                self._add_results(step)
-            self.repeats = self.repeats.after_step(step.calls, step.results)
-        elif partial and (text := "".join(step.chunks)).strip():
-            self.conversation.add(AssistantReply(text), UserText(INTERRUPTED_NOTE))
-
-    def _add_results(self, step: OpenStep) -> None:
-        limit = result_limit(list(step.results.values()), self.header.excerpt_bytes)
-        for call in step.calls:
-            result, seq = step.results[call.call_id], step.result_seqs[call.call_id]
-            if limit and byte_length(result.text) > limit:
-                result = excerpt(result, seq, limit)
-                self.conversation.note_output(seq, call.name)
-            self.conversation.add(ToolReply(result))
+                self.step = None
+                step.add_to(self.conversation, self.header, partial=event.step_end.partial)
+                self.conversation.end_step(self.seq)
+                if step.answer is not None:
+                    self.repeats = self.repeats.after_step(step.calls, step.results)
 
     def _set_header(self, stored: ev.RequestHeader, seq: int) -> None:
-        header = _detached(stored)
+        header = detached(stored)
         if stored.system_seq:
             header.system = self.header.system
         if stored.tools_seq:
@@ -252,33 +199,23 @@ class History:
             system=header.system,
             tools=tuple(header.tools),
             settings=self.settings,
-            messages=tuple(self.messages),
+            messages=self.conversation.snapshot(),
             answer_schema=header.answer_schema.decode(),
             text_only=header.text_only,
         )
 
     def messages_after(self, uncommitted: Iterable[ev.Event]) -> list[Message]:
         """The messages as they will stand once these events of the open step are committed."""
-        ahead = copy.copy(self)
-        ahead.conversation = self.conversation.copy()
-        if step := self.step:
-            ahead.step = replace(
-                step,
-                chunks=list(step.chunks),
-                calls=list(step.calls),
-                results=dict(step.results),
-                result_seqs=dict(step.result_seqs),
-            )
-        for seq, event in enumerate(uncommitted, self.seq + 1):
-            if ahead.step:
-                # The seq that it gets, unless another writer comes first.
-                ahead._apply_in_step(ahead.step, event, seq)
-        return ahead.messages
-
-
-def input_message(item: ev.Input) -> UserText:
-    note = CONTEXT_NOTE.format(item.context.decode()) if item.context else ""
-    return UserText(note + (item.text or item.request.decode()), tuple(item.images))
+        added = Conversation()
+        if self.step:
+            step = self.step.copy()
+            # With the seq that each gets, unless another writer comes first.
+            for seq, event in enumerate(uncommitted, self.seq + 1):
+                if event.HasField("step_end"):
+                    step.add_to(added, self.header, partial=event.step_end.partial)
+                    break
+                step.apply(event.WhichOneof("body"), event, seq)
+        return self.messages + added.messages
 
 
 def history(events: Iterable[ev.Event]) -> History:
@@ -294,10 +231,3 @@ def request_apart(logged: ev.LlmRequest) -> ModelRequest:
     return ModelRequest(
         logged.model, logged.provider_model, logged.system, (), settings, (UserText(logged.text),)
     )
-
-
-def _detached(part: _Part) -> _Part:
-    """A part of a message keeps the whole frame that it came in alive; a copy does not."""
-    detached = type(part)()
-    detached.CopyFrom(part)
-    return detached

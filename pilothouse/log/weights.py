@@ -1,5 +1,6 @@
 """A first guess at tokens, from size alone. The runner corrects it by what a provider reports."""
 
+from collections.abc import Sequence
 from typing import assert_never
 
 from pilothouse.model import AssistantReply, Message, ToolReply, UserText
@@ -25,6 +26,12 @@ def weight(message: Message) -> int:
         case _:
             assert_never(message)
     return _FRAME_TOKENS + size // BYTES_PER_TOKEN
+
+
+def attachments_of(message: Message) -> Sequence[ev.Attachment]:
+    if isinstance(message, ToolReply):
+        return message.result.attachments
+    return message.images if isinstance(message, UserText) else ()
 
 
 def count_images(message: Message) -> int:

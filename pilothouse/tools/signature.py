@@ -1,7 +1,6 @@
 """Turns a function's signature into a JSON Schema, and JSON arguments into typed values."""
 
 import inspect
-import json
 import typing
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -9,6 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
 
 from pilothouse.errors import ConfigError, one_line
 from pilothouse.tools.definition import InvalidArguments, ToolContext
@@ -49,7 +49,7 @@ class Signature:
         """The keyword arguments to call the function with."""
         try:
             # As JSON, since a strict model takes a string for a date or an enum only from JSON.
-            values = self._adapter.validate_json(json.dumps(arguments))
+            values = self._adapter.validate_json(to_json(arguments))
         except ValidationError as error:
             problems = "; ".join(
                 f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"

@@ -14,6 +14,7 @@ from pilothouse.config import load_config
 from pilothouse.model import Summary
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
+from pilothouse_runner.histories import bytes_held
 from pilothouse_session.v1.state_pb2 import State
 from tests.providers import images
 from tests.support import audit
@@ -390,10 +391,10 @@ async def test_the_runner_holds_about_one_window_of_a_long_session(rig):
     await count_to(rig, session, 100)
 
     await rig.runner.stop()
-    folded = rig.runner.service._histories.take(session)
+    history = rig.runner.service._histories.take(session)
     logged = sum(event.ByteSize() for event in await rig.client.events(session))
-    assert 0 < len(folded.history.messages) < 50
-    assert folded.size < logged / 4
+    assert 0 < len(history.messages) < 50
+    assert bytes_held(history) < logged / 4
 
 
 def test_an_unknown_summariser_is_refused(rig):

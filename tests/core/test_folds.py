@@ -3,7 +3,8 @@
 import pytest
 
 from pilothouse.log.events import UnreadableLog, event_type
-from pilothouse.log.history import CANCELLED_NOTE, INTERRUPTED_NOTE, history
+from pilothouse.log.history import CANCELLED_NOTE, history
+from pilothouse.log.open_step import INTERRUPTED_NOTE
 from pilothouse.log.transcript import transcript
 from pilothouse.model import ToolReply
 from pilothouse.v1 import events_pb2 as ev

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from pilothouse import Refused
-from pilothouse.log.history import INTERRUPTED_NOTE
+from pilothouse.log.open_step import INTERRUPTED_NOTE
 from pilothouse.plugin import Plugin
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev

@@ -80,11 +80,13 @@ class Gates:
 
     def _client_tools(self, visible: Tools, inputs: Sequence[ev.Input] = ()) -> Tools:
         """Those that the turn's request brought, except any named like one of the agent's own."""
+        if not self._agent.takes_client_tools:
+            return {}
         return {
             schema.name: VisibleTool(schema=schema, parallel_safe=True)
             for item in (*self._journal.history.asked, *inputs)
             for schema in item.client_tools
-            if self._agent.takes_client_tools and schema.name not in visible
+            if schema.name not in visible
         }
 
     async def _selected(self, context: StepContext, inputs: Sequence[ev.Input], visible: Tools) -> Tools:

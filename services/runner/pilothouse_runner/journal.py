@@ -16,7 +16,6 @@ from pilothouse.rpc.session_links import SessionLinks
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_STALE_RUN
-from pilothouse_runner.histories import Folded
 
 _CHUNK_SECONDS = 0.05
 
@@ -28,28 +27,30 @@ class Journal:
         address: str,
         session_id: str,
         assignment: wk.Assignment,
-        folded: Folded,
+        history: History,
         on_refused: Callable[[Refused], None],
     ) -> None:
-        self.history: History = folded.history
+        self.history = history
         self._session = session
         self._address = address
         self._session_id = session_id
         self._epoch = assignment.epoch
         self._run_id = assignment.run_id
-        self._folded = folded
         self._on_refused = on_refused
         self._appends = 0
         self._in_flight: wk.WorkerRequest | None = None
-        self._unsent: list[ev.Event] = []
+        # Events are built where they are sent from, which saves a copy of each.
+        self._next = wk.WorkerRequest(session_id=session_id)
+        self._unsent = self._next.append.events
         self._chunks: list[ev.AssistantChunk] = []
         self._one_at_a_time = asyncio.Lock()
         self._timer: asyncio.Handle | None = None
+        self._flushes_at_once = False
         self._flushes: set[asyncio.Task[None]] = set()
 
     def add(self, **body: Any) -> None:
         self._seal_chunks()
-        self._unsent.append(ev.Event(**body))
+        self._unsent.add(**body)
         self._flush_now()
 
     def add_chunk(self, chunk: ev.AssistantChunk, *, first: bool) -> None:
@@ -99,7 +100,8 @@ class Journal:
                 await self._send(self._next_append(count))
             if self._unsent or steers or begin_step or end_run:
                 request = self._next_append(len(self._unsent))
-                request.append.steers.extend(steers)
+                if steers:
+                    request.append.steers.extend(steers)
                 if begin_step:
                     request.append.begin_step.CopyFrom(begin_step)
                 elif end_run:
@@ -107,12 +109,14 @@ class Journal:
                 await self._send(request)
 
     def _next_append(self, count: int) -> wk.WorkerRequest:
+        request, events = self._next, self._unsent
+        self._next = wk.WorkerRequest(session_id=self._session_id)
+        self._unsent = self._next.append.events
+        if count < len(events):
+            self._unsent.extend(events[count:])
+            del events[count:]
         self._appends += 1
-        request = wk.WorkerRequest(session_id=self._session_id)
-        request.append.epoch = self._epoch
-        request.append.number = self._appends
-        request.append.events.extend(self._unsent[:count])
-        del self._unsent[:count]
+        request.append.epoch, request.append.number = self._epoch, self._appends
         return request
 
     async def _send(self, request: wk.WorkerRequest) -> None:
@@ -126,13 +130,15 @@ class Journal:
 
     async def catch_up(self, reply: wk.WorkerReply) -> None:
         """Folds the events in a reply, and reads any that it left out. Refused if they end this run."""
-        last_seq = reply.last_seq
+        history, last_seq = self.history, reply.last_seq
         while True:
-            self._folded.take_in(reply)
-            if self.history.seq >= last_seq:
+            for event in reply.events:
+                if event.seq == history.seq + 1:
+                    history.apply(event)
+            if history.seq >= last_seq:
                 break
-            reply = await self._tail(self.history.seq)
-        if self.history.run_id != self._run_id:
+            reply = await self._tail(history.seq)
+        if history.run_id != self._run_id:
             raise Refused(REFUSAL_REASON_STALE_RUN, "this run has ended", "stop working on it")
 
     async def renew(self) -> None:
@@ -147,20 +153,21 @@ class Journal:
     def _seal_chunks(self) -> None:
         if chunks := self._chunks:
             text, reasoning = "".join(c.text for c in chunks), "".join(c.reasoning for c in chunks)
-            self._unsent.append(ev.Event(assistant_chunk=ev.AssistantChunk(text=text, reasoning=reasoning)))
+            self._unsent.add(assistant_chunk=ev.AssistantChunk(text=text, reasoning=reasoning))
             self._chunks = []
 
     def _flush_now(self) -> None:
-        self._cancel_timer()
-        self._timer = asyncio.get_running_loop().call_soon(self._start_flush)
+        if not self._flushes_at_once:
+            self._cancel_timer()
+            self._timer, self._flushes_at_once = asyncio.get_running_loop().call_soon(self._start_flush), True
 
     def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-            self._timer = None
+            self._timer, self._flushes_at_once = None, False
 
     def _start_flush(self) -> None:
-        self._timer = None
+        self._timer, self._flushes_at_once = None, False
         # While the session service is away, flushes must not pile up.
         if len(self._flushes) < 2:
             flush = asyncio.create_task(self._flush())
@@ -179,8 +186,8 @@ class Journal:
 def _fit_in_one_append(events: Sequence[ev.Event]) -> int:
     """How many of them. Results pile up while the session service is away, and calls go with their answer."""
     size = 0
-    for count, event in enumerate(events):
-        if size > PAGE_BYTES and not event.HasField("tool_call"):
+    for count in range(1, len(events)):
+        size += events[count - 1].ByteSize()
+        if size > PAGE_BYTES and not events[count].HasField("tool_call"):
             return count
-        size += event.ByteSize()
     return len(events)

@@ -7,7 +7,7 @@ from pilothouse.access.principal import DEFAULT_TENANT
 from pilothouse.config import Config
 from pilothouse.gates.judging import Judge
 from pilothouse.ids import mint
-from pilothouse.log.history import input_message
+from pilothouse.log.conversation import input_message
 from pilothouse.model import AssistantReply, Message
 from pilothouse.plugin import Reject, RequestPlan, StepContext
 from pilothouse.provider import Provider
@@ -19,13 +19,14 @@ from pilothouse_runner.asking import Asker
 from pilothouse_runner.calling import Calls
 from pilothouse_runner.compacting.compactor import Compactor
 from pilothouse_runner.deciding.versions import VersionsByTenant
-from pilothouse_runner.draining import Drain
+from pilothouse_runner.draining import Drain, Waits
 from pilothouse_runner.endings import failed, stopped
 from pilothouse_runner.gating import Gates
 from pilothouse_runner.headers import Headers
 from pilothouse_runner.hooks import Hooks
 from pilothouse_runner.journal import Journal
 from pilothouse_runner.observing import RunnerObserver, step_ended
+from pilothouse_runner.plugins import CheckedPlugin
 from pilothouse_runner.toolbox import Toolbox
 
 
@@ -35,7 +36,7 @@ class Equipment:
 
     config: Config
     providers: Mapping[str, Provider]
-    hooks: Mapping[str, Hooks]
+    plugins: Mapping[str, Sequence[CheckedPlugin]]
     toolbox: Toolbox
     judge: Judge
     versions: VersionsByTenant
@@ -45,7 +46,7 @@ class Equipment:
 
 class Loop:
     def __init__(
-        self, equipment: Equipment, session_id: str, assignment: wk.Assignment, journal: Journal
+        self, equipment: Equipment, session_id: str, assignment: wk.Assignment, journal: Journal, waits: Waits
     ) -> None:
         if assignment.agent not in equipment.config.agents:
             message = f"the config has no agent {assignment.agent!r}; add it again, then resume"
@@ -53,8 +54,8 @@ class Loop:
         self._equipment = equipment
         self._agent = equipment.config.agents[assignment.agent]
         aides = aides_at(Station(equipment.config, self._agent, journal, equipment.toolbox))
-        self._hooks = equipment.hooks[assignment.agent].after(aides)
-        self._drain = equipment.drain
+        self._hooks = Hooks((*aides, *equipment.plugins[assignment.agent]))
+        self._waits = waits
         self._session_id = session_id
         self._assignment = assignment
         self._journal = journal
@@ -71,22 +72,23 @@ class Loop:
         """Returns when the turn is complete. Any other ending is raised as RunStopped."""
         history = self._history
         if history.step:
-            answer_owed = await self._finish_step()
+            answer_owed = await self._finish_step(self._context(history.steps))
         else:
             answered = not history.steps or isinstance(history.messages[-1], AssistantReply)
             answer_owed = not answered or self._has_requests_left()
         while history.run_id == self._assignment.run_id:
             inputs = history.next_step_inputs()
             if seq := next((seq for seq, item in inputs.items() if item.compacts), 0):
-                async with self._drain.cutting(after_grace=False):
+                with self._waits.cutting(after_grace=False):
                     await self._compactor.on_request(seq, inputs[seq].text, self._default_model)
             elif answer_owed or any(item.kind != ev.INPUT_KIND_INJECT for item in inputs.values()):
-                if await self._begin_step():
-                    answer_owed = await self._finish_step()
+                context = self._context(history.steps + 1)
+                if await self._begin_step(context, inputs):
+                    answer_owed = await self._finish_step(context)
             else:
                 await self._try_to_complete()
 
-    async def _begin_step(self) -> bool:
+    async def _begin_step(self, context: StepContext, claimed: Mapping[int, ev.Input]) -> bool:
         """False when more input arrived first. The step is then planned again, with that input."""
         history = self._history
         if history.steps_toward_limit >= self._agent.max_steps:
@@ -94,43 +96,42 @@ class Loop:
                 f"the turn reached its limit of {self._agent.max_steps} steps; resume it, or raise max_steps"
             )
             raise failed(ev.FAILURE_KIND_STEP_LIMIT, message)
-        claimed = history.next_step_inputs()
-        async with self._drain.cutting(after_grace=False):
-            added = await self._hooks.pre_step(self._context(history.steps + 1), list(claimed.values()))
+        with self._waits.cutting(after_grace=False):
+            added = await self._hooks.pre_step(context, list(claimed.values()))
             if isinstance(added, Reject):
                 rejection = stopped(ev.RUN_OUTCOME_REJECTED, added.reason)
                 rejection.end.rejected_seqs.extend(claimed)
                 raise rejection
-            header = await self._plan_request([*claimed.values(), *added])
+            header = await self._plan_request(context, [*claimed.values(), *added])
         await self._journal.commit(
             begin_step=wk.BeginStep(claimed_seqs=claimed, context=added, header=header)
         )
         return history.step is not None
 
-    async def _plan_request(self, inputs: Sequence[ev.Input]) -> ev.RequestHeader | None:
+    async def _plan_request(
+        self, context: StepContext, inputs: Sequence[ev.Input]
+    ) -> ev.RequestHeader | None:
         agent = self._agent
         if agent.decision:
             return self._headers.of_decision(await self._gates.visible(self._assignment.agent), inputs)
-        context = self._context(
-            self._history.steps + 1,
-            lambda: [*self._journal.messages(), *map(input_message, inputs)],
-        )
         visible = await self._gates.tools(context, inputs)
         model = await self._gates.model(context, inputs, len(visible), self._default_model)
-        plan = await self._hooks.request(
-            context, RequestPlan(model, agent.instructions, tuple(visible), dict(agent.settings))
-        )
+        plan = RequestPlan(model, agent.instructions, tuple(visible), dict(agent.settings))
+        if self._hooks.has("request"):
+            with_inputs = self._context(
+                context.step, lambda: [*self._journal.messages(), *map(input_message, inputs)]
+            )
+            plan = await self._hooks.request(with_inputs, plan)
         return self._headers.of_plan(plan, visible, inputs)
 
-    async def _finish_step(self) -> bool:
+    async def _finish_step(self, context: StepContext) -> bool:
         """Takes the open step to its end, from wherever the log says that it is. True if another is owed."""
         step = self._history.step
         assert step is not None
-        context = self._context(self._history.steps)
         if step.answer is None:
             await self._get_answer(context)
-        if step.open_calls:
-            await self._run_calls(context, step.open_calls)
+        if calls := step.open_calls:
+            await self._run_calls(context, calls)
         self._journal.add(step_end=ev.StepEnd())
         step_ended()
         return bool(step.calls) or self._has_requests_left()
@@ -144,7 +145,7 @@ class Loop:
             # An earlier run began this step, and this one sends the same request.
             journal.add(request_header=self._headers.same_again())
             await journal.commit()
-        async with self._drain.cutting(after_grace=False):
+        with self._waits.cutting(after_grace=False):
             if self._agent.decision:
                 # Imported late, so that other agents never load Jinja.
                 from pilothouse_runner.deciding.step import DecisionStep
@@ -163,9 +164,9 @@ class Loop:
             await journal.commit()
 
     async def _run_calls(self, context: StepContext, calls: Sequence[ev.ToolCall]) -> None:
-        drain, epoch = self._drain, self._assignment.epoch
+        drain, epoch = self._equipment.drain, self._assignment.epoch
         caller = Calls(self._journal, self._gates, self._hooks, context, epoch, lambda: drain.began)
-        async with drain.cutting(after_grace=True):
+        with self._waits.cutting(after_grace=True):
             all_answered = await caller.run(calls)
         if not all_answered:
             drain.check()
@@ -175,8 +176,8 @@ class Loop:
         """The session service completes the turn only if no steer is waiting."""
         steers = []
         # With no hook to wait for, even a runner that is draining completes the turn.
-        if self._hooks.watch_turn_stopping and self._history.steps:
-            async with self._drain.cutting(after_grace=False):
+        if self._hooks.has("turn_stopping") and self._history.steps:
+            with self._waits.cutting(after_grace=False):
                 steers = await self._hooks.turn_stopping(self._context(self._history.steps))
         if steers:
             await self._journal.commit(steers=steers)

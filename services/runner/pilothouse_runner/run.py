@@ -38,10 +38,8 @@ class Run:
         self._histories = histories
         self._notice = notice
         self._hand_back = hand_back
-        self._folded = histories.take(self.session_id)
-        self._journal = Journal(
-            session, address, self.session_id, self.assignment, self._folded, self._refused
-        )
+        history = histories.take(self.session_id)
+        self._journal = Journal(session, address, self.session_id, self.assignment, history, self._refused)
         self._over = False
         with equipment.observer.running(self.session_id, self.assignment):
             self.task = asyncio.create_task(self._work())
@@ -73,7 +71,8 @@ class Run:
             return wk.EndRun(outcome=ev.RUN_OUTCOME_DRAINED)
         try:
             await self._journal.catch_up(self._notice)
-            await Loop(self._equipment, self.session_id, self.assignment, self._journal).run()
+            async with self._equipment.drain.watching() as waits:
+                await Loop(self._equipment, self.session_id, self.assignment, self._journal, waits).run()
         except RunStopped as stop:
             return stop.end
         except Refused as refused:
@@ -102,4 +101,4 @@ class Run:
         if not self._over:
             self._over = True
             self._journal.close()
-            self._histories.put_back(self.session_id, self._folded)
+            self._histories.put_back(self.session_id, self._journal.history)

@@ -22,9 +22,9 @@ from pilothouse.v1.runner_pb2_grpc import RunnerServiceServicer, add_RunnerServi
 from pilothouse_runner.deciding.versions import VersionsByTenant
 from pilothouse_runner.draining import Drain
 from pilothouse_runner.histories import Histories
-from pilothouse_runner.hooks import Hooks, make_plugins
 from pilothouse_runner.loop import Equipment
 from pilothouse_runner.observing import RunnerObserver
+from pilothouse_runner.plugins import make_plugins
 from pilothouse_runner.providers import make_providers
 from pilothouse_runner.run import Run
 from pilothouse_runner.toolbox import Toolbox
@@ -57,7 +57,7 @@ class RunnerService(RunnerServiceServicer):
         self._equipment = Equipment(
             config=config,
             providers=make_providers(config, providers or {}),
-            hooks={agent: Hooks([*make_plugins(config, agent), *plugins]) for agent in config.agents},
+            plugins={agent: make_plugins(config, agent, plugins) for agent in config.agents},
             toolbox=Toolbox(config, service_key, self._worker_id),
             judge=judge,
             versions=VersionsByTenant(config, judge),

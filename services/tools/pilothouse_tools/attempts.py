@@ -87,7 +87,7 @@ class Attempt:
         if not body.task.done() and not self._disposed:
             body.time_out()
             if body.can_stop:
-                await asyncio.wait([body.task], timeout=_UNWIND_SECONDS)
+                await body.ends_within(_UNWIND_SECONDS)
             if not body.task.done() and not body.repeatable:
                 await self._commit(None, still_running=True)
                 await self._wait_for(body, None)
@@ -122,7 +122,7 @@ class Attempt:
         """Cutting a body short leaves its outcome unknown, which a result would hide from any person."""
         body.abort(ev.STOP_SOURCE_DISPOSE)
         if body.can_stop:
-            await asyncio.wait([body.task], timeout=_UNWIND_SECONDS)
+            await body.ends_within(_UNWIND_SECONDS)
         if body.task.done() and not body.task.cancelled():
             await self._commit(body.outcome())
         else:

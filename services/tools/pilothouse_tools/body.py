@@ -35,6 +35,13 @@ class Body:
         """A thread cannot be stopped. It can be left behind only if its outcome does not matter."""
         return self._tool.stoppable or self.repeatable
 
+    async def ends_within(self, seconds: float) -> bool:
+        # One that never waits is done after a pass of the loop, and needs no timer.
+        await asyncio.sleep(0)
+        if not self.task.done():
+            await asyncio.wait([self.task], timeout=seconds)
+        return self.task.done()
+
     def abort(self, source: ev.StopSource.ValueType) -> None:
         text = f"Aborted: the {enum_word(ev.StopSource, source)} stopped this call after it had started."
         self._stop(ev.ToolResult(status=ev.RESULT_STATUS_ABORTED, text=text, source=source))

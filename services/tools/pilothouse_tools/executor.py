@@ -1,6 +1,5 @@
 """Takes a call through its checks, in order: visible, valid, allowed, guarded, approved. Then it runs."""
 
-import asyncio
 import functools
 import hashlib
 import math
@@ -118,8 +117,7 @@ class Executor:
         body = None
         if tool.read_only and tool.body and needs_no_commit:
             body = start()
-            await asyncio.wait([body.task], timeout=min(timeout, _QUICK_SECONDS))
-            if body.task.done():
+            if await body.ends_within(min(timeout, _QUICK_SECONDS)):
                 requester.answer(ToolsReply(result=body.result(), dispatch=dispatch))
                 return
         claim = self._claim(agent, parent, request, tool, dispatch, permission, decision, child)

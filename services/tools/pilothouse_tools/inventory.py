@@ -1,11 +1,13 @@
 """Describes an agent's tools and MCP servers, for people."""
 
 from pilothouse.config import Config
+from pilothouse.rpc.server import Context
 from pilothouse.v1 import inventory_pb2 as pb
+from pilothouse.v1.inventory_pb2_grpc import ToolsInventoryServiceServicer
 from pilothouse_tools.mcp.servers import McpServers
 from pilothouse_tools.mcp.tool import McpTool
 from pilothouse_tools.policy import Ruling, rule_on
-from pilothouse_tools.registry import Registry
+from pilothouse_tools.registry import Registry, require_agent
 
 _POLICIES = {
     Ruling.ALLOW: pb.TOOL_POLICY_ALLOW,
@@ -14,7 +16,21 @@ _POLICIES = {
 }
 
 
-def inventory_of(
+class InventoryApi(ToolsInventoryServiceServicer):
+    def __init__(self, config: Config, registry: Registry, mcp: McpServers) -> None:
+        self._config = config
+        self._registry = registry
+        self._mcp = mcp
+
+    async def ReadInventory(self, request: pb.ReadInventoryRequest, _: Context) -> pb.ReadInventoryResponse:
+        require_agent(self._config, request.agent)
+        await self._mcp.listed(request.agent)
+        return pb.ReadInventoryResponse(
+            inventory=_inventory_of(self._config, request.agent, self._registry, self._mcp)
+        )
+
+
+def _inventory_of(
     config: Config, agent: str, registry: Registry, mcp: McpServers
 ) -> pb.ListAgentToolsResponse:
     inventory = pb.ListAgentToolsResponse()

@@ -17,6 +17,9 @@ class Ruling(enum.Enum):
     ALLOW = "allow"
 
 
+_RULINGS = tuple(Ruling)
+
+
 @dataclass(frozen=True)
 class Permission:
     ruling: Ruling
@@ -47,7 +50,7 @@ def ancestors_rule_on(name: str, ancestor: AgentConfig, tool: Tool, *, sees_it: 
 
 def strictest(permissions: Iterable[Permission]) -> Permission:
     """The first of them, among equals."""
-    return min(permissions, key=lambda permission: list(Ruling).index(permission.ruling))
+    return min(permissions, key=lambda permission: _RULINGS.index(permission.ruling))
 
 
 def combine(rule: Permission, guard: Permission) -> Permission:

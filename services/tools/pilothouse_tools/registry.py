@@ -10,10 +10,11 @@ from typing import Any
 from pilothouse.config import Config
 from pilothouse.config.delegation import descendants
 from pilothouse.config.imports import import_module
-from pilothouse.errors import ConfigError
+from pilothouse.errors import ConfigError, Refused
 from pilothouse.log.gated import SEARCH_TOOL
 from pilothouse.tools import Tool, external_tool
 from pilothouse.tools.from_clients import client_tool
+from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_AGENT
 from pilothouse_tools.arguments import ArgumentParser
 from pilothouse_tools.builtins import builtin_tools
 from pilothouse_tools.context import context_tools
@@ -116,6 +117,15 @@ class Registry:
             for name, tool in self._tools.items()
             if any(fnmatchcase(name, pattern) for pattern in patterns)
         }
+
+
+def require_agent(config: Config, agent: str) -> None:
+    if agent not in config.agents:
+        raise Refused(
+            REFUSAL_REASON_UNKNOWN_AGENT,
+            f"the tools service's config has no agent {agent!r}",
+            "give every service the same config",
+        )
 
 
 def _gather(config: Config, built_in: Sequence[Tool], extra: Sequence[Tool]) -> Iterator[tuple[Tool, str]]:

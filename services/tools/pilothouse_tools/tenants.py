@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator
 
@@ -10,6 +9,7 @@ from pilothouse.access.principal import DEFAULT_TENANT
 from pilothouse.config import Config
 from pilothouse.errors import invalid, unavailable
 from pilothouse.ids import is_session_id
+from pilothouse.log.events import detached
 from pilothouse.rpc.session_links import SessionLinks
 from pilothouse.tools.threads import watching_threads
 from pilothouse.v1 import worker_pb2 as wk
@@ -54,12 +54,12 @@ class Tenants:
     def forget(self, session_id: str) -> None:
         self._owners.pop(session_id, None)
 
-    @contextlib.asynccontextmanager
-    async def slot(self, tenant: str) -> AsyncIterator[None]:
+    def slot(self, tenant: str) -> contextlib.AbstractAsyncContextManager[None]:
         """It stays taken while any thread that was started in it runs, even one that was left behind."""
-        if not self._several:
-            yield
-            return
+        return self._slot(tenant) if self._several else contextlib.nullcontext()
+
+    @contextlib.asynccontextmanager
+    async def _slot(self, tenant: str) -> AsyncIterator[None]:
         slots = self._slots[tenant]
         try:
             async with asyncio.timeout(_SLOT_WAIT_SECONDS):
@@ -75,8 +75,7 @@ class Tenants:
     async def _owner(self, session_id: str) -> wk.Owner:
         if session_id not in self._owners:
             request = wk.WorkerRequest(session_id=session_id, read_owner=wk.ReadOwner())
-            # A copy, since a part of a frame keeps the whole frame in memory.
-            self._owners[session_id] = copy.deepcopy((await self._session.call(request)).owner)
+            self._owners[session_id] = detached((await self._session.call(request)).owner)
             if len(self._owners) > _KNOWN_SESSIONS:
                 self._owners.popitem(last=False)
         return self._owners[session_id]

@@ -1,0 +1,151 @@
+"""Makes an agent's plugins, and holds each to the contract of its hooks."""
+
+import functools
+import inspect
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
+from contextlib import AsyncExitStack, aclosing
+from copy import deepcopy
+from dataclasses import replace
+from types import NoneType
+from typing import Any
+
+from pilothouse.config import Config
+from pilothouse.config.imports import import_class
+from pilothouse.errors import ConfigError, one_line
+from pilothouse.limits import MAX_RESULT_BYTES
+from pilothouse.model import MessageCopies, ModelRequest
+from pilothouse.plugin import Plugin, Reject, RequestPlan, StepContext
+from pilothouse.provider import StreamItem
+from pilothouse.redaction import loggable, redact
+from pilothouse.v1 import events_pb2 as ev
+from pilothouse_runner.endings import BrokenContract, blaming
+from pilothouse_runner.providers.contract import Stream, checked_stream
+
+Execution = Callable[[], Awaitable[ev.ToolResult | None]]
+
+
+def make_plugins(config: Config, agent: str, extra: Sequence[Plugin]) -> list["CheckedPlugin"]:
+    """Those that the config names, then the program's own."""
+    key = f"agents.{agent}.plugins"
+    plugins = []
+    for entry in config.agents[agent].plugins:
+        plugin_class = import_class(entry.target, Plugin, config.folder, key)
+        try:
+            plugins.append(plugin_class(**entry.options))
+        except Exception as error:
+            raise ConfigError(
+                f"{key}: cannot create {entry.target}: {redact(one_line(error))}; check its options"
+            ) from error
+    return [CheckedPlugin(plugin) for plugin in (*plugins, *extra)]
+
+
+class CheckedPlugin(Plugin):
+    """Gives a user's plugin copies: a change in place would reach the model or a tool but not the log."""
+
+    def __init__(self, plugin: Plugin) -> None:
+        if not isinstance(plugin, Plugin):
+            raise ConfigError(f"{plugin!r} is not a plugin; pass an instance of a subclass of Plugin")
+        self.plugin = plugin
+
+    async def pre_step(self, context: StepContext, inputs: Sequence[ev.Input]) -> str | Reject | None:
+        outcome: str | Reject | None = await self._call("pre_step", (str, Reject, NoneType), context, inputs)
+        return outcome
+
+    async def request(self, context: StepContext, plan: RequestPlan) -> RequestPlan:
+        plan = await self._call("request", (RequestPlan,), context, plan)
+        with blaming(self.plugin, "request"):
+            return _checked_plan(plan)
+
+    async def llm_stream(
+        self, context: StepContext, request: ModelRequest, proceed: Stream
+    ) -> AsyncGenerator[StreamItem, None]:
+        async with AsyncExitStack() as opened:
+
+            def proceed_and_close() -> AsyncGenerator[StreamItem, None]:
+                # A hook that leaves early would otherwise leave the model's connection open.
+                items = proceed()
+                opened.push_async_callback(items.aclose)
+                return items
+
+            given = replace(deepcopy(replace(request, messages=())), messages=MessageCopies(request.messages))
+            hook = functools.partial(self.plugin.llm_stream, context, given, proceed_and_close)
+            async with aclosing(checked_stream(self.plugin, "llm_stream", hook)) as items:
+                async for item in items:
+                    yield item
+
+    async def pre_execute(self, context: StepContext, call: ev.ToolCall) -> Reject | None:
+        outcome: Reject | None = await self._call("pre_execute", (Reject, NoneType), context, call)
+        return outcome
+
+    async def execute(
+        self, context: StepContext, call: ev.ToolCall, proceed: Execution
+    ) -> ev.ToolResult | None:
+        outcomes: list[ev.ToolResult | None] = []
+
+        async def proceed_once() -> ev.ToolResult | None:
+            if not outcomes:
+                outcomes.append(await proceed())
+            return deepcopy(outcomes[0])
+
+        given = await self._call("execute", (ev.ToolResult, NoneType), context, call, proceed_once)
+        waits = outcomes == [None]
+        with blaming(self.plugin, "execute"):
+            # With nothing to wait for, the turn would go from run to run without end.
+            if given is None and not waits:
+                raise BrokenContract("returned None for a call that does not wait")
+            if given is not None and waits:
+                raise BrokenContract("returned a result for a call that waits, not the None from proceed")
+        return None if waits else _result_of(call, given, outcomes[0] if outcomes else None)
+
+    async def post_execute(
+        self, context: StepContext, call: ev.ToolCall, result: ev.ToolResult
+    ) -> ev.ToolResult:
+        given = await self._call("post_execute", (ev.ToolResult,), context, call, result)
+        return _result_of(call, given, result)
+
+    async def turn_stopping(self, context: StepContext) -> str | None:
+        steer: str | None = await self._call("turn_stopping", (str, NoneType), context)
+        return steer
+
+    async def _call(
+        self, hook: str, returns: tuple[type, ...], context: StepContext, *arguments: object
+    ) -> Any:
+        with blaming(self.plugin, hook):
+            outcome = getattr(self.plugin, hook)(context, *deepcopy(arguments))
+            outcome = await outcome if inspect.isawaitable(outcome) else outcome
+            if not isinstance(outcome, returns):
+                expected = " or ".join(kind.__name__ for kind in returns)
+                raise BrokenContract(f"returned {type(outcome).__name__}, not {expected}")
+            if isinstance(outcome, Reject) and not isinstance(outcome.reason, str):
+                raise BrokenContract("returned a Reject whose reason is not text")
+            return outcome
+
+
+def _checked_plan(plan: RequestPlan) -> RequestPlan:
+    if not (isinstance(plan.model, str) and isinstance(plan.system, str)):
+        raise BrokenContract("returned a plan whose model or system is not text")
+    tools: object = plan.tools
+    if isinstance(tools, str) or not (
+        isinstance(tools, Collection) and all(isinstance(t, str) for t in tools)
+    ):
+        raise BrokenContract("returned a plan whose tools are not a list of names")
+    try:
+        settings = json.loads(json.dumps({**plan.settings}, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise BrokenContract(f"returned settings that are not JSON: {one_line(error)}") from None
+    return RequestPlan(plan.model, plan.system, tuple(tools), settings)
+
+
+def _result_of(call: ev.ToolCall, given: ev.ToolResult, replaced: ev.ToolResult | None) -> ev.ToolResult:
+    """A hook need give only the text. Rewording a failure does not make it a success."""
+    outcome = given if given.status or replaced is None else replaced
+    return ev.ToolResult(
+        call_id=call.call_id,
+        status=outcome.status or ev.RESULT_STATUS_OK,
+        text=loggable(given.text, MAX_RESULT_BYTES),
+        source=outcome.source,
+        unexpected=outcome.unexpected,
+        attachments=given.attachments,
+        structured=given.structured,
+    )

@@ -7,10 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pilothouse.log.conversation import Conversation
 from pilothouse.model import AssistantReply, ToolReply, UserText
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.providers import anthropic, openai
+from pilothouse_runner.providers.anthropic.request import encode_body as messages_body
 from pilothouse_runner.providers.attachments import with_attachments
+from pilothouse_runner.providers.openai.request import encode_body as chat_body
 from pilothouse_runner.providers.settings import portable
 from tests.providers.attempts import request
 from tests.providers.images import attached, gif, jpeg, png, webp
@@ -74,6 +77,41 @@ def test_any_history_of_another_model_is_valid(steps, text_only):
     bodies = json.dumps(encoded(replace(request(*history, UserText("go")), text_only=text_only)))
     assert "secret" not in bodies and "extra_content" not in bodies
     assert not (text_only and PICTURE.data in bodies)
+
+
+BODIES = [chat_body, messages_body]
+
+
+@pytest.mark.parametrize("body_of", BODIES)
+@settings(deadline=None, derandomize=True, max_examples=30)
+@given(
+    st.lists(st.tuples(STEPS, st.sampled_from([{}, {}, {"text_only": True}, {"system": "New."}])), max_size=6)
+)
+def test_a_growing_conversation_is_encoded_as_it_would_be_afresh(body_of, steps):
+    conversation, sent = Conversation(), []
+    conversation.add(UserText("hi"))
+    for number, ((calls, results, text, inputs), change) in enumerate(steps):
+        conversation.add(*step_of(calls, results, text, prefix=f"own{number}"), *inputs)
+        sent.append(replace(request(), messages=conversation.snapshot(), **change))
+    for each in (*sent, *sent[-1:], *sent[:1]):
+        assert body_of(each) == body_of(replace(each, messages=list(each.messages)))
+
+
+@pytest.mark.parametrize("body_of", BODIES)
+def test_a_message_is_encoded_once(body_of):
+    class Counted(list):
+        reads = 0
+
+        def __iter__(self):
+            self.reads += 1
+            return super().__iter__()
+
+    conversation, images = Conversation(), Counted()
+    conversation.add(UserText("hi", images))
+    for _ in range(3):
+        body_of(replace(request(), messages=conversation.snapshot()))
+        conversation.add(AssistantReply("Yes?"), UserText("More."))
+    assert images.reads == 1
 
 
 def test_images_of_inputs_and_results():

@@ -15,19 +15,22 @@ def is_own(reply: AssistantReply, request: ModelRequest) -> bool:
     return reply.made_by == (request.model, request.provider_model)
 
 
-def wire_ids(request: ModelRequest) -> dict[str, str]:
-    """Maps each call id to the provider's, unless that one is empty, taken or too odd for another model."""
-    ids: dict[str, str] = {}
-    taken = {""}
-    for reply in request.messages:
-        if isinstance(reply, AssistantReply):
-            for call in reply.calls:
-                fits = is_own(reply, request) or _PORTABLE_ID.fullmatch(call.provider_id)
-                ids[call.call_id] = (
-                    call.provider_id if fits and call.provider_id not in taken else call.call_id
-                )
-                taken.add(ids[call.call_id])
-    return ids
+class WireIds:
+    """A call keeps the provider's id, unless that one is empty, taken or too odd for another model."""
+
+    def __init__(self) -> None:
+        self._by_call: dict[str, str] = {}
+        self._taken = {""}
+
+    def assign(self, call: ToolCall, *, same_model: bool) -> str:
+        fits = same_model or _PORTABLE_ID.fullmatch(call.provider_id)
+        wire_id = call.provider_id if fits and call.provider_id not in self._taken else call.call_id
+        self._by_call[call.call_id] = wire_id
+        self._taken.add(wire_id)
+        return wire_id
+
+    def of(self, result: ToolResult) -> str:
+        return self._by_call[result.call_id]
 
 
 def wire_name(call: ToolCall) -> str:

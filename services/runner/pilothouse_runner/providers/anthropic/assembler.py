@@ -78,7 +78,9 @@ class Assembler:
         if self._stop_reason == "max_tokens" and blocks[-1].type == "tool_use":
             calls[-1].cut_off = not is_json_object(calls[-1].arguments)
         seal = (
-            Conversation(self._request).seal(thinking.sendable(wholes)) if thinking.is_signed(wholes) else ""
+            Conversation.of(self._request).seal(thinking.sendable(wholes))
+            if thinking.is_signed(wholes)
+            else ""
         )
         message = AssistantMessage(
             text=text,

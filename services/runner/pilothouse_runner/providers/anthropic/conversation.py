@@ -5,86 +5,107 @@ import json
 from collections.abc import Sequence
 from typing import assert_never
 
-from pilothouse.model import AssistantReply, ModelRequest, ToolReply, UserText
+from pilothouse.model import AssistantReply, Message, ModelRequest, ToolReply, UserText
 from pilothouse.v1.events_pb2 import RESULT_STATUS_OK, Attachment, ToolCall, ToolResult, ToolSchema
 from pilothouse_runner.providers import replay
 from pilothouse_runner.providers.answer_format import system_prompt
 from pilothouse_runner.providers.anthropic import thinking
 from pilothouse_runner.providers.attachments import with_attachments
+from pilothouse_runner.providers.encoding import Encoding, encode
 from pilothouse_runner.providers.transport.wire import Json, as_object
 
 # The protocol refuses blank text.
 _NOTHING = "[empty]"
 _COMBINERS = ("anyOf", "oneOf", "allOf")
+# Roles alternate, so this many messages hold the user's last two, which get cache marks.
+_UNSETTLED = 4
 
 
-class Conversation:
+class Conversation(Encoding):
     """Claude binds each thinking block to the system prompt, the tools and the messages before it.
 
     A reply is stored with a seal of all that. When the seal no longer matches, its thinking is stale.
     """
 
-    def __init__(self, request: ModelRequest) -> None:
-        system = system_prompt(request)
-        self.system: list[Json] = [_text(system)] if system.strip() else []
-        self.tools = [_tool(tool) for tool in request.tools]
-        self.messages: list[Json] = []
+    def __init__(self, frame: ModelRequest) -> None:
+        super().__init__(frame)
+        system = system_prompt(frame)
         self.has_stale_thinking = False
-        self._request = request
-        self._ids = replay.wire_ids(request)
-        self._prefix = hashlib.sha256(json.dumps([self.system, self.tools]).encode())
-        self._hashed = 0
-        for message in request.messages:
-            match message:
-                case UserText(text, images):
-                    self._add("user", self._content(text, images))
-                case AssistantReply():
-                    self._add("assistant", self._reply(message))
-                case ToolReply(result):
-                    self._add("user", [self._result(result)])
-                case _:
-                    assert_never(message)
+        self._system: list[Json] = [_text(system)] if system.strip() else []
+        self._tools = [_tool(tool) for tool in frame.tools]
+        self._latest: list[Json] = []
+        self._ids = replay.WireIds()
+        self._settled_hash = hashlib.sha256(encode([self._system, self._tools]))
+
+    def body(self, fields: Json, cache_mark: Json | None) -> bytes:
+        """The head is marked for an agent's other sessions, and the end for the next step.
+
+        The previous end is marked too, since the server looks back only 20 blocks for it.
+        """
+        head = {name: part for name, part in (("system", self._system), ("tools", self._tools)) if part}
+        latest = [dict(message) for message in self._latest]
+        if cache_mark:
+            for name in list(head)[:1]:
+                head[name] = _marked(head[name], cache_mark)
+            for message in [each for each in latest if each["role"] == "user"][-2:]:
+                message["content"] = _marked(message["content"], cache_mark)
+        return self._body(fields | head, latest)
 
     def seal(self, reply: Sequence[Json]) -> str:
         """Of the conversation so far, followed by these blocks."""
-        for message in self.messages[self._hashed :]:
-            self._prefix.update(json.dumps(message).encode())
-        self._hashed = len(self.messages)
-        whole = self._prefix.copy()
+        whole = self._settled_hash.copy()
+        for message in self._latest:
+            whole.update(encode(message))
         whole.update(json.dumps(reply, sort_keys=True).encode())
         return whole.hexdigest()[:32]
 
-    def _add(self, role: str, blocks: list[Json]) -> None:
-        if self.messages and self.messages[-1]["role"] == role:
-            self.messages[-1]["content"] += blocks
+    def _add(self, message: Message) -> None:
+        match message:
+            case UserText(text, images):
+                self._add_blocks("user", self._content(text, images))
+            case AssistantReply():
+                self._add_blocks("assistant", self._reply(message))
+            case ToolReply(result):
+                self._add_blocks("user", [self._result(result)])
+            case _:
+                assert_never(message)
+
+    def _add_blocks(self, role: str, blocks: list[Json]) -> None:
+        if self._latest and self._latest[-1]["role"] == role:
+            self._latest[-1]["content"] += blocks
         elif blocks:
-            self.messages.append({"role": role, "content": blocks})
+            self._latest.append({"role": role, "content": blocks})
+        if len(self._latest) > _UNSETTLED:
+            encoded = encode(self._latest.pop(0))
+            self._settle(encoded)
+            self._settled_hash.update(encoded)
 
     def _reply(self, reply: AssistantReply) -> list[Json]:
-        calls = [self._call(call) for call in reply.calls]
+        same_model = replay.is_own(reply, self._frame)
+        calls = [self._call(call, same_model) for call in reply.calls]
         plain = [_text(reply.text), *calls] if reply.text.strip() else calls
-        kept = thinking.restore(reply, calls) if plain and replay.is_own(reply, self._request) else None
+        kept = thinking.restore(reply, calls) if plain and same_model else None
         if kept is None:
             return plain
         if kept.seal and kept.seal != self.seal(kept.blocks):
-            if not _server_drops_stale_thinking(self._request):
+            if not _server_drops_stale_thinking(self._frame):
                 return plain
             self.has_stale_thinking = True
         return kept.blocks
 
-    def _call(self, call: ToolCall) -> Json:
+    def _call(self, call: ToolCall, same_model: bool) -> Json:
         # A number past the largest float would be sent as Infinity, which is not JSON.
         arguments = json.loads(replay.wire_arguments(call), parse_float=_finite_or_text)
-        name = replay.wire_name(call)
-        return {"type": "tool_use", "id": self._ids[call.call_id], "name": name, "input": arguments}
+        wire_id, name = self._ids.assign(call, same_model=same_model), replay.wire_name(call)
+        return {"type": "tool_use", "id": wire_id, "name": name, "input": arguments}
 
     def _result(self, result: ToolResult) -> Json:
         content = self._content(replay.result_text(result), result.attachments)
-        block = {"type": "tool_result", "tool_use_id": self._ids[result.call_id], "content": content}
+        block = {"type": "tool_result", "tool_use_id": self._ids.of(result), "content": content}
         return block if result.status == RESULT_STATUS_OK else {**block, "is_error": True}
 
     def _content(self, text: str, attachments: Sequence[Attachment]) -> list[Json]:
-        text, images = with_attachments(text, attachments, self._request.text_only)
+        text, images = with_attachments(text, attachments, self._frame.text_only)
         blocks: list[Json] = [
             {
                 "type": "image",
@@ -101,6 +122,10 @@ def _server_drops_stale_thinking(request: ModelRequest) -> bool:
     return setting.get("type", "adaptive") in ("adaptive", "enabled") and bool(
         setting.get("block_binding", True)
     )
+
+
+def _marked(blocks: Sequence[Json], mark: Json) -> list[Json]:
+    return [*blocks[:-1], {**blocks[-1], "cache_control": mark}]
 
 
 def _finite_or_text(written: str) -> float | str:

@@ -7,10 +7,10 @@ from pydantic import JsonValue
 
 from pilothouse.model import ModelRequest
 from pilothouse_runner.providers.anthropic.assembler import Assembler
-from pilothouse_runner.providers.anthropic.request import DEFAULT_MAX_TOKENS, betas, encode_request
+from pilothouse_runner.providers.anthropic.request import DEFAULT_MAX_TOKENS, encode_body
 from pilothouse_runner.providers.transport.endpoint import Endpoint
 from pilothouse_runner.providers.transport.provider import HttpProvider
-from pilothouse_runner.providers.transport.wire import Json, as_count, as_object
+from pilothouse_runner.providers.transport.wire import as_count, as_object
 
 # Anthropic still serves it. The newer one refuses `temperature`, and not every host offers it.
 _VERSION = "2023-06-01"
@@ -29,10 +29,11 @@ class AnthropicProvider(HttpProvider):
         versioned = urlsplit(self.config.base_url).path.rstrip("/").endswith("/v1")
         return Endpoint(self.config, "/messages" if versioned else "/v1/messages", key_header="x-api-key")
 
-    def _encode(self, request: ModelRequest) -> tuple[Json, dict[str, str]]:
-        body, headers = encode_request(request), {"anthropic-version": _VERSION}
-        if names := betas(request, body):
-            headers["anthropic-beta"] = ",".join(names)
+    def _encode(self, request: ModelRequest) -> tuple[bytes, dict[str, str]]:
+        body, betas = encode_body(request)
+        headers = {"anthropic-version": _VERSION}
+        if betas:
+            headers["anthropic-beta"] = ",".join(betas)
         return body, headers
 
     def _assembler(self, request: ModelRequest) -> Assembler:

@@ -1,5 +1,7 @@
 """Turns a ModelRequest into the body of a Messages request. The same request always gives the same body."""
 
+import json
+from dataclasses import replace
 from urllib.parse import quote
 
 from pilothouse.model import ModelRequest
@@ -15,12 +17,12 @@ _RESERVED_SETTINGS = ("model", "system", "messages", "tools", "stream", "betas",
 _MAX_OPTIONAL, _MAX_UNIONS = 24, 16
 
 
-def encode_request(request: ModelRequest) -> Json:
-    conversation = Conversation(request)
+def encode_body(request: ModelRequest) -> tuple[bytes, list[str]]:
+    """With the betas that it needs."""
+    conversation = Conversation.of(request)
     body: Json = {
         "model": request.provider_model,
         "max_tokens": DEFAULT_MAX_TOKENS,
-        "messages": conversation.messages,
         "stream": True,
         **{
             name: value
@@ -28,22 +30,24 @@ def encode_request(request: ModelRequest) -> Json:
             if name not in _RESERVED_SETTINGS
         },
     }
-    if conversation.system:
-        body["system"] = conversation.system
-    if conversation.tools:
-        body["tools"] = conversation.tools
-    else:
+    if not request.tools:
         body.pop("tool_choice", None)
     if schema := _enforceable(request):
         wanted = {"type": "json_schema", "schema": schema}
         body["output_config"] = {**as_object(body.get("output_config")), "format": wanted}
     _bind_thinking(body, conversation.has_stale_thinking)
-    if mark := body.pop("cache_control", {"type": "ephemeral"}):
-        _mark_for_cache(conversation, {"type": "ephemeral", **as_object(mark)})
+    mark = body.pop("cache_control", {"type": "ephemeral"})
+    cache_mark = {"type": "ephemeral", **as_object(mark)} if mark else None
+    return conversation.body(body, cache_mark), _betas(request, body)
+
+
+def encode_request(request: ModelRequest) -> Json:
+    """The body as a server reads it, encoded afresh: for checking what was sent against the log."""
+    body: Json = json.loads(encode_body(replace(request, messages=list(request.messages)))[0])
     return body
 
 
-def betas(request: ModelRequest, body: Json) -> list[str]:
+def _betas(request: ModelRequest, body: Json) -> list[str]:
     asked = request.settings.get("betas") or []
     names = [quote(str(name), safe=",") for name in (asked if isinstance(asked, list) else [asked])]
     if "block_binding" in as_object(body.get("thinking")) and _BINDING_BETA not in names:
@@ -64,17 +68,6 @@ def _bind_thinking(body: Json, stale: bool) -> None:
     body.pop("thinking", None)
     if thinking:
         body["thinking"] = thinking
-
-
-def _mark_for_cache(conversation: Conversation, mark: Json) -> None:
-    """The head is shared by an agent's sessions, and the end is read by the next step.
-
-    The previous end is marked too, since the server looks back only 20 blocks for it.
-    """
-    asked = [message["content"] for message in conversation.messages if message["role"] == "user"]
-    for blocks in (conversation.system or conversation.tools, *asked[-2:]):
-        if blocks:
-            blocks[-1]["cache_control"] = mark
 
 
 def _enforceable(request: ModelRequest) -> Json | None:

@@ -1,7 +1,6 @@
 """Makes one attempt over HTTP, under its two timers."""
 
 import asyncio
-import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -58,7 +57,7 @@ class HttpProvider(Provider, ABC):
     def _endpoint(self) -> Endpoint: ...
 
     @abstractmethod
-    def _encode(self, request: ModelRequest) -> tuple[Json, dict[str, str]]:
+    def _encode(self, request: ModelRequest) -> tuple[bytes, dict[str, str]]:
         """The body, and the protocol's own headers."""
 
     @abstractmethod
@@ -95,10 +94,9 @@ class HttpProvider(Provider, ABC):
     ) -> AsyncGenerator[AssistantChunk, None]:
         body, headers = self._encode(request)
         headers |= endpoint.headers()
-        content = json.dumps(body, separators=(",", ":")).encode()
         now, patience = asyncio.get_running_loop().time, self.config.progress_timeout
         async with self._clients.borrow() as client:
-            sent = client.build_request("POST", endpoint.url, headers=headers, content=content)
+            sent = client.build_request("POST", endpoint.url, headers=headers, content=body)
             deadline = now() + patience
             async with asyncio.timeout_at(deadline):
                 response = await client.send(sent, stream=True)

@@ -3,7 +3,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --frozen
 
 .PHONY: console check-console browser run test lint format stubs check-stubs bench bench-page eval eval-actions servers
-.PHONY: stubs-typescript stubs-go test-clients chaos check-deploy sandbox
+.PHONY: stubs-typescript stubs-go test-clients chaos check-deploy sandbox record-release
 
 run: $(UV)
 	$(RUN) --no-dev pilothouse chat $(ARGS)
@@ -24,6 +24,7 @@ lint: $(UV) check-stubs check-console
 	$(RUN) mypy --strict
 	$(RUN) lint-imports
 	$(RUN) buf lint
+	$(RUN) scripts/check-protos
 	$(RUN) buf format --diff --exit-code
 
 format: $(UV) console/node_modules
@@ -45,6 +46,9 @@ stubs-go: $(UV)
 
 check-stubs: $(UV)
 	$(RUN) scripts/check-stubs
+
+record-release: $(UV) servers
+	$(RUN) scripts/record-release $(ARGS)
 
 bench: $(UV) servers
 	$(UV) sync --quiet --frozen --project bench/peers --python "$$($(RUN) which python)"

@@ -6,3 +6,6 @@ lint:
     - STANDARD
     - COMMENT_SERVICE
     - COMMENT_RPC
+breaking:
+  use:
+    - FILE

@@ -1,4 +1,4 @@
-"""The files beside this one are in version 1. Every release must open them, so never rewrite them."""
+"""The lines of an export. tests/compatibility holds those that releases wrote."""
 
 import json
 from pathlib import Path
@@ -16,39 +16,10 @@ from pilothouse_session.copying.intake import Intake
 from pilothouse_session.copying.lines import BadLine, event_line, read_event
 from pilothouse_session.v1.state_pb2 import State
 from tests.copying.calls import documents, written
+from tests.copying.every_event import one_of_each
 
-SESSION = (Path(__file__).parent / "v1_session.jsonl").read_text("utf-8")
-EVERY_FIELD = (Path(__file__).parent / "v1_every_field.jsonl").read_text("utf-8")
-BODIES = ev.Event.DESCRIPTOR.oneofs_by_name["body"].fields
+SESSION = (Path(__file__).parent / "session.jsonl").read_text("utf-8")
 seeded = settings(derandomize=True, deadline=None, database=None)
-
-
-def filled(message):
-    """Sets every field, to an awkward value."""
-    for field in message.DESCRIPTOR.fields:
-        values = {
-            field.TYPE_STRING: "é\0\u2028",
-            field.TYPE_BYTES: b'{ "a":1.0 ',
-            field.TYPE_DOUBLE: 0.1 + 0.2,
-        }
-        value, held = values.get(field.type, 1), getattr(message, field.name)
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            held.update({"b": 0.25, "a": 1e-300})
-        elif field.message_type:
-            filled(held.add() if field.is_repeated else held)
-        elif field.is_repeated:
-            held.append(value)
-        else:
-            setattr(message, field.name, value)
-    message.SetInParent()
-
-
-def one_of_each():
-    for seq, field in enumerate(BODIES, 1):
-        event = ev.Event(seq=seq, session_id="s", turn_id="t", run_id="r", step=1, ignorable=True)
-        event.time.FromNanoseconds(1_800_000_000_123_456_789)
-        filled(getattr(event, field.name))
-        yield event
 
 
 def imported(text):
@@ -70,20 +41,6 @@ def test_any_bytes_and_any_text_come_back(data, text):
         event = ev.Event(seq=1, tool_call=ev.ToolCall(name=text, arguments=payload))
         [line] = event_line(event).splitlines()
         assert read_event(line) == event
-
-
-def test_the_names_of_version_1_still_read():
-    for line in EVERY_FIELD.splitlines():
-        assert json.loads(event_line(read_event(line))) == json.loads(line)
-
-
-def test_a_session_of_version_1_still_imports():
-    copy = imported(SESSION)
-
-    log = [event for row in copy.history for event in ev.EventBatch.FromString(row[-1]).events]
-    entries = transcript(log).entries
-    assert [entry.call.result.text for entry in entries if entry.HasField("call")] == ["paid 5"]
-    assert (copy.state.title, copy.state.preview) == ("Pay the café.", "Paid.")
 
 
 def test_an_event_of_a_later_release_is_skipped_only_if_it_says_so():

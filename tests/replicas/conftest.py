@@ -1,5 +1,3 @@
-from unittest import mock
-
 import pytest
 
 from tests.support import servers
@@ -14,6 +12,5 @@ def nats_url():
 
 @pytest.fixture(scope="module")
 def local_postgres():
-    """Never a container, whose version the local pg_dump may refuse."""
-    with mock.patch.object(servers, "docker_answers", return_value=False), servers.postgres_server() as url:
+    with servers.local_postgres_server() as url:
         yield url

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import docker
+import psycopg
 
 # Below the ephemeral range, so that no outgoing connection takes one while its server restarts.
 _PORTS = range(10_000, 32_000)
@@ -56,7 +57,14 @@ def postgres_server():
             PostgresContainer("postgres:17", driver=None, password=secrets.token_hex())
         ) as container:
             yield container.get_connection_url()
-        return
+    else:
+        with local_postgres_server() as url:
+            yield url
+
+
+@contextmanager
+def local_postgres_server():
+    """Never a container, whose version the local pg_dump may refuse."""
     programs = _program("initdb", *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)).parent
     # PostgreSQL refuses to run as root.
     user = "postgres" if os.geteuid() == 0 else None
@@ -82,6 +90,14 @@ def postgres_server():
             [*postgres, "-c", "lc_messages=C"], "ready to accept connections", user=user, cwd=folder
         ):
             yield f"postgresql://pilothouse@127.0.0.1:{port}/postgres"
+
+
+def new_database(server):
+    """The URL of an empty database, for a dump that names its own schema."""
+    name = f"test_{secrets.token_hex(6)}"
+    with psycopg.connect(server, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return f"{server.rpartition('/')[0]}/{name}"
 
 
 @contextmanager

@@ -89,3 +89,17 @@ def test_an_enum_has_the_members_of_its_proto(name):
 def test_a_status_knows_whether_it_is_held_or_final():
     assert {status for status in types.TurnStatus if status.is_held} == HELD
     assert {status for status in types.TurnStatus if status.is_final} == FINAL
+
+
+def test_the_examples_import_only_public_names():
+    public = {f"{module.__name__}.{name}" for module in MODULES for name in module.__all__}
+    imported = {
+        f"{node.module}.{alias.name}"
+        for file in (Path(__file__).parents[1] / "examples").rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("pilothouse")
+        for alias in node.names
+    }
+
+    assert "pilothouse.AsyncClient" in imported
+    assert {name for name in imported if not name.startswith("pilothouse.v1.")} <= public

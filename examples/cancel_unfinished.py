@@ -7,15 +7,14 @@ import asyncio
 import sys
 
 from pilothouse import AsyncClient
-from pilothouse.v1 import events_pb2 as ev
-
-ENDED = (ev.TURN_STATUS_COMPLETED, ev.TURN_STATUS_CANCELLED, ev.TURN_STATUS_REJECTED)
+from pilothouse.types import TurnStatus
 
 
 async def main(server: str) -> None:
     async with AsyncClient(server) as client:
         async for session in client.list_sessions():
-            current = [session.turn_id] if session.turn_id and session.turn_status not in ENDED else []
+            is_unfinished = session.turn_id and not TurnStatus(session.turn_status).is_final
+            current = [session.turn_id] if is_unfinished else []
             # The last first, so that none moves up and starts.
             for turn_id in dict.fromkeys(reversed([*current, *session.queued_turn_ids])):
                 await client.cancel(session.session_id, turn_id, reason="restored from a backup")

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import nats
 
 from pilothouse import AsyncClient, Refused
-from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
-from pilothouse.v1.events_pb2 import Event, EventBatch, TurnStatus
+from pilothouse.types import Event, RefusalReason, TurnStatus
+from pilothouse.v1.events_pb2 import EventBatch
 
 TABLES = """
 CREATE TABLE IF NOT EXISTS cursors (session_id TEXT PRIMARY KEY, seq INTEGER);
@@ -22,7 +22,7 @@ CREATE TABLE IF NOT EXISTS endings (session_id TEXT, turn_id TEXT, status TEXT);
 
 def handle(event: Event, store: sqlite3.Connection) -> None:
     if event.HasField("turn_end"):
-        row = (event.session_id, event.turn_id, TurnStatus.Name(event.turn_end.status))
+        row = (event.session_id, event.turn_id, TurnStatus(event.turn_end.status).name)
         store.execute("INSERT INTO endings VALUES (?, ?, ?)", row)
         print(*row, flush=True)
 
@@ -41,7 +41,7 @@ async def take(session_id: str, batch: EventBatch, store: sqlite3.Connection, cl
         try:
             events = await client.events(session_id, after=seq)
         except Refused as refused:
-            if refused.reason != REFUSAL_REASON_UNKNOWN_SESSION:
+            if refused.reason != RefusalReason.UNKNOWN_SESSION:
                 raise
             print(f"skipped {session_id}: it is deleted, or another tenant's", file=sys.stderr)
             return

@@ -21,6 +21,5 @@ with Client.embedded() as client:
     for name in best:
         print(f"{probabilities[name]:.2f}  {options[name]}")
         client.inject(session, options[name])
-    receipt = client.submit(session, question)
-    turn = client.wait(session, receipt.turn_id)
+    turn = client.run(question, session_id=session)
     print(turn.answer or f"The turn stopped: {turn.failure.message or turn.reason}")

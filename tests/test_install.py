@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import httpx
@@ -44,6 +45,22 @@ def git_url(folder):
     run(*git, "--work-tree", CHECKOUT, "add", "--all", cwd=CHECKOUT)
     run(*git, "--work-tree", CHECKOUT, "commit", "--quiet", "--no-gpg-sign", "--message", "Working tree")
     return f"git+{folder.as_uri()}"
+
+
+def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(tmp_path):
+    packages = [CHECKOUT / "pilothouse", *CHECKOUT.glob("services/*/pilothouse_*")]
+    expected = {
+        f"{package.name}/{name}"
+        for package in packages
+        for name in run("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=package).split("\0")
+        if (package / name).is_file()
+    }
+
+    with zipfile.ZipFile(wheel(tmp_path)) as archive:
+        held = {name for name in archive.namelist() if ".dist-info/" not in name}
+
+    assert held == expected
+    assert {f"{package.name}/py.typed" for package in packages} <= held
 
 
 @pytest.mark.timeout(400)

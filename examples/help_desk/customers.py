@@ -28,7 +28,8 @@ async def open_ticket(request: Request) -> Response:
     order = NewTicket.model_validate_json(await request.body()).order
     if not await asyncio.to_thread(shop.has_order, order):
         raise HTTPException(404, "there is no such order")
-    ticket = await client.create_session(idempotency_key=request.headers.get("Idempotency-Key", ""))
+    key = request.headers.get("Idempotency-Key", "")
+    ticket = await client.create_session(idempotency_key=key and f"{order}/{key}")
     await asyncio.to_thread(shop.file_ticket, ticket, order)
     return JSONResponse({"ticket": ticket}, 201)
 

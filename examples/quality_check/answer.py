@@ -41,9 +41,7 @@ async def main(prompt: str) -> None:
     check = QualityCheck()
     async with AsyncClient.embedded(plugins=[check]) as client:
         check.judge.set_result(client)
-        session = await client.create_session()
-        receipt = await client.submit(session, prompt)
-        turn = await client.wait(session, receipt.turn_id)
+        turn = await client.run(prompt)
         print(turn.answer or f"The turn stopped: {turn.failure.message or turn.reason}")
 
 

@@ -56,15 +56,6 @@ TurnId = Annotated[str, Option("--turn", metavar="ID", help="The turn.", show_de
 Agent = Annotated[
     str, Option(metavar="NAME", help="The agent of a new session.", show_default="the first in the config")
 ]
-Context = Annotated[
-    str | None,
-    Option(
-        "--context",
-        metavar="JSON",
-        help='Facts for the agent, as an object: {"customer": "c_17"}.',
-        rich_help_panel="With the request",
-    ),
-]
 Reason = Annotated[str, Option(metavar="TEXT", help="Why. It is kept in the log.", show_default=False)]
 Supersede = Annotated[bool, Option("--supersede", help="Cancel the session's held turn, if it has one.")]
 IdempotencyKey = Annotated[

@@ -7,9 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from pilothouse.cli.context import parse_context
 from pilothouse.cli.keyboard import message_from, text_or_stdin
-from pilothouse.cli.options import Context
 from pilothouse.errors import invalid
 from pilothouse.limits import KIB, MAX_INPUT_BYTES
 from pilothouse.strict_json import read_json
@@ -19,7 +17,14 @@ _PANEL = "With the request"
 
 @dataclass(frozen=True)
 class Extras:
-    context: Context = None
+    context: Annotated[
+        str | None,
+        Option(
+            metavar="JSON|FILE",
+            help='Facts for the agent, as an object: {"customer": "c_17"}.',
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
     images: Annotated[
         list[str] | None,
         Option(
@@ -46,10 +51,9 @@ class Extras:
         """The arguments of `submit`, checked as far as they can be before there is a session."""
         from pilothouse.client.images import attachments
 
-        given: dict[str, Any] = {
-            "context": parse_context(self.context),
-            "images": attachments(self.images or []),
-        }
+        given: dict[str, Any] = {"images": attachments(self.images or [])}
+        if self.context is not None:
+            given["context"] = json_object("--context", self.context)
         if self.answer_schema is not None:
             given["answer_schema"] = _schema(self.answer_schema)
         if self.request is not None:
@@ -70,7 +74,7 @@ class Extras:
 
 def json_object(option: str, argument: str, *, inline: bool = False) -> dict[str, Any]:
     """The argument is the JSON itself, or names a file that holds it."""
-    inline = inline or argument.lstrip().startswith(("{", "["))
+    inline = inline or argument.lstrip()[:1] in ("{", "[", "")
     source = option if inline else f"{option} {argument}"
     try:
         document = read_json(argument.encode() if inline else _contents(source, argument))

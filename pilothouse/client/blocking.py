@@ -80,7 +80,7 @@ def _iterating(
 
 
 class Client:
-    """Safe to share between threads."""
+    """Has the arguments and methods of `AsyncClient`, and blocks. Threads may share one."""
 
     def __init__(
         self,

@@ -24,6 +24,10 @@ _PAUSE_SECONDS = 0.2
 
 class Connection:
     def __init__(self, address: str, api_key: ApiKey, retry_for: float, tls: Tls | None) -> None:
+        if address.startswith(("http://", "https://")):
+            raise ConfigError(
+                f"{address} is a URL, and the client speaks gRPC; give host:port, such as 127.0.0.1:7400"
+            )
         self._key = api_key if callable(api_key) else functools.partial(str, _checked(api_key))
         self.address = address
         self.channel = dial(address, tls)

@@ -127,6 +127,10 @@ async def test_decide_asks_the_judge_and_other_mistakes_are_named(rig):
     async with AsyncClient(rig.client.address, "wrong") as client:
         with pytest.raises(Refused, match="PILOTHOUSE_API_KEY"):
             await anext(client.watch(session))
+    with pytest.raises(ConfigError, match="give host:port"):
+        AsyncClient(f"http://{rig.client.address}", KEYS.user)
+    with pytest.raises(Refused, match="its id, not its name"):
+        await rig.client.submit("a-name", "Go.")
     with pytest.raises(ConfigError, match="line break"):
         AsyncClient(rig.client.address, KEYS.user + "\n")
     with pytest.raises(Refused, match="not both"):

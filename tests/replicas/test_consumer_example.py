@@ -73,4 +73,4 @@ async def test_it_stores_each_ending_once_through_a_gap_a_kill_and_a_repeat(dril
         rows = store.execute("SELECT * FROM endings WHERE session_id = ?", [session_id]).fetchall()
         of_copy = store.execute("SELECT turn_id FROM endings WHERE session_id = ?", [copy]).fetchall()
     assert of_copy == [(own.turn_id,)]
-    assert rows == [(*turn, "TURN_STATUS_COMPLETED") for turn in (expired, second, third)]
+    assert rows == [(*turn, "COMPLETED") for turn in (expired, second, third)]

@@ -2,16 +2,14 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
 from pilothouse.v1.events_pb2 import EventBatch
 from tests.actions.harness import AGENT, UNSEEN, reworded, space
 from tests.cli.harness import read_until
+from tests.support.user_code import documented
 from tests.usage.harness import eventually
-
-MANUAL = Path(__file__).parents[2] / "docs" / "guides/decision-versions.md"
 
 
 def agents(declared):
@@ -31,7 +29,7 @@ async def test_the_manuals_commands_work_on_real_turns(cli, served):
         ).out.strip() == f"This is {action}."
 
     out = {}
-    for line in re.search(r"```sh\n(.*?)```", MANUAL.read_text(), re.S)[1].splitlines():
+    for line in documented("guides/decision-agents.md", "sh", "agent teach").splitlines():
         _, *arguments = shlex.split(line, comments=True)
         ran = await cli(*arguments, *where, stdin="y\nmenu\n")
         assert ran.code == 0, ran.err

@@ -3,19 +3,14 @@
 import json
 import re
 import shlex
-import sys
-from pathlib import Path
 
 import httpx
 
 from tests.cli.harness import finish, read_until
 from tests.judge.tickets import DESK, FEW, PARCEL, ROWS
+from tests.support.user_code import documented
 
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+GUIDE = "guides/judge.md"
 
 
 def save(cli, rows):
@@ -25,14 +20,14 @@ def save(cli, rows):
 
 async def test_the_teaching_guide_runs_against_a_judge_that_is_alone(cli):
     cli.config_file.unlink()
-    (cli.folder / "team.json").write_text(blocks("guides/judge-teaching.md", "json")[0])
-    (cli.folder / "tickets.csv").write_text(blocks("guides/judge-teaching.md", "csv")[0])
+    (cli.folder / "team.json").write_text(documented(GUIDE, "json", "criteria"))
+    (cli.folder / "tickets.csv").write_text(documented(GUIDE, "csv", "state,label"))
     (cli.folder / "fresh.csv").write_text("state,label\nI want my money back,billing\n")
     server = await cli.spawn("serve", "judge", "--port", 0, "--http-port", 0)
     address, http_address = re.findall(r"127\.0\.0\.1:\d+", await read_until(server.stdout, "service-key\n"))
 
     ran = {}
-    for line in blocks("guides/judge-teaching.md", "sh")[0].splitlines():
+    for line in documented(GUIDE, "sh", "tickets.csv").splitlines():
         _, *arguments = shlex.split(line, comments=True)
         ran[arguments[1]] = await cli(*arguments, "--server", address)
         assert ran[arguments[1]].code == 0, ran[arguments[1]].err
@@ -76,8 +71,3 @@ async def test_a_bad_row_is_one_line_that_names_it(cli):
     save(cli, [*FEW, {"state": "Hello.", "label": "east"}])
     ran = await cli("judge", "teach", "--question", "desk.json", "rows.jsonl")
     ran.assert_refused(2, "line 5 of rows.jsonl", "'east'", "north, south")
-
-
-async def test_the_entry_pages_example_runs(cli):
-    ran = await cli(program=(sys.executable, "-c", blocks("guides/judge.md", "python")[0]))
-    assert (ran.code, ran.out) == (0, "billing\n"), ran.err

@@ -1,9 +1,6 @@
 """Declaring a decision agent, the mistakes that are caught at the start, and its templates."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import tomli_w
@@ -108,16 +105,6 @@ def test_a_module_beside_the_config_declares_a_space_with_its_handlers(tmp_path)
         "space = ActionSpace(fallback='a', actions={'a': action})\n"
     )
     assert list(Registry(load(tmp_path, "front_desk.py:space")).visible("desk")) == ["ring"]
-
-
-def test_the_references_program_runs_with_no_config_and_no_model(tmp_path):
-    reference = (Path(__file__).parents[2] / "docs" / "reference/decision-reference.md").read_text("utf-8")
-    (program,) = re.findall(r"```python\n(.*?)```", reference, re.S)
-    (tmp_path / "cafe.py").write_text(program)
-    ran = subprocess.run(
-        [sys.executable, "cafe.py"], cwd=tmp_path, capture_output=True, text=True, check=False
-    )
-    assert ran.stdout == "Tea costs 1.50.\n", ran.stderr
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ async def test_a_cascades_labels_go_with_their_session(tmp_path, monkeypatch):
 
 
 async def test_the_manuals_statements_remove_old_heads(location):
-    manual = (Path(__file__).parents[2] / "docs" / "operations/judge-tenants.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "operations/limits.md").read_text()
     async with tenants(location) as (acme, _):
         await acme.client.teach(DESK, FEW)
         key = (await acme.client.learn(DESK, force=True)).question_key

@@ -3,7 +3,6 @@ import os
 import sqlite3
 import sys
 from contextlib import asynccontextmanager, closing
-from pathlib import Path
 
 import nats
 import pytest
@@ -12,20 +11,17 @@ from pilothouse.v1.events_pb2 import EventBatch
 from tests.copying.calls import fork
 from tests.support import audit
 from tests.support.rig import KEYS
-
-EXAMPLE = Path(__file__).parents[2] / "examples/consumer.py"
+from tests.support.user_code import ROOT, documented
 
 
 @asynccontextmanager
 async def consumer(rig):
+    command = documented("operations/events-stream.md", "sh", "consumer.py")
+    command = command.replace("nats://127.0.0.1:4222", rig.nats_url)
+    _, program, *arguments = command.replace("127.0.0.1:7400", f"127.0.0.1:{rig.ports['session']}").split()
     process = await asyncio.create_subprocess_exec(
-        *(
-            sys.executable,
-            EXAMPLE,
-            rig.nats_url,
-            f"127.0.0.1:{rig.ports['session']}",
-            rig.folder / "endings.db",
-        ),
+        *(sys.executable, ROOT / program, *arguments),
+        cwd=rig.folder,
         env=os.environ | {"PILOTHOUSE_API_KEY": KEYS.user},
         stdout=asyncio.subprocess.PIPE,
     )

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import functools
 import itertools
-from collections.abc import Callable, Container, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Coroutine, Iterator, Sequence
 from typing import Any
 
 from pilothouse.errors import Refused
@@ -12,11 +12,12 @@ from pilothouse.limits import MAX_REASON_BYTES, MAX_RESULT_BYTES
 from pilothouse.plugin import StepContext
 from pilothouse.redaction import loggable, redact
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse.v1.tools_pb2 import Execute, VisibleTool
+from pilothouse.v1.tools_pb2 import Execute
 from pilothouse_runner.endings import RunStopped
-from pilothouse_runner.gating import Gates
 from pilothouse_runner.hooks import Hooks
 from pilothouse_runner.journal import Journal
+from pilothouse_runner.offering import Offer
+from pilothouse_runner.toolbox import Tools
 
 MAX_PARALLEL_CALLS = 10
 
@@ -24,8 +25,8 @@ MAX_PARALLEL_CALLS = 10
 class _Execution:
     """One request to the tools service, and what came of it whatever the hooks make of that."""
 
-    def __init__(self, gates: Gates, context: StepContext, request: Execute, served: bool) -> None:
-        self._send = functools.partial(gates.execute, context, request, served=served)
+    def __init__(self, offer: Offer, context: StepContext, request: Execute, served: bool) -> None:
+        self._send = functools.partial(offer.execute, context, request, served=served)
         self.result: ev.ToolResult | None = None
         self.dispatch: ev.ToolDispatch | None = None
         self.refusal: Refused | None = None
@@ -60,14 +61,14 @@ class Calls:
     def __init__(
         self,
         journal: Journal,
-        gates: Gates,
+        offer: Offer,
         hooks: Hooks,
         context: StepContext,
         epoch: int,
         is_draining: Callable[[], bool],
     ) -> None:
         self._journal = journal
-        self._gates = gates
+        self._offer = offer
         self._hooks = hooks
         self._context = context
         self._epoch = epoch
@@ -80,7 +81,7 @@ class Calls:
         Once a call waits, those behind its barrier are only checked, so that a person is asked about all
         of them at once and they still run in the model's order.
         """
-        served = await self._gates.served(self._context.agent)
+        served = await self._offer.served(self._context.agent)
         all_answered = True
         for index, group in enumerate(_groups(calls, served)):
             if index:
@@ -110,7 +111,7 @@ class Calls:
             run_id=self._context.run_id,
             has_parent=self._journal.history.parent is not None,
         )
-        execution = _Execution(self._gates, self._context, request, call.name in served)
+        execution = _Execution(self._offer, self._context, request, call.name in served)
         try:
             result = await self._through_hooks(call, execution, check_only=check_only)
         except RunStopped:
@@ -146,7 +147,7 @@ class Calls:
         self._journal.add(tool_result=result)
 
 
-def _groups(calls: Sequence[ev.ToolCall], visible: Mapping[str, VisibleTool]) -> Iterator[list[ev.ToolCall]]:
+def _groups(calls: Sequence[ev.ToolCall], visible: Tools) -> Iterator[list[ev.ToolCall]]:
     for parallel, group in itertools.groupby(
         calls, lambda c: c.name in visible and visible[c.name].parallel_safe
     ):

@@ -1,8 +1,8 @@
-"""Puts the router and tool selection before a step's request hook."""
+"""Asks the judge which model a turn gets, and which tools a step shows."""
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from pilothouse.config import Config
@@ -18,12 +18,9 @@ from pilothouse.model import AssistantReply
 from pilothouse.plugin import StepContext
 from pilothouse.text import clip, storable
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse.v1.tools_pb2 import Execute, ToolsReply, VisibleTool
-from pilothouse_runner.aides.aide import Aide
+from pilothouse.v1.tools_pb2 import VisibleTool
 from pilothouse_runner.journal import Journal
-from pilothouse_runner.toolbox import Toolbox
-
-Tools = Mapping[str, VisibleTool]
+from pilothouse_runner.toolbox import Tools
 
 _ASKING = (ev.INPUT_KIND_REQUEST, ev.INPUT_KIND_STEER)
 _SEARCH = VisibleTool(
@@ -39,57 +36,15 @@ _SEARCH = VisibleTool(
 class Gates:
     """Of one run."""
 
-    def __init__(
-        self,
-        config: Config,
-        agent: str,
-        judge: Judge,
-        toolbox: Toolbox,
-        journal: Journal,
-        aides: Sequence[Aide],
-    ) -> None:
-        self._aides = aides
+    def __init__(self, config: Config, agent: str, judge: Judge, journal: Journal) -> None:
         self._config = config
         self._agent = config.agents[agent]
         self._judge = judge
-        self._toolbox = toolbox
         self._journal = journal
         # Ahead of the history's own by the decisions that are not committed yet.
         self._gated = journal.history.gated
 
-    async def tools(self, context: StepContext, inputs: Sequence[ev.Input]) -> Tools:
-        """Those that the step shows. Selection never hides a client's."""
-        visible = await self.visible(context.agent)
-        shown = {**await self._selected(context, inputs, visible), **self._client_tools(visible, inputs)}
-        for aide in self._aides:
-            for schema in aide.tools():
-                if schema.name not in visible:
-                    shown.setdefault(schema.name, VisibleTool(schema=schema))
-        return shown
-
-    async def visible(self, agent: str) -> Tools:
-        """The agent's own tools, within any parent's mask."""
-        tools = await self._toolbox.visible(agent) if self._agent.needs_tools_service else {}
-        parent = self._journal.history.parent
-        return {name: tool for name, tool in tools.items() if name in parent.tools} if parent else tools
-
-    async def served(self, agent: str) -> Tools:
-        """Those whose calls go to the tools service."""
-        visible = await self.visible(agent)
-        return {**visible, **self._client_tools(visible)}
-
-    def _client_tools(self, visible: Tools, inputs: Sequence[ev.Input] = ()) -> Tools:
-        """Those that the turn's request brought, except any named like one of the agent's own."""
-        if not self._agent.takes_client_tools:
-            return {}
-        return {
-            schema.name: VisibleTool(schema=schema, parallel_safe=True)
-            for item in (*self._journal.history.asked, *inputs)
-            for schema in item.client_tools
-            if schema.name not in visible
-        }
-
-    async def _selected(self, context: StepContext, inputs: Sequence[ev.Input], visible: Tools) -> Tools:
+    async def select(self, context: StepContext, inputs: Sequence[ev.Input], visible: Tools) -> Tools:
         config, history = self._agent.tool_selection, self._journal.history
         if config.mode == "off" or not visible:
             return visible
@@ -128,32 +83,11 @@ class Gates:
         # More tools may be shown by now than when it was chosen.
         return self._gated.model if router.can_take(self._config, self._gated.model, tools) else default
 
-    async def execute(self, context: StepContext, request: Execute, *, served: bool) -> ToolsReply:
-        """Answers a search and the aides' tools, which run no body. The tools service gets the rest."""
-        call = request.call
-        searches = call.name == SEARCH_TOOL and self._agent.tool_selection.mode == "enforce"
-        if request.hidden or (served and not searches):
-            return await self._toolbox.execute(context.agent, request)
-        if request.check_only:
-            return ToolsReply()
-        result = await (self._search(context, call) if searches else self._ask_aides(context, call))
-        if result is None:
-            # It has gone since the request showed it, which the tools service puts in words.
-            return await self._toolbox.execute(context.agent, request)
-        result.call_id = call.call_id
-        return ToolsReply(result=result)
-
-    async def _ask_aides(self, context: StepContext, call: ev.ToolCall) -> ev.ToolResult | None:
-        for aide in self._aides:
-            if result := await aide.answer(context, call):
-                return result
-        return None
-
-    async def _search(self, context: StepContext, call: ev.ToolCall) -> ev.ToolResult:
+    async def search(self, context: StepContext, call: ev.ToolCall, visible: Tools) -> ev.ToolResult:
         if not (query := _query(call)):
             text = 'Not run: give a JSON object such as {"query": "send an email"}.'
             return ev.ToolResult(status=ev.RESULT_STATUS_INVALID_ARGUMENTS, text=text)
-        config, visible = self._agent.tool_selection, await self.visible(context.agent)
+        config = self._agent.tool_selection
         descriptions, hidden = _descriptions(visible), visible.keys() - self._shown(visible).keys()
         if hidden:
             judging = functools.partial(

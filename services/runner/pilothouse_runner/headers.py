@@ -12,11 +12,11 @@ from pilothouse.plugin import RequestPlan
 from pilothouse.provider import Provider
 from pilothouse.text import storable
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse.v1.tools_pb2 import VisibleTool
 from pilothouse_runner.compacting.sizing import excerpt_bytes, window_of
 from pilothouse_runner.endings import blaming, failed
 from pilothouse_runner.providers.settings import portable
 from pilothouse_runner.retries import provider_of, takes
+from pilothouse_runner.toolbox import Tools
 
 
 class Headers:
@@ -28,7 +28,7 @@ class Headers:
         self._history = history
 
     def of_plan(
-        self, plan: RequestPlan, visible: Mapping[str, VisibleTool], inputs: Iterable[ev.Input]
+        self, plan: RequestPlan, visible: Tools, inputs: Iterable[ev.Input]
     ) -> ev.RequestHeader | None:
         shown = set(plan.tools)
         tools = [tool.schema for name, tool in visible.items() if name in shown]
@@ -39,9 +39,7 @@ class Headers:
         header.answer_schema = answer_schema(self._agent, [*self._history.asked, *inputs])
         return self._if_new(header, storable(plan.system), tools)
 
-    def of_decision(
-        self, handlers: Mapping[str, VisibleTool], inputs: Iterable[ev.Input]
-    ) -> ev.RequestHeader | None:
+    def of_decision(self, handlers: Tools, inputs: Iterable[ev.Input]) -> ev.RequestHeader | None:
         header = ev.RequestHeader(answer_schema=answer_schema(self._agent, [*self._history.asked, *inputs]))
         return self._if_new(header, "", [tool.schema for tool in handlers.values()])
 

@@ -26,6 +26,7 @@ from pilothouse_runner.headers import Headers
 from pilothouse_runner.hooks import Hooks
 from pilothouse_runner.journal import Journal
 from pilothouse_runner.observing import RunnerObserver, step_ended
+from pilothouse_runner.offering import Offer
 from pilothouse_runner.plugins import CheckedPlugin
 from pilothouse_runner.toolbox import Toolbox
 
@@ -60,9 +61,8 @@ class Loop:
         self._assignment = assignment
         self._journal = journal
         self._history = journal.history
-        self._gates = Gates(
-            equipment.config, assignment.agent, equipment.judge, equipment.toolbox, journal, aides
-        )
+        self._gates = Gates(equipment.config, assignment.agent, equipment.judge, journal)
+        self._offer = Offer(self._agent, journal.history, equipment.toolbox, self._gates, aides)
         self._default_model = self._agent.model or next(iter(equipment.providers), "")
         self._headers = Headers(self._agent, equipment.providers, journal.history)
         self._compactor = Compactor(self._agent.compaction, equipment.providers, journal)
@@ -113,8 +113,8 @@ class Loop:
     ) -> ev.RequestHeader | None:
         agent = self._agent
         if agent.decision:
-            return self._headers.of_decision(await self._gates.visible(self._assignment.agent), inputs)
-        visible = await self._gates.tools(context, inputs)
+            return self._headers.of_decision(await self._offer.visible(self._assignment.agent), inputs)
+        visible = await self._offer.shown(context, inputs)
         model = await self._gates.model(context, inputs, len(visible), self._default_model)
         plan = RequestPlan(model, agent.instructions, tuple(visible), dict(agent.settings))
         if self._hooks.has("request"):
@@ -165,7 +165,7 @@ class Loop:
 
     async def _run_calls(self, context: StepContext, calls: Sequence[ev.ToolCall]) -> None:
         drain, epoch = self._equipment.drain, self._assignment.epoch
-        caller = Calls(self._journal, self._gates, self._hooks, context, epoch, lambda: drain.began)
+        caller = Calls(self._journal, self._offer, self._hooks, context, epoch, lambda: drain.began)
         with self._waits.cutting(after_grace=True):
             all_answered = await caller.run(calls)
         if not all_answered:

@@ -7,6 +7,8 @@ from pilothouse.rpc.links import Links, Peer
 from pilothouse.v1 import tools_pb2 as pb
 from pilothouse.v1.tools_pb2_grpc import ToolsServiceStub
 
+Tools = Mapping[str, pb.VisibleTool]
+
 
 class Toolbox:
     def __init__(self, config: Config, service_key: str, worker_id: str) -> None:
@@ -31,7 +33,7 @@ class Toolbox:
     def _on_notice(self, notice: pb.ToolsReply, _address: str) -> None:
         self._changes += notice.tools_changed
 
-    async def visible(self, agent: str) -> Mapping[str, pb.VisibleTool]:
+    async def visible(self, agent: str) -> Tools:
         generation, tools = self._visible.get(agent, (-1, {}))
         if generation != self._generation:
             # Read first: a replica that connects meanwhile may have other tools than the one that answers.

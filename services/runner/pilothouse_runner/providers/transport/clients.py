@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import httpx
 
-_MAX_IDLE_CLIENTS = 256
+_MAX_IDLE_CLIENTS = 512
 _LIMITS = httpx.Limits(keepalive_expiry=30)
 
 # Loading the certificates is slow, so it happens once, at the first request.

@@ -1,6 +1,7 @@
 """Makes one attempt over HTTP, under its two timers."""
 
 import asyncio
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -22,6 +23,7 @@ from pilothouse_runner.providers.transport.response import read_chunks
 from pilothouse_runner.providers.transport.wire import Json
 
 _CONNECT_SECONDS = 10
+_parsed_url = functools.cache(httpx.URL)
 
 
 class Assembler(Protocol):
@@ -96,7 +98,7 @@ class HttpProvider(Provider, ABC):
         headers |= endpoint.headers()
         now, patience = asyncio.get_running_loop().time, self.config.progress_timeout
         async with self._clients.borrow() as client:
-            sent = client.build_request("POST", endpoint.url, headers=headers, content=body)
+            sent = client.build_request("POST", _parsed_url(endpoint.url), headers=headers, content=body)
             deadline = now() + patience
             async with asyncio.timeout_at(deadline):
                 response = await client.send(sent, stream=True)

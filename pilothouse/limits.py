@@ -1,11 +1,12 @@
 """Sizes that the services agree on. Each keeps an event under JetStream's 1 MiB payload limit."""
 
 KIB = 1024
+MIB = 1024 * KIB
 
 MAX_INPUT_BYTES = 512 * KIB
 MAX_CONTEXT_BYTES = 16 * KIB
 # Of one input or result, together and before base64. An event with these may pass JetStream's limit.
-MAX_ATTACHMENT_BYTES = 2 * KIB * KIB
+MAX_ATTACHMENT_BYTES = 2 * MIB
 MAX_ATTACHMENTS = 20
 MAX_SCHEMA_BYTES = 64 * KIB
 MAX_CLIENT_TOOLS = 128
@@ -15,7 +16,7 @@ MAX_CLIENT_TOOL_BYTES = 128 * KIB
 MAX_REPLY_LENGTH = 32 * KIB
 # With `none`, they fill one choice of the judge.
 MAX_ACTIONS_PER_CHOICE = 254
-MAX_SPACE_BYTES = 3 * KIB * KIB
+MAX_SPACE_BYTES = 3 * MIB
 MAX_REASON_BYTES = 4 * KIB
 MAX_NAME_LENGTH = 200
 MAX_WAITING_INPUTS = 256
@@ -25,6 +26,11 @@ MAX_CALLS_PER_STEP = 128
 MAX_RESULT_BYTES = 256 * KIB
 MAX_EVENT_BYTES = 960 * KIB
 # A whole export, as it is imported.
-MAX_IMPORT_BYTES = 256 * KIB * KIB
+MAX_IMPORT_BYTES = 256 * MIB
 # Pages and frames stop growing here, well under gRPC's default 4 MiB.
 PAGE_BYTES = 1024 * KIB
+
+
+def page_size(asked: int) -> int:
+    """How many items a listing returns."""
+    return min(asked or 50, 200)

@@ -1,5 +1,10 @@
 """Makes text from models, tools and plugins fit for the log."""
 
+import json
+
+# JSON allows them in a string, but editors and `splitlines` take them for the end of a line.
+_LINE_BREAKS = "\x85\u2028\u2029"
+
 
 def storable(text: str) -> str:
     """Protobuf refuses half a surrogate pair. This joins whole pairs and turns a half into U+FFFD."""
@@ -28,3 +33,15 @@ def join_ends(head: bytes, tail: bytes, total: int, limit: int) -> str:
     marker = f"\n[... cut: {total} bytes in all, over the limit of {limit} ...]\n"
     half = max(1, (limit - len(marker)) // 2)
     return head[:half].decode(errors="ignore") + marker + tail[-half:].decode(errors="ignore")
+
+
+def compact_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def json_line(value: object) -> str:
+    """With nothing that any reader takes for the end of a line."""
+    line = compact_json(value)
+    for character in _LINE_BREAKS:
+        line = line.replace(character, f"\\u{ord(character):04x}")
+    return line

@@ -1,6 +1,5 @@
 // Calls to the HTTP API. Paths are relative to /api/v1.
 import { remembered, Store } from "./store";
-import type { LogEvent } from "./types";
 
 export const apiKey = remembered("pilothouse.key");
 /** Why the user was signed out, if they did not ask for it. */
@@ -123,17 +122,3 @@ export const pause = (ms: number) => new Promise((resolve) => setTimeout(resolve
 /** `sessionPath(s, "turns", t)` is `/agent-sessions/{s}/turns/{t}`. */
 export const sessionPath = (...parts: (string | number)[]) =>
   ["/agent-sessions", ...parts.map(encodeURIComponent)].join("/");
-
-/** The log from after a seq to its present end. */
-export async function readEvents<E extends { seq: number } = LogEvent>(
-  sessionId: string,
-  after = 0,
-): Promise<E[]> {
-  let events: E[] = [];
-  for (;;) {
-    const page = await get<{ events: E[]; lastSeq?: number }>(sessionPath(sessionId, "events"), { after });
-    events = events.concat(page.events);
-    after = page.events.at(-1)?.seq ?? Infinity;
-    if (after >= (page.lastSeq ?? 0)) return events;
-  }
-}

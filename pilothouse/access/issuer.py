@@ -12,6 +12,7 @@ import httpx
 from pilothouse.access.pacing import Paced
 from pilothouse.config.access import trusted_url
 from pilothouse.errors import one_line, unavailable
+from pilothouse.limits import MIB
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ REFRESH_SECONDS: float = 60
 TRUSTED_SECONDS: float = 3600
 SECONDS_BETWEEN_FETCHES: float = 2
 _FETCH_SECONDS = 5
-_MAX_DOCUMENT_BYTES = 1024 * 1024
+_MAX_DOCUMENT_BYTES = MIB
 
 Jwk = dict[str, Any]
 

@@ -1,7 +1,6 @@
 """Answers a route of the table by calling its RPC."""
 
 import asyncio
-import functools
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -11,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from pilothouse.config import HttpConfig
-from pilothouse.errors import Refused, invalid
+from pilothouse.errors import invalid
 from pilothouse.log.readable import readable
 from pilothouse.v1.session_pb2 import (
     ExportSessionRequest,
@@ -58,16 +57,11 @@ async def answer(
 async def _read(
     upstream: Upstream, operation: Operation, request: Request, key: str, json_depth: int
 ) -> Sequence[Message]:
-    check_key = functools.partial(upstream.check_key, key)
-    try:
+    async with upstream.key_first(key) as check_key:
         body = await read_body(request, operation.max_body_bytes, check_key) if operation.has_body else b""
         if len(body) > UNCHECKED_BYTES:
             return await asyncio.to_thread(to_messages, operation, request, body, json_depth)
         return to_messages(operation, request, body, json_depth)
-    except Refused:
-        # As over gRPC, a wrong key is the first thing that a caller hears of.
-        await check_key()
-        raise
 
 
 async def _watch(upstream: Upstream, config: HttpConfig, watch: WatchRequest, key: str) -> Response:

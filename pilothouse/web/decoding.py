@@ -1,7 +1,6 @@
 """The reverse of `readable`: fills a message from JSON, and says which field is wrong and what it takes."""
 
 import functools
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from pilothouse.errors import Refused, invalid
+from pilothouse.text import compact_json
 
 INTEGER_RANGES = {
     Field.CPPTYPE_INT32: range(-(2**31), 2**31),
@@ -104,12 +104,12 @@ def _fill_part(part: Message, value: object, where: str) -> None:
 
 def _scalar(field: Field, value: object, where: str) -> object:
     if field.type == Field.TYPE_BYTES:
-        return _written(value).encode()
+        return compact_json(value).encode()
     if field.type == Field.TYPE_STRING:
         if isinstance(value, str):
             return value
         if field.full_name in TEXT_OR_JSON:
-            return _written(value)
+            return compact_json(value)
         raise _wrong(where, value, "a string")
     if field.type == Field.TYPE_BOOL:
         if isinstance(value, bool):
@@ -138,10 +138,6 @@ def _number(field: Field, value: object, where: str) -> int | float:
     raise _wrong(where, value, wanted)
 
 
-def _written(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-
-
 def _wrong(where: str, value: object, wanted: str) -> Refused:
-    shown = _written(value)
+    shown = compact_json(value)
     return invalid(f"{where} cannot be {shown[:60]}{'...' if len(shown) > 60 else ''}", f"give {wanted}")

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from pilothouse.access.rules import RULES
-from pilothouse.limits import KIB, MAX_NAME_LENGTH
+from pilothouse.limits import KIB, MAX_NAME_LENGTH, MIB
 from pilothouse.v1.errors_pb2 import Refusal
 from pilothouse.v1.events_pb2 import Event
 from pilothouse.web.comments import comment
@@ -85,7 +85,7 @@ def _operation(operation: Operation, schemas: Schemas) -> Schema:
             "content": _json(body),
         }
     elif operation.is_import:
-        text = f"An export, as it was downloaded. At most {operation.max_body_bytes // KIB // KIB} MiB."
+        text = f"An export, as it was downloaded. At most {operation.max_body_bytes // MIB} MiB."
         # Its Content-Type is not read, and few generated clients can send the proper one.
         as_a_file = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
         written["requestBody"] = {"description": text, "required": True, "content": _EXPORT | as_a_file}

@@ -1,7 +1,6 @@
 """Server-sent events, with heartbeats, for a viewer that may leave or stop reading at any time."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from pilothouse.config import HttpConfig
 from pilothouse.errors import Refused
 from pilothouse.limits import KIB
+from pilothouse.text import json_line
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_OVERLOADED
 from pilothouse.web.errors import error_body, internal
 
@@ -29,8 +29,6 @@ _HEADERS = [
     # Tells nginx to pass each message on at once.
     (b"x-accel-buffering", b"no"),
 ]
-# JSON allows them in a string, but some readers take them for the end of a line.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 @dataclass(frozen=True)
@@ -151,7 +149,4 @@ def _writes(items: Iterable[Item]) -> Iterator[tuple[bytes, int | None]]:
 
 
 def _encode(item: Item) -> bytes:
-    text = json.dumps(item.data, ensure_ascii=False, separators=(",", ":"))
-    for code, escaped in _LINE_BREAKS.items():
-        text = text.replace(chr(code), escaped)
-    return (("" if item.id is None else f"id: {item.id}\n") + f"data: {text}\n\n").encode()
+    return (("" if item.id is None else f"id: {item.id}\n") + f"data: {json_line(item.data)}\n\n").encode()

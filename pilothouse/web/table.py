@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from google.protobuf.descriptor import FieldDescriptor, MethodDescriptor
 
-from pilothouse.limits import KIB, MAX_IMPORT_BYTES
+from pilothouse.limits import MAX_IMPORT_BYTES, MIB
 from pilothouse.v1 import (
     access_pb2,
     agents_pb2,
@@ -18,10 +18,10 @@ from pilothouse.v1 import (
 
 API = "/api/v1"
 # The largest text fits, even with every character written as \uXXXX.
-MAX_BODY_BYTES = 4096 * KIB
+MAX_BODY_BYTES = 4 * MIB
 # And beside it the largest images, in base64.
-MAX_IMAGES_BODY_BYTES = 8192 * KIB
-MAX_ROWS_BODY_BYTES = 16384 * KIB
+MAX_IMAGES_BODY_BYTES = 8 * MIB
+MAX_ROWS_BODY_BYTES = 16 * MIB
 NDJSON = "application/x-ndjson"
 
 ACCESS = access_pb2.DESCRIPTOR.services_by_name["AccessService"].methods_by_name

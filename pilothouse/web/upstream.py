@@ -1,9 +1,10 @@
 """Calls the gRPC services with the key of the HTTP caller."""
 
 import asyncio
+import functools
 import random
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
 import grpc
@@ -50,6 +51,15 @@ class Upstream:
 
     async def check_key(self, key: str) -> None:
         await self.call(ACCESS["WhoAmI"], WhoAmIRequest(), key)
+
+    @asynccontextmanager
+    async def key_first(self, key: str) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        """As over gRPC, a wrong key is the first thing that a caller hears of. Yields the check."""
+        try:
+            yield functools.partial(self.check_key, key)
+        except Refused:
+            await self.check_key(key)
+            raise
 
     async def call(self, rpc: MethodDescriptor, request: Message, key: str) -> Any:
         (response,) = [each async for each in self.stream(rpc, [request], key)]

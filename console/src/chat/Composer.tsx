@@ -4,45 +4,10 @@ import { Attachments } from "../content/Attachments";
 import { readImages } from "../content/images";
 import type { LiveTurn } from "../log/conversation";
 import type { Agent } from "../types";
-import { Button, ErrorNote, type IconName, Segments, useAction } from "../ui";
+import { Button, ErrorNote, Segments, useAction } from "../ui";
+import { choicesFor, INJECT, QUEUE, REPLACE, STEER } from "./choices";
 import { AttachButton, fieldsOf, JsonOptions } from "./extras";
-import { type Attempt, type Extras, hasExtras, type Mode, useDraft, useExtras } from "./useDraft";
-
-interface Choice {
-  value: Mode;
-  label: string;
-  icon: IconName;
-  hint: string;
-}
-
-const MESSAGE: Choice = { value: "submit", label: "Message", icon: "chat", hint: "Starts a turn" };
-const QUEUE: Choice = { value: "submit", label: "Queue", icon: "queue", hint: "Runs after this turn ends" };
-const STEER: Choice = {
-  value: "steer",
-  label: "Steer",
-  icon: "steer",
-  hint: "Corrects this turn at its next step",
-};
-const INJECT: Choice = {
-  value: "inject",
-  label: "Inject",
-  icon: "note",
-  hint: "Adds background for the next step, and starts none",
-};
-const REPLACE: Choice = {
-  value: "replace",
-  label: "Replace",
-  icon: "refresh",
-  hint: "Cancels this turn and starts a new one",
-};
-
-/** The default comes first. */
-function choicesFor(turn: LiveTurn | undefined, pending: boolean, isChild: boolean): [Choice, ...Choice[]] {
-  if (isChild) return turn?.status === "TURN_STATUS_RUNNING" ? [STEER, INJECT] : [INJECT];
-  if (!turn) return [MESSAGE, INJECT];
-  if (turn.status === "TURN_STATUS_RUNNING") return [STEER, QUEUE, INJECT];
-  return pending ? [QUEUE, REPLACE, INJECT] : [REPLACE, QUEUE, INJECT];
-}
+import { type Attempt, type Extras, hasExtras, useDraft, useExtras } from "./useDraft";
 
 const onTouchScreen = () => matchMedia("(pointer: coarse)").matches;
 

@@ -1,7 +1,6 @@
 """Takes a RunAgentInput over HTTP, and answers with the run's events."""
 
 import asyncio
-import functools
 import re
 from contextlib import aclosing
 
@@ -11,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pilothouse.config import HttpConfig
-from pilothouse.errors import Refused, invalid
-from pilothouse.limits import KIB
+from pilothouse.errors import invalid
+from pilothouse.limits import MIB
 from pilothouse.web.agui.run import Run
 from pilothouse.web.agui.thread import Thread
 from pilothouse.web.bodies import parse_object, read_body
@@ -20,20 +19,16 @@ from pilothouse.web.streams import Batches, EventStream, Item
 from pilothouse.web.upstream import Upstream, key_of
 
 # It holds the whole conversation.
-MAX_BODY_BYTES = 16 * KIB * KIB
+MAX_BODY_BYTES = 16 * MIB
 _ESCAPES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 
 
 async def run_agent(upstream: Upstream, config: HttpConfig, json_depth: int, request: Request) -> Response:
     key = key_of(request)
-    check_key = functools.partial(upstream.check_key, key)
-    try:
+    async with upstream.key_first(key) as check_key:
         given = await asyncio.to_thread(
             _parse, await read_body(request, MAX_BODY_BYTES, check_key), json_depth
         )
-    except Refused:
-        await check_key()
-        raise
     run = Run(Thread(upstream, key), given)
     await run.begin(request.query_params.get("agent", ""))
     return EventStream(_items(run), config)

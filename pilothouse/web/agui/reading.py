@@ -1,12 +1,12 @@
 """Reads the parts of an AG-UI request as the session service takes them."""
 
-import json
 import re
 from collections.abc import Sequence
 
 from ag_ui import core as ag
 
 from pilothouse.errors import invalid
+from pilothouse.text import compact_json
 from pilothouse.v1.events_pb2 import Attachment, ToolSchema
 
 Content = str | Sequence[ag.ContentPart]
@@ -71,7 +71,7 @@ def context_of(request: ag.RunAgentInput) -> bytes:
     for item in request.context or ():
         grouped.setdefault(item.description, []).append(item.value)
     facts = {key: values if values[1:] else values[0] for key, values in grouped.items()}
-    return _json(facts) if facts else b""
+    return compact_json(facts).encode() if facts else b""
 
 
 def tools_of(request: ag.RunAgentInput) -> list[ToolSchema]:
@@ -84,8 +84,4 @@ def tools_of(request: ag.RunAgentInput) -> list[ToolSchema]:
 def _parameters(schema: object) -> bytes:
     """AG-UI lets a tool leave out its schema, or the schema's type."""
     schema = schema or {"properties": {}}
-    return _json({"type": "object", **schema} if isinstance(schema, dict) else schema)
-
-
-def _json(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+    return compact_json({"type": "object", **schema} if isinstance(schema, dict) else schema).encode()

@@ -9,6 +9,7 @@ from pilothouse.config import Config
 from pilothouse.database import Database
 from pilothouse.errors import Refused
 from pilothouse.ids import is_session_id, mint_session_id
+from pilothouse.limits import page_size
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.committer import Committer
@@ -18,13 +19,6 @@ from pilothouse_session.plans import Outcome
 from pilothouse_session.store import reads
 from pilothouse_session.terms import TermsByAgent
 from pilothouse_session.v1.state_pb2 import State
-
-_DEFAULT_PAGE = 50
-_MAX_PAGE = 200
-
-
-def page_size(asked: int) -> int:
-    return min(asked or _DEFAULT_PAGE, _MAX_PAGE)
 
 
 class Catalog:

@@ -4,10 +4,10 @@ import re
 
 from pilothouse.errors import Refused, invalid
 from pilothouse.ids import is_session_id
-from pilothouse.limits import PAGE_BYTES
+from pilothouse.limits import PAGE_BYTES, page_size
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
-from pilothouse_session.catalog import Catalog, page_size
+from pilothouse_session.catalog import Catalog
 from pilothouse_session.reader import Reader
 
 

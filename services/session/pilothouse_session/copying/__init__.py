@@ -1,7 +1,6 @@
 """Forks, exports and imports. Whatever grows with the log runs on a thread, a page at a time."""
 
 import asyncio
-import hashlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 
@@ -9,9 +8,9 @@ from pilothouse.access.principal import current_principal
 from pilothouse.clock import now_ms
 from pilothouse.config import Config
 from pilothouse.database import Database
-from pilothouse.errors import Refused, invalid, unavailable
+from pilothouse.errors import Refused, invalid
 from pilothouse.ids import mint_session_id
-from pilothouse.limits import MAX_IMPORT_BYTES, PAGE_BYTES
+from pilothouse.limits import MAX_IMPORT_BYTES, MIB, PAGE_BYTES
 from pilothouse.log.events import UnreadableLog
 from pilothouse.rpc.checks import check_fields
 from pilothouse.v1 import session_pb2 as api
@@ -20,8 +19,9 @@ from pilothouse.v1.events_pb2 import Event
 from pilothouse_session.copying import lines
 from pilothouse_session.copying.copy import Copy
 from pilothouse_session.copying.fork_point import ForkPoint
-from pilothouse_session.copying.intake import MIB, Intake, too_large
+from pilothouse_session.copying.intake import Intake, too_large
 from pilothouse_session.copying.keeper import CopyRequest, Keeper
+from pilothouse_session.copying.upload import Upload
 from pilothouse_session.core.refusals import unknown_session
 from pilothouse_session.plans import Commit
 from pilothouse_session.reader import Reader
@@ -30,7 +30,6 @@ from pilothouse_session.v1.state_pb2 import State
 
 # For each tenant, since a copy is held in memory until it is stored. Further ones wait.
 _AT_ONCE = 2
-_SILENT_SECONDS = 60
 # There every other commit waits while a copy is stored, and must not wait for as long as a lease.
 MAX_SQLITE_BYTES = 64 * MIB
 
@@ -89,27 +88,23 @@ class Copier:
 
     async def take_in(self, pieces: AsyncIterator[api.ImportSessionRequest]) -> str:
         tenant = current_principal().tenant
-        request = await _next_piece(pieces) or api.ImportSessionRequest()
+        upload = await Upload.begin(pieces)
+        request = upload.first
         _check_names(request)
         earlier_id = await self._keeper.made_before(tenant, request)
         intake = Intake(lambda header: self._begin(tenant, request, header))
-        digest = hashlib.sha256()
         async with self._slots[tenant]:
-            async for text, data in _texts(request, pieces):
-                digest.update(data)
+            async for text in upload.texts(MAX_IMPORT_BYTES):
                 if not earlier_id:
                     await asyncio.to_thread(intake.feed, text)
                 if intake.size > self._max_stored:
                     fault = f"the log is over {self._max_stored // MIB} MiB, the limit on SQLite"
                     raise too_large(fault, "import it into a deployment on PostgreSQL")
             if earlier_id:
-                request.text = digest.hexdigest()
-                return await self._keeper.replay(earlier_id, request)
+                return await self._keeper.replay(earlier_id, upload.whole())
             finished = await asyncio.to_thread(intake.finish, now_ms())
-            # For its receipt, the request stands for the whole file.
-            request.text = digest.hexdigest()
             reply = api.ImportSessionResponse(session_id=finished.state.session_id)
-            return await self._keeper.store(finished, request, reply)
+            return await self._keeper.store(finished, upload.whole(), reply)
 
     def _begin(self, tenant: str, request: api.ImportSessionRequest, header: lines.Header) -> Copy:
         agent = request.agent or header.agent
@@ -161,25 +156,3 @@ def _written(events: Sequence[Event]) -> list[str]:
 
 def _from_a_later_release(error: UnreadableLog) -> Refused:
     return invalid(*str(error).split("; ", 1))
-
-
-async def _next_piece(pieces: AsyncIterator[api.ImportSessionRequest]) -> api.ImportSessionRequest | None:
-    try:
-        async with asyncio.timeout(_SILENT_SECONDS):
-            return await anext(pieces, None)
-    except TimeoutError:
-        raise unavailable(f"no more of the export came for {_SILENT_SECONDS} s", "send it again") from None
-
-
-async def _texts(
-    first: api.ImportSessionRequest, rest: AsyncIterator[api.ImportSessionRequest]
-) -> AsyncIterator[tuple[str, bytes]]:
-    size = 0
-    piece: api.ImportSessionRequest | None = first
-    while piece is not None:
-        text = piece.text
-        size += len(data := text.encode())
-        if size > MAX_IMPORT_BYTES:
-            raise too_large(f"the export is over {MAX_IMPORT_BYTES // MIB} MiB")
-        yield text, data
-        piece = await _next_piece(rest)

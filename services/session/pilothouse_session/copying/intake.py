@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pilothouse.errors import Refused, invalid
 from pilothouse.ids import is_session_id
-from pilothouse.limits import KIB
+from pilothouse.limits import MIB
 from pilothouse.log.history import History
 from pilothouse.log.transcript import Transcript
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE
@@ -13,7 +13,6 @@ from pilothouse_session.copying.copy import Copy, Finished
 from pilothouse_session.copying.grammar import Grammar, misplaced
 from pilothouse_session.copying.lines import BadLine, Header, read_event, read_header
 
-MIB = KIB * KIB
 MAX_EVENTS = 2_000_000
 # An input with the most text and images takes under 4 MiB, and JSON's escapes can multiply its text by six.
 MAX_EVENT_BYTES = 4 * MIB

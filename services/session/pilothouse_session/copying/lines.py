@@ -14,6 +14,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
 from pilothouse.log.events import event_type, unknown_event
+from pilothouse.text import json_line
 from pilothouse.v1.events_pb2 import Event
 from pilothouse_session.core.draft import timestamp
 from pilothouse_session.v1.state_pb2 import State
@@ -23,8 +24,6 @@ VERSION = 1
 _BODIES = Event.DESCRIPTOR.oneofs_by_name["body"].fields
 _TYPES = frozenset(field.name.replace("_", "/", 1) for field in _BODIES)
 _ENVELOPE = [field.json_name for field in Event.DESCRIPTOR.fields if not field.containing_oneof]
-# JSON allows them in a string, but editors and `splitlines` take them for the end of a line.
-_LINE_BREAKS = "\x85\u2028\u2029"
 _UPGRADE = "if a later release wrote it, upgrade Pilothouse"
 
 Document = dict[str, Any]
@@ -55,14 +54,14 @@ def header_line(state: State) -> str:
         "name": state.name,
         "createTime": timestamp(state.created_ms).ToJsonString(),
     }
-    return _line(header)
+    return json_line(header) + "\n"
 
 
 def event_line(event: Event) -> str:
     unknown_event(event)
     document = MessageToDict(event)
     _convert_bytes(Event.DESCRIPTOR, document, _from_base64)
-    return _line({"seq": event.seq, "type": event_type(event)} | document)
+    return json_line({"seq": event.seq, "type": event_type(event)} | document) + "\n"
 
 
 def read_header(line: str) -> Header:
@@ -100,13 +99,6 @@ def read_event(line: str) -> Event:
     if event_type(event) != kind:
         raise BadLine(f"its type is {kind}, but its body is not")
     return event
-
-
-def _line(document: Document) -> str:
-    line = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
-    for character in _LINE_BREAKS:
-        line = line.replace(character, f"\\u{ord(character):04x}")
-    return line + "\n"
 
 
 def _object(line: str, way_out: str) -> Document:

@@ -9,6 +9,7 @@ from pilothouse.config.webhooks import WebhookConfig
 from pilothouse.database import Database
 from pilothouse.errors import Refused, invalid
 from pilothouse.ids import SESSION_PREFIX, is_session_id, mint_session_id
+from pilothouse.limits import page_size
 from pilothouse.rpc.server import Context
 from pilothouse.v1 import webhooks_pb2 as pb
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_DELIVERY
@@ -18,8 +19,6 @@ from pilothouse_session.store import reads
 from pilothouse_session.webhooks import rows
 
 _DELIVERY_ID = re.compile("msg_[0-9a-f]{26}")
-_DEFAULT_PAGE = 50
-_MAX_PAGE = 200
 
 
 def mint_delivery_id() -> str:
@@ -51,7 +50,7 @@ class WebhookApi(WebhookServiceServicer):
             raise invalid("the page token is not valid", "start again without it")
         if session_id and not await self._exists(tenant, session_id):
             raise unknown_session(session_id)
-        size = min(request.page_size or _DEFAULT_PAGE, _MAX_PAGE)
+        size = page_size(request.page_size)
         found = await self._database.read(rows.newest, tenant, request, size + 1)
         return pb.ListDeliveriesResponse(
             deliveries=found[:size],

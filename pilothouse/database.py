@@ -18,7 +18,7 @@ from pilothouse.clock import now_ms
 from pilothouse.errors import ConfigError, Refused, StartupError, unavailable
 
 if TYPE_CHECKING:
-    import psycopg
+    from pilothouse.loop_connection import LoopConnection
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -60,8 +60,7 @@ class Database:
         sa.event.listen(self._engine, "connect", self._configure)
         self._writer = ThreadPoolExecutor(1, "database-writer")
         self._readers = ThreadPoolExecutor(_READERS, "database-reader")
-        self._on_loop: psycopg.AsyncConnection | None = None
-        self._on_loop_since_ms = 0
+        self._on_loop: LoopConnection | None = None
 
     def _configure(self, connection: Any, _: object) -> None:
         for statement in _SESSION_SETTINGS[self._engine.dialect.name]:
@@ -96,9 +95,9 @@ class Database:
         self._require_open()
         try:
             # Whatever broke another connection has probably broken this one.
-            if self._on_loop is None or self._on_loop_since_ms <= self.last_failure_ms:
+            if self._on_loop is None or self._on_loop.opened_ms <= self.last_failure_ms:
                 self._on_loop = await self._connect_on_loop()
-            rows = await (await self._on_loop.execute(statement, values)).fetchall()
+            rows = await self._on_loop.execute(statement, values)
         except self._engine.dialect.loaded_dbapi.Error as error:
             self._engine.dispose()
             # The error itself may quote a row.
@@ -106,20 +105,14 @@ class Database:
         self.reachable = True
         return rows
 
-    async def _connect_on_loop(self) -> "psycopg.AsyncConnection":
-        # Imported late, since SQLite does without.
-        from psycopg import AsyncConnection
-        from psycopg.types.numeric import Int8BinaryDumper
+    async def _connect_on_loop(self) -> "LoopConnection":
+        # Imported late, since SQLite does without psycopg.
+        from pilothouse.loop_connection import LoopConnection
 
         if self._on_loop:
             await self._on_loop.close()
         _, options = self._engine.dialect.create_connect_args(self._engine.url)
-        connection = await AsyncConnection.connect(**options, autocommit=True, prepare_threshold=0)
-        # Otherwise each mix of small and large numbers is prepared as a statement of its own.
-        connection.adapters.register_dumper(int, Int8BinaryDumper)
-        await connection.execute("; ".join(_SESSION_SETTINGS["postgresql"]), prepare=False)
-        self._on_loop_since_ms = now_ms()
-        return connection
+        return await LoopConnection.open(options, _SESSION_SETTINGS["postgresql"])
 
     def _require_open(self) -> None:
         # A request may still be under way when its service stops.

@@ -1,7 +1,6 @@
 """Packs whatever is waiting into one gRPC message, which costs a small part of sending each alone."""
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
@@ -33,7 +32,7 @@ class Outgoing(Generic[Item]):
     """The sending half of a stream. There is no timer: items gather while the last frame is written."""
 
     def __init__(self) -> None:
-        self._items: deque[Item] = deque()
+        self._items: list[Item] = []
         self._wake = asyncio.Event()
         self._closed = False
 
@@ -55,8 +54,9 @@ class Outgoing(Generic[Item]):
         while self._items or not self._closed:
             await self._wake.wait()
             self._wake.clear()
-            items, self._items = self._items, deque()
-            for page in list(pages(items)) or [[]]:
+            items, self._items = self._items, []
+            # To measure an item is to serialize it.
+            for page in pages(items) if len(items) > 1 else [items]:
                 yield page
 
 

@@ -11,6 +11,7 @@ import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from pilothouse.clock import now_ms, wait_for_event
 from pilothouse.errors import ConfigError, one_line
 from pilothouse_session.store.reads import in_groups
 
@@ -18,6 +19,9 @@ log = logging.getLogger(__name__)
 
 HINTS_SUBJECT = "pilothouse.hints"
 _HINT_LINGER_SECONDS = 0.01
+# Each replica says that it is there this often. One that has heard from no other sends no hints.
+_GREETING_SECONDS = 1
+_ALONE_AFTER_MS = 10_000
 _CLOSE_SECONDS = 1
 
 
@@ -29,6 +33,7 @@ class Bus:
         self._on_hint = on_hint
         self._unsent: dict[str, int] = {}
         self._wake = asyncio.Event()
+        self._heard_ms = 0
         self._last_problem = ""
         self.client = Client()
 
@@ -52,6 +57,7 @@ class Bus:
                     closed_cb=on_closed,
                 )
                 await self.client.subscribe(HINTS_SUBJECT, cb=self._receive)
+                self._wake.set()
                 await closed.wait()
             except (nats.errors.Error, OSError) as error:
                 await self.report(error)
@@ -63,21 +69,29 @@ class Bus:
         self._last_problem = problem
 
     def announce(self, session_id: str, seq: int) -> None:
-        self._unsent[session_id] = seq
-        self._wake.set()
+        if not self._is_alone():
+            self._unsent[session_id] = seq
+            self._wake.set()
+
+    def _is_alone(self) -> bool:
+        return now_ms() - self._heard_ms > _ALONE_AFTER_MS
 
     async def announce_forever(self) -> None:
         while True:
-            await self._wake.wait()
+            await wait_for_event(self._wake, _GREETING_SECONDS)
             await asyncio.sleep(_HINT_LINGER_SECONDS)
             self._wake.clear()
             hints, self._unsent = self._unsent, {}
             if self.client.is_connected:
                 with contextlib.suppress(nats.errors.Error, OSError):
-                    for group in in_groups(hints.items()):
+                    for group in list(in_groups(hints.items())) or [()]:
                         await self.client.publish(HINTS_SUBJECT, json.dumps(group).encode())
 
     async def _receive(self, message: Msg) -> None:
+        if self._is_alone():
+            # The sender may not know of this replica yet.
+            self._wake.set()
+        self._heard_ms = now_ms()
         for session_id, seq in json.loads(message.data):
             self._on_hint(session_id, seq)
 

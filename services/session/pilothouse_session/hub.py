@@ -2,18 +2,20 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pilothouse_session.batcher import stopping
 from pilothouse_session.plans import Commit
+from pilothouse_session.v1.state_pb2 import State
 
 # A watcher that falls further behind reads from the store, so it costs a run nothing.
 _KEPT_COMMITS = 32
 
 
 class Subscription:
-    def __init__(self) -> None:
+    def __init__(self, wanted: Callable[[State], bool] | None) -> None:
+        self._wanted = wanted
         self._commits: deque[Commit] = deque(maxlen=_KEPT_COMMITS)
         self._wake = asyncio.Event()
         self._closed = False
@@ -42,10 +44,13 @@ class Hub:
         self._closed = False
 
     @contextmanager
-    def subscribe(self, session_id: str) -> Iterator[Subscription]:
+    def subscribe(
+        self, session_id: str, wanted: Callable[[State], bool] | None = None
+    ) -> Iterator[Subscription]:
+        """With `wanted`, it is not woken for this replica's commits that leave another kind of state."""
         if self._closed:
             raise stopping()
-        subscription = Subscription()
+        subscription = Subscription(wanted)
         watchers = self._watched.setdefault(session_id, set())
         watchers.add(subscription)
         try:
@@ -61,8 +66,11 @@ class Hub:
 
     def publish(self, commit: Commit) -> None:
         for subscription in self._watched.get(commit.state.session_id, ()):
-            subscription._commits.append(commit)
-            subscription._wake.set()
+            if subscription._wanted is None or subscription._wanted(commit.state):
+                subscription._commits.append(commit)
+                subscription._wake.set()
+            elif not subscription._wake.is_set() and subscription.seq == commit.before.seq:
+                subscription.seq = commit.state.seq
 
     def hint(self, session_id: str, seq: int | None) -> None:
         """The log has reached `seq` elsewhere. None means that the session is gone."""

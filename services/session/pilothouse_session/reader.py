@@ -121,7 +121,7 @@ class Reader:
 
         `seat` is taken only if there is something to wait for.
         """
-        with self._hub.subscribe(session_id) as subscription:
+        with self._hub.subscribe(session_id, reached) as subscription:
             # A cached state may be stale, so it is trusted only to say "not yet".
             state = self._committer.cached(session_id)
             if state is None or queries.tenant(state) != tenant or reached(state):

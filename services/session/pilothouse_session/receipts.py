@@ -5,6 +5,7 @@ import hashlib
 from google.protobuf.message import Message
 
 from pilothouse.v1 import session_pb2
+from pilothouse.v1.worker_pb2 import Append
 from pilothouse_session.core.family import Forwarded
 from pilothouse_session.core.refusals import key_conflict
 from pilothouse_session.store.reads import Receipt
@@ -19,6 +20,9 @@ def request_of(command: object) -> Message | None:
 
 
 def key_of(command: object) -> str:
+    if isinstance(command, Append):
+        # By far the commonest, and a message is slow to say that it lacks a field.
+        return ""
     return getattr(request_of(command), "idempotency_key", "")
 
 

@@ -53,7 +53,7 @@ def reached(draft: Draft, measures: Collection[str] = MEASURES) -> ev.BudgetReac
 
 def allowance_is_spent(draft: Draft, measures: Collection[str] = MEASURES) -> bool:
     """Whether a child has used what its parent had left for it."""
-    return any(
+    return draft.state.HasField("agenda") and any(
         field.name in measures and _is_at(_spent(draft, field.name), limit)
         for field, limit in draft.state.agenda.obeyed.allowance.ListFields()
     )
@@ -74,6 +74,8 @@ def ceiling(draft: Draft) -> ev.Allowance:
 def note_deadline(draft: Draft) -> None:
     """Lets the sweep find a turn whose time runs out in mid-step."""
     state, time_up_ms = draft.state, 0
+    if not (draft.moment.terms.limits_time or state.HasField("budget") or state.HasField("agenda")):
+        return
     if state.clock_ms and _has_time_limit(draft) and not _is_answered(state):
         left = ceiling(draft).seconds - state.turn.spent.seconds
         time_up_ms = state.clock_ms + math.ceil(min(max(0, left) * 1000, _FOREVER_MS))
@@ -86,10 +88,7 @@ def time_is_up(draft: Draft) -> bool:
 
 
 def _has_time_limit(draft: Draft) -> bool:
-    state = draft.state
-    if not (draft.moment.terms.limits_time or state.HasField("budget") or state.HasField("agenda")):
-        return False
-    inherited = state.agenda.obeyed.allowance.HasField("seconds")
+    inherited = draft.state.agenda.obeyed.allowance.HasField("seconds")
     return inherited or any(measure == "seconds" for _, measure, _, _ in _limits(draft))
 
 

@@ -96,6 +96,8 @@ def is_held_by_parent(state: State) -> bool:
 
 
 def owes_relatives(state: State) -> bool:
+    if not state.HasField("agenda"):
+        return False
     agenda = state.agenda
     return bool(agenda.unreported_seq) or any(not order.delivered for order in agenda.orders)
 
@@ -144,10 +146,10 @@ def last_active_ms(state: State) -> int:
 
 def next_deadline_ms(state: State) -> int | None:
     """When a lease, an approval or the turn's time next runs out, or a delivery is overdue."""
-    deadlines = [call.lease_until_ms for call in leased_calls(state)]
-    deadlines += [call.expires_ms for call in state.calls if call.expires_ms]
-    if state.turn.run_id:
-        deadlines.append(state.lease_until_ms)
+    deadlines = [state.lease_until_ms] if state.turn.run_id else []
+    if calls := state.calls:
+        deadlines += [call.lease_until_ms for call in leased_calls(state)]
+        deadlines += [call.expires_ms for call in calls if call.expires_ms]
     if state.HasField("agenda"):
         if state.agenda.time_up_ms:
             deadlines.append(state.agenda.time_up_ms)

@@ -2,14 +2,12 @@
 
 import json
 
-import alembic.command
-import alembic.config
 import sqlalchemy as sa
 
 from pilothouse.database import Database
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
-from pilothouse_session.store import MIGRATIONS, reads, tables
+from pilothouse_session.store import reads
 from tests.support.model_server import call, say
 from tests.support.public_api import (
     completed,
@@ -75,24 +73,10 @@ async def test_a_page_of_waiting_sessions_ends_at_its_size_in_bytes(rig):
     assert await waiting_ids(rig) == sessions
 
 
-async def test_an_upgrade_finds_what_waited_before_it_and_the_list_uses_the_index(rig):
+async def test_the_list_of_what_waits_uses_the_index(rig):
     session = await rig.start(pay)
     await completed(rig, await rig.client.create_session())
     await suspended(rig, session)
-
-    def downgrade(connection):
-        rows = {
-            name: connection.execute(table.select()).mappings().all()
-            for name, table in tables.metadata.tables.items()
-        }
-        tables.metadata.drop_all(connection)
-        connection.exec_driver_sql("DROP TABLE session_schema")
-        config = alembic.config.Config(attributes={"connection": connection})
-        config.set_main_option("script_location", str(MIGRATIONS))
-        alembic.command.upgrade(config, "0001")
-        for name in ("sessions", "commits", "turns", "receipts"):
-            table = sa.Table(name, sa.MetaData(), autoload_with=connection)
-            connection.execute(table.insert(), [{c.name: row[c.name] for c in table.c} for row in rows[name]])
 
     def plan(connection):
         sent = []
@@ -108,9 +92,6 @@ async def test_an_upgrade_finds_what_waited_before_it_and_the_list_uses_the_inde
         return str(connection.exec_driver_sql(f"EXPLAIN {statement}", values).all())
 
     database = Database(rig.database)
-    await rig.session.stop()
-    await database.write(downgrade)
-    await rig.run("session")
     used = await database.read(plan)
     await database.close()
 

@@ -3,19 +3,15 @@
 import asyncio
 from urllib.parse import urlsplit
 
-import alembic.command
-import alembic.config
 import grpc
 import nats
 import pytest
-import sqlalchemy as sa
 
-from pilothouse import AsyncClient, Refused
+from pilothouse import AsyncClient
 from pilothouse.clock import now_ms
 from pilothouse.config import Config
 from pilothouse.data_folder import API_KEY_VARIABLE, DataFolder
 from pilothouse.database import Database
-from pilothouse.ids import mint_session_id
 from pilothouse.launcher.embedded import embedded
 from pilothouse.v1 import erasure_pb2 as pb
 from pilothouse.v1 import erasure_pb2_grpc as rpc
@@ -23,8 +19,7 @@ from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_session import eraser
 from pilothouse_session.relay import STREAM, SUBJECT_PREFIX, Relay
-from pilothouse_session.store import MIGRATIONS, deletion, tables
-from pilothouse_session.v1.state_pb2 import State
+from pilothouse_session.store import deletion
 from tests.support import audit
 from tests.support.proxy import Proxy
 from tests.support.public_api import (
@@ -233,42 +228,6 @@ async def test_old_keys_are_forgotten_except_that_of_a_sessions_creation(rig):
 
     assert await keys_after(29) == {"note", "delete", "run"}
     assert await keys_after(31) == {"run"}
-
-
-async def test_what_was_stored_before_tenants_belongs_to_the_default_one(rig, client_of):
-    state, deleted = (
-        State(session_id=mint_session_id(), agent="assistant", name="old", created_ms=5),
-        mint_session_id(),
-    )
-
-    def store_as_before(connection):
-        config = alembic.config.Config(attributes={"connection": connection})
-        config.set_main_option("script_location", str(MIGRATIONS))
-        alembic.command.upgrade(config, "0002")
-        row = {
-            "id": state.session_id,
-            "name": "old",
-            "version": 0,
-            "seq": 0,
-            "state": state.SerializeToString(),
-        }
-        connection.execute(sa.insert(tables.sessions), row)
-        receipt = {"session_id": deleted, "key": "gone", "digest": b"", "reply": b""}
-        connection.execute(sa.insert(tables.receipts), receipt)
-
-    database = Database(rig.database)
-    await database.write(store_as_before)
-    await database.close()
-    await start_session_service(rig, access=MANY)
-
-    assert (await rig.client.get_session("old")).session_id == state.session_id
-    await rig.client.delete_session(deleted, idempotency_key="gone")
-    assert audit.query(rig.database, "SELECT activity, active_ms FROM sessions WHERE name = 'old'") == [
-        (0, 5)
-    ]
-    assert (await rig.client.inject(state.session_id, "Note.")).input_seq == 1
-    with pytest.raises(Refused, match="there is no session"):
-        await (await client_of("acme")).inject(state.session_id, "Note.")
 
 
 async def test_files_owed_by_a_process_that_only_stores_are_erased_by_the_next_one(tmp_path, model, settled):

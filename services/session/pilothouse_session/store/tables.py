@@ -21,10 +21,10 @@ sessions = sa.Table(
     sa.Column("state", sa.LargeBinary, nullable=False),
     # Since when it has waited, without a break, for a person or an application.
     sa.Column("waiting_ms", sa.BigInteger),
-    sa.Column("tenant", Id, nullable=False, server_default="default"),
-    # An Activity, and the time of the last event or else of the creation.
-    sa.Column("activity", sa.BigInteger, nullable=False, server_default="0"),
-    sa.Column("active_ms", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("tenant", Id, nullable=False),
+    # An Activity, and the time of the last event, or of the creation, or of the start of a run under way.
+    sa.Column("activity", sa.BigInteger, nullable=False),
+    sa.Column("active_ms", sa.BigInteger, nullable=False),
     # The session whose call this one answers.
     sa.Column("parent", Id),
 )
@@ -72,7 +72,7 @@ receipts = sa.Table(
     sa.Column("key", Id, primary_key=True),
     sa.Column("digest", sa.LargeBinary, nullable=False),
     sa.Column("reply", sa.LargeBinary, nullable=False),
-    sa.Column("stored_ms", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("stored_ms", sa.BigInteger, nullable=False),
     sa.Index("receipts_stored_ms", "stored_ms"),
 )
 

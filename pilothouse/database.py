@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# Ids are ASCII, and comparing bytes is faster than comparing by locale.
+Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
 _READERS = 4
 _MIGRATION_LOCK = 0x70696C6F74
 # Alembic keeps the current migration in module globals.

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from pilothouse import AsyncClient
 from pilothouse.access.credentials import digest_of
-from pilothouse_session.relay import STREAM, SUBJECT_PREFIX
+from pilothouse.event_stream import STREAM, SUBJECT_PREFIX
 from tests.access.deployment import refusal
 from tests.cli.harness import finish
 from tests.support.model_server import call, say

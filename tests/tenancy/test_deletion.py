@@ -12,13 +12,14 @@ from pilothouse.clock import now_ms
 from pilothouse.config import Config
 from pilothouse.data_folder import API_KEY_VARIABLE, DataFolder
 from pilothouse.database import Database
+from pilothouse.event_stream import STREAM, SUBJECT_PREFIX
 from pilothouse.launcher.embedded import embedded
 from pilothouse.v1 import erasure_pb2 as pb
 from pilothouse.v1 import erasure_pb2_grpc as rpc
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_session import eraser
-from pilothouse_session.relay import STREAM, SUBJECT_PREFIX, Relay
+from pilothouse_session.relay import Relay
 from pilothouse_session.store import deletion
 from tests.support import audit
 from tests.support.proxy import Proxy

@@ -84,7 +84,7 @@ class Bus:
             hints, self._unsent = self._unsent, {}
             if self.client.is_connected:
                 with contextlib.suppress(nats.errors.Error, OSError):
-                    for group in list(in_groups(hints.items())) or [()]:
+                    for group in list(in_groups(hints.items())) or [[]]:
                         await self.client.publish(HINTS_SUBJECT, json.dumps(group).encode())
 
     async def _receive(self, message: Msg) -> None:

@@ -14,6 +14,7 @@ from nats.js.errors import NotFoundError
 from pilothouse.clock import now_ms, wait_for_event
 from pilothouse.database import Database
 from pilothouse.errors import Refused
+from pilothouse.event_stream import STREAM, SUBJECT_PREFIX, SUBJECTS
 from pilothouse.ids import mint
 from pilothouse.rpc.frames import pages
 from pilothouse.tasks import Tasks
@@ -24,8 +25,6 @@ from pilothouse_session.store.outbox import Unrelayed
 
 T = TypeVar("T")
 
-STREAM = "PILOTHOUSE_EVENTS"
-SUBJECT_PREFIX = "pilothouse.events."
 _KEEP_SECONDS = 7 * 86400
 _LEASE_MS = 5000
 _ACK_SECONDS = 2
@@ -136,9 +135,7 @@ class Relay:
                 # A stream that exists keeps the settings that its operator gave it.
                 await jetstream.stream_info(STREAM)
             except NotFoundError:
-                await jetstream.add_stream(
-                    name=STREAM, subjects=[SUBJECT_PREFIX + "*"], max_age=_KEEP_SECONDS
-                )
+                await jetstream.add_stream(name=STREAM, subjects=[SUBJECTS], max_age=_KEEP_SECONDS)
             self._connected = _Connected(client, jetstream)
         return self._connected.jetstream
 

@@ -2,9 +2,9 @@
 
 import sqlalchemy as sa
 
+from pilothouse.database import Id
+
 metadata = sa.MetaData()
-# Ids are ASCII, and comparing bytes is faster than comparing by locale.
-Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 sessions = sa.Table(
     "sessions",

@@ -4,14 +4,22 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, assert_never
+from functools import cached_property
+from typing import TypeAlias, assert_never, cast
 
 # Text or parsed JSON. None stands for content that was left out.
 Content: TypeAlias = "str | float | bool | list[Content] | dict[str, Content] | None"
 
 
+class _Keyed:
+    @cached_property
+    def _key(self) -> str:
+        content = json.dumps(to_json(cast("Question", self)), sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:32]
+
+
 @dataclass(frozen=True)
-class Noul:
+class Noul(_Keyed):
     """Its outcomes are no, then yes."""
 
     instructions: Content
@@ -20,7 +28,7 @@ class Noul:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Choice(_Keyed):
     """Its outcomes are the options, in order."""
 
     instructions: Content
@@ -29,7 +37,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Score:
+class Score(_Keyed):
     """Its outcomes are the levels, lowest first."""
 
     instructions: Content
@@ -78,4 +86,4 @@ def to_json(question: Question) -> dict[str, Content]:
 
 def question_key(question: Question) -> str:
     """The same for the same content, whatever the question is called and however its options are ordered."""
-    return hashlib.sha256(json.dumps(to_json(question), sort_keys=True).encode()).hexdigest()[:32]
+    return question._key

@@ -1,5 +1,6 @@
 """Reads a DecideRequest, and refuses a bad one before any engine works on it."""
 
+import functools
 import json
 from collections.abc import Collection
 from typing import NoReturn
@@ -20,6 +21,8 @@ MAX_JSON_DEPTH = 100
 # These two count all the questions of a request together.
 MAX_QUESTION_BYTES = 256 * KIB
 MAX_OPTIONS_AND_LEVELS = 2048
+# Callers ask the same questions again and again. A larger one would take too much memory to keep.
+_CACHED_QUESTION_BYTES = 16 * KIB
 
 
 def read_request(
@@ -31,7 +34,7 @@ def read_request(
     if not request.questions:
         raise invalid("the request has no questions", "ask at least one")
     return state, {
-        _read_name(name, "a question"): _read_question(question, f"question {name!r}", depth)
+        _read_name(name, "a question"): _read_repeated(question, f"question {name!r}", depth)
         for name, question in request.questions.items()
     }
 
@@ -65,6 +68,17 @@ def at_most(limit: int, count: int, unit: str, where: str, way_out: str) -> None
         raise Refused(
             REFUSAL_REASON_TOO_LARGE, f"{where} has {count} {unit}, over the limit of {limit}", way_out
         )
+
+
+def _read_repeated(question: pb.Question, where: str, depth: int) -> Question:
+    data = question.SerializeToString()
+    read = _read_serialized if len(data) <= _CACHED_QUESTION_BYTES else _read_serialized.__wrapped__
+    return read(data, where, depth)
+
+
+@functools.lru_cache(maxsize=128)
+def _read_serialized(data: bytes, where: str, depth: int) -> Question:
+    return _read_question(pb.Question.FromString(data), where, depth)
 
 
 def _read_question(question: pb.Question, where: str, depth: int) -> Question:

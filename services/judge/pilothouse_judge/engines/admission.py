@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from pilothouse.errors import Refused
 from pilothouse.limits import KIB
@@ -32,17 +32,19 @@ class _Room:
         own, wanted = self._held[tenant], self._held.total() + amount
         share = self._limit / (len(self._held) + (not own))
         is_owed = (not own or own + amount <= share) and wanted <= _OVERBOOKING * self._limit
-        if amount and self._held and wanted > self._limit and not is_owed:
+        if self._held and wanted > self._limit and not is_owed:
             raise Refused(
                 REFUSAL_REASON_OVERLOADED,
                 f"the judge is overloaded, with {own} {self._unit} of yours waiting",
                 f"try again shortly, add a replica, or raise judge.{self._setting}",
             )
-        self._held += Counter({tenant: amount})
+        self._held[tenant] += amount
         try:
             yield
         finally:
-            self._held -= Counter({tenant: amount})
+            self._held[tenant] -= amount
+            if not self._held[tenant]:
+                del self._held[tenant]
 
 
 class Admission:
@@ -52,8 +54,8 @@ class Admission:
         self._bytes = _Room(max_bytes, "bytes of long states", "max_waiting_bytes")
 
     async def judge(self, state: Content, questions: Mapping[str, Question]) -> Judgement:
-        tenant = current_tenant()
-        with self._requests.holding(tenant, 1), self._bytes.holding(tenant, _long_size(state)):
+        tenant, size = current_tenant(), _long_size(state)
+        with self._requests.holding(tenant, 1), self._bytes.holding(tenant, size) if size else nullcontext():
             return await self._engine.judge(state, questions)
 
     async def close(self) -> None:

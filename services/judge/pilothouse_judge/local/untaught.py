@@ -103,7 +103,7 @@ class _Overlap:
         places, weights = self._vocabulary.find(grams)
         state = np.zeros(len(self._vocabulary.hashes), dtype=np.float32)
         state[places] = weights
-        return np.bincount(self._owners, state[self._places] * self._weights, self._count)
+        return np.bincount(self._owners, state.take(self._places) * self._weights, self._count)
 
 
 def _nearness(reading: Reading, vectors: Array) -> Array:

@@ -67,14 +67,17 @@ class Head:
         embedding = unit_rows(reading.windows.sum(axis=0))
         places, weights = self.vocabulary.find(reading.grams)
         votes = stack_votes(
-            self.voters, embedding[None], (weights @ self.voters.spelling[places])[None], prior[None]
+            self.voters,
+            embedding[None],
+            (weights @ self.voters.spelling.take(places, axis=0))[None],
+            prior[None],
         )
         if self.voters.meaning.shape[1] == 1:
             answer = level_probabilities(votes, self.calibration.blend, self.calibration.cuts)[0]
         else:
             answer = self._choose(votes, softmax(prior), untaught.catch_all[order])
         answer = np.maximum(answer, FLOOR)
-        return np.asarray(answer[np.argsort(order)] / answer.sum())
+        return np.asarray(answer[order.argsort()] / answer.sum())
 
     def _choose(self, votes: Array, prior: Array, catch_all: Array) -> Array:
         logits = votes @ self.calibration.blend

@@ -1,5 +1,6 @@
 """The table of commands, and the one place where an error becomes a line and an exit code."""
 
+import gc
 import importlib.metadata
 import io
 import os
@@ -101,6 +102,8 @@ def _about(
 
 
 def main() -> None:
+    # Imports make many objects and little garbage.
+    gc.set_threshold(100_000)
     # Were a standard stream closed, the event loop's own descriptor would take its number.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from pilothouse.config import Config, ModelConfig
 from pilothouse.errors import ConfigError, one_line
+from pilothouse.trust import ssl_context_for
 
 OPENAI_DEFAULT_MODEL = "gpt-5-mini"
 ANTHROPIC_DEFAULT_MODEL = "claude-sonnet-5-5"
@@ -69,7 +70,7 @@ async def _first_model(model: ModelConfig, key: str) -> str:
     """The first model that the server lists, passing over those that only embed."""
     url = httpx.URL(f"{model.base_url}/models")
     try:
-        async with httpx.AsyncClient(timeout=5) as client:
+        async with httpx.AsyncClient(timeout=5, verify=ssl_context_for(model.base_url)) as client:
             response = await client.get(url, headers={"Authorization": f"Bearer {key}"} if key else {})
         if response.is_success:
             names = [str(entry["id"]) for entry in response.json()["data"] or ()]

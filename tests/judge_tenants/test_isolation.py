@@ -10,8 +10,8 @@ import pytest
 
 from pilothouse.access.rules import DECIDE, RULES
 from pilothouse.errors import Refused
+from pilothouse.event_stream import STREAM, SUBJECT_PREFIX, SUBJECTS
 from pilothouse.v1.events_pb2 import EventBatch
-from pilothouse_session import relay
 from tests.actions.harness import AGENT, SLANG, decided, shares, space
 from tests.judge.tickets import DESK, FEW, PARCEL, ROWS, SWAPPED
 from tests.judge_tenants.harness import tenants
@@ -81,7 +81,7 @@ async def test_they_share_the_configs_lesson_and_nothing_else_of_an_agent(locati
 
 async def test_replicas_start_consume_and_teach_together(database_url, nats_url):
     async with AsyncExitStack() as stack, await nats.connect(nats_url) as bus:
-        await bus.jetstream().add_stream(name=relay.STREAM, subjects=[relay.SUBJECT_PREFIX + "*"])
+        await bus.jetstream().add_stream(name=STREAM, subjects=[SUBJECTS])
         starting = (stack.enter_async_context(tenants(database_url, nats_url)) for _ in range(3))
         replicas = await asyncio.gather(*starting)
         for number in range(12):
@@ -89,7 +89,7 @@ async def test_replicas_start_consume_and_teach_together(database_url, nats_url)
             batch = EventBatch(
                 events=turn.answered("make", APPROVED), tenant="acme" if number % 3 else "globex"
             )
-            await bus.jetstream().publish(relay.SUBJECT_PREFIX + turn.session_id, batch.SerializeToString())
+            await bus.jetstream().publish(SUBJECT_PREFIX + turn.session_id, batch.SerializeToString())
         for tenant, count in zip(replicas[0], (8, 4), strict=True):
             await eventually(
                 tenant.client.report, lambda found, n=count: [g.decisions for g in found.gates] == [n]

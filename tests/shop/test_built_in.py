@@ -114,7 +114,7 @@ async def test_other_agents_neither_see_its_tools_nor_pay_for_it(cli, model):
     assert [result.status for result in cli.logged("tool/result")] == [ev.RESULT_STATUS_NOT_VISIBLE]
     imported = set(re.findall(r"\| +(\w+)$", ran.err, re.MULTILINE))
     assert "grpc" in imported
-    assert imported.isdisjoint({"onnxruntime", "tokenizers", "sklearn", "huggingface_hub", "jinja2"})
+    assert imported.isdisjoint({"onnxruntime", "tokenizers", "sklearn", "huggingface_hub", "jinja2", "nats"})
     assert not cli.data.shop_database.exists()
 
 

@@ -6,10 +6,10 @@ import nats
 import pytest
 
 from pilothouse.config import Config
+from pilothouse.event_stream import STREAM, SUBJECT_PREFIX, SUBJECTS
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_judge.usage import consumer
 from pilothouse_judge.usage.tables import calls
-from pilothouse_session import relay
 from tests.support.proxy import Proxy
 from tests.usage.harness import APPROVED, DENIED, GUARD, SELECTING, Turn, eventually, replica
 
@@ -19,15 +19,15 @@ class Stream:
         self.url, self.jetstream = url, jetstream
 
     async def create(self):
-        await self.jetstream.add_stream(name=relay.STREAM, subjects=[relay.SUBJECT_PREFIX + "*"])
+        await self.jetstream.add_stream(name=STREAM, subjects=[SUBJECTS])
 
     async def publish(self, *events):
         for event in events:
             batch = EventBatch(events=[event]).SerializeToString()
-            await self.jetstream.publish(relay.SUBJECT_PREFIX + event.session_id, batch)
+            await self.jetstream.publish(SUBJECT_PREFIX + event.session_id, batch)
 
     async def until(self, holds):
-        return await eventually(lambda: self.jetstream.consumer_info(relay.STREAM, consumer.DURABLE), holds)
+        return await eventually(lambda: self.jetstream.consumer_info(STREAM, consumer.DURABLE), holds)
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def all_acknowledged(info):
 async def test_replicas_share_one_consumer_and_wait_for_the_stream(stream, database_url):
     async with replica(database_url, stream.url) as first, replica(database_url, stream.url) as second:
         await stream.create()
-        await stream.jetstream.publish(relay.SUBJECT_PREFIX + "stray", b"\xff not a batch")
+        await stream.jetstream.publish(SUBJECT_PREFIX + "stray", b"\xff not a batch")
         for number in range(15):
             guarded, approval = Turn().answered(f"make {number}", APPROVED)
             await stream.publish(approval, guarded, approval)
@@ -55,7 +55,7 @@ async def test_replicas_share_one_consumer_and_wait_for_the_stream(stream, datab
         await stream.until(all_acknowledged)
         (report,) = await second.report()
     assert report.verdicts[0].tally.approved == report.decisions == 15
-    assert len(await stream.jetstream.consumers_info(relay.STREAM)) == 1
+    assert len(await stream.jetstream.consumers_info(STREAM)) == 1
 
 
 @pytest.mark.parametrize(("config", "stored"), [(Config(), 0), (SELECTING, 1)])
@@ -83,7 +83,7 @@ async def test_it_goes_on_after_nats_was_away_and_after_the_stream_was_replaced(
         await stream.publish(*Turn().answered("after a cut", DENIED))
         await labelled(judge, 2)
 
-        await stream.jetstream.delete_stream(relay.STREAM)
+        await stream.jetstream.delete_stream(STREAM)
         await stream.create()
         await stream.publish(*Turn().answered("in a new stream", APPROVED))
         assert await labelled(judge, 3) == {

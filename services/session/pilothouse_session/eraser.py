@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -17,9 +18,11 @@ from pilothouse.rpc.refusals import from_rpc_error
 from pilothouse.tasks import Tasks
 from pilothouse.v1.erasure_pb2 import EraseFilesRequest, EraseLabelsRequest
 from pilothouse.v1.erasure_pb2_grpc import JudgeErasureServiceStub, ToolsErasureServiceStub
-from pilothouse_session.relay import Relay
 from pilothouse_session.store import deletion
 from pilothouse_session.store.deletion import Erasure, Part
+
+if TYPE_CHECKING:
+    from pilothouse_session.relay import Relay
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +95,7 @@ class Eraser:
         return False
 
 
-def places(cluster: ClusterConfig, key: str, relay: Relay | None) -> dict[Part, Erase]:
+def places(cluster: ClusterConfig, key: str, relay: "Relay | None") -> dict[Part, Erase]:
     found: dict[Part, Erase] = {
         Part.LABELS: _Peer(Part.LABELS, cluster.judge, key, _erase_labels).erase,
         Part.FILES: _Peer(Part.FILES, cluster.tools, key, _erase_files).erase,

@@ -13,7 +13,6 @@ from pilothouse.tasks import Tasks
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse.v1.session_pb2_grpc import add_SessionServiceServicer_to_server
 from pilothouse.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
-from pilothouse_session.bus import Bus
 from pilothouse_session.catalog import Catalog
 from pilothouse_session.committer import Committer
 from pilothouse_session.copying import Copier
@@ -28,7 +27,6 @@ from pilothouse_session.observing import SessionObserver
 from pilothouse_session.plans import Commit
 from pilothouse_session.public_api import PublicApi
 from pilothouse_session.reader import Reader
-from pilothouse_session.relay import Relay
 from pilothouse_session.shares import Shares
 from pilothouse_session.store import MIGRATIONS
 from pilothouse_session.sweeper import Sweeper
@@ -54,8 +52,14 @@ class SessionService:
         self._reclaim = reclaim
         self._database = Database(database)
         self.observer = SessionObserver(config, self._database, lambda: self._workers.free_slots)
-        self._bus = Bus(nats_url, self._on_hint) if nats_url else None
-        self._relay = Relay(self._database, self._bus, lambda: self._eraser.wake()) if self._bus else None
+        self._bus, self._relay = None, None
+        if nats_url:
+            # They bring in the NATS client, which an embedded process does not need.
+            from pilothouse_session.bus import Bus
+            from pilothouse_session.relay import Relay
+
+            self._bus = Bus(nats_url, self._on_hint)
+            self._relay = Relay(self._database, self._bus, lambda: self._eraser.wake())
         self._eraser: Eraser = Eraser(self._database, places(config.cluster, service_key, self._relay))
         self._hub = Hub()
         shares = Shares(multi_tenant=config.access.multi_tenant, cap=config.limits.running_turns)

@@ -39,6 +39,7 @@ CACHED_EXAMPLE_WINDOWS = 8192
 LESSONS_AT_ONCE = 2
 # Characters. Taking a longer text apart would hold up the event loop.
 LONG_TEXT = 4096
+# Every stored head has its vector, so it can never change.
 _FINGERPRINT_TEXT = "Which of these 3 options fits the request best? List the files, then refund my order."
 
 # Open heads and their versions, by question key.

@@ -3,9 +3,9 @@
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from pilothouse.database import Id
+
 metadata = sa.MetaData()
-# Keys are ASCII, and comparing bytes is faster than comparing by locale.
-Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 
 def tenant_column() -> sa.Column[str]:

@@ -15,13 +15,12 @@ from nats.js.errors import NotFoundError
 
 from pilothouse.access.principal import DEFAULT_TENANT
 from pilothouse.errors import Refused, one_line
+from pilothouse.event_stream import STREAM, SUBJECTS
 from pilothouse.v1.events_pb2 import Event, EventBatch
 
 log = logging.getLogger(__name__)
 
-STREAM = "PILOTHOUSE_EVENTS"
 DURABLE = "pilothouse-judge"
-_SUBJECTS = "pilothouse.events.*"
 _BATCH = 128
 _FETCH_SECONDS = 0.5
 # What a replica had fetched when it died goes to another after this long.
@@ -63,7 +62,7 @@ class Consumer:
 
     async def _consume(self, client: Client) -> None:
         subscription = await client.jetstream().pull_subscribe(
-            _SUBJECTS, DURABLE, STREAM, ConsumerConfig(ack_wait=_ACK_WAIT_SECONDS)
+            SUBJECTS, DURABLE, STREAM, ConsumerConfig(ack_wait=_ACK_WAIT_SECONDS)
         )
         self._last_problem = ""
         while True:

@@ -2,7 +2,8 @@
 
 import sqlalchemy as sa
 
-from pilothouse_judge.store.tables import Id, session_column, tenant_column
+from pilothouse.database import Id
+from pilothouse_judge.store.tables import session_column, tenant_column
 
 metadata = sa.MetaData()
 

@@ -91,7 +91,8 @@ class Head:
         return np.asarray(kept + taught)
 
 
-MEANING, SPELLING, CENTRE, PRIOR = range(4)
+# The place of the centres' vote in `stack_votes`.
+CENTRE = 2
 
 
 def stack_votes(voters: Voters, embeddings: Array, spelled: Array, priors: Array) -> Array:

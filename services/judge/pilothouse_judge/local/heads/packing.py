@@ -11,6 +11,8 @@ from pilothouse.errors import one_line
 from pilothouse_judge.local.heads.head import Calibration, Head, Voters
 from pilothouse_judge.local.ngrams import Vocabulary
 
+# It also stands for all that the numbers were fitted to: the prose of texts.py, the encoder's windows, the
+# n-grams' hashes and the untaught logits. A change to any needs a new format, and this one must still open.
 FORMAT = 1
 
 

@@ -1,22 +1,21 @@
 """Lends each attempt an HTTP client, and with it a connection that an earlier attempt left open."""
 
-import functools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import httpx
 
+from pilothouse.trust import ssl_context_for
+
 _MAX_IDLE_CLIENTS = 512
 _LIMITS = httpx.Limits(keepalive_expiry=30)
-
-# Loading the certificates is slow, so it happens once, at the first request.
-_ssl_context = functools.cache(httpx.create_ssl_context)
 
 
 class Clients:
     """One client would do, but its pool takes time quadratic in its connections on every request."""
 
-    def __init__(self, timeout: httpx.Timeout) -> None:
+    def __init__(self, url: str, timeout: httpx.Timeout) -> None:
+        self._url = url
         self._timeout = timeout
         self._idle: list[httpx.AsyncClient] = []
         self._closed = False
@@ -41,4 +40,4 @@ class Clients:
             await self._idle.pop().aclose()
 
     def _create(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(verify=_ssl_context(), timeout=self._timeout, limits=_LIMITS)
+        return httpx.AsyncClient(verify=ssl_context_for(self._url), timeout=self._timeout, limits=_LIMITS)

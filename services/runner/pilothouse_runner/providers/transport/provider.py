@@ -53,7 +53,7 @@ class HttpProvider(Provider, ABC):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         connect = min(config.idle_timeout, _CONNECT_SECONDS)
-        self._clients = Clients(httpx.Timeout(config.idle_timeout, connect=connect))
+        self._clients = Clients(config.base_url, httpx.Timeout(config.idle_timeout, connect=connect))
 
     @abstractmethod
     def _endpoint(self) -> Endpoint: ...

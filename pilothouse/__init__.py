@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from pilothouse.provider import Completion as Completion
     from pilothouse.provider import ModelFailure as ModelFailure
     from pilothouse.provider import Provider as Provider
+    from pilothouse.redaction import keep_secret as keep_secret
     from pilothouse.rpc.tls import Tls as Tls
     from pilothouse.tools import ToolContext as ToolContext
     from pilothouse.tools import ToolError as ToolError
@@ -52,6 +53,7 @@ _EXPORTS = {
     "log.transcript": ["Transcript"],
     "plugin": ["Interrupt", "Plugin", "Reject", "RequestPlan", "StepContext"],
     "provider": ["Completion", "ModelFailure", "Provider"],
+    "redaction": ["keep_secret"],
     "rpc.tls": ["Tls"],
     "tools": ["ToolContext", "ToolError", "external_tool", "tool"],
 }

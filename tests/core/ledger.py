@@ -92,7 +92,7 @@ class Ledger:
         getattr(self, f"_{kind}")(getattr(event, kind), event)
 
     def refusal_for(self, command, now_ms):
-        """The design's command table: the reason that a client must be given, or None."""
+        """The rules for commands: the reason that a client must be given, or None."""
         match command:
             case api.SubmitRequest() | api.ResumeRequest() | api.SetGoalRequest() if self.parent:
                 return errors.REFUSAL_REASON_WRONG_STATUS

@@ -17,13 +17,13 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from bench.judge.bare import BareEncoder, layouts
+from bench.judge.bare import BareEncoder, layouts, unbatched
 from bench.judge.served import ServedJudge, served_judge
 from pilothouse.config.judge import JudgeConfig
 from pilothouse.support.space import SPACE
 from pilothouse.system_one import to_question
 from pilothouse.v1 import judge_pb2 as pb
-from pilothouse_judge.local.files import find_encoder
+from pilothouse_judge.local.files import EncoderFiles, find_encoder
 from pilothouse_judge.questions import Example
 
 MESSAGES = Path(__file__).with_name("actions") / "development.jsonl"
@@ -86,14 +86,23 @@ async def check(judge: ServedJudge, answered: Sequence[Answered]) -> float:
     return accuracy
 
 
-def fastest_bare_encoder(texts: Sequence[str]) -> BareEncoder:
-    files = find_encoder(JudgeConfig().encoder, Path.cwd())
+def fastest_bare_encoder(files: EncoderFiles, texts: Sequence[str]) -> BareEncoder:
     encoders = (BareEncoder(files, layout) for layout in layouts())
     return max(encoders, key=lambda encoder: encoder.texts_per_second(texts))
 
 
+def rate_and_cpu_ms(encoder: BareEncoder, texts: Sequence[str]) -> tuple[float, float]:
+    before = time.process_time()
+    return encoder.texts_per_second(texts), 1000 * (time.process_time() - before) / len(texts)
+
+
 async def one_round(
-    judge: ServedJudge, bare: BareEncoder, source: Iterator[tuple[str, str]], callers: int, seconds: float
+    judge: ServedJudge,
+    bare: BareEncoder,
+    singly: BareEncoder,
+    source: Iterator[tuple[str, str]],
+    callers: int,
+    seconds: float,
 ) -> dict[str, float]:
     def clocks() -> tuple[float, float, float]:
         judges = sum(psutil.Process(judge.process_id).cpu_times()[:2])
@@ -103,16 +112,17 @@ async def one_round(
     answered = await closed_loop(judge, source, callers, seconds)
     elapsed, judges, callers_own = (now - then for now, then in zip(clocks(), before, strict=True))
     texts = [each.text for each in answered]
-    cpu_before = time.process_time()
-    bare_rate = bare.texts_per_second(texts)
-    bare_cpu = time.process_time() - cpu_before
+    bare_rate, bare_cpu_ms = rate_and_cpu_ms(bare, texts)
+    unbatched_rate, unbatched_cpu_ms = rate_and_cpu_ms(singly, texts)
     return {
         "judge_per_second": len(texts) / elapsed,
         "bare_per_second": bare_rate,
         "judge_vs_bare": len(texts) / elapsed / bare_rate,
         "judge_cpu_ms": 1000 * judges / len(texts),
         "callers_cpu_ms": 1000 * callers_own / len(texts),
-        "bare_cpu_ms": 1000 * bare_cpu / len(texts),
+        "bare_cpu_ms": bare_cpu_ms,
+        "unbatched_per_second": unbatched_rate,
+        "unbatched_cpu_ms": unbatched_cpu_ms,
         "tokens_per_text": statistics.mean(map(len, bare.tokenize(texts))),
         "accuracy": await check(judge, answered),
     }
@@ -120,12 +130,14 @@ async def one_round(
 
 async def _measure(seconds: float, rounds: int, callers: int) -> dict[str, float]:
     source = messages()
-    bare = fastest_bare_encoder([text for text, _ in itertools.islice(source, TUNING_TEXTS)])
+    files = find_encoder(JudgeConfig().encoder, Path.cwd())
+    singly = BareEncoder(files, unbatched())
+    bare = fastest_bare_encoder(files, [text for text, _ in itertools.islice(source, TUNING_TEXTS)])
     examples = [Example(text, name) for name, action in SPACE.actions.items() for text in action.examples]
     async with served_judge() as judge:
         await judge.teach(QUESTION, examples)
         await closed_loop(judge, source, callers, seconds / 10)
-        results = [await one_round(judge, bare, source, callers, seconds) for _ in range(rounds)]
+        results = [await one_round(judge, bare, singly, source, callers, seconds) for _ in range(rounds)]
     return {
         **{figure: statistics.median(result[figure] for result in results) for figure in results[0]},
         "bare_batch_size": bare.layout.batch_size,

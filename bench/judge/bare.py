@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from pilothouse_judge.local.arrays import Array, unit_rows
 from pilothouse_judge.local.files import EncoderFiles
 
-BATCH_SIZES = (1, 4, 16, 64)
+BATCH_SIZES = (4, 8, 16, 64)
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,15 @@ class Layout:
 def layouts() -> Iterator[Layout]:
     """Each uses every core."""
     cores = os.cpu_count() or 1
+    yield unbatched()
     for size in BATCH_SIZES:
         yield Layout(size, workers=cores, threads=1)
         yield Layout(size, workers=1, threads=cores)
+
+
+def unbatched() -> Layout:
+    """As the judge must run it: in a batch, a quantised model's rows change each other's vectors."""
+    return Layout(1, workers=os.cpu_count() or 1, threads=1)
 
 
 class BareEncoder:

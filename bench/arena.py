@@ -16,9 +16,11 @@ OURS, EMBEDDED, LANGGRAPH, DBOS = "Pilothouse", "Pilothouse, embedded", "LangGra
 PEERS_PYTHON = ROOT / "bench/peers/.venv/bin/python"
 # The fastest that the part `forms` found.
 FORMS: dict[str, dict[str, Any]] = {
-    LANGGRAPH: {"threaded": True, "savers": 1, "delta": False},
-    DBOS: {"threaded": True, "pool": 20, "pre_ping": True},
+    LANGGRAPH: {"threaded": True, "savers": 4, "delta": True},
+    DBOS: {"threaded": True, "pool": 4, "pre_ping": False},
 }
+# Its delta channel is faster and smaller, but in beta, so the default is reported too.
+DEFAULT_CHANNEL, DEFAULT_CHANNEL_FORM = "LangGraph, default channel", {"delta": False}
 
 
 @dataclass(frozen=True)

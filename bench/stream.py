@@ -48,7 +48,7 @@ async def relayed_logs(nats_url: str, after: int, until: int) -> Mapping[str, li
             "pilothouse.events.*", stream=_STREAM, config=config
         )
         while after < until:
-            for message in await consumer.fetch(min(500, until - after), timeout=30):
+            for message in await consumer.fetch(min(500, until - after), timeout=10):
                 after = message.metadata.sequence.stream
                 for event in EventBatch.FromString(message.data).events:
                     logs[event.session_id][event.seq] = event

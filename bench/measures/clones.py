@@ -17,7 +17,6 @@ from bench.workload import WrongResult, check_answer, following, opening
 from pilothouse import AsyncClient
 from pilothouse.ids import mint_session_id
 
-ORIGINALS = 50
 # Around the rows of a binary COPY.
 _HEADER_BYTES, _TRAILER = 19, b"\xff\xff"
 
@@ -29,7 +28,7 @@ class Original:
     create_key: str
 
 
-async def real_sessions(deployment: Deployment, client: AsyncClient) -> list[Original]:
+async def real_sessions(deployment: Deployment, client: AsyncClient, count: int = 50) -> list[Original]:
     async def one() -> Original:
         request, key = opening(), secrets.token_hex(16)
         turn = await client.run(request, agent="instant", idempotency_key=key)
@@ -39,7 +38,7 @@ async def real_sessions(deployment: Deployment, client: AsyncClient) -> list[Ori
         )
         return Original(turn.session_id, request, stored_key)
 
-    originals = await asyncio.gather(*(one() for _ in range(ORIGINALS)))
+    originals = await asyncio.gather(*(one() for _ in range(count)))
     await until_relayed(deployment.database_url)
     await until_consumed(deployment.nats_url)
     return originals

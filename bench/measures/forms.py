@@ -7,12 +7,12 @@ TRIED = {
     LANGGRAPH: [
         {"threaded": threaded, "savers": savers, "delta": delta}
         for threaded in (True, False)
-        for savers, delta in ((1, False), (8, False), (1, True), (8, True))
+        for savers, delta in ((1, False), (4, False), (1, True), (4, True), (16, True))
     ],
     DBOS: [
         {"threaded": threaded, "pool": pool, "pre_ping": pre_ping}
         for threaded in (True, False)
-        for pool, pre_ping in ((20, True), (4, False), (20, False), (40, False))
+        for pool, pre_ping in ((20, True), (2, False), (4, False), (8, False), (20, False))
     ],
 }
 

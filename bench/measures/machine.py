@@ -30,6 +30,7 @@ async def describe(arena: Arena) -> dict[str, Any]:
         **{each["name"]: each["version"] for each in locked if each["name"] in ("langgraph", "dbos")},
         "nats": f"{version.major}.{version.minor}.{version.patch}",
         "python": platform.python_version(),
+        "load": os.getloadavg()[0],
         "cores": os.cpu_count(),
         "gigabytes": psutil.virtual_memory().total / 2**30,
     }

@@ -1,14 +1,19 @@
 """The lines of the reference turn: the model in process, the model behind HTTP, and the embedded mode."""
 
-from bench.arena import EMBEDDED, OURS, Arena
+from contextlib import AsyncExitStack
+
+from bench.arena import DEFAULT_CHANNEL, DEFAULT_CHANNEL_FORM, EMBEDDED, LANGGRAPH, OURS, Arena
 from bench.measures.rounds import Figures, Line, alternate, lines_of
 
 WITH_EFFECTS = "Pilothouse, side effects"
 
 
 async def in_process(arena: Arena) -> dict[str, Figures]:
-    async with arena.everyone() as contenders:
+    async with arena.everyone() as contenders, AsyncExitStack() as stack:
         lines = lines_of(contenders, "instant")
+        if LANGGRAPH in lines:
+            default = await stack.enter_async_context(arena.fresh(LANGGRAPH, form=DEFAULT_CHANNEL_FORM))
+            lines[DEFAULT_CHANNEL] = Line(default, "instant")
         if ours := lines.get(OURS):
             lines = {OURS: ours, WITH_EFFECTS: Line(ours.contender, "effects")} | lines
         return await alternate(arena, lines)

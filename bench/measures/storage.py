@@ -3,18 +3,16 @@
 from typing import Any
 
 from bench import postgres
-from bench.arena import LANGGRAPH, Arena
+from bench.arena import DEFAULT_CHANNEL, DEFAULT_CHANNEL_FORM, LANGGRAPH, Arena
 from bench.callers.loops import Load
 from bench.contender import Contender
 from bench.stream import stream_state
-
-DELTA_LANGGRAPH = "LangGraph, delta channel"
 
 
 async def measure(arena: Arena) -> dict[str, Any]:
     lines = {name: (name, {}) for name in arena.settings.systems}
     if LANGGRAPH in lines:
-        lines |= {LANGGRAPH: (LANGGRAPH, {"delta": False}), DELTA_LANGGRAPH: (LANGGRAPH, {"delta": True})}
+        lines[DEFAULT_CHANNEL] = (LANGGRAPH, DEFAULT_CHANNEL_FORM)
     results = {}
     for title, (name, form) in lines.items():
         async with arena.fresh(name, form=form) as contender:

@@ -4,8 +4,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench.arena import DBOS, LANGGRAPH, OURS
-from bench.measures.storage import DELTA_LANGGRAPH
+from bench.arena import DBOS, DEFAULT_CHANNEL, LANGGRAPH, OURS
 from bench.report.markdown import table
 from bench.report.saved import Results
 
@@ -61,12 +60,18 @@ LONG_SESSION = Target(
 TARGETS = [
     THROUGHPUT,
     LATENCY,
+    Target(
+        "p50 of a turn ÷ LangGraph's with its default channel",
+        _ours_over("turns", DEFAULT_CHANNEL, "p50_ms"),
+        "≤",
+        1.25,
+    ),
     Target("p50 of a turn ÷ DBOS's", _ours_over("turns", DBOS, "p50_ms"), "≤", None, 1),
     LONG_SESSION,
     Target("Bytes a turn ÷ LangGraph's", _ours_over("storage", LANGGRAPH, "bytes"), "≤", 0.5),
     Target(
-        "Bytes a turn ÷ LangGraph's with its delta channel",
-        _ours_over("storage", DELTA_LANGGRAPH, "bytes"),
+        "Bytes a turn ÷ LangGraph's with its default channel",
+        _ours_over("storage", DEFAULT_CHANNEL, "bytes"),
         "≤",
         0.5,
     ),

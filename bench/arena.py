@@ -29,7 +29,7 @@ class Settings:
     callers: int = 64
     rounds: int = 3
     seconds: float = 4.0
-    stored_turns: int = 320
+    stored_turns: int = 256
     idle_sessions: int = 100_000
     streams: int = 500
 

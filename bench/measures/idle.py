@@ -29,11 +29,12 @@ async def measure(arena: Arena) -> dict[str, Any]:
         sides = {"empty": empty, "full": full}
         await real_sessions(empty, empty_client)
         originals = await real_sessions(full, full_client)
+        reported = asyncio.create_task(asyncio.sleep(_REPORT_SECONDS))
         clones = await clone(full.database_url, originals, arena.settings.idle_sessions)
         for deployment in sides.values():
             postgres.query(deployment.database_url, "VACUUM ANALYZE")
         postgres.query(arena.server_url, "CHECKPOINT")
-        await asyncio.sleep(_REPORT_SECONDS)
+        await reported
         results = await _at_rest(sides, 2 * arena.settings.seconds)
         timed = [
             [await Conversation(client).take_turn() for client in (empty_client, full_client)]

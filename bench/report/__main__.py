@@ -10,9 +10,10 @@ from bench.report.tables import tables
 from bench.report.targets import TARGETS
 
 PAGE = ROOT / "docs/performance.md"
+PLOT = "![Throughput, latency and stored bytes of the three systems](performance.png)"
 
 results = saved.load(saved.FOLDER)
-page, made = PAGE.read_text("utf-8"), tables(results)
+page, made = PAGE.read_text("utf-8"), tables(results) | {"plot": PLOT}
 missing = [name for name in places(page) if name not in made]
 missing += [target.title for target in TARGETS if target.measured(results) is None]
 if missing:

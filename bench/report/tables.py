@@ -17,7 +17,8 @@ def _machine(results: Results) -> str:
         " CPython {python}, PostgreSQL {server_version}\n"
         "(`fsync` {fsync}, `synchronous_commit` {synchronous_commit}), NATS {nats},"
         " LangGraph {langgraph} and DBOS {dbos}.\n"
-        "Callers: {callers}. Rounds: {rounds}, of {seconds:g} s each. Load average before the run: {load:.1f}."
+        "Callers: {callers}. Rounds: {rounds}, of {seconds:g} s each."
+        " Load average before the run: {load:.1f}."
     ).format_map(results["machine"])
 
 

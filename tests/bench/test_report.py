@@ -41,5 +41,5 @@ def test_filling_a_page_replaces_its_tables_alone():
 
 def test_the_page_has_a_place_for_each_table_of_a_default_run():
     assert sorted(places((ROOT / "docs/performance.md").read_text("utf-8"))) == sorted(
-        TABLES.keys() - {"forms"}
+        TABLES.keys() - {"forms"} | {"plot"}
     )

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import referencing
@@ -25,6 +26,8 @@ NO_REMOTE_SCHEMAS: referencing.Registry[Any] = referencing.Registry()
 _KEYWORD_CHECKS = 20_000
 SHOWN_PROBLEMS = 5
 PROBLEM_BYTES = 400
+
+_checks_left: ContextVar[Iterator[int]] = ContextVar("checks_left")
 
 Schema = bytes | Mapping[str, Any]
 
@@ -75,24 +78,28 @@ def check_schema(schema: dict[str, Any]) -> type[Validator]:
 
 
 def bounded_validator(schema: dict[str, Any], max_checks: int = _KEYWORD_CHECKS) -> Validator:
-    """For one document. It raises OverflowError when it has checked that many keywords."""
-    checks = itertools.count()
+    """For one document, to be checked at once. It raises OverflowError after that many keywords."""
+    _checks_left.set(itertools.count(max_checks, -1))
+    # A `$schema` would switch back to the validator that does not count.
+    plain = json.loads(json.dumps(schema), object_hook=functools.partial(without_text, "$schema"))
+    return _counting(_dialect(schema))(plain, registry=NO_REMOTE_SCHEMAS)
+
+
+@functools.cache
+def _counting(dialect: Any) -> Callable[..., Validator]:
+    """Making the class costs more than most checks."""
 
     def counted(check: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any) -> Any:
-            if next(checks) > max_checks:
+            if next(_checks_left.get()) < 0:
                 raise OverflowError
             return check(*arguments)
 
         return run
 
-    dialect = _dialect(schema)
     keywords = {word: counted(check) for word, check in (dialect.VALIDATORS | {"pattern": _pattern}).items()}
-    bounded = validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
-    # A `$schema` would switch back to the validator that does not count.
-    plain = json.loads(json.dumps(schema), object_hook=functools.partial(without_text, "$schema"))
-    validator: Validator = bounded(plain, registry=NO_REMOTE_SCHEMAS)
-    return validator
+    counting: type[Validator] = validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
+    return counting
 
 
 def describe(error: ValidationError) -> str:

@@ -28,8 +28,9 @@ T = TypeVar("T")
 _KEEP_SECONDS = 7 * 86400
 _LEASE_MS = 5000
 _ACK_SECONDS = 2
-# Commits that follow each other closely then share a message.
-_LINGER_SECONDS = 0.25
+# It waits for a pause in the commits, but only so many times. A session's commits then share a message.
+_PAUSE_SECONDS = 0.05
+_MOST_WAITS = 10
 # The server's payload limit counts headers, and passing it closes the connection. The tenant fits here too.
 _HEADER_BYTES = 512
 
@@ -62,7 +63,14 @@ class Relay:
             if not (relayed := await self._relay_some()):
                 await wait_for_event(self._wake, 1)
             if not outbox.is_full_page(relayed):
-                await asyncio.sleep(_LINGER_SECONDS)
+                await self._linger()
+
+    async def _linger(self) -> None:
+        for _ in range(_MOST_WAITS):
+            self._wake.clear()
+            await asyncio.sleep(_PAUSE_SECONDS)
+            if not self._wake.is_set():
+                return
 
     async def finish(self) -> None:
         """Relays what it can in a moment, and lets another replica take over at once."""
@@ -149,7 +157,7 @@ class Relay:
                 batch = message.events + EventBatch(tenant=message.tenant).SerializeToString()
                 acks.append(await _in_time(jetstream.publish_async(subject, batch, headers=headers)))
             for ack in acks:
-                await _in_time(ack)
+                await (ack if ack.done() else _in_time(ack))
         finally:
             for ack in acks:
                 ack.cancel()

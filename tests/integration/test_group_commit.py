@@ -122,3 +122,23 @@ async def test_deadlines_are_stored_as_they_are(rig, sessions, database):
     await writes.commit(database, rows, False)
 
     assert dict(audit.query(rig.database, "SELECT id, due_ms FROM sessions WHERE version = 1")) == deadlines
+
+
+@pytest.mark.parametrize("count", [1, 2])
+async def test_a_stale_version_or_a_taken_key_stores_nothing(rig, sessions, database, count):
+    def written(version, key):
+        return [
+            writes.Write(
+                session, version, 0, None, None, found[session].state.SerializeToString(),
+                receipts=[(session, key, b"", b"", 0)],
+            )
+            for session in sessions[:count]
+        ]  # fmt: skip
+
+    found, _ = await database.read(reads.load, sessions[:count])
+
+    assert await writes.commit(database, written(0, "first"), False) == set(sessions[:count])
+    assert await writes.commit(database, written(0, "stale"), False) == set()
+    assert await writes.commit(database, written(1, "first"), False) == set()
+    assert audit.query(rig.database, "SELECT DISTINCT key FROM receipts") == [("first",)]
+    assert audit.query(rig.database, "SELECT max(version) FROM sessions") == [(1,)]

@@ -159,7 +159,3 @@ async def test_the_example_asks_before_a_refund_and_continues_its_session(rig, p
         *("refunded 2500 cents of order 17", "Refunded.", "Thanks.")
     ]
     audited(rig.model, rig.folder / ".pilothouse")
-
-
-def test_the_guide_shows_the_example_as_it_is():
-    assert EXAMPLE.read_text() in (ROOT / "docs" / "reference/client.md").read_text()

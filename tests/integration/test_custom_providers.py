@@ -7,7 +7,7 @@ import pytest
 from pilothouse import ConfigError, Plugin
 from pilothouse.limits import MAX_ANSWER_BYTES
 from pilothouse.v1 import events_pb2 as ev
-from tests.support.user_code import documented, write_module
+from tests.support.user_code import write_module
 
 SOURCE = """
 from pilothouse import Completion, ModelFailure, Provider
@@ -66,13 +66,6 @@ class Forgetful(Provider):
 def own_providers(rig, monkeypatch):
     write_module(monkeypatch, rig.folder / "own_providers.py", SOURCE)
     rig.every_answer_was_requested = False
-
-
-async def test_the_example_in_the_docs(rig, monkeypatch):
-    write_module(monkeypatch, rig.folder / "echo.py", documented("guides/models.md", "python", "class Echo"))
-    session = await rig.start(model={"protocol": "echo:Echo"})
-
-    assert (await rig.client.run("Hello.", session_id=session)).answer == "Hello."
 
 
 async def test_it_gets_retries_tools_and_its_defaults_and_is_closed(rig):

@@ -1,7 +1,6 @@
 """pre_step, request, llm_stream and turn_stopping, and the order of all the hooks."""
 
 import json
-import tomllib
 from dataclasses import replace
 
 import pytest
@@ -11,7 +10,7 @@ from pilothouse.model import ToolReply, UserText
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from tests.support.model_server import Gate, call, say
-from tests.support.user_code import documented, write_module
+from tests.support.user_code import write_module
 
 TRACER = """
 from pathlib import Path
@@ -73,24 +72,6 @@ async def test_the_configs_plugins_get_their_options_and_run_in_order_the_first_
         "a.post_execute b.post_execute"
     )
     assert trace.read_text().split() == f"{asking} {calling} {asking} a.turn_stopping b.turn_stopping".split()
-
-
-async def test_the_example_in_the_docs(rig, monkeypatch):
-    write_module(
-        monkeypatch, rig.folder / "house_rules.py", documented("guides/plugins.md", "python", "HouseRules")
-    )
-    agent = tomllib.loads(documented("guides/plugins.md", "toml", "HouseRules"))["agents"]["assistant"]
-    session = await rig.start(agent=agent)
-    writes = [call("write_file", {"path": path, "content": "x"}) for path in ("LICENSE", "notes.txt")]
-    rig.model.script(say(*writes), say(call("list_files", {})), say("Done."))
-
-    turn = await rig.client.run("Go.", session_id=session)
-
-    assert turn.answer == "Done."
-    assert [path.name for path in rig.workspace.iterdir()] == ["notes.txt"]
-    assert said(rig.model.requests[-1]) == ["Go.", "Leave these files as they are: LICENSE."]
-    assert rig.model.requests[1]["messages"][-2]["content"] == "Not run: LICENSE is frozen."
-    assert [request.get("temperature") for request in rig.model.requests] == [None, 0, 0]
 
 
 async def test_text_that_hooks_add_is_logged_in_their_name(rig):

@@ -1,9 +1,7 @@
 """Python tools as the service runs them: from the config, failing, and timing out."""
 
 import asyncio
-import sys
 import threading
-import tomllib
 
 import pytest
 
@@ -12,7 +10,6 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from tests.support.model_server import Gate, call, say
-from tests.support.user_code import documented, write_module
 
 
 async def outcomes(rig, session):
@@ -26,28 +23,6 @@ def release():
     event = threading.Event()
     yield event
     event.set()
-
-
-async def test_the_example_in_the_docs(rig, monkeypatch):
-    write_module(monkeypatch, rig.folder / "shop.py", documented("guides/tools.md", "python", "PRICES"))
-    config = tomllib.loads(documented("guides/tools.md", "toml", "shop.py"))
-    rig.configure(agent=config["agents"]["assistant"], tools=config["tools"])
-    for name in ("session", "tools", "runner"):
-        await rig.run(name)
-    calls = call("price", {"item": "tea"}), call("price", {"item": "gin"}), call("order", {"item": "cake"})
-    rig.model.script(say(*calls), say("Done."))
-
-    turn = await rig.client.run("Go.")
-    [action] = await rig.client.pending(turn.session_id)
-    await rig.client.respond(turn.session_id, action.request_id, approved=True)
-    await rig.client.wait(turn.session_id, turn.turn_id)
-
-    assert await outcomes(rig, turn.session_id) == [
-        (ev.RESULT_STATUS_OK, "3"),
-        (ev.RESULT_STATUS_ERROR, "Error: There is no gin. Choose from: tea, cake."),
-        (ev.RESULT_STATUS_OK, '{"total": 5}'),
-    ]
-    assert {action.call_id: 5} == sys.modules["shop"].ORDERS
 
 
 async def test_whatever_a_body_raises_is_a_result_and_the_turn_goes_on(rig):

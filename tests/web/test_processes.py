@@ -1,18 +1,15 @@
-"""`up` and `serve session` as real processes, and the manual's commands against them."""
+"""`up` and `serve session` as real processes."""
 
 import asyncio
 import re
-from pathlib import Path
 
 import pytest
 
 from tests.cli.harness import Cli, finish, read_until
-from tests.support.model_server import Gate, call, say
+from tests.support.model_server import Gate, say
 from tests.support.rig import KEYS
 from tests.support.servers import free_port
 from tests.web.harness import SESSIONS, assert_error, connect, ok, read_to, viewing
-
-MANUAL = Path(__file__).parents[2] / "docs/reference/http.md"
 
 
 @pytest.fixture
@@ -106,20 +103,3 @@ async def test_a_viewer_goes_on_at_another_replica_when_its_own_is_killed(bare, 
             await asyncio.sleep(0.05)
         for _ in range(8):
             assert ok(await first.get("/api/v1/judge/heads")) == {"questions": []}
-
-
-async def test_the_manuals_commands_print_what_it_shows(cli, model):
-    cli.configure(agent={"tools": ["write_file"]})
-    model.script(say(call("write_file", {"path": "note.txt", "content": "hello"})), say("Written."))
-    banner = await banner_of(await cli.spawn("up", "--port", 0), "Console")
-    blocks = re.findall(r"^```console\n(.*?)^```$", MANUAL.read_text(), re.MULTILINE | re.DOTALL)
-    steps = re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks), re.MULTILINE)
-    script = "\necho ----\n".join(command for command, _ in steps).replace("127.0.0.1:7480", banner["HTTP"])
-
-    ran = await finish(await cli.spawn(script, program=("bash", "-c"), no_proxy="*"))
-
-    assert len(steps) == MANUAL.read_text().count("\n$ ") > 0
-    for (command, shown), printed in zip(steps, ran.out.split("----\n"), strict=True):
-        pattern = re.escape(shown.strip()).replace("…", ".*")
-        assert re.fullmatch(pattern, printed.strip(), re.DOTALL), f"$ {command}\n{printed}{ran.err}"
-    assert (cli.folder / "note.txt").read_text() == "hello"

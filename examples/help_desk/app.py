@@ -30,7 +30,7 @@ from pilothouse import AsyncClient, Refused
 from pilothouse.types import RefusalReason
 
 CONFIG = Path(__file__).with_name("pilothouse.toml")
-STATUSES = {
+STATUSES: dict[int, int] = {
     RefusalReason.INVALID: 400,
     RefusalReason.UNKNOWN_SESSION: 404,
     RefusalReason.UNKNOWN_TURN: 404,

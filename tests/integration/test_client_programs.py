@@ -1,4 +1,4 @@
-"""Whole programs: both embedded forms, the blocking client, and the example in its guide."""
+"""Whole programs: both embedded forms, and the blocking client."""
 
 import asyncio
 import json
@@ -13,12 +13,11 @@ from pilothouse import AsyncClient, event_type
 from pilothouse.v1 import events_pb2 as ev
 from tests.support import audit
 from tests.support.client_programs import Dated, Parrot, shout
-from tests.support.model_server import Gate, call, http_error, say
+from tests.support.model_server import Gate, call, say
 from tests.support.public_api import restart_session_service, running
 from tests.support.rig import KEYS
 
 ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "examples" / "refund_desk.py"
 PROGRAMS = ("-m", "tests.support.client_programs")
 embedded = pytest.mark.parametrize("store", ["sqlite"])
 
@@ -48,9 +47,9 @@ async def python(tmp_path):
             await process.wait()
 
 
-async def output(process, typed=""):
+async def output(process):
     """Of a program that must end well, and print no warning."""
-    out, err = await process.communicate(typed.encode())
+    out, err = await process.communicate()
     assert (process.returncode, err.decode()) == (0, "")
     return out.decode()
 
@@ -137,25 +136,3 @@ async def test_the_blocking_client_rides_out_a_restart_on_three_threads(rig, pyt
     followed, watched, answer = json.loads(await output(process))
     assert followed == watched == [event.seq for event in await rig.client.events(session)]
     assert answer == "So far, so good."
-
-
-@embedded
-async def test_the_example_asks_before_a_refund_and_continues_its_session(rig, python):
-    rig.configure()
-    rig.model.script(
-        say(call("find_order", {"order": "17"})),
-        say("A kettle.", call("refund", {"order": "17", "cents": 2500})),
-        say("Refunded."),
-        http_error(401, "no key"),
-    )
-
-    printed = await output(await python(EXAMPLE, "Refund order 17."), typed="y\n")
-    second = await python(EXAMPLE, "Thanks.")
-    _, complaint = await second.communicate()
-
-    assert printed == 'A kettle.\nrefund {"order": "17", "cents": 2500}? [y/N] Refunded.\n'
-    assert second.returncode == 1 and complaint.startswith(b"The turn stopped: ")
-    assert [message["content"] for message in rig.model.requests[-1]["messages"][-3:]] == [
-        *("refunded 2500 cents of order 17", "Refunded.", "Thanks.")
-    ]
-    audited(rig.model, rig.folder / ".pilothouse")

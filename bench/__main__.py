@@ -46,7 +46,7 @@ OURS_ALONE: dict[str, Part] = {
 }
 PARTS: dict[str, Part] = {**COMPARED, **OURS_ALONE, "forms": forms.measure}
 SYSTEMS = {name.lower(): name for name in Settings().systems}
-NUMBERS = ("callers", "rounds", "seconds", "stored_turns", "idle_sessions", "streams")
+NUMBERS = ("callers", "rounds", "seconds", "turns_seconds", "stored_turns", "idle_sessions", "streams")
 
 
 def parse(arguments: Sequence[str]) -> tuple[Settings, list[str], Path]:

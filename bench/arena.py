@@ -17,7 +17,7 @@ PEERS_PYTHON = ROOT / "bench/peers/.venv/bin/python"
 # The fastest that the part `forms` found.
 FORMS: dict[str, dict[str, Any]] = {
     LANGGRAPH: {"threaded": True, "savers": 4, "delta": True},
-    DBOS: {"threaded": True, "pool": 4, "pre_ping": False},
+    DBOS: {"threaded": True, "pool": 8, "pre_ping": False},
 }
 # Its delta channel is faster and smaller, but in beta, so the default is reported too.
 DEFAULT_CHANNEL, DEFAULT_CHANNEL_FORM = "LangGraph, default channel", {"delta": False}
@@ -29,6 +29,8 @@ class Settings:
     callers: int = 64
     rounds: int = 3
     seconds: float = 4.0
+    # Of the part `turns`. A round's start and end weigh less in a longer one.
+    turns_seconds: float = 10.0
     stored_turns: int = 256
     idle_sessions: int = 100_000
     streams: int = 500

@@ -8,9 +8,9 @@ import nats
 import psycopg
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy, StreamState
 
+from pilothouse.event_stream import STREAM, SUBJECTS
 from pilothouse.v1.events_pb2 import Event, EventBatch
 
-_STREAM = "PILOTHOUSE_EVENTS"
 _POLL_SECONDS = 0.02
 _PATIENCE_SECONDS = 300
 
@@ -27,14 +27,14 @@ async def until_consumed(nats_url: str) -> None:
     async with await nats.connect(nats_url) as client, asyncio.timeout(_PATIENCE_SECONDS):
         while any(
             consumer.config.durable_name and (consumer.num_pending or consumer.num_ack_pending)
-            for consumer in await client.jetstream().consumers_info(_STREAM)
+            for consumer in await client.jetstream().consumers_info(STREAM)
         ):
             await asyncio.sleep(_POLL_SECONDS)
 
 
 async def stream_state(nats_url: str) -> StreamState:
     async with await nats.connect(nats_url) as client:
-        return (await client.jetstream().stream_info(_STREAM)).state
+        return (await client.jetstream().stream_info(STREAM)).state
 
 
 async def relayed_logs(nats_url: str, after: int, until: int) -> Mapping[str, list[Event]]:
@@ -44,9 +44,7 @@ async def relayed_logs(nats_url: str, after: int, until: int) -> Mapping[str, li
         deliver_policy=DeliverPolicy.BY_START_SEQUENCE, opt_start_seq=after + 1, ack_policy=AckPolicy.NONE
     )
     async with await nats.connect(nats_url) as client:
-        consumer = await client.jetstream().pull_subscribe(
-            "pilothouse.events.*", stream=_STREAM, config=config
-        )
+        consumer = await client.jetstream().pull_subscribe(SUBJECTS, stream=STREAM, config=config)
         while after < until:
             for message in await consumer.fetch(min(500, until - after), timeout=10):
                 after = message.metadata.sequence.stream

@@ -23,5 +23,7 @@ async def measure(arena: Arena) -> dict[str, Figures]:
         for form in TRIED[name]:
             title = f"{name} ({', '.join(f'{key}={value}' for key, value in form.items())})"
             async with arena.fresh(name, 2, form) as contender:
-                results |= await alternate(arena, lines_of({title: contender}, "instant"))
+                results |= await alternate(
+                    arena, lines_of({title: contender}, "instant"), arena.settings.seconds
+                )
     return results

@@ -16,14 +16,14 @@ async def in_process(arena: Arena) -> dict[str, Figures]:
             lines[DEFAULT_CHANNEL] = Line(default, "instant")
         if ours := lines.get(OURS):
             lines = {OURS: ours, WITH_EFFECTS: Line(ours.contender, "effects")} | lines
-        return await alternate(arena, lines)
+        return await alternate(arena, lines, arena.settings.turns_seconds)
 
 
 async def behind_http(arena: Arena) -> dict[str, Figures]:
     async with arena.everyone() as contenders:
-        return await alternate(arena, lines_of(contenders, "http"))
+        return await alternate(arena, lines_of(contenders, "http"), arena.settings.seconds)
 
 
 async def embedded(arena: Arena) -> dict[str, Figures]:
     async with arena.fresh(EMBEDDED) as contender:
-        return await alternate(arena, {EMBEDDED: Line(contender, "instant")})
+        return await alternate(arena, {EMBEDDED: Line(contender, "instant")}, arena.settings.seconds)

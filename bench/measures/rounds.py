@@ -31,7 +31,7 @@ def lines_of(contenders: Mapping[str, Contender], kind: str) -> dict[str, Line]:
     return lines
 
 
-async def alternate(arena: Arena, lines: Mapping[str, Line]) -> dict[str, Figures]:
+async def alternate(arena: Arena, lines: Mapping[str, Line], seconds: float) -> dict[str, Figures]:
     """Medians over the rounds."""
     settings = arena.settings
     for line in lines.values():
@@ -39,7 +39,7 @@ async def alternate(arena: Arena, lines: Mapping[str, Line]) -> dict[str, Figure
     rounds: dict[str, list[Figures]] = {title: [] for title in lines}
     for _ in range(settings.rounds):
         for title, line in lines.items():
-            figures = await _crowded(arena, line)
+            figures = await _crowded(arena, line, seconds)
             if len(line.contender.callers) == 1:
                 figures |= await _alone(arena, line)
             await line.contender.check()
@@ -47,9 +47,9 @@ async def alternate(arena: Arena, lines: Mapping[str, Line]) -> dict[str, Figure
     return {title: _summary(results) for title, results in rounds.items()}
 
 
-async def _crowded(arena: Arena, line: Line) -> Figures:
+async def _crowded(arena: Arena, line: Line, seconds: float) -> Figures:
     before, started = await _counters(arena, line), time.perf_counter()
-    turns = len(await line.contender.run(Load(line.kind, arena.settings.callers, arena.settings.seconds)))
+    turns = len(await line.contender.run(Load(line.kind, arena.settings.callers, seconds)))
     elapsed = time.perf_counter() - started
     costs = {name: (count - before[name]) / turns for name, count in (await _counters(arena, line)).items()}
     memory = {MEMORY + part: size for part, size in resident_megabytes(line.contender.process_ids).items()}
@@ -58,7 +58,7 @@ async def _crowded(arena: Arena, line: Line) -> Figures:
 
 async def _alone(arena: Arena, line: Line) -> Figures:
     before = postgres.written(arena.server_url)["transactions"]
-    seconds = await line.contender.run(Load(line.kind, 1, arena.settings.seconds / 4))
+    seconds = await line.contender.run(Load(line.kind, 1, arena.settings.seconds / 3))
     transactions = postgres.written(arena.server_url)["transactions"] - before
     return {"p50_ms": statistics.median(seconds) * 1000, "transactions_alone": transactions / len(seconds)}
 

@@ -17,7 +17,8 @@ def _machine(results: Results) -> str:
         " CPython {python}, PostgreSQL {server_version}\n"
         "(`fsync` {fsync}, `synchronous_commit` {synchronous_commit}), NATS {nats},"
         " LangGraph {langgraph} and DBOS {dbos}.\n"
-        "Callers: {callers}. Rounds: {rounds}, of {seconds:g} s each."
+        "Callers: {callers}. Rounds: {rounds}, of {turns_seconds:g} s for the reference turn"
+        " and {seconds:g} s for the others."
         " Load average before the run: {load:.1f}."
     ).format_map(results["machine"])
 
@@ -97,7 +98,8 @@ def _judge(results: Results) -> str:
     judge = results["judge"]
     rows = [
         ["Judge, over gRPC", judge["judge_per_second"], judge["judge_cpu_ms"]],
-        ["Bare encoder", judge["bare_per_second"], judge["bare_cpu_ms"]],
+        ["Bare encoder, batched", judge["bare_per_second"], judge["bare_cpu_ms"]],
+        ["Bare encoder, one text a run", judge["unbatched_per_second"], judge["unbatched_cpu_ms"]],
     ]
     return table(["", "Texts a second", "CPU ms a text"], rows)
 

@@ -34,10 +34,12 @@ class Target:
         )
 
 
-def _vs_best_peer(results: Results) -> float:
-    speeds = {title: figures["turns_per_second"] for title, figures in results["turns"].items()}
-    peers = [speeds[name + how] for name in (LANGGRAPH, DBOS) for how in ("", ", two processes")]
-    return speeds[OURS] / max(peers)
+def _vs_best_peer(*ways: str) -> Callable[[Results], float]:
+    def ratio(results: Results) -> float:
+        speeds = {title: figures["turns_per_second"] for title, figures in results["turns"].items()}
+        return speeds[OURS] / max(speeds[name + way] for name in (LANGGRAPH, DBOS) for way in ways)
+
+    return ratio
 
 
 def _ours_over(part: str, other: str, figure: str) -> Callable[[Results], float]:
@@ -48,7 +50,7 @@ def _idle(figure: str, compare: Callable[[float, float], float]) -> Callable[[Re
     return lambda results: compare(results["idle"]["full"][figure], results["idle"]["empty"][figure])
 
 
-THROUGHPUT = Target("Turns a second ÷ the best peer's", _vs_best_peer, "≥", 2, 5)
+THROUGHPUT = Target("Turns a second ÷ the best peer's", _vs_best_peer("", ", two processes"), "≥", 2, 5)
 LATENCY = Target("p50 of a turn ÷ LangGraph's", _ours_over("turns", LANGGRAPH, "p50_ms"), "≤", 1.25)
 LONG_SESSION = Target(
     "Turn 200 ÷ turn 1",
@@ -59,6 +61,7 @@ LONG_SESSION = Target(
 )
 TARGETS = [
     THROUGHPUT,
+    Target("Turns a second ÷ the best peer's in one process", _vs_best_peer(""), "≥", None),
     LATENCY,
     Target(
         "p50 of a turn ÷ LangGraph's with its default channel",

@@ -14,11 +14,13 @@ from tests.support.servers import postgres_server
 
 OURS, EMBEDDED, LANGGRAPH, DBOS = "Pilothouse", "Pilothouse, embedded", "LangGraph", "DBOS"
 PEERS_PYTHON = ROOT / "bench/peers/.venv/bin/python"
-# The fastest that the part `forms` found.
+# The fastest of those tried. The part `forms` compares them.
 FORMS: dict[str, dict[str, Any]] = {
     LANGGRAPH: {"threaded": True, "savers": 4, "delta": True},
     DBOS: {"threaded": True, "pool": 8, "pre_ping": False},
 }
+# Threads answer one caller sooner, and asyncio gets more turns done.
+BUSY_LANGGRAPH_FORM = {"threaded": False, "savers": 16}
 # Its delta channel is faster and smaller, but in beta, so the default is reported too.
 DEFAULT_CHANNEL, DEFAULT_CHANNEL_FORM = "LangGraph, default channel", {"delta": False}
 

@@ -2,7 +2,15 @@
 
 from contextlib import AsyncExitStack
 
-from bench.arena import DEFAULT_CHANNEL, DEFAULT_CHANNEL_FORM, EMBEDDED, LANGGRAPH, OURS, Arena
+from bench.arena import (
+    BUSY_LANGGRAPH_FORM,
+    DEFAULT_CHANNEL,
+    DEFAULT_CHANNEL_FORM,
+    EMBEDDED,
+    LANGGRAPH,
+    OURS,
+    Arena,
+)
 from bench.measures.rounds import Figures, Line, alternate, lines_of
 
 WITH_EFFECTS = "Pilothouse, side effects"
@@ -12,6 +20,8 @@ async def in_process(arena: Arena) -> dict[str, Figures]:
     async with arena.everyone() as contenders, AsyncExitStack() as stack:
         lines = lines_of(contenders, "instant")
         if LANGGRAPH in lines:
+            busy = await stack.enter_async_context(arena.fresh(LANGGRAPH, 2, BUSY_LANGGRAPH_FORM))
+            lines[f"{LANGGRAPH}, two processes"] = Line(busy, "instant")
             default = await stack.enter_async_context(arena.fresh(LANGGRAPH, form=DEFAULT_CHANNEL_FORM))
             lines[DEFAULT_CHANNEL] = Line(default, "instant")
         if ours := lines.get(OURS):

@@ -9,8 +9,7 @@ from typing import Any
 from bench.contender import Contender, callers
 from bench.deployment import ROOT, Deployment, configured_folder, four_processes
 from bench.model_server import model_server
-from bench.postgres import new_database
-from tests.support.servers import postgres_server
+from tests.support.servers import new_database, postgres_server
 
 OURS, EMBEDDED, LANGGRAPH, DBOS = "Pilothouse", "Pilothouse, embedded", "LangGraph", "DBOS"
 PEERS_PYTHON = ROOT / "bench/peers/.venv/bin/python"

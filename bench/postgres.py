@@ -1,8 +1,6 @@
-"""Makes databases on the one server that all systems share, and reads its counters."""
+"""Reads the counters of the one server that all systems share."""
 
-import secrets
 from typing import Any
-from urllib.parse import urlsplit
 
 import psycopg
 
@@ -11,12 +9,6 @@ def query(url: str, statement: str, *parameters: object) -> list[tuple[Any, ...]
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(statement, parameters or None)
         return cursor.fetchall() if cursor.description else []
-
-
-def new_database(server_url: str) -> str:
-    name = f"bench_{secrets.token_hex(4)}"
-    query(server_url, f"CREATE DATABASE {name}")
-    return urlsplit(server_url)._replace(path=name).geturl()
 
 
 def written(url: str) -> dict[str, float]:

@@ -25,10 +25,11 @@ async def until_relayed(database_url: str) -> None:
 async def until_consumed(nats_url: str) -> None:
     """The judge reads the stream."""
     async with await nats.connect(nats_url) as client, asyncio.timeout(_PATIENCE_SECONDS):
-        while any(
-            consumer.config.durable_name and (consumer.num_pending or consumer.num_ack_pending)
-            for consumer in await client.jetstream().consumers_info(STREAM)
-        ):
+        while True:
+            consumers = await client.jetstream().consumers_info(STREAM)
+            durable = [each for each in consumers if each.config.durable_name]
+            if durable and not any(each.num_pending or each.num_ack_pending for each in durable):
+                return
             await asyncio.sleep(_POLL_SECONDS)
 
 

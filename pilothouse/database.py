@@ -1,4 +1,4 @@
-"""A service's connections to SQLite or PostgreSQL. Statements are synchronous and run on threads."""
+"""A service's connections to SQLite or PostgreSQL. Most statements are synchronous, and run on threads."""
 
 import asyncio
 import logging
@@ -64,6 +64,7 @@ class Database:
         self._writer = ThreadPoolExecutor(1, "database-writer")
         self._readers = ThreadPoolExecutor(_READERS, "database-reader")
         self._on_loop: LoopConnection | None = None
+        self._on_loop_in_doubt = False
 
     def _configure(self, connection: Any, _: object) -> None:
         for statement in _SESSION_SETTINGS[self._engine.dialect.name]:
@@ -97,9 +98,9 @@ class Database:
         """One PostgreSQL statement, for one caller at a time. It saves the two switches of thread."""
         self._require_open()
         try:
-            # Whatever broke another connection has probably broken this one.
-            if self._on_loop is None or self._on_loop.opened_ms <= self.last_failure_ms:
+            if self._on_loop is None or self._on_loop_in_doubt:
                 self._on_loop = await self._connect_on_loop()
+                self._on_loop_in_doubt = False
             rows = await self._on_loop.execute(statement, values)
         except self._engine.dialect.loaded_dbapi.Error as error:
             self._engine.dispose()
@@ -127,6 +128,8 @@ class Database:
             log.warning("the database at %s failed: %s", self.name, _cause(error))
         self.reachable = False
         self.last_failure_ms = now_ms()
+        # Whatever broke one connection has probably broken them all.
+        self._on_loop_in_doubt = True
         return unavailable("the database is not available")
 
     async def migrate(self, scripts: Path) -> bool:

@@ -6,15 +6,12 @@ from typing import Any, Self
 import psycopg
 from psycopg.types.numeric import Int8BinaryDumper
 
-from pilothouse.clock import now_ms
-
 
 class LoopConnection:
     def __init__(self, connection: psycopg.AsyncConnection) -> None:
         self._connection = connection
         # A cursor that repeats its statement keeps what it has worked out about the values' types.
         self._cursors: dict[str, psycopg.AsyncCursor] = {}
-        self.opened_ms = now_ms()
 
     @classmethod
     async def open(cls, options: Mapping[str, Any], settings: Sequence[str]) -> Self:

@@ -1,6 +1,7 @@
 """A process of callers for one system. It takes an order a line, and replies to each with a line of JSON."""
 
 import asyncio
+import gc
 import importlib
 import json
 import sys
@@ -12,6 +13,9 @@ from bench.callers.loops import Load, closed_loop
 
 async def serve(module: str, options: dict[str, object]) -> None:
     async with importlib.import_module(module).started(**options) as system:
+        # As in Pilothouse's services, so that every system has the same collector.
+        gc.freeze()
+        gc.set_threshold(20_000)
         unchecked: dict[str, str] = {}
         print("null", flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):

@@ -1,7 +1,6 @@
 """A `serve judge` process for a benchmark, with keys on and a data folder of its own."""
 
 import asyncio
-import os
 import secrets
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from bench.deployment import clean_environment
 from pilothouse.rpc.channels import bearer, open_channel
 from pilothouse.system_one import to_content, to_question
 from pilothouse.v1 import judge_pb2 as pb
@@ -46,8 +46,10 @@ class ServedJudge:
 async def served_judge() -> AsyncIterator[ServedJudge]:
     key, port = secrets.token_hex(), free_port()
     address = f"127.0.0.1:{port}"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PILOTHOUSE_")}
-    environment |= {"PILOTHOUSE_API_KEY": key, "PILOTHOUSE_SERVICE_KEY": secrets.token_hex()}
+    environment = clean_environment() | {
+        "PILOTHOUSE_API_KEY": key,
+        "PILOTHOUSE_SERVICE_KEY": secrets.token_hex(),
+    }
     command = [sys.executable, "-m", "pilothouse", "serve", "judge", "--port", str(port)]
     with (
         tempfile.TemporaryDirectory() as folder,

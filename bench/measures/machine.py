@@ -20,6 +20,8 @@ async def describe(arena: Arena) -> dict[str, Any]:
         name: query(arena.server_url, f"SHOW {name}")[0][0].split()[0]
         for name in ("server_version", "fsync", "synchronous_commit")
     }
+    if (shown["fsync"], shown["synchronous_commit"]) != ("on", "on"):
+        raise RuntimeError(f"PostgreSQL does not make its commits durable: {shown}")
     with nats_server() as url:
         async with await nats.connect(url) as client:
             version = client.connected_server_version

@@ -12,6 +12,7 @@ from bench.arena import (
     Arena,
 )
 from bench.measures.rounds import Figures, Line, alternate, lines_of
+from bench.workload import WrongResult
 
 WITH_EFFECTS = "Pilothouse, side effects"
 
@@ -26,7 +27,11 @@ async def in_process(arena: Arena) -> dict[str, Figures]:
             lines[DEFAULT_CHANNEL] = Line(default, "instant")
         if ours := lines.get(OURS):
             lines = {OURS: ours, WITH_EFFECTS: Line(ours.contender, "effects")} | lines
-        return await alternate(arena, lines, arena.settings.turns_seconds)
+        results = await alternate(arena, lines, arena.settings.turns_seconds)
+    for title, commits in ((OURS, 7), (WITH_EFFECTS, 9)):
+        if title in results and (made := results[title]["transactions_alone"]) < commits:
+            raise WrongResult(f"{title} made {made:.1f} transactions a turn, where its steps need {commits}")
+    return results
 
 
 async def behind_http(arena: Arena) -> dict[str, Figures]:

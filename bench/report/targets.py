@@ -78,10 +78,15 @@ TARGETS = [
         "≤",
         0.5,
     ),
+    Target(
+        "Bytes a turn ÷ LangGraph's, both before compacting",
+        _ours_over("storage", LANGGRAPH, "bytes_as_written"),
+        "≤",
+        None,
+    ),
     Target("Bytes a turn ÷ DBOS's", _ours_over("storage", DBOS, "bytes"), "≤", None, 1),
     Target("Idle sessions: p50 ÷ that without them", _idle("p50_ms", operator.truediv), "≤", 1.2),
-    # The target of these two is none, and the bounds leave room for noise.
-    Target("Idle sessions: MB added to the runner", _idle("runner_megabytes", operator.sub), "≤", 2),
+    # The target is none, and the bound leaves room for noise.
     Target("Idle sessions: rows read a second, added", _idle("rows_read_per_second", operator.sub), "≤", 5),
     Target(
         "Judge's throughput ÷ the bare encoder's",

@@ -4,7 +4,7 @@ import json
 import math
 import tempfile
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class ToolContext:
     agent: str
     workspace: Path
     tenant: str = DEFAULT_TENANT
+    _: KW_ONLY
     _temp_folder: Callable[[], Path | str] = field(default=tempfile.gettempdir, repr=False, compare=False)
     # A body that is being cancelled may append what it has so far.
     partial_output: list[str] = field(default_factory=list, compare=False)

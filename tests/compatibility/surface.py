@@ -19,6 +19,12 @@ from tests.test_public_names import MODULES
 
 CHECKOUT = Path(__file__).parents[2]
 _DUNDERS = {"__init__", "__call__", "__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__"}
+# Members of public classes that only the services use. The client's reference lists them.
+_INTERNAL = {
+    "Tls": {"pem", "context", "credentials"},
+    "Refused": {"to_proto", "from_proto"},
+    "Tool": {"starts_child", "stoppable"},
+}
 
 
 class Surface:
@@ -50,7 +56,12 @@ class Surface:
             *(f"{name} is a {base.__name__}" for base in cls.__mro__[1:] if issubclass(base, Exception))
         )
         self.require(name, getattr(cls, "__abstractmethods__", ()))
-        for member in {member for base in ours for member in _members(base)}:
+        for member in {
+            member
+            for base in ours
+            for member in _members(base)
+            if member not in _INTERNAL.get(base.__name__, ())
+        }:
             if member in _DUNDERS or not member.startswith("_"):
                 self.add_python(f"{name}.{member}", getattr(cls, member, None))
 
@@ -58,6 +69,8 @@ class Surface:
         is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
         self.offer(f"{name} is {'async' if is_async else 'plain'}")
         given = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+        internal = _INTERNAL.get(name.split(".")[-2], ())
+        given = [each for each in given if not each.name.startswith("_") and each.name not in internal]
         named = [each for each in given if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         self.require(name, (each.name for each in named if each.default is each.empty))
         self.offer(

@@ -12,6 +12,7 @@ from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.committer import Committer
 from pilothouse_session.observing import SessionObserver
 from pilothouse_session.store import reads, writes
+from pilothouse_session.store.changes import Write
 from pilothouse_session.webhooks import Webhooks
 from tests.support import audit
 
@@ -115,7 +116,7 @@ async def test_deadlines_are_stored_as_they_are(rig, sessions, database):
     deadlines = dict(zip(sessions, [None, 0, 2**50], strict=False))
     found, _ = await database.read(reads.load, deadlines)
     rows = [
-        writes.Write(session, 0, 0, due_ms, None, found[session].state.SerializeToString())
+        Write(session, 0, 0, due_ms, None, found[session].state.SerializeToString())
         for session, due_ms in deadlines.items()
     ]
 
@@ -128,7 +129,7 @@ async def test_deadlines_are_stored_as_they_are(rig, sessions, database):
 async def test_a_stale_version_or_a_taken_key_stores_nothing(rig, sessions, database, count):
     def written(version, key):
         return [
-            writes.Write(
+            Write(
                 session, version, 0, None, None, found[session].state.SerializeToString(),
                 receipts=[(session, key, b"", b"", 0)],
             )

@@ -25,7 +25,7 @@ from pilothouse.tools import ToolContext
 from pilothouse_tools.registry import Registry
 
 bash = Registry(Config(sandbox={"enabled": True})).visible("assistant")["bash"]
-context = ToolContext("call", "session", "agent", Path.cwd(), "acme", Path.cwd)
+context = ToolContext("call", "session", "agent", Path.cwd(), "acme", _temp_folder=Path.cwd)
 asyncio.run(bash.body({"command": sys.argv[1]}, context))
 """
 
@@ -33,7 +33,9 @@ asyncio.run(bash.body({"command": sys.argv[1]}, context))
 @pytest.fixture
 def context(workspace, tmp_path):
     (tmp_path / "temporary").mkdir()
-    return ToolContext("call", "session", "assistant", workspace, "acme", lambda: tmp_path / "temporary")
+    return ToolContext(
+        "call", "session", "assistant", workspace, "acme", _temp_folder=lambda: tmp_path / "temporary"
+    )
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Folded histories of recent sessions, so that a run reads only the tail of a log."""
 
+import asyncio
+import time
 from collections import OrderedDict
 
 from google.protobuf.message import Message
@@ -9,26 +11,36 @@ from pilothouse.log.weights import BYTES_PER_TOKEN
 
 _MAX_SESSIONS = 2000
 _MAX_BYTES = 256 * 1024 * 1024
+_KEEP_SECONDS: float = 600
 
 
 class Histories:
     def __init__(self) -> None:
-        self._kept: OrderedDict[str, tuple[History, int]] = OrderedDict()
+        # Each with its size, and when it is dropped.
+        self._kept: OrderedDict[str, tuple[History, int, float]] = OrderedDict()
         self._bytes = 0
 
     def take(self, session_id: str) -> History:
         if session_id not in self._kept:
             return History()
-        history, size = self._kept.pop(session_id)
+        history, size, _ = self._kept.pop(session_id)
         self._bytes -= size
         return history
 
     def put_back(self, session_id: str, history: History) -> None:
         size = bytes_held(history)
-        self._kept[session_id] = (history, size)
+        self._kept[session_id] = (history, size, time.monotonic() + _KEEP_SECONDS)
         self._bytes += size
         while len(self._kept) > 1 and (len(self._kept) > _MAX_SESSIONS or self._bytes > _MAX_BYTES):
             self.take(next(iter(self._kept)))
+
+    async def expire_forever(self) -> None:
+        """So that a session that stays idle takes no memory."""
+        while True:
+            await asyncio.sleep(_KEEP_SECONDS / 10)
+            now = time.monotonic()
+            for session_id in [each for each, (_, _, until) in self._kept.items() if until <= now]:
+                self.take(session_id)
 
 
 def bytes_held(history: History) -> int:

@@ -77,6 +77,7 @@ class RunnerService(RunnerServiceServicer):
         self._equipment.toolbox.links.start()
         self._session.start()
         self._background.spawn(self._heartbeat_forever())
+        self._background.spawn(self._histories.expire_forever())
 
     @property
     def ready(self) -> bool:

@@ -15,8 +15,8 @@ from pilothouse.v1.worker_pb2 import Append
 from pilothouse_session.batcher import Job
 from pilothouse_session.core import Command, Decision, queries
 from pilothouse_session.receipts import NEVER_OLD_MS
+from pilothouse_session.store.changes import Write
 from pilothouse_session.store.reads import Receipt, Stored
-from pilothouse_session.store.write import Write
 from pilothouse_session.v1.state_pb2 import State
 
 _UNSENT_BYTES = 16 * KIB

@@ -157,7 +157,7 @@ class Executor:
             # Not a result: an earlier attempt at this call may be running on another replica.
             raise Refused(REFUSAL_REASON_INTERNAL, str(error).rstrip("."), "mend it, then resume") from None
         temporary = functools.partial(self._folders.temporary, tenant, session_id)
-        return ToolContext(request.call.call_id, session_id, agent, workspace, tenant, temporary)
+        return ToolContext(request.call.call_id, session_id, agent, workspace, tenant, _temp_folder=temporary)
 
     async def _find(self, agent: str, request: Execute) -> tuple[Tool, Callable[[bytes], dict[str, Any]]]:
         """The agent's own tool comes first. A client's is read from the log, not taken from the runner."""

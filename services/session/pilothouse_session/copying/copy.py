@@ -9,7 +9,7 @@ from pilothouse.v1.session_pb2 import Turn
 from pilothouse_session.copying import closing
 from pilothouse_session.core import apply
 from pilothouse_session.core.draft import Draft, Moment
-from pilothouse_session.store.writes import Row
+from pilothouse_session.store.changes import Row
 from pilothouse_session.v1.state_pb2 import State
 
 

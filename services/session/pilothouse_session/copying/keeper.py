@@ -13,8 +13,9 @@ from pilothouse_session import receipts
 from pilothouse_session.copying.copy import Finished
 from pilothouse_session.core import queries
 from pilothouse_session.core.refusals import key_conflict
-from pilothouse_session.plans import Commit
+from pilothouse_session.plans import Commit, write_of
 from pilothouse_session.store import reads, writes
+from pilothouse_session.store.changes import Write
 
 CopyRequest = api.ForkSessionRequest | api.ImportSessionRequest
 
@@ -46,7 +47,7 @@ class Keeper:
 
     async def store(self, copy: Finished, request: CopyRequest, reply: Message) -> str:
         write = _write(copy, request, reply)
-        # PostgreSQL takes writers side by side, so a long copy stays off the thread that commits turns.
+        # PostgreSQL takes writers side by side, so a long copy holds up no other write.
         run = self._database.read if self._database.is_postgres else self._database.write
         while not await run(writes.commit_copy, write, copy.history, self._outbox):
             if session_id := await self.made_before(queries.tenant(copy.state), request):
@@ -56,24 +57,14 @@ class Keeper:
         return write.session_id
 
 
-def _write(copy: Finished, request: CopyRequest, reply: Message) -> writes.Write:
+def _write(copy: Finished, request: CopyRequest, reply: Message) -> Write:
     state, key = copy.state, request.idempotency_key
-    write = writes.Write(
-        session_id=state.session_id,
-        version=-1,
-        seq=state.seq,
-        due_ms=None,
-        ready_ms=None,
-        waiting_ms=state.updated_ms if queries.is_waiting(state) else None,
-        activity=int(queries.activity(state)),
-        active_ms=state.updated_ms,
-        state=state.SerializeToString(),
-        commits=[
-            (state.session_id, state.seq, state.seq, EventBatch(events=[copy.mark]).SerializeToString())
-        ],
-        turns=copy.turns,
-        new=(queries.tenant(state), state.name, key),
-    )
+    write = write_of(state, version=-1)
+    write.commits = [
+        (state.session_id, state.seq, state.seq, EventBatch(events=[copy.mark]).SerializeToString())
+    ]
+    write.turns = copy.turns
+    write.new = (queries.tenant(state), state.name, key)
     if key:
         receipt = receipts.make_receipt(request, reply)
         write.receipts.append((state.session_id, key, receipt.digest, receipt.reply, receipts.NEVER_OLD_MS))

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from pilothouse_session.store import tables
-from pilothouse_session.store.write import Row, Write, rows_by_table
+from pilothouse_session.store.changes import Row, Write, rows_by_table
 
 _TYPES = {str: "text", int: "int8", bytes: "bytea"}
 _HEAD = {

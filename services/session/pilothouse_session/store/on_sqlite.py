@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from pilothouse_session.store.write import Write, rows_by_table
+from pilothouse_session.store.changes import Write, rows_by_table
 
 
 def commit(connection: sa.Connection, writes: Sequence[Write], outbox: bool) -> set[str]:

@@ -6,9 +6,7 @@ import sqlalchemy as sa
 
 from pilothouse.database import Database, transaction
 from pilothouse_session.store import on_postgres, on_sqlite, tables
-from pilothouse_session.store.write import Row, Write
-
-__all__ = ["Row", "Write", "commit", "commit_copy"]
+from pilothouse_session.store.changes import Row, Write
 
 
 async def commit(database: Database, writes: Sequence[Write], outbox: bool) -> set[str]:

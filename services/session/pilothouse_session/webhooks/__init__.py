@@ -15,7 +15,7 @@ from pilothouse.errors import Refused
 from pilothouse.v1.events_pb2 import Event
 from pilothouse.v1.webhooks_pb2_grpc import add_WebhookServiceServicer_to_server
 from pilothouse_session.core import queries
-from pilothouse_session.store.writes import Row
+from pilothouse_session.store.changes import Row
 from pilothouse_session.v1.state_pb2 import State
 from pilothouse_session.webhooks import rows
 from pilothouse_session.webhooks.api import WebhookApi, mint_delivery_id

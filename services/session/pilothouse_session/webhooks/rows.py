@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from pilothouse.v1 import webhooks_pb2 as pb
 from pilothouse_session.core.draft import timestamp
+from pilothouse_session.store.changes import Row
 from pilothouse_session.store.tables import deliveries
-from pilothouse_session.store.writes import Row
 
 _KEY = (deliveries.c.session_id, deliveries.c.id)
 _SHOWN = [column for column in deliveries.c if column.name != "body"]

@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 _MAX_BATCH = 500
 # Everyone waits for the batch that is being written, so large inputs must not make it long.
 _MAX_BATCH_BYTES = 4 * PAGE_BYTES
+# Deciding a batch holds up the loop. In these turns before it, answers go out and more work comes in.
+_LOOP_TURNS_BETWEEN = 8
 
 
 @dataclass(slots=True)
@@ -91,6 +93,8 @@ class Batcher(Generic[Work, Result]):
                 refused = as_refusal(error)
                 for job in batch:
                     job.finish(refused)
+            for _ in range(_LOOP_TURNS_BETWEEN if self._lanes else 0):
+                await asyncio.sleep(0)
         self._draining = None
 
 

@@ -69,7 +69,7 @@ class Surface:
         is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
         self.offer(f"{name} is {'async' if is_async else 'plain'}")
         given = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
-        internal = _INTERNAL.get(name.split(".")[-2], ())
+        internal = _INTERNAL.get(function.__qualname__.removesuffix(".__init__"), ())
         given = [each for each in given if not each.name.startswith("_") and each.name not in internal]
         named = [each for each in given if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         self.require(name, (each.name for each in named if each.default is each.empty))

@@ -23,7 +23,7 @@ _DUNDERS = {"__init__", "__call__", "__enter__", "__exit__", "__aenter__", "__ae
 _INTERNAL = {
     "Tls": {"pem", "context", "credentials"},
     "Refused": {"to_proto", "from_proto"},
-    "Tool": {"starts_child", "stoppable"},
+    **dict.fromkeys(("Tool", "FunctionTool"), frozenset({"starts_child", "stoppable"})),
 }
 
 

@@ -14,11 +14,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import uvloop
 
 from bench.judge.bare import BareEncoder, layouts, unbatched
 from bench.judge.served import ServedJudge, served_judge
+from bench.usage import cpu_seconds
 from pilothouse.config.judge import JudgeConfig
 from pilothouse.support.space import SPACE
 from pilothouse.system_one import to_question
@@ -105,7 +105,7 @@ async def one_round(
     seconds: float,
 ) -> dict[str, float]:
     def clocks() -> tuple[float, float, float]:
-        judges = sum(psutil.Process(judge.process_id).cpu_times()[:2])
+        judges = cpu_seconds({"judge": [judge.process_id]})["judge"]
         return time.perf_counter(), judges, time.process_time()
 
     before = clocks()

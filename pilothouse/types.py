@@ -9,6 +9,7 @@ An enum field of a message is a plain int, which equals its member here: `turn.s
 
 from enum import Enum
 
+from pilothouse.log.events import FINAL, HELD
 from pilothouse.v1 import errors_pb2, events_pb2, session_pb2, webhooks_pb2
 from pilothouse.v1.events_pb2 import (
     AssistantChunk,
@@ -69,11 +70,11 @@ class TurnStatus(events_pb2.TurnStatus.ValueType, Enum):
     @property
     def is_held(self) -> bool:
         """The turn has stopped short of its end, and holds the queue."""
-        return self in (TurnStatus.SUSPENDED, TurnStatus.INTERRUPTED, TurnStatus.FAILED)
+        return self.value in HELD
 
     @property
     def is_final(self) -> bool:
-        return self in (TurnStatus.COMPLETED, TurnStatus.CANCELLED, TurnStatus.REJECTED)
+        return self.value in FINAL
 
 
 class FailureKind(events_pb2.FailureKind.ValueType, Enum):

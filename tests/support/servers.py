@@ -93,7 +93,7 @@ def local_postgres_server():
 
 
 def new_database(server):
-    """The URL of an empty database, for a dump that names its own schema."""
+    """The URL of an empty database, where a schema of its own will not do."""
     name = f"test_{secrets.token_hex(6)}"
     with psycopg.connect(server, autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {name}")

@@ -174,7 +174,6 @@ class Committer:
                 decision = decide(plan.state, command, moment)
             except Exception as error:
                 plan.answers.append(as_refusal(error))
-                plan.has_refusal = True
                 continue
             if decision.state.epoch != plan.state.epoch:
                 promised.add(decision.state.worker_id, queries.tenant(decision.state))

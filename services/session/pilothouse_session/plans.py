@@ -58,7 +58,10 @@ class Plan:
     decisions: list[Decision] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     new_receipts: dict[str, Receipt] = field(default_factory=dict)
-    has_refusal: bool = False
+
+    @property
+    def has_refusal(self) -> bool:
+        return any(isinstance(answer, Refused) for answer in self.answers)
 
     @property
     def writes_something(self) -> bool:
@@ -118,7 +121,7 @@ def write_of(state: State, version: int) -> Write:
         version=version,
         seq=state.seq,
         due_ms=queries.next_deadline_ms(state),
-        ready_ms=state.updated_ms if not leased and queries.wants_runner(state) else None,
+        ready_ms=state.updated_ms if queries.wants_runner(state) else None,
         waiting_ms=state.updated_ms if queries.is_waiting(state) else None,
         activity=activity.value,
         # It is indexed, and PostgreSQL updates a row in place only while no indexed column changes.

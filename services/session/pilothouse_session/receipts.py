@@ -5,7 +5,6 @@ import hashlib
 from google.protobuf.message import Message
 
 from pilothouse.v1 import session_pb2
-from pilothouse.v1.worker_pb2 import Append
 from pilothouse_session.core.family import Forwarded
 from pilothouse_session.core.refusals import key_conflict
 from pilothouse_session.store.reads import Receipt
@@ -20,10 +19,11 @@ def request_of(command: object) -> Message | None:
 
 
 def key_of(command: object) -> str:
-    if isinstance(command, Append):
-        # By far the commonest, and a message is slow to say that it lacks a field.
+    request = request_of(command)
+    # Most commands have no such field, and `getattr` is slow to find that out.
+    if request is None or "idempotency_key" not in request.DESCRIPTOR.fields_by_name:
         return ""
-    return getattr(request_of(command), "idempotency_key", "")
+    return getattr(request, "idempotency_key", "")
 
 
 def make_receipt(request: Message, reply: Message) -> Receipt:

@@ -11,7 +11,8 @@ from pilothouse.ids import is_session_id
 from pilothouse.limits import MAX_INPUT_BYTES
 from pilothouse.rpc.checks import check_fields
 from pilothouse.v1 import session_pb2 as api
-from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE, REFUSAL_REASON_UNKNOWN_SESSION
+from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE
+from pilothouse_session.core.refusals import unknown_session
 
 _DEFAULT_LIMITS = LimitsConfig()
 _ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]|\\.)*+"?|[^"\[\]{}]+', re.DOTALL)
@@ -32,10 +33,8 @@ def validate(request: Message, limits: LimitsConfig = _DEFAULT_LIMITS) -> None:
         and not is_session_id(session_id)
         and not isinstance(request, api.GetSessionRequest)
     ):
-        raise Refused(
-            REFUSAL_REASON_UNKNOWN_SESSION,
-            f"there is no session {session_id!r}",
-            "give its id, not its name; getting the session by name tells you the id",
+        raise unknown_session(
+            session_id, "give its id, not its name; getting the session by name tells you the id"
         )
 
 

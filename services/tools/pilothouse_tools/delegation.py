@@ -1,6 +1,5 @@
 """The tools by which one agent gives work to another, and the child session that a call asks for."""
 
-import json
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from pilothouse.config import Config
 from pilothouse.config.delegation import CALL_PREFIX, DELEGATE, descendants
 from pilothouse.limits import MAX_INPUT_BYTES
+from pilothouse.text import compact_json
 from pilothouse.tools import Tool, ToolError
 from pilothouse.tools.definition import InvalidArguments
 from pilothouse.v1 import events_pb2 as ev
@@ -51,9 +51,10 @@ def _delegate(config: Config, agents: list[str]) -> Tool:
 def _call(config: Config, agent: str) -> Tool:
     callee = config.agents[agent]
     purpose = callee.description or f"Sends a request to the agent {agent}."
+    schema = compact_json(callee.answer_schema)
     return Tool(
         name=CALL_PREFIX + agent,
-        description=f"{purpose}\nIts reply is JSON that fits this schema: {_json(callee.answer_schema)}",
+        description=f"{purpose}\nIts reply is JSON that fits this schema: {schema}",
         parameters=dict(callee.request_schema or {}),
         parallel_safe=True,
         starts_child=True,
@@ -83,11 +84,11 @@ class Children:
             if "tools" in arguments:
                 tools = _narrowed(tools, arguments["tools"], callee)
         else:
-            request.request = _json(arguments).encode()
+            request.request = compact_json(arguments).encode()
         if request.ByteSize() > MAX_INPUT_BYTES:
             raise InvalidArguments(f"the request is over the limit of {MAX_INPUT_BYTES} bytes. Send less")
         if (schema := self._agents[callee].answer_schema) is not None:
-            request.answer_schema = _json(schema).encode()
+            request.answer_schema = compact_json(schema).encode()
         return ev.ChildStart(call_id=call.call_id, agent=callee, input=request, tools=sorted(tools))
 
     def _check_depth(self, lineage: list[str]) -> None:
@@ -114,7 +115,3 @@ def _narrowed(tools: set[str], wanted: Collection[str], callee: str) -> set[str]
         possible = ", ".join(sorted(tools)) or "none"
         raise InvalidArguments(f"you cannot give {callee} the tool {beyond[0]!r}. It can have: {possible}")
     return set(wanted)
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -20,4 +20,4 @@ def sigmoid(logits: Array) -> Array:
 
 def unit_rows(rows: Array) -> Array:
     """A row of zeros stays so."""
-    return np.asarray(rows / np.maximum(np.sqrt(np.add.reduce(rows * rows, axis=-1, keepdims=True)), 1e-12))
+    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12))

@@ -66,22 +66,21 @@ class Draft:
         self.state.CopyFrom(state)
         self.moment = moment
         self.batch = EventBatch()
-        self._add_event = self.batch.events.add
         self.ended_turns: list[Turn] = []
 
     def emit(self, **body: Any) -> Event:
         """Logs an event of the current turn, run and step."""
-        return self._record(self._place(self._add_event(**body)))
+        return self._record(self._place(self.batch.events.add(**body)))
 
     def relay(self, written: Event) -> Event:
         """Like `emit`, for a body that a runner wrote."""
-        event = self._add_event()
+        event = self.batch.events.add()
         event.CopyFrom(written)
         return self._record(self._place(event))
 
     def emit_outside(self, turn_id: str, **body: Any) -> Event:
         """Logs an event that is no part of the current run."""
-        return self._record(self._add_event(turn_id=turn_id, **body))
+        return self._record(self.batch.events.add(turn_id=turn_id, **body))
 
     def _place(self, event: Event) -> Event:
         turn = self.state.turn

@@ -41,7 +41,7 @@ def reply_to(draft: Draft, forwarded: Forwarded) -> api.RespondResponse | api.Re
 
 
 def note_debts(draft: Draft) -> None:
-    if draft.state.HasField("agenda") and draft.state.agenda.orders:
+    if draft.state.agenda.orders:
         parenting.update_orders(draft)
     if draft.state.HasField("parent"):
         obeying.note_standing(draft)

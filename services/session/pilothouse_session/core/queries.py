@@ -30,8 +30,6 @@ def tenant(state: State) -> str:
 
 def queue(state: State) -> list[WaitingInput]:
     """The requests of the turns that have not started: clients' oldest first, then any round of the goal."""
-    if not state.inbox:
-        return []
     current = state.turn.turn_id
     waiting = (i for i in state.inbox if i.kind == ev.INPUT_KIND_REQUEST and i.turn_id != current)
     return sorted(waiting, key=lambda item: item.goal_round)
@@ -74,9 +72,7 @@ def pending_actions(state: State) -> list[ev.ChildAction]:
 
 def is_waiting(state: State) -> bool:
     """For a person or an application. A child waits through its root."""
-    if state.HasField("parent"):
-        return False
-    return state.turn.status in HELD or (bool(state.calls) and bool(pending_calls(state)))
+    return not state.HasField("parent") and (state.turn.status in HELD or bool(pending_calls(state)))
 
 
 def bounds(state: State) -> ev.ParentLinked | None:
@@ -150,12 +146,10 @@ def last_active_ms(state: State) -> int:
 
 def next_deadline_ms(state: State) -> int | None:
     """When a lease, an approval or the turn's time next runs out, or a delivery is overdue."""
-    deadlines = [state.lease_until_ms] if state.turn.run_id else []
-    for call in state.calls:
-        if call.stage == st.CALL_STAGE_RUNNING and call.lease_until_ms:
-            deadlines.append(call.lease_until_ms)
-        if call.expires_ms:
-            deadlines.append(call.expires_ms)
+    deadlines = [call.lease_until_ms for call in leased_calls(state)]
+    deadlines += [call.expires_ms for call in state.calls if call.expires_ms]
+    if state.turn.run_id:
+        deadlines.append(state.lease_until_ms)
     if state.HasField("agenda"):
         if state.agenda.time_up_ms:
             deadlines.append(state.agenda.time_up_ms)

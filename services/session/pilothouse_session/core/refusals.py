@@ -38,12 +38,8 @@ class AskedBelow(Refused):
         self.session_id = session_id
 
 
-def unknown_session(session_id: str) -> Refused:
-    return Refused(
-        pb.REFUSAL_REASON_UNKNOWN_SESSION,
-        f"there is no session {session_id!r}",
-        "list the sessions, or create one",
-    )
+def unknown_session(session_id: str, way_out: str = "list the sessions, or create one") -> Refused:
+    return Refused(pb.REFUSAL_REASON_UNKNOWN_SESSION, f"there is no session {session_id!r}", way_out)
 
 
 def key_conflict() -> Refused:

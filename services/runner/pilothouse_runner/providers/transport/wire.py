@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from pilothouse.text import storable
+from pilothouse.text import compact_json, storable
 
 Json = dict[str, Any]
 
@@ -27,7 +27,7 @@ def is_json_object(text: str | bytes) -> bool:
 
 
 def dump(value: object) -> bytes:
-    return storable(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
+    return storable(compact_json(value)).encode()
 
 
 def as_text(value: object) -> str:

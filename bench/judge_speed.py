@@ -16,14 +16,16 @@ from pathlib import Path
 
 import uvloop
 
-from bench.judge.bare import BareEncoder, layouts, unbatched
+from bench.judge.bare import BareEncoder, layouts
 from bench.judge.served import ServedJudge, served_judge
 from bench.usage import cpu_seconds
+from pilothouse import AsyncClient
 from pilothouse.config.judge import JudgeConfig
 from pilothouse.support.space import SPACE
 from pilothouse.system_one import to_question
 from pilothouse.v1 import judge_pb2 as pb
-from pilothouse_judge.local.files import EncoderFiles, find_encoder
+from pilothouse_judge.local.files import find_encoder
+from pilothouse_judge.local.per_token import quantise_per_token
 from pilothouse_judge.questions import Example
 
 MESSAGES = Path(__file__).with_name("actions") / "development.jsonl"
@@ -53,13 +55,13 @@ def messages() -> Iterator[tuple[str, str]]:
         yield f"{row['text']} #{number}", row["actions"][0]
 
 
-async def ask(judge: ServedJudge, text: str) -> pb.Answer:
-    response = await judge.decide(pb.DecideRequest(state=pb.Content(text=text), questions=_ASKED))
+async def ask(client: AsyncClient, text: str) -> pb.Answer:
+    response = await client.decide_raw(pb.DecideRequest(state=pb.Content(text=text), questions=_ASKED))
     return response.answers["action"]
 
 
 async def closed_loop(
-    judge: ServedJudge, source: Iterator[tuple[str, str]], callers: int, seconds: float
+    client: AsyncClient, source: Iterator[tuple[str, str]], callers: int, seconds: float
 ) -> list[Answered]:
     answered: list[Answered] = []
     ends_at = time.perf_counter() + seconds
@@ -67,83 +69,73 @@ async def closed_loop(
     async def call_repeatedly() -> None:
         while time.perf_counter() < ends_at:
             text, label = next(source)
-            answered.append(Answered(text, label, await ask(judge, text)))
+            answered.append(Answered(text, label, await ask(client, text)))
 
     await asyncio.gather(*(call_repeatedly() for _ in range(callers)))
     return answered
 
 
-async def check(judge: ServedJudge, answered: Sequence[Answered]) -> float:
-    """Returns the accuracy. An answer under load must be the one that its text gets alone."""
+async def check(client: AsyncClient, answered: Sequence[Answered]) -> None:
+    """An answer under load must be the one that its text gets alone."""
     if (heads := {each.answer.head_version for each in answered}) != {"v1"}:
         raise RuntimeError(f"the taught head did not give every answer: {heads}")
     for each in answered[:: len(answered) // RECHECKED + 1]:
-        if await ask(judge, each.text) != each.answer:
+        if await ask(client, each.text) != each.answer:
             raise RuntimeError(f"{each.text!r} got another answer under load")
     accuracy = statistics.mean(each.answer.choice.choice == each.label for each in answered)
     if accuracy < LEAST_ACCURACY:
         raise RuntimeError(f"only {accuracy:.0%} of the answers were right")
-    return accuracy
 
 
-def fastest_bare_encoder(files: EncoderFiles, texts: Sequence[str]) -> BareEncoder:
-    encoders = (BareEncoder(files, layout) for layout in layouts())
+def fastest_bare_encoder(tokenizer: Path, model: Path | bytes, texts: Sequence[str]) -> BareEncoder:
+    encoders = (BareEncoder(tokenizer, model, layout) for layout in layouts())
     return max(encoders, key=lambda encoder: encoder.texts_per_second(texts))
 
 
-def rate_and_cpu_ms(encoder: BareEncoder, texts: Sequence[str]) -> tuple[float, float]:
+def time_bare(name: str, encoder: BareEncoder, texts: Sequence[str]) -> dict[str, float]:
     before = time.process_time()
-    return encoder.texts_per_second(texts), 1000 * (time.process_time() - before) / len(texts)
+    rate = encoder.texts_per_second(texts)
+    return {f"{name}_per_second": rate, f"{name}_cpu_ms": 1000 * (time.process_time() - before) / len(texts)}
 
 
-async def one_round(
-    judge: ServedJudge,
-    bare: BareEncoder,
-    singly: BareEncoder,
-    source: Iterator[tuple[str, str]],
-    callers: int,
-    seconds: float,
-) -> dict[str, float]:
-    def clocks() -> tuple[float, float, float]:
-        judges = cpu_seconds({"judge": [judge.process_id]})["judge"]
-        return time.perf_counter(), judges, time.process_time()
+async def time_served(
+    name: str, judge: ServedJudge, source: Iterator[tuple[str, str]], callers: int, seconds: float
+) -> tuple[dict[str, float], list[str]]:
+    """With the texts that it answered. The CPU time includes the callers'."""
 
-    before = clocks()
-    answered = await closed_loop(judge, source, callers, seconds)
-    elapsed, judges, callers_own = (now - then for now, then in zip(clocks(), before, strict=True))
-    texts = [each.text for each in answered]
-    bare_rate, bare_cpu_ms = rate_and_cpu_ms(bare, texts)
-    unbatched_rate, unbatched_cpu_ms = rate_and_cpu_ms(singly, texts)
-    return {
-        "judge_per_second": len(texts) / elapsed,
-        "bare_per_second": bare_rate,
-        "judge_vs_bare": len(texts) / elapsed / bare_rate,
-        "judge_cpu_ms": 1000 * judges / len(texts),
-        "callers_cpu_ms": 1000 * callers_own / len(texts),
-        "bare_cpu_ms": bare_cpu_ms,
-        "unbatched_per_second": unbatched_rate,
-        "unbatched_cpu_ms": unbatched_cpu_ms,
-        "tokens_per_text": statistics.mean(map(len, bare.tokenize(texts))),
-        "accuracy": await check(judge, answered),
-    }
+    def clocks() -> tuple[float, float]:
+        return time.perf_counter(), cpu_seconds({"judge": [judge.process_id]})["judge"] + time.process_time()
+
+    async with AsyncClient(judge.address, judge.key, pack_calls=name != "unary") as client:
+        await closed_loop(client, source, callers, seconds / 20)
+        before = clocks()
+        answered = await closed_loop(client, source, callers, seconds)
+        elapsed, cpu = (now - then for now, then in zip(clocks(), before, strict=True))
+        await check(client, answered)
+    figures = {f"{name}_per_second": len(answered) / elapsed, f"{name}_cpu_ms": 1000 * cpu / len(answered)}
+    return figures, [each.text for each in answered]
 
 
 async def _measure(seconds: float, rounds: int, callers: int) -> dict[str, float]:
     source = messages()
     files = find_encoder(JudgeConfig().encoder, Path.cwd())
-    singly = BareEncoder(files, unbatched())
-    bare = fastest_bare_encoder(files, [text for text, _ in itertools.islice(source, TUNING_TEXTS)])
+    sample = [text for text, _ in itertools.islice(source, TUNING_TEXTS)]
+    encoders = {
+        "bare": fastest_bare_encoder(files.tokenizer, quantise_per_token(files.model), sample),
+        "published": fastest_bare_encoder(files.tokenizer, files.model, sample),
+    }
     examples = [Example(text, name) for name, action in SPACE.actions.items() for text in action.examples]
+    results = []
     async with served_judge() as judge:
         await judge.teach(QUESTION, examples)
-        await closed_loop(judge, source, callers, seconds / 10)
-        results = [await one_round(judge, bare, singly, source, callers, seconds) for _ in range(rounds)]
-    return {
-        **{figure: statistics.median(result[figure] for result in results) for figure in results[0]},
-        "bare_batch_size": bare.layout.batch_size,
-        "bare_workers": bare.layout.workers,
-        "bare_threads": bare.layout.threads,
-    }
+        for _ in range(rounds):
+            unary, _ = await time_served("unary", judge, source, callers, seconds)
+            figures, texts = await time_served("judge", judge, source, callers, seconds)
+            for name, encoder in encoders.items():
+                figures |= time_bare(name, encoder, texts)
+                figures[f"judge_vs_{name}"] = figures["judge_per_second"] / figures[f"{name}_per_second"]
+            results.append(figures | unary)
+    return {figure: statistics.median(result[figure] for result in results) for figure in results[0]}
 
 
 def measure(seconds: float, rounds: int, callers: int = 64) -> dict[str, float]:

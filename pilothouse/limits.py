@@ -20,6 +20,8 @@ MAX_SPACE_BYTES = 3 * MIB
 MAX_REASON_BYTES = 4 * KIB
 MAX_NAME_LENGTH = 200
 MAX_WAITING_INPUTS = 256
+# On one stream of calls.
+MAX_PACKED_CALLS = 1000
 # One model answer: its text, its reasoning and its calls' arguments together.
 MAX_ANSWER_BYTES = 768 * KIB
 MAX_CALLS_PER_STEP = 128

@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
 
 from pilothouse_judge.local.arrays import Array, unit_rows
-from pilothouse_judge.local.files import EncoderFiles
 
 BATCH_SIZES = (4, 8, 16, 64)
 
@@ -27,25 +27,20 @@ class Layout:
 def layouts() -> Iterator[Layout]:
     """Each uses every core."""
     cores = os.cpu_count() or 1
-    yield unbatched()
+    yield Layout(1, workers=cores, threads=1)
     for size in BATCH_SIZES:
         yield Layout(size, workers=cores, threads=1)
         yield Layout(size, workers=1, threads=cores)
 
 
-def unbatched() -> Layout:
-    """As the judge must run it: in a batch, a quantised model's rows change each other's vectors."""
-    return Layout(1, workers=os.cpu_count() or 1, threads=1)
-
-
 class BareEncoder:
-    def __init__(self, files: EncoderFiles, layout: Layout) -> None:
+    def __init__(self, tokenizer: Path, model: Path | bytes, layout: Layout) -> None:
         self.layout = layout
-        self._tokenizer = Tokenizer.from_file(str(files.tokenizer))
+        self._tokenizer = Tokenizer.from_file(str(tokenizer))
         self._tokenizer.no_padding()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = layout.threads
-        self._session = onnxruntime.InferenceSession(files.model, options, ["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch(texts)]

@@ -28,6 +28,7 @@ class ServedJudge:
     stub: Any
     key: str
     process_id: int
+    address: str
 
     async def decide(self, request: pb.DecideRequest) -> pb.DecideResponse:
         return await self.stub.Decide(request, metadata=bearer(self.key))
@@ -58,6 +59,6 @@ async def served_judge() -> AsyncIterator[ServedJudge]:
         try:
             await asyncio.wait_for(until_serving(address), START_SECONDS)
             async with open_channel(address) as channel:
-                yield ServedJudge(JudgeServiceStub(channel), key, process.pid)
+                yield ServedJudge(JudgeServiceStub(channel), key, process.pid, address)
         finally:
             process.terminate()

@@ -96,11 +96,13 @@ def _idle(results: Results) -> str:
 
 def _judge(results: Results) -> str:
     judge = results["judge"]
-    rows = [
-        ["Judge, over gRPC", judge["judge_per_second"], judge["judge_cpu_ms"]],
-        ["Bare encoder, batched", judge["bare_per_second"], judge["bare_cpu_ms"]],
-        ["Bare encoder, one text a run", judge["unbatched_per_second"], judge["unbatched_cpu_ms"]],
-    ]
+    titles = {
+        "judge": "Judge, from the Python client",
+        "unary": "Judge, a unary RPC for each call",
+        "bare": "Bare encoder, batched",
+        "published": "Bare encoder as published, batched",
+    }
+    rows = [[title, judge[f"{line}_per_second"], judge[f"{line}_cpu_ms"]] for line, title in titles.items()]
     return table(["", "Texts a second", "CPU ms a text"], rows)
 
 

@@ -95,6 +95,13 @@ TARGETS = [
         0.7,
         0.9,
     ),
+    Target(
+        "Judge's throughput ÷ that of the encoder as published",
+        lambda results: results["judge"]["judge_vs_published"],
+        "≥",
+        0.7,
+        0.9,
+    ),
 ]
 
 

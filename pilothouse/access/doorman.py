@@ -72,7 +72,8 @@ class Doorman:
         if rule.role is None:
             raise wrong_key(of_user=False)
         user = await self.identify_user(authorization)
-        self._rates.count(user.tenant)
+        if not rule.is_carrier:
+            self._rates.count(user.tenant)
         require_role(user, rule.role, doing)
         return user
 

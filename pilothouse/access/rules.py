@@ -11,9 +11,12 @@ class Rule:
     # The least role of a user. With None, no user may.
     role: Role | None = None
     services: frozenset[str] = frozenset()
+    # It only carries calls, each of which is admitted and counted by its own rule.
+    is_carrier: bool = False
 
 
 _VIEWER, _USER, _APPROVER, _ADMIN = (Rule(role) for role in Role)
+_CARRIER = Rule(Role.VIEWER, is_carrier=True)
 _WORKERS = frozenset({"runner", "tools"})
 _RUNNER = Rule(services=frozenset({"runner"}))
 _SESSION = Rule(services=frozenset({"session"}))
@@ -29,12 +32,14 @@ _TABLE: dict[str, dict[Rule, str]] = {
         _APPROVER: "Reconcile SetBudget",
         # They remove or supply the record of who approved what.
         _ADMIN: "DeleteSession ImportSession",
+        _CARRIER: "SessionCalls",
     },
     "JudgeService": {
         _VIEWER: "ListHeads",
         Rule(Role.USER, _WORKERS): "Decide",
         _USER: "Evaluate",
         _ADMIN: "Teach Learn Promote Rollback",
+        _CARRIER: "JudgeCalls",
     },
     # A label can teach the guard to stop asking, so it takes the role of those whom the guard asks.
     "FeedbackService": {_VIEWER: "Report Reliability Sample", _APPROVER: "Feedback"},

@@ -36,10 +36,12 @@ class AsyncClient(SendMethods, GoalMethods, CopyMethods, AgentMethods):
         *,
         retry_for: float = 30,
         tls: Tls | bool | None = None,
+        pack_calls: bool = True,
     ) -> None:
         """The key defaults to PILOTHOUSE_API_KEY, then to the one in ./.pilothouse.
 
         `tls` defaults to the PILOTHOUSE_TLS variables. True trusts the public authorities.
+        With `pack_calls`, many calls at once share a stream, which saves CPU on both sides.
         """
         if tls is None:
             tls = Tls.from_environment()
@@ -50,6 +52,7 @@ class AsyncClient(SendMethods, GoalMethods, CopyMethods, AgentMethods):
                 api_key or DataFolder().find_key(API_KEY_VARIABLE) or "",
                 retry_for,
                 Tls() if tls is True else tls or None,
+                pack_calls,
             )
         )
 
@@ -81,4 +84,4 @@ class AsyncClient(SendMethods, GoalMethods, CopyMethods, AgentMethods):
         await self.close()
 
     async def close(self) -> None:
-        await self._connection.channel.close()
+        await self._connection.close()

@@ -89,9 +89,10 @@ class Client:
         *,
         retry_for: float = 30,
         tls: Tls | bool | None = None,
+        pack_calls: bool = True,
     ) -> None:
         async def connect() -> AsyncClient:
-            return AsyncClient(address, api_key, retry_for=retry_for, tls=tls)
+            return AsyncClient(address, api_key, retry_for=retry_for, tls=tls, pack_calls=pack_calls)
 
         self.address = address
         self._client = _block_on(connect)

@@ -10,7 +10,9 @@ from typing import Any
 import grpc
 
 from pilothouse.client.sessions import SessionMethods
+from pilothouse.errors import Refused
 from pilothouse.log.events import FINAL, HELD, unknown_event
+from pilothouse.rpc.refusals import from_rpc_error
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.events_pb2 import Event
 
@@ -36,9 +38,9 @@ class ReadingMethods(SessionMethods):
                 left_ms = min((ends_at - time.monotonic()) * 1000, _LONGEST_WAIT_MS)
                 request.timeout_ms = max(1, math.ceil(left_ms))
             try:
-                return (await self._sessions.Await(request, metadata=connection.metadata)).turn
-            except grpc.aio.AioRpcError as error:
-                await connection.pause_or_raise(error)
+                return (await connection.call_once(self._sessions.Await, request)).turn
+            except Refused as refused:
+                await connection.pause_or_raise(refused)
             await self._reach(session_id)
 
     async def _reach(self, session_id: str) -> None:
@@ -108,7 +110,7 @@ class ReadingMethods(SessionMethods):
             except grpc.aio.AioRpcError as error:
                 # A token that expired under the stream may have a successor.
                 if error.code() is not grpc.StatusCode.UNAUTHENTICATED or presented == connection.metadata:
-                    await connection.pause_or_raise(error)
+                    await connection.pause_or_raise(from_rpc_error(error, connection.address))
             finally:
                 stream.cancel()
             await self._reach(session_id)

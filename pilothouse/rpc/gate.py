@@ -2,8 +2,11 @@
 
 import asyncio
 import enum
+import functools
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
+from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -36,59 +39,71 @@ class Gate(grpc.aio.ServerInterceptor):
         self._doorman = doorman
         self._callers = callers
         self._handlers: dict[str, Any] = {}
+        self._rule = functools.cache(self._narrowed_rule)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
         if guarded := self._handlers.get(details.method):
             return guarded
-        service = details.method.rpartition("/")[0].lstrip("/")
         handler = await continuation(details)
-        if handler is None or service in OPEN_SERVICES:
+        if handler is None or _service_of(details.method) in OPEN_SERVICES:
             return handler
-        callers, listed = self._callers.get(service, Caller(0)), RULES.get(details.method, Rule())
-        rule = Rule(
-            listed.role if Caller.USER in callers else None,
-            listed.services if Caller.SERVICE in callers else frozenset(),
-        )
-        guarded = self._handlers[details.method] = self._guard(handler, details.method, rule)
+        guarded = self._handlers[details.method] = self._guard(handler, details.method)
         return guarded
 
-    def _guard(self, handler: Any, method: str, rule: Rule) -> Any:
+    async def answer(
+        self, method: str, behaviour: Callable[[Any, Context], Awaitable[Any]], request: Any, context: Context
+    ) -> Any:
+        """Admits a call that has one response, and makes it. `method` is its path. Raises Refused."""
+        try:
+            principal, _ = await self._admit(method, request, context)
+            with (
+                acting_as(principal),
+                self._observer.serving(method, request, context, principal),
+                self._observer.timing(method),
+            ):
+                return await behaviour(request, context)
+        except Refused as refused:
+            self._observer.refused(method, refused)
+            raise
+
+    async def _admit(self, method: str, request: Any, context: Context) -> tuple[Principal, str]:
+        metadata = dict(context.invocation_metadata() or ())
+        authorization = str(metadata.get("authorization", ""))
+        principal = await self._doorman.admit(
+            self._rule(method), method.rpartition("/")[2], authorization, str(metadata.get(TENANT_HEADER, ""))
+        )
+        if method == RESPOND and request.HasField("approved"):
+            require_role(principal, APPROVAL, "approving or denying a call")
+        return principal, authorization
+
+    def _narrowed_rule(self, method: str) -> Rule:
+        callers, listed = self._callers.get(_service_of(method), Caller(0)), RULES.get(method, Rule())
+        return replace(
+            listed,
+            role=listed.role if Caller.USER in callers else None,
+            services=listed.services if Caller.SERVICE in callers else frozenset(),
+        )
+
+    def _guard(self, handler: Any, method: str) -> Any:
         behaviour = (
             handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
         )
-        name = method.rpartition("/")[2]
+        rule, observer = self._rule(method), self._observer
         # Such a stream may never end, so it must not outlast its key.
-        only_reads = rule.role is Role.VIEWER
-        observer = self._observer
-
-        async def admit(request: Any, context: Context) -> tuple[Principal, str]:
-            metadata = dict(context.invocation_metadata() or ())
-            authorization = str(metadata.get("authorization", ""))
-            principal = await self._doorman.admit(
-                rule, name, authorization, str(metadata.get(TENANT_HEADER, ""))
-            )
-            if method == RESPOND and request.HasField("approved"):
-                require_role(principal, APPROVAL, "approving or denying a call")
-            return principal, authorization
+        only_reads = rule.role is Role.VIEWER and not rule.is_carrier
 
         async def respond(request: Any, context: Context) -> Any:
             try:
-                principal, _ = await admit(request, context)
-                with (
-                    acting_as(principal),
-                    observer.serving(method, request, context, principal),
-                    observer.timing(method),
-                ):
-                    return await behaviour(request, context)
+                return await self.answer(method, behaviour, request, context)
             except Refused as refused:
-                observer.refused(method, refused)
                 await context.abort(*to_status(refused))
 
         async def stream(request: Any, context: Context) -> None:
+            _current.set(self)
             try:
-                principal, authorization = await admit(request, context)
+                principal, authorization = await self._admit(method, request, context)
                 with acting_as(principal), observer.serving(method, request, context, principal):
                     async with aclosing(behaviour(request, context)) as responses:
                         async for response in responses:
@@ -107,6 +122,18 @@ class Gate(grpc.aio.ServerInterceptor):
         if handler.unary_stream:
             return grpc.unary_stream_rpc_method_handler(stream, *codecs)
         return grpc.stream_stream_rpc_method_handler(stream, *codecs)
+
+
+_current = ContextVar[Gate]("gate")
+
+
+def current_gate() -> Gate:
+    """The one that admitted the stream that is being served."""
+    return _current.get()
+
+
+def _service_of(method: str) -> str:
+    return method.rpartition("/")[0].lstrip("/")
 
 
 async def _write(context: Context, response: Any, seconds: float | None) -> None:

@@ -71,6 +71,11 @@ class JudgeServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_judge__pb2.RollbackRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_judge__pb2.RollbackResponse.FromString,
                 _registered_method=True)
+        self.JudgeCalls = channel.stream_stream(
+                '/pilothouse.v1.JudgeService/JudgeCalls',
+                request_serializer=pilothouse_dot_v1_dot_judge__pb2.JudgeCallsRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_judge__pb2.JudgeCallsResponse.FromString,
+                _registered_method=True)
 
 
 class JudgeServiceServicer:
@@ -164,6 +169,17 @@ class JudgeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def JudgeCalls(self, request_iterator, context):
+        """Carries this service's unary calls, many to a message. See PackedCall.
+        Preconditions: each call's own; its id is new on the stream.
+        Errors: each call's own come in its reply. The stream itself ends with BAD_KEY or UNAVAILABLE if
+        its key cannot be checked, INVALID for a repeated id, and TOO_LARGE past 1,000 calls.
+        Retry: as for each call that has no reply.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_JudgeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -201,6 +217,11 @@ def add_JudgeServiceServicer_to_server(servicer, server):
                     servicer.Rollback,
                     request_deserializer=pilothouse_dot_v1_dot_judge__pb2.RollbackRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_judge__pb2.RollbackResponse.SerializeToString,
+            ),
+            'JudgeCalls': grpc.stream_stream_rpc_method_handler(
+                    servicer.JudgeCalls,
+                    request_deserializer=pilothouse_dot_v1_dot_judge__pb2.JudgeCallsRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_judge__pb2.JudgeCallsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -394,6 +415,33 @@ class JudgeService:
             '/pilothouse.v1.JudgeService/Rollback',
             pilothouse_dot_v1_dot_judge__pb2.RollbackRequest.SerializeToString,
             pilothouse_dot_v1_dot_judge__pb2.RollbackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def JudgeCalls(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/pilothouse.v1.JudgeService/JudgeCalls',
+            pilothouse_dot_v1_dot_judge__pb2.JudgeCallsRequest.SerializeToString,
+            pilothouse_dot_v1_dot_judge__pb2.JudgeCallsResponse.FromString,
             options,
             channel_credentials,
             insecure,

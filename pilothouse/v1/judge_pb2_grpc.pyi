@@ -93,6 +93,13 @@ class JudgeServiceStub:
     Errors: BAD_KEY; INVALID for a precondition; UNAVAILABLE for the database.
     Retry: safe, it changes nothing unless `from_version` is what serves.
     """
+    JudgeCalls: _grpc.StreamStreamMultiCallable[_judge_pb2.JudgeCallsRequest, _judge_pb2.JudgeCallsResponse]
+    """Carries this service's unary calls, many to a message. See PackedCall.
+    Preconditions: each call's own; its id is new on the stream.
+    Errors: each call's own come in its reply. The stream itself ends with BAD_KEY or UNAVAILABLE if
+    its key cannot be checked, INVALID for a repeated id, and TOO_LARGE past 1,000 calls.
+    Retry: as for each call that has no reply.
+    """
 
 @_typing.type_check_only
 class JudgeServiceAsyncStub(JudgeServiceStub):
@@ -158,6 +165,13 @@ class JudgeServiceAsyncStub(JudgeServiceStub):
     Preconditions: the judge knows the question, and it has a promotion to undo.
     Errors: BAD_KEY; INVALID for a precondition; UNAVAILABLE for the database.
     Retry: safe, it changes nothing unless `from_version` is what serves.
+    """
+    JudgeCalls: _aio.StreamStreamMultiCallable[_judge_pb2.JudgeCallsRequest, _judge_pb2.JudgeCallsResponse]  # type: ignore[assignment]
+    """Carries this service's unary calls, many to a message. See PackedCall.
+    Preconditions: each call's own; its id is new on the stream.
+    Errors: each call's own come in its reply. The stream itself ends with BAD_KEY or UNAVAILABLE if
+    its key cannot be checked, INVALID for a repeated id, and TOO_LARGE past 1,000 calls.
+    Retry: as for each call that has no reply.
     """
 
 class JudgeServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -263,6 +277,19 @@ class JudgeServiceServicer(metaclass=_abc_1.ABCMeta):
         Preconditions: the judge knows the question, and it has a promotion to undo.
         Errors: BAD_KEY; INVALID for a precondition; UNAVAILABLE for the database.
         Retry: safe, it changes nothing unless `from_version` is what serves.
+        """
+
+    @_abc_1.abstractmethod
+    def JudgeCalls(
+        self,
+        request_iterator: _MaybeAsyncIterator[_judge_pb2.JudgeCallsRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_judge_pb2.JudgeCallsResponse], _abc.AsyncIterator[_judge_pb2.JudgeCallsResponse]]:
+        """Carries this service's unary calls, many to a message. See PackedCall.
+        Preconditions: each call's own; its id is new on the stream.
+        Errors: each call's own come in its reply. The stream itself ends with BAD_KEY or UNAVAILABLE if
+        its key cannot be checked, INVALID for a repeated id, and TOO_LARGE past 1,000 calls.
+        Retry: as for each call that has no reply.
         """
 
 def add_JudgeServiceServicer_to_server(servicer: JudgeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

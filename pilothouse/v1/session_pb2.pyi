@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from pilothouse.v1 import calls_pb2 as _calls_pb2
 from pilothouse.v1 import events_pb2 as _events_pb2
 import builtins as _builtins
 import sys
@@ -114,6 +115,46 @@ ANSWER_STATE_COMPLETE: AnswerState.ValueType  # 2
 ANSWER_STATE_PARTIAL: AnswerState.ValueType  # 3
 """Stopped in mid-answer."""
 Global___AnswerState: _TypeAlias = AnswerState  # noqa: Y015
+
+@_typing.final
+class SessionCallsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def calls(self) -> _containers.RepeatedCompositeFieldContainer[_calls_pb2.PackedCall]: ...
+    def __init__(
+        self,
+        *,
+        calls: _abc.Iterable[_calls_pb2.PackedCall] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionCallsRequest: _TypeAlias = SessionCallsRequest  # noqa: Y015
+
+@_typing.final
+class SessionCallsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def replies(self) -> _containers.RepeatedCompositeFieldContainer[_calls_pb2.PackedReply]: ...
+    def __init__(
+        self,
+        *,
+        replies: _abc.Iterable[_calls_pb2.PackedReply] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replies", b"replies"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionCallsResponse: _TypeAlias = SessionCallsResponse  # noqa: Y015
 
 @_typing.final
 class Session(_message.Message):

@@ -213,6 +213,11 @@ class SessionServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_session__pb2.WatchRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_session__pb2.WatchResponse.FromString,
                 _registered_method=True)
+        self.SessionCalls = channel.stream_stream(
+                '/pilothouse.v1.SessionService/SessionCalls',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.SessionCallsRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.SessionCallsResponse.FromString,
+                _registered_method=True)
 
 
 class SessionServiceServicer:
@@ -551,6 +556,17 @@ class SessionServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SessionCalls(self, request_iterator, context):
+        """Carries this service's unary calls, many to a message. See PackedCall.
+        Preconditions: each call's own; its id is new on the stream.
+        Errors: each call's own come in its reply. The stream itself ends with BAD_KEY or UNAVAILABLE if
+        its key cannot be checked, INVALID for a repeated id, and TOO_LARGE past 1,000 calls.
+        Retry: as for each call that has no reply.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SessionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -723,6 +739,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=pilothouse_dot_v1_dot_session__pb2.WatchRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_session__pb2.WatchResponse.SerializeToString,
+            ),
+            'SessionCalls': grpc.stream_stream_rpc_method_handler(
+                    servicer.SessionCalls,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.SessionCallsRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.SessionCallsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1652,6 +1673,33 @@ class SessionService:
             '/pilothouse.v1.SessionService/Watch',
             pilothouse_dot_v1_dot_session__pb2.WatchRequest.SerializeToString,
             pilothouse_dot_v1_dot_session__pb2.WatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SessionCalls(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/pilothouse.v1.SessionService/SessionCalls',
+            pilothouse_dot_v1_dot_session__pb2.SessionCallsRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.SessionCallsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -230,6 +230,13 @@ class SessionServiceStub:
     Errors: UNAVAILABLE when the server stops, UNKNOWN_SESSION when the session is deleted.
     Retry: safe; pass the last seq received.
     """
+    SessionCalls: _grpc.StreamStreamMultiCallable[_session_pb2.SessionCallsRequest, _session_pb2.SessionCallsResponse]
+    """Carries this service's unary calls, many to a message. See PackedCall.
+    Preconditions: each call's own; its id is new on the stream.
+    Errors: each call's own come in its reply. The stream itself ends with BAD_KEY or UNAVAILABLE if
+    its key cannot be checked, INVALID for a repeated id, and TOO_LARGE past 1,000 calls.
+    Retry: as for each call that has no reply.
+    """
 
 @_typing.type_check_only
 class SessionServiceAsyncStub(SessionServiceStub):
@@ -432,6 +439,13 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Preconditions: `after_seq` is not past the end of the log.
     Errors: UNAVAILABLE when the server stops, UNKNOWN_SESSION when the session is deleted.
     Retry: safe; pass the last seq received.
+    """
+    SessionCalls: _aio.StreamStreamMultiCallable[_session_pb2.SessionCallsRequest, _session_pb2.SessionCallsResponse]  # type: ignore[assignment]
+    """Carries this service's unary calls, many to a message. See PackedCall.
+    Preconditions: each call's own; its id is new on the stream.
+    Errors: each call's own come in its reply. The stream itself ends with BAD_KEY or UNAVAILABLE if
+    its key cannot be checked, INVALID for a repeated id, and TOO_LARGE past 1,000 calls.
+    Retry: as for each call that has no reply.
     """
 
 class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -836,6 +850,19 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         Preconditions: `after_seq` is not past the end of the log.
         Errors: UNAVAILABLE when the server stops, UNKNOWN_SESSION when the session is deleted.
         Retry: safe; pass the last seq received.
+        """
+
+    @_abc_1.abstractmethod
+    def SessionCalls(
+        self,
+        request_iterator: _MaybeAsyncIterator[_session_pb2.SessionCallsRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_session_pb2.SessionCallsResponse], _abc.AsyncIterator[_session_pb2.SessionCallsResponse]]:
+        """Carries this service's unary calls, many to a message. See PackedCall.
+        Preconditions: each call's own; its id is new on the stream.
+        Errors: each call's own come in its reply. The stream itself ends with BAD_KEY or UNAVAILABLE if
+        its key cannot be checked, INVALID for a repeated id, and TOO_LARGE past 1,000 calls.
+        Retry: as for each call that has no reply.
         """
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

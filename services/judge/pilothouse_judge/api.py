@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 
 from pilothouse.errors import invalid
+from pilothouse.rpc.packed_calls import serve_calls
 from pilothouse.rpc.server import Context
 from pilothouse.v1 import judge_pb2 as pb
 from pilothouse.v1 import judge_pb2_grpc
@@ -63,6 +64,17 @@ class JudgeApi(judge_pb2_grpc.JudgeServiceServicer):
 
     async def Decide(self, request: pb.DecideRequest, context: Context) -> pb.DecideResponse:
         return await self.decide(request)
+
+    async def JudgeCalls(
+        self, frames: AsyncIterator[pb.JudgeCallsRequest], context: Context
+    ) -> AsyncIterator[pb.JudgeCallsResponse]:
+        service, calls = (
+            pb.DESCRIPTOR.services_by_name["JudgeService"],
+            (frame.calls async for frame in frames),
+        )
+        async with aclosing(serve_calls(service, self, calls, context)) as packs:
+            async for replies in packs:
+                yield pb.JudgeCallsResponse(replies=replies)
 
     async def Teach(
         self, requests: AsyncIterator[pb.TeachRequest], context: Context

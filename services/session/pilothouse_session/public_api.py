@@ -11,6 +11,7 @@ from pilothouse.access.principal import current_principal
 from pilothouse.config import Config
 from pilothouse.errors import Refused
 from pilothouse.log.events import FINAL
+from pilothouse.rpc.packed_calls import serve_calls
 from pilothouse.rpc.server import Context
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.session_pb2_grpc import SessionServiceServicer
@@ -99,6 +100,17 @@ class PublicApi(SessionServiceServicer):
     ) -> State:
         validate(request, self._limits)
         return await self._reader.state(_tenant(), request.session_id)
+
+    async def SessionCalls(
+        self, frames: AsyncIterator[api.SessionCallsRequest], context: Context
+    ) -> AsyncIterator[api.SessionCallsResponse]:
+        service, calls = (
+            api.DESCRIPTOR.services_by_name["SessionService"],
+            (frame.calls async for frame in frames),
+        )
+        async with contextlib.aclosing(serve_calls(service, self, calls, context)) as packs:
+            async for replies in packs:
+                yield api.SessionCallsResponse(replies=replies)
 
     async def CreateSession(self, request: api.CreateSessionRequest, _: Context) -> api.CreateSessionResponse:
         validate(request, self._limits)

@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from pilothouse.errors import one_line
+from pilothouse_judge.local.arrays import unit_rows
 from pilothouse_judge.local.files import EncoderFiles, cannot_load
+from pilothouse_judge.local.per_token import quantise_per_token
 
 # Without the special tokens around them. Longer windows cost more for each token, and blur more.
 WINDOW_TOKENS = 126
 # So that a phrase at the edge of one window is whole in the next.
 OVERLAP_TOKENS = 16
+_PROBE = "Does this text get the same vector alone as it gets in a padded batch, beside 4 shorter ones?"
 
 Window: TypeAlias = tuple[int, ...]
 Vector: TypeAlias = NDArray[np.float32]
@@ -59,20 +62,43 @@ class Encoder:
                 f"{opening.name} is unusable ({one_line(error)})",
                 f"replace or delete {opening}, or set judge.encoder to another ONNX sentence encoder",
             ) from None
+        self.shares_runs = self._rows_are_independent()
 
     def tokenize(self, text: str) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return tokens
 
     def embed(self, window: Window) -> Vector:
-        # One window a run: a quantised model scales its activations over the whole input, so rows
-        # that share a tensor change each other's vectors. On a CPU, sharing one is no faster.
-        ids = np.array([[*self._prefix, *window, *self._suffix]], dtype=np.int64)
-        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        vector: Vector = self._run([window])[0]
+        return vector
+
+    def embed_batch(self, windows: Sequence[Window]) -> Matrix:
+        """Each row is exactly what `embed` gives for its window."""
+        if self.shares_runs:
+            return self._run(windows)
+        return np.array([self.embed(window) for window in windows])
+
+    def _run(self, windows: Sequence[Window]) -> Matrix:
+        rows = [[*self._prefix, *window, *self._suffix] for window in windows]
+        width = max(map(len, rows))
+        ids = np.array([row + [0] * (width - len(row)) for row in rows], np.int64)
+        mask = np.array([[1] * len(row) + [0] * (width - len(row)) for row in rows], np.int64)
+        inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         output = self._session.run(None, {name: inputs[name] for name in self._input_names})[0]
         if output.shape[:-1] != ids.shape:
             raise ValueError("its first output is not a vector for each token")
-        return unit_mean(output[0])
+        output[mask == 0] = 0
+        return unit_rows(output.sum(axis=1))
+
+    def _rows_are_independent(self) -> bool:
+        """That depends on the model, and on the order in which this CPU's kernels add."""
+        tokens = self.tokenize(_PROBE)
+        windows = [tuple(tokens[:length]) for length in (1, 5, 14, 15, len(tokens))]
+        try:
+            together = self._run(windows)
+        except Exception:  # Such as a model that takes one row only.
+            return False
+        return np.array_equal(together, [self.embed(window) for window in windows])
 
     def _special_tokens(self) -> tuple[list[int], list[int]]:
         """What the tokenizer puts before and after a text."""
@@ -86,4 +112,5 @@ def _open_session(files: EncoderFiles) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     # The judge may share its process with the other services, and idle ONNX threads spin.
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(str(files.model), options, providers=["CPUExecutionProvider"])
+    model = quantise_per_token(files.model)
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

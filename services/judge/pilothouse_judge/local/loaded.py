@@ -72,7 +72,7 @@ class LoadedEngine:
         self._nli = nli
         self._fingerprint = encoder.embed(tuple(encoder.tokenize(_FINGERPRINT_TEXT)))
         self._shelf = Shelf(self._fingerprint, max_head_bytes)
-        self._batcher = Batcher(encoder.embed, ENCODER_THREADS)
+        self._batcher = Batcher(encoder.embed_batch, ENCODER_THREADS)
         self._options = TextCache[_Embedded](CACHED_OPTIONS)
         self._questions = TextCache[_Prepared](CACHED_QUESTIONS)
         # Threads of their own keep lessons out of the callers' queue.

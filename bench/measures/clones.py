@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import secrets
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from bench.stream import until_consumed, until_relayed
 from bench.workload import WrongResult, check_answer, following, opening
 from pilothouse import AsyncClient
 from pilothouse.ids import mint_session_id
+from pilothouse_session.store.commit_rows import batch_in, commit_row
 
 # Around the rows of a binary COPY.
 _HEADER_BYTES, _TRAILER = 19, b"\xff\xff"
@@ -52,9 +54,28 @@ async def clone(database_url: str, originals: Sequence[Original], count: int) ->
         "SELECT table_name, column_name FROM information_schema.columns"
         " WHERE table_schema = 'public' AND column_name = 'session_id'",
     )
-    tables = [("sessions", "id"), *columns]
+    tables = [("sessions", "id"), *(table for table in columns if table[0] != "commits")]
     await asyncio.gather(*(asyncio.to_thread(_copy, database_url, *table, clones) for table in tables))
+    await asyncio.to_thread(_copy_commits, database_url, clones)
     return clones
+
+
+def _copy_commits(database_url: str, clones: Mapping[str, Original]) -> None:
+    """Their events are compressed, so the id in them cannot be replaced in the row's bytes."""
+    logs = defaultdict(list)
+    for session_id, *seqs, stored in query(
+        database_url, "SELECT session_id, first_seq, last_seq, events FROM commits"
+    ):
+        logs[session_id].append((*seqs, batch_in(stored)))
+    with (
+        psycopg.connect(database_url) as connection,
+        connection.cursor().copy("COPY commits FROM STDIN BINARY") as target,
+    ):
+        target.set_types(["text", "int8", "int8", "int4", "bytea"])
+        for session_id, original in clones.items():
+            for first_seq, last_seq, batch in logs[original.session_id]:
+                copied = batch.replace(original.session_id.encode(), session_id.encode())
+                target.write_row(commit_row(session_id, first_seq, last_seq, copied))
 
 
 def _copy(database_url: str, table: str, column: str, clones: Mapping[str, Original]) -> None:

@@ -19,10 +19,8 @@ WITH_EFFECTS = "Pilothouse, side effects"
 
 async def in_process(arena: Arena) -> dict[str, Figures]:
     async with arena.everyone() as contenders, AsyncExitStack() as stack:
-        lines = lines_of(contenders, "instant")
+        lines = lines_of(contenders, "instant") | await _busy_langgraph(arena, stack, "instant")
         if LANGGRAPH in lines:
-            busy = await stack.enter_async_context(arena.fresh(LANGGRAPH, 2, BUSY_LANGGRAPH_FORM))
-            lines[f"{LANGGRAPH}, two processes"] = Line(busy, "instant")
             default = await stack.enter_async_context(arena.fresh(LANGGRAPH, form=DEFAULT_CHANNEL_FORM))
             lines[DEFAULT_CHANNEL] = Line(default, "instant")
         if ours := lines.get(OURS):
@@ -35,8 +33,16 @@ async def in_process(arena: Arena) -> dict[str, Figures]:
 
 
 async def behind_http(arena: Arena) -> dict[str, Figures]:
-    async with arena.everyone() as contenders:
-        return await alternate(arena, lines_of(contenders, "http"), arena.settings.seconds)
+    async with arena.everyone() as contenders, AsyncExitStack() as stack:
+        lines = lines_of(contenders, "http") | await _busy_langgraph(arena, stack, "http")
+        return await alternate(arena, lines, arena.settings.seconds)
+
+
+async def _busy_langgraph(arena: Arena, stack: AsyncExitStack, kind: str) -> dict[str, Line]:
+    if LANGGRAPH not in arena.settings.systems:
+        return {}
+    busy = await stack.enter_async_context(arena.fresh(LANGGRAPH, 2, BUSY_LANGGRAPH_FORM))
+    return {f"{LANGGRAPH}, two processes": Line(busy, kind)}
 
 
 async def embedded(arena: Arena) -> dict[str, Figures]:

@@ -41,8 +41,9 @@ def traffic(monkeypatch):
 
 
 def stored_bytes(database):
-    sizes = [("commits", "events"), ("turns", "turn"), ("receipts", "reply"), ("sessions", "state")]
-    return {
+    sizes = [("turns", "turn"), ("receipts", "reply"), ("sessions", "state")]
+    # Compression would hide text that is stored twice.
+    return {"commits": audit.query(database, "SELECT sum(size) FROM commits")[0][0]} | {
         table: audit.query(database, f"SELECT sum(length({column})) FROM {table}")[0][0]
         for table, column in sizes
     }

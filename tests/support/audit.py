@@ -12,6 +12,7 @@ from pilothouse.log.transcript import transcript
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_runner.providers import anthropic, openai
 from pilothouse_session.core import apply
+from pilothouse_session.store.commit_rows import batch_in
 from pilothouse_session.v1.state_pb2 import State
 
 
@@ -36,7 +37,7 @@ def stored_logs(database):
     )
     for session_id, last_seq, data in rows:
         if last_seq:
-            logs[session_id] += EventBatch.FromString(data).events
+            logs[session_id] += EventBatch.FromString(batch_in(data)).events
     for session_id, last_seq, data in rows:
         if not last_seq:
             assert_state_is_the_fold(State.FromString(data), logs[session_id])

@@ -20,6 +20,8 @@ Work = TypeVar("Work")
 Result = TypeVar("Result")
 
 _MAX_BATCH = 500
+# Of a longer queue a batch takes half, so that the workers have one half while the other is written.
+_UNSPLIT = 32
 # Everyone waits for the batch that is being written, so large inputs must not make it long.
 _MAX_BATCH_BYTES = 4 * PAGE_BYTES
 # Deciding a batch holds up the loop. In these turns before it, answers go out and more work comes in.
@@ -76,7 +78,8 @@ class Batcher(Generic[Work, Result]):
     def _take_batch(self) -> list[Job[Work, Result]]:
         batch: list[Job[Work, Result]] = []
         size = 0
-        while self._lanes and len(batch) < _MAX_BATCH and size < _MAX_BATCH_BYTES:
+        most = min(_MAX_BATCH, max(_UNSPLIT, sum(map(len, self._lanes.values())) // 2))
+        while self._lanes and len(batch) < most and size < _MAX_BATCH_BYTES:
             lane, jobs = self._lanes.popitem(last=False)
             batch.append(jobs.popleft())
             size += batch[-1].size

@@ -16,6 +16,7 @@ from pilothouse_session.batcher import Job
 from pilothouse_session.core import Command, Decision, queries
 from pilothouse_session.receipts import NEVER_OLD_MS
 from pilothouse_session.store.changes import Write
+from pilothouse_session.store.commit_rows import commit_row
 from pilothouse_session.store.reads import Receipt, Stored
 from pilothouse_session.v1.state_pb2 import State
 
@@ -89,12 +90,11 @@ class Plan:
         serialized = b"".join([decision.batch.SerializeToString() for decision in self.decisions])
         if len(serialized) > PAGE_BYTES:
             for page in pages(self.events):
-                write.commits.append(
-                    (session_id, page[-1].seq, page[0].seq, EventBatch(events=page).SerializeToString())
-                )
+                batch = EventBatch(events=page).SerializeToString()
+                write.commits.append(commit_row(session_id, page[0].seq, page[-1].seq, batch))
             return write, ()
         if self.events:
-            write.commits.append((session_id, state.seq, self.stored.state.seq + 1, serialized))
+            write.commits.append(commit_row(session_id, self.stored.state.seq + 1, state.seq, serialized))
         return write, self.events
 
     def unsent_after(self, events: Sequence[Event]) -> Sequence[Event]:

@@ -48,7 +48,7 @@ class Reader:
     async def events(self, tenant: str | None, session_id: str, after: int) -> tuple[list[ev.Event], int]:
         """One page, and the end of the log."""
         last_seq = (await self.state(tenant, session_id)).seq
-        events = await self._database.read(reads.events_after, session_id, after) if after < last_seq else []
+        events = await reads.events_after(self._database, session_id, after) if after < last_seq else []
         return events, max(last_seq, events[-1].seq if events else 0)
 
     async def watch(
@@ -199,7 +199,7 @@ class Reader:
         watermark, start = _parse_token(page_token, state.seq)
         folded = Transcript()
         while folded.watermark < watermark:
-            events = await self._database.read(reads.events_after, state.session_id, folded.watermark)
+            events = await reads.events_after(self._database, state.session_id, folded.watermark)
             if not events:
                 raise unknown_session(state.session_id)
             for event in events[: watermark - folded.watermark]:

@@ -95,7 +95,7 @@ class Relay:
             if not await self._lead():
                 return ()
             jetstream = await self._jetstream()
-            rows = await self._database.read(outbox.unrelayed)
+            rows = await outbox.unrelayed(self._database)
             if rows:
                 self._in_doubt = {row.session_id: row.tenant for row in rows}
                 await self._publish(jetstream, rows)

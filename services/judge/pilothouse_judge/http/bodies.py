@@ -4,7 +4,6 @@ import asyncio
 import gzip
 import io
 import json
-import sys
 import zlib
 
 from starlette.exceptions import HTTPException
@@ -12,11 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from pilothouse.errors import one_line
 from pilothouse.limits import KIB
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from pilothouse.zstd import zstd
 
 # The largest request that the judge takes fits, even with every character written as \uXXXX.
 MAX_BODY_BYTES = 4096 * KIB

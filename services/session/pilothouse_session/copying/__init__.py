@@ -119,7 +119,7 @@ class Copier:
     async def _pages(self, state: State, last_seq: int) -> AsyncIterator[list[Event]]:
         after = 0
         while after < last_seq:
-            events = await self._database.read(reads.events_after, state.session_id, after)
+            events = await reads.events_after(self._database, state.session_id, after)
             if not events:
                 raise unknown_session(state.session_id)
             yield events[: last_seq - after]

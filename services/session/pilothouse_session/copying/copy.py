@@ -10,6 +10,7 @@ from pilothouse_session.copying import closing
 from pilothouse_session.core import apply
 from pilothouse_session.core.draft import Draft, Moment
 from pilothouse_session.store.changes import Row
+from pilothouse_session.store.commit_rows import commit_row
 from pilothouse_session.v1.state_pb2 import State
 
 
@@ -68,7 +69,9 @@ class Copy:
 
     def _end_page(self, last_seq: int) -> None:
         if self._page:
-            self._history.append((self.state.session_id, last_seq, self._first_seq, bytes(self._page)))
+            self._history.append(
+                commit_row(self.state.session_id, self._first_seq, last_seq, bytes(self._page))
+            )
             self._page.clear()
             self._first_seq = last_seq + 1
 

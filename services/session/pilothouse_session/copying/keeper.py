@@ -16,6 +16,7 @@ from pilothouse_session.core.refusals import key_conflict
 from pilothouse_session.plans import Commit, write_of
 from pilothouse_session.store import reads, writes
 from pilothouse_session.store.changes import Write
+from pilothouse_session.store.commit_rows import commit_row
 
 CopyRequest = api.ForkSessionRequest | api.ImportSessionRequest
 
@@ -61,7 +62,7 @@ def _write(copy: Finished, request: CopyRequest, reply: Message) -> Write:
     state, key = copy.state, request.idempotency_key
     write = write_of(state, version=-1)
     write.commits = [
-        (state.session_id, state.seq, state.seq, EventBatch(events=[copy.mark]).SerializeToString())
+        commit_row(state.session_id, state.seq, state.seq, EventBatch(events=[copy.mark]).SerializeToString())
     ]
     write.turns = copy.turns
     write.new = (queries.tenant(state), state.name, key)

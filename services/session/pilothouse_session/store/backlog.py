@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_session.store import reads
+from pilothouse_session.store.commit_rows import batch_in
 from pilothouse_session.store.tables import commits, erasures, outbox, sessions
 from pilothouse_session.v1.state_pb2 import State
 
@@ -56,7 +57,7 @@ def _oldest_unrelayed_ms(connection: sa.Connection) -> int | None:
     )
     same = (commits.c.session_id == firsts.c.session_id) & (commits.c.last_seq == firsts.c.last_seq)
     query = sa.select(sa.select(commits.c.events).where(same).scalar_subquery()).select_from(firsts)
-    batches = (EventBatch.FromString(stored) for stored in connection.scalars(query) if stored)
+    batches = (EventBatch.FromString(batch_in(stored)) for stored in connection.scalars(query) if stored)
     return min((batch.events[0].time.ToMilliseconds() for batch in batches), default=None)
 
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from pilothouse.access.principal import DEFAULT_TENANT
+from pilothouse.database import Database
 from pilothouse.limits import PAGE_BYTES
+from pilothouse_session.store.commit_rows import batch_in
 from pilothouse_session.store.tables import commits, outbox, relay_lease, sessions
 
 _ROWS = 2000
@@ -49,14 +51,13 @@ def _unrelayed_query() -> sa.Executable:
         .where(sessions.c.id == waiting.c.session_id)
         .scalar_subquery()
         .label("tenant"),
+        of_commit(commits.c.size).label("size"),
     ).subquery()
     order = (rows.c.session_id, rows.c.last_seq)
-    sized = sa.select(
-        rows, sa.func.sum(sa.func.length(rows.c.events)).over(order_by=order).label("size")
-    ).subquery()
+    sized = sa.select(rows, sa.func.sum(rows.c.size).over(order_by=order).label("total")).subquery()
     return (
         sa.select(*list(sized.c)[:5])
-        .where(sized.c.size <= _BYTES)
+        .where(sized.c.total <= _BYTES)
         .order_by(sized.c.session_id, sized.c.last_seq)
     )
 
@@ -64,9 +65,13 @@ def _unrelayed_query() -> sa.Executable:
 _UNRELAYED = _unrelayed_query()
 
 
-def unrelayed(connection: sa.Connection) -> list[Unrelayed]:
+async def unrelayed(database: Database) -> list[Unrelayed]:
     """The oldest sessions' waiting commits, each session's in order."""
-    return [Unrelayed(*row) for row in connection.execute(_UNRELAYED)]
+    rows = await database.read(lambda connection: connection.execute(_UNRELAYED).all())
+    return [
+        Unrelayed(session_id, first_seq, last_seq, batch_in(stored), tenant)
+        for session_id, first_seq, last_seq, stored, tenant in rows
+    ]
 
 
 def is_full_page(rows: Sequence[Unrelayed]) -> bool:

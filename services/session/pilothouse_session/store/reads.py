@@ -7,10 +7,12 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from pilothouse.database import Database
 from pilothouse.limits import PAGE_BYTES
 from pilothouse.v1.events_pb2 import Event, EventBatch
 from pilothouse.v1.session_pb2 import Turn
 from pilothouse_session.core.queries import Activity
+from pilothouse_session.store.commit_rows import batch_in
 from pilothouse_session.store.tables import commits, receipts, sessions, turns
 from pilothouse_session.v1.state_pb2 import State
 
@@ -138,9 +140,8 @@ def ended_turn(connection: sa.Connection, session_id: str, turn_id: str) -> Turn
 
 
 def _page_query() -> sa.Executable:
-    size = sa.func.length(commits.c.events)
     rows = (
-        sa.select(commits.c.last_seq, commits.c.events, size.label("size"))
+        sa.select(commits.c.last_seq, commits.c.events, commits.c.size)
         .where(commits.c.session_id == sa.bindparam("session_id"), commits.c.last_seq > sa.bindparam("after"))
         .order_by(commits.c.last_seq)
         .limit(sa.bindparam("rows"))
@@ -154,22 +155,27 @@ def _page_query() -> sa.Executable:
 _PAGE = _page_query()
 
 
-def events_after(
-    connection: sa.Connection, session_id: str, after: int, rows: int = _ROWS_PER_PAGE
-) -> list[Event]:
+async def events_after(database: Database, session_id: str, after: int) -> list[Event]:
     """One page: whole commits, until they pass PAGE_BYTES."""
-    stored = connection.scalars(_PAGE, {"session_id": session_id, "after": after, "rows": rows})
+    return _events_in(await database.read(_page, session_id, after, _ROWS_PER_PAGE), after)
+
+
+def _page(connection: sa.Connection, session_id: str, after: int, rows: int) -> Sequence[bytes]:
+    return connection.scalars(_PAGE, {"session_id": session_id, "after": after, "rows": rows}).all()
+
+
+def _events_in(page: Sequence[bytes], after: int) -> list[Event]:
     # Serialized messages, joined, parse as their merge.
-    return [event for event in EventBatch.FromString(b"".join(stored)).events if event.seq > after]
+    batch = EventBatch.FromString(b"".join(map(batch_in, page)))
+    return [event for event in batch.events if event.seq > after]
 
 
 def events_at(connection: sa.Connection, session_id: str, seqs: Collection[int]) -> dict[int, Event]:
     found: dict[int, Event] = {}
     for seq in sorted(seqs):
         if seq not in found:
-            found.update(
-                (event.seq, event) for event in events_after(connection, session_id, seq - 1, rows=1)
-            )
+            commit = _page(connection, session_id, seq - 1, rows=1)
+            found.update((event.seq, event) for event in _events_in(commit, seq - 1))
     return found
 
 

@@ -46,13 +46,15 @@ _index_where_set("sessions_ready_ms", "ready_ms", ["tenant", "ready_ms"])
 _index_where_set("sessions_waiting", "waiting_ms", ["tenant", "waiting_ms", "id"])
 _index_where_set("sessions_parent", "parent", ["parent", "id"])
 
-# One row holds the events that a session committed together, as an EventBatch.
+# One row holds the events that a session committed together, as an EventBatch in a Zstandard frame.
 commits = sa.Table(
     "commits",
     metadata,
     sa.Column("session_id", Id, primary_key=True),
     sa.Column("last_seq", sa.BigInteger, primary_key=True),
     sa.Column("first_seq", sa.BigInteger, nullable=False),
+    # Of the events before compression.
+    sa.Column("size", sa.Integer, nullable=False),
     sa.Column("events", sa.LargeBinary, nullable=False),
 )
 

@@ -58,6 +58,7 @@ def _create_log() -> None:
         "commits",
         sa.Column("last_seq", sa.BigInteger, primary_key=True),
         sa.Column("first_seq", sa.BigInteger, nullable=False),
+        sa.Column("size", sa.Integer, nullable=False),
         sa.Column("events", sa.LargeBinary, nullable=False),
     )
     _create_table(

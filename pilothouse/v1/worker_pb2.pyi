@@ -190,7 +190,7 @@ class WorkerReply(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
-    EVENTS_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
     LAST_SEQ_FIELD_NUMBER: _builtins.int
     ASSIGNMENT_FIELD_NUMBER: _builtins.int
     REVOKED_EPOCH_FIELD_NUMBER: _builtins.int
@@ -201,18 +201,16 @@ class WorkerReply(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     session_id: _builtins.str
+    batch: _builtins.bytes
+    """For Append, ReadTail and an assignment: an EventBatch, serialized, as it already is for the store.
+    When its events leave a gap, or stop short of `last_seq`, the runner reads the rest.
+    """
     last_seq: _builtins.int
     revoked_epoch: _builtins.int
     """The run with this epoch is over: stop working on it."""
     verdict: Global___Verdict.ValueType
     @_builtins.property
     def refusal(self) -> _errors_pb2.Refusal: ...
-    @_builtins.property
-    def events(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Event]:
-        """For Append, ReadTail and an assignment. When they leave a gap, or stop short of `last_seq`,
-        the runner reads the rest.
-        """
-
     @_builtins.property
     def assignment(self) -> Global___Assignment: ...
     @_builtins.property
@@ -229,7 +227,7 @@ class WorkerReply(_message.Message):
         id: _builtins.int = ...,
         session_id: _builtins.str = ...,
         refusal: _errors_pb2.Refusal | None = ...,
-        events: _abc.Iterable[_events_pb2.Event] | None = ...,
+        batch: _builtins.bytes = ...,
         last_seq: _builtins.int = ...,
         assignment: Global___Assignment | None = ...,
         revoked_epoch: _builtins.int = ...,
@@ -241,7 +239,7 @@ class WorkerReply(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "body_order", b"body_order", "client_tool", b"client_tool", "detail", b"detail", "guard_context", b"guard_context", "owner", b"owner", "refusal", b"refusal", "revoked_epoch", b"revoked_epoch", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "body_order", b"body_order", "client_tool", b"client_tool", "detail", b"detail", "events", b"events", "guard_context", b"guard_context", "id", b"id", "last_seq", b"last_seq", "owner", b"owner", "refusal", b"refusal", "revoked_epoch", b"revoked_epoch", "session_id", b"session_id", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "batch", b"batch", "body_order", b"body_order", "client_tool", b"client_tool", "detail", b"detail", "guard_context", b"guard_context", "id", b"id", "last_seq", b"last_seq", "owner", b"owner", "refusal", b"refusal", "revoked_epoch", b"revoked_epoch", "session_id", b"session_id", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_detail: _TypeAlias = _typing.Literal["assignment", "revoked_epoch", "verdict", "body_order", "guard_context", "client_tool", "owner"]  # noqa: Y015
     _WhichOneofArgType_detail: _TypeAlias = _typing.Literal["detail", b"detail"]  # noqa: Y015

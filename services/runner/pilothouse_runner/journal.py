@@ -76,7 +76,7 @@ class Journal:
 
     async def read(self, seq: int) -> ev.Event | None:
         """An earlier event, from the log itself."""
-        return (await self._tail(seq - 1)).events[0] if 0 < seq <= self.history.seq else None
+        return _events_in(await self._tail(seq - 1))[0] if 0 < seq <= self.history.seq else None
 
     async def _tail(self, after_seq: int) -> wk.WorkerReply:
         tail = wk.WorkerRequest(session_id=self._session_id, read_tail=wk.ReadTail(after_seq=after_seq))
@@ -132,7 +132,7 @@ class Journal:
         """Folds the events in a reply, and reads any that it left out. Refused if they end this run."""
         history, last_seq = self.history, reply.last_seq
         while True:
-            for event in reply.events:
+            for event in _events_in(reply):
                 if event.seq == history.seq + 1:
                     history.apply(event)
             if history.seq >= last_seq:
@@ -181,6 +181,10 @@ class Journal:
             await self.commit()
         except Refused as refused:
             self._on_refused(refused)
+
+
+def _events_in(reply: wk.WorkerReply) -> Sequence[ev.Event]:
+    return ev.EventBatch.FromString(reply.batch).events
 
 
 def _fit_in_one_append(events: Sequence[ev.Event]) -> int:

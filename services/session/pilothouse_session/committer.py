@@ -193,10 +193,9 @@ class Committer:
         with self._observer.commit_seconds.time():
             winners = await writes.commit(self._database, [write for write, _ in prepared], self._outbox)
         lost: list[_Job] = []
-        for plan, (write, events) in zip(plans, prepared, strict=True):
+        for plan, (write, commit) in zip(plans, prepared, strict=True):
             if write.session_id in winners:
-                self._remember(Stored(plan.state, write.version + 1, plan.unsent_after(events)))
-                commit = Commit(plan.stored.state, plan.state, events, plan.stored.unsent)
+                self._remember(Stored(plan.state, write.version + 1, plan.unsent_after(commit)))
                 self._on_commit(commit)
                 if write.deliveries:
                     self._webhooks.wake()

@@ -29,8 +29,10 @@ class Commit:
     state: State
     # Empty when they are too large to pass around. Readers then find a gap, and go to the store.
     events: Sequence[Event]
-    # Others' events from just before, such as a dispatch. An append's reply with them saves a read.
-    unsent: Sequence[Event] = ()
+    # The same as a serialized EventBatch.
+    batch: bytes = b""
+    # Likewise, others' events from just before, such as a dispatch. An append's reply with them saves a read.
+    unsent: bytes = b""
 
 
 @dataclass(slots=True)
@@ -70,8 +72,8 @@ class Plan:
             bool(self.events or self.new_receipts or self.jobs[0].work.new) or self.state != self.stored.state
         )
 
-    def prepare(self) -> tuple[Write, Sequence[Event]]:
-        """With the events to pass around once it is stored."""
+    def prepare(self) -> tuple[Write, Commit]:
+        """With what to pass around once it is stored."""
         state, new = self.state, self.jobs[0].work.new
         session_id = state.session_id
         write = write_of(state, self.stored.version)
@@ -92,19 +94,19 @@ class Plan:
             for page in pages(self.events):
                 batch = EventBatch(events=page).SerializeToString()
                 write.commits.append(commit_row(session_id, page[0].seq, page[-1].seq, batch))
-            return write, ()
+            return write, Commit(self.stored.state, state, (), unsent=self.stored.unsent)
         if self.events:
             write.commits.append(commit_row(session_id, self.stored.state.seq + 1, state.seq, serialized))
-        return write, self.events
+        return write, Commit(self.stored.state, state, self.events, serialized, self.stored.unsent)
 
-    def unsent_after(self, events: Sequence[Event]) -> Sequence[Event]:
+    def unsent_after(self, commit: Commit) -> bytes:
         if any(isinstance(job.work.command, Append) for job in self.jobs):
-            return ()
+            return b""
         run_id = self.state.turn.run_id
         if not run_id or run_id != self.stored.state.turn.run_id:
-            return ()
-        unsent = [*self.stored.unsent, *events]
-        return unsent if sum(event.ByteSize() for event in unsent) <= _UNSENT_BYTES else ()
+            return b""
+        unsent = commit.unsent + commit.batch
+        return unsent if len(unsent) <= _UNSENT_BYTES else b""
 
     def answer(self, commit: Commit | None = None) -> None:
         commit = commit or Commit(self.state, self.state, ())

@@ -14,7 +14,7 @@ from pilothouse.rpc.links import WORKER_HEADER
 from pilothouse.rpc.server import Context
 from pilothouse.tasks import Tasks
 from pilothouse.v1 import worker_pb2 as wk
-from pilothouse.v1.events_pb2 import GATE_GUARD
+from pilothouse.v1.events_pb2 import GATE_GUARD, EventBatch
 from pilothouse.v1.worker_pb2_grpc import WorkerServiceServicer
 from pilothouse_session.batcher import as_refusal, stopping
 from pilothouse_session.committer import Committer
@@ -91,7 +91,7 @@ class WorkerApi(WorkerServiceServicer):
                 events, reply.last_seq = await self._reader.events(
                     None, session_id, request.read_tail.after_seq
                 )
-                reply.events.extend(events)
+                reply.batch = EventBatch(events=events).SerializeToString()
             elif request.HasField("read_owner"):
                 reply.owner.CopyFrom(await self._reader.owner(session_id))
             elif request.HasField("read_client_tool"):
@@ -121,8 +121,7 @@ def _answer(worker: Worker, request: wk.WorkerRequest, finished: asyncio.Future[
     reply = cast(wk.WorkerReply, outcome.reply)
     reply.id = request.id
     if request.HasField("append"):
-        reply.events.extend(outcome.commit.unsent)
-        reply.events.extend(outcome.commit.events)
+        reply.batch = outcome.commit.unsent + outcome.commit.batch
         reply.last_seq = outcome.commit.state.seq
     elif reply.verdict == wk.VERDICT_RUN:
         # The turn may have stopped in this very commit, or while an earlier reply was lost.

@@ -133,7 +133,7 @@ class Workers:
                 wk.WorkerReply(
                     session_id=state.session_id,
                     assignment=assignment,
-                    events=commit.events,
+                    batch=commit.batch,
                     last_seq=state.seq,
                 )
             )

@@ -24,8 +24,8 @@ _ROWS_PER_PAGE = 500
 class Stored:
     state: State
     version: int
-    # Cached beside the state: the latest events that its runner has not been sent.
-    unsent: Sequence[Event] = ()
+    # Cached beside the state: the latest events that its runner has not been sent, serialized.
+    unsent: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ PEERS_PYTHON = ROOT / "bench/peers/.venv/bin/python"
 # The fastest of those tried. The part `forms` compares them.
 FORMS: dict[str, dict[str, Any]] = {
     LANGGRAPH: {"threaded": True, "savers": 4, "delta": True},
-    DBOS: {"threaded": True, "pool": 8, "pre_ping": False},
+    DBOS: {"threaded": True, "pool": 4, "pre_ping": False},
 }
 # Threads answer one caller sooner, and asyncio gets more turns done.
 BUSY_LANGGRAPH_FORM = {"threaded": False, "savers": 16}

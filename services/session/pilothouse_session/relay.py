@@ -16,10 +16,12 @@ from pilothouse.database import Database
 from pilothouse.errors import Refused
 from pilothouse.event_stream import STREAM, SUBJECT_PREFIX, SUBJECTS
 from pilothouse.ids import mint
+from pilothouse.limits import MIB
 from pilothouse.rpc.frames import pages
 from pilothouse.tasks import Tasks
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_session.bus import Bus
+from pilothouse_session.plans import Commit
 from pilothouse_session.store import deletion, outbox
 from pilothouse_session.store.outbox import Unrelayed
 
@@ -33,6 +35,7 @@ _PAUSE_SECONDS = 0.05
 _MOST_WAITS = 10
 # The server's payload limit counts headers, and passing it closes the connection. The tenant fits here too.
 _HEADER_BYTES = 512
+_MOST_RECENT_BYTES = 8 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +56,18 @@ class Relay:
         self._connected: _Connected | None = None
         # The tenants of sessions that may have been deleted while their messages were on the way.
         self._in_doubt: dict[str, str] = {}
+        # This replica's commits since the outbox was last read.
+        self._recent: dict[tuple[str, int], bytes] = {}
+        self._recent_bytes = 0
+
+    def notice(self, commit: Commit) -> None:
+        if self._leading and self._recent_bytes < _MOST_RECENT_BYTES:
+            self._recent[commit.state.session_id, commit.state.seq] = commit.batch
+            self._recent_bytes += len(commit.batch)
+        self._wake.set()
+
+    def _forget_recent(self) -> None:
+        self._recent, self._recent_bytes = {}, 0
 
     def wake(self) -> None:
         self._wake.set()
@@ -61,6 +76,7 @@ class Relay:
         while True:
             self._wake.clear()
             if not (relayed := await self._relay_some()):
+                self._forget_recent()
                 await wait_for_event(self._wake, 1)
             if not outbox.is_full_page(relayed):
                 await self._linger()
@@ -95,7 +111,8 @@ class Relay:
             if not await self._lead():
                 return ()
             jetstream = await self._jetstream()
-            rows = await outbox.unrelayed(self._database)
+            rows = await outbox.unrelayed(self._database, self._recent)
+            self._forget_recent()
             if rows:
                 self._in_doubt = {row.session_id: row.tenant for row in rows}
                 await self._publish(jetstream, rows)

@@ -169,7 +169,7 @@ class SessionService:
                 listener(EventBatch(events=commit.events, tenant=queries.tenant(commit.state)))
             if self._bus and self._relay:
                 self._bus.announce(commit.state.session_id, commit.state.seq)
-                self._relay.wake()
+                self._relay.notice(commit)
 
     def _on_hint(self, session_id: str, seq: int) -> None:
         cached = self._committer.cached(session_id)

@@ -1,6 +1,6 @@
 """The relay's side of the store."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -65,11 +65,16 @@ def _unrelayed_query() -> sa.Executable:
 _UNRELAYED = _unrelayed_query()
 
 
-async def unrelayed(database: Database) -> list[Unrelayed]:
-    """The oldest sessions' waiting commits, each session's in order."""
+async def unrelayed(database: Database, known: Mapping[tuple[str, int], bytes]) -> list[Unrelayed]:
+    """The oldest sessions' waiting commits, each session's in order.
+
+    `known` has the events of some, by session and last seq, which saves decompressing them.
+    """
     rows = await database.read(lambda connection: connection.execute(_UNRELAYED).all())
     return [
-        Unrelayed(session_id, first_seq, last_seq, batch_in(stored), tenant)
+        Unrelayed(
+            session_id, first_seq, last_seq, known.get((session_id, last_seq)) or batch_in(stored), tenant
+        )
         for session_id, first_seq, last_seq, stored, tenant in rows
     ]
 

@@ -15,7 +15,7 @@ OURS, EMBEDDED, LANGGRAPH, DBOS = "Pilothouse", "Pilothouse, embedded", "LangGra
 PEERS_PYTHON = ROOT / "bench/peers/.venv/bin/python"
 # The fastest of those tried. The part `forms` compares them.
 FORMS: dict[str, dict[str, Any]] = {
-    LANGGRAPH: {"threaded": True, "savers": 4, "delta": True},
+    LANGGRAPH: {"threaded": True, "savers": 1, "delta": True},
     DBOS: {"threaded": True, "pool": 4, "pre_ping": False},
 }
 # Threads answer one caller sooner, and asyncio gets more turns done.

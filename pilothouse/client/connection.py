@@ -64,7 +64,9 @@ class Connection:
         self._calls_open += 1
         try:
             if self._calls_open > _UNPACKED_CALLS and self._packer and self._packer.takes(request):
-                return cast(T, await self._packer.call(request, self.metadata))
+                reply = await self._packer.call(request, self.metadata)
+                if reply is not None:
+                    return cast(T, reply)
             return await method(request, metadata=self.metadata)
         except grpc.aio.AioRpcError as error:
             raise from_rpc_error(error, self.address) from None

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from pilothouse.errors import Refused, unavailable
+from pilothouse.errors import Refused
 from pilothouse.limits import KIB, MAX_PACKED_CALLS
 from pilothouse.rpc.frames import Outgoing
 from pilothouse.rpc.refusals import from_rpc_error
@@ -58,14 +58,16 @@ class _Stream:
 
     async def exchange(self, method: Any, pack: Callable[..., Message], address: str) -> None:
         frames = (pack(calls=calls) async for calls in self._outgoing.frames() if calls)
-        failure = unavailable(f"{address} ended the stream")
+        # A write that fails can hide the stream's true status, so only an outage is taken at its word.
+        outcome = PackedReply()
         try:
             async for frame in method(frames, metadata=self._metadata):
                 for reply in frame.replies:
                     if (waiter := self._waiting.get(reply.id)) and not waiter.done():
                         waiter.set_result(reply)
         except grpc.aio.AioRpcError as error:
-            failure = from_rpc_error(error, address)
+            if (refused := from_rpc_error(error, address)).retryable:
+                outcome = PackedReply(refusal=refused.to_proto())
         except asyncio.CancelledError:
             for waiter in self._waiting.values():
                 waiter.cancel()
@@ -75,7 +77,7 @@ class _Stream:
             self._outgoing.close()
             for waiter in self._waiting.values():
                 if not waiter.done():
-                    waiter.set_result(PackedReply(refusal=failure.to_proto()))
+                    waiter.set_result(outcome)
 
 
 class Packer:
@@ -97,8 +99,8 @@ class Packer:
     def takes(self, request: Message) -> bool:
         return type(request) in self._routes and request.ByteSize() <= _MOST_BYTES
 
-    async def call(self, request: Message, metadata: Metadata) -> Any:
-        """Raises Refused."""
+    async def call(self, request: Message, metadata: Metadata) -> Message | None:
+        """Raises Refused. None if the stream failed: the call is then to be made alone, which is safe."""
         rpc, name, response = self._routes[type(request)]
         stream = self._streams.get(rpc)
         if not (stream and stream.takes(metadata)):
@@ -107,7 +109,7 @@ class Packer:
         reply = await stream.ask(name, request.SerializeToString())
         if reply.HasField("refusal"):
             raise Refused.from_proto(reply.refusal)
-        return response.FromString(reply.response)
+        return response.FromString(reply.response) if reply.HasField("response") else None
 
     async def close(self) -> None:
         await self._exchanges.cancel()

@@ -10,7 +10,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from pilothouse.errors import Refused, invalid
+from pilothouse.errors import Refused, invalid, unavailable
 from pilothouse.limits import MAX_PACKED_CALLS
 from pilothouse.rpc.frames import Outgoing, serve_stream
 from pilothouse.rpc.gate import Context, current_gate
@@ -48,6 +48,9 @@ async def serve_calls(
             outgoing.put(PackedReply(id=call.id, response=await respond(call)))
         except Refused as refused:
             outgoing.put(PackedReply(id=call.id, refusal=refused.to_proto()))
+        except asyncio.CancelledError:
+            outgoing.put(PackedReply(id=call.id, refusal=unavailable("the call was cancelled").to_proto()))
+            raise
         except Exception:
             log.exception("%s failed", call.method)
             failure = Refused(REFUSAL_REASON_INTERNAL, f"{call.method} failed", "see the server's log")

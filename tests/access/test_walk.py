@@ -19,6 +19,7 @@ from tests.access.deployment import TENANTS, refusal
 from tests.access.walking import (
     FILTERS,
     OF_SERVICES,
+    OF_USERS,
     PUBLIC,
     ROUTE_OF,
     aimed,
@@ -71,11 +72,17 @@ async def test_each_rpc_admits_the_roles_that_it_should_and_nobody_else(deployme
         for header in [*wrong, f"Bearer {UNKNOWN_STORED_KEY}", f"Bearer {digest_of(admin)}"]:
             assert verdict(await over_grpc(channel, rpc, {}, header)) == "BAD_KEY", (name, header)
         for role, key in [*keys.items(), (Role.ADMIN, owner)]:
-            due = "BAD_KEY" if name not in PUBLIC else "admitted" if role >= PUBLIC[name][0] else "FORBIDDEN"
+            due = (
+                "BAD_KEY"
+                if name not in OF_USERS
+                else "admitted"
+                if role >= OF_USERS[name][0]
+                else "FORBIDDEN"
+            )
             assert verdict(await over_grpc(channel, rpc, {}, f"Bearer {key}")) == due, (name, role)
 
     await asyncio.gather(*(check(name, rpc) for name, rpc in rpcs.items()))
-    assert rpcs.keys() == PUBLIC.keys() | OF_SERVICES.keys() == {path.split("/")[2] for path in rules.RULES}
+    assert rpcs.keys() == OF_USERS.keys() | OF_SERVICES.keys() == {path.split("/")[2] for path in rules.RULES}
 
 
 async def test_each_route_admits_the_roles_that_it_should_and_nobody_else(deployment, monkeypatch):
@@ -129,7 +136,7 @@ async def test_a_services_key_opens_only_what_that_service_calls(rig, is_shared)
                 for key in {*own.values(), KEYS.service}:
                     found = verdict(await over_grpc(channel, rpc, {}, f"Bearer {key}"))
                     assert (found == "admitted") == (key in allowed), (name, key)
-    assert walked == PUBLIC.keys() | OF_SERVICES.keys()
+    assert walked == OF_USERS.keys() | OF_SERVICES.keys()
 
 
 async def test_an_rpc_that_the_table_lacks_is_refused_to_everybody(deployment, monkeypatch):

@@ -98,6 +98,9 @@ PUBLIC = {
     "Run": (USER, {"text": "Hello.", "idempotencyKey": "same-run"}),
     "ImportSession": (ADMIN, {"text": "$export", "name": "copy", "idempotencyKey": "same-import"}),
 }
+# Any user may open these. test_packed_calls.py has what becomes of the calls that they carry.
+CARRIERS = dict.fromkeys(("SessionCalls", "JudgeCalls"), (VIEWER, {}))
+OF_USERS = PUBLIC | CARRIERS
 # Which services may call what. Only Decide is open to users as well.
 OF_SERVICES = {
     "Decide": {"runner", "tools"},
@@ -130,7 +133,7 @@ async def reflected(channel):
         file = FileDescriptorProto.FromString(files.file_descriptor_proto[0])
         (service,) = [each for each in file.service if name == f"{file.package}.{each.name}"]
         for method in service.method:
-            assert method.name in PUBLIC | OF_SERVICES and method.name not in found, (
+            assert method.name in OF_USERS | OF_SERVICES and method.name not in found, (
                 f"{name}.{method.name} is new: say here who may call it, and how to aim it at another tenant"
             )
             found[method.name] = descriptor_pool.Default().FindMethodByName(f"{name}.{method.name}")

@@ -9,6 +9,7 @@ from pilothouse.config import Config
 from pilothouse.database import Database
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import session_pb2 as api
+from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_session.committer import Committer
 from pilothouse_session.observing import SessionObserver
 from pilothouse_session.store import reads, writes
@@ -143,3 +144,11 @@ async def test_a_stale_version_or_a_taken_key_stores_nothing(rig, sessions, data
     assert await writes.commit(database, written(1, "first"), False) == set()
     assert audit.query(rig.database, "SELECT DISTINCT key FROM receipts") == [("first",)]
     assert audit.query(rig.database, "SELECT max(version) FROM sessions") == [(1,)]
+
+
+async def test_events_are_stored_compressed_beside_their_whole_size(rig, sessions):
+    await rig.client.inject(sessions[0], "Again and again. " * 100)
+
+    [(size, stored)] = audit.query(rig.database, "SELECT size, length(events) FROM commits")
+
+    assert size == EventBatch(events=await rig.client.events(sessions[0])).ByteSize() > 5 * stored

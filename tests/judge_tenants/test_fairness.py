@@ -38,11 +38,12 @@ async def test_a_full_queue_still_admits_another_tenants_share():
 
 async def test_the_encoder_takes_tenants_in_turn_however_many_requests_one_has():
     seen = []
-    batcher = Batcher(lambda window: seen.append(window) or np.array(window))
-    calls = [begin("busy", batcher.embed([(number,)], number)) for number in range(50)]
-    await asyncio.gather(*calls, begin("quiet", batcher.embed([(99,)], "lane")))
+    batcher = Batcher(lambda windows: seen.append(windows) or np.array(windows))
+    calls = [begin("busy", batcher.embed([(number,) * 60], number)) for number in range(50)]
+    await asyncio.gather(*calls, begin("quiet", batcher.embed([(99,) * 60], "lane")))
     await batcher.close()
-    assert seen.index((99,)) == 1
+    assert len(seen) > 10
+    assert seen[1][0] == (99,) * 60
 
 
 async def test_a_free_slot_goes_round_and_a_cancelled_wait_takes_none():

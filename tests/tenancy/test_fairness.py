@@ -103,3 +103,19 @@ async def test_a_command_behind_another_tenants_flood_is_in_the_next_commit(size
     assert "quiet" in batches[0]
     assert len(batches[0]) == longest
     assert [work for batch in batches for work in batch if work != "quiet"] == list(range(5000))
+
+
+@pytest.mark.parametrize(("waiting", "sizes"), [(32, [32]), (64, [32, 32]), (200, [100, 50, 32, 18])])
+async def test_a_long_queue_is_committed_in_halves(waiting, sizes):
+    batches = []
+
+    async def handle(batch):
+        batches.append(len(batch))
+        for job in batch:
+            job.finish(None)
+        return []
+
+    batcher = Batcher(handle)
+    await asyncio.gather(*(batcher.submit(number, "busy", 100) for number in range(waiting)))
+
+    assert batches == sizes

@@ -12,6 +12,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 from pilothouse.web.openapi import document
 from pilothouse.web.table import OPERATIONS
+from tests.access.walking import CARRIERS
 from tests.support.model_server import call
 from tests.web.harness import DESK_AGENT, id_of, ok
 
@@ -41,7 +42,7 @@ def test_every_public_rpc_has_one_route():
         for file in described.file
         for service in file.service
         for method in service.method
-        if service.name not in INTERNAL
+        if service.name not in INTERNAL and method.name not in CARRIERS
     ]
 
     assert sorted(operation.rpc.full_name for operation in OPERATIONS) == sorted(public)

@@ -38,7 +38,7 @@ class _Stream:
 
     async def ask(self, method: str, request: bytes) -> PackedReply:
         number = self._sent = self._sent + 1
-        reply = self._waiting[number] = asyncio.get_running_loop().create_future()
+        reply = self._waiting[number] = asyncio.Future[PackedReply]()
         self._outgoing.put(PackedCall(id=number, method=method, request=request))
         try:
             return await reply

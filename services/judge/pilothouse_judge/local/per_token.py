@@ -11,10 +11,12 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
+from pilothouse_judge.local.arrays import Array
+
 _STEP, _MIDDLE, _LEAST, _LAST_AXIS = (
     f"per_token/{name}" for name in ("step", "middle", "least", "last_axis")
 )
-_CONSTANTS = {
+_CONSTANTS: dict[str, Array] = {
     _STEP: np.array(1 / 127, np.float32),
     _MIDDLE: np.array(128, np.uint8),
     # So that a row of zeros is not divided by zero.

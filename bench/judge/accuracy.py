@@ -30,6 +30,15 @@ async def measure_choices(data: Path, name: str, *, taught: bool) -> dict[str, A
     } | ({"teaching seconds": answers.teaching_seconds, "head bytes": answers.head_bytes} if taught else {})
 
 
+async def measure_few_examples(data: Path) -> dict[str, Any]:
+    """The accuracy on banking77, by the examples of each intent."""
+    figures = {}
+    for each in (1, 3, 5, 10):
+        answers = await answer(data / "banking77", JudgeConfig(), taught=True, each=each)
+        figures[f"from {each}"] = float(np.mean(np.argmax(answers.probabilities, axis=1) == answers.outcomes))
+    return figures
+
+
 async def measure_scale(data: Path, *, nli: bool) -> dict[str, Any]:
     """The NLI model answers untaught."""
     config = JudgeConfig(nli=NLI_MODEL if nli else None)

@@ -1,6 +1,9 @@
 """Has the local engine answer a set's dev rows, untaught or after a lesson on its train rows."""
 
+import itertools
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +33,8 @@ class Answers:
         return [case.outcome for case in self.cases]
 
 
-async def answer(folder: Path, config: JudgeConfig, *, taught: bool) -> Answers:
+async def answer(folder: Path, config: JudgeConfig, *, taught: bool, each: int | None = None) -> Answers:
+    """With `each`, the lesson has only that many of each outcome's first rows."""
     heads = OneHead()
     engine = LocalEngine(config, Path.cwd(), heads)
     try:
@@ -38,9 +42,9 @@ async def answer(folder: Path, config: JudgeConfig, *, taught: bool) -> Answers:
         start = time.perf_counter()
         if taught:
             train = read_cases(folder, "train")
-            lesson = await engine.teach(
-                train[0].question, [case.example for case in train], None, lambda *_: None
-            )
+            places = defaultdict[int, Iterator[int]](itertools.count)
+            examples = [case.example for case in train if not each or next(places[case.outcome]) < each]
+            lesson = await engine.teach(train[0].question, examples, None, lambda *_: None, measured=not each)
             heads.head = ActiveHead("v1", lesson.data)
         seconds = time.perf_counter() - start
         cases = read_cases(folder, "dev")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.judge import cascade, cost, guard
-from bench.judge.accuracy import measure_choices, measure_router, measure_scale
+from bench.judge.accuracy import measure_choices, measure_few_examples, measure_router, measure_scale
 
 Figures = Mapping[str, Any]
 _RELATIONS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": operator.lt}
@@ -49,6 +49,7 @@ ROWS = {
     "untaught-bfcl": _untaught("bfcl", Target("accuracy", "≥", 0.91)),
     "untaught-metatool": _untaught("metatool", Target("recall@10", "≥", 0.85)),
     "untaught-strategyqa": _untaught("strategyqa"),
+    "few-examples": Row(measure_few_examples, []),
     "score": Row(partial(measure_scale, nli=False), [Target("Spearman", "≥", 0.65, ".3f")]),
     "nli": Row(partial(measure_scale, nli=True), [Target("Spearman", "≥", 0.75, ".3f")]),
     "guard": Row(

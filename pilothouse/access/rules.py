@@ -16,7 +16,6 @@ class Rule:
 
 
 _VIEWER, _USER, _APPROVER, _ADMIN = (Rule(role) for role in Role)
-_CARRIER = Rule(Role.VIEWER, is_carrier=True)
 _WORKERS = frozenset({"runner", "tools"})
 _RUNNER = Rule(services=frozenset({"runner"}))
 _SESSION = Rule(services=frozenset({"session"}))
@@ -32,14 +31,14 @@ _TABLE: dict[str, dict[Rule, str]] = {
         _APPROVER: "Reconcile SetBudget",
         # They remove or supply the record of who approved what.
         _ADMIN: "DeleteSession ImportSession",
-        _CARRIER: "SessionCalls",
+        Rule(Role.VIEWER, is_carrier=True): "SessionCalls",
     },
     "JudgeService": {
         _VIEWER: "ListHeads",
         Rule(Role.USER, _WORKERS): "Decide",
         _USER: "Evaluate",
         _ADMIN: "Teach Learn Promote Rollback",
-        _CARRIER: "JudgeCalls",
+        Rule(Role.VIEWER, _WORKERS, is_carrier=True): "JudgeCalls",
     },
     # A label can teach the guard to stop asking, so it takes the role of those whom the guard asks.
     "FeedbackService": {_VIEWER: "Report Reliability Sample", _APPROVER: "Feedback"},

@@ -32,6 +32,8 @@ class _Stream:
         self._waiting: dict[int, asyncio.Future[PackedReply]] = {}
         self._sent = 0
         self._is_open = True
+        # For the calls that have none when the stream ends.
+        self._last_reply = PackedReply()
 
     def takes(self, metadata: Metadata) -> bool:
         return self._is_open and self._sent < MAX_PACKED_CALLS and metadata == self._metadata
@@ -58,26 +60,27 @@ class _Stream:
 
     async def exchange(self, method: Any, pack: Callable[..., Message], address: str) -> None:
         frames = (pack(calls=calls) async for calls in self._outgoing.frames() if calls)
-        # A write that fails can hide the stream's true status, so only an outage is taken at its word.
-        outcome = PackedReply()
         try:
             async for frame in method(frames, metadata=self._metadata):
                 for reply in frame.replies:
                     if (waiter := self._waiting.get(reply.id)) and not waiter.done():
                         waiter.set_result(reply)
         except grpc.aio.AioRpcError as error:
+            # A write that fails can hide the stream's true status, so only an outage is taken at its word.
             if (refused := from_rpc_error(error, address)).retryable:
-                outcome = PackedReply(refusal=refused.to_proto())
-        except asyncio.CancelledError:
-            for waiter in self._waiting.values():
+                self._last_reply = PackedReply(refusal=refused.to_proto())
+        except grpc.aio.UsageError:
+            pass  # The channel is closed, as each call will find when it is made alone.
+
+    def end(self, exchange: asyncio.Task[None]) -> None:
+        """Apart from `exchange`, since a task that is cancelled before it starts runs none of its code."""
+        self._is_open = False
+        self._outgoing.close()
+        for waiter in self._waiting.values():
+            if exchange.cancelled():
                 waiter.cancel()
-            raise
-        finally:
-            self._is_open = False
-            self._outgoing.close()
-            for waiter in self._waiting.values():
-                if not waiter.done():
-                    waiter.set_result(outcome)
+            elif not waiter.done():
+                waiter.set_result(self._last_reply)
 
 
 class Packer:
@@ -105,7 +108,7 @@ class Packer:
         stream = self._streams.get(rpc)
         if not (stream and stream.takes(metadata)):
             stream = self._streams[rpc] = _Stream(metadata)
-            self._exchanges.spawn(stream.exchange(*rpc, self._address))
+            self._exchanges.spawn(stream.exchange(*rpc, self._address)).add_done_callback(stream.end)
         reply = await stream.ask(name, request.SerializeToString())
         if reply.HasField("refusal"):
             raise Refused.from_proto(reply.refusal)

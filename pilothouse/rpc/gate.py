@@ -93,6 +93,7 @@ class Gate(grpc.aio.ServerInterceptor):
         rule, observer = self._rule(method), self._observer
         # Such a stream may never end, so it must not outlast its key.
         only_reads = rule.role is Role.VIEWER and not rule.is_carrier
+        must_be_read = handler.unary_stream or rule.is_carrier
 
         async def respond(request: Any, context: Context) -> Any:
             try:
@@ -109,7 +110,7 @@ class Gate(grpc.aio.ServerInterceptor):
                         async for response in responses:
                             if only_reads:
                                 await self._doorman.identify_user(authorization)
-                            await _write(context, response, UNREAD_SECONDS if handler.unary_stream else None)
+                            await _write(context, response, UNREAD_SECONDS if must_be_read else None)
             except Refused as refused:
                 observer.refused(method, refused)
                 await context.abort(*to_status(refused))

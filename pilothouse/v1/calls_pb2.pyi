@@ -24,8 +24,8 @@ class PackedCall(_message.Message):
 
     Each call is admitted, limited, answered and refused just as it would be alone, with the stream's
     metadata. Calls overlap, so replies come in any order. A stream takes at most 1,000 calls, and
-    ends once the caller has closed its side and has every reply. If it breaks, a call with no reply
-    may or may not have been carried out.
+    ends once the caller has closed its side and has every reply, or has left it unread for 90 s. If it
+    breaks, a call with no reply may or may not have been carried out.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

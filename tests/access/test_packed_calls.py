@@ -17,6 +17,7 @@ from pilothouse.limits import MAX_PACKED_CALLS
 from pilothouse.rpc.channels import bearer, dial
 from pilothouse.rpc.gate import Gate
 from pilothouse.rpc.refusals import from_rpc_error
+from pilothouse.telemetry.process import ProcessObserver
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.calls_pb2 import PackedCall
 from pilothouse.v1.session_pb2_grpc import SessionServiceStub
@@ -234,6 +235,38 @@ async def test_a_caller_that_stops_waiting_gives_up_its_seat(rig, monkeypatch, l
     assert {await seats.get() for _ in runs[leaves_by == "cancelling" :]} == {"left"}
     await asyncio.wait(runs)
     assert all(run.cancelled() for run in runs)
+
+
+@pytest.mark.parametrize("loop_turns", range(4))
+async def test_no_call_outlasts_a_client_that_is_closed_as_they_begin(deployment, caplog, loop_turns):
+    await deployment.start()
+    client = deployment.client()
+    runs = [asyncio.create_task(client.run("Hello.")) for _ in range(CROWD)]
+    for _ in range(loop_turns):
+        await asyncio.sleep(0)
+
+    await client.close()
+
+    ended = await asyncio.gather(*runs, return_exceptions=True)
+    assert {type(each) for each in ended} <= {asyncio.CancelledError, grpc.aio.UsageError}
+    assert "background task failed" not in caplog.text
+
+
+async def test_a_stream_that_is_left_unread_is_ended(deployment, monkeypatch):
+    dropped, refused = asyncio.Event(), ProcessObserver.refused
+    monkeypatch.setattr("pilothouse.rpc.gate.UNREAD_SECONDS", 0.5)
+    monkeypatch.setattr(ProcessObserver, "refused", lambda *arguments: dropped.set() or refused(*arguments))
+    await deployment.start()
+    client = deployment.client()
+    await client.inject(session := await client.create_session(), "x" * 500_000)
+    calls = [packed("ReadEvents", api.ReadEventsRequest(session_id=session), number) for number in range(80)]
+    stream = open_stream(deployment.stack, deployment.listening.address, deployment.listening.api_key)
+
+    await stream.write(api.SessionCallsRequest(calls=calls))
+    await dropped.wait()
+
+    with pytest.raises(grpc.aio.AioRpcError, match="was not read"):
+        [frame async for frame in stream]
 
 
 async def test_a_crowd_whose_connection_breaks_runs_each_turn_once(rig):

@@ -101,9 +101,10 @@ PUBLIC = {
 # Any user may open these. test_packed_calls.py has what becomes of the calls that they carry.
 CARRIERS = dict.fromkeys(("SessionCalls", "JudgeCalls"), (VIEWER, {}))
 OF_USERS = PUBLIC | CARRIERS
-# Which services may call what. Only Decide is open to users as well.
+# Which services may call what. Only Decide and its carrier are open to users as well.
 OF_SERVICES = {
     "Decide": {"runner", "tools"},
+    "JudgeCalls": {"runner", "tools"},
     "Attach": {"runner", "tools"},
     **{name: {"runner"} for name in ("Exchange", "Declare", "Assign", "Choose", "Settle", "GetRunner")},
     "EraseLabels": {"session"},

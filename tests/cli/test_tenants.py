@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import secrets
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -13,6 +14,7 @@ import sqlalchemy as sa
 from pilothouse import AsyncClient
 from pilothouse.access.credentials import digest_of
 from pilothouse.event_stream import STREAM, SUBJECT_PREFIX
+from pilothouse_session.store.commit_rows import batch_in
 from tests.access.deployment import refusal
 from tests.cli.harness import finish
 from tests.support.model_server import call, say
@@ -81,7 +83,11 @@ class Installation:
     async def traces(self, word):
         """The tables, the stream and the files that hold it."""
         places = {f"table {name}" for name, rows in self._tables() if word in rows}
-        places |= {file.name for file in self.workspace.rglob("*.txt") if word in _text_of(file)}
+        # Unlike `rglob`, it passes over a folder that is erased meanwhile.
+        for folder, _, names in os.walk(self.workspace):
+            places |= {
+                name for name in names if name.endswith(".txt") and word in _text_of(Path(folder, name))
+            }
         if self.nats_url and any(word.encode() in message for message in await self._messages()):
             places.add("stream")
         return places
@@ -105,7 +111,10 @@ class Installation:
             with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
                 for name in sa.inspect(connection).get_table_names():
                     rows = connection.exec_driver_sql(f"SELECT * FROM {name}")
-                    yield name, repr([tuple(row) for row in rows])
+                    yield (
+                        name,
+                        repr([batch_in(row.events) if name == "commits" else tuple(row) for row in rows]),
+                    )
 
     async def _messages(self):
         async with await nats.connect(self.nats_url) as bus:

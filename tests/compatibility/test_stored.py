@@ -153,9 +153,18 @@ def test_every_field_of_every_event_in_an_export_still_reads(release):
     assert [json.loads(event_line(read_event(line))) for line in lines] == list(map(json.loads, lines))
 
 
+MACHINE_PATH = re.compile(rb"/(?:tmp|home|root|Users|var)/[\w./-]+")
+
+
 def test_a_recording_holds_no_path_of_the_machine_that_made_it(release):
     for file in filter(Path.is_file, release.folder.rglob("*")):
-        assert not re.findall(rb"/(?:tmp|home|root|Users|var)/[\w./-]+", file.read_bytes()), file
+        assert not MACHINE_PATH.findall(file.read_bytes()), file
+
+
+async def test_nor_do_its_compressed_events(stage, rig):
+    stored = [event.SerializeToString() for log in audit.stored_logs(rig.database).values() for event in log]
+
+    assert stored and not MACHINE_PATH.findall(b"".join(stored))
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,20 @@ def test_a_small_row_keeps_its_precision_beside_a_large_one(tmp_path, opset, opt
         assert np.linalg.norm(row - expected) <= 0.05 * np.linalg.norm(expected)
 
 
+def test_a_model_with_a_branch_is_loaded_as_it_is(tmp_path):
+    quantised = tmp_path / "quantised.onnx"
+    quantize_dynamic(one_layer(tmp_path / "plain.onnx", 13), quantised)
+    model = onnx.load(quantised)
+    taken = helper.make_tensor_value_info("taken", TensorProto.FLOAT, None)
+    branch = helper.make_graph([helper.make_node("Identity", ["y"], ["taken"])], "branch", [], [taken])
+    model.graph.initializer.append(numpy_helper.from_array(np.array(True), "always"))
+    model.graph.node.append(helper.make_node("If", ["always"], ["z"], then_branch=branch, else_branch=branch))
+    model.graph.output[0].name = "z"
+    onnx.save(model, quantised)
+
+    assert quantise_per_token(quantised) == quantised
+
+
 def test_a_model_that_is_not_quantised_is_loaded_as_it_is(tmp_path):
     plain = one_layer(tmp_path / "plain.onnx", 13)
 

@@ -28,13 +28,14 @@ _AXES_ARE_AN_INPUT_FROM = 18
 
 
 def quantise_per_token(path: Path) -> Path | bytes:
-    """What ONNX Runtime should load: the file itself, if it has no such layers."""
+    """What ONNX Runtime should load: the file itself, if there is nothing that can be rewritten."""
     model = onnx.load(path, load_external_data=False)
     graph = model.graph
     makers = {output: node for node in graph.node for output in node.output}
     weights = {weight.name for weight in graph.initializer}
     layers = {node.output[0]: found for node in graph.node if (found := _layer(node, makers, weights))}
-    if not layers:
+    # A branch or a loop reads values without naming them as inputs.
+    if not layers or any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
         return path
     opsets = {opset.domain: opset.version for opset in model.opset_import}
     nodes = [

@@ -28,10 +28,10 @@ DEFAULT_CHANNEL, DEFAULT_CHANNEL_FORM = "LangGraph, default channel", {"delta": 
 class Settings:
     systems: tuple[str, ...] = (OURS, LANGGRAPH, DBOS)
     callers: int = 64
-    rounds: int = 3
+    rounds: int = 5
     seconds: float = 4.0
     # Of the part `turns`. A round's start and end weigh less in a longer one.
-    turns_seconds: float = 10.0
+    turns_seconds: float = 8.0
     stored_turns: int = 256
     idle_sessions: int = 100_000
     streams: int = 500

@@ -14,6 +14,7 @@ from bench.usage import cpu_seconds, resident_megabytes, server_cpu_seconds
 
 Figures = dict[str, float]
 CPU, MEMORY = "cpu_ms.", "megabytes."
+_PASSES_A_ROUND = 4
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,12 @@ async def alternate(arena: Arena, lines: Mapping[str, Line], seconds: float) -> 
     rounds: dict[str, list[Figures]] = {title: [] for title in lines}
     for _ in range(settings.rounds):
         for title, line in lines.items():
-            figures = await _crowded(arena, line, seconds)
-            if len(line.contender.callers) == 1:
-                figures |= await _alone(arena, line)
+            rounds[title].append(await _crowded(arena, line, seconds))
             await line.contender.check()
-            rounds[title].append(figures)
-    return {title: _summary(results) for title, results in rounds.items()}
+    alone = await _alone(
+        arena, {title: line for title, line in lines.items() if len(line.contender.callers) == 1}
+    )
+    return {title: _summary(results) | alone.get(title, {}) for title, results in rounds.items()}
 
 
 async def _crowded(arena: Arena, line: Line, seconds: float) -> Figures:
@@ -56,11 +57,24 @@ async def _crowded(arena: Arena, line: Line, seconds: float) -> Figures:
     return {"turns_per_second": turns / elapsed, **costs, **memory}
 
 
-async def _alone(arena: Arena, line: Line) -> Figures:
-    before = postgres.written(arena.server_url)["transactions"]
-    seconds = await line.contender.run(Load(line.kind, 1, arena.settings.seconds / 3))
-    transactions = postgres.written(arena.server_url)["transactions"] - before
-    return {"p50_ms": statistics.median(seconds) * 1000, "transactions_alone": transactions / len(seconds)}
+async def _alone(arena: Arena, lines: Mapping[str, Line]) -> dict[str, Figures]:
+    """In many short passes, so that a machine whose speed drifts treats the lines alike."""
+    seconds: dict[str, list[float]] = {title: [] for title in lines}
+    transactions = dict.fromkeys(lines, 0.0)
+    for _ in range(arena.settings.rounds * _PASSES_A_ROUND):
+        for title, line in lines.items():
+            before = postgres.written(arena.server_url)["transactions"]
+            seconds[title] += await line.contender.run(Load(line.kind, 1, arena.settings.seconds / 12))
+            transactions[title] += postgres.written(arena.server_url)["transactions"] - before
+    for line in lines.values():
+        await line.contender.check()
+    return {
+        title: {
+            "p50_ms": statistics.median(turns) * 1000,
+            "transactions_alone": transactions[title] / len(turns),
+        }
+        for title, turns in seconds.items()
+    }
 
 
 async def _counters(arena: Arena, line: Line) -> Figures:

@@ -32,7 +32,11 @@ async def _streams(client: AsyncClient, streams: int, chunks: int) -> dict[str, 
     sessions = await asyncio.gather(*(client.create_session("ticking") for _ in range(streams)))
     views = await asyncio.gather(*(_view(client, session, chunks) for session in sessions))
     p50, p99 = np.percentile(delays_while_all_stream(views), [50, 99]) * 1000
-    return {"p50_ms": p50, "p99_ms": p99}
+    return {
+        "p50_ms": p50,
+        "p99_ms": p99,
+        "joining_ms": 1000 * max(view[0].at - view[0].due for view in views),
+    }
 
 
 async def _view(client: AsyncClient, session_id: str, chunks: int) -> list[Seen]:
@@ -56,7 +60,8 @@ def check_every_chunk_came(seen: Sequence[Seen], chunks: int) -> None:
 
 
 def delays_while_all_stream(views: Sequence[Sequence[Seen]]) -> list[float]:
-    start, end = max(view[0].due for view in views), min(view[-1].due for view in views)
+    """From when the last viewer has joined, until the first session has ended."""
+    start, end = max(view[0].at for view in views), min(view[-1].due for view in views)
     if start > end:
         raise WrongResult("the sessions never streamed all at once; raise --seconds")
     return [each.at - each.due for view in views for each in view if start <= each.due <= end]

@@ -107,7 +107,11 @@ def _judge(results: Results) -> str:
 
 
 _PAUSES = {"added_p50_ms": "Added to a turn, p50 ms", "added_p99_ms": "p99 ms", "cpu_ms": "CPU ms a turn"}
-_STREAMING = {"p50_ms": "Chunk to viewer, p50 ms", "p99_ms": "p99 ms"}
+_STREAMING = {
+    "p50_ms": "Chunk to viewer, p50 ms",
+    "p99_ms": "p99 ms",
+    "joining_ms": "Slowest first chunk, ms",
+}
 TABLES: dict[str, Callable[[Results], str]] = {
     "machine": _machine,
     "turns": lambda results: _rounds(results["turns"]),

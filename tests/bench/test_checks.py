@@ -118,7 +118,7 @@ def test_a_viewer_needs_every_chunk_once_and_in_order(dues):
 
 
 def test_delays_count_only_while_every_session_streams():
-    early, late = [Seen(1, 2), Seen(2, 4)], [Seen(2, 5), Seen(3, 7)]
+    early, late = [Seen(1, 2), Seen(2, 4), Seen(3, 5)], [Seen(2, 3), Seen(3, 6), Seen(4, 9)]
     assert delays_while_all_stream([early, late]) == [2, 3]
     with pytest.raises(WrongResult, match="all at once"):
         delays_while_all_stream([early[:1], late])

@@ -14,6 +14,7 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse_session.copying.copy import Copy
 from pilothouse_session.copying.intake import Intake
 from pilothouse_session.copying.lines import BadLine, event_line, read_event
+from pilothouse_session.store.commit_rows import batch_in
 from pilothouse_session.v1.state_pb2 import State
 from tests.copying.calls import documents, written
 from tests.copying.every_event import one_of_each
@@ -84,4 +85,6 @@ def test_a_damaged_file_is_refused_or_gives_a_session_at_rest(data):
         assert "line " in refused.to_proto().message
     else:
         assert not (copy.state.calls or copy.state.turn.run_id or copy.state.step_stage)
-        transcript(event for row in copy.history for event in ev.EventBatch.FromString(row[-1]).events)
+        transcript(
+            event for row in copy.history for event in ev.EventBatch.FromString(batch_in(row[-1])).events
+        )

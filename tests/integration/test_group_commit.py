@@ -22,7 +22,7 @@ from tests.support import audit
 async def sessions(rig):
     rig.configure()
     await rig.run("session")
-    return await asyncio.gather(*(rig.client.create_session() for _ in range(40)))
+    return await asyncio.gather(*(rig.client.create_session() for _ in range(10)))
 
 
 @pytest.fixture

@@ -34,18 +34,18 @@ async def test_one_option_is_certain(judge):
 
 
 @pytest.mark.parametrize(
-    "question",
+    ("question", "no_under"),
     [
-        {"criteria": {"true": "A billing problem", "false": "A delivery problem"}},
-        {"criteria": {"true": "A refund or an invoice"}},
-        {"criteria": {"false": "A parcel or a courier"}},
-        {"instructions": "Is this about a refund?"},
+        ({"criteria": {"true": "A billing problem", "false": "A delivery problem"}}, 0.5),
+        # The parcel is about as near to this text as an undescribed side is taken to be.
+        ({"criteria": {"true": "A refund or an invoice"}}, 0.51),
+        ({"criteria": {"false": "A parcel or a courier"}}, 0.5),
+        ({"instructions": "Is this about a refund?"}, 0.5),
     ],
 )
-async def test_a_noul_uses_whichever_texts_it_has(judge, question):
+async def test_a_noul_uses_whichever_texts_it_has(judge, question, no_under):
     yes, no = [await judge.ask(state, {"type": "noul", **question}) for state in (REFUND, PARCEL)]
-    # With one side undescribed, an unrelated state is near a half, on either side of it.
-    assert yes["noul"] > 0.5 and no["noul"] < min(0.51, yes["noul"] - 0.03)
+    assert yes["noul"] > 0.5 and no["noul"] < min(no_under, yes["noul"] - 0.03)
 
 
 async def test_a_score_follows_the_scale(judge):

@@ -31,12 +31,11 @@ class _Stream:
         self._outgoing = Outgoing[PackedCall]()
         self._waiting: dict[int, asyncio.Future[PackedReply]] = {}
         self._sent = 0
-        self._is_open = True
         # For the calls that have none when the stream ends.
         self._last_reply = PackedReply()
 
     def takes(self, metadata: Metadata) -> bool:
-        return self._is_open and self._sent < MAX_PACKED_CALLS and metadata == self._metadata
+        return not self._outgoing.is_closed and self._sent < MAX_PACKED_CALLS and metadata == self._metadata
 
     async def ask(self, method: str, request: bytes) -> PackedReply:
         number = self._sent = self._sent + 1
@@ -55,7 +54,6 @@ class _Stream:
 
     def _close_if_idle(self) -> None:
         if not self._waiting:
-            self._is_open = False
             self._outgoing.close()
 
     async def exchange(self, method: Any, pack: Callable[..., Message], address: str) -> None:
@@ -74,7 +72,6 @@ class _Stream:
 
     def end(self, exchange: asyncio.Task[None]) -> None:
         """Apart from `exchange`, since a task that is cancelled before it starts runs none of its code."""
-        self._is_open = False
         self._outgoing.close()
         for waiter in self._waiting.values():
             if exchange.cancelled():

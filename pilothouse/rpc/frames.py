@@ -34,7 +34,7 @@ class Outgoing(Generic[Item]):
     def __init__(self) -> None:
         self._items: list[Item] = []
         self._wake = asyncio.Event()
-        self._closed = False
+        self.is_closed = False
 
     def put(self, item: Item) -> None:
         self._items.append(item)
@@ -45,13 +45,13 @@ class Outgoing(Generic[Item]):
         self._wake.set()
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         self._wake.set()
 
     async def frames(self) -> AsyncIterator[list[Item]]:
         """Starts with an empty frame, which tells the peer that the stream is open."""
         yield []
-        while self._items or not self._closed:
+        while self._items or not self.is_closed:
             await self._wake.wait()
             self._wake.clear()
             items, self._items = self._items, []

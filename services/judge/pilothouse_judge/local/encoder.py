@@ -36,11 +36,6 @@ def split(tokens: Sequence[int]) -> list[Window]:
     return [tuple(tokens[start : next_start + OVERLAP_TOKENS]) for start, next_start in pairwise(starts)]
 
 
-def unit_mean(rows: Matrix) -> Vector:
-    total: Vector = rows.sum(axis=0)
-    return total / np.linalg.norm(total)
-
-
 class Encoder:
     def __init__(self, files: EncoderFiles) -> None:
         opening = files.tokenizer

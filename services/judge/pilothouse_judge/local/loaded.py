@@ -13,10 +13,10 @@ import numpy as np
 
 from pilothouse.errors import unavailable
 from pilothouse_judge.engine import UNTAUGHT, Judgement, Source
-from pilothouse_judge.local.arrays import Array
+from pilothouse_judge.local.arrays import Array, unit_rows
 from pilothouse_judge.local.batcher import Batcher
 from pilothouse_judge.local.cache import TextCache
-from pilothouse_judge.local.encoder import Encoder, Vector, split, unit_mean
+from pilothouse_judge.local.encoder import Encoder, Vector, split
 from pilothouse_judge.local.heads.head import Head
 from pilothouse_judge.local.heads.packing import UnusableHead, unpack
 from pilothouse_judge.local.heads.shelf import Shelf
@@ -207,7 +207,8 @@ class LoadedEngine:
 
     async def _embed_option(self, text: str, lane: object) -> _Embedded:
         tokens = self._encoder.tokenize(text)
-        return _Embedded(unit_mean(await self._batcher.embed(split(tokens), lane)), len(tokens))
+        windows = await self._batcher.embed(split(tokens), lane)
+        return _Embedded(unit_rows(windows.sum(axis=0)), len(tokens))
 
     def _read_example(self, text: str) -> Reading:
         windows = split(self._encoder.tokenize(text))

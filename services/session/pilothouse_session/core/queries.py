@@ -146,12 +146,10 @@ def last_active_ms(state: State) -> int:
 
 def next_deadline_ms(state: State) -> int | None:
     """When a lease, an approval or the turn's time next runs out, or a delivery is overdue."""
-    deadlines = [state.lease_until_ms] if state.turn.run_id else []
-    for call in state.calls:
-        if call.lease_until_ms and call.stage == st.CALL_STAGE_RUNNING:
-            deadlines.append(call.lease_until_ms)
-        if call.expires_ms:
-            deadlines.append(call.expires_ms)
+    deadlines = [call.lease_until_ms for call in leased_calls(state)]
+    deadlines += [call.expires_ms for call in state.calls if call.expires_ms]
+    if state.turn.run_id:
+        deadlines.append(state.lease_until_ms)
     if state.HasField("agenda"):
         if state.agenda.time_up_ms:
             deadlines.append(state.agenda.time_up_ms)

@@ -158,6 +158,26 @@ FAILURE_KIND_ACTION_FAILED: FailureKind.ValueType  # 22
 """A decision agent owed a typed reply, but its action's call was refused or failed."""
 Global___FailureKind: _TypeAlias = FailureKind  # noqa: Y015
 
+class _CutReason:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CutReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CutReason.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CUT_REASON_UNSPECIFIED: _CutReason.ValueType  # 0
+    CUT_REASON_LENGTH: _CutReason.ValueType  # 1
+    """It reached the limit on output tokens, or the end of the context window."""
+    CUT_REASON_CONTENT_FILTER: _CutReason.ValueType  # 2
+
+class CutReason(_CutReason, metaclass=_CutReasonEnumTypeWrapper):
+    """Why the provider ended an answer before the model had finished it."""
+
+CUT_REASON_UNSPECIFIED: CutReason.ValueType  # 0
+CUT_REASON_LENGTH: CutReason.ValueType  # 1
+"""It reached the limit on output tokens, or the end of the context window."""
+CUT_REASON_CONTENT_FILTER: CutReason.ValueType  # 2
+Global___CutReason: _TypeAlias = CutReason  # noqa: Y015
+
 class _InputKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -745,7 +765,7 @@ class Failure(_message.Message):
     def budget(self) -> Global___BudgetReached: ...
     @_builtins.property
     def usage(self) -> Global___Usage:
-        """What the provider reported for an answer that could not be used, such as an empty one."""
+        """What the attempt used, if the model had begun to answer."""
 
     def __init__(
         self,
@@ -773,6 +793,7 @@ class Usage(_message.Message):
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_WRITE_TOKENS_FIELD_NUMBER: _builtins.int
     COST_FIELD_NUMBER: _builtins.int
+    ESTIMATED_FIELD_NUMBER: _builtins.int
     input_tokens: _builtins.int
     """Includes the cached ones."""
     output_tokens: _builtins.int
@@ -783,6 +804,8 @@ class Usage(_message.Message):
     """The input tokens that were written to the provider's cache."""
     cost: _builtins.float
     """By the model's `price` in the config, in its currency. 0 for a model with none."""
+    estimated: _builtins.bool
+    """Some of it was worked out from the size of the text, as the provider reported nothing for an attempt."""
     def __init__(
         self,
         *,
@@ -792,10 +815,11 @@ class Usage(_message.Message):
         reasoning_tokens: _builtins.int = ...,
         cache_write_tokens: _builtins.int = ...,
         cost: _builtins.float = ...,
+        estimated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_write_tokens", b"cache_write_tokens", "cached_tokens", b"cached_tokens", "cost", b"cost", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_write_tokens", b"cache_write_tokens", "cached_tokens", b"cached_tokens", "cost", b"cost", "estimated", b"estimated", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1020,10 +1044,13 @@ class TurnEnd(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    ANSWER_CUT_FIELD_NUMBER: _builtins.int
     status: Global___TurnStatus.ValueType
     """Completed, cancelled or rejected."""
     source: Global___StopSource.ValueType
     reason: _builtins.str
+    answer_cut: Global___CutReason.ValueType
+    """Set when the answer of a completed turn is incomplete."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     def __init__(
@@ -1033,10 +1060,11 @@ class TurnEnd(_message.Message):
         source: Global___StopSource.ValueType = ...,
         reason: _builtins.str = ...,
         usage: Global___Usage | None = ...,
+        answer_cut: Global___CutReason.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "source", b"source", "status", b"status", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_cut", b"answer_cut", "reason", b"reason", "source", b"source", "status", b"status", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1105,16 +1133,22 @@ class StepEnd(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PARTIAL_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     partial: _builtins.bool
     """The model was stopped in mid-answer. The chunks so far stand as its partial text."""
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """What an attempt used that was stopped, or lost in a crash, and so has no message or failure to say so."""
+
     def __init__(
         self,
         *,
         partial: _builtins.bool = ...,
+        usage: Global___Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["partial", b"partial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["partial", b"partial", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1186,6 +1220,7 @@ class RequestHeader(_message.Message):
     ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
     TEXT_ONLY_FIELD_NUMBER: _builtins.int
     EXCERPT_BYTES_FIELD_NUMBER: _builtins.int
+    OMITTED_TOOLS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name in the config. Empty for a decision agent, whose steps ask no model."""
     provider_model: _builtins.str
@@ -1207,6 +1242,10 @@ class RequestHeader(_message.Message):
     """The model gets an excerpt of a longer result that enters the history under this header. 0 is no limit."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolSchema]: ...
+    @_builtins.property
+    def omitted_tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___OmittedTool]:
+        """The agent's tools that are not in `tools` because this model's server would refuse them."""
+
     def __init__(
         self,
         *,
@@ -1221,14 +1260,37 @@ class RequestHeader(_message.Message):
         answer_schema: _builtins.bytes = ...,
         text_only: _builtins.bool = ...,
         excerpt_bytes: _builtins.int = ...,
+        omitted_tools: _abc.Iterable[Global___OmittedTool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "defaults", b"defaults", "excerpt_bytes", b"excerpt_bytes", "model", b"model", "provider_model", b"provider_model", "settings", b"settings", "system", b"system", "system_seq", b"system_seq", "text_only", b"text_only", "tools", b"tools", "tools_seq", b"tools_seq"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "defaults", b"defaults", "excerpt_bytes", b"excerpt_bytes", "model", b"model", "omitted_tools", b"omitted_tools", "provider_model", b"provider_model", "settings", b"settings", "system", b"system", "system_seq", b"system_seq", "text_only", b"text_only", "tools", b"tools", "tools_seq", b"tools_seq"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RequestHeader: _TypeAlias = RequestHeader  # noqa: Y015
+
+@_typing.final
+class OmittedTool(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OmittedTool: _TypeAlias = OmittedTool  # noqa: Y015
 
 @_typing.final
 class AssistantChunk(_message.Message):
@@ -1292,6 +1354,7 @@ class AssistantMessage(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     IS_PART_FIELD_NUMBER: _builtins.int
+    CUT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     finish_reason: _builtins.str
     """The provider's own word, for the record. The content decides what happens next.
@@ -1299,6 +1362,8 @@ class AssistantMessage(_message.Message):
     """
     is_part: _builtins.bool
     """A decision agent's: the turn's answer is all such messages together, and not only the last."""
+    cut: Global___CutReason.ValueType
+    """Set when the text is incomplete."""
     @_builtins.property
     def reasoning(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reasoning]: ...
     @_builtins.property
@@ -1311,10 +1376,11 @@ class AssistantMessage(_message.Message):
         usage: Global___Usage | None = ...,
         finish_reason: _builtins.str = ...,
         is_part: _builtins.bool = ...,
+        cut: Global___CutReason.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "is_part", b"is_part", "reasoning", b"reasoning", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut", b"cut", "finish_reason", b"finish_reason", "is_part", b"is_part", "reasoning", b"reasoning", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -309,6 +309,7 @@ class Turn(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     ANSWER_PART_SEQS_FIELD_NUMBER: _builtins.int
     SPENT_FIELD_NUMBER: _builtins.int
+    ANSWER_CUT_FIELD_NUMBER: _builtins.int
     turn_id: _builtins.str
     status: _events_pb2.TurnStatus.ValueType
     run_id: _builtins.str
@@ -326,6 +327,8 @@ class Turn(_message.Message):
     held_turn_id: _builtins.str
     """For a queued turn: the held turn that keeps it waiting."""
     session_id: _builtins.str
+    answer_cut: _events_pb2.CutReason.ValueType
+    """Set when the provider ended `answer` before the model had finished it."""
     @_builtins.property
     def usage(self) -> _events_pb2.Usage: ...
     @_builtins.property
@@ -356,10 +359,11 @@ class Turn(_message.Message):
         session_id: _builtins.str = ...,
         answer_part_seqs: _abc.Iterable[_builtins.int] | None = ...,
         spent: _events_pb2.Spending | None = ...,
+        answer_cut: _events_pb2.CutReason.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "spent", b"spent", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "answer_part_seqs", b"answer_part_seqs", "answer_seq", b"answer_seq", "failure", b"failure", "held_turn_id", b"held_turn_id", "input_seq", b"input_seq", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "spent", b"spent", "status", b"status", "steps", b"steps", "turn_id", b"turn_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "answer_cut", b"answer_cut", "answer_part_seqs", b"answer_part_seqs", "answer_seq", b"answer_seq", "failure", b"failure", "held_turn_id", b"held_turn_id", "input_seq", b"input_seq", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "spent", b"spent", "status", b"status", "steps", b"steps", "turn_id", b"turn_id", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,6 +55,7 @@ class TurnMethods(ReadingMethods):
         client_tools: "Sequence[Tool]" = (),
         message_id: str = "",
         supersede: bool = False,
+        replaces_turn_id: str = "",
         idempotency_key: str = "",
     ) -> api.SubmitResponse:
         """A typed `request` stands in for the text. `parse_answer` reads an answer that had a schema."""
@@ -62,6 +63,7 @@ class TurnMethods(ReadingMethods):
             session_id=session_id,
             message_id=storable(message_id),
             supersede=supersede,
+            replaces_turn_id=replaces_turn_id,
             idempotency_key=key_or_new(idempotency_key),
             **request_fields(text, request, images, answer_schema, context, client_tools),
         )

@@ -289,6 +289,39 @@ RESULT_STATUS_UNKNOWN: ResultStatus.ValueType  # 10
 """The body started and the turn was cancelled before it reported."""
 Global___ResultStatus: _TypeAlias = ResultStatus  # noqa: Y015
 
+class _LossCause:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _LossCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LossCause.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    LOSS_CAUSE_UNSPECIFIED: _LossCause.ValueType  # 0
+    LOSS_CAUSE_CRASH: _LossCause.ValueType  # 1
+    """The process that ran it stopped sending heartbeats."""
+    LOSS_CAUSE_OUTAGE: _LossCause.ValueType  # 2
+    """Its lease ran out while the session service or its store was away."""
+    LOSS_CAUSE_SHUTDOWN: _LossCause.ValueType  # 3
+    """The tools service was shut down under it."""
+    LOSS_CAUSE_TIMEOUT: _LossCause.ValueType  # 4
+    """It passed its timeout, and may have gone on."""
+    LOSS_CAUSE_DISCONNECTED: _LossCause.ValueType  # 5
+    """The connection to its MCP server broke."""
+
+class LossCause(_LossCause, metaclass=_LossCauseEnumTypeWrapper): ...
+
+LOSS_CAUSE_UNSPECIFIED: LossCause.ValueType  # 0
+LOSS_CAUSE_CRASH: LossCause.ValueType  # 1
+"""The process that ran it stopped sending heartbeats."""
+LOSS_CAUSE_OUTAGE: LossCause.ValueType  # 2
+"""Its lease ran out while the session service or its store was away."""
+LOSS_CAUSE_SHUTDOWN: LossCause.ValueType  # 3
+"""The tools service was shut down under it."""
+LOSS_CAUSE_TIMEOUT: LossCause.ValueType  # 4
+"""It passed its timeout, and may have gone on."""
+LOSS_CAUSE_DISCONNECTED: LossCause.ValueType  # 5
+"""The connection to its MCP server broke."""
+Global___LossCause: _TypeAlias = LossCause  # noqa: Y015
+
 class _ApprovalOutcome:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -874,6 +907,7 @@ class Input(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     GOAL_ROUND_FIELD_NUMBER: _builtins.int
     COMPACTS_FIELD_NUMBER: _builtins.int
+    GOES_FIRST_FIELD_NUMBER: _builtins.int
     kind: Global___InputKind.ValueType
     text: _builtins.str
     plugin: _builtins.str
@@ -892,6 +926,8 @@ class Input(_message.Message):
     """Counted from 1, for a request that the session made itself toward its goal."""
     compacts: _builtins.bool
     """A request to compact the history and do nothing else. Its text says what the summary should keep."""
+    goes_first: _builtins.bool
+    """A request that replaced a held turn, and so goes ahead of those that were queued before it."""
     @_builtins.property
     def client_tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolSchema]:
         """External tools that a request brought for its own turn."""
@@ -913,10 +949,11 @@ class Input(_message.Message):
         request: _builtins.bytes = ...,
         goal_round: _builtins.int = ...,
         compacts: _builtins.bool = ...,
+        goes_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "goal_round", b"goal_round", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "request", b"request", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "goal_round", b"goal_round", "goes_first", b"goes_first", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "request", b"request", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1045,12 +1082,15 @@ class TurnEnd(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     ANSWER_CUT_FIELD_NUMBER: _builtins.int
+    CANCELLED_BY_FIELD_NUMBER: _builtins.int
     status: Global___TurnStatus.ValueType
     """Completed, cancelled or rejected."""
     source: Global___StopSource.ValueType
     reason: _builtins.str
     answer_cut: Global___CutReason.ValueType
     """Set when the answer of a completed turn is incomplete."""
+    cancelled_by: _builtins.str
+    """When a user cancelled it: who, as in ApprovalDecided."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     def __init__(
@@ -1061,10 +1101,11 @@ class TurnEnd(_message.Message):
         reason: _builtins.str = ...,
         usage: Global___Usage | None = ...,
         answer_cut: Global___CutReason.ValueType = ...,
+        cancelled_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_cut", b"answer_cut", "reason", b"reason", "source", b"source", "status", b"status", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_cut", b"answer_cut", "cancelled_by", b"cancelled_by", "reason", b"reason", "source", b"source", "status", b"status", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1622,21 +1663,24 @@ class ToolLost(_message.Message):
     CALL_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CRASHED_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     request_id: _builtins.str
     """Set when the outcome is unknown and waits for Reconcile. Empty when the call may run again."""
     crashed: _builtins.bool
     """False after a drain, a timeout or an outage."""
+    cause: Global___LossCause.ValueType
     def __init__(
         self,
         *,
         call_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
         crashed: _builtins.bool = ...,
+        cause: Global___LossCause.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "crashed", b"crashed", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "cause", b"cause", "crashed", b"crashed", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -990,6 +990,7 @@ class SubmitRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
+    REPLACES_TURN_ID_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     text: _builtins.str
@@ -1006,6 +1007,8 @@ class SubmitRequest(_message.Message):
     """A JSON Schema, at most 64 KiB, in place of the agent's. The turn's answer is JSON that fits it."""
     request: _builtins.bytes
     """In place of the text: a JSON object that fits the agent's request schema."""
+    replaces_turn_id: _builtins.str
+    """A held turn to cancel in the same commit. This one runs next, ahead of any that are queued."""
     idempotency_key: _builtins.str
     @_builtins.property
     def client_tools(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.ToolSchema]:
@@ -1030,11 +1033,12 @@ class SubmitRequest(_message.Message):
         images: _abc.Iterable[_events_pb2.Attachment] | None = ...,
         answer_schema: _builtins.bytes = ...,
         request: _builtins.bytes = ...,
+        replaces_turn_id: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "message_id", b"message_id", "request", b"request", "session_id", b"session_id", "supersede", b"supersede", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "message_id", b"message_id", "replaces_turn_id", b"replaces_turn_id", "request", b"request", "session_id", b"session_id", "supersede", b"supersede", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -298,9 +298,10 @@ class SessionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Submit(self, request, context):
-        """Stores a request as a new turn. Turns run one at a time, first in, first out.
-        Preconditions: the text is not blank, and the inbox has room.
-        Errors: TOO_LARGE, INBOX_FULL.
+        """Stores a request as a new turn. Turns run one at a time, first in, first out, but for one that
+        replaces a held turn.
+        Preconditions: the text is not blank, the inbox has room, and any turn to replace is held.
+        Errors: TOO_LARGE, INBOX_FULL, WRONG_STATUS.
         Retry: safe only with a key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

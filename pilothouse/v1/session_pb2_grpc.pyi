@@ -80,9 +80,10 @@ class SessionServiceStub:
     Retry: safe only with a key; the repeat waits for the same turn.
     """
     Submit: _grpc.UnaryUnaryMultiCallable[_session_pb2.SubmitRequest, _session_pb2.SubmitResponse]
-    """Stores a request as a new turn. Turns run one at a time, first in, first out.
-    Preconditions: the text is not blank, and the inbox has room.
-    Errors: TOO_LARGE, INBOX_FULL.
+    """Stores a request as a new turn. Turns run one at a time, first in, first out, but for one that
+    replaces a held turn.
+    Preconditions: the text is not blank, the inbox has room, and any turn to replace is held.
+    Errors: TOO_LARGE, INBOX_FULL, WRONG_STATUS.
     Retry: safe only with a key.
     """
     Steer: _grpc.UnaryUnaryMultiCallable[_session_pb2.SteerRequest, _session_pb2.SteerResponse]
@@ -290,9 +291,10 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Retry: safe only with a key; the repeat waits for the same turn.
     """
     Submit: _aio.UnaryUnaryMultiCallable[_session_pb2.SubmitRequest, _session_pb2.SubmitResponse]  # type: ignore[assignment]
-    """Stores a request as a new turn. Turns run one at a time, first in, first out.
-    Preconditions: the text is not blank, and the inbox has room.
-    Errors: TOO_LARGE, INBOX_FULL.
+    """Stores a request as a new turn. Turns run one at a time, first in, first out, but for one that
+    replaces a held turn.
+    Preconditions: the text is not blank, the inbox has room, and any turn to replace is held.
+    Errors: TOO_LARGE, INBOX_FULL, WRONG_STATUS.
     Retry: safe only with a key.
     """
     Steer: _aio.UnaryUnaryMultiCallable[_session_pb2.SteerRequest, _session_pb2.SteerResponse]  # type: ignore[assignment]
@@ -545,9 +547,10 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_pb2.SubmitRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.SubmitResponse, _abc.Awaitable[_session_pb2.SubmitResponse]]:
-        """Stores a request as a new turn. Turns run one at a time, first in, first out.
-        Preconditions: the text is not blank, and the inbox has room.
-        Errors: TOO_LARGE, INBOX_FULL.
+        """Stores a request as a new turn. Turns run one at a time, first in, first out, but for one that
+        replaces a held turn.
+        Preconditions: the text is not blank, the inbox has room, and any turn to replace is held.
+        Errors: TOO_LARGE, INBOX_FULL, WRONG_STATUS.
         Retry: safe only with a key.
         """
 

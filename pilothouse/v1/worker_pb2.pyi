@@ -537,9 +537,12 @@ class FinishBody(_message.Message):
     ATTEMPT_ID_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     STILL_RUNNING_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     attempt_id: _builtins.str
     still_running: _builtins.bool
     """With no result: the body is past its timeout and cannot be stopped."""
+    cause: _events_pb2.LossCause.ValueType
+    """With no result: why."""
     @_builtins.property
     def result(self) -> _events_pb2.ToolResult:
         """Unset when the outcome is unknown."""
@@ -550,10 +553,11 @@ class FinishBody(_message.Message):
         attempt_id: _builtins.str = ...,
         result: _events_pb2.ToolResult | None = ...,
         still_running: _builtins.bool = ...,
+        cause: _events_pb2.LossCause.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "result", b"result", "still_running", b"still_running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "cause", b"cause", "result", b"result", "still_running", b"still_running"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

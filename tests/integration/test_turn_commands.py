@@ -49,6 +49,23 @@ async def test_a_receipt_names_the_held_turn_and_supersede_cancels_it(rig):
         assert (await rig.client.wait(session, instead.turn_id)).answer == "Two."
 
 
+async def test_a_request_that_replaces_a_held_turn_runs_next(rig):
+    session = await rig.start(pay)
+    held = await suspended(rig, session)
+    behind = await rig.client.submit(session, "Behind.")
+    rig.model.script(say("One."), say("Two."))
+    not_held = api.SubmitRequest(session_id=session, text="No.", replaces_turn_id=behind.turn_id)
+    await refused(rig, not_held, "FAILED_PRECONDITION", "WRONG_STATUS")
+
+    instead = await rig.client.submit(session, "Instead.", replaces_turn_id=held)
+
+    assert (await rig.client.wait(session, instead.turn_id)).answer == "One."
+    assert (await rig.client.wait(session, behind.turn_id)).answer == "Two."
+    assert (await rig.logged(session, "turn/end"))[0].cancelled_by == "owner"
+    ended = api.SubmitRequest(session_id=session, text="Again.", replaces_turn_id=held)
+    await refused(rig, ended, "FAILED_PRECONDITION", "WRONG_STATUS")
+
+
 async def test_supersede_leaves_a_running_turn_alone(rig):
     session = await rig.start()
     first, _ = await running(rig, session)

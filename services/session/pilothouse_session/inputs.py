@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pilothouse.errors import invalid
 from pilothouse.limits import PAGE_BYTES
 from pilothouse.v1 import session_pb2 as api
+from pilothouse_session.core.queries import queue_order
 from pilothouse_session.reader import Reader
 from pilothouse_session.v1.commands_pb2 import EditInputRequest
 from pilothouse_session.v1.state_pb2 import State
 
 
 async def page(reader: Reader, state: State, token: str) -> api.ListInputsResponse:
-    # A goal's round yields to every request.
-    inbox = sorted(state.inbox, key=lambda item: item.goal_round)
+    inbox = sorted(state.inbox, key=queue_order)
     seqs = [item.seq for item in inbox]
     listed, size = api.ListInputsResponse(), 0
     for index in range(_start(seqs, token), len(seqs)):

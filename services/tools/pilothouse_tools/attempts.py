@@ -89,14 +89,14 @@ class Attempt:
             if body.can_stop:
                 await body.ends_within(_UNWIND_SECONDS)
             if not body.task.done() and not body.repeatable:
-                await self._commit(None, still_running=True)
+                await self._commit(None, ev.LOSS_CAUSE_TIMEOUT, still_running=True)
                 await self._wait_for(body, None)
         if self._disposed and not body.task.done():
             await self._give_up(body)
         elif (result := body.outcome()) is not None:
             await self._deliver(result)
         else:
-            await self._commit(None)
+            await self._commit(None, body.loss_cause)
 
     async def _reason_not_to_start(self) -> ev.ToolResult | None:
         if asyncio.get_running_loop().time() - self._asked_at > _FRESH_DISPATCH_SECONDS:
@@ -124,9 +124,9 @@ class Attempt:
         if body.can_stop:
             await body.ends_within(_UNWIND_SECONDS)
         if body.task.done() and not body.task.cancelled():
-            await self._commit(body.outcome())
+            await self._commit(body.outcome(), body.loss_cause)
         else:
-            await self._commit(None, still_running=not body.task.done())
+            await self._commit(None, ev.LOSS_CAUSE_SHUTDOWN, still_running=not body.task.done())
 
     async def _deliver(self, result: ev.ToolResult) -> None:
         """The runner commits the result with its next step, and FORGET says that it has."""
@@ -148,8 +148,16 @@ class Attempt:
         await self._changed.wait()
         self._changed.clear()
 
-    async def _commit(self, result: ev.ToolResult | None, *, still_running: bool = False) -> None:
-        finish = wk.FinishBody(attempt_id=self._attempt_id, result=result, still_running=still_running)
+    async def _commit(
+        self,
+        result: ev.ToolResult | None,
+        cause: ev.LossCause.ValueType = ev.LOSS_CAUSE_UNSPECIFIED,
+        *,
+        still_running: bool = False,
+    ) -> None:
+        finish = wk.FinishBody(
+            attempt_id=self._attempt_id, result=result, still_running=still_running, cause=cause
+        )
         await self._session.call(wk.WorkerRequest(session_id=self._session_id, finish_body=finish))
         self._requester.answer(ToolsReply())
 

@@ -64,6 +64,11 @@ class Body:
             return None
         return result
 
+    @property
+    def loss_cause(self) -> ev.LossCause.ValueType:
+        """Why it has no outcome, if it has none."""
+        return ev.LOSS_CAUSE_DISCONNECTED if self._is_lost else ev.LOSS_CAUSE_TIMEOUT
+
     def result(self) -> ev.ToolResult:
         """The body's own result if it gave one, and otherwise how it was stopped."""
         if self.task.done() and not self.task.cancelled():

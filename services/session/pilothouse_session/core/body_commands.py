@@ -80,7 +80,7 @@ def finish_body(draft: Draft, request: wk.FinishBody) -> wk.WorkerReply:
             lifecycle.close_call(draft, call, request.result)
             continue
         if call.stage == st.CALL_STAGE_RUNNING:
-            lifecycle.lose_call(draft, call, crashed=False)
+            lifecycle.lose_call(draft, call, request.cause)
         call.lease_until_ms = draft.moment.lease_until_ms if request.still_running else 0
     for call in list(draft.state.abandoned):
         if reported and call.dispatch.attempt_id == request.attempt_id:

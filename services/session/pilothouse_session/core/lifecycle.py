@@ -111,7 +111,10 @@ def cancel(draft: Draft, source: ev.StopSource.ValueType, reason: str) -> None:
     _close_step(draft, source, keep_text=True)
     discard(draft, queries.owed_inputs(draft.state), "the turn was cancelled")
     end_run(draft, ev.RUN_OUTCOME_CANCELLED)
-    end_turn(draft, ev.TurnEnd(status=ev.TURN_STATUS_CANCELLED, source=source, reason=reason))
+    who = draft.moment.caller if source == ev.STOP_SOURCE_USER else ""
+    end_turn(
+        draft, ev.TurnEnd(status=ev.TURN_STATUS_CANCELLED, source=source, reason=reason, cancelled_by=who)
+    )
 
 
 def discard(draft: Draft, seqs: Sequence[int], reason: str) -> None:
@@ -163,17 +166,20 @@ def decide_approval(
         close_call(draft, call, ev.ToolResult(status=ev.RESULT_STATUS_DENIED, text=text))
 
 
-def lose_call(draft: Draft, call: OpenCall, *, crashed: bool) -> None:
+def lose_call(draft: Draft, call: OpenCall, cause: ev.LossCause.ValueType) -> None:
     """Its body will not report. It runs again only if that is harmless; otherwise a person must say."""
     request_id = "" if call.dispatch.repeatable else draft.moment.mint("req")
-    draft.emit(tool_lost=ev.ToolLost(call_id=call.call_id, request_id=request_id, crashed=crashed))
+    crashed = cause == ev.LOSS_CAUSE_CRASH
+    draft.emit(
+        tool_lost=ev.ToolLost(call_id=call.call_id, request_id=request_id, crashed=crashed, cause=cause)
+    )
 
 
 def _lose_quick_reads(draft: Draft) -> None:
     """Only the run that logged their dispatch had their results, so nobody will report them."""
     for call in queries.running_calls(draft.state):
         if not call.lease_until_ms:
-            lose_call(draft, call, crashed=False)
+            lose_call(draft, call, ev.LOSS_CAUSE_UNSPECIFIED)
 
 
 def _close_step(draft: Draft, source: ev.StopSource.ValueType, *, keep_text: bool) -> None:

@@ -32,7 +32,12 @@ def queue(state: State) -> list[WaitingInput]:
     """The requests of the turns that have not started: clients' oldest first, then any round of the goal."""
     current = state.turn.turn_id
     waiting = (i for i in state.inbox if i.kind == ev.INPUT_KIND_REQUEST and i.turn_id != current)
-    return sorted(waiting, key=lambda item: item.goal_round)
+    return sorted(waiting, key=queue_order)
+
+
+def queue_order(item: WaitingInput) -> tuple[int, int]:
+    """A request that replaced a turn goes first, and a goal's round yields to every request."""
+    return item.goal_round, -item.priority
 
 
 def held_turn_id(state: State) -> str:

@@ -9,5 +9,6 @@ def cancel_queued(
 ) -> None:
     splice = ev.InboxSpliced(discarded_seqs=[input_seq], reason="the turn was cancelled")
     draft.emit_outside(turn_id, inbox_spliced=splice)
-    end = ev.TurnEnd(status=ev.TURN_STATUS_CANCELLED, source=source, reason=reason)
+    who = draft.moment.caller if source == ev.STOP_SOURCE_USER else ""
+    end = ev.TurnEnd(status=ev.TURN_STATUS_CANCELLED, source=source, reason=reason, cancelled_by=who)
     draft.emit_outside(turn_id, turn_end=end)

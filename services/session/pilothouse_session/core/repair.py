@@ -26,7 +26,8 @@ def repair(draft: Draft, command: Repair) -> None:
         lifecycle.end_run(draft, ev.RUN_OUTCOME_OUTAGE if excused else ev.RUN_OUTCOME_CRASHED)
     for call in queries.leased_calls(state):
         if call.lease_until_ms < command.lapsed_before_ms:
-            lifecycle.lose_call(draft, call, crashed=call.lease_until_ms >= command.excused_before_ms)
+            excused = call.lease_until_ms < command.excused_before_ms
+            lifecycle.lose_call(draft, call, ev.LOSS_CAUSE_OUTAGE if excused else ev.LOSS_CAUSE_CRASH)
     crashes = _crashes(state)
     for call in queries.pending_calls(state):
         if 0 < call.expires_ms <= draft.moment.now_ms:

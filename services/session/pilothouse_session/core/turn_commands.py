@@ -1,7 +1,7 @@
 """A client's commands on inputs and turns."""
 
 from pilothouse.errors import Refused
-from pilothouse.log.events import enum_word
+from pilothouse.log.events import HELD, enum_word
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
@@ -20,7 +20,9 @@ _HOW_TO_MAKE_ROOM = {
 def submit(draft: Draft, request: api.SubmitRequest) -> api.SubmitResponse:
     state = draft.state
     turn_id = draft.moment.mint("turn")
-    if request.supersede and queries.held_turn_id(state):
+    if request.replaces_turn_id:
+        _require_status(draft, request.replaces_turn_id, *HELD)
+    if (request.supersede or request.replaces_turn_id) and queries.held_turn_id(state):
         lifecycle.cancel(draft, ev.STOP_SOURCE_USER, f"superseded by {turn_id}")
     accepted = ev.Input(
         kind=ev.INPUT_KIND_REQUEST,
@@ -32,6 +34,7 @@ def submit(draft: Draft, request: api.SubmitRequest) -> api.SubmitResponse:
         answer_schema=request.answer_schema,
         request=request.request,
         manual=draft.moment.manual_dispatch,
+        goes_first=bool(request.replaces_turn_id),
     )
     receipt = api.SubmitResponse(turn_id=turn_id, input_seq=_accept(draft, turn_id, accepted))
     lifecycle.advance(draft)

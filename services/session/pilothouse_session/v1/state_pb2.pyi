@@ -417,12 +417,15 @@ class WaitingInput(_message.Message):
     MANUAL_FIELD_NUMBER: _builtins.int
     FROM_PLUGIN_FIELD_NUMBER: _builtins.int
     GOAL_ROUND_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     kind: _events_pb2.InputKind.ValueType
     turn_id: _builtins.str
     manual: _builtins.bool
     from_plugin: _builtins.bool
     goal_round: _builtins.int
+    priority: _builtins.int
+    """Set for a request that goes first: the seq at which it was accepted. The highest leads the queue."""
     def __init__(
         self,
         *,
@@ -432,10 +435,11 @@ class WaitingInput(_message.Message):
         manual: _builtins.bool = ...,
         from_plugin: _builtins.bool = ...,
         goal_round: _builtins.int = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "priority", b"priority", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,6 +30,7 @@ __all__ = [
     "ApprovalOutcome",
     "AssistantChunk",
     "AssistantMessage",
+    "CutReason",
     "DeliveryStatus",
     "Entry",
     "Event",
@@ -75,6 +76,12 @@ class TurnStatus(events_pb2.TurnStatus.ValueType, Enum):
     @property
     def is_final(self) -> bool:
         return self.value in FINAL
+
+
+class CutReason(events_pb2.CutReason.ValueType, Enum):
+    UNSPECIFIED = events_pb2.CUT_REASON_UNSPECIFIED
+    LENGTH = events_pb2.CUT_REASON_LENGTH
+    CONTENT_FILTER = events_pb2.CUT_REASON_CONTENT_FILTER
 
 
 class FailureKind(events_pb2.FailureKind.ValueType, Enum):

@@ -38,6 +38,8 @@ def write_entry(write: Write, entry: api.Entry) -> None:
                 write(entry.answer.text.rstrip("\n"), "")
             if entry.answer.state in _ANSWER_NOTES:
                 write(_ANSWER_NOTES[entry.answer.state], "dim")
+            if entry.answer.cut:
+                write(wording.cut(entry.answer.cut), "yellow")
         case "call":
             write(wording.call(entry.call.call), "cyan")
             if (approval := entry.call.approval).decided_by:
@@ -95,7 +97,8 @@ def session_summary(session: api.Session) -> str:
         "Phase": enum_word(api.Phase, session.phase),
         "Turn": turn,
         "Queued": ", ".join(session.queued_turn_ids) or "none",
-        "Tokens": f"{session.usage.input_tokens} in, {session.usage.output_tokens} out",
+        "Tokens": f"{session.usage.input_tokens} in, {session.usage.output_tokens} out"
+        + (", partly estimated" if session.usage.estimated else ""),
         "Spent": wording.spending(session.spent) if session.spent.steps else "",
         "Budget": wording.limits(session.budget),
         "Goal": f"{brief(session.goal.objective)} ({enum_word(ev.GoalStatus, session.goal.status)})"

@@ -39,6 +39,7 @@ class View:
         self._is_typed = False
         self._withheld = ""
         self._compacted_in = ""
+        self._omitted: list[ev.OmittedTool] = []
 
     def show(self, event: ev.Event) -> None:
         self.seq = event.seq
@@ -115,7 +116,12 @@ class View:
                 for seq in event.inbox_spliced.discarded_seqs:
                     if seq in self._steers:
                         out.notice(f"Steer discarded: {self._steers.pop(seq)}", "yellow")
+            case "assistant_message" if event.assistant_message.cut:
+                out.notice(wording.cut(event.assistant_message.cut), "yellow")
             case "step_start" | "request_header":
+                if (omitted := list(event.request_header.omitted_tools)) and omitted != self._omitted:
+                    self._omitted = omitted
+                    out.notice(wording.omitted(omitted), "yellow")
                 out.status("waiting for the model…" if self._asks_a_model else "working…")
             case "llm_request":
                 out.status("waiting for the model…")

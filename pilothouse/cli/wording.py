@@ -1,9 +1,10 @@
 """How calls, results, pending actions and endings are put to a person."""
 
 import json
+from collections.abc import Sequence
 
 from pilothouse.cli.escaping import brief, exact
-from pilothouse.log.events import enum_word
+from pilothouse.log.events import cut_cause, enum_word, omissions
 from pilothouse.log.readable import payload
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
@@ -77,6 +78,14 @@ def compaction(end: ev.CompactionEnd) -> str:
     if not end.summary:
         return "There is nothing to compact."
     return f"Compacted the history from about {end.tokens_before:,} tokens to {end.tokens_after:,}."
+
+
+def cut(reason: ev.CutReason.ValueType) -> str:
+    return f"The answer is incomplete: it was cut short {cut_cause(reason)}."
+
+
+def omitted(tools: Sequence[ev.OmittedTool]) -> str:
+    return f"Not shown to the model: {brief(omissions(tools), 600)}"
 
 
 def fallback(retry: ev.LlmRetry) -> str:

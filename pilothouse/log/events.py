@@ -1,5 +1,6 @@
 """What every reader of the log needs."""
 
+from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
 from google.protobuf.descriptor import EnumDescriptor
@@ -10,6 +11,7 @@ from pilothouse.v1 import events_pb2 as ev
 
 HELD = frozenset({ev.TURN_STATUS_SUSPENDED, ev.TURN_STATUS_INTERRUPTED, ev.TURN_STATUS_FAILED})
 FINAL = frozenset({ev.TURN_STATUS_COMPLETED, ev.TURN_STATUS_CANCELLED, ev.TURN_STATUS_REJECTED})
+_END_A_REQUEST = ("assistant_message", "llm_retry", "llm_answer", "compaction_end", "run_end", "turn_hold")
 
 _Part = TypeVar("_Part", bound=Message)
 
@@ -33,6 +35,32 @@ def enum_word(enum: _Enum, value: int) -> str:
     names = {member.number: str(member.name) for member in enum.DESCRIPTOR.values}
     prefix = names[0].removesuffix("UNSPECIFIED")
     return names.get(value, str(value)).removeprefix(prefix).lower()
+
+
+def usage_in(event: ev.Event) -> ev.Usage | None:
+    """What the model request that this event ends has used, whether it was answered, failed or stopped."""
+    kind = event.WhichOneof("body")
+    if kind not in _END_A_REQUEST:
+        return None
+    body = getattr(event, kind)
+    for holder in (body, getattr(body, "failure", None)):
+        if holder is not None and hasattr(holder, "usage") and holder.HasField("usage"):
+            usage: ev.Usage = holder.usage
+            return usage
+    return None
+
+
+def cut_cause(cut: ev.CutReason.ValueType) -> str:
+    """Follows "the answer was cut short"."""
+    by_filter = cut == ev.CUT_REASON_CONTENT_FILTER
+    return "by the provider's content filter" if by_filter else "at the model's token limit"
+
+
+def omissions(tools: Iterable[ev.OmittedTool]) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for tool in tools:
+        by_reason.setdefault(tool.reason, []).append(tool.name)
+    return "; ".join(f"{', '.join(names)} ({reason})" for reason, names in by_reason.items())
 
 
 def unknown_event(event: ev.Event) -> None:

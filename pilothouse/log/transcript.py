@@ -54,7 +54,7 @@ class Transcript:
                 answer.reasoning = answer.reasoning or "".join(
                     r.text for r in event.assistant_message.reasoning
                 )
-                answer.state = api.ANSWER_STATE_COMPLETE
+                answer.state, answer.cut = api.ANSWER_STATE_COMPLETE, event.assistant_message.cut
                 self._streaming = None
             case "llm_retry" | "run_end" | "step_end":
                 self._stop_streaming(keep=event.step_end.partial)

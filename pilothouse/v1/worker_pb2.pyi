@@ -292,6 +292,7 @@ class Append(_message.Message):
     STEERS_FIELD_NUMBER: _builtins.int
     BEGIN_STEP_FIELD_NUMBER: _builtins.int
     END_RUN_FIELD_NUMBER: _builtins.int
+    ATTEMPT_USAGE_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     """Counts the run's appends from 1, so that a repeat is stored once."""
@@ -309,6 +310,10 @@ class Append(_message.Message):
     def begin_step(self) -> Global___BeginStep: ...
     @_builtins.property
     def end_run(self) -> Global___EndRun: ...
+    @_builtins.property
+    def attempt_usage(self) -> _events_pb2.Usage:
+        """What the model request that is under way has used so far. It is logged if the run ends first."""
+
     def __init__(
         self,
         *,
@@ -318,10 +323,11 @@ class Append(_message.Message):
         steers: _abc.Iterable[_events_pb2.Input] | None = ...,
         begin_step: Global___BeginStep | None = ...,
         end_run: Global___EndRun | None = ...,
+        attempt_usage: _events_pb2.Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["begin_step", b"begin_step", "end_run", b"end_run", "then", b"then"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["attempt_usage", b"attempt_usage", "begin_step", b"begin_step", "end_run", b"end_run", "then", b"then"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["begin_step", b"begin_step", "end_run", b"end_run", "epoch", b"epoch", "events", b"events", "number", b"number", "steers", b"steers", "then", b"then"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_usage", b"attempt_usage", "begin_step", b"begin_step", "end_run", b"end_run", "epoch", b"epoch", "events", b"events", "number", b"number", "steers", b"steers", "then", b"then"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_then: _TypeAlias = _typing.Literal["begin_step", "end_run"]  # noqa: Y015
     _WhichOneofArgType_then: _TypeAlias = _typing.Literal["then", b"then"]  # noqa: Y015

@@ -113,6 +113,8 @@ async def wait(
         else:
             out.stream(stood.answer)
             out.end_line()
+            if stood.answer and stood.answer_cut:
+                out.notice(wording.cut(stood.answer_cut), "yellow")
         return await ways_out.report(session, out, stood)
 
 

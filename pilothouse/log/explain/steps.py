@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pilothouse.log.events import enum_word
+from pilothouse.log.events import cut_cause, enum_word, omissions
 from pilothouse.log.explain.accounts import Finding, because, failure_of
 from pilothouse.log.explain.facts import Step
 from pilothouse.v1 import events_pb2 as ev
@@ -39,6 +39,11 @@ def about_step(step: Step) -> Iterator[Finding]:
             case "assistant_message" if not step.asks_a_model:
                 answer = because(f"yes: calls {len(step.calls)}", event.assistant_message.finish_reason)
                 finish = Finding(question, answer, event.seq)
+            case "assistant_message" if cut := event.assistant_message.cut:
+                answer = f"no: it was cut short {cut_cause(cut)}, calls {len(step.calls)}"
+                finish = Finding(question, answer, event.seq)
+            case "request_header" if tools := event.request_header.omitted_tools:
+                yield Finding("Were tools left out?", f"yes: {omissions(tools)}", event.seq)
             case "assistant_message":
                 reason = event.assistant_message.finish_reason or "none"
                 finish = Finding(question, f"yes: finish reason {reason}, calls {len(step.calls)}", event.seq)

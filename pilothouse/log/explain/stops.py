@@ -1,6 +1,6 @@
 """Where a turn stopped, and the way out."""
 
-from pilothouse.log.events import FINAL, HELD, enum_word
+from pilothouse.log.events import FINAL, HELD, cut_cause, enum_word
 from pilothouse.log.explain.accounts import because, failure_of
 from pilothouse.log.explain.calls import pending_of
 from pilothouse.log.explain.facts import Facts
@@ -27,6 +27,9 @@ def stop_and_way_out(facts: Facts) -> tuple[str, str]:
                 f"{', and '.join(answers) or 'wait for that'}; or cancel it",
             )
         return f"it is between runs {where}", "it goes on when a runner takes it; or cancel it"
+    if end.answer_cut:
+        how = f"it completed {where}, but its answer was cut short {cut_cause(end.answer_cut)}"
+        return how, "ask for the rest in a new turn"
     if facts.status == ev.TURN_STATUS_COMPLETED:
         return f"it completed {where}", "none is needed"
     if facts.status in FINAL:

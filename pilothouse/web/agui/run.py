@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from ag_ui import core as ag
 
 from pilothouse.errors import Refused, unavailable
-from pilothouse.log.events import HELD
+from pilothouse.log.events import HELD, enum_word
 from pilothouse.log.transcript import Transcript
 from pilothouse.rpc.checks import check_fields
 from pilothouse.v1 import errors_pb2
@@ -179,7 +179,10 @@ class Run:
             return ag.RunErrorEvent(code="TURN_STATUS_REJECTED", message=message)
         if end.status == ev.TURN_STATUS_CANCELLED:
             return self._finished(ag.RunFinishedCancelledOutcome())
-        return self._finished(ag.RunFinishedSuccessOutcome())
+        finished = self._finished(ag.RunFinishedSuccessOutcome())
+        if end.answer_cut:
+            finished.metadata = {"answerCut": enum_word(ev.CutReason, end.answer_cut)}
+        return finished
 
     async def _hold(self, view: View, snapshot: api.GetSnapshotResponse) -> list[ag.BaseEvent]:
         calls = [each.call_id for each in snapshot.actions if each.kind == api.ACTION_KIND_EXTERNAL]

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterable, Collection
 
 from ag_ui import core as ag
 
+from pilothouse.log.events import usage_in
 from pilothouse.v1.events_pb2 import Event
 
 
@@ -22,12 +23,10 @@ async def usage_of(events: AsyncIterable[Event], turns: Collection[str]) -> list
                 side_model = event.llm_request.provider_model
             case "compaction_start":
                 side_model = event.compaction_start.provider_model
-            case "compaction_end":
-                counts[side_model].update({f.name: n for f, n in event.compaction_end.usage.ListFields()})
-            case "assistant_message":
-                counts[model].update({f.name: n for f, n in event.assistant_message.usage.ListFields()})
-            case "llm_answer":
-                counts[side_model].update({f.name: n for f, n in event.llm_answer.usage.ListFields()})
+        if usage := usage_in(event):
+            counts[side_model or model].update({field.name: count for field, count in usage.ListFields()})
+        if event.WhichOneof("body") in ("compaction_end", "llm_answer", "run_end"):
+            side_model = ""
     return [
         ag.TokenUsage(
             model=name or None,

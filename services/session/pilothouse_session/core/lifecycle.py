@@ -79,7 +79,8 @@ def _halt(draft: Draft, hold: ev.TurnHold) -> None:
 def end_run(draft: Draft, outcome: ev.RunOutcome.ValueType) -> None:
     if draft.state.turn.run_id:
         _lose_quick_reads(draft)
-        draft.emit(run_end=ev.RunEnd(outcome=outcome))
+        usage = draft.state.attempt_usage if draft.state.HasField("attempt_usage") else None
+        draft.emit(run_end=ev.RunEnd(outcome=outcome, usage=usage))
 
 
 def end_turn(draft: Draft, end: ev.TurnEnd) -> None:

@@ -24,6 +24,10 @@ def append(draft: Draft, request: wk.Append) -> wk.WorkerReply:
     # A lower number repeats an append whose reply was lost.
     if request.number > draft.state.appends:
         draft.state.appends = request.number
+        if request.HasField("attempt_usage"):
+            draft.state.attempt_usage.CopyFrom(request.attempt_usage)
+        else:
+            draft.state.ClearField("attempt_usage")
         for event in request.events:
             # Within a step, a summary is part of that step. A turn that only compacts takes none.
             starts_work = event.HasField("compaction_start") and not draft.state.step_stage
@@ -125,7 +129,8 @@ def _end_run(draft: Draft, end: wk.EndRun) -> None:
             _expect(not draft.state.step_stage, "turn_end")
             if not queries.owed_inputs(draft.state):
                 lifecycle.end_run(draft, end.outcome)
-                lifecycle.end_turn(draft, ev.TurnEnd(status=ev.TURN_STATUS_COMPLETED))
+                cut = draft.state.turn.answer_cut
+                lifecycle.end_turn(draft, ev.TurnEnd(status=ev.TURN_STATUS_COMPLETED, answer_cut=cut))
         case ev.RUN_OUTCOME_WAITING | ev.RUN_OUTCOME_DRAINED:
             lifecycle.end_run(draft, end.outcome)
         case ev.RUN_OUTCOME_INTERRUPTED:

@@ -21,7 +21,10 @@ def count_usage(state: State, usage: ev.Usage) -> None:
     for field, amount in usage.ListFields():
         name = field.name
         for total in totals:
-            add(total, name, amount)
+            if name == "estimated":
+                total.estimated = True
+            else:
+                add(total, name, amount)
     add(spent, "tokens", usage.input_tokens + usage.output_tokens)
     add(spent, "cost", usage.cost)
 

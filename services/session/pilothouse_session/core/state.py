@@ -50,6 +50,9 @@ def _apply_body(state: State, event: ev.Event) -> None:
         case "run_end":
             turn.run_id = ""
             state.compacting = False
+            state.ClearField("attempt_usage")
+            if event.run_end.HasField("usage"):
+                spending.count_usage(state, event.run_end.usage)
             state.stalled = event.run_end.outcome == ev.RUN_OUTCOME_WAITING
             state.lease_until_ms = state.appends = 0
             state.crashes += event.run_end.outcome == ev.RUN_OUTCOME_CRASHED
@@ -201,6 +204,7 @@ def _end_turn(state: State, event: ev.Event) -> None:
     ended.status = event.turn_end.status
     ended.source = event.turn_end.source
     ended.reason = event.turn_end.reason
+    ended.answer_cut = event.turn_end.answer_cut
     ended.ClearField("failure")
 
 
@@ -210,6 +214,7 @@ def _answer(state: State, event: ev.Event) -> None:
     state.crashes = 0
     state.answered = True
     state.turn.answer_seq = event.seq
+    state.turn.answer_cut = message.cut
     if message.is_part and message.text:
         state.turn.answer_part_seqs[:] = [*state.turn.answer_part_seqs, event.seq][-_ANSWER_PARTS:]
     state.preview = message.text[: inbox_state.PREVIEW_LENGTH] or state.preview

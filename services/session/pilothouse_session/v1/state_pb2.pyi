@@ -91,8 +91,8 @@ Global___CallStage: _TypeAlias = CallStage  # noqa: Y015
 @_typing.final
 class State(_message.Message):
     """All that a command needs to know, in a size that does not grow with the log. Past the first four
-    fields it is a fold of the log, except for `appends`, `agenda` and the lease times. Times are
-    Unix milliseconds.
+    fields it is a fold of the log, except for `appends`, `attempt_usage`, `agenda` and the lease
+    times. Times are Unix milliseconds.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -136,6 +136,7 @@ class State(_message.Message):
     AGENDA_FIELD_NUMBER: _builtins.int
     GOAL_SEQ_FIELD_NUMBER: _builtins.int
     ROUND_TURN_ID_FIELD_NUMBER: _builtins.int
+    ATTEMPT_USAGE_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     agent: _builtins.str
     name: _builtins.str
@@ -220,6 +221,10 @@ class State(_message.Message):
 
     @_builtins.property
     def agenda(self) -> Global___Agenda: ...
+    @_builtins.property
+    def attempt_usage(self) -> _events_pb2.Usage:
+        """As the run's latest append gave it."""
+
     def __init__(
         self,
         *,
@@ -262,10 +267,11 @@ class State(_message.Message):
         agenda: Global___Agenda | None = ...,
         goal_seq: _builtins.int = ...,
         round_turn_id: _builtins.str = ...,
+        attempt_usage: _events_pb2.Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agenda", b"agenda", "budget", b"budget", "copied", b"copied", "ended_turn", b"ended_turn", "goal", b"goal", "parent", b"parent", "run_usage", b"run_usage", "spent_before", b"spent_before", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agenda", b"agenda", "attempt_usage", b"attempt_usage", "budget", b"budget", "copied", b"copied", "ended_turn", b"ended_turn", "goal", b"goal", "parent", b"parent", "run_usage", b"run_usage", "spent_before", b"spent_before", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "goal", b"goal", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "name", b"name", "parent", b"parent", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "attempt_usage", b"attempt_usage", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "goal", b"goal", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "name", b"name", "parent", b"parent", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

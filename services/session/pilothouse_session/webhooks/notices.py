@@ -28,7 +28,9 @@ def notices(before: State, state: State, events: Sequence[ev.Event]) -> Iterator
     if not state.parent.session_id:
         for event in events:
             if event.HasField("turn_end"):
-                yield _of_turn(event, event.turn_end, {"usage": readable(event.turn_end.usage)})
+                end = event.turn_end
+                cut = {"answerCut": enum_word(ev.CutReason, end.answer_cut)} if end.answer_cut else {}
+                yield _of_turn(event, end, {"usage": readable(end.usage), **cut})
             elif event.turn_hold.status == ev.TURN_STATUS_FAILED:
                 failure = event.turn_hold.failure
                 told = {"kind": enum_word(ev.FailureKind, failure.kind), "message": _text(failure.message)}

@@ -35,8 +35,11 @@ class Provider:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
             head = await reader.readuntil(b"\r\n\r\n")
-            [length] = re.findall(rb"(?i)content-length: (\d+)", head)
-            await self._answer(json.loads(await reader.readexactly(int(length))), reader, writer)
+            if head.startswith(b"POST "):
+                [length] = re.findall(rb"(?i)content-length: (\d+)", head)
+                await self._answer(json.loads(await reader.readexactly(int(length))), reader, writer)
+            else:
+                writer.write(_error("404 Not Found", "no such path"))
             await writer.drain()
         writer.close()
 

@@ -7,7 +7,15 @@ from typing import overload
 
 from pydantic import JsonValue
 
-from pilothouse.v1.events_pb2 import Attachment, Reasoning, ToolCall, ToolResult, ToolSchema
+from pilothouse.v1.events_pb2 import (
+    CUT_REASON_UNSPECIFIED,
+    Attachment,
+    CutReason,
+    Reasoning,
+    ToolCall,
+    ToolResult,
+    ToolSchema,
+)
 
 __all__ = ["AssistantReply", "Message", "ModelRequest", "Summary", "ToolReply", "UserText"]
 
@@ -30,6 +38,8 @@ class AssistantReply:
     reasoning: Sequence[Reasoning] = ()
     # The config's name for the model that made it, and that model's name at its provider.
     made_by: tuple[str, str] = ("", "")
+    # Set when the provider ended it before the model had finished.
+    cut: CutReason.ValueType = CUT_REASON_UNSPECIFIED
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """The plug-in point for model providers."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import JsonValue
 
@@ -9,7 +9,7 @@ from pilothouse.config import ModelConfig
 from pilothouse.model import ModelRequest
 from pilothouse.v1.events_pb2 import AssistantChunk, AssistantMessage, FailureKind, ToolCall, Usage
 
-__all__ = ["Completion", "ModelFailure", "Provider", "StreamItem"]
+__all__ = ["Completion", "ModelFailure", "Provider", "ServerLimits", "StreamItem"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +29,22 @@ class ModelFailure:
     retry_after: float | None = None
     # What the provider counted for the attempt. Budgets count it too.
     usage: Usage | None = None
+    # False when the same request would fail again, although this kind of failure usually passes.
+    retryable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class ServerLimits:
+    """What a server has shown that it takes. Where the config has a lower limit, that one holds."""
+
+    context_window: int | None = None
+    max_tools: int | None = None
+    # Why the server refused each, by the serialized ToolSchema.
+    refused_tools: Mapping[bytes, str] = field(default_factory=dict)
 
 
 StreamItem = AssistantChunk | Completion | ModelFailure
+_NO_LIMITS = ServerLimits()
 
 
 class Provider:
@@ -43,6 +56,12 @@ class Provider:
     def defaults(self) -> Mapping[str, JsonValue]:
         """Settings for a request that lacks them. They are logged, and hidden from the request hook."""
         return self.config.settings
+
+    def server_limits(self) -> ServerLimits:
+        return _NO_LIMITS
+
+    async def refresh_server_limits(self) -> None:
+        """Called before each request is planned."""
 
     def stream(self, request: ModelRequest) -> AsyncGenerator[StreamItem, None]:
         """Makes one attempt: yields any chunks, then one Completion or ModelFailure.

@@ -99,6 +99,7 @@ def is_secret_variable(name: str, config: "Config") -> bool:
 
 def _key_variables(config: "Config") -> Iterator[str]:
     yield from (webhook.secret_env for webhook in config.webhooks.values())
+    yield from (variable for model in config.models.values() for variable in model.headers_env.values())
     tables = [config.model_dump(include={"models", "judge", "access"})]
     while tables:
         for key, value in tables.pop().items():

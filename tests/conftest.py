@@ -13,7 +13,7 @@ from tests.support.rig import Rig  # noqa: E402
 from tests.support.servers import nats_server, postgres_server  # noqa: E402
 
 # With one of these, a test that names no model would find a real one, and be billed for it.
-for variable in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_"))]:
+for variable in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_"))]:
     del os.environ[variable]
 
 

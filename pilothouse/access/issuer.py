@@ -13,6 +13,7 @@ from pilothouse.access.pacing import Paced
 from pilothouse.config.access import trusted_url
 from pilothouse.errors import one_line, unavailable
 from pilothouse.limits import MIB
+from pilothouse.trust import naming_a_bad_proxy
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,8 @@ class Issuer:
         self._keys: list[Jwk] = []
         self._fetched_at = -math.inf
         self._fetches = Paced(self._fetch, SECONDS_BETWEEN_FETCHES)
-        self._client = httpx.AsyncClient()
+        with naming_a_bad_proxy():
+            self._client = httpx.AsyncClient()
         self._problem = ""
 
     async def current_keys(self) -> list[Jwk]:

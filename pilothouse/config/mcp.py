@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, model_validator
 
-from pilothouse.config.section import Seconds, Section, VariableName, checked_url
+from pilothouse.config.section import HeaderName, HeaderValue, Seconds, Section, VariableName, checked_url
 
 if TYPE_CHECKING:
     from pilothouse.config.schema import Config
@@ -23,25 +23,12 @@ def _endpoint(url: str) -> str:
     return checked_url(url, "http://127.0.0.1:8000/mcp")
 
 
-def _header_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):
-        raise ValueError("write a header's name, such as X-Api-Key")
-    return name
-
-
-def checked_header_value(value: str) -> str:
-    if not (value.strip().isascii() and value.strip().isprintable()):
-        raise ValueError("a header takes one line of plain ASCII")
-    return value.strip()
-
-
 def _without_nul(word: str) -> str:
     if "\0" in word:
         raise ValueError("remove the NUL character")
     return word
 
 
-_HeaderName = Annotated[str, AfterValidator(_header_name)]
 _Word = Annotated[str, AfterValidator(_without_nul)]
 
 
@@ -54,9 +41,9 @@ class McpConfig(Section):
 
     url: Annotated[str, AfterValidator(_endpoint)] | None = None
     api_key_env: VariableName | None = None
-    headers: dict[_HeaderName, Annotated[str, AfterValidator(checked_header_value)]] = {}
+    headers: dict[HeaderName, HeaderValue] = {}
     # Each header's value is in the variable named.
-    headers_env: dict[_HeaderName, VariableName] = {}
+    headers_env: dict[HeaderName, VariableName] = {}
 
     # Its hints that a tool is read-only or idempotent count.
     trusted: bool = False

@@ -1,16 +1,26 @@
 """[models.NAME]"""
 
+import re
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
-from pilothouse.config.section import HttpUrl, Seconds, Section, VariableName
+from pilothouse.config.section import HeaderName, HeaderValue, HttpUrl, Seconds, Section, VariableName
 
 if TYPE_CHECKING:
     from pilothouse.config.schema import Config
     from pilothouse.v1.events_pb2 import Usage
 
-_BASE_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com/v1"}
+_OPENAI_URL = "https://api.openai.com/v1"
+_ANTHROPIC_URL = "https://api.anthropic.com/v1"
+# With its regions, such as eu.api.openai.com.
+_AT_OPENAI = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?(/|$)", re.IGNORECASE)
+# By the host, or behind a gateway by the path or the query.
+_AT_AZURE = re.compile(
+    r"^https?://[^/?]+\.(openai|cognitiveservices|services\.ai)\.azure\.(com|us|cn)([:/?]|$)"
+    r"|/openai/deployments/|[?&]api-version=",
+    re.IGNORECASE,
+)
 
 
 class Price(Section):
@@ -33,14 +43,19 @@ class Price(Section):
 
 
 class ModelConfig(Section):
-    # "openai", "anthropic", or a Provider class as "module:Class".
+    # "openai", "openai-responses", "anthropic", or a Provider class as "module:Class".
+    # At OpenAI's own address the default is "openai-responses".
     protocol: str = "openai"
-    base_url: HttpUrl = _BASE_URLS["openai"]
+    base_url: HttpUrl = _OPENAI_URL
     model: str = Field(min_length=1)
     api_key_env: VariableName | None = None
+    headers: dict[HeaderName, HeaderValue] = {}
+    # Each header's value is in the variable named.
+    headers_env: dict[HeaderName, VariableName] = {}
     # What it is good for. The router chooses by this.
     description: str = ""
     # How many tools a request to it may have. The router passes over it for a request with more.
+    # Otherwise the rest are left out.
     max_tools: int | None = Field(default=None, ge=0)
     context_window: int | None = Field(default=None, gt=0)
     # Filled into each request after the hooks have run, unless the agent or a hook set them.
@@ -61,15 +76,30 @@ class ModelConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _default_base_url(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("protocol") == "anthropic":
-            return {"base_url": _BASE_URLS["anthropic"], **given}
+    def _default_protocol_and_address(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("protocol") == "anthropic":
+            return {"base_url": _ANTHROPIC_URL, **given}
+        url = given.get("base_url", _OPENAI_URL)
+        if isinstance(url, str) and _AT_OPENAI.match(url.strip()):
+            return {"protocol": "openai-responses", **given}
         return given
 
     @property
     def is_at_its_maker(self) -> bool:
         """It is served by the company whose protocol it speaks."""
-        return self.base_url.removesuffix("/v1") == _BASE_URLS.get(self.protocol, "").removesuffix("/v1")
+        if self.protocol == "anthropic":
+            return self.base_url.removesuffix("/v1") == _ANTHROPIC_URL.removesuffix("/v1")
+        return self.speaks_openai and bool(_AT_OPENAI.match(self.base_url))
+
+    @property
+    def is_at_azure(self) -> bool:
+        return bool(_AT_AZURE.search(self.base_url))
+
+    @property
+    def speaks_openai(self) -> bool:
+        return self.protocol in ("openai", "openai-responses")
 
 
 def check_models(config: "Config") -> None:

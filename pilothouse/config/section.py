@@ -31,6 +31,20 @@ def _variable_name(name: str) -> str:
     return name
 
 
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", name):
+        raise ValueError("write a header's name, such as X-Api-Key")
+    return name
+
+
+def checked_header_value(value: str) -> str:
+    if not (value.strip().isascii() and value.strip().isprintable()):
+        raise ValueError("a header takes one line of plain ASCII")
+    return value.strip()
+
+
+HeaderName = Annotated[str, AfterValidator(_header_name)]
+HeaderValue = Annotated[str, AfterValidator(checked_header_value)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]

@@ -38,6 +38,8 @@ class History:
         self.header_in_run = False
         # The turn's applied request and steers.
         self.asked: list[ev.Input] = []
+        # The turn has made a call.
+        self.has_called = False
         # The active goal, and a child's link.
         self.goal: ev.GoalSet | None = None
         self.parent: ev.ParentLinked | None = None
@@ -93,6 +95,7 @@ class History:
                 self.turn_id = event.turn_id
                 self.steps = self.steps_toward_limit = 0
                 self.asked, self.gated, self.stand_ins = [], Gated(), StandIns()
+                self.has_called = False
                 self.conversation.asked.clear()
             case "judge_decision" if event.judge_decision.gate == ev.GATE_ACTION:
                 self.dialogue = self.dialogue.after_decision(event.judge_decision)
@@ -165,8 +168,10 @@ class History:
                 self.stand_ins = self.stand_ins.after(self.header.model, fallback)
             case "assistant_message" if answer := step.answer:
                 self.dialogue = self.dialogue.after_reply(answer)
-                if tokens := answer.usage.input_tokens:
+                if (tokens := answer.usage.input_tokens) and not answer.usage.estimated:
                     self.measured = Measured(self.header.model, tokens, self.weight)
+            case "tool_call":
+                self.has_called = True
             case "tool_result":
                 self.dialogue = self.dialogue.after_result(step.results[event.tool_result.call_id])
             case "step_end":

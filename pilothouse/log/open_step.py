@@ -44,7 +44,8 @@ class OpenStep:
     def add_to(self, conversation: Conversation, header: ev.RequestHeader, *, partial: bool) -> None:
         if (answer := self.answer) is not None:
             made_by = (header.model, header.provider_model)
-            conversation.add(AssistantReply(answer.text, tuple(self.calls), tuple(answer.reasoning), made_by))
+            calls, reasoning = tuple(self.calls), tuple(answer.reasoning)
+            conversation.add(AssistantReply(answer.text, calls, reasoning, made_by, answer.cut))
             if self.calls:
                 self._add_results(conversation, header.excerpt_bytes)
         elif partial and (text := "".join(self.chunks)).strip():

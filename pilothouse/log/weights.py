@@ -42,4 +42,5 @@ def count_images(message: Message) -> int:
 
 def header_weight(header: ev.RequestHeader) -> int:
     """Its system prompt and tools must be there in full."""
-    return header.ByteSize() // BYTES_PER_TOKEN + _FRAME_TOKENS * len(header.tools)
+    size = header.ByteSize() - sum(tool.ByteSize() for tool in header.omitted_tools)
+    return size // BYTES_PER_TOKEN + _FRAME_TOKENS * len(header.tools)

@@ -20,6 +20,7 @@ _INT64 = 2**63 - 1
 _NUMBERS: dict[str, tuple[str, type[int] | type[float]]] = {
     "max_tokens": ("gen_ai.request.max_tokens", int),
     "max_completion_tokens": ("gen_ai.request.max_tokens", int),
+    "max_output_tokens": ("gen_ai.request.max_tokens", int),
     "seed": ("gen_ai.request.seed", int),
     "temperature": ("gen_ai.request.temperature", float),
     "top_p": ("gen_ai.request.top_p", float),
@@ -41,13 +42,13 @@ Part = Mapping[str, object]
 def of_request(config: ModelConfig, request: ModelRequest) -> Attributes:
     attributes: dict[str, Value] = {
         "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": config.protocol,
+        "gen_ai.provider.name": "openai" if config.speaks_openai else config.protocol,
         "gen_ai.request.model": request.provider_model,
         "gen_ai.request.stream": True,
         "pilothouse.model": request.model,
     }
     # A provider of the user's own may have no address.
-    if config.protocol == "openai" or "base_url" in config.model_fields_set:
+    if config.speaks_openai or "base_url" in config.model_fields_set:
         url = urlsplit(config.base_url)
         attributes["server.address"] = url.hostname or ""
         attributes["server.port"] = url.port or (443 if url.scheme == "https" else 80)

@@ -2066,7 +2066,7 @@ class CompactionStart(_message.Message):
     window: _builtins.int
     """The window that the runner goes by, which an overflow may have shown to be less than the config's."""
     configured_window: _builtins.int
-    """The config's, or 0. What an overflow showed holds until this changes."""
+    """The config's or the server's own, or 0. What an overflow showed holds until this changes."""
     def __init__(
         self,
         *,

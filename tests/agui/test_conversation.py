@@ -239,3 +239,12 @@ async def test_a_decision_agent_asks_for_approval_and_answers(tmp_path, rig):
 
     assert outcome == SUCCESS
     assert page.said[-1][1].startswith("I have refunded 42.50 for order 1234567890.")
+
+
+async def test_a_run_says_that_its_answer_was_cut_and_counts_a_broken_attempt(rig, page):
+    await rig.start()
+    rig.model.script(say("x" * 400, drop()), say("Half", finish_reason="content_filter"))
+    await page.run(user("Go."))
+    finished = page.events[-1]
+    assert (page.said[-1], finished["metadata"]) == (("assistant", "Half"), {"answerCut": "content_filter"})
+    assert [each["outputTokens"] for each in finished["usage"]] == [105]

@@ -2,9 +2,8 @@
 
 import pytest
 
-from pilothouse.config import Config, load_config
+from pilothouse.config import load_config
 from pilothouse.errors import ConfigError
-from pilothouse.launcher.discovery import ANTHROPIC_DEFAULT_MODEL, OPENAI_DEFAULT_MODEL, with_a_model
 from tests.support.model_server import say
 
 CONFIG = '[agents.a]\ninstructions = """\nSé breve.\nSiempre."""\n'
@@ -36,22 +35,6 @@ async def test_with_no_config_the_anthropic_variables_name_the_model(cli, model)
     ran = await cli("run", "go", ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY="secret", ANTHROPIC_MODEL="named")
     assert (ran.code, ran.out, model.targets) == (0, "Found.\n", ["/v1/messages"])
     assert (model.requests[0]["model"], model.headers[0]["x-api-key"]) == ("named", "secret")
-
-
-@pytest.mark.parametrize(
-    ("keys", "name"),
-    [
-        (["OPENAI_API_KEY"], OPENAI_DEFAULT_MODEL),
-        (["ANTHROPIC_API_KEY"], ANTHROPIC_DEFAULT_MODEL),
-        (["OPENAI_API_KEY", "ANTHROPIC_API_KEY"], OPENAI_DEFAULT_MODEL),
-    ],
-)
-async def test_a_key_alone_chooses_its_makers_server(monkeypatch, keys, name):
-    for key in keys:
-        monkeypatch.setenv(key, "secret")
-    found = (await with_a_model(Config())).models["main"]
-    assert (found.model, found.api_key_env, found.is_at_its_maker) == (name, keys[0], True)
-    assert keys[0].startswith(found.protocol.upper())
 
 
 async def test_a_config_saved_by_notepad_runs(cli, model):

@@ -175,3 +175,13 @@ async def test_a_closed_pipe_is_quiet(cli, model, deploy):
     ran = await cli("run", "go", "--server", client.address, stdout=writing)
     os.close(writing)
     assert (ran.code, ran.err) == (1, "")
+
+
+async def test_a_cut_answer_and_a_tool_that_is_left_out_are_told_wherever_they_are_read(cli, model):
+    cli.configure(agent={"tools": ["read_file", "list_files"]}, model={"max_tools": 1})
+    model.script(say("Half", finish_reason="length"))
+    ran = await cli("run", "go", "--session", "s")
+    assert (ran.code, ran.out) == (0, "Half\n")
+    told = [ran, *[await cli(command, "s") for command in ("await", "show", "explain")]]
+    assert all("cut short at the model's token limit" in each.out + each.err for each in told), told
+    assert all("the model takes at most 1 tools" in each.out + each.err for each in (ran, told[-1]))

@@ -56,7 +56,7 @@ def contents(body):
     return [message["content"] for message in body["messages"]]
 
 
-@pytest.mark.parametrize("protocol", ["openai", "anthropic"])
+@pytest.mark.parametrize("protocol", ["openai", "openai-responses", "anthropic"])
 async def test_a_filling_window_is_compacted_before_it_overflows(rig, protocol):
     session = await start(rig, model={"protocol": protocol})
 

@@ -130,6 +130,12 @@ async def test_a_failed_wording_model_leaves_it_to_the_template_or_the_fallback(
     assert [name for name, _ in desk.done] == ["track", "refund", "hand_over"]
 
 
+async def test_a_wording_that_was_cut_short_is_not_shown(desk, model):
+    await desk.start({"track": {"wording": WORDING}})
+    model.script(say("Your order has", finish_reason="length"))
+    assert await desk.say(TRACK) == "1234567890 has 2 items."
+
+
 async def test_an_interrupted_wording_is_asked_for_again_and_the_action_is_not_repeated(desk, model):
     await desk.start({"refund": {"wording": WORDING}})
     model.script(say(gate := Gate()), say("Done."))

@@ -222,3 +222,11 @@ async def test_a_child_is_kept_as_long_as_its_root(home, drill, rig):
     assert stored_sessions(rig) == {parent.session_id, child.session_id}
     await deleter.expire(now_ms() + day_ms + 1)
     assert stored_sessions(rig) == set()
+
+
+async def test_a_parent_is_told_that_its_childs_answer_was_cut(home, drill):
+    await home.start()
+    home.part("a", say("Half", finish_reason="length"))
+    assert await drill.status(await home.begin(say(delegate("a")))) == "completed"
+    note = "[The agent's answer is incomplete: it was cut short at the model's token limit.]"
+    assert home.read["Go."] == [f"Half\n\n{note}"]

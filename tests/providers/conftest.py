@@ -1,9 +1,8 @@
 import pytest
 
-from pilothouse.config import ModelConfig
+from pilothouse.config import Config, ModelConfig
 from pilothouse.model import UserText
-from pilothouse_runner.providers.anthropic import AnthropicProvider
-from pilothouse_runner.providers.openai import OpenAIProvider
+from pilothouse_runner.providers import make_providers
 from tests.providers.attempts import MADE_BY, attempt, request, step
 from tests.support.model_server import ModelServer, say
 
@@ -28,7 +27,7 @@ async def connect(model, protocol):
 
     def connect(**keys):
         config = ModelConfig(**{"protocol": protocol, "base_url": model.url, "model": "scripted", **keys})
-        providers.append({"openai": OpenAIProvider, "anthropic": AnthropicProvider}[protocol](config))
+        providers.append(make_providers(Config(models={"main": config}), {})["main"])
         return providers[-1]
 
     yield connect

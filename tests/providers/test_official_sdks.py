@@ -7,12 +7,14 @@ from types import UnionType
 from typing import Annotated, Literal, Required, Union, get_args, get_origin, get_type_hints
 
 import pytest
+from pydantic import TypeAdapter
 from typing_extensions import is_typeddict
 
 from pilothouse.model import UserText
 from pilothouse.v1.events_pb2 import ToolSchema
 from tests.providers.attempts import attempt, kind_of, request, step
 from tests.providers.images import attached, png
+from tests.support import model_responses
 from tests.support.model_anthropic import sse, start
 from tests.support.model_server import Thought, call, raw, say
 
@@ -75,6 +77,48 @@ async def test_a_messages_request_fits_anthropics_types(model, connect):
     assert model.headers[-1]["anthropic-beta"] in get_args(get_args(AnthropicBetaParam)[1])
     body["thinking"]["block_binding"]["prefix_mismatch_behavior"] = "drop"
     assert not fits(body, Parameters)
+
+
+@pytest.mark.parametrize("protocol", ["openai-responses"])
+async def test_a_responses_request_fits_openais_types(model, connect):
+    from openai.types.responses.response_create_params import ResponseCreateParamsStreaming as Parameters
+
+    for parts in ([Thought("Hm."), "Text.", *CALLS], ["Text.", *CALLS]):
+        body = await second_request(model, connect(), *parts)
+        assert {"text", "tools", "instructions"} <= set(body) and fits(body, Parameters)
+    body["input"][0]["content"][1]["image_url"] = {"url": "as in chat"}
+    assert not fits(body, Parameters)
+
+
+@pytest.mark.parametrize("protocol", ["openai-responses"])
+async def test_openais_sdk_reads_the_responses_that_the_adapter_reads_and_sends_back(model, connect):
+    import openai
+    from openai.types.responses import ResponseStreamEvent
+
+    reply = say(Thought("Hm é."), "One ", "😀", CALLS[0], Thought(""), CALLS[1])
+    reply = replace(reply, parts=model_responses.stream(reply.said).parts, said=None)
+    for part in reply.parts:
+        TypeAdapter(ResponseStreamEvent).validate_json(part.partition(b"data: ")[2])
+    model.script(reply, reply, say("Done."))
+    provider = connect()
+    _, ours = await attempt(provider)
+    asked = {name: model.requests[0][name] for name in ("model", "input", "store", "include")}
+    async with (
+        openai.AsyncOpenAI(base_url=model.url, api_key="none", max_retries=0) as client,
+        client.responses.stream(**asked) as stream,
+    ):
+        theirs = await stream.get_final_response()
+    await attempt(provider, request(UserText("hi"), *step(ours)))
+
+    usage = ours.message.usage
+    assert (ours.message.text, ours.message.finish_reason) == (theirs.output_text, theirs.status)
+    assert (usage.input_tokens, usage.output_tokens) == (
+        theirs.usage.input_tokens,
+        theirs.usage.output_tokens,
+    )
+    items = [item.model_dump(exclude_none=True, exclude={"status"}) for item in theirs.output]
+    sent_back = [{key: item[key] for key in item if key != "status"} for item in model.requests[2]["input"]]
+    assert sent_back[1:-2] == items and len(items) == 5
 
 
 async def test_openais_sdk_reads_what_the_adapter_reads(model, connect):

@@ -25,7 +25,7 @@ async def test_the_server_receives_the_encoded_request(model, connect):
     model.script(say("ok"))
     await attempt(connect(), sent)
     function = {"name": "read", "arguments": '{ "path":"a" }'}
-    parameters = {"type": "object", "minProperties": 1}
+    parameters = {"type": "object", "properties": {}, "minProperties": 1}
     assert model.requests == [encode_request(sent)]
     assert model.requests[0] == {
         "model": "scripted",

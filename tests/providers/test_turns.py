@@ -1,4 +1,4 @@
-"""Both protocols through the whole loop. The rig then rebuilds each request from the log."""
+"""Each protocol through the whole loop. The rig then rebuilds each request from the log."""
 
 import json
 
@@ -12,7 +12,7 @@ from tests.support.model_anthropic import block, delta, error, sse, start
 from tests.support.model_server import Gate, Thought, call, raw, say
 
 pytestmark = pytest.mark.parametrize("store", ["sqlite"])
-both = pytest.mark.parametrize("protocol", ["openai", "anthropic"])
+each_protocol = pytest.mark.parametrize("protocol", ["openai", "openai-responses", "anthropic"])
 
 AGE = {"type": "object", "properties": {"age": {"type": "integer", "minimum": 0}}, "required": ["age"]}
 FITS = '{"age": 3}'
@@ -24,8 +24,12 @@ async def note(text: str = "nothing") -> str:
     return f"kept {text}"
 
 
+def last_message(body):
+    return (body.get("messages") or body["input"])[-1]
+
+
 def is_native(body):
-    return "response_format" in body or "output_config" in body
+    return "response_format" in body or "output_config" in body or "text" in body
 
 
 async def test_thinking_survives_a_restart_and_a_new_system_prompt(rig):
@@ -118,7 +122,15 @@ async def test_an_answer_stopped_in_mid_thought_resumes_validly(rig):
     assert rig.model.requests[1]["messages"][1]["content"] == [{"type": "text", "text": "Half "}]
 
 
-@pytest.mark.parametrize(("first", "second"), [("openai", "anthropic"), ("anthropic", "openai")])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("openai", "anthropic"),
+        ("anthropic", "openai"),
+        ("openai-responses", "anthropic"),
+        ("openai-responses", "openai"),
+    ],
+)
 async def test_a_fallback_takes_over_a_history_from_the_other_protocol(rig, first, second):
     spare = {"spare": {"protocol": second, "base_url": rig.model.url, "model": "another"}}
     model, agent = {"protocol": first, "fallback": "spare", "retries": 0}, {"settings": {"stop": ["END"]}}
@@ -133,7 +145,7 @@ async def test_a_fallback_takes_over_a_history_from_the_other_protocol(rig, firs
     assert "kept nothing" in sent and "END" in sent and "Private." not in sent
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize("images", [True, False])
 async def test_an_image_reaches_only_a_model_that_takes_images(rig, protocol, images):
     session = await rig.start(model={"protocol": protocol, "images": images})
@@ -145,7 +157,7 @@ async def test_an_image_reaches_only_a_model_that_takes_images(rig, protocol, im
     assert (attached(png()).data in sent, "takes no images" in sent) == (images, not images)
 
 
-@both
+@each_protocol
 async def test_an_answer_that_misfits_is_sent_back_with_the_reason(rig, protocol):
     session = await rig.start(model={"protocol": protocol}, agent={"tools": []})
     rig.model.script(say('{"age": -1}'), say(Thought("Hm."), f"```json\n{FITS}\n```"), say("Free text."))
@@ -154,7 +166,7 @@ async def test_an_answer_that_misfits_is_sent_back_with_the_reason(rig, protocol
     later = await rig.client.run("And in words?", session_id=session)
 
     assert (turn.answer, turn.steps, later.answer) == (FITS, 2, "Free text.")
-    assert "age: -1 is less than the minimum of 0" in json.dumps(rig.model.requests[1]["messages"][-1])
+    assert "age: -1 is less than the minimum of 0" in json.dumps(last_message(rig.model.requests[1]))
     assert [is_native(body) for body in rig.model.requests] == [True, True, False]
 
 

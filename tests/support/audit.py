@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from pilothouse.log.rebuilt_requests import model_requests
 from pilothouse.log.transcript import transcript
 from pilothouse.v1.events_pb2 import EventBatch
-from pilothouse_runner.providers import anthropic, openai
+from pilothouse_runner.providers import anthropic, openai, responses
 from pilothouse_session.core import apply
 from pilothouse_session.store.commit_rows import batch_in
 from pilothouse_session.v1.state_pb2 import State
@@ -71,8 +71,9 @@ def assert_requests_come_from_the_log(model, logs, *, every_answer_was_requested
     if not (received or every_answer_was_requested):
         return
     encoders = [openai.encode_request]
-    if any(target.partition("?")[0].endswith("/messages") for target in model.targets):
-        encoders.append(anthropic.encode_request)
+    for path, protocol in (("/messages", anthropic), ("/responses", responses)):
+        if any(target.partition("?")[0].endswith(path) for target in model.targets):
+            encoders.append(protocol.encode_request)
     allowed, answered = Counter(), Counter()
     for events in logs.values():
         for logged in own_requests(events):

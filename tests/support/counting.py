@@ -14,14 +14,16 @@ async def tally(number: int, size: int = 400) -> str:
 
 
 def is_for_a_summary(body):
-    return "You summarise" in json.dumps([body.get("system"), body["messages"][0]])
+    return "You summarise" in json.dumps(
+        [body.get("system"), body.get("instructions") or body.get("messages", [""])[0]]
+    )
 
 
 def counter(size=400, summariser=None):
     """For `model.fallback`. It works on the latest request of the form "Count to 9."."""
 
     def reply(body):
-        text = json.dumps(body["messages"])
+        text = json.dumps(body.get("messages") or body["input"])
         reached = max(map(int, re.findall(r"Reached (\d+)\.", text)), default=0)
         if is_for_a_summary(body):
             return (summariser and summariser(body)) or say(f"Reached {reached}.")

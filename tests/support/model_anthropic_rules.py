@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tests.support.model_anthropic import sign
 from tests.support.model_replies import Json
-from tests.support.model_rules import assert_closed_schema
+from tests.support.model_rules import assert_closed_schema, schemas_in
 
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _FIELDS = {
@@ -43,6 +43,8 @@ def assert_valid_messages_request(body: Json, headers: Mapping[str, str]) -> Non
         assert re.fullmatch(r"[\w-]{1,128}", tool["name"], re.ASCII), f"bad tool name {tool['name']!r}"
         assert schema.get("type") == "object", "an input_schema is not an object"
         assert not {"anyOf", "oneOf", "allOf"} & set(schema), "an input_schema combines at its top level"
+        for name in (name for part in schemas_in(schema) for name in part.get("properties", ())):
+            assert re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII), f"{name!r} does not match the pattern"
     if wanted := body.get("output_config", {}).get("format"):
         assert_closed_schema(wanted["schema"], _REFUSED_IN_SCHEMAS)
     _assert_valid_turns(body.get("messages"))

@@ -1,12 +1,15 @@
 """What a strict provider demands of a chat request. It shares no code with the product."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 
 def assert_valid_request(body: dict[str, Any]) -> None:
     assert body.get("model"), "no model is named"
     assert body.get("tools") != [], "tools is an empty list"
+    for tool in body.get("tools", ()):
+        assert_valid_function(tool["function"])
     if (wanted := body.get("response_format", {}).get("json_schema")) is not None:
         assert wanted.get("name") and wanted["schema"].get("type") == "object", (
             "the schema is not of an object"
@@ -31,7 +34,7 @@ def assert_valid_request(body: dict[str, Any]) -> None:
             assert calls != [], f"{where} has an empty list of calls"
             assert message.get("content") or calls, f"{where} has neither content nor calls"
             for call in calls or ():
-                _assert_valid_call(call, where)
+                assert_valid_call(call, where)
                 assert call["id"] not in seen, f"{where} repeats the id {call['id']}"
                 seen.add(call["id"])
                 owed.append(call["id"])
@@ -43,6 +46,24 @@ def assert_valid_request(body: dict[str, Any]) -> None:
             assert isinstance(message.get("content"), str), f"{where} has no content"
     assert not owed, f"no results for {owed}"
     assert messages[-1]["role"] in ("user", "tool"), "the last message is not from the user or a tool"
+
+
+def assert_valid_function(function: dict[str, Any]) -> None:
+    schema, where = function["parameters"], f"the schema of {function['name']}"
+    assert schema.get("type") == "object" and "properties" in schema, f"{where} is missing properties"
+    assert not {"anyOf", "oneOf", "allOf", "enum", "not"} & set(schema), f"{where} combines at its top level"
+    for part in schemas_in(schema):
+        assert isinstance(part, dict), f"{where} has a part that is not an object"
+        assert "array" not in part.get("type", "") or "items" in part, f"{where} is missing items"
+
+
+def schemas_in(schema: Any) -> Iterator[Any]:
+    yield schema
+    inner = [schema["items"]] if "items" in schema else []
+    for word in ("properties", "$defs", "definitions"):
+        inner += schema.get(word, {}).values()
+    for part in (*inner, *schema.get("anyOf", ()), *schema.get("oneOf", ()), *schema.get("allOf", ())):
+        yield from schemas_in(part)
 
 
 def assert_closed_schema(schema: dict[str, Any], refused: set[str], all_required: bool = False) -> None:
@@ -59,7 +80,7 @@ def assert_closed_schema(schema: dict[str, Any], refused: set[str], all_required
         assert_closed_schema(part, refused, all_required)
 
 
-def _assert_valid_call(call: dict[str, Any], where: str) -> None:
+def assert_valid_call(call: dict[str, Any], where: str) -> None:
     assert call.get("id"), f"{where} has a call with no id"
     assert len(call["id"]) <= 40, f"{where} has an id that is too long"
     assert call.get("type") == "function", f"{where} has a call that is not a function"

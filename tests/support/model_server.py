@@ -1,14 +1,15 @@
-"""A scripted model that speaks both protocols over real HTTP, in the current event loop."""
+"""A scripted model that speaks the three protocols over real HTTP, in the current event loop."""
 
 import asyncio
 import json
+import re
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Self
 
-from tests.support import model_anthropic
+from tests.support import model_anthropic, model_responses
 from tests.support.model_anthropic_rules import assert_valid_messages_request
 from tests.support.model_replies import (
     DONE,
@@ -62,6 +63,10 @@ class ModelServer:
         # With a window, `say` reports the request's true size as its usage, and any use of the cache.
         self.window: int | None = None
         self.overflows = 0
+        # A server's own strictness: the refusal of a request, or None. A refusal uses up no reply.
+        self.refuse: Callable[[Json], Reply | None] = lambda body: None
+        # The replies to other paths, by method and path.
+        self.routes: dict[tuple[str, str], Callable[[], Reply]] = {}
         self.requests: list[Json] = []
         # These two go with `requests`. Header names are in lower case.
         self.headers: list[dict[str, str]] = []
@@ -108,21 +113,30 @@ class ModelServer:
         del self._handlers[writer]
 
     def _route(self, method: str, target: str, headers: dict[str, str], content: bytes) -> Reply:
-        match method, target.partition("?")[0]:
+        path = target.partition("?")[0]
+        if route := self.routes.get((method, path)):
+            return route()
+        # Azure has prefixes of its own.
+        match method, re.sub(r"^/openai(/v1|/deployments/[^/]+)?", "/v1", path):
             case "GET", "/v1/models":
                 models = [{"id": name, "object": "model"} for name in self.names]
                 return http_error(200, {"object": "list", "data": models})
-            case "POST", ("/v1/chat/completions" | "/v1/messages") as path:
+            case "POST", "/v1/chat/completions" | "/v1/messages" | "/v1/responses":
                 self.headers.append(headers)
                 self.targets.append(target)
-                return self._answer(json.loads(content), headers, anthropic=path == "/v1/messages")
+                return self._answer(json.loads(content), headers, path.rpartition("/")[2])
         return http_error(404, "404 page not found")
 
-    def _answer(self, body: Json, headers: dict[str, str], anthropic: bool) -> Reply:
+    def _answer(self, body: Json, headers: dict[str, str], endpoint: str) -> Reply:
+        anthropic = endpoint == "messages"
         self.requests.append(body)
+        if refusal := self.refuse(body):
+            return refusal
         try:
             if anthropic:
                 assert_valid_messages_request(body, headers)
+            elif endpoint == "responses":
+                model_responses.assert_valid_responses_request(body)
             else:
                 assert_valid_request(body)
         except AssertionError as violation:
@@ -139,8 +153,10 @@ class ModelServer:
         if anthropic:
             cache = self._cache.usage(body) if measured else {}
             return replace(reply, parts=model_anthropic.stream(said, body, cache).parts)
+        usage = {"prompt_tokens": tokens, "completion_tokens": 5, "total_tokens": tokens + 5}
+        if endpoint == "responses":
+            return replace(reply, parts=model_responses.stream(said, usage if measured else None).parts)
         if measured:
-            usage = {"prompt_tokens": tokens, "completion_tokens": 5, "total_tokens": tokens + 5}
             return replace(reply, parts=say(*said.parts, finish_reason=said.finish_reason, usage=usage).parts)
         return reply
 

@@ -14,7 +14,7 @@ def count_tokens(body: Json) -> int:
 
     def without_images(value: object) -> object:
         nonlocal images
-        if isinstance(value, dict) and value.get("type") in ("image", "image_url"):
+        if isinstance(value, dict) and value.get("type") in ("image", "image_url", "input_image"):
             images += 1
             return None
         if isinstance(value, dict):
@@ -22,6 +22,8 @@ def count_tokens(body: Json) -> int:
         return [without_images(item) for item in value] if isinstance(value, list) else value
 
     prompt = without_images([body.get(part) for part in ("system", "tools", "messages")])
+    if "input" in body:
+        prompt = without_images([body.get(part) for part in ("instructions", "tools", "input")])
     size = len(json.dumps(prompt, ensure_ascii=False, separators=(",", ":")).encode())
     return size // BYTES_PER_TOKEN + images * IMAGE_TOKENS
 

@@ -176,3 +176,10 @@ async def test_a_bad_secret_or_filter_is_named_at_the_start(rig, receiver, monke
         rig.configure(webhooks={"ops": receiver.config(**keys)})
         with pytest.raises(ConfigError, match=says):
             load_config(rig.config_file)
+
+
+async def test_a_cut_answer_is_told(rig, receiver):
+    session = await rig.start(webhooks={"ops": receiver.config()})
+    rig.model.script(say("Half", finish_reason="length"))
+    await rig.client.run("Go.", session_id=session)
+    assert (await receiver.next()).verified()["data"]["answerCut"] == "length"

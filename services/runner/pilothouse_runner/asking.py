@@ -4,21 +4,18 @@ import asyncio
 import functools
 import itertools
 from collections.abc import Mapping
-from contextlib import aclosing
-from dataclasses import replace
 
-from pilothouse.limits import KIB, MAX_ANSWER_BYTES, MAX_CALLS_PER_STEP
-from pilothouse.model import ModelRequest
 from pilothouse.plugin import StepContext
 from pilothouse.provider import Completion, ModelFailure, Provider
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_runner.attempts import Attempt
 from pilothouse_runner.compacting.compactor import Compactor
+from pilothouse_runner.compacting.sizing import estimate
 from pilothouse_runner.endings import failed
 from pilothouse_runner.headers import Headers
 from pilothouse_runner.hooks import Hooks
 from pilothouse_runner.journal import Journal
-from pilothouse_runner.observing import Chat, chat
-from pilothouse_runner.providers.contract import checked_stream
+from pilothouse_runner.providers.adaptations import AdaptableFailure
 from pilothouse_runner.retries import (
     MAX_RETRY_AFTER_SECONDS,
     fallback_for,
@@ -29,10 +26,8 @@ from pilothouse_runner.retries import (
 )
 
 MAX_OVERFLOWS = 4
-_OVERSIZED = ModelFailure(
-    ev.FAILURE_KIND_OVERSIZED,
-    f"the answer passed {MAX_ANSWER_BYTES // KIB} KiB or {MAX_CALLS_PER_STEP} calls; set a lower max_tokens",
-)
+# A server names one fault at a time, and an MCP server may have dozens of tools that it refuses.
+MAX_ADAPTATIONS = 64
 
 
 class Asker:
@@ -69,13 +64,13 @@ class Asker:
     async def _ask_one_model(self, context: StepContext) -> tuple[Completion | ModelFailure, int]:
         journal, model = self._journal, self._history.header.model
         provider = provider_of(self._providers, model)
-        overflows = 0
+        overflows = adapted = 0
         await self._compactor.make_room(provider)
         for attempt in itertools.count(1):
             request = self._history.request()
-            with chat(provider, request) as watched:
-                outcome = await _attempt(journal, provider, self._hooks, context, request, watched)
-                watched.ended(outcome)
+            through_hooks = functools.partial(self._hooks.llm_stream, context, request)
+            sent = Attempt(provider, request, journal, estimate(self._history))
+            outcome = await sent.make(through_hooks, logs_chunks=True)
             if isinstance(outcome, Completion):
                 break
             if outcome.kind == ev.FAILURE_KIND_CONTEXT_OVERFLOW and overflows < MAX_OVERFLOWS:
@@ -85,7 +80,14 @@ class Asker:
                 if (header := self._headers.moved_to(model)) != self._headers.same_again():
                     journal.add(request_header=header)
                     await journal.commit()
-            elif (delay := retry_delay(provider.config, outcome, attempt - overflows)) is not None:
+            elif isinstance(outcome, AdaptableFailure):
+                header = self._headers.moved_to(model, outcome.adaptations)
+                if header == self._headers.same_again() or (adapted := adapted + 1) > MAX_ADAPTATIONS:
+                    break
+                journal.add(llm_retry=retry_event(outcome, attempt))
+                journal.add(request_header=header)
+                await journal.commit()
+            elif (delay := retry_delay(provider.config, outcome, attempt - overflows - adapted)) is not None:
                 journal.add(llm_retry=retry_event(outcome, attempt, delay))
                 await journal.commit()
                 await asyncio.sleep(delay)
@@ -102,41 +104,3 @@ class Asker:
         if history.step and (others := history.step.failed_models):
             return f"after {', '.join(others)}, the model {history.header.model} failed too: {words}"
         return words
-
-
-async def _attempt(
-    journal: Journal,
-    provider: Provider,
-    hooks: Hooks,
-    context: StepContext,
-    request: ModelRequest,
-    watched: Chat,
-) -> Completion | ModelFailure:
-    outcome: Completion | ModelFailure = ModelFailure(
-        ev.FAILURE_KIND_TRUNCATED, "the stream ended with no answer"
-    )
-    stream = functools.partial(checked_stream, provider, "stream", lambda: provider.stream(request))
-    streamed_bytes = 0
-    async with aclosing(hooks.llm_stream(context, request, stream)) as items:
-        # Read to the end, so that a hook's code after its last yield runs.
-        async for item in items:
-            if not isinstance(item, ev.AssistantChunk):
-                outcome = item
-            elif size := len(item.text.encode()) + len(item.reasoning.encode()):
-                if streamed_bytes + size > MAX_ANSWER_BYTES:
-                    return _OVERSIZED
-                watched.streamed()
-                journal.add_chunk(item, first=not streamed_bytes)
-                streamed_bytes += size
-    return _within_limits(outcome) if isinstance(outcome, Completion) else outcome
-
-
-def _within_limits(completion: Completion) -> Completion | ModelFailure:
-    sizes = [part.ByteSize() for part in (completion.message, *completion.calls)]
-    if len(completion.calls) > MAX_CALLS_PER_STEP or sum(sizes) > MAX_ANSWER_BYTES:
-        return replace(_OVERSIZED, usage=completion.message.usage)
-    if not completion.calls and not completion.message.text.strip():
-        return ModelFailure(
-            ev.FAILURE_KIND_EMPTY, "the model's answer was empty", usage=completion.message.usage
-        )
-    return completion

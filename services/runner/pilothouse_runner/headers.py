@@ -1,12 +1,13 @@
 """Turns a step's plan into the request/header to log, if one is needed."""
 
+import functools
 import json
-from collections.abc import Iterable, Mapping
-
-from pydantic import JsonValue
+import logging
+from collections.abc import Collection, Iterable, Mapping
 
 from pilothouse.config import AgentConfig
 from pilothouse.limits import KIB, MAX_EVENT_BYTES
+from pilothouse.log.events import omissions
 from pilothouse.log.history import History
 from pilothouse.plugin import RequestPlan
 from pilothouse.provider import Provider
@@ -14,9 +15,14 @@ from pilothouse.text import storable
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.compacting.sizing import excerpt_bytes, window_of
 from pilothouse_runner.endings import blaming, failed
-from pilothouse_runner.providers.settings import portable
+from pilothouse_runner.providers.adaptations import SETTING as ADAPTATIONS
+from pilothouse_runner.providers.adaptations import adaptations_in
+from pilothouse_runner.providers.limits import omitted_tools
+from pilothouse_runner.providers.settings import Settings, carried, unforced
 from pilothouse_runner.retries import provider_of, takes
 from pilothouse_runner.toolbox import Tools
+
+log = logging.getLogger(__name__)
 
 
 class Headers:
@@ -27,7 +33,7 @@ class Headers:
         self._providers = providers
         self._history = history
 
-    def of_plan(
+    async def of_plan(
         self, plan: RequestPlan, visible: Tools, inputs: Iterable[ev.Input]
     ) -> ev.RequestHeader | None:
         shown = set(plan.tools)
@@ -35,9 +41,12 @@ class Headers:
         model = self._history.stand_ins.by_planned.get(plan.model, plan.model)
         if model not in self._providers or not takes(self._providers[model], len(tools)):
             model = plan.model
+        provider = provider_of(self._providers, model)
+        with blaming(provider, "refresh_server_limits"):
+            await provider.refresh_server_limits()
         header = self._for_model(model, plan.model, plan.settings)
         header.answer_schema = answer_schema(self._agent, [*self._history.asked, *inputs])
-        return self._if_new(header, storable(plan.system), tools)
+        return self._if_new(header, storable(plan.system), self._sendable(header, tools))
 
     def of_decision(self, handlers: Tools, inputs: Iterable[ev.Input]) -> ev.RequestHeader | None:
         header = ev.RequestHeader(answer_schema=answer_schema(self._agent, [*self._history.asked, *inputs]))
@@ -56,33 +65,58 @@ class Headers:
             answer_schema=last.answer_schema,
             text_only=last.text_only,
             excerpt_bytes=last.excerpt_bytes,
+            omitted_tools=last.omitted_tools,
         )
 
-    def moved_to(self, model: str) -> ev.RequestHeader:
+    def moved_to(self, model: str, adaptations: Collection[str] = ()) -> ev.RequestHeader:
         """The open step's request, as it now suits this model."""
         last = self._history.header
-        header = self._for_model(model, last.model, json.loads(last.settings or "{}"))
-        header.system_seq, header.tools_seq = last.system_seq, last.tools_seq
-        header.answer_schema = last.answer_schema
+        header = self._for_model(model, last.model, json.loads(last.settings or "{}"), adaptations)
+        header.system_seq, header.answer_schema = last.system_seq, last.answer_schema
+        header.omitted_tools.extend(last.omitted_tools)
+        if len(tools := self._sendable(header, list(last.tools))) < len(last.tools):
+            header.tools.extend(tools)
+        else:
+            header.tools_seq = last.tools_seq
         return header
 
-    def _for_model(self, model: str, meant_for: str, settings: Mapping[str, JsonValue]) -> ev.RequestHeader:
-        provider = provider_of(self._providers, model)
-        if provider.config.protocol != provider_of(self._providers, meant_for).config.protocol:
-            settings = portable(settings)
+    def released(self, settings: Settings) -> Settings:
+        """A choice that forces a call holds only until the turn has made one."""
+        return unforced(settings) if self._history.has_called else settings
+
+    def _for_model(
+        self, model: str, meant_for: str, settings: Settings, adaptations: Collection[str] = ()
+    ) -> ev.RequestHeader:
+        provider, last = provider_of(self._providers, model), self._history.header
+        source = provider_of(self._providers, meant_for).config.protocol
+        settings = carried(settings, source, provider.config.protocol)
         with blaming(provider, "defaults"):
-            defaults = _json(
-                {key: value for key, value in provider.defaults().items() if key not in settings}
-            )
-        window = window_of(self._history.windows, model, provider.config)
+            defaults = dict(self.released(provider.defaults()))
+            # The history that needed them is still there.
+            if last.defaults and (last.model, last.provider_model) == (model, provider.config.model):
+                adaptations = {*adaptations, *adaptations_in(json.loads(last.defaults))}
+            if adaptations:
+                defaults[ADAPTATIONS] = [*sorted({*adaptations, *adaptations_in(defaults)})]
+            logged_defaults = _json({key: value for key, value in defaults.items() if key not in settings})
         return ev.RequestHeader(
             model=model,
             provider_model=provider.config.model,
             settings=_json(settings),
-            defaults=defaults,
+            defaults=logged_defaults,
             text_only=not provider.config.images,
-            excerpt_bytes=excerpt_bytes(self._agent.compaction, window),
+            excerpt_bytes=excerpt_bytes(
+                self._agent.compaction, window_of(self._history.windows, model, provider)
+            ),
         )
+
+    def _sendable(self, header: ev.RequestHeader, tools: list[ev.ToolSchema]) -> list[ev.ToolSchema]:
+        """Notes the others in the header."""
+        if not (omitted := omitted_tools(self._providers[header.model], tools)):
+            return tools
+        header.omitted_tools.extend(omitted)
+        _warn_once(header.model, omissions(omitted))
+        names = {tool.name for tool in omitted}
+        return [tool for tool in tools if tool.name not in names]
 
     def _if_new(
         self, header: ev.RequestHeader, system: str, tools: list[ev.ToolSchema]
@@ -109,6 +143,11 @@ def answer_schema(agent: AgentConfig, inputs: Iterable[ev.Input]) -> bytes:
     if asked or agent.answer_schema is None:
         return asked
     return json.dumps(agent.answer_schema, separators=(",", ":")).encode()
+
+
+@functools.lru_cache(256)
+def _warn_once(model: str, omitted: str) -> None:
+    log.warning("the model %s is not shown these tools: %s", model, omitted)
 
 
 def _json(settings: Mapping[str, object]) -> bytes:

@@ -18,6 +18,8 @@ from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_STALE_RUN
 
 _CHUNK_SECONDS = 0.05
+# After this long, a model request counts for its input even if it is stopped before any output.
+_SILENT_ATTEMPT_SECONDS = 0.2
 
 
 class Journal:
@@ -43,6 +45,8 @@ class Journal:
         self._next = wk.WorkerRequest(session_id=session_id)
         self._unsent = self._next.append.events
         self._chunks: list[ev.AssistantChunk] = []
+        self._attempt_usage: Callable[[], ev.Usage | None] | None = None
+        self._attempt_is_untold = False
         self._one_at_a_time = asyncio.Lock()
         self._timer: asyncio.Handle | None = None
         self._flushes_at_once = False
@@ -59,6 +63,15 @@ class Journal:
             self._flush_now()
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_CHUNK_SECONDS, self._start_flush)
+
+    def begin_attempt(self, usage: Callable[[], ev.Usage | None]) -> None:
+        """Each append says what it has used so far, since an interrupt or a crash leaves no time to."""
+        self._attempt_usage, self._attempt_is_untold = usage, True
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_SILENT_ATTEMPT_SECONDS, self._start_flush)
+
+    def end_attempt(self) -> None:
+        self._attempt_usage, self._attempt_is_untold = None, False
 
     def messages(self) -> list[Message]:
         """The conversation, with what is still on its way to the log."""
@@ -98,7 +111,7 @@ class Journal:
             self._seal_chunks()
             while (count := _fit_in_one_append(self._unsent)) < len(self._unsent):
                 await self._send(self._next_append(count))
-            if self._unsent or steers or begin_step or end_run:
+            if self._unsent or steers or begin_step or end_run or self._attempt_is_untold:
                 request = self._next_append(len(self._unsent))
                 if steers:
                     request.append.steers.extend(steers)
@@ -117,6 +130,9 @@ class Journal:
             del events[count:]
         self._appends += 1
         request.append.epoch, request.append.number = self._epoch, self._appends
+        if self._attempt_usage and (usage := self._attempt_usage()):
+            request.append.attempt_usage.CopyFrom(usage)
+        self._attempt_is_untold = False
         return request
 
     async def _send(self, request: wk.WorkerRequest) -> None:

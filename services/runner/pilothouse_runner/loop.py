@@ -116,13 +116,15 @@ class Loop:
             return self._headers.of_decision(await self._offer.visible(self._assignment.agent), inputs)
         visible = await self._offer.shown(context, inputs)
         model = await self._gates.model(context, inputs, len(visible), self._default_model)
-        plan = RequestPlan(model, agent.instructions, tuple(visible), dict(agent.settings))
+        plan = RequestPlan(
+            model, agent.instructions, tuple(visible), dict(self._headers.released(agent.settings))
+        )
         if self._hooks.has("request"):
             with_inputs = self._context(
                 context.step, lambda: [*self._journal.messages(), *map(input_message, inputs)]
             )
             plan = await self._hooks.request(with_inputs, plan)
-        return self._headers.of_plan(plan, visible, inputs)
+        return await self._headers.of_plan(plan, visible, inputs)
 
     async def _finish_step(self, context: StepContext) -> bool:
         """Takes the open step to its end, from wherever the log says that it is. True if another is owed."""

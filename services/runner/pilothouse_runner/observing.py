@@ -92,21 +92,25 @@ class Chat:
             self._run.observer.first_chunks(self._model).observe(seconds := self.seconds)
             self._span.set({"gen_ai.response.time_to_first_chunk": seconds})
 
-    def ended(self, outcome: Completion | ev.LlmAnswer | ModelFailure) -> None:
+    def ended(self, outcome: Completion | ModelFailure) -> None:
         if isinstance(outcome, ModelFailure):
             self.outcome = word(ev.FailureKind, outcome.kind)
             self._span.fail(self.outcome)
-        elif isinstance(outcome, Completion):
+            if outcome.usage:
+                self._count(outcome.usage)
+        else:
             message = outcome.message
             self._answered(message.usage, message.text, outcome.calls, message.finish_reason)
-        else:
-            self._answered(outcome.usage, outcome.text, (), "")
+
+    def _count(self, usage: ev.Usage) -> None:
+        for field, count in usage.ListFields():
+            if field.name.endswith("_tokens"):
+                kind = field.name.removesuffix("_tokens")
+                self._run.observer.tokens(self._run.agent, self._model, kind).inc(count)
 
     def _answered(self, usage: ev.Usage, text: str, calls: Sequence[ev.ToolCall], reason: str) -> None:
         self.outcome, observer = "ok", self._run.observer
-        for field, count in usage.ListFields():
-            if field.name.endswith("_tokens"):
-                observer.tokens(self._run.agent, self._model, field.name.removesuffix("_tokens")).inc(count)
+        self._count(usage)
         if self._span.recording:
             reason = clip(reason, _FINISH_REASON_BYTES) or ("tool_calls" if calls else "stop")
             self._span.set({**genai.of_usage(usage), "gen_ai.response.finish_reasons": [reason]})

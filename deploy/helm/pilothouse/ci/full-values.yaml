@@ -4,7 +4,7 @@ image:
   pullSecrets: [registry]
 config: |
   [models.main]
-  model = "gpt-5-mini"
+  model = "gpt-6-luna"
   api_key_env = "OPENAI_API_KEY"
 
   [agents.assistant]

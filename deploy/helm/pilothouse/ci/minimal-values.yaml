@@ -2,4 +2,4 @@ image:
   repository: registry.example.com/pilothouse
 config: |
   [models.main]
-  model = "gpt-5-mini"
+  model = "gpt-6-luna"

@@ -4,7 +4,7 @@ image:
   tag: "1"
 config: |
   [models.main]
-  model = "gpt-5-mini"
+  model = "gpt-6-luna"
 session: { replicas: 1 }
 runner: { replicas: 1 }
 tools: { replicas: 1 }

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pilothouse.config.judge import RemoteConfig
 from pilothouse.errors import Refused, one_line, unavailable
 from pilothouse.text import storable
+from pilothouse.trust import naming_a_bad_proxy
 from pilothouse.v1 import errors_pb2 as reasons
 from pilothouse_judge.turns import Turns
 
@@ -29,7 +30,8 @@ class Remote:
         self._table = table
         self._url = url
         self._key = os.environ.get(config.api_key_env, "").strip() if config.api_key_env else ""
-        self._client = httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_connections=None))
+        with naming_a_bad_proxy():
+            self._client = httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_connections=None))
         self._slots = Turns(config.concurrency)
         self._deadlines: set[asyncio.Timeout] = set()
         self._closed = False

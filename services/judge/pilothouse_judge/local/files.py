@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse.errors import Refused, one_line, unavailable
+from pilothouse.trust import naming_a_bad_proxy
 from pilothouse_judge.memory import Progress
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -66,12 +67,14 @@ def _bar_that_tells(progress: Progress, file: str) -> Any:
 
 
 def _find_on_hub(name: str, folder: Path, progress: Progress | None) -> EncoderFiles:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, get_session, hf_hub_download, try_to_load_from_cache
 
     def find(file: str) -> Path | None:
         # The cache also remembers which files a model lacks.
         if cached := try_to_load_from_cache(name, file):
             return Path(cached) if isinstance(cached, str) else None
+        with naming_a_bad_proxy():
+            get_session()
         try:
             bar = _bar_that_tells(progress, file) if progress else None
             return Path(hf_hub_download(name, file, tqdm_class=bar))

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from copy import deepcopy
 from dataclasses import replace
 
+from pilothouse.log.events import cut_cause
 from pilothouse.model import AssistantReply, ModelRequest
 from pilothouse.plugin import RequestPlan, StepContext
 from pilothouse.provider import Completion, StreamItem
@@ -52,6 +53,9 @@ class AnswerCheck(Aide):
             return None
         last = context.messages[-1]
         problem = self._misfit(last.text if isinstance(last, AssistantReply) else "")
+        # What is left of a number may well fit.
+        if isinstance(last, AssistantReply) and last.cut:
+            problem = f"it was cut short {cut_cause(last.cut)}"
         if problem is None:
             self._hides_tools = False
             return None

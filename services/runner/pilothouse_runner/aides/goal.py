@@ -9,8 +9,8 @@ from pilothouse.redaction import loggable
 from pilothouse.strict_json import read_json
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.aides.aide import Aide
+from pilothouse_runner.providers.limits import FINISH_TOOL
 
-FINISH_TOOL = "finish_goal"
 _STATUSES = {"met": ev.GOAL_STATUS_MET, "blocked": ev.GOAL_STATUS_BLOCKED}
 _DESCRIPTION = (
     "Ends the session's goal. Until then you are asked to go on after each answer. Say met only when you "

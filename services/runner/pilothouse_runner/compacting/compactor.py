@@ -11,6 +11,7 @@ from pilothouse_runner.compacting.planning import Plan, Scales, plan_for
 from pilothouse_runner.compacting.summariser import Summariser
 from pilothouse_runner.endings import RunStopped, failed
 from pilothouse_runner.journal import Journal
+from pilothouse_runner.providers import limits
 from pilothouse_runner.retries import provider_of, retry_event
 
 # Before the window is full, a smaller gain is not worth a request and the loss of the provider's cache.
@@ -35,7 +36,7 @@ class Compactor:
     async def make_room(self, provider: Provider) -> None:
         """Before an attempt at the open step's request. An estimate alone never refuses one."""
         history = self._history
-        window = sizing.window_of(history.windows, history.header.model, provider.config)
+        window = sizing.window_of(history.windows, history.header.model, provider)
         if not (window and self._config.enabled):
             return
         tokens, limit = sizing.estimate(history), sizing.request_limit(self._config, window, history.settings)
@@ -55,7 +56,7 @@ class Compactor:
         if not self._config.enabled:
             way_out = "compaction is off, so cancel the turn and compact the session"
             raise failed(overflow.kind, f"{overflow.message}; {way_out}", overflow.usage)
-        known = sizing.window_of(history.windows, history.header.model, provider.config)
+        known = sizing.window_of(history.windows, history.header.model, provider)
         stated = sizing.stated_limit(overflow.message)
         window = sizing.window_after_overflow(history, known, stated)
         limit = min(sizing.request_limit(self._config, window, history.settings), sizing.estimate(history))
@@ -74,7 +75,7 @@ class Compactor:
         """Settles the request, unless the summariser fails."""
         history = self._history
         provider = provider_of(self._providers, model)
-        window = sizing.window_of(history.windows, model, provider.config)
+        window = sizing.window_of(history.windows, model, provider)
         limit = tokens = sizing.estimate(history)
         if window:
             limit = min(limit, sizing.request_limit(self._config, window, history.settings))
@@ -104,8 +105,7 @@ class Compactor:
 
 
 def _occasion(cause: ev.CompactionCause.ValueType, window: int, provider: Provider) -> ev.CompactionStart:
-    configured = provider.config.context_window or 0
-    return ev.CompactionStart(cause=cause, window=window, configured_window=configured)
+    return ev.CompactionStart(cause=cause, window=window, configured_window=limits.window_of(provider))
 
 
 def _gave_up(failure: ModelFailure) -> RunStopped:

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping
 
-from pilothouse.config import ModelConfig
 from pilothouse.config.compaction import CompactionConfig
 from pilothouse.limits import KIB
 from pilothouse.log.history import History
 from pilothouse.log.model_notes import Windows
 from pilothouse.log.weights import BYTES_PER_TOKEN
+from pilothouse.provider import Provider
+from pilothouse_runner.providers import limits
+from pilothouse_runner.providers.settings import token_limit
 
 # Tokens for each unit of weight that no provider has counted yet: 3 bytes a token, as in code.
 _CAUTIOUS = 4 / 3
@@ -18,17 +20,20 @@ PLAUSIBLE = 3
 _TELLING_WEIGHT = 1000
 _LEAST_WINDOW = 1024
 _ANSWER_TOKENS = 4096
-# In the words of OpenAI and vLLM, Anthropic, llama.cpp, LM Studio, Gemini and xAI.
+# What comes just before the limit in the overflows that providers/transport/classify.py knows.
 _STATED_LIMIT = re.compile(
-    r"(?:maximum (?:context|prompt) length (?:is|of|\()|(?:\d|tokens) >|context size \(|length of only"
-    r"|tokens allowed \(|configured limit of) ?(\d{1,3}(?:,\d{3}){1,2}|\d{3,8})\b"
+    r"(?:(?:context|maximum prompt|model|allowed|allowed input) (?:length|size) (?:is|of|of only|\()"
+    r"|(?:\d|tokens) >|tokens allowed \(|(?:configured|the) limit of|token limit:|limit is|\): limit"
+    r"|must be <=|must have less than|for model with|max size:|should be \[1,)"
+    r" ?(\d{1,3}(?:,\d{3}){1,2}|\d{3,8})\b",
+    re.IGNORECASE,
 )
 
 
-def window_of(windows: Windows, name: str, model: ModelConfig) -> int:
+def window_of(windows: Windows, name: str, provider: Provider) -> int:
     """0 when it is not known."""
-    configured = model.context_window or 0
-    return windows.learned.get((name, model.model, configured), configured)
+    known = limits.window_of(provider)
+    return windows.learned.get((name, provider.config.model, known), known)
 
 
 def estimate(history: History) -> int:
@@ -48,8 +53,7 @@ def tokens_per_weight(history: History) -> float:
 
 
 def answer_room(window: int, settings: Mapping[str, object]) -> int:
-    asked = settings.get("max_completion_tokens") or settings.get("max_tokens")
-    if isinstance(asked, int) and asked > 0:
+    if asked := token_limit(settings):
         return min(asked, window // 2)
     return min(_ANSWER_TOKENS, window // 8)
 

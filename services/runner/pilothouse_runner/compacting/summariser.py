@@ -3,23 +3,22 @@
 import asyncio
 import json
 from collections.abc import Mapping
-from contextlib import aclosing
 
 from pilothouse.config.compaction import CompactionConfig
 from pilothouse.limits import KIB, MAX_ANSWER_BYTES, MAX_REASON_BYTES
+from pilothouse.log.events import cut_cause
 from pilothouse.log.summarising import passages, summary_request
 from pilothouse.log.weights import BYTES_PER_TOKEN
-from pilothouse.model import ModelRequest
 from pilothouse.provider import Completion, ModelFailure, Provider
 from pilothouse.redaction import loggable
 from pilothouse.text import byte_length
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_runner.attempts import Attempt, Outcome
 from pilothouse_runner.compacting import sizing
 from pilothouse_runner.compacting.planning import Plan, Scales
 from pilothouse_runner.endings import blaming
 from pilothouse_runner.journal import Journal
-from pilothouse_runner.observing import chat
-from pilothouse_runner.providers.contract import checked_stream
+from pilothouse_runner.providers.settings import token_limit
 from pilothouse_runner.retries import chain, is_for_a_fallback, retry_delay
 
 MAX_OVERFLOWS = 5
@@ -62,15 +61,15 @@ class Summariser:
         self, model: str, plan: Plan, occasion: ev.CompactionStart, focus: str, input_seq: int
     ) -> ModelFailure | None:
         provider, journal = self._providers[model], self._journal
+        with blaming(provider, "refresh_server_limits"):
+            await provider.refresh_server_limits()
         retries = overflows = long_summaries = 0
         while True:
             start, size = self._start(model, plan, occasion, focus, brevity=2**long_summaries)
             journal.add(compaction_start=start)
             await journal.commit()
             request = summary_request(start, self._history.conversation)
-            with chat(provider, request) as watched:
-                outcome = await _attempt(provider, request)
-                watched.ended(outcome)
+            outcome = _whole(await Attempt(provider, request, journal).make())
             end = ev.CompactionEnd(through_seq=start.through_seq, tokens_before=start.tokens_before)
             if isinstance(outcome, Completion):
                 end.usage.CopyFrom(outcome.message.usage)
@@ -88,7 +87,7 @@ class Summariser:
                 end.usage.CopyFrom(outcome.usage)
             end.failure.kind, end.failure.message = outcome.kind, loggable(outcome.message, MAX_REASON_BYTES)
             journal.add(compaction_end=end)
-            if outcome is _TOO_LONG:
+            if outcome.kind == ev.FAILURE_KIND_OVERSIZED:
                 if (long_summaries := long_summaries + 1) == MAX_LONG_SUMMARIES:
                     return outcome
             elif outcome.kind == ev.FAILURE_KIND_CONTEXT_OVERFLOW:
@@ -114,7 +113,7 @@ class Summariser:
         start.system = self._instructions(plan.summary, focus)
         # What an overflow has just shown is not in the log before the first pass.
         windows = history.windows.after(history.header, occasion)
-        window = sizing.window_of(windows, model, provider.config)
+        window = sizing.window_of(windows, model, provider)
         room = self._rooms.get(model) or (self._room(start, window) if window else 0)
         start.excerpt_bytes = round(room * _PASSAGE_SHARE)
         size = 0
@@ -125,6 +124,8 @@ class Summariser:
             start.through_seq, size = seq, size + byte_length(text)
         # The next pass must have room for this one's summary.
         most = min(size // 2, start.excerpt_bytes or size) // BYTES_PER_TOKEN
+        if limit := token_limit(json.loads(start.settings)):
+            most = min(most, limit // 2)
         start.system = self._instructions(min(plan.summary, most) // brevity, focus)
         return start, size
 
@@ -161,17 +162,16 @@ class Summariser:
         return after
 
 
-async def _attempt(provider: Provider, request: ModelRequest) -> Completion | ModelFailure:
-    outcome: Completion | ModelFailure = ModelFailure(
-        ev.FAILURE_KIND_TRUNCATED, "the stream ended with no answer"
-    )
-    streamed = 0
-    async with aclosing(checked_stream(provider, "stream", lambda: provider.stream(request))) as items:
-        async for item in items:
-            if not isinstance(item, ev.AssistantChunk):
-                outcome = item
-            elif (streamed := streamed + item.ByteSize()) > MAX_ANSWER_BYTES:
-                return _TOO_LONG
-    if isinstance(outcome, Completion) and not outcome.message.text.strip():
-        return ModelFailure(ev.FAILURE_KIND_EMPTY, "its summary was empty", usage=outcome.message.usage)
-    return outcome
+def _whole(outcome: Outcome) -> Outcome:
+    """A summary that was cut short has lost facts, so it must never replace the history."""
+    if isinstance(outcome, ModelFailure):
+        return outcome
+    message = outcome.message
+    if not message.cut and message.text.strip():
+        return outcome
+    if not message.cut:
+        return ModelFailure(ev.FAILURE_KIND_EMPTY, "its summary was empty", usage=message.usage)
+    by_length = message.cut == ev.CUT_REASON_LENGTH
+    kind = ev.FAILURE_KIND_OVERSIZED if by_length else ev.FAILURE_KIND_REFUSAL
+    fix = ", so raise max_tokens" if by_length else ""
+    return ModelFailure(kind, f"its summary was cut short {cut_cause(message.cut)}{fix}", usage=message.usage)

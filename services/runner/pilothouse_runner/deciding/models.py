@@ -4,21 +4,20 @@ import asyncio
 import itertools
 import json
 from collections.abc import Mapping
-from contextlib import aclosing
 from dataclasses import replace
 
 from pydantic import JsonValue
 
 from pilothouse.limits import MAX_EVENT_BYTES, MAX_REASON_BYTES, MAX_REPLY_LENGTH
+from pilothouse.log.events import cut_cause
 from pilothouse.log.history import request_apart
-from pilothouse.provider import Completion, ModelFailure, Provider
+from pilothouse.provider import ModelFailure, Provider
 from pilothouse.text import clip, storable
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_runner.attempts import Attempt, Outcome
 from pilothouse_runner.deciding.setbacks import Setback
 from pilothouse_runner.endings import blaming
 from pilothouse_runner.journal import Journal
-from pilothouse_runner.observing import chat
-from pilothouse_runner.providers.contract import checked_stream
 from pilothouse_runner.retries import retry_delay
 
 _REASONS = {
@@ -45,22 +44,19 @@ class Models:
         request.model, request.provider_model = self.identity(request.model)
         if (provider := self._providers.get(request.model)) is None:
             raise Setback(ev.FALLBACK_REASON_FAILED, f"the config has no model for the {request.purpose}")
-        with blaming(provider, "defaults"):
-            request.settings = json.dumps({**provider.defaults(), **settings}, allow_nan=False).encode()
-        if request.ByteSize() > MAX_EVENT_BYTES:
-            raise Setback(ev.FALLBACK_REASON_FAILED, f"the request for the {request.purpose} is too large")
         clock = asyncio.get_running_loop().time
         deadline = clock() + seconds
         for retry in itertools.count(1):
+            with blaming(provider, "defaults"):
+                request.settings = json.dumps({**provider.defaults(), **settings}, allow_nan=False).encode()
+            if request.ByteSize() > MAX_EVENT_BYTES:
+                raise Setback(
+                    ev.FALLBACK_REASON_FAILED, f"the request for the {request.purpose} is too large"
+                )
             self._journal.add(llm_request=request)
             await self._journal.commit()
-            with chat(provider, request_apart(request)) as watched:
-                try:
-                    async with asyncio.timeout_at(deadline):
-                        outcome = await _attempt(provider, request)
-                except TimeoutError:
-                    outcome = ModelFailure(ev.FAILURE_KIND_TIMEOUT, f"it took over {seconds:g} s")
-                watched.ended(outcome)
+            attempt = Attempt(provider, request_apart(request), self._journal)
+            outcome = _answer(await attempt.make(deadline=deadline))
             if isinstance(outcome, ev.LlmAnswer):
                 self._journal.add(llm_answer=outcome)
                 return outcome.text.strip()
@@ -77,23 +73,15 @@ class Models:
         raise Setback(reason, f"the model for the {request.purpose} failed: {failure.message}")
 
 
-async def _attempt(provider: Provider, logged: ev.LlmRequest) -> ev.LlmAnswer | ModelFailure:
-    outcome: Completion | ModelFailure = ModelFailure(
-        ev.FAILURE_KIND_TRUNCATED, "the stream ended with no answer"
-    )
-    length = 0
-    stream = checked_stream(provider, "stream", lambda: provider.stream(request_apart(logged)))
-    async with aclosing(stream) as items:
-        async for item in items:
-            if not isinstance(item, ev.AssistantChunk):
-                outcome = item
-            elif (length := length + len(item.text)) > MAX_REPLY_LENGTH:
-                return _OVERSIZED
+def _answer(outcome: Outcome) -> ev.LlmAnswer | ModelFailure:
     if isinstance(outcome, ModelFailure):
         return outcome
-    text = outcome.message.text
+    text, usage, cut = outcome.message.text, outcome.message.usage, outcome.message.cut
+    if cut:
+        kind = ev.FAILURE_KIND_OVERSIZED if cut == ev.CUT_REASON_LENGTH else ev.FAILURE_KIND_REFUSAL
+        return ModelFailure(kind, f"its answer was cut short {cut_cause(cut)}", usage=usage)
     if not text.strip():
-        return ModelFailure(ev.FAILURE_KIND_EMPTY, "its answer was empty", usage=outcome.message.usage)
+        return ModelFailure(ev.FAILURE_KIND_EMPTY, "its answer was empty", usage=usage)
     if len(text) > MAX_REPLY_LENGTH:
-        return replace(_OVERSIZED, usage=outcome.message.usage)
-    return ev.LlmAnswer(text=storable(text), usage=outcome.message.usage)
+        return replace(_OVERSIZED, usage=usage)
+    return ev.LlmAnswer(text=storable(text), usage=usage)

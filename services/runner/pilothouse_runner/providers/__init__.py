@@ -9,8 +9,13 @@ from pilothouse.provider import Provider
 from pilothouse.redaction import redact
 from pilothouse_runner.providers.anthropic import AnthropicProvider
 from pilothouse_runner.providers.openai import OpenAIProvider
+from pilothouse_runner.providers.responses import ResponsesProvider
 
-_PROTOCOLS: dict[str, type[Provider]] = {"openai": OpenAIProvider, "anthropic": AnthropicProvider}
+_PROTOCOLS: dict[str, type[Provider]] = {
+    "openai": OpenAIProvider,
+    "openai-responses": ResponsesProvider,
+    "anthropic": AnthropicProvider,
+}
 
 
 def make_providers(config: Config, given: Mapping[str, Provider]) -> dict[str, Provider]:

@@ -24,6 +24,9 @@ _INEXPRESSIBLE = (
 )
 _MAX_DEPTH = 10
 _MAX_PARTS = 1000
+# What OpenAI's strict mode enforces beyond the shape, and its limit on one schema.
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minItems", "maxItems")
+_MAX_ENUM_VALUES = 250
 
 
 def system_prompt(request: ModelRequest) -> str:
@@ -42,6 +45,31 @@ def native_schema(request: ModelRequest) -> Json | None:
     if not request.answer_schema or request.settings.get(SETTING) == "prompt":
         return None
     return None if tools_stand_in_the_way(request) else json.loads(request.answer_schema)
+
+
+def for_openai(request: ModelRequest) -> Json | None:
+    """Its protocols take only an object, and in strict mode only one with no optional property."""
+    if not (schema := native_schema(request)):
+        return None
+    closed = subset(schema, also=_BOUNDS)
+    if closed and closed.get("type") == "object":
+        parts = list(parts_of(closed))
+        all_required = all(
+            len(part["properties"]) == len(part["required"]) for part in parts if "properties" in part
+        )
+        if all_required and sum(len(part.get("enum", ())) for part in parts) <= _MAX_ENUM_VALUES:
+            return {"name": "answer", "schema": closed, "strict": True}
+    return {"name": "answer", "schema": schema, "strict": False} if schema.get("type") == "object" else None
+
+
+def pointed_at(root: Json, reference: str) -> Any:
+    start, *path = unquote(reference).split("/")
+    if start != "#":
+        raise ValueError("not a pointer")
+    target: Any = root
+    for name in path:
+        target = target[name.replace("~1", "/").replace("~0", "~")]
+    return target
 
 
 def subset(schema: Json, also: Collection[str] = ()) -> Json | None:
@@ -106,12 +134,7 @@ class _Subset:
         return kept
 
     def _target(self, reference: str) -> Any:
-        start, *path = unquote(reference).split("/")
-        if start != "#":
-            raise ValueError("not a pointer")
-        target: Any = self._root
-        for name in path:
-            target = target[name.replace("~1", "/").replace("~0", "~")]
+        target = pointed_at(self._root, reference)
         self._written_out += len(json.dumps(target))
         if self._written_out > MAX_SCHEMA_BYTES:
             raise ValueError("its references multiply it")

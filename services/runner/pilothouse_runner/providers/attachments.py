@@ -25,6 +25,10 @@ class Image:
     # In base64.
     data: str
 
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
 
 def with_attachments(
     text: str, attachments: Iterable[Attachment], text_only: bool

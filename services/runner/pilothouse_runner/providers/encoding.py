@@ -46,8 +46,8 @@ class Encoding(ABC):
         """Takes a message of the protocol that no later one can change."""
         self._settled += b"," + encoded if self._settled else encoded
 
-    def _body(self, fields: Json, unsettled: Iterable[Json]) -> bytes:
-        """`fields`, and then "messages"."""
+    def _body(self, fields: Json, unsettled: Iterable[Json], key: str = "messages") -> bytes:
+        """`fields`, and then the messages under `key`."""
         rest = b",".join(map(encode, unsettled))
         comma = b"," if self._settled and rest else b""
-        return b"".join((encode(fields)[:-1], b',"messages":[', self._settled, comma, rest, b"]}"))
+        return b"".join((encode(fields)[:-1], f',"{key}":['.encode(), self._settled, comma, rest, b"]}"))

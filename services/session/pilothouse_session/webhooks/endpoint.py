@@ -12,6 +12,7 @@ from standardwebhooks import Webhook
 from pilothouse.config.webhooks import WebhookConfig
 from pilothouse.errors import ConfigError, one_line
 from pilothouse.redaction import WEBHOOK_SECRET_PREFIX, loggable
+from pilothouse.trust import naming_a_bad_proxy
 
 _SECRET_BYTES = range(24, 65)
 _MAX_RETRY_AFTER_SECONDS = 86400
@@ -36,7 +37,8 @@ class Endpoint:
             self._url = httpx.URL(config.url)
         except httpx.InvalidURL:
             raise ConfigError(f"webhooks.{name}.url is not valid; check it for stray characters") from None
-        self._client = httpx.AsyncClient(timeout=None, follow_redirects=False)
+        with naming_a_bad_proxy():
+            self._client = httpx.AsyncClient(timeout=None, follow_redirects=False)
 
     async def post(self, delivery_id: str, body: bytes) -> Attempt:
         now = datetime.now(UTC).replace(microsecond=0)

@@ -8,8 +8,10 @@ from typing import Any
 import httpx2
 from mcp.client.streamable_http import streamable_http_client
 
-from pilothouse.config.mcp import McpConfig, checked_header_value
+from pilothouse.config.mcp import McpConfig
+from pilothouse.config.section import checked_header_value
 from pilothouse.errors import ConfigError
+from pilothouse.trust import naming_a_bad_proxy
 from pilothouse_tools.mcp.stdio import MAX_MESSAGE_BYTES
 
 _TURNED_AWAY = (401, 403, 407, 413, 429)
@@ -26,14 +28,15 @@ NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, ht
 @contextlib.asynccontextmanager
 async def endpoint(config: McpConfig) -> AsyncIterator[Any]:
     assert config.url
-    client = httpx2.AsyncClient(
-        headers=_headers(config),
-        # Each call has its own time limit, and a stream of notifications may be silent for ever.
-        timeout=httpx2.Timeout(None, connect=min(config.connect_timeout, 10)),
-        # Shorter than servers keep one: a call on a connection that is just closing has an unknown outcome.
-        limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
-        event_hooks={"response": [_check_status]},
-    )
+    with naming_a_bad_proxy():
+        client = httpx2.AsyncClient(
+            headers=_headers(config),
+            # Each call has its own time limit, and a stream of notifications may be silent for ever.
+            timeout=httpx2.Timeout(None, connect=min(config.connect_timeout, 10)),
+            # Shorter than servers keep one: a call on a closing connection has an unknown outcome.
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
+            event_hooks={"response": [_check_status]},
+        )
     transport = streamable_http_client(
         config.url, http_client=client, max_sse_event_size=MAX_MESSAGE_BYTES, keep_open_on_network_error=True
     )

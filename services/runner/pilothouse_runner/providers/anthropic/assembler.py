@@ -17,6 +17,7 @@ from pilothouse_runner.providers.transport.wire import (
     as_object,
     as_objects,
     as_text,
+    cut_by,
     is_json_object,
 )
 
@@ -73,9 +74,8 @@ class Assembler:
         self._check_ending(has_calls=bool(calls))
         wholes = [block.whole() for block in blocks]
         text = "".join(whole["text"] for whole in wholes if whole["type"] == "text")
-        if not calls and not text.strip():
-            raise failures.empty(self._stop_reason)
-        if self._stop_reason == "max_tokens" and blocks[-1].type == "tool_use":
+        cut = cut_by(self._stop_reason)
+        if cut and calls and blocks[-1].type == "tool_use":
             calls[-1].cut_off = not is_json_object(calls[-1].arguments)
         seal = (
             Conversation.of(self._request).seal(thinking.sendable(wholes))
@@ -87,6 +87,7 @@ class Assembler:
             reasoning=thinking.store(wholes, seal),
             usage=self.usage,
             finish_reason=self._stop_reason,
+            cut=cut,
         )
         return Completion(message, calls)
 

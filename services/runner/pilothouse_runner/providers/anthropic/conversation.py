@@ -12,11 +12,11 @@ from pilothouse_runner.providers.answer_format import system_prompt
 from pilothouse_runner.providers.anthropic import thinking
 from pilothouse_runner.providers.attachments import with_attachments
 from pilothouse_runner.providers.encoding import Encoding, encode
+from pilothouse_runner.providers.tool_schemas import wire_tool
 from pilothouse_runner.providers.transport.wire import Json, as_object
 
 # The protocol refuses blank text.
 _NOTHING = "[empty]"
-_COMBINERS = ("anyOf", "oneOf", "allOf")
 # Roles alternate, so this many messages hold the user's last two, which get cache marks.
 _UNSETTLED = 4
 
@@ -34,7 +34,7 @@ class Conversation(Encoding):
         self._system: list[Json] = [_text(system)] if system.strip() else []
         self._tools = [_tool(tool) for tool in frame.tools]
         self._latest: list[Json] = []
-        self._ids = replay.WireIds()
+        self._calls = replay.PastCalls(frame, plain_names=True)
         self._settled_hash = hashlib.sha256(encode([self._system, self._tools]))
 
     def body(self, fields: Json, cache_mark: Json | None) -> bytes:
@@ -94,14 +94,14 @@ class Conversation(Encoding):
         return kept.blocks
 
     def _call(self, call: ToolCall, same_model: bool) -> Json:
+        wire_id, name, written = self._calls.add(call, same_model=same_model)
         # A number past the largest float would be sent as Infinity, which is not JSON.
-        arguments = json.loads(replay.wire_arguments(call), parse_float=_finite_or_text)
-        wire_id, name = self._ids.assign(call, same_model=same_model), replay.wire_name(call)
+        arguments = json.loads(written, parse_float=_finite_or_text)
         return {"type": "tool_use", "id": wire_id, "name": name, "input": arguments}
 
     def _result(self, result: ToolResult) -> Json:
         content = self._content(replay.result_text(result), result.attachments)
-        block = {"type": "tool_result", "tool_use_id": self._ids.of(result), "content": content}
+        block = {"type": "tool_result", "tool_use_id": self._calls.id_of(result), "content": content}
         return block if result.status == RESULT_STATUS_OK else {**block, "is_error": True}
 
     def _content(self, text: str, attachments: Sequence[Attachment]) -> list[Json]:
@@ -137,9 +137,5 @@ def _text(text: str) -> Json:
 
 
 def _tool(tool: ToolSchema) -> Json:
-    schema = {"properties": {}, **json.loads(tool.parameters or "{}"), "type": "object"}
-    description = tool.description
-    # The protocol refuses these at the top of a schema. The tools service still enforces them.
-    if moved := {word: schema.pop(word) for word in _COMBINERS if word in schema}:
-        description += f"\n\nThe input must also fit: {json.dumps(moved)}"
-    return {"name": tool.name, "description": description, "input_schema": schema}
+    wire = wire_tool(tool, plain_names=True)
+    return {"name": wire.name, "description": wire.description, "input_schema": wire.parameters}

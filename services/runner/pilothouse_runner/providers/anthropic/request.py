@@ -7,12 +7,12 @@ from urllib.parse import quote
 from pilothouse.model import ModelRequest
 from pilothouse_runner.providers import answer_format
 from pilothouse_runner.providers.anthropic.conversation import Conversation
-from pilothouse_runner.providers.settings import for_anthropic
+from pilothouse_runner.providers.settings import for_anthropic, sendable
 from pilothouse_runner.providers.transport.wire import Json, as_object
 
 DEFAULT_MAX_TOKENS = 16384
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
-_RESERVED_SETTINGS = ("model", "system", "messages", "tools", "stream", "betas", answer_format.SETTING)
+_RESERVED_SETTINGS = ("system", "messages", "betas")
 # Anthropic's limits on one schema.
 _MAX_OPTIONAL, _MAX_UNIONS = 24, 16
 
@@ -24,14 +24,8 @@ def encode_body(request: ModelRequest) -> tuple[bytes, list[str]]:
         "model": request.provider_model,
         "max_tokens": DEFAULT_MAX_TOKENS,
         "stream": True,
-        **{
-            name: value
-            for name, value in for_anthropic(request.settings).items()
-            if name not in _RESERVED_SETTINGS
-        },
+        **sendable(for_anthropic(request.settings), request, _RESERVED_SETTINGS),
     }
-    if not request.tools:
-        body.pop("tool_choice", None)
     if schema := _enforceable(request):
         wanted = {"type": "json_schema", "schema": schema}
         body["output_config"] = {**as_object(body.get("output_config")), "format": wanted}

@@ -5,14 +5,19 @@ from pilothouse.provider import Completion
 from pilothouse.text import storable
 from pilothouse.v1.events_pb2 import AssistantChunk, AssistantMessage, Usage
 from pilothouse_runner.providers.openai.calls import CallAssembler
-from pilothouse_runner.providers.openai.reasoning import ReasoningAssembler
+from pilothouse_runner.providers.openai.reasoning import THINKING_PARTS, ReasoningAssembler
 from pilothouse_runner.providers.transport import failures
 from pilothouse_runner.providers.transport.classify import classify
 from pilothouse_runner.providers.transport.pieces import Meter, Pieces
-from pilothouse_runner.providers.transport.wire import Json, as_count, as_object, as_objects, as_text
+from pilothouse_runner.providers.transport.wire import (
+    Json,
+    as_object,
+    as_objects,
+    as_text,
+    cut_by,
+    openai_usage,
+)
 
-# Finish reasons by which the server, and not the model, ended the answer.
-_STOPPED_EARLY = ("length", "content_filter")
 _GAVE_UP = ("error", "abort", "aborted", "insufficient_system_resource")
 
 
@@ -23,7 +28,7 @@ class Assembler:
         self._refusal = Pieces(self._meter)
         self._reasoning = ReasoningAssembler(self._meter)
         self._calls = CallAssembler(self._meter)
-        self._usage: Json = {}
+        self.usage: Usage | None = None
         self._finish_reason = ""
         self.finished = False
 
@@ -31,16 +36,11 @@ class Assembler:
     def size(self) -> int:
         return self._meter.size
 
-    @property
-    def usage(self) -> Usage | None:
-        return _read_usage(self._usage) if self._usage else None
-
     def add(self, chunk: Json) -> AssistantChunk | None:
         if chunk.get("error") or chunk.get("object") == "error":
             raise classify(chunk)
-        usage = as_object(chunk.get("usage"))
-        if usage.get("prompt_tokens") or usage.get("completion_tokens"):
-            self._usage = usage
+        if usage := as_object(chunk.get("usage")):
+            self.usage = openai_usage(usage, "prompt_tokens", "completion_tokens") or self.usage
         # With `n` above 1, the first choice is the answer.
         choice = next((each for each in as_objects(chunk.get("choices")) if not each.get("index")), {})
         if choice.get("error"):
@@ -65,15 +65,14 @@ class Assembler:
             raise failures.truncated()
         if self._refusal:
             raise failures.refused(self._refusal.text())
-        text = self._text.text()
-        calls = self._calls.finish(stopped_early=self._finish_reason in _STOPPED_EARLY)
-        if not calls and not text.strip():
-            raise failures.empty(self._finish_reason)
+        cut = cut_by(self._finish_reason)
+        calls = self._calls.finish(stopped_early=bool(cut))
         message = AssistantMessage(
-            text=text,
+            text=self._text.text(),
             reasoning=self._reasoning.finish(has_calls=bool(calls)),
             usage=self.usage,
             finish_reason=self._finish_reason,
+            cut=cut,
         )
         return Completion(message, calls)
 
@@ -87,16 +86,5 @@ class Assembler:
 
 
 def _read_content(content: object) -> str:
-    return as_text(content) or "".join(as_text(part.get("text")) for part in as_objects(content))
-
-
-def _read_usage(usage: Json) -> Usage:
-    cache = as_object(usage.get("prompt_tokens_details"))
-    reasoning = as_object(usage.get("completion_tokens_details")).get("reasoning_tokens")
-    return Usage(
-        input_tokens=as_count(usage.get("prompt_tokens")),
-        output_tokens=as_count(usage.get("completion_tokens")),
-        cached_tokens=as_count(cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")),
-        cache_write_tokens=as_count(cache.get("cache_write_tokens")),
-        reasoning_tokens=as_count(reasoning),
-    )
+    parts = (part for part in as_objects(content) if part.get("type") not in THINKING_PARTS)
+    return as_text(content) or "".join(as_text(part.get("text")) for part in parts)

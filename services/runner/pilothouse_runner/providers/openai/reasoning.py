@@ -10,6 +10,9 @@ _TEXT_FIELDS = ("reasoning_content", "reasoning")
 # OpenRouter's list of blocks, and Gemini's signature on a message.
 _DETAILS, _EXTRA = "reasoning_details", "extra_content"
 FIELDS = (*_TEXT_FIELDS, _DETAILS, _EXTRA)
+# Mistral and Databricks put reasoning among the parts of `content`.
+THINKING_PARTS = ("thinking", "reasoning")
+IN_CONTENT = "content.thinking"
 # The types of block that stream, each with the key that holds its text.
 _STREAMED_KEYS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
@@ -51,6 +54,12 @@ class ReasoningAssembler:
             if isinstance(piece := delta.get(name), str):
                 added = self._texts.setdefault(name, Pieces(self._meter)).add(piece)
                 shown = shown or added
+        if isinstance(parts := delta.get("content"), list):
+            piece = "".join(
+                _thought_in(part) for part in as_objects(parts) if part.get("type") in THINKING_PARTS
+            )
+            added = self._texts.setdefault(IN_CONTENT, Pieces(self._meter)).add(piece) if piece else ""
+            shown = shown or added
         in_blocks = "".join(self._add_block(fragment) for fragment in as_objects(delta.get(_DETAILS)))
         if delta.get(_EXTRA) and (extra := dump(delta[_EXTRA])) != self._extra:
             self._meter.count(extra)
@@ -89,3 +98,8 @@ class ReasoningAssembler:
             # A block is stored as JSON, where each escape takes more room than its character.
             self._meter.count(dump(added)[len(added.encode()) + len('""') :])
         return added
+
+
+def _thought_in(part: Json) -> str:
+    thought = part.get("thinking") or part.get("summary") or part.get("text")
+    return as_text(thought) or "".join(as_text(each.get("text")) for each in as_objects(thought))

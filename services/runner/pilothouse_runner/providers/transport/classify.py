@@ -8,18 +8,51 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 from pilothouse.v1 import events_pb2 as pb
-from pilothouse_runner.providers.transport.failures import CHECK_BASE_URL, MAKE_ROOM, TRY_AGAIN, AttemptFailed
+from pilothouse_runner.providers.transport.failures import (
+    CHECK_BASE_URL,
+    MAKE_ROOM,
+    REPHRASE,
+    TRY_AGAIN,
+    AttemptFailed,
+)
 from pilothouse_runner.providers.transport.wire import Json, as_object, as_objects, as_text, dump
 
-# Servers report an overflow under 400, 413 or 500, and most have no code for it.
+# Servers report an overflow under 400, 413, 422 or 500, and most have no code for it.
 _OVERFLOW = re.compile(
-    r"context[_ ](length|size|window)[_ ](has been )?exceeded|exceed_context_size|maximum (context|prompt) "
-    r"length|exceeds? (the )?(available |model.?s? )?context|(prompt|input) is too long|greater than the "
-    r"context length|input token count.{0,40}exceeds|reduce the length of the messages|"
-    # Fewer images fit than tokens would suggest, and compaction is the cure for that too.
-    r"too much media|too many images|many-image requests",
+    "|".join(
+        (
+            # OpenAI, DeepSeek, OpenRouter, Mistral, xAI, vLLM, Groq, Cerebras, MiniMax and LiteLLM
+            r"context[_ ]?(length|size|window)[_ ]?(has been )?exceed",
+            r"max(imum)? (context|prompt) (length|size)",
+            r"exceed(s|ed)? (the )?(available |model.?s? |maximum |max )?context|exceed_context_size",
+            r"reduce the length of the messages|tokens exceed the configured limit",
+            # Anthropic, Bedrock, Ollama and Z.ai
+            r"(prompt|input) (is )?too long|prompt exceeds max length|too many input tokens",
+            # vLLM, SGLang, Together, LM Studio and llama.cpp
+            r"(longer|greater|larger) than (the )?(model.?s |maximum |max )?(context|model) (length|size)",
+            r"tokens\)? exceeds the maximum allowed|exceeds (the )?maximum allowed input length",
+            r"context length of only",
+            # Gemini, Kimi, Copilot, GitHub Models, Cohere and Alibaba
+            r"(input|prompt) token count.{0,40}exceeds|exceeded model token limit|tokens_limit_reached",
+            r"too many tokens(:|\. |$)|range of input length",
+            # Text Generation Inference
+            r"max_new_tokens.? must be <= \d+\. given: \d+ .?inputs|inputs.? must have less than \d+ tokens",
+            # Fewer images fit than tokens would suggest, and compaction is the cure for that too.
+            r"too much media|too many images|many-image requests",
+        )
+    ),
     re.IGNORECASE,
 )
+# One request is over a limit on tokens a minute, so that waiting cannot help.
+_OVER_THE_RATE = re.compile(r"request (is )?too large(?!.*(requests per|limit:? 0\b))", re.IGNORECASE)
+_FILTERED = re.compile(
+    r"content[_ ](filter|policy[_ ]violation|management policy|exists risk)|ResponsibleAIPolicy|"
+    r"data_inspection_failed|(bio|cyber|misalignment)_policy|flagged (as|for)",
+    re.IGNORECASE,
+)
+# The model wrote what the server could not parse, which another sample may mend.
+_BAD_SAMPLE = re.compile(r"tool_use_failed|output_parse_failed|json_validate_failed")
+_WANTS_RESPONSES = re.compile(r"v1/responses|responses api", re.IGNORECASE)
 # Not the word "quota" alone: Gemini uses it for limits that pass in a minute.
 _NO_CREDIT = re.compile(
     r"insufficient[_ ](quota|balance|credits)|credit balance is too low|spend_limit_reached|"
@@ -34,6 +67,9 @@ _STATUS_BY_NAME = {
     "authentication_error": 401,
     "billing_error": 402,
     "permission_error": 403,
+    "invalid_prompt": 400,
+    "invalid_encrypted_content": 400,
+    "data_residency_mismatch": 400,
     "model_not_found": 404,
     "not_found_error": 404,
     "request_too_large": 413,
@@ -52,11 +88,11 @@ def classify(body: object, status: int = 200, retry_after: float | None = None) 
     if status == 200:
         status = _implied_status(error)
     code = error.get("code") or as_object(error.get("details")).get("error_code")
-    clues = "" if is_page else f"{code} {error.get('type')} {said}"
+    clues = "" if is_page else f"{code} {error.get('type')} {error.get('param')} {said}"
     kind, cause, fix = _diagnose(status, clues, retry_after)
     if is_page:
         said, fix = "a web page came back", CHECK_BASE_URL
-    return AttemptFailed(kind, f"{cause} ({origin})", fix, said, retry_after)
+    return AttemptFailed(kind, f"{cause} ({origin})", fix, said, retry_after, clues=clues)
 
 
 def not_a_completion(text: str) -> AttemptFailed:
@@ -83,10 +119,23 @@ def _diagnose(
     # OpenRouter's 402 with a Retry-After passes once the requests in flight have ended.
     if (status == 402 or _NO_CREDIT.search(clues)) and not (status == 402 and retry_after is not None):
         return pb.FAILURE_KIND_QUOTA, "the account is out of credit", "add credit, or use another model"
-    if status in (402, 429):
+    too_large = _OVER_THE_RATE.search(clues) or (
+        status == 429 and _OVERFLOW.search(clues) and "context" in clues
+    )
+    if status in (402, 429) and not too_large:
         return pb.FAILURE_KIND_RATE_LIMIT, "the rate limit was reached", "wait, or run fewer turns at once"
-    if status == 413 or _OVERFLOW.search(clues):
+    if _BAD_SAMPLE.search(clues):
+        return pb.FAILURE_KIND_SERVER, "the server could not parse what the model wrote", TRY_AGAIN
+    if too_large or status == 413 or _OVERFLOW.search(clues):
         return pb.FAILURE_KIND_CONTEXT_OVERFLOW, "the request does not fit the model's context", MAKE_ROOM
+    if _FILTERED.search(clues):
+        return pb.FAILURE_KIND_REFUSAL, "the provider's content filter refused the request", REPHRASE
+    if status == 400 and "anthropic-workspace-id" in clues:
+        fix = "set ANTHROPIC_WORKSPACE_ID to the id of a workspace that this key may use"
+        return pb.FAILURE_KIND_INVALID_REQUEST, "the request was refused", fix
+    if status in (400, 404) and _WANTS_RESPONSES.search(clues) and "chat" in clues.lower():
+        fix = 'set protocol = "openai-responses" for this model'
+        return pb.FAILURE_KIND_INVALID_REQUEST, "the request was refused", fix
     if status in (401, 403) or _BAD_KEY.search(clues):
         return pb.FAILURE_KIND_AUTH, "access was refused", "check the key"
     if status in (408, 504):
@@ -123,4 +172,6 @@ def _implied_status(error: Json) -> int:
     for name in names:
         if re.fullmatch(r"[45][0-9][0-9]", name):
             return int(name)
+        if "image" in name:
+            return 400
     return next((_STATUS_BY_NAME[name] for name in names if name in _STATUS_BY_NAME), 500)

@@ -4,8 +4,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import httpx
+from socksio import SOCKSError
 
-from pilothouse.trust import ssl_context_for
+from pilothouse.errors import ConfigError
+from pilothouse.trust import naming_a_bad_proxy, ssl_context_for
+from pilothouse.v1.events_pb2 import FAILURE_KIND_CONFIG
+from pilothouse_runner.providers.transport.failures import AttemptFailed
 
 _MAX_IDLE_CLIENTS = 512
 _LIMITS = httpx.Limits(keepalive_expiry=30)
@@ -25,6 +29,9 @@ class Clients:
         client = self._idle.pop() if self._idle else self._create()
         try:
             yield client
+        except SOCKSError as error:
+            await client.aclose()
+            raise httpx.ProxyError("it does not answer as a SOCKS 5 proxy") from error
         except BaseException:
             # A cancellation can land inside the pool's own clean-up, and leave a connection open there.
             await client.aclose()
@@ -40,4 +47,9 @@ class Clients:
             await self._idle.pop().aclose()
 
     def _create(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(verify=ssl_context_for(self._url), timeout=self._timeout, limits=_LIMITS)
+        verify = ssl_context_for(self._url)
+        try:
+            with naming_a_bad_proxy():
+                return httpx.AsyncClient(verify=verify, timeout=self._timeout, limits=_LIMITS)
+        except ConfigError as error:
+            raise AttemptFailed(FAILURE_KIND_CONFIG, str(error), "then restart the runner") from None

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import httpx
 
 from pilothouse.errors import one_line
+from pilothouse.trust import proxy_variables
 from pilothouse.v1 import events_pb2 as pb
 
 CHECK_BASE_URL = "check base_url, which usually ends in /v1"
 MAKE_ROOM = "set context_window to the model's real limit, or send less"
+REPHRASE = "rephrase the request, or use another model"
 TRY_AGAIN = "try again, and check the server if it keeps happening"
 
 
@@ -22,11 +24,16 @@ class AttemptFailed(Exception):
     # The words of a server or a library. They may be long, and may hold secrets.
     quote: str = ""
     retry_after: float | None = None
+    retryable: bool = True
+    # All that a server's error says, with its code and the parameter that it blames.
+    clues: str = ""
 
 
 def broken_connection(error: httpx.RequestError) -> AttemptFailed:
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
-        fix = "start the model server, or check base_url and any proxy"
+        variables = " and ".join(proxy_variables())
+        proxy = f"the proxy in {variables}" if variables else "any proxy"
+        fix = f"start the model server, or check base_url and {proxy}"
         return AttemptFailed(pb.FAILURE_KIND_TRANSPORT, "cannot connect", fix, one_line(error))
     return AttemptFailed(pb.FAILURE_KIND_TRANSPORT, "the connection broke", TRY_AGAIN, one_line(error))
 
@@ -54,8 +61,7 @@ def gave_up(finish_reason: str) -> AttemptFailed:
 
 
 def refused(reason: str) -> AttemptFailed:
-    fix = "rephrase the request, or use another model"
-    return AttemptFailed(pb.FAILURE_KIND_REFUSAL, "the model declined to answer", fix, reason)
+    return AttemptFailed(pb.FAILURE_KIND_REFUSAL, "the model declined to answer", REPHRASE, reason)
 
 
 def context_filled() -> AttemptFailed:
@@ -63,15 +69,17 @@ def context_filled() -> AttemptFailed:
     return AttemptFailed(pb.FAILURE_KIND_CONTEXT_OVERFLOW, cause, MAKE_ROOM)
 
 
-def empty(finish_reason: str) -> AttemptFailed:
-    match finish_reason:
-        case "length" | "max_tokens":
-            cause, fix = "the tokens ran out before any answer", "raise max_tokens or the context size"
-        case "content_filter":
-            return refused("the provider's content filter withheld the answer")
-        case _:
-            cause, fix = "the answer is empty", "try again, or rephrase the request"
-    return AttemptFailed(pb.FAILURE_KIND_EMPTY, cause, fix)
+def unanswered(cut: pb.CutReason.ValueType) -> AttemptFailed:
+    """For an answer with no text and no calls."""
+    if cut == pb.CUT_REASON_CONTENT_FILTER:
+        return refused("the provider's content filter withheld the answer")
+    if cut:
+        fix = "raise max_tokens or the context size, or have the model reason less"
+        # The same request would be paid for again, and end the same way.
+        return AttemptFailed(
+            pb.FAILURE_KIND_EMPTY, "the tokens ran out before any answer", fix, retryable=False
+        )
+    return AttemptFailed(pb.FAILURE_KIND_EMPTY, "the answer is empty", "try again, or rephrase the request")
 
 
 def oversized(limit: str) -> AttemptFailed:

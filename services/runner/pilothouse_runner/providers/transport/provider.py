@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Protocol
@@ -12,17 +12,27 @@ import httpx
 from pydantic import JsonValue
 
 from pilothouse.config import ModelConfig
+from pilothouse.log.weights import BYTES_PER_TOKEN
 from pilothouse.model import ModelRequest
-from pilothouse.provider import Completion, Provider, StreamItem
+from pilothouse.provider import Completion, ModelFailure, Provider, ServerLimits, StreamItem
+from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.events_pb2 import AssistantChunk, Usage
-from pilothouse_runner.providers import answer_format
+from pilothouse_runner.providers import adaptations, answer_format, replay
+from pilothouse_runner.providers.think_tags import ThinkTags
+from pilothouse_runner.providers.tool_schemas import aliases_of, renamed
 from pilothouse_runner.providers.transport import failures
 from pilothouse_runner.providers.transport.clients import Clients
 from pilothouse_runner.providers.transport.endpoint import Endpoint
+from pilothouse_runner.providers.transport.ollama import Ollama
 from pilothouse_runner.providers.transport.response import read_chunks
 from pilothouse_runner.providers.transport.wire import Json
 
 _CONNECT_SECONDS = 10
+_MAX_REFUSED_TOOLS = 512
+# llama.cpp reports what a chat template refuses as its own error.
+_ADAPTABLE = (ev.FAILURE_KIND_INVALID_REQUEST, ev.FAILURE_KIND_SERVER)
+# The model was at work when these came about.
+_UNFINISHED = (ev.FAILURE_KIND_TIMEOUT, ev.FAILURE_KIND_TRUNCATED)
 _parsed_url = functools.cache(httpx.URL)
 
 
@@ -54,6 +64,10 @@ class HttpProvider(Provider, ABC):
         super().__init__(config)
         connect = min(config.idle_timeout, _CONNECT_SECONDS)
         self._clients = Clients(config.base_url, httpx.Timeout(config.idle_timeout, connect=connect))
+        self._ollama = Ollama(config, self._clients, self._endpoint)
+        self._adaptations = set(adaptations.adaptations_in(config.settings))
+        self._max_tools: int | None = None
+        self._refused_tools: dict[bytes, str] = {}
 
     @abstractmethod
     def _endpoint(self) -> Endpoint: ...
@@ -65,37 +79,92 @@ class HttpProvider(Provider, ABC):
     @abstractmethod
     def _assembler(self, request: ModelRequest) -> Assembler: ...
 
+    def _has_plain_names(self, request: ModelRequest) -> bool:
+        """Whether the model sees aliases for the properties whose names are unusual."""
+        return replay.asks_for_plain_names(request)
+
     def defaults(self) -> Mapping[str, JsonValue]:
-        chosen = self.config.answer_format or ("native" if self.config.is_at_its_maker else None)
-        return {**self.config.settings, answer_format.SETTING: chosen} if chosen else self.config.settings
+        defaults = dict(self.config.settings)
+        if chosen := self.config.answer_format or ("native" if self.config.is_at_its_maker else None):
+            defaults[answer_format.SETTING] = chosen
+        if self._adaptations:
+            defaults[adaptations.SETTING] = [*sorted(self._adaptations)]
+        return defaults
+
+    def server_limits(self) -> ServerLimits:
+        return ServerLimits(self._ollama.window, self._max_tools, self._refused_tools)
+
+    async def refresh_server_limits(self) -> None:
+        await self._ollama.refresh()
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[StreamItem, None]:
         endpoint, answer = self._endpoint(), self._assembler(request)
+        # Claude's own thinking is bound to the text beside it, and neither maker leaves any in tags.
+        tags = ThinkTags(enabled=not self.config.is_at_its_maker)
         outcome: StreamItem
         try:
+            await self._ollama.check_request(request)
             try:
                 async with aclosing(self._exchange(request, endpoint, answer)) as chunks:
                     async for chunk in chunks:
-                        yield chunk
+                        if shown := tags.split(chunk):
+                            yield shown
             except (httpx.RequestError, TimeoutError) as error:
                 # Once the model has finished, a lost connection costs only the usage.
                 if not answer.finished:
                     raise self._explain(error) from None
-            if held_back := answer.flush():
-                yield held_back
+            if (held_back := answer.flush()) and (shown := tags.split(held_back)):
+                yield shown
+            if shown := tags.flush():
+                yield shown
             outcome = answer.completion()
+            await self._ollama.check_answer(request, outcome.message.usage)
+            tags.move_to_reasoning(outcome.message)
+            if not outcome.calls and not outcome.message.text.strip():
+                raise failures.unanswered(outcome.message.cut)
+            if self._has_plain_names(request):
+                _restore_names(outcome.calls, request)
         except failures.AttemptFailed as failed:
-            outcome = replace(endpoint.report(failed), usage=answer.usage)
+            outcome = replace(endpoint.report(failed), usage=_usage_of(failed, answer))
+            if failed.clues and failed.kind in _ADAPTABLE and not answer.size:
+                outcome = self._learn(request, failed.clues, endpoint.printable(failed.quote), outcome)
         yield outcome
 
     async def close(self) -> None:
+        await self._ollama.close()
         await self._clients.close()
+
+    def _learn(self, request: ModelRequest, clues: str, words: str, failure: ModelFailure) -> ModelFailure:
+        """Finds what would make the server take the request that it has refused."""
+        in_force = adaptations.adaptations_in(request.settings)
+        if adaptation := self._helpful_adaptation(request, clues):
+            in_force |= {adaptation.value}
+            self._adaptations |= {adaptation.value} & adaptations.SERVER_WIDE
+        elif limit := adaptations.tool_limit(clues, len(request.tools)):
+            self._max_tools = limit
+        elif tool := adaptations.refused_tool(clues, request.tools):
+            if len(self._refused_tools) == _MAX_REFUSED_TOOLS:
+                del self._refused_tools[next(iter(self._refused_tools))]
+            self._refused_tools[tool.SerializeToString()] = words
+        else:
+            return failure
+        return adaptations.AdaptableFailure(failure.kind, failure.message, adaptations=in_force)
+
+    def _helpful_adaptation(self, request: ModelRequest, clues: str) -> adaptations.Adaptation | None:
+        """The first that the server's words ask for and that changes this request."""
+        in_force = adaptations.adaptations_in(request.settings)
+
+        def body(*more: str) -> bytes:
+            settings: Json = {**request.settings, adaptations.SETTING: [*in_force, *more]}
+            return self._encode(replace(request, settings=settings, messages=list(request.messages)))[0]
+
+        return next((each for each in adaptations.asked_for(clues) if body(each) != body()), None)
 
     async def _exchange(
         self, request: ModelRequest, endpoint: Endpoint, answer: Assembler
     ) -> AsyncGenerator[AssistantChunk, None]:
         body, headers = self._encode(request)
-        headers |= endpoint.headers()
+        headers = endpoint.headers(headers)
         now, patience = asyncio.get_running_loop().time, self.config.progress_timeout
         async with self._clients.borrow() as client:
             sent = client.build_request("POST", _parsed_url(endpoint.url), headers=headers, content=body)
@@ -121,3 +190,23 @@ class HttpProvider(Provider, ABC):
         if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
             return failures.silent(self.config.idle_timeout)
         return failures.broken_connection(error)
+
+
+def _restore_names(calls: Sequence[ev.ToolCall], request: ModelRequest) -> None:
+    for call in calls:
+        if aliases := aliases_of(request.tools, call.name):
+            own = {alias: name for name, alias in aliases.items()}
+            call.arguments = renamed(call.arguments.decode(), own).encode()
+
+
+def _usage_of(failed: failures.AttemptFailed, answer: Assembler) -> Usage | None:
+    """With an estimate of the output that the server had not counted yet. The runner adds the input's."""
+    reported, written = answer.usage, answer.size // BYTES_PER_TOKEN
+    if reported and (answer.finished or reported.output_tokens >= written):
+        return reported
+    if not (answer.size or failed.kind in _UNFINISHED):
+        return None
+    usage = Usage()
+    usage.CopyFrom(reported or usage)
+    usage.output_tokens, usage.estimated = written, True
+    return usage

@@ -21,6 +21,7 @@ _MAX_ERROR_BYTES = 64 * KIB
 _ERROR_BODY_SECONDS = 5
 # A connection can be reused only if its body ends, which should happen right after its last event.
 _BODY_END_SECONDS = 0.25
+_LAST_EVENTS = ("response.completed", "response.incomplete")
 # An error outside any event, which SSE drops. Older llama.cpp servers send `error: {...}`.
 _STRAY_ERROR = re.compile(rb'^(?:error: ?(\{.*)|(\{\s*"error".*))', re.MULTILINE)
 
@@ -40,7 +41,7 @@ async def _whole_body(response: httpx.Response) -> AsyncGenerator[Json, None]:
         raise _oversized_chunk()
     text = data.decode("utf-8-sig", errors="replace")
     body = as_object(parse(text))
-    is_answer = "choices" in body or body.get("type") == "message"
+    is_answer = "choices" in body or body.get("type") == "message" or body.get("object") == "response"
     if not (is_answer or body.get("error") or body.get("object") == "error"):
         raise not_a_completion(text[:_MAX_ERROR_BYTES])
     yield body
@@ -92,6 +93,9 @@ class _EventStream:
                     continue
                 if isinstance(chunk := parse(data), dict):
                     yield chunk
+                    if chunk.get("type") in _LAST_EVENTS:
+                        await _drain(events)
+                        break
                 elif not self._ended:
                     raise failures.unreadable(data[:_MAX_ERROR_BYTES])
         if stray := _STRAY_ERROR.search(self._tail):

@@ -6,8 +6,20 @@ from typing import Any
 from pydantic_core import from_json
 
 from pilothouse.text import compact_json, storable
+from pilothouse.v1.events_pb2 import (
+    CUT_REASON_CONTENT_FILTER,
+    CUT_REASON_LENGTH,
+    CUT_REASON_UNSPECIFIED,
+    CutReason,
+    Usage,
+)
 
 Json = dict[str, Any]
+# The finish reasons by which a server, and not the model, ends an answer.
+_CUTS = {
+    **dict.fromkeys(("length", "model_length", "max_tokens", "max_output_tokens"), CUT_REASON_LENGTH),
+    **dict.fromkeys(("content_filter", "safety", "recitation", "sensitive"), CUT_REASON_CONTENT_FILTER),
+}
 
 
 def parse(text: str | bytes) -> object:
@@ -45,3 +57,25 @@ def as_objects(value: object) -> list[Json]:
 def as_count(value: object) -> int:
     # The ceiling keeps a turn's sum inside a uint64.
     return int(value) if isinstance(value, int | float) and 0 <= value < 2**40 else 0
+
+
+def cut_by(finish_reason: str) -> CutReason.ValueType:
+    # Gemini adds a category after a colon.
+    return _CUTS.get(finish_reason.partition(":")[0].lower(), CUT_REASON_UNSPECIFIED)
+
+
+def openai_usage(usage: Json, input_key: str, output_key: str) -> Usage | None:
+    """Gemini and xAI leave reasoning out of the output, and show it only in the total."""
+    given, written = as_count(usage.get(input_key)), as_count(usage.get(output_key))
+    if not (given or written):
+        return None
+    unlisted = max(0, as_count(usage.get("total_tokens")) - given - written) if given else 0
+    cache = as_object(usage.get(f"{input_key}_details"))
+    reasoning = as_object(usage.get(f"{output_key}_details")).get("reasoning_tokens")
+    return Usage(
+        input_tokens=given,
+        output_tokens=written + unlisted,
+        cached_tokens=as_count(cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")),
+        cache_write_tokens=as_count(cache.get("cache_write_tokens")),
+        reasoning_tokens=as_count(reasoning) or unlisted,
+    )

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pilothouse.log.conversation import Conversation
 from pilothouse.model import AssistantReply, ToolReply, UserText
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_runner.providers import anthropic, openai
+from pilothouse_runner.providers import anthropic, openai, responses
 from pilothouse_runner.providers.anthropic.request import encode_body as messages_body
 from pilothouse_runner.providers.attachments import with_attachments
 from pilothouse_runner.providers.openai.request import encode_body as chat_body
@@ -18,6 +18,7 @@ from pilothouse_runner.providers.settings import portable
 from tests.providers.attempts import request
 from tests.providers.images import attached, gif, jpeg, png, webp
 from tests.support.model_anthropic_rules import assert_valid_messages_request
+from tests.support.model_responses import assert_valid_responses_request
 from tests.support.model_rules import assert_valid_request
 
 TOOL = ev.ToolSchema(name="f")
@@ -31,6 +32,7 @@ def encoded(sent):
     )
     assert_valid_request(chat)
     assert_valid_messages_request(messages, {"anthropic-version": "2023-06-01"})
+    assert_valid_responses_request(responses.encode_request(replace(sent, settings=portable(sent.settings))))
     return chat, messages
 
 

@@ -1,0 +1,181 @@
+"""Rewrites a tool's schema into the part of JSON Schema that every server takes.
+
+The copy may allow more than the original, against which the tools service still checks each call.
+"""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pilothouse.text import compact_json, storable
+from pilothouse.v1.events_pb2 import ToolSchema
+from pilothouse_runner.providers.answer_format import pointed_at
+from pilothouse_runner.providers.transport.wire import Json, as_object, as_objects, as_text, parse
+
+# Anthropic's rule.
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_COMBINERS = ("anyOf", "oneOf", "allOf")
+_REFUSED_AT_THE_TOP = (*_COMBINERS, "not", "enum", "const")
+_SCHEMA_MAPS = ("properties", "$defs", "definitions", "patternProperties", "dependentSchemas")
+_SCHEMAS = ("items", "additionalProperties", "not", "if", "then", "else", "contains")
+_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+
+
+@dataclass(frozen=True, slots=True)
+class WireTool:
+    """Shared between requests, so nothing may change it."""
+
+    name: str
+    description: str
+    parameters: Json
+    # The names that the model sees, by the properties' own.
+    aliases: Mapping[str, str]
+
+
+def wire_tool(tool: ToolSchema, *, plain_names: bool) -> WireTool:
+    return _wire_tool(tool.name, tool.description, tool.parameters, plain_names)
+
+
+@functools.lru_cache(2048)
+def _wire_tool(name: str, description: str, parameters: bytes, plain_names: bool) -> WireTool:
+    rewriter = _Rewriter(plain_names)
+    schema = rewriter.of(json.loads(parameters or "{}"))
+    if "$ref" in schema:
+        target = _resolved(schema, schema)
+        schema = target | {word: value for word, value in schema.items() if word != "$ref"}
+    properties, required = _members(schema, schema, set())
+    if moved := {word: schema[word] for word in _REFUSED_AT_THE_TOP if word in schema}:
+        description += f"\n\nThe input must also fit: {json.dumps(moved)}"
+    kept = {word: value for word, value in schema.items() if word not in moved}
+    # In this order, since Claude binds its thinking to the tools as they were written.
+    kept = {"properties": {}, **kept, "type": "object"} | {"properties": properties}
+    return WireTool(name, description, kept | ({"required": required} if required else {}), rewriter.aliases)
+
+
+def aliases_of(tools: Sequence[ToolSchema], name: str) -> Mapping[str, str]:
+    tool = next((tool for tool in tools if tool.name == name), None)
+    return wire_tool(tool, plain_names=True).aliases if tool else {}
+
+
+def renamed(arguments: str, names: Mapping[str, str]) -> str:
+    """Arguments with these keys replaced at any depth, and all else as it was written."""
+    if not names or not isinstance(parse(arguments), dict):
+        return arguments
+
+    def replace(string: re.Match[str]) -> str:
+        name = names.get(json.loads(string[1])) if string[2] else None
+        return storable(compact_json(name)) + string[2] if name is not None else string[0]
+
+    return re.sub(r'("(?:[^"\\]|\\.)*+")(\s*:)?', replace, arguments)
+
+
+class _Rewriter:
+    def __init__(self, plain_names: bool) -> None:
+        self._plain_names = plain_names
+        self.aliases: dict[str, str] = {}
+
+    def of(self, given: Any) -> Json:
+        if not isinstance(given, dict):
+            return {"not": {}} if given is False else {}
+        schema = _of_the_current_draft(given)
+        for word, value in schema.items():
+            if word in _SCHEMA_MAPS:
+                schema[word] = {name: self.of(part) for name, part in as_object(value).items()}
+            elif word in (*_COMBINERS, "prefixItems") and isinstance(value, list):
+                schema[word] = [self.of(part) for part in value]
+            elif word in _SCHEMAS and isinstance(value, dict):
+                schema[word] = self.of(value)
+        if self._plain_names:
+            self._rename(schema)
+        kind = schema.get("type")
+        if "prefixItems" in schema:
+            _replace_tuple(schema)
+        elif "array" in (kind if isinstance(kind, list) else [kind]):
+            schema["items"] = as_object(schema.get("items"))
+        return schema
+
+    def _rename(self, schema: Json) -> None:
+        if "properties" in schema:
+            schema["properties"] = {
+                alias: part if alias == name else _described(part, f"Stands for {compact_json(name)}.")
+                for name, part in schema["properties"].items()
+                for alias in [self._alias(name)]
+            }
+        if "required" in schema:
+            schema["required"] = [self._alias(str(name)) for name in schema["required"]]
+        if "/properties/" in as_text(schema.get("$ref")):
+            schema["$ref"] = re.sub(
+                r"(?<=/properties/)[^/]+", lambda name: self._alias(name[0]), schema["$ref"]
+            )
+
+    def _alias(self, name: str) -> str:
+        if _PLAIN_NAME.fullmatch(name):
+            return name
+        # The hash keeps it apart from the tool's other properties, and from the keys of any free object.
+        digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:4]
+        stem = "_".join(re.findall(r"[A-Za-z0-9]+", name))[:59] or "property"
+        return self.aliases.setdefault(name, f"{stem}_{digest}")
+
+
+def _of_the_current_draft(given: Json) -> Json:
+    schema = dict(given)
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"] = schema.pop("items")
+        if "additionalItems" in schema:
+            schema["items"] = schema.pop("additionalItems")
+    for exclusive, bound in _BOUNDS.items():
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+            schema[exclusive] = schema.pop(bound)
+    if not isinstance(schema.get("required", []), list):
+        del schema["required"]
+    return schema
+
+
+def _replace_tuple(schema: Json) -> None:
+    """OpenAI and Gemini want one schema for all of an array's items."""
+    places = as_objects(schema.pop("prefixItems"))
+    if schema.get("items") is False:
+        schema.setdefault("maxItems", len(places))
+    rest = as_object(schema.get("items"))
+    schema["items"] = _any_of([*places, rest] if rest else places)
+    if any(place != schema["items"] for place in places):
+        schema |= _described(schema, f"Its items, in order: {compact_json(places)}")
+
+
+def _members(part: Json, root: Json, seen: set[int]) -> tuple[Json, list[str]]:
+    """The properties of an object and of all its branches, and those that it needs on any branch."""
+    part = _resolved(part, root)
+    if id(part) in seen:
+        return {}, []
+    seen.add(id(part))
+    offered: dict[str, list[Json]] = {}
+    required = list(part.get("required", ()))
+    for word in _COMBINERS:
+        branches = [_members(branch, root, seen) for branch in as_objects(part.get(word))]
+        for properties, needed in branches:
+            for name, schema in properties.items():
+                offered.setdefault(name, []).append(schema)
+            required += [name for name in needed if word == "allOf" or all(name in n for _, n in branches)]
+    own = as_object(part.get("properties"))
+    merged = own | {name: _any_of(schemas) for name, schemas in offered.items() if name not in own}
+    return merged, list(dict.fromkeys(required))
+
+
+def _resolved(part: Json, root: Json) -> Json:
+    with suppress(LookupError, TypeError, ValueError):
+        return as_object(pointed_at(root, as_text(part["$ref"])))
+    return part
+
+
+def _any_of(schemas: Sequence[Json]) -> Json:
+    distinct = list({json.dumps(schema, sort_keys=True): schema for schema in schemas}.values())
+    return {"anyOf": distinct} if len(distinct) > 1 else next(iter(distinct), {})
+
+
+def _described(schema: Json, note: str) -> Json:
+    return {**schema, "description": f"{as_text(schema.get('description'))} {note}".lstrip()}

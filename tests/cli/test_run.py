@@ -182,6 +182,6 @@ async def test_a_cut_answer_and_a_tool_that_is_left_out_are_told_wherever_they_a
     model.script(say("Half", finish_reason="length"))
     ran = await cli("run", "go", "--session", "s")
     assert (ran.code, ran.out) == (0, "Half\n")
-    told = [ran, *[await cli(command, "s") for command in ("await", "show", "explain")]]
+    told = [ran, *[await cli(command, "s") for command in ("await", "transcript", "explain")]]
     assert all("cut short at the model's token limit" in each.out + each.err for each in told), told
     assert all("the model takes at most 1 tools" in each.out + each.err for each in (ran, told[-1]))

@@ -197,6 +197,8 @@ def mistral(body):
     if ("tool", "user") in pairwise(roles):
         return refusal("Unexpected role 'user' after role 'tool'")
     for message in body["messages"]:
+        if message.get("tool_calls") and message["content"]:
+            return refusal("Assistant message must have either content or tool_calls, but not both.")
         for made in message.get("tool_calls", ()):
             if not re.fullmatch(r"[a-zA-Z0-9]{9}", made["id"]):
                 return refusal(
@@ -264,7 +266,7 @@ async def test_a_fallback_takes_another_models_calls(rig, rules):
     session = await rig.start(move, model=model, models=spare)
     rig.model.refuse = lambda body: rules(body) if body["model"] == "another" else None
     calls = [call("move", {"to": [n, n]}, id=f"toolu_01AAAAAAAAAAAAAAAAAAAAA{n}") for n in (1, 2)]
-    rig.model.script(say(*calls), refusal("Overloaded", 529), say("Done."))
+    rig.model.script(say("Moving.", *calls), refusal("Overloaded", 529), say("Done."))
 
     assert (await rig.client.run("Go.", session_id=session)).answer == "Done."
     assert "at (2, 2)" in json.dumps(rig.model.requests[-1])

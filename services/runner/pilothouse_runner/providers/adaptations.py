@@ -27,6 +27,7 @@ class Adaptation(StrEnum):
     PLACEHOLDER_SIGNATURES = "placeholder_signatures"
     PLACEHOLDER_REASONING = "placeholder_reasoning"
     NO_PAST_REASONING = "no_past_reasoning"
+    NO_TEXT_BESIDE_CALLS = "no_text_beside_calls"
     ALTERNATING_ROLES = "alternating_roles"
     CALLS_AS_TEXT = "calls_as_text"
 
@@ -65,8 +66,9 @@ _ASKED_BY = {
         r"|missing.{0,10}reasoning_content",
         Adaptation.NO_PAST_REASONING: r"encrypted.content|of type .reasoning.|item with id .rs_|"
         + _refuses("reasoning(_content|_details)?"),
+        Adaptation.NO_TEXT_BESIDE_CALLS: r"either content or tool_calls, but not both",
         Adaptation.ALTERNATING_ROLES: r"\broles?\b|alternat|(successive|consecutive) (user|messages)",
-        Adaptation.CALLS_AS_TEXT: r"must alternate",
+        Adaptation.CALLS_AS_TEXT: r"must alternate|invalid content type",
     }.items()
 }
 # Models whose chat templates are strict, wherever they are served.

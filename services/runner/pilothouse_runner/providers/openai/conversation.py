@@ -91,6 +91,8 @@ class Conversation(Encoding):
             message |= _reasoning_of(reply)
         if calls:
             message["tool_calls"] = calls
+            if Adaptation.NO_TEXT_BESIDE_CALLS in self._adaptations:
+                message["content"] = None
             if Adaptation.PLACEHOLDER_SIGNATURES in self._adaptations:
                 calls[0].setdefault("extra_content", _NO_SIGNATURE)
         if Adaptation.PLACEHOLDER_REASONING in self._adaptations:

@@ -113,3 +113,16 @@ async def test_settings_are_sent_and_can_rename_the_token_limit() -> None:
     await ask(server, TEAM, settings={"max_completion_tokens": 4})
     assert server.bodies[0]["max_completion_tokens"] == 4
     assert "max_tokens" not in server.bodies[0]
+
+
+async def test_a_server_that_refuses_max_tokens_gets_the_newer_name():
+    willing = believing({"billing: Refunds": 8, "shipping": 1, "login": 1})
+
+    def answer(body):
+        if "max_tokens" in body:
+            return JSONResponse({"error": {"message": "Use 'max_completion_tokens' instead."}}, 400)
+        return willing._answer(body)
+
+    server = Scripted(answer)
+    assert (await ask(server, TEAM)).probabilities["q"] == pytest.approx([0.8, 0.1, 0.1])
+    assert server.bodies[-1]["max_completion_tokens"] == 1

@@ -235,7 +235,8 @@ async def test_a_session_goes_on_after_a_cancelled_call_and_an_unanswered_messag
     await rig.run("runner")
     before = len(rig.model.requests)
     assert (await rig.client.run("Good.", session_id=session)).answer == "Still fine."
-    assert len(rig.model.requests) == before + 1
+    # A new runner finds out again only what holds for the whole server: here, the system role.
+    assert len(rig.model.requests) == before + 1 + (rules is gemma)
     assert name == "scripted" or before == 3
     sent = json.dumps(rig.model.requests[-1])
     assert all(words in sent for words in ("Be brief.", "Pay.", "Not run", "Hello?", "image_url", "Anyone?"))
@@ -314,13 +315,47 @@ async def test_a_refused_parameter_is_reworded_once_for_all_sessions(rig, keys, 
 
 
 @on_sqlite
-async def test_a_refusal_that_no_adaptation_mends_fails_the_turn(rig):
+async def test_a_summariser_adapts_too(rig):
+    small = {
+        "small": {"base_url": rig.model.url, "model": "small", "settings": {"max_tokens": 500}, "retries": 0}
+    }
+    session = await rig.start(agent={"compaction": {"model": "small"}}, models=small)
+    rig.model.refuse = lambda body: (
+        refusal("Unsupported parameter: max_tokens") if "max_tokens" in body else None
+    )
+    rig.model.script(say("word " * 2000), say("Words."))
+    await rig.client.run("Go.", session_id=session)
+    await rig.client.wait(session, await rig.client.compact(session))
+    assert (await rig.logged(session, "compaction/end"))[-1].summary == "Words."
+
+
+@on_sqlite
+async def test_a_refusal_that_quotes_one_users_tool_takes_no_tools_from_the_others(rig):
+    names = [f"t{number}" for number in range(30)]
+    await rig.start(
+        agent={"tools": ["t*", "mine"]}, tools=external(dict.fromkeys([*names, "mine"], BY_ID))
+    )
+    quoting = refusal("Invalid schema for function 'mine': 'too many tools, at most 20' is not a format")
+    rig.model.refuse = lambda body: quoting if "mine" in functions(body) else None
+    rig.model.script(say("Hi."))
+    await rig.client.run("hello")
+    assert list(functions(rig.model.requests[-1])) == names
+
+
+@on_sqlite
+async def test_a_refusal_that_no_adaptation_mends_fails_the_turn_and_teaches_nothing(rig):
     session = await rig.start(model={"settings": {"max_tokens": 50}})
     rig.model.refuse = lambda _: refusal(
         "Unsupported: max_tokens, max_completion_tokens, stream_options, role"
     )
     turn = await rig.client.run("Go.", session_id=session)
     assert (turn.failure.kind, len(rig.model.requests)) == (ev.FAILURE_KIND_INVALID_REQUEST, 3)
+
+    rig.model.refuse = lambda _: None
+    rig.model.script(say("Hi."))
+    await rig.client.resume(session, turn.turn_id)
+    await rig.client.wait(session, turn.turn_id)
+    assert rig.model.requests[-1] == rig.model.requests[0]
 
 
 @on_sqlite

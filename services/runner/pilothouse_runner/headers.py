@@ -15,8 +15,7 @@ from pilothouse.text import storable
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.compacting.sizing import excerpt_bytes, window_of
 from pilothouse_runner.endings import blaming, failed
-from pilothouse_runner.providers.adaptations import SETTING as ADAPTATIONS
-from pilothouse_runner.providers.adaptations import adaptations_in
+from pilothouse_runner.providers.adaptations import SERVER_WIDE, adaptations_in, adapted
 from pilothouse_runner.providers.limits import omitted_tools
 from pilothouse_runner.providers.settings import Settings, carried, unforced
 from pilothouse_runner.retries import provider_of, takes
@@ -90,13 +89,11 @@ class Headers:
         provider, last = provider_of(self._providers, model), self._history.header
         source = provider_of(self._providers, meant_for).config.protocol
         settings = carried(settings, source, provider.config.protocol)
+        # The history that needed them is still there.
+        if last.defaults and (last.model, last.provider_model) == (model, provider.config.model):
+            adaptations = {*adaptations, *adaptations_in(json.loads(last.defaults)) - SERVER_WIDE}
         with blaming(provider, "defaults"):
-            defaults = dict(self.released(provider.defaults()))
-            # The history that needed them is still there.
-            if last.defaults and (last.model, last.provider_model) == (model, provider.config.model):
-                adaptations = {*adaptations, *adaptations_in(json.loads(last.defaults))}
-            if adaptations:
-                defaults[ADAPTATIONS] = [*sorted({*adaptations, *adaptations_in(defaults)})]
+            defaults = adapted(self.released(provider.defaults()), adaptations)
             logged_defaults = _json({key: value for key, value in defaults.items() if key not in settings})
         return ev.RequestHeader(
             model=model,

@@ -10,7 +10,6 @@ from pilothouse.provider import ModelFailure, Provider
 from pilothouse.text import clip
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.endings import failed
-from pilothouse_runner.providers.adaptations import SERVER_WIDE, AdaptableFailure
 
 _TRANSIENT = {
     ev.FAILURE_KIND_RATE_LIMIT,
@@ -27,9 +26,6 @@ MAX_RETRY_AFTER_SECONDS = 300
 
 def retry_delay(config: ModelConfig, failure: ModelFailure, retry: int) -> float | None:
     """None when the request is not to be sent again."""
-    if isinstance(failure, AdaptableFailure):
-        # A request with no history or tools needs only what the provider's defaults have now gained.
-        return 0 if retry <= config.retries + len(SERVER_WIDE) else None
     asked = failure.retry_after or 0
     if (
         failure.kind not in _TRANSIENT

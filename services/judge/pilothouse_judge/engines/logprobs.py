@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from pilothouse.config.judge import LogprobsConfig
+from pilothouse.errors import Refused
 from pilothouse_judge.engine import Judgement, Source
 from pilothouse_judge.engines.prompts import LETTERS, outcome_texts, to_messages
 from pilothouse_judge.engines.remote import Remote
@@ -17,6 +18,7 @@ from pilothouse_judge.questions import Content, Question
 # With less than this on the letters together, the model is writing something else and their odds are noise.
 _MIN_LETTER_SHARE = 0.05
 _FLOOR = 1e-9
+_NEWER_LIMIT = "max_completion_tokens"
 # Some servers show a token's leading space as the vocabulary writes it, which the last two are.
 _AROUND_A_LETTER = " \t\n().:*\u0120\u2581"
 
@@ -61,6 +63,7 @@ class LogprobsEngine:
     def __init__(self, config: LogprobsConfig) -> None:
         self._config = config
         self._remote = Remote(config, "judge.logprobs", f"{config.base_url}/chat/completions")
+        self._limit_name = _NEWER_LIMIT if _NEWER_LIMIT in config.settings else "max_tokens"
 
     async def judge(self, state: Content, questions: Mapping[str, Question]) -> Judgement:
         self._remote.check_open()
@@ -68,8 +71,7 @@ class LogprobsEngine:
 
         async def ask_in_order(question: Question, step: int) -> list[float]:
             outcomes = outcome_texts(question)[::step]
-            body = self._body(to_messages(state, question.instructions, outcomes))
-            reply = await self._remote.post(body, _Reply)
+            reply = await self._ask(to_messages(state, question.instructions, outcomes))
             replies.append(reply)
             return self._read(reply.candidates, LETTERS[: len(outcomes)])[::step]
 
@@ -93,11 +95,22 @@ class LogprobsEngine:
     async def close(self) -> None:
         await self._remote.close()
 
-    def _body(self, messages: list[dict[str, str]]) -> dict[str, object]:
-        settings = self._config.settings
+    async def _ask(self, messages: list[dict[str, str]]) -> _Reply:
+        limit_name = self._limit_name
+        try:
+            return await self._remote.post(self._body(messages, limit_name), _Reply)
+        except Refused as refused:
+            if limit_name == _NEWER_LIMIT or _NEWER_LIMIT not in refused.message:
+                raise
+        reply = await self._remote.post(self._body(messages, _NEWER_LIMIT), _Reply)
+        self._limit_name = _NEWER_LIMIT
+        return reply
+
+    def _body(self, messages: list[dict[str, str]], limit_name: str) -> dict[str, object]:
+        settings = dict(self._config.settings)
         return {
             # OpenAI refuses a request that has both names.
-            **({} if "max_completion_tokens" in settings else {"max_tokens": 1}),
+            limit_name: settings.pop("max_tokens", 1),
             # Some servers report logprobs after temperature, where 0 would make every answer certain.
             "temperature": 1,
             **settings,

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from pilothouse.config.compaction import CompactionConfig
 from pilothouse.limits import KIB, MAX_ANSWER_BYTES, MAX_REASON_BYTES
@@ -18,6 +18,7 @@ from pilothouse_runner.compacting import sizing
 from pilothouse_runner.compacting.planning import Plan, Scales
 from pilothouse_runner.endings import blaming
 from pilothouse_runner.journal import Journal
+from pilothouse_runner.providers.adaptations import AdaptableFailure, adapted
 from pilothouse_runner.providers.settings import token_limit
 from pilothouse_runner.retries import chain, is_for_a_fallback, retry_delay
 
@@ -64,8 +65,9 @@ class Summariser:
         with blaming(provider, "refresh_server_limits"):
             await provider.refresh_server_limits()
         retries = overflows = long_summaries = 0
+        adaptations: Collection[str] = ()
         while True:
-            start, size = self._start(model, plan, occasion, focus, brevity=2**long_summaries)
+            start, size = self._start(model, plan, occasion, focus, adaptations, brevity=2**long_summaries)
             journal.add(compaction_start=start)
             await journal.commit()
             request = summary_request(start, self._history.conversation)
@@ -87,7 +89,9 @@ class Summariser:
                 end.usage.CopyFrom(outcome.usage)
             end.failure.kind, end.failure.message = outcome.kind, loggable(outcome.message, MAX_REASON_BYTES)
             journal.add(compaction_end=end)
-            if outcome.kind == ev.FAILURE_KIND_OVERSIZED:
+            if isinstance(outcome, AdaptableFailure):
+                adaptations = outcome.adaptations
+            elif outcome.kind == ev.FAILURE_KIND_OVERSIZED:
                 if (long_summaries := long_summaries + 1) == MAX_LONG_SUMMARIES:
                     return outcome
             elif outcome.kind == ev.FAILURE_KIND_CONTEXT_OVERFLOW:
@@ -100,7 +104,13 @@ class Summariser:
                 await asyncio.sleep(delay)
 
     def _start(
-        self, model: str, plan: Plan, occasion: ev.CompactionStart, focus: str, brevity: int
+        self,
+        model: str,
+        plan: Plan,
+        occasion: ev.CompactionStart,
+        focus: str,
+        adaptations: Collection[str],
+        brevity: int,
     ) -> tuple[ev.CompactionStart, int]:
         """The next pass, and the bytes of its record."""
         history, provider = self._history, self._providers[model]
@@ -109,7 +119,7 @@ class Summariser:
         )
         start.MergeFrom(occasion)
         with blaming(provider, "defaults"):
-            start.settings = json.dumps(dict(provider.defaults()), allow_nan=False).encode()
+            start.settings = json.dumps(adapted(provider.defaults(), adaptations), allow_nan=False).encode()
         start.system = self._instructions(plan.summary, focus)
         # What an overflow has just shown is not in the log before the first pass.
         windows = history.windows.after(history.header, occasion)

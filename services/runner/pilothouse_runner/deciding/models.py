@@ -18,6 +18,7 @@ from pilothouse_runner.attempts import Attempt, Outcome
 from pilothouse_runner.deciding.setbacks import Setback
 from pilothouse_runner.endings import blaming
 from pilothouse_runner.journal import Journal
+from pilothouse_runner.providers.adaptations import AdaptableFailure, adapted
 from pilothouse_runner.retries import retry_delay
 
 _REASONS = {
@@ -64,6 +65,9 @@ class Models:
                 kind=outcome.kind, message=clip(outcome.message, MAX_REASON_BYTES), usage=outcome.usage
             )
             self._journal.add(llm_answer=ev.LlmAnswer(failure=failure))
+            if isinstance(outcome, AdaptableFailure):
+                settings = adapted(settings, outcome.adaptations)
+                continue
             delay = retry_delay(provider.config, outcome, retry)
             if delay is None or clock() + delay >= deadline:
                 break

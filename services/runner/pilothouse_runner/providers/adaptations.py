@@ -4,9 +4,11 @@ Their names are a setting of the logged request, so the log still rebuilds what 
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+
+from pydantic import JsonValue
 
 from pilothouse.provider import ModelFailure
 from pilothouse.v1.events_pb2 import ToolSchema
@@ -14,6 +16,10 @@ from pilothouse.v1.events_pb2 import ToolSchema
 # No server gets it.
 SETTING = "adaptations"
 OPENAI_MAX_TOOLS = 128
+# A lower number in a refusal is not the server's limit.
+_LEAST_TOOL_LIMIT = 16
+# Further on, a refusal may quote the request, and no user's text may decide what other sessions send.
+REFUSAL_LENGTH = 400
 
 
 class Adaptation(StrEnum):
@@ -32,7 +38,8 @@ class Adaptation(StrEnum):
     CALLS_AS_TEXT = "calls_as_text"
 
 
-# These hold for every request to the server. The others hold for the session whose history needed them.
+# Once one of these has got an answer, it holds for every request to the server.
+# The others hold for the session whose history needed them.
 SERVER_WIDE = frozenset(
     {
         Adaptation.MAX_COMPLETION_TOKENS,
@@ -55,7 +62,7 @@ _ASKED_BY = {
     for adaptation, pattern in {
         Adaptation.MAX_COMPLETION_TOKENS: _refuses("max_tokens") + r"|use .?max_completion_tokens",
         Adaptation.MAX_TOKENS: _refuses("max_completion_tokens"),
-        Adaptation.NO_STREAM_OPTIONS: r"stream_options",
+        Adaptation.NO_STREAM_OPTIONS: _refuses("stream_options"),
         Adaptation.NO_INCLUDE: r"encrypted content is not supported|" + _refuses("include"),
         Adaptation.NO_SYSTEM_ROLE: r"system (role|message|prompt)s? (is |are )?not supported"
         r"|developer instruction is not enabled",
@@ -104,6 +111,10 @@ def adaptations_in(settings: Mapping[str, object]) -> frozenset[str]:
     return frozenset(map(str, names)) if isinstance(names, list) else frozenset()
 
 
+def adapted(settings: Mapping[str, JsonValue], more: Collection[str]) -> dict[str, JsonValue]:
+    return {**settings, SETTING: [*sorted({*more, *adaptations_in(settings)})]} if more else dict(settings)
+
+
 def known_for(model: str) -> set[str]:
     return {each for pattern, needed in _BY_MODEL if pattern.search(model) for each in needed}
 
@@ -114,10 +125,14 @@ def asked_for(refusal: str) -> Iterator[Adaptation]:
 
 def tool_limit(refusal: str, sent: int) -> int | None:
     """How many tools the server takes, if it says that it got too many."""
-    if not (found := _TOO_MANY_TOOLS.search(refusal)) or _TOOL_AT.search(refusal):
+    if (
+        not (found := _TOO_MANY_TOOLS.search(refusal))
+        or _TOOL_AT.search(refusal)
+        or _TOOL_NAMED.search(refusal)
+    ):
         return None
     stated = (int(number) for number in re.findall(r"\b\d{1,4}\b", refusal[found.start() :]))
-    return next((limit for limit in (*stated, OPENAI_MAX_TOOLS) if 0 < limit < sent), None)
+    return next((limit for limit in (*stated, OPENAI_MAX_TOOLS) if _LEAST_TOOL_LIMIT <= limit < sent), None)
 
 
 def refused_tool(refusal: str, tools: Sequence[ToolSchema]) -> ToolSchema | None:

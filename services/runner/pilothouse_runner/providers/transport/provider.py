@@ -65,7 +65,7 @@ class HttpProvider(Provider, ABC):
         connect = min(config.idle_timeout, _CONNECT_SECONDS)
         self._clients = Clients(config.base_url, httpx.Timeout(config.idle_timeout, connect=connect))
         self._ollama = Ollama(config, self._clients, self._endpoint)
-        self._adaptations = set(adaptations.adaptations_in(config.settings))
+        self._adaptations = set[str]()
         self._max_tools: int | None = None
         self._refused_tools: dict[bytes, str] = {}
 
@@ -87,9 +87,7 @@ class HttpProvider(Provider, ABC):
         defaults = dict(self.config.settings)
         if chosen := self.config.answer_format or ("native" if self.config.is_at_its_maker else None):
             defaults[answer_format.SETTING] = chosen
-        if self._adaptations:
-            defaults[adaptations.SETTING] = [*sorted(self._adaptations)]
-        return defaults
+        return adaptations.adapted(defaults, self._adaptations)
 
     def server_limits(self) -> ServerLimits:
         return ServerLimits(self._ollama.window, self._max_tools, self._refused_tools)
@@ -117,6 +115,7 @@ class HttpProvider(Provider, ABC):
                 yield shown
             if shown := tags.flush():
                 yield shown
+            self._adaptations |= adaptations.adaptations_in(request.settings) & adaptations.SERVER_WIDE
             outcome = answer.completion()
             await self._ollama.check_answer(request, outcome.message.usage)
             tags.move_to_reasoning(outcome.message)
@@ -127,7 +126,8 @@ class HttpProvider(Provider, ABC):
         except failures.AttemptFailed as failed:
             outcome = replace(endpoint.report(failed), usage=_usage_of(failed, answer))
             if failed.clues and failed.kind in _ADAPTABLE and not answer.size:
-                outcome = self._learn(request, failed.clues, endpoint.printable(failed.quote), outcome)
+                clues = failed.clues[: adaptations.REFUSAL_LENGTH]
+                outcome = self._learn(request, clues, endpoint.printable(failed.quote), outcome)
         yield outcome
 
     async def close(self) -> None:
@@ -139,7 +139,6 @@ class HttpProvider(Provider, ABC):
         in_force = adaptations.adaptations_in(request.settings)
         if adaptation := self._helpful_adaptation(request, clues):
             in_force |= {adaptation.value}
-            self._adaptations |= {adaptation.value} & adaptations.SERVER_WIDE
         elif limit := adaptations.tool_limit(clues, len(request.tools)):
             self._max_tools = limit
         elif tool := adaptations.refused_tool(clues, request.tools):
@@ -152,10 +151,9 @@ class HttpProvider(Provider, ABC):
 
     def _helpful_adaptation(self, request: ModelRequest, clues: str) -> adaptations.Adaptation | None:
         """The first that the server's words ask for and that changes this request."""
-        in_force = adaptations.adaptations_in(request.settings)
 
         def body(*more: str) -> bytes:
-            settings: Json = {**request.settings, adaptations.SETTING: [*in_force, *more]}
+            settings = adaptations.adapted(request.settings, more)
             return self._encode(replace(request, settings=settings, messages=list(request.messages)))[0]
 
         return next((each for each in adaptations.asked_for(clues) if body(each) != body()), None)

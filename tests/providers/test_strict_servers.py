@@ -332,9 +332,7 @@ async def test_a_summariser_adapts_too(rig):
 @on_sqlite
 async def test_a_refusal_that_quotes_one_users_tool_takes_no_tools_from_the_others(rig):
     names = [f"t{number}" for number in range(30)]
-    await rig.start(
-        agent={"tools": ["t*", "mine"]}, tools=external(dict.fromkeys([*names, "mine"], BY_ID))
-    )
+    await rig.start(agent={"tools": ["t*", "mine"]}, tools=external(dict.fromkeys([*names, "mine"], BY_ID)))
     quoting = refusal("Invalid schema for function 'mine': 'too many tools, at most 20' is not a format")
     rig.model.refuse = lambda body: quoting if "mine" in functions(body) else None
     rig.model.script(say("Hi."))

@@ -4,15 +4,13 @@ from pilothouse.limits import MAX_REASON_BYTES, MAX_RESULT_BYTES
 from pilothouse.log.events import cut_cause, enum_word
 from pilothouse.text import clip
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse.v1.session_pb2 import Turn
 from pilothouse_session.core import obeying
 from pilothouse_session.v1.state_pb2 import State
 
 
-def of_answer(turn: Turn) -> ev.ToolResult:
-    cut = turn.answer_cut
+def of_answer(answer: str, cut: ev.CutReason.ValueType = ev.CUT_REASON_UNSPECIFIED) -> ev.ToolResult:
     note = f"\n\n[The agent's answer is incomplete: it was cut short {cut_cause(cut)}.]" if cut else ""
-    text = clip(turn.answer + note, MAX_RESULT_BYTES) or "(The agent finished with no answer.)"
+    text = clip(answer + note, MAX_RESULT_BYTES) or "(The agent finished with no answer.)"
     return ev.ToolResult(status=ev.RESULT_STATUS_OK, text=text)
 
 

@@ -134,7 +134,8 @@ class Courier:
         [asked] = await self._reader.events_at(child, [turn.input_seq])
         schema = asked.inbox_spliced.accepted.answer_schema
         if not schema:
-            return child_results.of_answer(await self._reader.turn(child, turn.turn_id))
+            ended = await self._reader.turn(child, turn.turn_id)
+            return child_results.of_answer(ended.answer, ended.answer_cut)
         [answer] = await self._reader.events_at(child, [turn.answer_seq])
         return await asyncio.to_thread(child_results.of_reply, answer.assistant_message.text, schema)
 

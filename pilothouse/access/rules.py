@@ -30,7 +30,7 @@ _TABLE: dict[str, dict[Rule, str]] = {
         "EditInput RemoveInput Compact SetGoal ClearGoal ForkSession",
         _APPROVER: "Reconcile SetBudget",
         # They remove or supply the record of who approved what.
-        _ADMIN: "DeleteSession ImportSession",
+        _ADMIN: "DeleteSession PreviewDeletion ImportSession",
         Rule(Role.VIEWER, is_carrier=True): "SessionCalls",
     },
     "JudgeService": {

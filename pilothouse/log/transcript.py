@@ -66,7 +66,13 @@ class Transcript:
             case "approval_decided":
                 self._calls[event.approval_decided.call_id].approval.CopyFrom(event.approval_decided)
             case "tool_dispatch":
-                self._calls[event.tool_dispatch.call_id].dispatched = True
+                call = self._calls[event.tool_dispatch.call_id]
+                call.dispatched = True
+                call.start_time.CopyFrom(event.time)
+            case "tool_reconciled":
+                self._calls[event.tool_reconciled.call_id].reconciliations.append(event.tool_reconciled)
+            case "tool_late":
+                self._calls[event.tool_late.call_id].late.CopyFrom(event.tool_late)
             case "tool_result":
                 self._calls[event.tool_result.call_id].result.CopyFrom(event.tool_result)
             case "turn_hold":

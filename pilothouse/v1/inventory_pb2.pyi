@@ -129,23 +129,73 @@ class ListAgentToolsResponse(_message.Message):
 
     TOOLS_FIELD_NUMBER: _builtins.int
     SERVERS_FIELD_NUMBER: _builtins.int
+    GUARD_FIELD_NUMBER: _builtins.int
+    LENDS_FIELD_NUMBER: _builtins.int
+    LENT_TOOLS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolSummary]: ...
     @_builtins.property
     def servers(self) -> _containers.RepeatedCompositeFieldContainer[Global___McpServer]: ...
+    @_builtins.property
+    def guard(self) -> Global___GuardSummary:
+        """Unset when the agent's guard is off."""
+
+    @_builtins.property
+    def lends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names or patterns of tools that its descendants may use although it does not have them."""
+
+    @_builtins.property
+    def lent_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its descendants' tools that these match."""
+
     def __init__(
         self,
         *,
         tools: _abc.Iterable[Global___ToolSummary] | None = ...,
         servers: _abc.Iterable[Global___McpServer] | None = ...,
+        guard: Global___GuardSummary | None = ...,
+        lends: _abc.Iterable[_builtins.str] | None = ...,
+        lent_tools: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["guard", b"guard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["servers", b"servers", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guard", b"guard", "lends", b"lends", "lent_tools", b"lent_tools", "servers", b"servers", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListAgentToolsResponse: _TypeAlias = ListAgentToolsResponse  # noqa: Y015
+
+@_typing.final
+class GuardSummary(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    ALLOW_ABOVE_FIELD_NUMBER: _builtins.int
+    DENY_BELOW_FIELD_NUMBER: _builtins.int
+    mode: _events_pb2.GateMode.ValueType
+    allow_above: _builtins.float
+    """By the probability that a call is safe."""
+    deny_below: _builtins.float
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names or patterns. It also judges its descendants' calls to these."""
+
+    def __init__(
+        self,
+        *,
+        mode: _events_pb2.GateMode.ValueType = ...,
+        tools: _abc.Iterable[_builtins.str] | None = ...,
+        allow_above: _builtins.float = ...,
+        deny_below: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_above", b"allow_above", "deny_below", b"deny_below", "mode", b"mode", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GuardSummary: _TypeAlias = GuardSummary  # noqa: Y015
 
 @_typing.final
 class ToolSummary(_message.Message):
@@ -156,12 +206,18 @@ class ToolSummary(_message.Message):
     SERVER_FIELD_NUMBER: _builtins.int
     READ_ONLY_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
+    GUARDED_FIELD_NUMBER: _builtins.int
+    POLICY_IS_EXPLICIT_FIELD_NUMBER: _builtins.int
     origin: Global___ToolOrigin.ValueType
     server: _builtins.str
     """For an MCP tool: its server's name in the config."""
     read_only: _builtins.bool
     policy: Global___ToolPolicy.ValueType
     """Before any guard."""
+    guarded: _builtins.bool
+    """The agent's guard judges its calls."""
+    policy_is_explicit: _builtins.bool
+    """One of the agent's lists gives the policy. A guard then lifts no `ask`."""
     @_builtins.property
     def schema(self) -> _events_pb2.ToolSchema: ...
     def __init__(
@@ -172,10 +228,12 @@ class ToolSummary(_message.Message):
         server: _builtins.str = ...,
         read_only: _builtins.bool = ...,
         policy: Global___ToolPolicy.ValueType = ...,
+        guarded: _builtins.bool = ...,
+        policy_is_explicit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "policy", b"policy", "read_only", b"read_only", "schema", b"schema", "server", b"server"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guarded", b"guarded", "origin", b"origin", "policy", b"policy", "policy_is_explicit", b"policy_is_explicit", "read_only", b"read_only", "schema", b"schema", "server", b"server"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -193,13 +251,17 @@ class McpServer(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     TRUSTED_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    UNRESPONSIVE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     connected: _builtins.bool
+    """It has just answered a request."""
     error: _builtins.str
     """Why it is not connected."""
     tools: _builtins.int
     trusted: _builtins.bool
     """Its hints that a tool is read-only or idempotent count."""
+    unresponsive: _builtins.bool
+    """It is not connected in that it gives no answer, though the connection is open: it is frozen or busy."""
     @_builtins.property
     def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Tools that were left out, and names in the agent's config that the server lacks."""
@@ -213,10 +275,11 @@ class McpServer(_message.Message):
         tools: _builtins.int = ...,
         trusted: _builtins.bool = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
+        unresponsive: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "error", b"error", "name", b"name", "problems", b"problems", "tools", b"tools", "trusted", b"trusted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "error", b"error", "name", b"name", "problems", b"problems", "tools", b"tools", "trusted", b"trusted", "unresponsive", b"unresponsive"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -382,6 +382,9 @@ class PendingAction(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    LOSS_TIME_FIELD_NUMBER: _builtins.int
+    LOSS_CAUSE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     kind: Global___ActionKind.ValueType
     turn_id: _builtins.str
@@ -392,8 +395,15 @@ class PendingAction(_message.Message):
     """The session that made the call: this one, or a descendant. Either takes the answer."""
     reason: _builtins.str
     """Why an approval is needed."""
+    loss_cause: _events_pb2.LossCause.ValueType
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """For a reconciliation: when the call last started, and when and why its outcome became unknown."""
+
+    @_builtins.property
+    def loss_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
@@ -406,10 +416,13 @@ class PendingAction(_message.Message):
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         session_id: _builtins.str = ...,
         reason: _builtins.str = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        loss_time: _timestamp_pb2.Timestamp | None = ...,
+        loss_cause: _events_pb2.LossCause.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "loss_time", b"loss_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "expire_time", b"expire_time", "kind", b"kind", "reason", b"reason", "request_id", b"request_id", "session_id", b"session_id", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "expire_time", b"expire_time", "kind", b"kind", "loss_cause", b"loss_cause", "loss_time", b"loss_time", "reason", b"reason", "request_id", b"request_id", "session_id", b"session_id", "start_time", b"start_time", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -553,6 +566,9 @@ class CallEntry(_message.Message):
     APPROVAL_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     CHILD_SESSION_ID_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    RECONCILIATIONS_FIELD_NUMBER: _builtins.int
+    LATE_FIELD_NUMBER: _builtins.int
     dispatched: _builtins.bool
     child_session_id: _builtins.str
     """Set when a child session works on it."""
@@ -562,6 +578,18 @@ class CallEntry(_message.Message):
     def approval(self) -> _events_pb2.ApprovalDecided: ...
     @_builtins.property
     def result(self) -> _events_pb2.ToolResult: ...
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """Of its latest dispatch."""
+
+    @_builtins.property
+    def reconciliations(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.ToolReconciled]:
+        """One for each time that its outcome was unknown and a person stated it."""
+
+    @_builtins.property
+    def late(self) -> _events_pb2.ToolResult:
+        """What it returned after a cancel had closed it as unknown. No model saw this."""
+
     def __init__(
         self,
         *,
@@ -570,10 +598,13 @@ class CallEntry(_message.Message):
         approval: _events_pb2.ApprovalDecided | None = ...,
         result: _events_pb2.ToolResult | None = ...,
         child_session_id: _builtins.str = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        reconciliations: _abc.Iterable[_events_pb2.ToolReconciled] | None = ...,
+        late: _events_pb2.ToolResult | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "late", b"late", "result", b"result", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "child_session_id", b"child_session_id", "dispatched", b"dispatched", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "child_session_id", b"child_session_id", "dispatched", b"dispatched", "late", b"late", "reconciliations", b"reconciliations", "result", b"result", "start_time", b"start_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -904,6 +935,73 @@ class DeleteSessionResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeleteSessionResponse: _TypeAlias = DeleteSessionResponse  # noqa: Y015
+
+@_typing.final
+class PreviewDeletionRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviewDeletionRequest: _TypeAlias = PreviewDeletionRequest  # noqa: Y015
+
+@_typing.final
+class PreviewDeletionResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    DESCENDANTS_FIELD_NUMBER: _builtins.int
+    FIRST_DESCENDANTS_FIELD_NUMBER: _builtins.int
+    ACTIONS_FIELD_NUMBER: _builtins.int
+    PENDING_DELIVERIES_FIELD_NUMBER: _builtins.int
+    ERASES_WORKSPACE_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
+    descendants: _builtins.int
+    """Its children and theirs, finished or not."""
+    pending_deliveries: _builtins.int
+    """Webhook deliveries of all these sessions that are still being tried."""
+    erases_workspace: _builtins.bool
+    """The session has a workspace of its own, which goes too. Otherwise only its temporary files do."""
+    obstacle: _builtins.str
+    """Why DeleteSession would be refused now, and the way out. Empty if it would not."""
+    @_builtins.property
+    def session(self) -> Global___Session: ...
+    @_builtins.property
+    def first_descendants(self) -> _containers.RepeatedCompositeFieldContainer[Global___Session]:
+        """The oldest 10 of them."""
+
+    @_builtins.property
+    def actions(self) -> _containers.RepeatedCompositeFieldContainer[Global___PendingAction]:
+        """Its own and its descendants'. For a reconciliation, the log is the only record that the call started."""
+
+    def __init__(
+        self,
+        *,
+        session: Global___Session | None = ...,
+        descendants: _builtins.int = ...,
+        first_descendants: _abc.Iterable[Global___Session] | None = ...,
+        actions: _abc.Iterable[Global___PendingAction] | None = ...,
+        pending_deliveries: _builtins.int = ...,
+        erases_workspace: _builtins.bool = ...,
+        obstacle: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actions", b"actions", "descendants", b"descendants", "erases_workspace", b"erases_workspace", "first_descendants", b"first_descendants", "obstacle", b"obstacle", "pending_deliveries", b"pending_deliveries", "session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviewDeletionResponse: _TypeAlias = PreviewDeletionResponse  # noqa: Y015
 
 @_typing.final
 class RunRequest(_message.Message):
@@ -2229,11 +2327,16 @@ class GetModelRequestRequest(_message.Message):
     TURN_ID_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    BEFORE_SEQ_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     turn_id: _builtins.str
     step: _builtins.int
     """Counted from 1, as in the events."""
     page_token: _builtins.str
+    before_seq: _builtins.int
+    """Picks the step's last attempt that began before this event, such as the llm/retry that ended it.
+    0 means the step's last attempt.
+    """
     def __init__(
         self,
         *,
@@ -2241,10 +2344,11 @@ class GetModelRequestRequest(_message.Message):
         turn_id: _builtins.str = ...,
         step: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        before_seq: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_token", b"page_token", "session_id", b"session_id", "step", b"step", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before_seq", b"before_seq", "page_token", b"page_token", "session_id", b"session_id", "step", b"step", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -73,6 +73,11 @@ class SessionServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionResponse.FromString,
                 _registered_method=True)
+        self.PreviewDeletion = channel.unary_unary(
+                '/pilothouse.v1.SessionService/PreviewDeletion',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.PreviewDeletionRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.PreviewDeletionResponse.FromString,
+                _registered_method=True)
         self.Run = channel.unary_unary(
                 '/pilothouse.v1.SessionService/Run',
                 request_serializer=pilothouse_dot_v1_dot_session__pb2.RunRequest.SerializeToString,
@@ -281,6 +286,14 @@ class SessionServiceServicer:
         Preconditions: no turn is running.
         Errors: WRONG_STATUS.
         Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PreviewDeletion(self, request, context):
+        """Says what DeleteSession would remove with the session's log, and what would stop it.
+        Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -601,6 +614,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     request_deserializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionResponse.SerializeToString,
             ),
+            'PreviewDeletion': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewDeletion,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.PreviewDeletionRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.PreviewDeletionResponse.SerializeToString,
+            ),
             'Run': grpc.unary_unary_rpc_method_handler(
                     servicer.Run,
                     request_deserializer=pilothouse_dot_v1_dot_session__pb2.RunRequest.FromString,
@@ -918,6 +936,33 @@ class SessionService:
             '/pilothouse.v1.SessionService/DeleteSession',
             pilothouse_dot_v1_dot_session__pb2.DeleteSessionRequest.SerializeToString,
             pilothouse_dot_v1_dot_session__pb2.DeleteSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewDeletion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/PreviewDeletion',
+            pilothouse_dot_v1_dot_session__pb2.PreviewDeletionRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.PreviewDeletionResponse.FromString,
             options,
             channel_credentials,
             insecure,

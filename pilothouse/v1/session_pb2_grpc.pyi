@@ -72,6 +72,10 @@ class SessionServiceStub:
     Errors: WRONG_STATUS.
     Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
     """
+    PreviewDeletion: _grpc.UnaryUnaryMultiCallable[_session_pb2.PreviewDeletionRequest, _session_pb2.PreviewDeletionResponse]
+    """Says what DeleteSession would remove with the session's log, and what would stop it.
+    Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+    """
     Run: _grpc.UnaryUnaryMultiCallable[_session_pb2.RunRequest, _session_pb2.RunResponse]
     """CreateSession, Submit and Await in one call, with one commit for the first two. A disconnect
     cancels nothing.
@@ -282,6 +286,10 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Preconditions: no turn is running.
     Errors: WRONG_STATUS.
     Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+    """
+    PreviewDeletion: _aio.UnaryUnaryMultiCallable[_session_pb2.PreviewDeletionRequest, _session_pb2.PreviewDeletionResponse]  # type: ignore[assignment]
+    """Says what DeleteSession would remove with the session's log, and what would stop it.
+    Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
     """
     Run: _aio.UnaryUnaryMultiCallable[_session_pb2.RunRequest, _session_pb2.RunResponse]  # type: ignore[assignment]
     """CreateSession, Submit and Await in one call, with one commit for the first two. A disconnect
@@ -526,6 +534,16 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         Preconditions: no turn is running.
         Errors: WRONG_STATUS.
         Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+        """
+
+    @_abc_1.abstractmethod
+    def PreviewDeletion(
+        self,
+        request: _session_pb2.PreviewDeletionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.PreviewDeletionResponse, _abc.Awaitable[_session_pb2.PreviewDeletionResponse]]:
+        """Says what DeleteSession would remove with the session's log, and what would stop it.
+        Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
         """
 
     @_abc_1.abstractmethod

@@ -55,6 +55,7 @@ class Delivery(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     NEXT_ATTEMPT_TIME_FIELD_NUMBER: _builtins.int
+    SENDING_FIELD_NUMBER: _builtins.int
     delivery_id: _builtins.str
     """Sent as `webhook-id`."""
     webhook: _builtins.str
@@ -67,6 +68,8 @@ class Delivery(_message.Message):
     attempts: _builtins.int
     error: _builtins.str
     """Of the latest attempt."""
+    sending: _builtins.bool
+    """It is pending, and an attempt is under way or is just starting."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -86,10 +89,11 @@ class Delivery(_message.Message):
         error: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         next_attempt_time: _timestamp_pb2.Timestamp | None = ...,
+        sending: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "next_attempt_time", b"next_attempt_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "create_time", b"create_time", "delivery_id", b"delivery_id", "error", b"error", "next_attempt_time", b"next_attempt_time", "session_id", b"session_id", "status", b"status", "turn_id", b"turn_id", "type", b"type", "webhook", b"webhook"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "create_time", b"create_time", "delivery_id", b"delivery_id", "error", b"error", "next_attempt_time", b"next_attempt_time", "sending", b"sending", "session_id", b"session_id", "status", b"status", "turn_id", b"turn_id", "type", b"type", "webhook", b"webhook"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

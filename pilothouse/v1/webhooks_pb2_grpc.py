@@ -62,7 +62,8 @@ class WebhookServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Redeliver(self, request, context):
-        """Sends a delivery again at once, under the same id, with a fresh schedule of retries.
+        """Sends a delivery again at once, under the same id, with a fresh schedule of retries. While an
+        attempt is under way, it changes nothing.
         Preconditions: its webhook is still in the config.
         Errors: UNKNOWN_DELIVERY. Retry: safe; a receiver drops a repeat by its id.
         """

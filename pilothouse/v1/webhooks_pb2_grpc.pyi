@@ -40,7 +40,8 @@ class WebhookServiceStub:
     Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
     """
     Redeliver: _grpc.UnaryUnaryMultiCallable[_webhooks_pb2.RedeliverRequest, _webhooks_pb2.RedeliverResponse]
-    """Sends a delivery again at once, under the same id, with a fresh schedule of retries.
+    """Sends a delivery again at once, under the same id, with a fresh schedule of retries. While an
+    attempt is under way, it changes nothing.
     Preconditions: its webhook is still in the config.
     Errors: UNKNOWN_DELIVERY. Retry: safe; a receiver drops a repeat by its id.
     """
@@ -57,7 +58,8 @@ class WebhookServiceAsyncStub(WebhookServiceStub):
     Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
     """
     Redeliver: _aio.UnaryUnaryMultiCallable[_webhooks_pb2.RedeliverRequest, _webhooks_pb2.RedeliverResponse]  # type: ignore[assignment]
-    """Sends a delivery again at once, under the same id, with a fresh schedule of retries.
+    """Sends a delivery again at once, under the same id, with a fresh schedule of retries. While an
+    attempt is under way, it changes nothing.
     Preconditions: its webhook is still in the config.
     Errors: UNKNOWN_DELIVERY. Retry: safe; a receiver drops a repeat by its id.
     """
@@ -83,7 +85,8 @@ class WebhookServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _webhooks_pb2.RedeliverRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_webhooks_pb2.RedeliverResponse, _abc.Awaitable[_webhooks_pb2.RedeliverResponse]]:
-        """Sends a delivery again at once, under the same id, with a fresh schedule of retries.
+        """Sends a delivery again at once, under the same id, with a fresh schedule of retries. While an
+        attempt is under way, it changes nothing.
         Preconditions: its webhook is still in the config.
         Errors: UNKNOWN_DELIVERY. Retry: safe; a receiver drops a repeat by its id.
         """

@@ -87,6 +87,7 @@ OPERATIONS = [
     Operation("GET", "/agent-sessions", SESSION["ListSessions"]),
     Operation("GET", _SESSION, SESSION["GetSession"]),
     Operation("DELETE", _SESSION, SESSION["DeleteSession"]),
+    Operation("GET", f"{_SESSION}/deletion", SESSION["PreviewDeletion"]),
     Operation("POST", f"{_SESSION}/turns", SESSION["Submit"]),
     Operation("GET", _TURN, SESSION["GetTurn"], unwrap="turn"),
     Operation("GET", f"{_TURN}/await", SESSION["Await"], waits=True),

@@ -81,6 +81,7 @@ PUBLIC = {
     "Respond": (USER, ACTION | {"approved": True}),
     "Reconcile": (APPROVER, ACTION | {"runAgain": True, "reason": "I say so."}),
     "Cancel": (USER, TURN),
+    "PreviewDeletion": (ADMIN, SESSION),
     "DeleteSession": (ADMIN, SESSION),
     "Feedback": (APPROVER, {"decisionId": "$decision", "label": "address"}),
     "Promote": (ADMIN, BY_KEY | {"version": "v1"}),

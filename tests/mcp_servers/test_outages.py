@@ -1,4 +1,6 @@
 import asyncio
+import os
+import signal
 
 import pytest
 
@@ -14,6 +16,8 @@ TRANSPORTS = ["stdio", "stdio-legacy", "http", "http-legacy"]
 async def reconcile(rig, session, turn):
     (action,) = await rig.client.pending(session)
     assert action.kind == api.ACTION_KIND_RECONCILE
+    assert action.loss_cause in (ev.LOSS_CAUSE_DISCONNECTED, ev.LOSS_CAUSE_TIMEOUT)
+    assert 0 < action.start_time.ToMilliseconds() <= action.loss_time.ToMilliseconds()
     await rig.client.reconcile(session, action.request_id, result="It was done.", reason="I looked.")
     assert (await rig.client.wait(session, turn.turn_id)).status == ev.TURN_STATUS_COMPLETED
 
@@ -58,6 +62,23 @@ async def test_a_trusted_read_that_is_lost_runs_again_and_one_that_is_slow_times
     rig.configure(mcp={"a": {"command": awkward.command, "trusted": True, "timeout": 0.2}})
     await rig.run("tools")
     assert (await use(rig, session, "a__look", {"hang": True})).status == ev.RESULT_STATUS_TIMED_OUT
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_a_frozen_server_is_not_connected_until_it_answers_again(awkward, rig, transport):
+    await rig.start(agent=ALLOW, mcp={"a": await awkward.over(transport)})
+    await until_connected(rig)
+    (pid,) = awkward.pids
+
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        (frozen,) = (await inventory(rig)).servers
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+    assert (frozen.connected, frozen.unresponsive) == (False, True) and "has not answered" in frozen.error
+    await until_connected(rig)
+    assert awkward.pids == [pid]
 
 
 async def test_a_server_that_forgot_the_session_gets_the_call_once_on_a_new_one(awkward, rig):

@@ -8,12 +8,13 @@ import pytest
 from pilothouse.clock import now_ms
 from pilothouse.database import Database
 from pilothouse.v1 import webhooks_pb2 as pb
+from pilothouse.v1.session_pb2 import PreviewDeletionRequest
 from pilothouse_session import webhooks
 from pilothouse_session.webhooks import rows, sender
 from tests.cli.conftest import cli  # noqa: F401
 from tests.support import audit
 from tests.support.model_server import say
-from tests.support.public_api import completed, restart_session_service
+from tests.support.public_api import completed, restart_session_service, send
 from tests.support.servers import free_port
 from tests.webhooks.receiver import HANG, SECRET, answer, ask, listed, listed_once, settled
 
@@ -155,3 +156,18 @@ async def test_a_command_that_runs_no_turn_needs_no_secret_and_loses_no_delivery
     await cli("run", "Go.", HOOK_SECRET=SECRET)
     told = {(await receiver.next()).verified()["type"] for _ in range(2)}
     assert told == {"turn.cancelled", "turn.completed"}
+
+
+async def test_redeliver_leaves_an_attempt_that_is_under_way_alone(rig, receiver):
+    session = await rig.start(webhooks={"ops": receiver.config()})
+    receiver.answers["/hook/"].append(HANG)
+    await completed(rig, session)
+    first = await receiver.next()
+    [before] = await listed(rig, status=pb.DELIVERY_STATUS_PENDING)
+
+    again = await ask(rig, pb.RedeliverRequest(delivery_id=first.id))
+
+    assert (before.status, before.sending, before.attempts) == (pb.DELIVERY_STATUS_PENDING, True, 1)
+    assert [again.delivery] == await listed(rig) == [before]
+    preview = await send(rig, PreviewDeletionRequest(session_id=session))
+    assert (preview.pending_deliveries, preview.descendants) == (1, 0)

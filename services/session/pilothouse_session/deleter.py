@@ -11,7 +11,7 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.committer import Committer
-from pilothouse_session.core import parenting, queries
+from pilothouse_session.core import parenting, queries, views
 from pilothouse_session.core.queries import Activity
 from pilothouse_session.core.refusals import key_conflict, unknown_session
 from pilothouse_session.courier import Courier
@@ -24,6 +24,7 @@ from pilothouse_session.v1.state_pb2 import State
 _DAY_MS = 86_400_000
 _SWEEP_SECONDS = 60
 _ROWS = 500
+_DESCENDANTS_NAMED = 10
 
 
 class Deleter:
@@ -57,6 +58,22 @@ class Deleter:
             await self._refuse_while_at_work(stored.state)
             if await self._remove(Doomed(session_id, tenant, stored.version), key):
                 return
+
+    async def preview(self, state: State) -> api.PreviewDeletionResponse:
+        """What the store knows of it. The caller adds the session and its pending actions."""
+        count, oldest = await self._database.read(families.oldest, state.session_id, _DESCENDANTS_NAMED)
+        preview = api.PreviewDeletionResponse(
+            descendants=count,
+            first_descendants=[views.session(each) for each in oldest],
+            pending_deliveries=await self._database.read(families.pending_deliveries, state.session_id),
+        )
+        try:
+            await self._refuse_while_at_work(state)
+        except Refused as refused:
+            if refused.reason != errors_pb2.REFUSAL_REASON_WRONG_STATUS:
+                raise
+            preview.obstacle = f"{refused.message}; {refused.way_out}"
+        return preview
 
     async def _refuse_while_at_work(self, state: State) -> None:
         def refusal(what: str, way_out: str) -> Refused:

@@ -40,6 +40,8 @@ async def _log_through_step(
 
 def _rebuild(events: list[ev.Event], request: api.GetModelRequestRequest) -> api.GetModelRequestResponse:
     attempts = [a for a in model_requests(events) if (a.turn_id, a.step) == (request.turn_id, request.step)]
+    if request.before_seq:
+        attempts = [attempt for attempt in attempts if attempt.seq < request.before_seq]
     attempts = [attempt for attempt in attempts if not attempt.summarises] or attempts
     if not attempts:
         raise Refused(

@@ -96,7 +96,8 @@ class PublicApi(SessionServiceServicer):
         | api.EditInputRequest
         | api.GetTranscriptRequest
         | api.GetSnapshotRequest
-        | api.GetModelRequestRequest,
+        | api.GetModelRequestRequest
+        | api.PreviewDeletionRequest,
     ) -> State:
         validate(request, self._limits)
         return await self._reader.state(_tenant(), request.session_id)
@@ -135,6 +136,17 @@ class PublicApi(SessionServiceServicer):
         validate(request, self._limits)
         await self._deleter.delete(_tenant(), request)
         return api.DeleteSessionResponse()
+
+    async def PreviewDeletion(
+        self, request: api.PreviewDeletionRequest, _: Context
+    ) -> api.PreviewDeletionResponse:
+        state = await self._state(request)
+        preview = await self._deleter.preview(state)
+        preview.session.CopyFrom(self._catalog.describe(state))
+        preview.actions.extend(await self._reader.pending(state))
+        # A child works in its root's workspace.
+        preview.erases_workspace = self._config.sandbox.workspace_per_session and not state.HasField("parent")
+        return preview
 
     async def Run(self, request: api.RunRequest, _: Context) -> api.RunResponse:
         await self._check(request)

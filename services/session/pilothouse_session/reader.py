@@ -162,7 +162,7 @@ class Reader:
         asked = {call.call_id: call.asked_seq for call in calls if call.stage == CALL_STAGE_ASKED}
         seqs = [seq for seq in (*(call.seq for call in calls), *asked.values()) if seq]
         events = {event.seq: event for event in await self.events_at(state, seqs)} if calls else {}
-        return [
+        actions = [
             views.pending_action(
                 call,
                 events[call.seq].tool_call.arguments,
@@ -171,6 +171,15 @@ class Reader:
             )
             for call in calls
         ]
+        if lost := [action for action in actions if action.kind == api.ACTION_KIND_RECONCILE]:
+            await self._describe_losses(state.session_id, lost, calls[0].seq)
+        return actions
+
+    async def _describe_losses(self, session_id: str, lost: list[api.PendingAction], after: int) -> None:
+        """It reads no further than the last loss, which is within the calls' own step."""
+        while lost and (events := await reads.events_after(self._database, session_id, after)):
+            lost = [action for action in lost if not views.describe_loss(action, events)]
+            after = events[-1].seq
 
     async def longest_waiting(
         self, tenant: str, after: tuple[int, str], limit: int

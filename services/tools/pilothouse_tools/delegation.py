@@ -100,14 +100,16 @@ class Children:
 
     def _reach(self, agent: str) -> set[str]:
         """The tools that it sees, and those of its descendants that it lends."""
+        return self.lent(agent).union(self._visible(agent))
+
+    def lent(self, agent: str) -> set[str]:
         lends = self._agents[agent].lends
-        lent = {
+        return {
             name
             for descendant in (descendants(self._agents, agent) if lends else ())
             for name in self._visible(descendant)
             if any(fnmatchcase(name, pattern) for pattern in lends)
         }
-        return lent.union(self._visible(agent))
 
 
 def _narrowed(tools: set[str], wanted: Collection[str], callee: str) -> set[str]:

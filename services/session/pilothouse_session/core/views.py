@@ -1,5 +1,7 @@
 """A state as the API describes it."""
 
+from collections.abc import Iterable
+
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.core import budgets, queries, spending
@@ -82,3 +84,16 @@ def pending_action(
         reason=reason,
         expire_time=timestamp(call.expires_ms) if call.expires_ms else None,
     )
+
+
+def describe_loss(action: api.PendingAction, events: Iterable[ev.Event]) -> bool:
+    """Fills in a reconciliation from the events after its call. True once they have reached the loss."""
+    for event in events:
+        if event.tool_dispatch.call_id == action.call_id:
+            action.start_time.CopyFrom(event.time)
+        elif event.tool_lost.request_id == action.request_id:
+            action.loss_time.CopyFrom(event.time)
+            # Earlier versions logged only whether it was a crash.
+            action.loss_cause = ev.LOSS_CAUSE_CRASH if event.tool_lost.crashed else event.tool_lost.cause
+            return True
+    return False

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from pilothouse_session.core.queries import Activity
-from pilothouse_session.store.tables import receipts, sessions
+from pilothouse_session.store.tables import deliveries, receipts, sessions
 from pilothouse_session.v1.state_pb2 import State
 
 
@@ -18,6 +18,21 @@ def with_receipt(connection: sa.Connection, ancestor_id: str, key: str) -> str |
     below = receipts.c.session_id.in_(descendants(ancestor_id))
     query = sa.select(receipts.c.session_id).where(below, receipts.c.key == key)
     return connection.scalars(query).first()
+
+
+def oldest(connection: sa.Connection, ancestor_id: str, limit: int) -> tuple[int, list[State]]:
+    """How many descendants there are, and the oldest of them."""
+    below = sessions.c.id.in_(descendants(ancestor_id))
+    query = sa.select(sa.func.count().over(), sessions.c.state).where(below).order_by(sessions.c.id)
+    rows = connection.execute(query.limit(limit)).all()
+    return rows[0][0] if rows else 0, [State.FromString(state) for _, state in rows]
+
+
+def pending_deliveries(connection: sa.Connection, session_id: str) -> int:
+    """Of the session and its descendants."""
+    members = descendants(session_id).union_all(sa.select(sa.literal(session_id)))
+    pending = (deliveries.c.session_id.in_(members), deliveries.c.due_ms.is_not(None))
+    return connection.scalar(sa.select(sa.func.count()).where(*pending)) or 0
 
 
 def at_work(connection: sa.Connection, ancestor_id: str) -> list[State]:

@@ -116,7 +116,7 @@ deliveries = sa.Table(
     sa.Column("created_ms", sa.BigInteger, nullable=False),
     # Set while it is pending. A sender claims it by moving this past the end of its attempt.
     sa.Column("due_ms", sa.BigInteger),
-    # A DeliveryStatus.
+    # A DeliveryStatus, or -1 for a pending one that a sender has claimed.
     sa.Column("status", sa.Integer, nullable=False),
     sa.Column("attempts", sa.Integer, nullable=False),
     # Its place in the schedule of retries, which Redeliver starts afresh.

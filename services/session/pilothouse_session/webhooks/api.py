@@ -51,7 +51,7 @@ class WebhookApi(WebhookServiceServicer):
         if session_id and not await self._exists(tenant, session_id):
             raise unknown_session(session_id)
         size = page_size(request.page_size)
-        found = await self._database.read(rows.newest, tenant, request, size + 1)
+        found = await self._database.read(rows.newest, tenant, request, size + 1, now_ms())
         return pb.ListDeliveriesResponse(
             deliveries=found[:size],
             next_page_token=found[size - 1].delivery_id if len(found) > size else "",

@@ -12,6 +12,11 @@ from pilothouse_session.store.tables import deliveries
 
 _KEY = (deliveries.c.session_id, deliveries.c.id)
 _SHOWN = [column for column in deliveries.c if column.name != "body"]
+_PENDING = int(pb.DELIVERY_STATUS_PENDING)
+# Stored in place of that while a sender holds it. To a client it is still pending.
+_CLAIMED = -1
+# A sender that has room takes what is due well within this.
+_PICKUP_MS = 5000
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +33,7 @@ class Claim:
 def new(
     session_id: str, id: str, tenant: str, webhook: str, type: str, turn_id: str, body: bytes, now_ms: int
 ) -> Row:
-    pending = int(pb.DELIVERY_STATUS_PENDING)
-    return (session_id, id, tenant, webhook, type, turn_id, body, now_ms, now_ms, pending, 0, 0, "")
+    return (session_id, id, tenant, webhook, type, turn_id, body, now_ms, now_ms, _PENDING, 0, 0, "")
 
 
 def next_due_ms(connection: sa.Connection, webhook: str) -> int | None:
@@ -53,7 +57,7 @@ def claim(connection: sa.Connection, webhook: str, now_ms: int, until_ms: int, l
     update = (
         deliveries.update()
         .where(sa.tuple_(*_KEY).in_(sa.select(due)))
-        .values(due_ms=until_ms, attempts=deliveries.c.attempts + 1)
+        .values(status=_CLAIMED, due_ms=until_ms, attempts=deliveries.c.attempts + 1)
         .returning(*deliveries.c["session_id", "id", "body", "due_ms", "attempts", "failures"])
     )
     return sorted((Claim(*row) for row in connection.execute(update)), key=lambda claimed: claimed.id)
@@ -70,11 +74,11 @@ def settle(connection: sa.Connection, claimed: Claim, error: str, retry_ms: int 
 
 
 def release(connection: sa.Connection, claimed: Claim, now_ms: int) -> None:
-    connection.execute(_if_held(claimed).values(due_ms=now_ms))
+    connection.execute(_if_held(claimed).values(status=_PENDING, due_ms=now_ms))
 
 
 def _if_held(claimed: Claim) -> sa.Update:
-    """A claim is void once it was taken over, or Redeliver has moved the time."""
+    """A claim is void once it has run out and was taken over, by a sender or by Redeliver."""
     return deliveries.update().filter_by(
         session_id=claimed.session_id, id=claimed.id, due_ms=claimed.due_ms, attempts=claimed.attempts
     )
@@ -83,27 +87,34 @@ def _if_held(claimed: Claim) -> sa.Update:
 def restart(
     connection: sa.Connection, tenant: str, delivery_id: str, webhooks: list[str], now_ms: int
 ) -> pb.Delivery | None:
+    """An attempt that is under way is left alone, or the receiver would get two at once."""
+    named = (
+        deliveries.c.tenant == tenant,
+        deliveries.c.id == delivery_id,
+        deliveries.c.webhook.in_(webhooks),
+    )
     update = (
         deliveries.update()
-        .filter_by(tenant=tenant, id=delivery_id)
-        .where(deliveries.c.webhook.in_(webhooks))
-        .values(status=int(pb.DELIVERY_STATUS_PENDING), due_ms=now_ms, failures=0)
+        .where(*named, sa.or_(deliveries.c.status != _CLAIMED, deliveries.c.due_ms <= now_ms))
+        .values(status=_PENDING, due_ms=now_ms, failures=0)
         .returning(*_SHOWN)
     )
-    return next(map(_described, connection.execute(update).all()), None)
+    found = connection.execute(update).all() or connection.execute(sa.select(*_SHOWN).where(*named)).all()
+    return _described(found[0], now_ms) if found else None
 
 
 def newest(
-    connection: sa.Connection, tenant: str, request: pb.ListDeliveriesRequest, limit: int
+    connection: sa.Connection, tenant: str, request: pb.ListDeliveriesRequest, limit: int, now_ms: int
 ) -> list[pb.Delivery]:
     query = sa.select(*_SHOWN).filter_by(tenant=tenant).order_by(deliveries.c.id.desc()).limit(limit)
     if request.session_id:
         query = query.filter_by(session_id=request.session_id)
     if request.status:
-        query = query.filter_by(status=int(request.status))
+        stored = (_PENDING, _CLAIMED) if request.status == _PENDING else (int(request.status),)
+        query = query.where(deliveries.c.status.in_(stored))
     if request.page_token:
         query = query.where(deliveries.c.id < request.page_token)
-    return [_described(row) for row in connection.execute(query)]
+    return [_described(row, now_ms) for row in connection.execute(query)]
 
 
 def expire(connection: sa.Connection, before_ms: int, limit: int) -> int:
@@ -113,14 +124,17 @@ def expire(connection: sa.Connection, before_ms: int, limit: int) -> int:
     return connection.execute(deliveries.delete().where(sa.tuple_(*_KEY).in_(old))).rowcount
 
 
-def _described(row: sa.Row[Any]) -> pb.Delivery:
+def _described(row: sa.Row[Any], now_ms: int) -> pb.Delivery:
+    claimed = row.status == _CLAIMED
+    starting = row.due_ms is not None and 0 <= now_ms - row.due_ms < _PICKUP_MS
     return pb.Delivery(
         delivery_id=row.id,
         webhook=row.webhook,
         type=row.type,
         session_id=row.session_id,
         turn_id=row.turn_id,
-        status=row.status,
+        status=pb.DELIVERY_STATUS_PENDING if claimed else row.status,
+        sending=starting or (claimed and row.due_ms > now_ms),
         attempts=row.attempts,
         error=row.error,
         create_time=timestamp(row.created_ms),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, cast
@@ -12,6 +13,7 @@ import anyio.abc
 import mcp_types as types
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from pilothouse.config.mcp import McpConfig
@@ -25,6 +27,7 @@ from pilothouse_tools.mcp.tool import OutcomeUnknown
 
 # Nothing else tells that a server at a URL has gone, or was replaced by one with other tools.
 _POLL_SECONDS = 30
+_PROBE_SECONDS = 3
 _BETWEEN_LISTS_SECONDS = 0.1
 _BETWEEN_SUBSCRIPTIONS_SECONDS = 1
 
@@ -44,6 +47,9 @@ class Connection:
         self._lister = Lister()
         self._list_again = asyncio.Event()
         self._calls = 0
+        # All who ask meanwhile share it, so a frozen server is sent only one.
+        self._probe: asyncio.Task[str] | None = None
+        self._probed_at = 0.0
         # Why it ended. Empty until then.
         self.ending = ""
 
@@ -91,7 +97,43 @@ class Connection:
         if self._scope.cancel_called:
             why = f"it did not answer within {self._config.connect_timeout:g} s"
         self.ending = self.ending or why
+        if self._probe:
+            self._probe.cancel()
         self._scope.cancel()
+
+    async def probe(self) -> str:
+        """Why the server does not answer, or nothing if it does. An open pipe or socket proves neither."""
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._ping())
+            self._probed_at = time.monotonic()
+        probe = self._probe
+        await asyncio.wait([probe], timeout=max(0, self._probed_at + _PROBE_SECONDS - time.monotonic()))
+        if probe.done() and not probe.cancelled():
+            trouble = probe.result()
+        else:
+            trouble = f"it has not answered for {time.monotonic() - self._probed_at:.0f} s"
+        # One that is only busy with a call must be left to finish it.
+        if trouble and not self._calls:
+            self._list_again.set()
+        return trouble
+
+    async def _ping(self) -> str:
+        assert self._client
+        session, version = self._client.session, self._client.protocol_version
+        try:
+            async with asyncio.timeout(self._config.connect_timeout):
+                # The newer protocol has no ping.
+                await (
+                    session.send_discover(version)
+                    if version in MODERN_PROTOCOL_VERSIONS
+                    else session.send_ping()
+                )
+        except TimeoutError:
+            return f"it did not answer within {self._config.connect_timeout:g} s"
+        except Exception as error:
+            is_an_answer = isinstance(error, MCPError) and error.code == types.METHOD_NOT_FOUND
+            return "" if is_an_answer else _cause(error)
+        return ""
 
     async def call(self, tool: str, arguments: dict[str, Any], context: ToolContext) -> object:
         """Raises NotSent, OutcomeUnknown, or ToolError for the server's refusal."""

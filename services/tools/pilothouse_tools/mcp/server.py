@@ -59,6 +59,11 @@ class Server:
         ending = self._connection.ending if self._connection else ""
         return loggable(ending, 2 * KIB) or self._error or "it is still starting"
 
+    async def probe(self) -> str:
+        """Asks it now. Gives why it does not answer, or nothing if it does."""
+        trouble = await self._listed_on.probe() if self._listed_on and self.connected else ""
+        return self.error or loggable(trouble, 2 * KIB)
+
     async def run(self, folder: Path, workspace: Path) -> None:
         """Until `stop`. It must not be cancelled, which would cut the closing of a connection short."""
         delay = _FIRST_RETRY_SECONDS

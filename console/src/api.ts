@@ -75,8 +75,8 @@ export async function send(path: string, options: RequestInit, key = apiKey.valu
   throw error;
 }
 
-async function call<T>(path: string, options: RequestInit): Promise<T> {
-  const response = await send(path, options);
+async function call<T>(path: string, options: RequestInit, key?: string): Promise<T> {
+  const response = await send(path, options, key);
   const text = await response.text().catch(() => {
     throw unreachable();
   });
@@ -98,13 +98,19 @@ export function post<T>(path: string, body: object = {}): Promise<T> {
 
 /** A session command. It is repeated, with the same idempotency key, while the server is briefly away. */
 export async function command<T>(path: string, body: object | "DELETE" = {}, key = newKey()): Promise<T> {
+  // A repeat must not go out in the name of someone who has signed in since.
+  const sender = apiKey.value;
   for (let attempt = 0; ; attempt++) {
     try {
-      const reply = await call<T>(path, {
-        ...(body === "DELETE" ? { method: body } : { method: "POST", body: JSON.stringify(body) }),
-        headers: { "Content-Type": "application/json", "Idempotency-Key": key },
-        signal: AbortSignal.timeout(TIMEOUT_MS),
-      });
+      const reply = await call<T>(
+        path,
+        {
+          ...(body === "DELETE" ? { method: body } : { method: "POST", body: JSON.stringify(body) }),
+          headers: { "Content-Type": "application/json", "Idempotency-Key": key },
+          signal: AbortSignal.timeout(TIMEOUT_MS),
+        },
+        sender,
+      );
       commandsSent.set(commandsSent.value + 1);
       return reply;
     } catch (error) {

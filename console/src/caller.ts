@@ -13,11 +13,12 @@ export interface Caller {
 
 export const SignedIn = createContext<Caller | undefined>(undefined);
 
-/** False until the caller is known. */
-export function useLacksRole(needed: Role): boolean {
-  const caller = useContext(SignedIn);
-  return !!caller && ROLES.indexOf(caller.role) < ROLES.indexOf(needed);
-}
+export const useCaller = () => useContext(SignedIn);
+
+export const lacksRole = (caller: Caller | undefined, needed: Role) =>
+  !caller || ROLES.indexOf(caller.role) < ROLES.indexOf(needed);
+
+export const useLacksRole = (needed: Role) => lacksRole(useCaller(), needed);
 
 /** Shows its children only to a caller who has the role. */
 export const ForRole = ({ least, children }: { least: Role; children: ComponentChildren }) =>

@@ -10,7 +10,12 @@ export interface Usage {
   reasoningTokens?: string;
   cacheWriteTokens?: string;
   cost?: number;
+  /** Some of it was worked out from the size of the text. */
+  estimated?: boolean;
 }
+
+export type CutReason = `CUT_REASON_${"LENGTH" | "CONTENT_FILTER"}`;
+export type LossCause = `LOSS_CAUSE_${"CRASH" | "OUTAGE" | "SHUTDOWN" | "TIMEOUT" | "DISCONNECTED"}`;
 
 export type Scope = "turn" | "session";
 export type Measure = "steps" | "tokens" | "cost" | "seconds";
@@ -80,6 +85,7 @@ export interface Failure {
   kind?: string;
   message?: string;
   budget?: BudgetReached;
+  usage?: Usage;
 }
 
 export interface Session {
@@ -137,6 +143,10 @@ export interface PendingAction {
   sessionId?: string;
   /** Why an approval is needed. */
   reason?: string;
+  /** For a reconciliation: when the call last started, and when and why its outcome became unknown. */
+  startTime?: string;
+  lossTime?: string;
+  lossCause?: LossCause;
 }
 
 export interface Waiting {
@@ -156,6 +166,7 @@ export interface Input {
   request?: unknown;
   goalRound?: number;
   compacts?: boolean;
+  goesFirst?: boolean;
 }
 
 export interface ToolCall {
@@ -170,6 +181,7 @@ export interface ToolResult {
   text?: string;
   attachments?: Attachment[];
   structured?: unknown;
+  source?: string;
 }
 
 export interface ApprovalDecided {
@@ -180,12 +192,34 @@ export interface ApprovalDecided {
   decidedBy?: string;
 }
 
+export interface ToolReconciled {
+  requestId: string;
+  callId: string;
+  runAgain?: boolean;
+  reason?: string;
+  decidedBy?: string;
+}
+
+export interface CallEntry {
+  call: ToolCall;
+  dispatched?: boolean;
+  approval?: ApprovalDecided;
+  result?: ToolResult;
+  childSessionId?: string;
+  startTime?: string;
+  reconciliations?: ToolReconciled[];
+  /** What it returned after a cancel had closed it as unknown. */
+  late?: ToolResult;
+}
+
 export interface TurnStop {
   status: TurnStatus;
   failure?: Failure;
   source?: string;
   reason?: string;
   usage?: Usage;
+  cancelledBy?: string;
+  answerCut?: CutReason;
 }
 
 export interface LogEvent {
@@ -210,23 +244,24 @@ export interface LogEvent {
   turnEnd?: TurnStop;
   runStart?: { epoch?: number; workerId?: string };
   runEnd?: { outcome: string };
-  stepEnd?: { partial?: boolean };
+  stepEnd?: { partial?: boolean; usage?: Usage };
   userMessage?: { inputSeq: number };
   assistantChunk?: { text?: string; reasoning?: string };
-  assistantMessage?: { text?: string; reasoning?: { text?: string }[]; usage?: Usage; finishReason?: string };
+  assistantMessage?: {
+    text?: string;
+    reasoning?: { text?: string }[];
+    usage?: Usage;
+    finishReason?: string;
+    cut?: CutReason;
+  };
   llmRetry?: Retry;
   judgeProgress?: { stage?: string; done?: number; total?: number };
   toolCall?: ToolCall;
   toolDispatch?: { callId: string; requestId?: string };
   toolResult?: ToolResult;
-  toolLost?: { callId: string; requestId?: string };
-  toolReconciled?: {
-    requestId: string;
-    callId: string;
-    runAgain?: boolean;
-    reason?: string;
-    decidedBy?: string;
-  };
+  toolLost?: { callId: string; requestId?: string; crashed?: boolean; cause?: LossCause };
+  toolReconciled?: ToolReconciled;
+  toolLate?: ToolResult;
   approvalAsked?: { requestId: string; callId: string; reason?: string; expireTime?: string };
   approvalDecided?: ApprovalDecided;
   compactionStart?: CompactionStart;
@@ -249,13 +284,7 @@ export interface Entry {
     reasoning?: string;
     state: `ANSWER_STATE_${"STREAMING" | "COMPLETE" | "PARTIAL"}`;
   };
-  call?: {
-    call: ToolCall;
-    dispatched?: boolean;
-    approval?: ApprovalDecided;
-    result?: ToolResult;
-    childSessionId?: string;
-  };
+  call?: CallEntry;
   hold?: TurnStop;
   end?: TurnStop;
   compaction?: CompactionEnd;

@@ -1,6 +1,7 @@
 import { get } from "../api";
 import { Aside } from "../chat/marks";
 import { Remark } from "../judge/figures";
+import { percent } from "../judge/wording";
 import { go, links } from "../router";
 import type { Agent } from "../types";
 import {
@@ -40,26 +41,49 @@ interface Tool {
   server?: string;
   readOnly?: boolean;
   policy: keyof typeof POLICIES;
+  policyIsExplicit?: boolean;
+  guarded?: boolean;
+}
+
+interface Guard {
+  mode: "GATE_MODE_SHADOW" | "GATE_MODE_ENFORCE";
+  tools?: string[];
+  allowAbove?: number;
+  denyBelow?: number;
+}
+
+interface Tools {
+  tools: Tool[];
+  servers: Server[];
+  guard?: Guard;
+  lends: string[];
+  lentTools: string[];
 }
 
 interface Server {
   name: string;
   connected?: boolean;
+  unresponsive?: boolean;
   error?: string;
   tools?: number;
   trusted?: boolean;
   problems?: string[];
 }
 
-function ServerItem({ name, connected, error, tools = 0, trusted, problems = [] }: Server) {
+/** It is `stale` when the latest try to read it failed. */
+function ServerItem({ stale, ...server }: Server & { stale: boolean }) {
+  const { name, connected, unresponsive, error, tools = 0, trusted, problems = [] } = server;
   return (
     <li>
       <div class="row">
         <strong>{name}</strong>
-
-        <Badge tone={connected ? "good" : "bad"} icon={connected ? "check" : "alert"}>
-          {connected ? "Connected" : "Not connected"}
-        </Badge>
+        {stale ? (
+          <Badge>Unknown</Badge>
+        ) : (
+          <Badge tone={connected ? "good" : "bad"} icon={connected ? "check" : "alert"}>
+            {connected ? "Connected" : unresponsive ? "Not answering" : "Not connected"}
+          </Badge>
+        )}
       </div>
       <p class="muted">
         {count(tools, "tool")} · its read-only hints {trusted ? "count" : "do not count"}
@@ -74,8 +98,56 @@ function ServerItem({ name, connected, error, tools = 0, trusted, problems = [] 
   );
 }
 
-function ToolItem({ schema, origin, server, readOnly, policy }: Tool) {
-  const [word, tone] = POLICIES[policy];
+/** An enforcing guard overrides all but a deny, except that it cannot lift an ask that a list gives. */
+function terms({ policy, policyIsExplicit, guarded }: Tool, guard?: Guard): [string, Tone] {
+  if (!guarded || guard?.mode !== "GATE_MODE_ENFORCE" || policy === "TOOL_POLICY_DENY")
+    return POLICIES[policy];
+  return policy === "TOOL_POLICY_ASK" && policyIsExplicit
+    ? ["Asks first, unless the guard denies", "warn"]
+    : ["The guard decides", "accent"];
+}
+
+function GuardView({ guard: { mode, tools = [], allowAbove, denyBelow } }: { guard: Guard }) {
+  const enforces = mode === "GATE_MODE_ENFORCE";
+  return (
+    <section class="card padded stack tight" aria-label="Guard">
+      <div class="row">
+        <h2>Guard</h2>
+        <Badge tone={enforces ? "accent" : "neutral"}>{enforces ? "Enforcing" : "Shadow"}</Badge>
+      </div>
+      <p>
+        It judges calls to <code>{tools.join(", ") || "no tool"}</code>.{" "}
+        {enforces ? "It allows" : "It would allow"} one that is at least {percent(allowAbove)} likely to be
+        safe, {enforces ? "denies" : "deny"} one below {percent(denyBelow)}, and {enforces ? "asks" : "ask"}{" "}
+        about the rest.{" "}
+        {enforces ? "That holds for its subagents' calls too." : "Its verdicts are only logged."}
+      </p>
+    </section>
+  );
+}
+
+function Lending({ lends, lentTools }: Tools) {
+  return (
+    <section class="card padded stack tight" aria-label="Lent tools">
+      <h2>Lent tools</h2>
+      <p>
+        It lends <code>{lends.join(", ")}</code>.{" "}
+        {lentTools.length ? (
+          <>
+            So the agents that it gives work to can call <code>{lentTools.join(", ")}</code>, which it cannot
+            call itself.
+          </>
+        ) : (
+          "That adds nothing to its own tools at present."
+        )}
+      </p>
+    </section>
+  );
+}
+
+function ToolItem({ tool, guard }: { tool: Tool; guard?: Guard }) {
+  const { schema, origin, server, readOnly, guarded } = tool;
+  const [word, tone] = terms(tool, guard);
   return (
     <li>
       <div class="row">
@@ -86,6 +158,7 @@ function ToolItem({ schema, origin, server, readOnly, policy }: Tool) {
           {ORIGINS[origin]}
           {server && ` server ${server}`}
           {readOnly && " · read-only"}
+          {guarded && guard?.mode === "GATE_MODE_SHADOW" && " · judged in shadow"}
         </span>
         <Badge tone={tone}>{word}</Badge>
       </div>
@@ -101,11 +174,7 @@ function ToolItem({ schema, origin, server, readOnly, policy }: Tool) {
 
 function Inventory({ agent }: { agent: Agent }) {
   const path = `/agents/${encodeURIComponent(agent.name)}/tools`;
-  const { data, error, reload } = useLoad(
-    () => get<{ tools: Tool[]; servers: Server[] }>(path),
-    [path],
-    REFRESH_MS,
-  );
+  const { data, error, reload } = useLoad(() => get<Tools>(path), [path], REFRESH_MS);
   return (
     <>
       <div class="stack tight">
@@ -126,12 +195,14 @@ function Inventory({ agent }: { agent: Agent }) {
       </div>
       <ErrorNote error={error} onRetry={reload} />
       {!data && !error && <Loading />}
+      {data?.guard && <GuardView guard={data.guard} />}
+      {!!data?.lends.length && <Lending {...data} />}
       {!!data?.servers.length && (
         <>
           <h2>MCP servers</h2>
           <ul class="card items" aria-label="MCP servers">
             {data.servers.map((server) => (
-              <ServerItem key={server.name} {...server} />
+              <ServerItem key={server.name} {...server} stale={!!error} />
             ))}
           </ul>
         </>
@@ -146,10 +217,9 @@ function Inventory({ agent }: { agent: Agent }) {
           <h2>Tools</h2>
           <ul class="card items" aria-label="Tools">
             {data.tools.map((tool) => (
-              <ToolItem key={tool.schema.name} {...tool} />
+              <ToolItem key={tool.schema.name} tool={tool} guard={data.guard} />
             ))}
           </ul>
-          <p class="muted">Each policy is the config's, before any guard has judged a call.</p>
         </>
       )}
     </>

@@ -4,7 +4,7 @@ import { command, sessionPath } from "../api";
 import { useLacksRole } from "../caller";
 import { readSpending } from "../chat/keepCurrent";
 import type { Budget, BudgetReached, Measure, Scope } from "../types";
-import { capitalised, Dialog, enumWord, ErrorNote, Field, useLoad } from "../ui";
+import { capitalised, Dialog, enumWord, ErrorNote, Field, Subject, useLoad } from "../ui";
 import { figure, MEASURES, SCOPE_NAMES, SCOPES } from "./wording";
 
 const stepOf = (measure: Measure) => (measure === "steps" || measure === "tokens" ? 1 : "any");
@@ -77,11 +77,12 @@ export function BudgetDialog({
 interface RaiseProps {
   sessionId: string;
   turnId: string;
+  title?: string;
   reached: BudgetReached;
   onClose(): void;
 }
 
-export function RaiseDialog({ sessionId, turnId, reached, onClose }: RaiseProps) {
+export function RaiseDialog({ sessionId, turnId, title, reached, onClose }: RaiseProps) {
   const { limit = 0, spent = 0 } = reached;
   const scope = enumWord(reached.scope, "BUDGET_SCOPE");
   const measure = enumWord(reached.measure, "BUDGET_MEASURE") as Measure;
@@ -94,6 +95,7 @@ export function RaiseDialog({ sessionId, turnId, reached, onClose }: RaiseProps)
 
   return (
     <Dialog title="Raise the budget" confirm="Raise and resume" onConfirm={raise} onClose={onClose}>
+      {title && <Subject title={title} />}
       <p class="muted">
         The {scope} has used {figure(measure, spent)} of {figure(measure, limit)}. The new limit holds for
         this session from now on.

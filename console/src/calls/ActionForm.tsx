@@ -1,10 +1,13 @@
 // The answers to a pending action: approve or deny, give a result, or reconcile.
 import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { command, sessionPath } from "../api";
-import { useLacksRole } from "../caller";
-import type { PendingAction } from "../types";
+import { asApiError, command, sessionPath } from "../api";
+import { useCaller, useLacksRole } from "../caller";
+import { Facts } from "../judge/figures";
+import { owner } from "../personal";
+import type { LossCause, PendingAction } from "../types";
 import { Button, ErrorNote, Field, Segments, useAction } from "../ui";
+import { type Given, noteRefused, noteUnfinished } from "./LateAnswers";
 
 export const NEEDS: Record<PendingAction["kind"], string> = {
   ACTION_KIND_APPROVAL: "Needs approval",
@@ -29,28 +32,72 @@ export function ActionForm(props: Props) {
   return <Form key={props.action.requestId} {...props} />;
 }
 
+const LOSSES: Record<LossCause, string> = {
+  LOSS_CAUSE_CRASH: "The process that ran it crashed, or stopped reporting",
+  LOSS_CAUSE_OUTAGE: "Contact with it was lost while the session service or its database was away",
+  LOSS_CAUSE_SHUTDOWN: "The tools service was shut down while it ran",
+  LOSS_CAUSE_TIMEOUT: "It passed its timeout, and may have gone on",
+  LOSS_CAUSE_DISCONNECTED: "The connection to its MCP server broke",
+};
+
+export const lossInWords = (cause?: LossCause) =>
+  cause ? LOSSES[cause] : "A shutdown, a timeout or an outage. The log does not say which";
+
 interface AnswerProps extends Props {
   route?: string[];
-  body(fields: Record<string, string>): object;
+  /** The user has chosen an answer, whether or not they have typed anything. */
+  begun?: boolean;
+  body(fields: Record<string, string>): Given;
   children(busy: boolean): ComponentChildren;
 }
 
-function Answer({ sessionId, action, route = [], body, children }: AnswerProps) {
+function Answer({ sessionId, action, route = [], begun, body, children }: AnswerProps) {
   const sending = useAction();
+  const form = useRef<HTMLFormElement>(null);
+  const name = useCaller()?.name;
+  // Someone else can settle the action, and so take this form away, at any point of answering it.
+  const progress = useRef<{ given?: Given; unconfirmed?: Given; sent?: boolean; gone?: boolean }>({}).current;
+  const fields = () => Object.fromEntries(new FormData(form.current!)) as Record<string, string>;
+  const checkFate = (given: Given) => noteUnfinished(sessionId, action, given, name).catch(() => {});
+
+  function keepAnswer() {
+    progress.given = begun || Object.values(fields()).some(Boolean) ? body(fields()) : undefined;
+  }
+  useLayoutEffect(keepAnswer, [begun]);
+  useLayoutEffect(
+    () => () => {
+      progress.gone = true;
+      const given = progress.given ?? progress.unconfirmed;
+      if (given && !progress.sent) void checkFate(given);
+    },
+    [],
+  );
+
+  async function send(given: Given) {
+    // The form is about to go, and the keyboard should stay near where it was.
+    const [element, anchor] = [form.current!, form.current!.closest<HTMLElement>(".thread .tool, main")];
+    const sender = owner.value;
+    progress.sent = true;
+    try {
+      await command(sessionPath(sessionId, "actions", action.requestId, ...route), given);
+    } catch (error) {
+      if (sender !== owner.value) return;
+      if (asApiError(error).reason === "UNKNOWN_REQUEST") return noteRefused(sessionId, action, given);
+      Object.assign(progress, { sent: false, unconfirmed: given });
+      if (progress.gone) void checkFate(given);
+      throw error;
+    }
+    if (element.contains(document.activeElement) || document.activeElement === document.body)
+      anchor?.focus({ preventScroll: true });
+  }
+
   function submit(event: SubmitEvent) {
     event.preventDefault();
-    const form = event.currentTarget as HTMLFormElement;
-    const fields = Object.fromEntries(new FormData(form)) as Record<string, string>;
-    // The form is about to go, and the keyboard should stay near where it was.
-    const anchor = form.closest<HTMLElement>(".thread .tool, main");
-    void sending.run(async () => {
-      await command(sessionPath(sessionId, "actions", action.requestId, ...route), body(fields));
-      if (form.contains(document.activeElement) || document.activeElement === document.body)
-        anchor?.focus({ preventScroll: true });
-    });
+    void sending.run(() => send(body(fields())));
   }
+
   return (
-    <form class="action-form" onSubmit={submit}>
+    <form ref={form} class="action-form" onInput={keepAnswer} onSubmit={submit}>
       <ErrorNote error={sending.error} />
       {children(sending.busy ?? false)}
     </form>
@@ -61,9 +108,9 @@ function Approval(props: Props) {
   const [denying, setDenying] = useState(false);
   const reason = useRef<HTMLInputElement>(null);
   useLayoutEffect(() => reason.current?.focus(), [denying]);
-  const { expireTime } = props.action;
+  const { expireTime, requestId } = props.action;
   return (
-    <Answer {...props} body={(fields) => ({ approved: !denying, reason: fields.reason })}>
+    <Answer {...props} begun={denying} body={(fields) => ({ approved: !denying, reason: fields.reason })}>
       {(busy) => (
         <>
           {denying && (
@@ -74,7 +121,7 @@ function Approval(props: Props) {
           <div class="row">
             <Button
               submit
-              aimed={!denying}
+              aim={denying ? undefined : { verb: "approve", subject: requestId }}
               kind={denying ? "danger" : "primary"}
               icon={denying ? "ban" : "check"}
               busy={busy}
@@ -115,16 +162,26 @@ function Result(props: Props) {
 }
 
 function Reconcile(props: Props) {
-  const [outcome, setOutcome] = useState<"worked" | "failed" | "again">("worked");
+  const [outcome, setOutcome] = useState<"worked" | "failed" | "again">();
+  const { callId, startTime, lossTime, lossCause } = props.action;
+  const when = (time?: string) => time && <time dateTime={time}>{new Date(time).toLocaleString()}</time>;
   const body = ({ result, reason }: Record<string, string>) =>
     outcome === "again" ? { runAgain: true, reason } : { result, reason, isError: outcome === "failed" };
   return (
-    <Answer {...props} route={["reconcile"]} body={body}>
+    <Answer {...props} route={["reconcile"]} begun={!!outcome} body={body}>
       {(busy) => (
         <>
           <p>
             This call started and never reported back. Find out what it did, so that it does not happen twice.
           </p>
+          <Facts
+            facts={{
+              "Call id": <code>{callId}</code>,
+              Started: when(startTime),
+              "Unknown since": when(lossTime),
+              Cause: lossInWords(lossCause),
+            }}
+          />
           <Segments
             label="What happened"
             value={outcome}
@@ -135,7 +192,7 @@ function Reconcile(props: Props) {
               { value: "again", label: "It never ran" },
             ]}
           />
-          {outcome !== "again" && (
+          {outcome && outcome !== "again" && (
             <Field label="Result" hint="The agent reads it.">
               <textarea name="result" rows={2} required />
             </Field>
@@ -144,7 +201,7 @@ function Reconcile(props: Props) {
             <input name="reason" autocomplete="off" required />
           </Field>
           <div class="row">
-            <Button submit kind="primary" busy={busy}>
+            <Button submit kind="primary" busy={busy} disabled={!outcome}>
               {outcome === "again" ? "Run it now" : "Record outcome"}
             </Button>
           </div>

@@ -3,27 +3,76 @@ import { useState } from "preact/hooks";
 import { quantities } from "../budgets/wording";
 import { ResultView } from "../content/ResultView";
 import { links } from "../router";
-import type { ChildReport, Entry, PendingAction } from "../types";
+import type { CallEntry, ChildReport, PendingAction, TurnStop } from "../types";
 import { Badge, capitalised, classes, enumWord, Icon, type IconName, StatusBadge, type Tone } from "../ui";
 import { ActionForm, NEEDS } from "./ActionForm";
 import { Arguments, summary } from "./Arguments";
 import { Asker } from "./Asker";
 
-type Call = NonNullable<Entry["call"]>;
+const isStated = ({ reconciliations }: CallEntry) => reconciliations?.some((each) => !each.runAgain);
 
-function describe({ dispatched, result }: Call, action?: PendingAction): [string, Tone, IconName] {
+function describe(entry: CallEntry, action?: PendingAction): [string, Tone, IconName] {
+  const { dispatched, late } = entry;
+  const result = late ?? entry.result;
   if (action)
     return [NEEDS[action.kind], "warn", action.kind === "ACTION_KIND_APPROVAL" ? "shield" : "alert"];
   if (!result) return dispatched ? ["Running", "accent", "spinner"] : ["Pending", "neutral", "clock"];
   const status = enumWord(result.status, "RESULT_STATUS");
-  if (status === "ok") return ["Done", "good", "check"];
-  if (status === "not started" || status === "aborted") return [capitalised(status), "neutral", "ban"];
-  return [capitalised(status), "bad", status === "denied" || status === "forbidden" ? "ban" : "alert"];
+  const word = status === "ok" ? "Done" : capitalised(status);
+  if (late) return [`${word}, reported late`, "warn", "alert"];
+  // The result is a person's word, and not the tool's.
+  if (isStated(entry)) return [`${word}, reconciled`, status === "ok" ? "good" : "bad", "shield"];
+  if (status === "ok") return [word, "good", "check"];
+  if (status === "not started" || status === "aborted") return [word, "neutral", "ban"];
+  return [word, "bad", status === "denied" || status === "forbidden" ? "ban" : "alert"];
+}
+
+/** Who settled a call that did not simply report, and why. It is never folded away. */
+function Provenance({ entry: { reconciliations = [], late, result }, end }: Pick<Props, "entry" | "end">) {
+  if (!reconciliations.length && !late) return null;
+  const stated = result?.status === "RESULT_STATUS_OK" ? "it worked" : "it failed";
+  const canceller = end?.cancelledBy ?? (end?.source === "STOP_SOURCE_PARENT" && "its parent");
+  return (
+    <div class="tool-body">
+      {reconciliations.map(({ requestId, runAgain, decidedBy = "Someone", reason }) => (
+        <p key={requestId} class="tool-approval">
+          <Icon name="shield" />
+          <span>
+            Its outcome was unknown. <bdi>{decidedBy}</bdi> stated that{" "}
+            {runAgain ? "it never ran, and had it run again" : stated}: <bdi>{reason}</bdi>
+          </span>
+        </p>
+      ))}
+      {late && (
+        <p class="tool-approval">
+          <Icon name="alert" />
+          <span>
+            It reported after the turn was cancelled
+            {canceller && (
+              <>
+                {" "}
+                by <bdi>{canceller}</bdi>
+              </>
+            )}
+            {end?.reason && (
+              <>
+                {" "}
+                (<bdi>{end.reason}</bdi>)
+              </>
+            )}
+            . The model was told that its outcome is unknown.
+          </span>
+        </p>
+      )}
+    </div>
+  );
 }
 
 interface Props {
   sessionId: string;
-  entry: Call;
+  entry: CallEntry;
+  /** How its turn ended, if it has. */
+  end?: TurnStop;
   action?: PendingAction;
   /** Set while a child session works on it. */
   child?: ChildReport;
@@ -32,8 +81,8 @@ interface Props {
 }
 
 /** A call. It is open while it waits for a person, and stays so to show what came of the answer. */
-export function ToolCard({ sessionId, entry, action, child, below = [] }: Props) {
-  const { call, approval, result, childSessionId } = entry;
+export function ToolCard({ sessionId, entry, end, action, child, below = [] }: Props) {
+  const { call, approval, result, late, childSessionId } = entry;
   const [open, setOpen] = useState(false);
   if (action && !open) setOpen(true);
   const [state, tone, icon] = describe(entry, action);
@@ -73,6 +122,7 @@ export function ToolCard({ sessionId, entry, action, child, below = [] }: Props)
           <Icon name="right" />
         </button>
       )}
+      <Provenance entry={entry} end={end} />
       {open && (
         <div class="tool-body">
           {action?.sessionId && action.sessionId !== sessionId && <Asker sessionId={action.sessionId} />}
@@ -94,6 +144,12 @@ export function ToolCard({ sessionId, entry, action, child, below = [] }: Props)
             </p>
           )}
           {result && <ResultView result={result} />}
+          {late && (
+            <>
+              <p class="tool-approval">What it reported later, which no model saw:</p>
+              <ResultView result={late} />
+            </>
+          )}
           {action && <ActionForm sessionId={sessionId} action={action} />}
         </div>
       )}

@@ -4,43 +4,25 @@ import { RaiseDialog } from "../budgets/dialogs";
 import { useLacksRole } from "../caller";
 import type { LiveTurn } from "../log/conversation";
 import type { BudgetReached, TurnStop } from "../types";
-import { Button, capitalised, Dialog, enumWord, ErrorNote, Field, useAction } from "../ui";
+import { Button, capitalised, Dialog, enumWord, ErrorNote, Field, Subject, useAction } from "../ui";
 
 /** Why a turn is held or over, in a few words. */
-export function stopCause({ failure, source, reason }: Omit<TurnStop, "status">): string {
+export function stopCause({ failure, source, reason, cancelledBy }: Omit<TurnStop, "status">): string {
   if (failure)
     return `${capitalised(enumWord(failure.kind, "FAILURE_KIND"))} failure: ${failure.message ?? ""}`;
   const by = { STOP_SOURCE_HOOK: "By a plugin", STOP_SOURCE_PARENT: "By its parent" }[source ?? ""];
-  return [by, reason].filter(Boolean).join(": ");
-}
-
-export function CancelButton({
-  sessionId,
-  turnId,
-  label,
-}: {
-  sessionId: string;
-  turnId: string;
-  label: string;
-}) {
-  const [asking, setAsking] = useState(false);
-  return (
-    <>
-      <Button small kind="quiet" onClick={() => setAsking(true)}>
-        {label}
-      </Button>
-      {asking && <CancelDialog sessionId={sessionId} turnId={turnId} onClose={() => setAsking(false)} />}
-    </>
-  );
+  return [cancelledBy ? `By ${cancelledBy}` : by, reason].filter(Boolean).join(": ");
 }
 
 function CancelDialog({
   sessionId,
   turnId,
+  title,
   onClose,
 }: {
   sessionId: string;
   turnId: string;
+  title?: string;
   onClose(): void;
 }) {
   const [reason, setReason] = useState("");
@@ -54,6 +36,7 @@ function CancelDialog({
       onConfirm={cancel}
       onClose={onClose}
     >
+      {title && <Subject title={title} />}
       <p class="muted">
         It cannot be resumed. Its open requests are closed, and what its tools have done stays done.
       </p>
@@ -67,6 +50,7 @@ function CancelDialog({
 /** Stop or resume, and cancel. Key it by the turn, so that a click or a dialog never reaches the next one. */
 export function TurnControls({
   sessionId,
+  title,
   turn,
   pending,
   reached,
@@ -74,6 +58,8 @@ export function TurnControls({
   hasChildren,
 }: {
   sessionId: string;
+  /** The session's, where several are listed, so that a dialog says which one it is about. */
+  title?: string;
   turn: LiveTurn;
   pending: boolean;
   /** The limit that it failed on. */
@@ -84,6 +70,7 @@ export function TurnControls({
   hasChildren?: boolean;
 }) {
   const action = useAction();
+  const [cancelling, setCancelling] = useState(false);
   const [raising, setRaising] = useState(false);
   const [onlyReads, mayNotRaise] = [useLacksRole("ROLE_USER"), useLacksRole("ROLE_APPROVER")];
   if (onlyReads) return null;
@@ -93,7 +80,17 @@ export function TurnControls({
     action.run(() => command(sessionPath(sessionId, "turns", turn.turnId, running ? "interrupt" : "resume")));
   return (
     <>
-      <CancelButton sessionId={sessionId} turnId={turn.turnId} label="Cancel turn" />
+      <Button small kind="quiet" onClick={() => setCancelling(true)}>
+        Cancel turn
+      </Button>
+      {cancelling && (
+        <CancelDialog
+          sessionId={sessionId}
+          turnId={turn.turnId}
+          title={title}
+          onClose={() => setCancelling(false)}
+        />
+      )}
       {reached && !isChild && !mayNotRaise && (
         <Button small kind="primary" onClick={() => setRaising(true)}>
           Raise budget…
@@ -103,6 +100,7 @@ export function TurnControls({
         <RaiseDialog
           sessionId={sessionId}
           turnId={turn.turnId}
+          title={title}
           reached={reached}
           onClose={() => setRaising(false)}
         />
@@ -110,8 +108,7 @@ export function TurnControls({
       {(running || (!suspended && !pending && !isChild)) && (
         <Button
           small
-          once
-          aimed={!running}
+          aim={{ verb: running ? "stop" : "resume", subject: turn.turnId, urgent: running }}
           icon={running ? "stop" : "play"}
           busy={action.busy}
           onClick={toggle}

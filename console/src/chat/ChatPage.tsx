@@ -4,6 +4,7 @@ import { useState } from "preact/hooks";
 import { useAgents } from "../agents/useAgents";
 import { useLacksRole } from "../caller";
 import type { Conversation } from "../log/conversation";
+import { isQueued, withdrawnTurns } from "../log/transcript";
 import { links } from "../router";
 import { sessionTitle } from "../sessions/title";
 import { Badge, Empty, enumWord, ErrorNote, Loading, Page, PageHeader } from "../ui";
@@ -20,7 +21,8 @@ const BACK = { href: links.sessions, label: "All sessions" };
 function announcement(conversation: Conversation): string {
   const { turn, transcript } = conversation;
   if (turn) return `Turn ${enumWord(turn.status, "TURN_STATUS")}. ${activity(conversation)}`;
-  const ended = transcript.entries.findLast((entry) => entry.end);
+  const withdrawn = withdrawnTurns(transcript.entries);
+  const ended = transcript.entries.findLast((entry) => entry.end && !withdrawn.has(entry.turnId));
   const said = transcript.entries.findLast((entry) => entry.answer && entry.turnId === ended?.turnId);
   return ended
     ? `Turn ${enumWord(ended.end!.status, "TURN_STATUS")}. ${said?.answer!.text?.slice(0, 500) ?? ""}`
@@ -98,7 +100,8 @@ export function ChatPage({ sessionId }: { sessionId: string }) {
             isChild={!!session.parent}
             sessionId={sessionId}
             turn={turn}
-            pending={pending > 0}
+            pending={pending}
+            queued={transcript.entries.filter((entry) => isQueued(entry, turn?.turnId)).length}
             onSent={() => setSent((before) => before + 1)}
           />
         )}

@@ -4,8 +4,8 @@ import { Attachments } from "../content/Attachments";
 import { readImages } from "../content/images";
 import type { LiveTurn } from "../log/conversation";
 import type { Agent } from "../types";
-import { Button, ErrorNote, Segments, useAction } from "../ui";
-import { choicesFor, INJECT, QUEUE, REPLACE, STEER } from "./choices";
+import { Button, count, Dialog, ErrorNote, Icon, Segments, useAction } from "../ui";
+import { choicesFor, INJECT, intentOf, lapse, REPLACE, sameIntent, STEER } from "./choices";
 import { AttachButton, fieldsOf, JsonOptions } from "./extras";
 import { type Attempt, type Extras, hasExtras, useDraft, useExtras } from "./useDraft";
 
@@ -19,35 +19,59 @@ const UNCONFIRMED = new ApiError(
   "Send it again: it will not be stored twice.",
 );
 
+const OVERTAKEN = new ApiError(
+  "KEY_CONFLICT",
+  "An earlier try had arrived after all, and took effect as it was sent then.",
+  "The message was not sent a second time.",
+);
+
+function commandFor({ text, intent: { mode, turnId } }: Attempt): [route: string[], body: object] {
+  if (mode === "steer") return [["turns", turnId!, "steer"], { text }];
+  return mode === "inject" ? [["inputs", "inject"], { text }] : [["turns"], { text, replacesTurnId: turnId }];
+}
+
 interface Props {
   sessionId: string;
   agent?: Agent;
   turn?: LiveTurn;
-  /** Some call waits for a person. */
-  pending: boolean;
+  /** How many calls wait for a person. */
+  pending: number;
+  /** How many turns wait behind the live one. */
+  queued: number;
   /** Only its parent may start a turn in it. */
   isChild: boolean;
   onSent(): void;
 }
 
-export function Composer({ sessionId, agent, turn, pending, isChild, onSent }: Props) {
+export function Composer({ sessionId, agent, turn, pending, queued, isChild, onSent }: Props) {
   const [draft, update] = useDraft(sessionId);
   const [extras, updateExtras] = useExtras(sessionId);
   const isTyped = extras.typed || !!extras.schema;
   const [optionsOpen, setOptionsOpen] = useState(false);
+  const [confirming, setConfirming] = useState(false);
+  const [overtaken, setOvertaken] = useState(false);
   const sending = useAction();
   const box = useRef<HTMLTextAreaElement>(null);
   const takesImages = !isChild && !agent?.decides;
   const begun = !!draft.text || extras.images.length > 0;
-  const sendable = !!draft.text.trim() || extras.images.length > 0;
-  const choices = choicesFor(turn, pending, isChild).filter(
+  const choices = choicesFor(turn, pending > 0, isChild).filter(
     (each) => !hasExtras(extras) || (each !== STEER && each !== INJECT),
   );
-  // A turn can stop or fail while one types. What was meant as a steer must not then cancel it.
-  const usual = choices[0] === REPLACE && begun && draft.begunAs !== "replace" ? QUEUE : choices[0]!;
-  const choice = choices.find(({ value }) => value === draft.mode) ?? usual;
-  const unconfirmed = draft.attempt?.body.text === draft.text ? draft.attempt : undefined;
+  // The turn can change while one types. A message is then sent as it was meant, or not until one chooses again.
+  const { intent } = draft;
+  const meant = choices.find(({ value }) => sameIntent(intentOf(value, turn), intent));
+  const choice = meant ?? (begun && intent ? undefined : choices[0]);
+  const unconfirmed = draft.attempt?.text === draft.text ? draft.attempt : undefined;
+  // A repeat is the same command, even if the turn that it steered has ended since.
+  const isRepeat = !!unconfirmed && sameIntent(unconfirmed.intent, intent);
+  const sendable = (!!draft.text.trim() || extras.images.length > 0) && (!!choice || isRepeat);
 
+  useLayoutEffect(() => {
+    if (begun && !intent) update((now) => ({ ...now, intent: intentOf(choice!.value, turn) }));
+    if (!begun && intent && !(draft.picked && meant))
+      update((now) => ({ ...now, intent: undefined, picked: false }));
+    if (choice !== REPLACE) setConfirming(false);
+  });
   // On a phone, focus would cover the conversation with the keyboard.
   useLayoutEffect(() => void (onTouchScreen() || box.current!.focus()), []);
   useLayoutEffect(() => {
@@ -58,7 +82,7 @@ export function Composer({ sessionId, agent, turn, pending, isChild, onSent }: P
   function changeExtras(change: (now: Extras) => Partial<Extras>): void {
     updateExtras((now) => ({ ...now, ...change(now) }));
     // It is another message now, and needs a key of its own.
-    update((now) => ({ ...now, attempt: undefined, begunAs: begun ? now.begunAs : choice.value }));
+    update((now) => ({ ...now, attempt: undefined }));
   }
 
   function attach(files: File[]): void {
@@ -79,40 +103,29 @@ export function Composer({ sessionId, agent, turn, pending, isChild, onSent }: P
     if (takesImages) attach([...from.files]);
   }
 
-  function newAttempt(): Attempt {
-    const { value: mode } = choice;
-    const route =
-      mode === "steer"
-        ? ["turns", turn!.turnId, "steer"]
-        : mode === "inject"
-          ? ["inputs", "inject"]
-          : ["turns"];
-    return {
-      key: newKey(),
-      path: sessionPath(sessionId, ...route),
-      body: { text: draft.text, ...(mode === "replace" && { supersede: true }) },
-    };
-  }
-
   async function send() {
     if (new Blob([draft.text]).size > MAX_INPUT_BYTES) throw TOO_LARGE;
-    const fields = fieldsOf(extras, draft.text);
-    // A repeat is the same command, even if the turn that it steered has ended since.
-    const attempt = unconfirmed ?? newAttempt();
-    const sent = attempt.body.text;
+    const sent = draft.text;
+    // The key stays even for another intent: if the earlier try did arrive, this one is then refused.
+    const attempt: Attempt = { key: unconfirmed?.key ?? newKey(), text: sent, intent: intent! };
+    const [route, body] = commandFor(attempt);
+    const fields = fieldsOf(extras, sent);
     update((now) => ({ ...now, attempt }));
+    setOvertaken(false);
     try {
-      await command(attempt.path, { ...attempt.body, ...fields }, attempt.key);
+      await command(sessionPath(sessionId, ...route), { ...body, ...fields }, attempt.key);
     } catch (error) {
-      if (asApiError(error).transient) return;
+      const { transient, reason } = asApiError(error);
+      if (transient) return;
       update((now) => ({ ...now, attempt: undefined }));
-      throw error;
+      if (reason !== "KEY_CONFLICT") throw error;
+      setOvertaken(true);
     }
     // Whatever was typed in the meantime stays.
     update((now) =>
       now.text === sent
         ? { text: "" }
-        : { mode: now.mode, text: now.text.startsWith(sent) ? now.text.slice(sent.length) : now.text },
+        : { intent: now.intent, text: now.text.startsWith(sent) ? now.text.slice(sent.length) : now.text },
     );
     updateExtras((now) => ({
       ...now,
@@ -125,7 +138,9 @@ export function Composer({ sessionId, agent, turn, pending, isChild, onSent }: P
 
   function submit(event: Event) {
     event.preventDefault();
-    if (sendable) void sending.run(send);
+    if (!sendable || sending.busy) return;
+    if (choice === REPLACE && !isRepeat) setConfirming(true);
+    else void sending.run(send);
   }
 
   function onKeyDown(event: KeyboardEvent) {
@@ -135,75 +150,107 @@ export function Composer({ sessionId, agent, turn, pending, isChild, onSent }: P
   }
 
   return (
-    <form class="stack tight" aria-label="Composer" onSubmit={submit}>
-      <ErrorNote error={unconfirmed && !sending.busy ? UNCONFIRMED : sending.error} />
-      <div
-        class="composer"
-        onPaste={(event) => takeFiles(event, event.clipboardData)}
-        onDrop={(event) => takeFiles(event, event.dataTransfer)}
-        onDragOver={(event) => event.dataTransfer?.types.includes("Files") && event.preventDefault()}
-      >
-        {(optionsOpen || isTyped) && (
-          <JsonOptions
-            agent={agent}
-            extras={extras}
-            onChange={(change) => {
-              setOptionsOpen(true);
-              changeExtras(() => change);
-            }}
-          />
+    <>
+      <form class="stack tight" aria-label="Composer" onSubmit={submit}>
+        <ErrorNote error={unconfirmed && !sending.busy ? UNCONFIRMED : sending.error} />
+        {overtaken && !begun && <ErrorNote error={OVERTAKEN} />}
+        {!choice && !isRepeat && !sending.busy && (
+          <div class="note tone-warn" role="alert">
+            <Icon name="alert" />
+            <p>
+              <strong>{lapse(intent!, turn)}</strong> Choose how to send it.
+            </p>
+          </div>
         )}
-        <Attachments
-          parts={extras.images}
-          onRemove={(place) => changeExtras(({ images }) => ({ images: images.toSpliced(place, 1) }))}
-        />
-        <textarea
-          ref={box}
-          rows={1}
-          dir="auto"
-          aria-label="Message"
-          aria-describedby="composer-hint"
-          placeholder={
-            choice === STEER
-              ? "Steer the agent…"
-              : choice === INJECT
-                ? "Add background…"
-                : extras.typed
-                  ? "A JSON object…"
-                  : "Message the agent…"
-          }
-          value={draft.text}
-          onInput={({ currentTarget: { value } }) =>
-            update((now) => ({ ...now, text: value, begunAs: begun ? now.begunAs : choice.value }))
-          }
-          onKeyDown={onKeyDown}
-        />
-        <div class="composer-bar">
-          <Segments
-            label="Send as"
-            value={choice.value}
-            options={choices}
-            onChange={(mode) => update((now) => ({ ...now, mode }))}
+        <div
+          class="composer"
+          onPaste={(event) => takeFiles(event, event.clipboardData)}
+          onDrop={(event) => takeFiles(event, event.dataTransfer)}
+          onDragOver={(event) => event.dataTransfer?.types.includes("Files") && event.preventDefault()}
+        >
+          {(optionsOpen || isTyped) && (
+            <JsonOptions
+              agent={agent}
+              extras={extras}
+              onChange={(change) => {
+                setOptionsOpen(true);
+                changeExtras(() => change);
+              }}
+            />
+          )}
+          <Attachments
+            parts={extras.images}
+            onRemove={(place) => changeExtras(({ images }) => ({ images: images.toSpliced(place, 1) }))}
           />
-          <span id="composer-hint" class="composer-hint">
-            {choice.hint}
-          </span>
-          <span class="composer-tools">
-            {takesImages && <AttachButton onFiles={attach} />}
-            {!isChild && (
+          <textarea
+            ref={box}
+            rows={1}
+            dir="auto"
+            aria-label="Message"
+            aria-describedby="composer-hint"
+            placeholder={
+              choice === STEER
+                ? "Steer the agent…"
+                : choice === INJECT
+                  ? "Add background…"
+                  : extras.typed
+                    ? "A JSON object…"
+                    : "Message the agent…"
+            }
+            value={draft.text}
+            onInput={({ currentTarget: { value } }) => update((now) => ({ ...now, text: value }))}
+            onKeyDown={onKeyDown}
+          />
+          <div class="composer-bar">
+            <Segments
+              label="Send as"
+              value={choice?.value}
+              options={choices}
+              onChange={(mode) => update((now) => ({ ...now, intent: intentOf(mode, turn), picked: true }))}
+            />
+            <span id="composer-hint" class="composer-hint">
+              {choice?.hint}
+            </span>
+            <span class="composer-tools">
+              {takesImages && <AttachButton onFiles={attach} />}
+              {!isChild && (
+                <Button
+                  kind="quiet"
+                  small
+                  icon="braces"
+                  label="Typed request or answer"
+                  disabled={isTyped}
+                  onClick={() => setOptionsOpen(!optionsOpen)}
+                />
+              )}
               <Button
-                kind="quiet"
-                small
-                icon="braces"
-                label="Typed request or answer"
-                disabled={isTyped}
-                onClick={() => setOptionsOpen(!optionsOpen)}
+                submit
+                kind="primary"
+                icon="send"
+                label="Send"
+                busy={sending.busy}
+                disabled={!sendable}
               />
-            )}
-            <Button submit kind="primary" icon="send" label="Send" busy={sending.busy} disabled={!sendable} />
-          </span>
+            </span>
+          </div>
         </div>
-      </div>
-    </form>
+      </form>
+      {confirming && (
+        <Dialog
+          title="Replace this turn?"
+          confirm="Replace"
+          dismiss="Keep it"
+          danger
+          onConfirm={async () => void sending.run(send)}
+          onClose={() => setConfirming(false)}
+        >
+          <p class="muted">
+            It is cancelled for good{pending > 0 && `, with the ${count(pending, "call")} that it waits on`}.
+            What its tools have done stays done. Your message runs next
+            {queued > 0 && `, ahead of ${count(queued, "queued turn")}`}.
+          </p>
+        </Dialog>
+      )}
+    </>
   );
 }

@@ -1,11 +1,10 @@
 import { useState } from "preact/hooks";
 import { command, sessionPath } from "../api";
 import { ForRole } from "../caller";
-import { CancelButton } from "../calls/TurnControls";
 import { Attachments } from "../content/Attachments";
 import { isWaiting } from "../log/transcript";
-import type { Entry, Input } from "../types";
-import { asText, Button, classes, Code, Dialog, enumWord, ErrorNote, Field, Icon, useAction } from "../ui";
+import type { Entry, Input, TurnStop } from "../types";
+import { asText, Button, classes, Code, Dialog, enumWord, Field, Icon } from "../ui";
 import { Aside } from "./marks";
 
 const KINDS = {
@@ -55,11 +54,23 @@ interface Props {
   entry: Entry;
 }
 
-export function InputView({ sessionId, entry, queued }: Props & { queued: boolean }) {
+interface InputProps extends Props {
+  queued: boolean;
+  /** The end of its turn, if that was cancelled before it began. */
+  withdrawal?: TurnStop;
+}
+
+function withdrawalInWords({ cancelledBy, reason }: TurnStop): string {
+  // That one is the server's own, and says nothing more.
+  const why = reason && reason !== "its request was removed" ? `: ${reason}` : "";
+  return `Withdrawn${cancelledBy ? ` by ${cancelledBy}` : ""}${why}`;
+}
+
+export function InputView({ sessionId, entry, queued, withdrawal }: InputProps) {
   const { input, state } = entry.input!;
   const [editing, setEditing] = useState(false);
-  const removing = useAction();
-  const remove = () => removing.run(() => command(sessionPath(sessionId, "inputs", entry.seq), "DELETE"));
+  const [withdrawing, setWithdrawing] = useState(false);
+  const isWithdrawn = withdrawal && state === "INPUT_STATE_DISCARDED";
   const automatic = !!origin(input);
   const kind = queued ? ({ label: "Queued", icon: "queue" } as const) : !automatic && KINDS[input.kind];
   const waits = queued || (isWaiting(entry) && input.kind !== "INPUT_KIND_REQUEST");
@@ -90,7 +101,7 @@ export function InputView({ sessionId, entry, queued }: Props & { queued: boolea
           )}
           <span class="input-state">
             <Icon name={STATES[state].icon} />
-            {STATES[state].label}
+            {isWithdrawn ? withdrawalInWords(withdrawal) : STATES[state].label}
           </span>
           {waits && (
             <ForRole least="ROLE_USER">
@@ -99,21 +110,40 @@ export function InputView({ sessionId, entry, queued }: Props & { queued: boolea
                   Edit
                 </Button>
               )}
-              {queued ? (
-                <CancelButton sessionId={sessionId} turnId={entry.turnId!} label="Withdraw" />
-              ) : (
-                <Button small once kind="quiet" busy={removing.busy} onClick={remove}>
-                  Remove
-                </Button>
-              )}
+              <Button small kind="quiet" onClick={() => setWithdrawing(true)}>
+                {queued ? "Withdraw" : "Remove"}
+              </Button>
             </ForRole>
           )}
         </div>
       )}
-      <ErrorNote error={removing.error} />
-      {/* It outlasts the wait, so that an edit that comes too late is refused and not lost. */}
+      {/* These outlast the wait, so that a change that comes too late is refused and not lost. */}
+      {withdrawing && (
+        <WithdrawDialog sessionId={sessionId} entry={entry} onClose={() => setWithdrawing(false)} />
+      )}
       {editing && <EditDialog sessionId={sessionId} entry={entry} onClose={() => setEditing(false)} />}
     </article>
+  );
+}
+
+function WithdrawDialog({ sessionId, entry, onClose }: Props & { onClose(): void }) {
+  const { input } = entry.input!;
+  const verb = input.kind === "INPUT_KIND_REQUEST" ? "Withdraw" : "Remove";
+  // Unlike a cancel of its turn, this is refused once a step has read it.
+  const remove = () => command(sessionPath(sessionId, "inputs", entry.seq), "DELETE");
+  return (
+    <Dialog
+      title={`${verb} this message?`}
+      confirm={verb}
+      dismiss="Keep it"
+      danger
+      onConfirm={remove}
+      onClose={onClose}
+    >
+      <Attachments parts={input.images} />
+      <Body input={input} />
+      <p class="muted">No model will see it. Whatever is running goes on.</p>
+    </Dialog>
   );
 }
 

@@ -53,7 +53,14 @@ function GoalLine({ sessionId, goal }: { sessionId: string; goal: Goal }) {
         </span>
         {goal.status === "GOAL_STATUS_ACTIVE" && (
           <ForRole least="ROLE_USER">
-            <Button small kind="quiet" label="Clear goal" busy={clearing.busy} onClick={clear}>
+            <Button
+              small
+              kind="quiet"
+              label="Clear goal"
+              aim={{ verb: "clear", subject: objective ?? "" }}
+              busy={clearing.busy}
+              onClick={clear}
+            >
               Clear
             </Button>
           </ForRole>

@@ -1,7 +1,8 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useLacksRole } from "../caller";
 import { ToolCard } from "../calls/ToolCard";
 import type { Conversation } from "../log/conversation";
-import { isWaiting } from "../log/transcript";
+import { isQueued, isWaiting, withdrawnTurns } from "../log/transcript";
 import type { Entry } from "../types";
 import { Button, Empty } from "../ui";
 import { AnswerView, EndView, HoldView } from "./entries";
@@ -56,21 +57,32 @@ export function Thread({ conversation, sent }: { conversation: Conversation; sen
   const { session, turn, actions, transcript } = conversation;
   const { sessionId } = session;
   const all = transcript.entries;
-  const stepped = new Set(all.filter((entry) => entry.answer).map((entry) => entry.turnId));
+  const answers = new Map(all.filter((entry) => entry.answer).map((entry) => [entry.turnId, entry.answer!]));
+  const ends = new Map(all.filter((entry) => entry.end).map((entry) => [entry.turnId, entry.end!]));
+  // The end of such a turn is shown on its message. In the log's order, it would seem to end the running turn.
+  const withdrawn = withdrawnTurns(all);
+  const past = all.filter((entry) => !isWaiting(entry) && !(entry.end && withdrawn.has(entry.turnId)));
+  const priority = ({ input, seq }: Entry) => (input!.input.goesFirst ? seq : 0);
   // Inputs that no model has seen yet stay in view, below what is happening now.
-  const entries = [...all.filter((entry) => !isWaiting(entry)), ...all.filter(isWaiting)];
+  const entries = [...past, ...all.filter(isWaiting).sort((one, other) => priority(other) - priority(one))];
   const [hidden, setHidden] = useState(
     Math.max(0, entries.length - actions.size - all.filter(isWaiting).length - WINDOW),
   );
+  const onlyReads = useLacksRole("ROLE_USER");
   const { props, behind, toEnd } = useFollowing(sent);
 
-  function view(entry: Entry, place: number) {
+  function view(entry: Entry) {
     const key = entry.seq;
-    if (entry.input) {
-      const queued =
-        isWaiting(entry) && entry.input.input.kind === "INPUT_KIND_REQUEST" && entry.turnId !== turn?.turnId;
-      return <InputView key={key} sessionId={sessionId} entry={entry} queued={queued} />;
-    }
+    if (entry.input)
+      return (
+        <InputView
+          key={key}
+          sessionId={sessionId}
+          entry={entry}
+          queued={isQueued(entry, turn?.turnId)}
+          withdrawal={withdrawn.has(entry.turnId) ? ends.get(entry.turnId) : undefined}
+        />
+      );
     if (entry.answer) return <AnswerView key={key} answer={entry.answer} />;
     if (entry.call)
       return (
@@ -78,6 +90,7 @@ export function Thread({ conversation, sent }: { conversation: Conversation; sen
           key={key}
           sessionId={sessionId}
           entry={entry.call}
+          end={ends.get(entry.turnId)}
           action={actions.get(entry.call.call.callId)}
           child={conversation.children.get(entry.call.call.callId)}
           below={conversation.actionsBelow(entry.call.call.callId)}
@@ -85,14 +98,13 @@ export function Thread({ conversation, sent }: { conversation: Conversation; sen
       );
     if (entry.hold) return <HoldView key={key} hold={entry.hold} />;
     if (!entry.end) return <MarkView key={key} entry={entry} />;
-    const before = entries[hidden + place - 1];
     return (
       <EndView
         key={key}
         sessionId={sessionId}
         entry={entry}
-        stepped={stepped.has(entry.turnId)}
-        answer={before?.turnId === entry.turnId ? before?.answer?.text : undefined}
+        stepped={answers.has(entry.turnId)}
+        answer={answers.get(entry.turnId)?.text}
       />
     );
   }
@@ -105,7 +117,8 @@ export function Thread({ conversation, sent }: { conversation: Conversation; sen
             <Button onClick={() => setHidden(Math.max(0, hidden - WINDOW))}>Show earlier messages</Button>
           )}
           {entries.slice(hidden).map(view)}
-          {entries.length === 0 && (
+          {entries.length === 0 && onlyReads && <Empty icon="chat" title="No messages yet" />}
+          {entries.length === 0 && !onlyReads && (
             <Empty icon="chat" title={`Start with a message to ${session.agent}`}>
               <p>
                 You can steer or stop the agent while it works, and leave at any time: the turn goes on

@@ -70,6 +70,7 @@ function StartBar({ sessionId }: { sessionId: string }) {
         <Button
           small
           icon="play"
+          aim={{ verb: "start", subject: sessionId }}
           busy={action.busy}
           onClick={() => action.run(() => command(sessionPath(sessionId, "start")))}
         >

@@ -3,9 +3,14 @@ import { stopCause } from "../calls/TurnControls";
 import { jsonIn } from "../content/json";
 import { links } from "../router";
 import { ForkButton } from "../sessions/copies";
-import type { Entry, TurnStop } from "../types";
-import { asText, Badge, classes, Code, CopyButton, count, Icon, money, StatusBadge } from "../ui";
+import type { CutReason, Entry, TurnStop } from "../types";
+import { asText, Badge, classes, Code, CopyButton, count, Icon, money, roughly, StatusBadge } from "../ui";
 import { Markdown } from "./Markdown";
+
+export const CUTS: Record<CutReason, string> = {
+  CUT_REASON_LENGTH: "This answer is incomplete: the model reached its limit on tokens.",
+  CUT_REASON_CONTENT_FILTER: "This answer is incomplete: the provider's content filter stopped it.",
+};
 
 export function AnswerView({ answer }: { answer: NonNullable<Entry["answer"]> }) {
   const streaming = answer.state === "ANSWER_STATE_STREAMING";
@@ -65,11 +70,16 @@ interface EndProps {
 export function EndView({ sessionId, entry, answer, stepped }: EndProps) {
   const end = entry.end!;
   const tokens = Number(end.usage?.inputTokens ?? 0) + Number(end.usage?.outputTokens ?? 0);
-  const cost = end.usage?.cost ? ` · cost ${money(end.usage.cost)}` : "";
+  const estimated = end.usage?.estimated;
+  const cost = end.usage?.cost ? ` · cost ${roughly(money(end.usage.cost), estimated)}` : "";
   return (
     <div class="turn-mark ended">
       <StatusBadge status={end.status} />
-      <span class="turn-cause">{stopCause(end) || (tokens > 0 && count(tokens, "token") + cost)}</span>
+      <span class="turn-cause">
+        {stopCause(end) ||
+          (tokens > 0 &&
+            roughly(count(tokens, "token"), estimated) + cost + (estimated ? " (estimated)" : ""))}
+      </span>
       {answer && <CopyButton text={answer} label="Copy answer" />}
       {stepped && <ForkButton sessionId={sessionId} turnId={entry.turnId} label="Fork after this turn" />}
       <TraceLink sessionId={sessionId} turnId={entry.turnId!} />

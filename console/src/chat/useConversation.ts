@@ -10,7 +10,7 @@ interface State {
   error?: ApiError;
 }
 
-async function readSnapshot(sessionId: string): Promise<Snapshot> {
+export async function readSnapshot(sessionId: string): Promise<Snapshot> {
   const snapshot = await get<Snapshot>(sessionPath(sessionId, "snapshot"));
   for (let pageToken = snapshot.nextPageToken; pageToken;) {
     const page = await get<Snapshot>(sessionPath(sessionId, "transcript"), { pageToken });

@@ -1,20 +1,27 @@
-import { useRef, useState } from "preact/hooks";
+import { useKept } from "../personal";
 import type { Attachment } from "../types";
 
 export type Mode = "submit" | "steer" | "inject" | "replace";
 
+/** How a message is meant to be sent. A steer and a replacement are meant for one turn. */
+export interface Intent {
+  mode: Mode;
+  turnId?: string;
+}
+
 /** A command whose fate is not known. Sending it again under its key cannot store it twice. */
 export interface Attempt {
   key: string;
-  path: string;
-  body: { text: string; supersede?: boolean };
+  text: string;
+  intent: Intent;
 }
 
 export interface Draft {
   text: string;
-  mode?: Mode;
-  /** How it would have been sent when its first character was typed. */
-  begunAs?: Mode;
+  /** Fixed when the message is begun. After that only the user changes it. */
+  intent?: Intent;
+  /** The user chose the intent, so it stays while the box is empty. */
+  picked?: boolean;
   attempt?: Attempt;
 }
 
@@ -28,28 +35,6 @@ export interface Extras {
 }
 
 export const hasExtras = ({ images, schema, typed }: Extras) => images.length > 0 || !!schema.trim() || typed;
-
-/** It outlives a reload and a visit to another page. */
-function useKept<T>(
-  name: string,
-  empty: T,
-  matters: (value: T) => unknown,
-): [T, (change: (value: T) => T) => void] {
-  const [value, show] = useState<T>(() => JSON.parse(sessionStorage.getItem(name) ?? "null") ?? empty);
-  const latest = useRef(value);
-
-  function update(change: (value: T) => T): void {
-    show((latest.current = change(latest.current)));
-    sessionStorage.removeItem(name);
-    try {
-      if (matters(latest.current)) sessionStorage.setItem(name, JSON.stringify(latest.current));
-    } catch {
-      // Past the browser's quota. It stays on the screen.
-    }
-  }
-
-  return [value, update];
-}
 
 /** What is typed into a session's composer. */
 export const useDraft = (sessionId: string) =>

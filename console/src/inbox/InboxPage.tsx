@@ -41,6 +41,7 @@ function Item({ session, turn, actions = [] }: Waiting) {
           <TurnControls
             key={turn.turnId}
             sessionId={sessionId}
+            title={title}
             turn={turn}
             pending={actions.length > 0}
             reached={turn.failure?.budget}

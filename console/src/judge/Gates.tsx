@@ -1,4 +1,5 @@
 import { get } from "../api";
+import { ForRole } from "../caller";
 import { links } from "../router";
 import { Badge, classes, Code, duration, Empty, enumWord, ErrorNote, Loading, Time, useLoad } from "../ui";
 import { Period } from "./choosers";
@@ -169,9 +170,11 @@ export function DeciderLinks({ place }: { place: Place }) {
       <a class="button small" href={judgeLink("reliability", place)}>
         See reliability
       </a>
-      <a class="button small" href={judgeLink("label", place)}>
-        Label a sample
-      </a>
+      <ForRole least="ROLE_APPROVER">
+        <a class="button small" href={judgeLink("label", place)}>
+          Label a sample
+        </a>
+      </ForRole>
     </div>
   );
 }

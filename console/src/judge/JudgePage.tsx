@@ -1,5 +1,6 @@
 import "./judge.css";
 import type { FunctionComponent } from "preact";
+import { lacksRole, type Role, useCaller } from "../caller";
 import { Page } from "../ui";
 import { AgentFigures } from "./AgentFigures";
 import { Gates } from "./Gates";
@@ -8,21 +9,23 @@ import { judgeLink, type Place, type Tab, usePlace } from "./place";
 import { ReliabilityTab } from "./ReliabilityTab";
 import { TryQuestion } from "./TryQuestion";
 
-const TABS: { tab: Tab; label: string; View: FunctionComponent<{ place: Place }> }[] = [
-  { tab: "try", label: "Try", View: TryQuestion },
+const TABS: { tab: Tab; label: string; least?: Role; View: FunctionComponent<{ place: Place }> }[] = [
+  { tab: "try", label: "Try", least: "ROLE_USER", View: TryQuestion },
   { tab: "gates", label: "Gates", View: Gates },
   { tab: "agents", label: "Agents", View: AgentFigures },
   { tab: "reliability", label: "Reliability", View: ReliabilityTab },
-  { tab: "label", label: "Label", View: Labelling },
+  { tab: "label", label: "Label", least: "ROLE_APPROVER", View: Labelling },
 ];
 
 export function JudgePage() {
   const [name, place] = usePlace();
-  const current = TABS.find(({ tab }) => tab === name) ?? TABS[0]!;
+  const caller = useCaller();
+  const tabs = TABS.filter(({ least }) => !least || !lacksRole(caller, least));
+  const current = tabs.find(({ tab }) => tab === name) ?? tabs[0]!;
   return (
     <Page title="Judge" subtitle="Ask it, measure it and correct it.">
       <nav class="judge-tabs" aria-label="Judge">
-        {TABS.map(({ tab, label }) => (
+        {tabs.map(({ tab, label }) => (
           <a key={tab} href={judgeLink(tab)} aria-current={tab === current.tab ? "page" : undefined}>
             {label}
           </a>

@@ -1,4 +1,5 @@
 import { get } from "../api";
+import { ForRole } from "../caller";
 import { count, Empty, ErrorNote, Loading, useLoad } from "../ui";
 import { loadDeciders, type Subject, subjectAt, SubjectSelect } from "./choosers";
 import { Diagram, plausible } from "./Diagram";
@@ -69,9 +70,11 @@ function Measured(props: { subjects: Subject[]; chosen: Measurable; version?: st
 
 function Findings({ found, subject }: { found: Reliability; subject: Measurable }) {
   const labelMore = !subject.heads && (
-    <a class="button" href={judgeLink("label", subject.place)}>
-      Label a sample
-    </a>
+    <ForRole least="ROLE_APPROVER">
+      <a class="button" href={judgeLink("label", subject.place)}>
+        Label a sample
+      </a>
+    </ForRole>
   );
   if (!found.rows)
     return (

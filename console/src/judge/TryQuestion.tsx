@@ -1,5 +1,6 @@
 import { post } from "../api";
-import { Store, useStore } from "../store";
+import { owner, personal } from "../personal";
+import { useStore } from "../store";
 import { Button, classes, duration, Empty, ErrorNote, Field, Segments, useAction } from "../ui";
 import { type Draft, EXAMPLES, type Kind, lines, toRequest } from "./drafts";
 import { Facts, Odds, type Outcome, Remark } from "./figures";
@@ -21,9 +22,9 @@ interface Result {
 }
 
 // These outlive the tab, so that a look at another one loses nothing.
-const chosenKind = new Store<Kind>("choice");
-const drafts = new Store(EXAMPLES);
-const results = new Store<Partial<Record<Kind, Result>>>({});
+const chosenKind = personal<Kind>("choice");
+const drafts = personal(EXAMPLES);
+const results = personal<Partial<Record<Kind, Result>>>({});
 
 export function TryQuestion() {
   const kind = useStore(chosenKind);
@@ -41,8 +42,9 @@ export function TryQuestion() {
   function ask(event: Event) {
     event.preventDefault();
     void asking.run(async () => {
-      const [draft, started] = [drafts.value[kind], performance.now()];
+      const [draft, started, asker] = [drafts.value[kind], performance.now(), owner.value];
       const { answers } = await post<{ answers: { yours: Answer } }>("/judge/decide", toRequest(kind, draft));
+      if (asker !== owner.value) return;
       results.set({
         ...results.value,
         [kind]: { draft, answer: answers.yours, ms: performance.now() - started },

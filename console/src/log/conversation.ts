@@ -17,6 +17,10 @@ export interface LiveTurn {
 
 const LIVE = /RUNNING|SUSPENDED|INTERRUPTED|FAILED/;
 
+/** Earlier versions logged only whether it was a crash. */
+export const lossCause = ({ crashed, cause }: NonNullable<LogEvent["toolLost"]>) =>
+  crashed ? "LOSS_CAUSE_CRASH" : cause;
+
 export class Conversation {
   /** Its goal, budget and spending are as last read, and are not folded. */
   session: Session;
@@ -97,6 +101,12 @@ export class Conversation {
     this.ask("ACTION_KIND_APPROVAL", event, event.approvalAsked);
     this.ask("ACTION_KIND_EXTERNAL", event, event.toolDispatch);
     this.ask("ACTION_KIND_RECONCILE", event, event.toolLost);
+    if (event.toolLost?.requestId) {
+      const { callId } = event.toolLost;
+      const { startTime } = this.transcript.call(callId);
+      const loss = { startTime, lossTime: event.time, lossCause: lossCause(event.toolLost) };
+      Object.assign(this.actions.get(callId)!, loss);
+    }
   }
 
   private ask(

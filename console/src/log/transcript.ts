@@ -1,14 +1,26 @@
 // Folds the log into the conversation that a person sees, as pilothouse/log/transcript.py does.
-import type { Entry, LogEvent } from "../types";
+import type { CallEntry, Entry, LogEvent } from "../types";
 
 type Answer = NonNullable<Entry["answer"]>;
 
 export const isWaiting = (entry: Entry) => entry.input?.state === "INPUT_STATE_ACCEPTED";
 
+export const isQueued = (entry: Entry, liveTurnId?: string) =>
+  isWaiting(entry) && entry.input!.input.kind === "INPUT_KIND_REQUEST" && entry.turnId !== liveTurnId;
+
+/** The turns that were cancelled before anything happened in them. Their ends may be logged amid another turn. */
+export function withdrawnTurns(entries: Entry[]): Set<string | undefined> {
+  const withdrawn = new Set<string | undefined>();
+  for (const { end, turnId } of entries) if (end?.status === "TURN_STATUS_CANCELLED") withdrawn.add(turnId);
+  for (const { end, input, turnId } of entries)
+    if (input ? input.state === "INPUT_STATE_APPLIED" : !end) withdrawn.delete(turnId);
+  return withdrawn;
+}
+
 /** Start it empty, or from a snapshot's entries and watermark, and apply the events that follow. */
 export class Transcript {
   private bySeq = new Map<number, Entry>();
-  private calls = new Map<string, NonNullable<Entry["call"]>>();
+  private calls = new Map<string, CallEntry>();
   private streaming?: Entry;
 
   constructor(
@@ -22,7 +34,7 @@ export class Transcript {
     return [...this.bySeq.values()];
   }
 
-  call(callId: string): NonNullable<Entry["call"]> {
+  call(callId: string): CallEntry {
     return this.calls.get(callId)!;
   }
 
@@ -63,7 +75,11 @@ export class Transcript {
     } else if (event.approvalDecided) {
       this.call(event.approvalDecided.callId).approval = event.approvalDecided;
     } else if (event.toolDispatch) {
-      this.call(event.toolDispatch.callId).dispatched = true;
+      Object.assign(this.call(event.toolDispatch.callId), { dispatched: true, startTime: event.time });
+    } else if (event.toolReconciled) {
+      (this.call(event.toolReconciled.callId).reconciliations ??= []).push(event.toolReconciled);
+    } else if (event.toolLate) {
+      this.call(event.toolLate.callId).late = event.toolLate;
     } else if (event.toolResult) {
       this.call(event.toolResult.callId).result = event.toolResult;
     } else if (event.turnHold) {

@@ -1,8 +1,12 @@
 import { useMemo, useState } from "preact/hooks";
 import { useAgents } from "../agents/useAgents";
-import { command, newKey, sessionPath } from "../api";
+import { command, get, newKey, sessionPath } from "../api";
+import { summary } from "../calls/Arguments";
+import { Remark } from "../judge/figures";
 import { go, links } from "../router";
-import { Dialog, ErrorNote, Field, Loading } from "../ui";
+import type { PendingAction, Session } from "../types";
+import { count, Dialog, ErrorNote, Field, Loading, sentence, useLoad } from "../ui";
+import { sessionTitle } from "./title";
 
 export function NewSession({ onClose }: { onClose(): void }) {
   const { data, error, reload } = useAgents();
@@ -60,17 +64,97 @@ interface DeleteProps {
   onClose(): void;
 }
 
+interface Preview {
+  session: Session;
+  descendants?: number;
+  firstDescendants: Session[];
+  actions: PendingAction[];
+  pendingDeliveries?: number;
+  erasesWorkspace?: boolean;
+  obstacle?: string;
+}
+
+const REFRESH_MS = 3000;
+
+function Losses({ preview }: { preview: Preview }) {
+  const { session, descendants = 0, firstDescendants, actions, pendingDeliveries, erasesWorkspace } = preview;
+  const unknown = actions.filter(({ kind }) => kind === "ACTION_KIND_RECONCILE");
+  const waiting = actions.filter((action) => !unknown.includes(action));
+  const queued = session.queuedTurnIds?.length;
+  const unnamed = descendants - firstDescendants.length;
+  return (
+    <>
+      {unknown.length > 0 && (
+        <Remark tone="warn">
+          <strong>{count(unknown.length, "call")} of unknown outcome may have taken effect.</strong> This log
+          is the only record of{" "}
+          {unknown
+            .map(({ tool, arguments: given, callId }) => `${tool} (${summary(given)}; ${callId})`)
+            .join(", ")}
+          .
+        </Remark>
+      )}
+      <p class="muted">These go too:</p>
+      <ul class="losses" aria-label="Also deleted">
+        {descendants > 0 && (
+          <li>
+            {count(descendants, "child session")}, with {descendants === 1 ? "its log" : "their logs"}
+            <ul>
+              {firstDescendants.map((child) => (
+                <li key={child.sessionId}>
+                  {child.agent}: <bdi>{sessionTitle(child)}</bdi>
+                </li>
+              ))}
+              {unnamed > 0 && <li>and {unnamed} more</li>}
+            </ul>
+          </li>
+        )}
+        {waiting.length > 0 && (
+          <li>
+            {count(waiting.length, "call")} waiting for an answer:{" "}
+            {waiting.map(({ tool }) => tool).join(", ")}
+          </li>
+        )}
+        {/INTERRUPTED|FAILED/.test(session.turnStatus ?? "") && <li>A turn that could be resumed</li>}
+        {!!queued && <li>{count(queued, "queued turn")}</li>}
+        {session.goal?.status === "GOAL_STATUS_ACTIVE" && <li>Its unfinished goal</li>}
+        {!!pendingDeliveries && <li>{count(pendingDeliveries, "webhook notice")} not yet delivered</li>}
+        <li>
+          {erasesWorkspace
+            ? "Its workspace, with every file in it"
+            : "Its temporary files, but none in the workspace"}
+        </li>
+        <li>The judge's decisions in it, and the labels that came from them</li>
+      </ul>
+    </>
+  );
+}
+
 export function DeleteSession({ sessionId, title, onDeleted, onClose }: DeleteProps) {
   const [key] = useState(newKey);
+  const { data, error, reload } = useLoad(
+    () => get<Preview>(sessionPath(sessionId, "deletion")),
+    [],
+    REFRESH_MS,
+  );
   const remove = () => command(sessionPath(sessionId), "DELETE", key).then(onDeleted);
   return (
-    <Dialog title="Delete this session?" confirm="Delete" danger onConfirm={remove} onClose={onClose}>
+    <Dialog
+      title="Delete this session?"
+      confirm="Delete"
+      danger
+      blocked={!data || !!data.obstacle}
+      onConfirm={remove}
+      onClose={onClose}
+    >
       <p class="muted">
         <strong>
           <bdi>{title}</bdi>
         </strong>{" "}
         and its whole log will be gone for good.
       </p>
+      {data ? <Losses preview={data} /> : error ? <ErrorNote error={error} onRetry={reload} /> : <Loading />}
+      {data?.obstacle && <Remark tone="bad">{sentence(data.obstacle)}</Remark>}
     </Dialog>
   );
 }

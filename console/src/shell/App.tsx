@@ -3,15 +3,17 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { AgentsPage } from "../agents/AgentsPage";
 import { apiKey, get } from "../api";
 import { type Caller, SignedIn } from "../caller";
+import { LateAnswers } from "../calls/LateAnswers";
 import { ChatPage } from "../chat/ChatPage";
 import { InboxPage } from "../inbox/InboxPage";
 import { type Inbox, useInbox } from "../inbox/useInbox";
 import { JudgePage } from "../judge/JudgePage";
+import { keepOnlyFor } from "../personal";
 import { links, type Route, route } from "../router";
 import { SessionsPage } from "../sessions/SessionsPage";
 import { useStore } from "../store";
 import { TracePage } from "../trace/TracePage";
-import { Empty, Page, useLoad } from "../ui";
+import { Empty, ErrorNote, Loading, Page, useLoad } from "../ui";
 import { WebhooksPage } from "../webhooks/WebhooksPage";
 import { Navigation } from "./Navigation";
 import { SignIn } from "./SignIn";
@@ -47,10 +49,17 @@ function pageAt(at: Route, inbox: Inbox) {
   }
 }
 
+async function readCaller(): Promise<Caller> {
+  const key = apiKey.value;
+  const caller = await get<Caller>("/whoami");
+  if (key === apiKey.value) keepOnlyFor(caller, key);
+  return caller;
+}
+
 function Shell() {
   const at = useStore(route);
   const inbox = useInbox();
-  const caller = useLoad(() => get<Caller>("/whoami"), [], 60_000).data;
+  const { data: caller, error, reload } = useLoad(readCaller, [], (read) => (read ? 60_000 : 1000));
   const main = useRef<HTMLElement>(null);
   // The choice of an agent must keep the focus.
   const place = at.page === "agents" ? at.page : JSON.stringify(at);
@@ -68,9 +77,19 @@ function Shell() {
   return (
     <div class="shell">
       <Navigation page={at.page} caller={caller} waiting={inbox.count} onSkip={() => main.current!.focus()} />
-      <main ref={main} tabIndex={-1}>
-        <SignedIn.Provider value={caller}>{pageAt(at, inbox)}</SignedIn.Provider>
-      </main>
+      <div class="workspace">
+        {caller && <LateAnswers />}
+        <main ref={main} tabIndex={-1}>
+          {/* Which controls and which drafts a page shows depends on who it is. */}
+          {caller ? (
+            <SignedIn.Provider value={caller}>{pageAt(at, inbox)}</SignedIn.Provider>
+          ) : (
+            <Page title="Signing in">
+              {error ? <ErrorNote error={error} onRetry={reload} /> : <Loading />}
+            </Page>
+          )}
+        </main>
+      </div>
     </div>
   );
 }

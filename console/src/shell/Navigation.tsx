@@ -1,5 +1,6 @@
 import { apiKey, signInProblem } from "../api";
 import type { Caller } from "../caller";
+import { forgetEverything } from "../personal";
 import { links, type Route } from "../router";
 import { remembered, useStore } from "../store";
 import { Button, enumWord, Icon, type IconName } from "../ui";
@@ -19,8 +20,7 @@ function ThemeButton() {
 }
 
 function signOut() {
-  // Drafts go too.
-  sessionStorage.clear();
+  forgetEverything();
   signInProblem.set("");
   apiKey.set("");
 }

@@ -1,4 +1,5 @@
 import { quantities } from "../budgets/wording";
+import { CUTS } from "../chat/entries";
 import { Attachments } from "../content/Attachments";
 import { ResultView } from "../content/ResultView";
 import { Facts, Remark } from "../judge/figures";
@@ -55,7 +56,11 @@ export function Details({ span, turn }: { span: Span; turn: TurnRef }) {
     case "hold": {
       const { failure, source, reason } = span.hold;
       const cause = { Failure: enumWord(failure?.kind, "FAILURE_KIND"), Reason: failure?.message ?? reason };
-      return <Facts facts={{ ...times, By: enumWord(source, "STOP_SOURCE"), ...cause }} />;
+      return (
+        <Facts
+          facts={{ ...times, By: enumWord(source, "STOP_SOURCE"), ...cause, ...usageFacts(span.usage) }}
+        />
+      );
     }
     case "learning":
       return (
@@ -85,6 +90,7 @@ const usageFacts = (usage: Usage = {}) => ({
   "Tokens out": some(usage.outputTokens),
   "Of those, reasoning": some(usage.reasoningTokens),
   Cost: usage.cost && money(usage.cost),
+  Usage: usage.estimated && "Estimated from the size of the text",
 });
 
 const CAUSES: Record<string, string> = {
@@ -125,6 +131,12 @@ function Answer({ span, turn }: { span: AnswerSpan; turn: TurnRef }) {
             : retryDelayMs !== undefined && `It was sent again after ${duration(retryDelayMs)}.`}
         </Remark>
       )}
+      {span.cut && <Remark tone="warn">{CUTS[span.cut]}</Remark>}
+      {span.omittedTools?.map(({ name, reason }) => (
+        <Remark key={name} tone="warn">
+          The tool <code>{name}</code> was left out of the request. {sentence(reason ?? "")}
+        </Remark>
+      ))}
       <Facts
         facts={{
           Began: clock(span.start),
@@ -136,12 +148,12 @@ function Answer({ span, turn }: { span: AnswerSpan; turn: TurnRef }) {
       />
       {span.reasoning && <Code label="Reasoning" text={span.reasoning} />}
       {span.text && (
-        <Code label={failure || span.cut ? "Text before it stopped" : "Answer"} text={span.text} />
+        <Code label={failure || span.unfinished ? "Text before it stopped" : "Answer"} text={span.text} />
       )}
       {apart ? (
         <RequestView request={{ ...apart, tools: [], messages: [{ role: "user", text: apart.text }] }} />
       ) : (
-        span.model && <ModelRequest turn={turn} step={span.step} />
+        span.model && <ModelRequest turn={turn} span={span} />
       )}
     </>
   );

@@ -6,6 +6,7 @@ import { Facts } from "../judge/figures";
 import type { Attachment, ToolCall } from "../types";
 import { asText, Button, capitalised, Code, count, ErrorNote, Loading, Segments, useLoad } from "../ui";
 import type { TurnRef } from "./Details";
+import type { AnswerSpan } from "./spans";
 
 interface Message {
   role: string;
@@ -29,19 +30,26 @@ interface Request {
 
 const LATEST_MESSAGES = 8;
 
-async function load({ sessionId, turnId }: TurnRef, step: number): Promise<Request> {
+async function load({ sessionId, turnId }: TurnRef, step: number, beforeSeq?: number): Promise<Request> {
   const path = sessionPath(sessionId, "turns", turnId, "steps", step, "request");
   let messages: Message[] = [];
   for (let pageToken: string | undefined; ;) {
-    const page: { request: Request; nextPageToken?: string } = await get(path, { pageToken });
+    const page: { request: Request; nextPageToken?: string } = await get(path, { pageToken, beforeSeq });
     messages = messages.concat(page.request.messages);
     pageToken = page.nextPageToken;
     if (!pageToken) return { ...page.request, messages };
   }
 }
 
-export function ModelRequest({ turn, step }: { turn: TurnRef; step: number }) {
-  const { data, error, reload } = useLoad(() => load(turn, step), [turn.turnId, step]);
+/** That of this attempt. Another in the same step may have gone to a fallback, or followed a compaction. */
+export function ModelRequest({
+  turn,
+  span: { step, seq, endSeq, model },
+}: {
+  turn: TurnRef;
+  span: AnswerSpan;
+}) {
+  const { data, error, reload } = useLoad(() => load(turn, step, endSeq), [turn.turnId, seq, model]);
   if (data) return <RequestView request={data} />;
   return error ? <ErrorNote error={error} onRetry={reload} /> : <Loading label="Rebuilding the request" />;
 }

@@ -15,6 +15,7 @@ import {
   Loading,
   money,
   Page,
+  roughly,
   sentence,
   StatusBadge,
   Time,
@@ -149,9 +150,9 @@ function Totals({ trace: { whole, idle, spans }, now }: { trace: Trace; now: num
   const retries =
     answers.filter((span) => span.retryDelayMs !== undefined && span.apart?.purpose !== "parameters").length +
     decisions.reduce((sum, decision) => sum + (decision.choice?.retries ?? 0), 0);
-  const [input, output] = [used(spans, "inputTokens"), used(spans, "outputTokens")];
+  const { input, output, estimated, cost: ownCost } = used(spans);
   const ofChildren = calls.reduce((sum, { child }) => sum + Number(child?.spent?.cost ?? 0), 0);
-  const cost = used(spans, "cost") + ofChildren;
+  const cost = ownCost + ofChildren;
   return (
     <Tiles>
       <Tile
@@ -166,13 +167,13 @@ function Totals({ trace: { whole, idle, spans }, now }: { trace: Trace; now: num
       />
       <Tile
         label="Tokens"
-        value={amount(input + output)}
-        detail={`${amount(input)} in, ${amount(output)} out`}
+        value={roughly(amount(input + output), estimated)}
+        detail={`${amount(input)} in, ${amount(output)} out${estimated ? ", partly estimated" : ""}`}
       />
       {cost > 0 && (
         <Tile
           label="Cost"
-          value={money(cost)}
+          value={roughly(money(cost), estimated)}
           detail={ofChildren > 0 && `${money(ofChildren)} by children`}
         />
       )}

@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 import { amount } from "../judge/wording";
 import { ForkButton } from "../sessions/copies";
-import { Badge, classes, duration, Icon, money } from "../ui";
+import { Badge, classes, duration, Icon, money, roughly } from "../ui";
 import { Details, type TurnRef } from "./Details";
 import { headline } from "./headlines";
 import { bySteps, type Scale, scaleOf } from "./layout";
@@ -25,12 +25,7 @@ export function Waterfall({ trace, now, turn }: { trace: Trace; now: number; tur
         <section key={step} aria-label={step ? `Step ${step}` : "Runs"}>
           <header>
             <h2>{step ? `Step ${step}` : "Runs"}</h2>
-            {used(spans, "inputTokens") + used(spans, "outputTokens") > 0 && (
-              <span class="muted">
-                {amount(used(spans, "inputTokens"))} tokens in, {amount(used(spans, "outputTokens"))} out
-                {used(spans, "cost") > 0 && `, cost ${money(used(spans, "cost"))}`}
-              </span>
-            )}
+            <StepUsage spans={spans} />
             {step > 0 && step <= trace.finishedSteps && (
               <ForkButton {...turn} step={step} label={`Fork after step ${step}`} />
             )}
@@ -45,6 +40,17 @@ export function Waterfall({ trace, now, turn }: { trace: Trace; now: number; tur
         {scale.shortened.length > 0 && ", and shaded stretches are drawn shorter than they were"}.
       </p>
     </div>
+  );
+}
+
+function StepUsage({ spans }: { spans: Span[] }) {
+  const { input, output, cost, estimated } = used(spans);
+  if (!input && !output) return null;
+  return (
+    <span class="muted">
+      {roughly(amount(input), estimated)} tokens in, {amount(output)} out
+      {cost > 0 && `, cost ${money(cost)}`}
+    </span>
   );
 }
 

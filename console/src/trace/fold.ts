@@ -1,8 +1,14 @@
 // Folds a session's events into the trace of one turn.
+import { lossInWords } from "../calls/ActionForm";
+import { lossCause } from "../log/conversation";
+import type { Failure } from "../types";
 import { enumWord } from "../ui";
 import { changeIn } from "./changes";
-import type { AnswerSpan, CallSpan, InputSpan, Period, Span, Trace, TraceEvent } from "./spans";
-import { ofKind } from "./spans";
+import type { AnswerSpan, CallSpan, InputSpan, OmittedTool, Period, Span, Trace, TraceEvent } from "./spans";
+import { ofKind, sumOf } from "./spans";
+
+// These stop an attempt from outside.
+const NOT_THE_ATTEMPTS = /_(BUDGET|STEP_LIMIT|CRASH_LOOP)$/;
 
 export class TraceFold implements Trace {
   status: Trace["status"] = "TURN_STATUS_QUEUED";
@@ -18,6 +24,9 @@ export class TraceFold implements Trace {
   private inbox = new Map<number, InputSpan>();
   private calls = new Map<string, CallSpan>();
   private model = "";
+  private omittedTools?: OmittedTool[];
+  /** The attempt that the end of the latest step or run cut short. */
+  private stopped?: AnswerSpan;
   private answer?: AnswerSpan;
   private apart?: AnswerSpan;
   private unanswered = false;
@@ -80,7 +89,12 @@ export class TraceFold implements Trace {
       this.stop = event.turnHold ?? event.turnEnd;
       this.status = this.stop?.status ?? "TURN_STATUS_RUNNING";
     }
-    if (event.turnHold) this.idle.push(this.add({ kind: "hold", ...placed, hold: event.turnHold }));
+    if (event.turnHold) {
+      const { failure } = event.turnHold;
+      const usage = failure && !this.failAttempt(failure) ? failure.usage : undefined;
+      this.idle.push(this.add({ kind: "hold", ...placed, hold: event.turnHold, usage }));
+    }
+    if (event.runStart || event.turnHold) this.stopped = undefined;
     if (event.stepEnd) this.finishedSteps = event.step ?? 0;
     if (event.turnEnd) this.whole.end = time;
     if (event.runStart) {
@@ -91,14 +105,29 @@ export class TraceFold implements Trace {
       Object.assign(ofKind(this.spans, "run").at(-1)!, { end: time, outcome: event.runEnd.outcome });
   }
 
+  /** The failure that ends a turn is logged after its step's end, but is that of the step's last attempt. */
+  private failAttempt(failure: Failure): boolean {
+    const span = this.stopped;
+    if (!span || NOT_THE_ATTEMPTS.test(failure.kind ?? "")) return false;
+    Object.assign(span, { failure, unfinished: false, usage: sumOf(span.usage, failure.usage) });
+    return true;
+  }
+
   private followAnswers({ seq, step = 0, ...event }: TraceEvent, time: number): void {
     const begin = (start: number): AnswerSpan =>
       this.add({ kind: "answer", seq, step, start, model: this.model, text: "", reasoning: "" });
     if (event.type === "step/start") this.unanswered = true;
-    if (event.requestHeader) this.model = event.requestHeader.model ?? "";
+    if (event.requestHeader)
+      [this.model, this.omittedTools] = [event.requestHeader.model ?? "", event.requestHeader.omittedTools];
     // A run that takes over an open step begins with a header.
     if (this.unanswered && (event.requestHeader || event.type === "step/start"))
-      (this.answer ??= begin(time)).model = this.model;
+      Object.assign((this.answer ??= begin(time)), { model: this.model, omittedTools: this.omittedTools });
+    if (event.stepEnd?.usage) {
+      // After a crash the step goes on, so this may be an earlier attempt's.
+      const attempts = ofKind(this.spans, "answer").filter((span) => span.step === step);
+      const span = this.answer ?? attempts.findLast((each) => each.unfinished) ?? attempts.at(-1);
+      if (span) span.usage = sumOf(span.usage, event.stepEnd.usage);
+    }
     const answer = this.answer;
     if (!answer) return;
 
@@ -108,12 +137,19 @@ export class TraceFold implements Trace {
       answer.reasoning += event.assistantChunk.reasoning ?? "";
     } else if (event.llmRetry) {
       const { failure, fallback, delayMs = 0 } = event.llmRetry;
-      Object.assign(answer, { end: time, failure, fallback, retryDelayMs: delayMs });
-      this.answer = begin(time + delayMs);
+      Object.assign(answer, {
+        end: time,
+        endSeq: seq,
+        failure,
+        usage: failure?.usage,
+        fallback,
+        retryDelayMs: delayMs,
+      });
+      this.answer = Object.assign(begin(time + delayMs), { omittedTools: this.omittedTools });
     } else if (event.assistantMessage) {
-      const { text = "", reasoning = [], usage, finishReason } = event.assistantMessage;
+      const { text = "", reasoning = [], usage, finishReason, cut } = event.assistantMessage;
       answer.reasoning = reasoning.map((part) => part.text ?? "").join("") || answer.reasoning;
-      Object.assign(answer, { end: time, text, usage, finishReason });
+      Object.assign(answer, { end: time, endSeq: seq, text, usage, finishReason, cut });
       [this.answer, this.unanswered] = [undefined, false];
     } else if (event.llmRequest) {
       const before = this.apart;
@@ -121,11 +157,18 @@ export class TraceFold implements Trace {
         before.retryDelayMs = time - before.end!;
       this.apart = Object.assign(begin(time), { apart: event.llmRequest, model: event.llmRequest.model });
     } else if (event.llmAnswer && this.apart) {
-      Object.assign(this.apart, event.llmAnswer, { end: time });
+      const { usage, failure } = event.llmAnswer;
+      Object.assign(this.apart, event.llmAnswer, { end: time, usage: sumOf(usage, failure?.usage) });
     } else if (event.stepEnd || event.runEnd) {
       for (const open of [answer, this.apart])
         if (open && !open.end)
-          Object.assign(open, { start: Math.min(open.start, time), end: time, cut: true });
+          Object.assign(open, {
+            start: Math.min(open.start, time),
+            end: time,
+            endSeq: seq,
+            unfinished: true,
+          });
+      this.stopped = answer;
       this.answer = undefined;
       this.unanswered = !event.stepEnd;
     }
@@ -137,7 +180,10 @@ export class TraceFold implements Trace {
     if (!compactionEnd && !stepEnd && !runEnd) return;
     const open = ofKind(this.spans, "compaction").find((span) => !span.end);
     if (!open) return;
-    Object.assign(open, compactionEnd, { end: time });
+    Object.assign(open, compactionEnd, {
+      end: time,
+      usage: sumOf(compactionEnd?.usage, compactionEnd?.failure?.usage),
+    });
     // The step's model is asked only now.
     if (compactionEnd && this.answer) Object.assign(this.answer, { seq, start: time });
   }
@@ -187,12 +233,18 @@ export class TraceFold implements Trace {
       );
     if (toolDispatch?.requestId) note("Handed to the application", "", "Needs a result");
     else if (toolDispatch) note("Started");
-    if (toolLost) note("Stopped reporting", "", toolLost.requestId && "Outcome unknown");
+    if (toolLost)
+      note(
+        "Stopped reporting",
+        toolLost.requestId && lossInWords(lossCause(toolLost)),
+        toolLost.requestId && "Outcome unknown",
+      );
     if (toolReconciled)
       note(
         `Reconciled${by(toolReconciled)}${toolReconciled.runAgain ? ", to run again" : ""}`,
         toolReconciled.reason,
       );
+    if (toolReconciled) span.reconciled = !toolReconciled.runAgain;
     if (childStart) note(`Handed to a child session of ${childStart.agent}`);
     if (childStart || childReport || childEnd)
       span.child = { ...span.child, ...(childStart ?? childReport ?? childEnd)! };

@@ -121,11 +121,17 @@ function ofAnswer(span: AnswerSpan): Headline {
     name,
     gist: span.text,
     tone: "accent",
-    badge: span.cut ? ["Unfinished", "warn"] : undefined,
+    badge: span.unfinished
+      ? ["Unfinished", "warn"]
+      : span.cut
+        ? ["Cut short", "warn"]
+        : span.omittedTools
+          ? [`${count(span.omittedTools.length, "tool")} left out`, "warn"]
+          : undefined,
   };
 }
 
-function ofCall({ call, result, awaiting, child }: CallSpan): Headline {
+function ofCall({ call, result, late, reconciled, awaiting, child }: CallSpan): Headline {
   const status = enumWord(result?.status, "RESULT_STATUS");
   const failed = result && status !== "ok";
   return {
@@ -133,7 +139,15 @@ function ofCall({ call, result, awaiting, child }: CallSpan): Headline {
     name: call.name ?? "Unnamed tool",
     gist: JSON.stringify(call.arguments),
     tone: failed ? "bad" : "good",
-    badge: failed ? [capitalised(status), "bad"] : awaiting ? [awaiting, "warn"] : undefined,
+    badge: late
+      ? ["Reported late", "warn"]
+      : reconciled
+        ? ["Reconciled", failed ? "bad" : "neutral"]
+        : failed
+          ? [capitalised(status), "bad"]
+          : awaiting
+            ? [awaiting, "warn"]
+            : undefined,
   };
 }
 

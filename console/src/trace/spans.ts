@@ -5,6 +5,7 @@ import type {
   Amounts,
   CompactionEnd,
   CompactionStart,
+  CutReason,
   Failure,
   Input,
   LogEvent,
@@ -24,13 +25,17 @@ export interface RequestApart {
   settings?: unknown;
 }
 
+export interface OmittedTool {
+  name: string;
+  reason?: string;
+}
+
 export interface TraceEvent extends LogEvent {
-  requestHeader?: { model?: string };
+  requestHeader?: { model?: string; omittedTools?: OmittedTool[] };
   judgeDecision?: Decision;
   judgeProgress?: { stage?: string; done?: number; total?: number };
   llmRequest?: RequestApart;
   llmAnswer?: { text?: string; usage?: Usage; failure?: Failure };
-  toolLate?: ToolResult;
 }
 
 export interface Period {
@@ -64,6 +69,8 @@ export interface RunSpan extends Placed {
 export interface HoldSpan extends Placed {
   kind: "hold";
   hold: TurnStop;
+  /** What its failure used, if that belongs to no attempt. */
+  usage?: Usage;
 }
 
 /** One attempt at a step's answer, or at a request apart from the conversation. */
@@ -82,7 +89,13 @@ export interface AnswerSpan extends Placed {
   /** The model that was asked next, if that was another. */
   fallback?: string;
   /** It ended with no whole answer and no failure of its own. */
-  cut?: boolean;
+  unfinished?: boolean;
+  /** Why the provider ended its answer early. */
+  cut?: CutReason;
+  /** The agent's tools that this model's server would have refused. */
+  omittedTools?: OmittedTool[];
+  /** Of the event that ended it. */
+  endSeq?: number;
 }
 
 export interface CallSpan extends Placed {
@@ -94,6 +107,8 @@ export interface CallSpan extends Placed {
   history: { time: number; text: string }[];
   result?: ToolResult;
   late?: ToolResult;
+  /** A person stated its result. */
+  reconciled?: boolean;
   child?: { sessionId: string; agent?: string; spent?: Amounts };
 }
 
@@ -150,8 +165,31 @@ export const ofKind = <K extends Span["kind"]>(spans: Span[], kind: K) =>
 
 export const lengthOf = ({ start, end }: Period, now: number) => Math.max(0, (end ?? now) - start);
 
-export const used = (spans: Span[], field: keyof Usage) =>
-  [...ofKind(spans, "answer"), ...ofKind(spans, "compaction")].reduce(
-    (sum, span) => sum + Number(span.usage?.[field] ?? 0),
-    0,
+const AMOUNTS = [
+  "inputTokens",
+  "outputTokens",
+  "cachedTokens",
+  "reasoningTokens",
+  "cacheWriteTokens",
+] as const;
+
+export function sumOf(...parts: (Usage | undefined)[]): Usage | undefined {
+  const usages = parts.filter((part) => !!part);
+  if (usages.length < 2) return usages[0];
+  const total = (field: keyof Usage) => usages.reduce((sum, usage) => sum + Number(usage[field] ?? 0), 0);
+  return {
+    ...Object.fromEntries(AMOUNTS.filter(total).map((field) => [field, `${total(field)}`])),
+    cost: total("cost"),
+    estimated: usages.some((usage) => usage.estimated),
+  };
+}
+
+/** By every attempt, failed and unfinished ones too, as the turn's own totals are. */
+export function used(spans: Span[]) {
+  const total = spans.reduce<Usage | undefined>(
+    (sum, span) => ("usage" in span ? sumOf(sum, span.usage) : sum),
+    undefined,
   );
+  const { inputTokens = 0, outputTokens = 0, cost = 0, estimated } = total ?? {};
+  return { input: Number(inputTokens), output: Number(outputTokens), cost, estimated };
+}

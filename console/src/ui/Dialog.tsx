@@ -10,6 +10,8 @@ interface Props {
   confirm?: string;
   dismiss?: string;
   danger?: boolean;
+  /** It cannot be confirmed as things stand. */
+  blocked?: boolean;
   /** The dialog closes when this succeeds, and shows the error when it does not. */
   onConfirm(): Promise<unknown>;
   onClose(): void;
@@ -17,7 +19,16 @@ interface Props {
 }
 
 /** A modal form, open for as long as it is rendered. */
-export function Dialog({ title, confirm, dismiss = "Cancel", danger, onConfirm, onClose, children }: Props) {
+export function Dialog({
+  title,
+  confirm,
+  dismiss = "Cancel",
+  danger,
+  blocked,
+  onConfirm,
+  onClose,
+  children,
+}: Props) {
   const dialog = useRef<HTMLDialogElement>(null);
   const heading = useId();
   const action = useAction();
@@ -26,7 +37,7 @@ export function Dialog({ title, confirm, dismiss = "Cancel", danger, onConfirm, 
 
   function submit(event: Event) {
     event.preventDefault();
-    void action.run(() => onConfirm().then(close));
+    if (!blocked) void action.run(() => onConfirm().then(close));
   }
 
   return (
@@ -38,7 +49,7 @@ export function Dialog({ title, confirm, dismiss = "Cancel", danger, onConfirm, 
         <div class="row end">
           <Button onClick={close}>{dismiss}</Button>
           {confirm && (
-            <Button submit kind={danger ? "danger" : "primary"} busy={action.busy}>
+            <Button submit kind={danger ? "danger" : "primary"} busy={action.busy} disabled={blocked}>
               {confirm}
             </Button>
           )}
@@ -47,3 +58,13 @@ export function Dialog({ title, confirm, dismiss = "Cancel", danger, onConfirm, 
     </dialog>
   );
 }
+
+/** Names the session that a dialog is about. The list behind it may have shifted just before the click. */
+export const Subject = ({ title }: { title: string }) => (
+  <p class="truncate">
+    In{" "}
+    <strong>
+      <bdi>{title}</bdi>
+    </strong>
+  </p>
+);

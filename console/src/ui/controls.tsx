@@ -1,6 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { useEffect, useState } from "preact/hooks";
-import { useArrival } from "./arrival";
+import { type Aim, useAim } from "./aim";
 import { Icon, type IconName } from "./Icon";
 
 interface ButtonProps {
@@ -12,8 +12,8 @@ interface ButtonProps {
   submit?: boolean;
   /** Ignores the second half of a double click, as a submit button does: by then it may mean something else. */
   once?: boolean;
-  /** Refuses a click just after it has moved under the pointer, which was aimed at something else. */
-  aimed?: boolean;
+  /** For one that acts at once. It then refuses a click that may have been meant for something else. */
+  aim?: Aim;
   busy?: boolean;
   disabled?: boolean;
   onClick?(): void;
@@ -27,7 +27,7 @@ export function Button({
   small,
   submit,
   once,
-  aimed,
+  aim,
   busy,
   disabled,
   onClick,
@@ -35,12 +35,12 @@ export function Button({
 }: ButtonProps) {
   // The `disabled` attribute would throw the keyboard's focus away.
   const inert = busy || disabled;
-  const { onPointerEnter, tooSoon } = useArrival();
-  const [missed, setMissed] = useState(false);
+  const { ref, settling, doubt } = useAim(aim);
+  const [missed, setMissed] = useState<string>();
 
   function click(event: MouseEvent) {
-    if (inert || ((once || submit) && event.detail > 1)) return event.preventDefault();
-    const stray = !!aimed && tooSoon(event);
+    if (inert || ((once || submit || aim) && event.detail > 1)) return event.preventDefault();
+    const stray = doubt(event);
     setMissed(stray);
     if (stray) event.preventDefault();
     else onClick?.();
@@ -49,20 +49,20 @@ export function Button({
   return (
     <>
       <button
+        ref={ref}
         type={submit ? "submit" : "button"}
         class={classes("button", kind, small && "small", !children && "square")}
         aria-label={label}
         title={children ? undefined : label}
-        aria-disabled={inert || undefined}
-        onPointerEnter={onPointerEnter}
+        aria-disabled={inert || settling || undefined}
         onClick={click}
       >
         {busy ? <Icon name="spinner" /> : icon && <Icon name={icon} />}
         {children}
       </button>
-      {aimed && missed && (
+      {aim && missed && (
         <span class="missed" role="alert">
-          This had just moved under the pointer. Check it, then click again.
+          {missed} Nothing was done. Check it, then try again.
         </span>
       )}
     </>
@@ -110,7 +110,8 @@ export function Field({
 
 interface SegmentsProps<T> {
   label: string;
-  value: T;
+  /** Without it, none is chosen. */
+  value?: T;
   options: { value: T; label: string; icon?: IconName }[];
   onChange(value: NoInfer<T>): void;
 }

@@ -31,3 +31,6 @@ export const asText = (value: unknown) =>
 /** A cost, in the currency of the config's prices, which has no name here. */
 export const money = (cost: number) =>
   cost.toLocaleString("en", cost < 1 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 2 });
+
+/** Marks a figure that rests on an estimate. */
+export const roughly = (figure: string, estimated?: boolean) => (estimated ? `about ${figure}` : figure);

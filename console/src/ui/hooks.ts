@@ -9,7 +9,11 @@ export interface Loaded<T> {
 }
 
 /** Loads when `inputs` change. With `everyMs`, also that often while the tab is visible, and after each command. */
-export function useLoad<T>(load: () => Promise<T>, inputs: unknown[], everyMs?: number): Loaded<T> {
+export function useLoad<T>(
+  load: () => Promise<T>,
+  inputs: unknown[],
+  everyMs?: number | ((data?: T) => number),
+): Loaded<T> {
   const [state, setState] = useState<{ data?: T; error?: ApiError }>({});
   const reload = useRef(() => {});
   useEffect(() => {
@@ -18,13 +22,14 @@ export function useLoad<T>(load: () => Promise<T>, inputs: unknown[], everyMs?: 
     async function refresh() {
       const mine = ++latest;
       clearTimeout(timer);
-      const outcome = await load().then(
+      const outcome: typeof state = await load().then(
         (data) => ({ data, error: undefined }),
         (error) => ({ error: asApiError(error) }),
       );
       if (mine !== latest) return;
       setState((before) => ({ ...before, ...outcome }));
-      if (everyMs) timer = setTimeout(refreshIfVisible, everyMs);
+      const period = typeof everyMs === "function" ? everyMs(outcome.data) : everyMs;
+      if (period) timer = setTimeout(refreshIfVisible, period);
     }
     const refreshIfVisible = () => void (visible.value && refresh());
     const subscriptions = everyMs

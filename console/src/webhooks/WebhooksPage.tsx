@@ -21,6 +21,7 @@ import {
 
 const PAGE_SIZE = 25;
 const REFRESH_MS = 3000;
+const SENDING_REFRESH_MS = 1000;
 
 const STATUSES = {
   DELIVERY_STATUS_PENDING: ["Pending", "warn"],
@@ -43,6 +44,7 @@ interface Delivery {
   error?: string;
   createTime: string;
   nextAttemptTime?: string;
+  sending?: boolean;
 }
 
 interface Deliveries {
@@ -51,7 +53,17 @@ interface Deliveries {
   nextPageToken?: string;
 }
 
-function Item({ delivery, onSent }: { delivery: Delivery; onSent(): void }) {
+interface ItemProps {
+  delivery: Delivery;
+  /** Its webhook is still in the config. */
+  sendable: boolean;
+  onSent(): void;
+}
+
+function Item({ delivery: listed, sendable, onSent }: ItemProps) {
+  // The reply to Redeliver stands until the list is read again.
+  const [reply, setReply] = useState<{ to: Delivery; delivery: Delivery }>();
+  const delivery = reply?.to === listed ? reply.delivery : listed;
   const {
     deliveryId,
     webhook,
@@ -63,10 +75,14 @@ function Item({ delivery, onSent }: { delivery: Delivery; onSent(): void }) {
     createTime,
     nextAttemptTime,
   } = delivery;
-  const [word, tone] = STATUSES[status];
-  const sending = useAction();
+  const [word, tone]: [string, Tone] = delivery.sending ? ["Sending", "accent"] : STATUSES[status];
+  const asking = useAction();
   const redeliver = () =>
-    sending.run(() => post(`/deliveries/${encodeURIComponent(deliveryId)}/redeliver`).then(onSent));
+    asking.run(async () => {
+      const path = `/deliveries/${encodeURIComponent(deliveryId)}/redeliver`;
+      setReply({ to: listed, ...(await post<{ delivery: Delivery }>(path)) });
+      onSent();
+    });
   return (
     <li>
       <div class="row">
@@ -76,20 +92,40 @@ function Item({ delivery, onSent }: { delivery: Delivery; onSent(): void }) {
           </strong>{" "}
           to {webhook}
         </span>
-        <Badge tone={tone}>{word}</Badge>
+        <Badge tone={tone} icon={delivery.sending ? "spinner" : undefined}>
+          {word}
+        </Badge>
       </div>
       <p class="muted">
         <Time time={createTime} /> · {count(attempts, "attempt")}
-        {nextAttemptTime && `, the next at ${new Date(nextAttemptTime).toLocaleString()}`} ·{" "}
-        <a href={links.chat(sessionId)}>Session</a> · {deliveryId}
+        {nextAttemptTime &&
+          !delivery.sending &&
+          `, the next at ${new Date(nextAttemptTime).toLocaleString()}`}{" "}
+        · <a href={links.chat(sessionId)}>Session</a> · {deliveryId}
       </p>
-      {error && <p class="note tone-bad">{sentence(error)}</p>}
-      <ErrorNote error={sending.error} />
+      {error && (
+        <p class="note tone-bad">
+          {delivery.sending && "The attempt before: "}
+          {sentence(error)}
+        </p>
+      )}
+      <ErrorNote error={asking.error} />
       <ForRole least="ROLE_ADMIN">
         <div class="row">
-          <Button small once aimed icon="refresh" busy={sending.busy} onClick={redeliver}>
-            Redeliver
-          </Button>
+          {sendable ? (
+            <Button
+              small
+              icon="refresh"
+              aim={{ verb: "redeliver", subject: deliveryId }}
+              busy={asking.busy}
+              disabled={delivery.sending}
+              onClick={redeliver}
+            >
+              Redeliver
+            </Button>
+          ) : (
+            <span class="muted">Its webhook is no longer in the config.</span>
+          )}
         </div>
       </ForRole>
     </li>
@@ -104,7 +140,7 @@ export function WebhooksPage({ sessionId }: { sessionId?: string }) {
   const { data, error, reload } = useLoad(
     () => get<Deliveries>("/deliveries", { sessionId, status, pageSize: PAGE_SIZE, pageToken }),
     [status, pageToken],
-    REFRESH_MS,
+    (read) => (read?.deliveries.some(({ sending }) => sending) ? SENDING_REFRESH_MS : REFRESH_MS),
   );
   return (
     <Page
@@ -138,7 +174,12 @@ export function WebhooksPage({ sessionId }: { sessionId?: string }) {
       {!!data?.deliveries.length && (
         <ul class="card items" aria-label="Deliveries">
           {data.deliveries.map((delivery) => (
-            <Item key={delivery.deliveryId} delivery={delivery} onSent={reload} />
+            <Item
+              key={delivery.deliveryId}
+              delivery={delivery}
+              sendable={data.webhooks.includes(delivery.webhook)}
+              onSent={reload}
+            />
           ))}
         </ul>
       )}

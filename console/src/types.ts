@@ -243,8 +243,8 @@ export interface LogEvent {
   turnResume?: { renewsStepLimit?: boolean };
   turnEnd?: TurnStop;
   runStart?: { epoch?: number; workerId?: string };
-  runEnd?: { outcome: string };
-  stepEnd?: { partial?: boolean; usage?: Usage };
+  runEnd?: { outcome: string; usage?: Usage };
+  stepEnd?: { partial?: boolean };
   userMessage?: { inputSeq: number };
   assistantChunk?: { text?: string; reasoning?: string };
   assistantMessage?: {
@@ -283,6 +283,7 @@ export interface Entry {
     text?: string;
     reasoning?: string;
     state: `ANSWER_STATE_${"STREAMING" | "COMPLETE" | "PARTIAL"}`;
+    cut?: CutReason;
   };
   call?: CallEntry;
   hold?: TurnStop;

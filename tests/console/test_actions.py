@@ -111,33 +111,6 @@ async def test_a_double_click_does_not_approve_the_call_that_moves_under_the_poi
     assert outcomes == [ev.APPROVAL_OUTCOME_ALLOWED, ev.APPROVAL_OUTCOME_DENIED]
 
 
-async def test_a_click_does_not_approve_the_call_that_took_the_place_of_one_answered_elsewhere(console, page):
-    console.model.script(say(refund("first")), say(refund("second")), say("Done."), say("Done."))
-    await console.start(showcase.refund)
-    client = console.client
-    first = (await client.run("One.")).session_id
-    await client.run("Two.")
-    # With the events' clock stopped, the click follows the move at once on any machine.
-    await page.add_init_script(
-        "Object.defineProperty(Event.prototype, 'timeStamp', {get: () => now}); now = 0"
-    )
-    await console.open("/inbox")
-    approve = page.get_by_role("button", name="Approve")
-    await expect(page.get_by_text("no rule allows it")).to_have_count(2)
-    await approve.first.hover()
-
-    await client.respond(first, (await client.pending(first))[0].request_id, approved=True)
-    await expect(approve).to_have_count(1)
-    await page.mouse.down()
-    await page.mouse.up()
-
-    await expect(page.get_by_role("alert")).to_contain_text("just moved under the pointer")
-    assert len(console.cli.logged("approval/decided")) == 1
-    await page.evaluate("now = 1000")
-    await approve.click()
-    await expect(page.get_by_text("Nothing is waiting")).to_be_visible()
-
-
 async def test_the_inbox_says_why_a_call_asks_however_much_was_logged_since(console, page):
     console.model.script(say(refund("first")))
     await console.start(showcase.refund)

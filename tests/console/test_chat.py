@@ -1,3 +1,4 @@
+import pytest
 from playwright.async_api import expect
 
 from pilothouse import tool
@@ -53,13 +54,19 @@ async def test_steer_queue_and_inject_are_accepted_and_then_applied_or_discarded
     await expect(chat.inputs.locator(".input-state")).to_have_text(["Applied", *["Accepted"] * 4])
     await expect(chat.inputs.locator(".input-kind")).to_have_text(["Steer", "Injected", "Queued", "Queued"])
     await chat.input("Never mind.").get_by_role("button", name="Withdraw").click()
-    await page.get_by_role("dialog").get_by_role("button", name="Cancel turn").click()
-    await expect(chat.input("Never mind.")).to_contain_text("Discarded")
+    await page.get_by_role("dialog").get_by_role("button", name="Withdraw").click()
+    await expect(chat.input("Never mind.")).to_contain_text("Withdrawn by owner")
+    thread = page.get_by_role("region", name="Conversation")
+    await expect(chat.answers).to_have_attribute("aria-busy", "true")
+    await expect(thread).not_to_contain_text("Cancelled")
     gate.open()
 
     await expect(chat.answers).to_have_text(["First", "Steered.", "Second."])
     for text in ("Shorter.", "It is Monday.", "Next job."):
         await expect(chat.input(text)).to_contain_text("Applied")
+    await page.reload()
+    await expect(thread.locator(".turn-mark .badge")).to_have_text(["Completed"] * 2)
+    await expect(thread.get_by_text("Withdrawn")).to_have_count(1)
     seen = "\n".join(console.cli.said_to_model())
     assert all(text in seen for text in ("Shorter.", "It is Monday.", "Next job."))
     assert "Never mind." not in seen
@@ -78,7 +85,9 @@ async def test_stop_resume_replace_and_cancel(console, page):
     await expect(chat.answers.last).to_have_text("Two")
     await chat.button("Stop").click()
     await expect(page.get_by_role("radio", name="Replace")).to_be_checked()
-    await chat.send("Something else.")
+    await chat.box.fill("Something else.")
+    await chat.box.press("Enter")
+    await chat.confirm("Replace")
     await expect(chat.answers.last).to_have_text("Three")
     await chat.send("Too late.")
     await chat.button("Cancel turn").click()
@@ -91,21 +100,24 @@ async def test_stop_resume_replace_and_cancel(console, page):
     assert superseded.reason.startswith("superseded") and cancelled.reason == "Wrong customer"
 
 
-async def test_a_steer_being_typed_does_not_cancel_a_turn_that_stops_meanwhile(console, page):
-    console.model.script(say("One", Gate()))
+@pytest.mark.parametrize(
+    ("finish_reason", "cause"), [("length", "its limit on tokens"), ("content_filter", "content filter")]
+)
+async def test_an_answer_that_was_cut_says_so(console, page, finish_reason, cause):
+    console.model.script(say("The total is 12", finish_reason=finish_reason), say("Whole."))
     await console.start()
     chat = await Chat.open(console)
     await chat.send("Go.")
-    await expect(chat.answers).to_have_text(["One"])
-    await chat.box.fill("Use")
 
-    turn_id = (await console.client.get_session(chat.session_id)).turn_id
-    await console.client.interrupt(chat.session_id, turn_id)
-    await chat.until_turn("interrupted")
-    await chat.send("Use euros.")
-
-    await expect(chat.input("Use euros.")).to_contain_text("Queued")
-    assert console.cli.logged("turn/end") == []
+    await expect(chat.answers).to_contain_text(cause)
+    await expect(chat.progress).to_contain_text("incomplete")
+    await page.reload()
+    await expect(chat.answers).to_contain_text(cause)
+    await console.assert_accessible()
+    await chat.send("Again.")
+    await expect(chat.answers.last).to_have_text("Whole.")
+    await page.get_by_role("link", name="Trace").first.click()
+    await expect(page.get_by_role("button", name="Model main")).to_contain_text("Cut short")
 
 
 async def test_on_a_touch_screen_enter_starts_a_line(console, page):

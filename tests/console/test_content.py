@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import signal
 
 from playwright.async_api import expect
 
@@ -106,3 +108,54 @@ async def test_an_agents_servers_are_listed_and_only_plain_images_of_theirs_are_
     await expect(tools.filter(has_text="a__look")).to_contain_text("MCP server a · read-onlyAllowed")
     await expect(tools.filter(has_text="write_file")).to_contain_text("Built inAsks first")
     await console.assert_accessible_anywhere()
+
+
+async def test_a_frozen_mcp_server_is_not_shown_as_connected(console, page, tmp_path):
+    awkward = Awkward(tmp_path / "awkward")
+    await console.start(mcp={"a": {"command": awkward.command}})
+    await console.open("/agents")
+    status = page.get_by_role("list", name="MCP servers").locator(".badge")
+    await expect(status).to_have_text("Connected")
+    (pid,) = awkward.pids
+
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        await page.reload()
+        await expect(status).to_have_text("Not answering")
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+    await expect(status).to_have_text("Connected")
+
+
+async def test_an_agents_guard_and_what_it_lends_are_shown(console, page):
+    guard = {"tools": ["bash", "write_file"], "allow_above": 0.95}
+    boss = {"tools": ["bash", "write_file", "read_file"], "ask": ["write_file"], "lends": ["edit_*"]}
+    await console.start(
+        agents={
+            "boss": boss | {"subagents": ["helper"], "guard": guard | {"mode": "enforce"}},
+            "helper": {"tools": ["bash", "edit_file", "list_files"], "guard": guard | {"mode": "shadow"}},
+            "plain": {"tools": ["bash"]},
+        }
+    )
+    await console.open("/agents?agent=boss")
+    guarding, lending = (page.get_by_role("region", name=name) for name in ("Guard", "Lent tools"))
+
+    def policy(name):
+        tools = page.get_by_role("list", name="Tools").get_by_role("listitem")
+        return tools.filter(has=page.locator(f"strong code:text-is('{name}')")).locator(".badge")
+
+    await expect(guarding).to_contain_text("EnforcingIt judges calls to bash, write_file")
+    await expect(guarding).to_contain_text("at least 95%")
+    await expect(lending.locator("code")).to_have_text(["edit_*", "edit_file"])
+    await expect(policy("bash")).to_have_text("The guard decides")
+    await expect(policy("write_file")).to_have_text("Asks first, unless the guard denies")
+    await expect(policy("read_file")).to_have_text("Allowed")
+    await console.assert_accessible_anywhere()
+
+    await page.get_by_role("combobox").select_option("helper")
+    await expect(guarding).to_contain_text("Shadow")
+    await expect(policy("bash")).to_have_text("Asks first")
+    await page.get_by_role("combobox").select_option("plain")
+    await expect(page.get_by_role("list", name="Tools").get_by_role("listitem")).to_have_count(1)
+    await expect(guarding.or_(lending)).to_have_count(0)

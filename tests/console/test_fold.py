@@ -2,7 +2,9 @@
 
 import json
 import subprocess
+import threading
 
+from pilothouse import tool
 from pilothouse.log.readable import readable
 from pilothouse.log.transcript import Transcript
 from pilothouse.tools import external_tool
@@ -11,6 +13,7 @@ from pilothouse_session.core import queries, state, views
 from pilothouse_session.v1.state_pb2 import State
 from tests.console import showcase
 from tests.console.harness import SOURCE
+from tests.mcp_servers.harness import Awkward
 from tests.support.model_server import Gate, call, drop, http_error, say
 
 # From the snapshot at each cut, gives what the console holds after later events: from the first cut after
@@ -41,11 +44,24 @@ async def record(console):
         say(call("finish_goal", {"status": "met", "reason": "All done."})),
         say("Finished."),
         say("Summary."),
+        say(call("slow", {})),
+        say(call("a__act", {"die": True})),
+        say("Cut", finish_reason="length"),
     )
+    finish = threading.Event()
+
+    @tool(timeout=0.05)
+    def slow() -> str:
+        """Outlasts its timeout."""
+        finish.wait(60)
+        return "Late."
+
     await console.start(
         showcase.refund,
+        slow,
         external_tool("ask", "Asks.", {"type": "object"}, read_only=True),
-        **showcase.with_helper_and_fallback(console.model),
+        **showcase.with_helper_and_fallback(console.model, allow=["delegate", "slow", "a__act"]),
+        mcp={"a": {"command": Awkward(console.folder / "awkward").command}},
     )
     client = console.client
     session_id = await client.create_session()
@@ -73,6 +89,13 @@ async def record(console):
     await client.set_goal(session_id, "Get help.")
     await client.wait_for_goal(session_id)
     await client.wait(session_id, await client.compact(session_id))
+    await client.cancel(session_id, (await client.run("Slowly.", session_id=session_id)).turn_id)
+    finish.set()
+    await console.until(session_id, "tool/late")
+    lost = await client.run("Act.", session_id=session_id)
+    (action,) = await client.pending(session_id)
+    await client.reconcile(session_id, action.request_id, result="It did.", reason="I looked.")
+    await client.wait(session_id, lost.turn_id, until_final=True)
     # A fork has all of that log, and the event that marks it as a copy.
     return await client.events(await client.fork_session(session_id))
 
@@ -92,6 +115,9 @@ def snapshots_of(events):
             )
             for made in queries.pending_calls(held)
         ]
+        for action in actions:
+            if action.kind == api.ACTION_KIND_RECONCILE:
+                assert views.describe_loss(action, events)
         yield readable(
             api.GetSnapshotResponse(
                 session=views.session(held), watermark=event.seq, entries=transcript.entries, actions=actions
@@ -108,7 +134,7 @@ async def test_from_any_cut_the_console_folds_a_log_as_the_server_does(console, 
     documents, snapshots = [readable(event) for event in events], list(snapshots_of(events))
     kinds = {document["type"] for document in documents}
     assert {"llm/retry", "turn/hold", "turn/resume", "approval/decided", "tool/dispatch"} <= kinds
-    assert "child/report" in kinds
+    assert {"child/report", "tool/lost", "tool/reconciled", "tool/late"} <= kinds
     items = {field.json_name for field in api.Entry.DESCRIPTOR.oneofs_by_name["item"].fields}
     assert items <= {key for entry in snapshots[-1]["entries"] for key in entry}
     esbuild = [SOURCE / "node_modules/.bin/esbuild", "--bundle", "--global-name=fold"]

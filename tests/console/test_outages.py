@@ -1,15 +1,19 @@
 """Reloads, restarts, lost replies and hidden tabs."""
 
 import re
+import threading
 from pathlib import Path
 
 from playwright.async_api import expect
 
+from pilothouse import tool
 from tests.cli.harness import read_until
+from tests.console import showcase
 from tests.console.chat import Chat
 from tests.console.harness import KEY
+from tests.console.test_trace import fact
 from tests.support.drill import held
-from tests.support.model_server import Gate, say
+from tests.support.model_server import Gate, call, say
 from tests.support.outside import Outside
 from tests.support.servers import free_port
 
@@ -95,6 +99,15 @@ async def test_calls_that_a_crash_left_unknown_are_reconciled(console, page):
 
         cards = chat.card("send_beside")
         await expect(cards).to_contain_text(["Outcome unknown"] * 3)
+        await expect(cards.get_by_role("radio", checked=True)).to_have_count(0)
+        await expect(chat.button("Record outcome").first).to_be_disabled()
+        events = await console.client.events(chat.session_id)
+        started = {e.tool_dispatch.call_id: e.time.ToJsonString() for e in events}
+        for place, made in enumerate(console.cli.logged("tool/call")):
+            await expect(fact(cards.nth(place), "Call id")).to_have_text(made.call_id)
+            start = fact(cards.nth(place), "Started").locator("time")
+            await expect(start).to_have_attribute("datetime", started[made.call_id])
+        await expect(fact(cards, "Cause")).to_contain_text(["crashed"] * 3)
         await console.assert_accessible()
         for place, outcome in enumerate(["It worked", "It failed", "It never ran"]):
             card = cards.nth(place)
@@ -106,11 +119,77 @@ async def test_calls_that_a_crash_left_unknown_are_reconciled(console, page):
             await expect(card).not_to_contain_text("Outcome unknown")
 
         await chat.until_turn("completed")
-        await expect(cards.locator(".badge")).to_have_text(["Done", "Error", "Done"])
+        await expect(cards.locator(".badge")).to_have_text(["Done, reconciled", "Error, reconciled", "Done"])
         await expect(cards.locator("pre")).to_contain_text(
             ["It worked, I saw.", "It failed, I saw.", "did c"]
         )
         assert sorted(outside.labels) == ["a", "b", "c", "c"]
+        await page.reload()
+        stated = ["it worked", "it failed", "it never ran, and had it run again"]
+        await expect(cards).to_contain_text([f"owner stated that {each}: The bank's" for each in stated])
+
+
+async def test_a_call_that_reports_after_a_cancel_shows_what_it_did_and_who_cancelled(console, page):
+    console.model.script(say(held("send_on_thread", "a")))
+    await console.start(agent={"allow": ["*"]}, tools={"python": [str(OUTSIDE_TOOLS)]})
+    async with Outside(console.folder) as outside:
+        chat = await Chat.open(console)
+        await chat.send("Go.")
+        effect = await outside.next_held()
+        await chat.button("Cancel turn").click()
+        await page.get_by_label("Reason").fill("Wrong customer")
+        await chat.confirm("Cancel turn")
+        card = chat.card("send_on_thread")
+        await expect(card.locator(".badge")).to_have_text("Unknown")
+
+        effect.finish()
+
+        for _ in ("live", "reloaded"):
+            await expect(card.locator(".badge")).to_have_text("Done, reported late")
+            await expect(card).to_contain_text("cancelled by owner (Wrong customer)")
+            await page.reload()
+        await card.get_by_role("button", name="reported late").click()
+        await expect(card.locator("pre").last).to_have_text("did a")
+        await console.assert_accessible()
+
+
+async def test_the_delete_dialog_names_the_children_and_the_unreconciled_call_that_go_too(console, page):
+    finish = threading.Event()
+
+    @tool(timeout=0.05)
+    def wire(cents: int) -> str:
+        """Sends money."""
+        finish.wait()
+        return "Sent."
+
+    console.stack.callback(finish.set)
+    console.model.script(
+        say(call("delegate", {"agent": "helper", "task": "Find the invoice."})),
+        say("Found."),
+        say(call("wire", {"cents": 700})),
+    )
+    await console.start(wire, **showcase.with_helper_and_fallback(console.model, allow=["*"]))
+    turn = await console.client.run("Pay it.")
+    await console.client.submit(turn.session_id, "Then this.")
+    (action,) = await console.client.pending(turn.session_id)
+    await console.open("/inbox")
+    await expect(fact(page, "Cause")).to_contain_text("timeout")
+    await expect(fact(page, "Call id")).to_have_text(action.call_id)
+
+    await page.get_by_role("link", name="Sessions").click()
+    await page.get_by_role("button", name="Delete Pay it.").click()
+
+    dialog = page.get_by_role("dialog")
+    await expect(dialog).to_contain_text(f"only record of wire (700; {action.call_id})")
+    also = dialog.get_by_role("list", name="Also deleted")
+    for going in ("1 child session", "helper: Find the invoice.", "1 queued turn", "temporary files"):
+        await expect(also).to_contain_text(going)
+    await console.assert_accessible_anywhere()
+    console.cli.deleted_logs |= console.cli.logs
+    await dialog.get_by_role("button", name="Delete").click()
+    await expect(page.get_by_text("No sessions yet")).to_be_visible()
+    assert console.cli.logs == {}
+    finish.set()
 
 
 async def test_a_steer_whose_reply_is_lost_is_stored_once_even_after_a_reload(console, page):

@@ -7,9 +7,11 @@ from datetime import UTC, datetime, timedelta
 from playwright.async_api import expect
 
 from pilothouse import external_tool
+from tests.console import showcase
 from tests.console.browser import PHONE
 from tests.console.desk import desk, query_order
 from tests.gates.shell import GUARDED, recording_shell
+from tests.support.model_replies import chunk, drop, raw
 from tests.support.model_server import Gate, call, http_error, say
 
 MARKUP = '<img src="x" onerror="throw 1"><b>bold</b>'
@@ -205,3 +207,36 @@ async def test_stops_and_failures_are_traced_as_text_and_read_by_keyboard(consol
     await expect(row(page, "Request")).to_contain_text("Discarded")
     await console.open(f"/sessions/{session}/trace/turn_none")
     await expect(page.get_by_role("alert")).to_contain_text("turn_none")
+
+
+def breaks_after_using(prompt, completion):
+    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return raw(chunk({"content": "Half"}), {**chunk({}), "choices": [], "usage": usage}, drop())
+
+
+async def test_every_attempt_counts_and_shows_its_own_request_and_error(console, page):
+    config = showcase.with_helper_and_fallback(console.model)
+    config["models"]["main"] |= {"model": "first-choice", "retries": 1}
+    config["models"]["spare"] = config["models"]["spare"] | {"model": "second-choice", "retries": 0}
+    console.model.script(
+        breaks_after_using(5000, 700), http_error(503, "Main is down"), breaks_after_using(3000, 315)
+    )
+    await console.start(**config)
+    turn = await console.client.run("Go.")
+    await console.open(f"/sessions/{turn.session_id}/trace/{turn.turn_id}")
+
+    assert (turn.usage.input_tokens, turn.usage.output_tokens) == (8000, 1015)
+    await expect(fact(page, "Tokens")).to_have_text("9,015 8,000 in, 1,015 out")
+    await expect(fact(page, "Cost")).to_contain_text(re.compile(r"^9\.0[12]"))
+    attempts = row(page, "Model", "Step 1")
+    await expect(attempts.locator(".badge")).to_have_text(["Retried", "Fell back", "Failed"])
+    for place in range(3):
+        await attempts.nth(place).click()
+    opened = page.locator(".waterfall-details")
+    asked = opened.locator("dt:has-text('Provider') + dd")
+    await expect(asked).to_have_text(["first-choice", "first-choice", "second-choice"])
+    await expect(fact(opened, "Tokens in")).to_have_text(["5,000", "3,000"])
+    await expect(opened.nth(1)).to_contain_text("Main is down")
+    await expect(opened.nth(2)).to_contain_text(turn.failure.message, ignore_case=True)
+    await expect(opened.nth(2)).not_to_contain_text("Main is down")
+    await console.assert_accessible()

@@ -3,7 +3,7 @@ from playwright.async_api import expect
 from tests.console.chat import Chat
 from tests.support.model_server import say
 from tests.webhooks.conftest import receiver  # noqa: F401
-from tests.webhooks.receiver import answer
+from tests.webhooks.receiver import HANG, answer
 
 
 async def test_a_failed_delivery_is_listed_and_sent_again(console, page, receiver):  # noqa: F811
@@ -29,3 +29,30 @@ async def test_a_failed_delivery_is_listed_and_sent_again(console, page, receive
 
     assert (await receiver.next()).id == first.id
     await expect(deliveries).to_contain_text("Delivered")
+
+
+async def test_a_redelivery_to_a_slow_endpoint_shows_as_sending_and_goes_out_once(console, page, receiver):  # noqa: F811
+    receiver.answers["/hook/"] += [answer(410), HANG]
+    console.model.script(say("One."))
+    await console.start(webhooks={"ops": receiver.config(timeout=60)})
+    await console.client.run("Go.")
+    await receiver.next()
+    await console.open("/webhooks")
+    delivery = page.get_by_role("list", name="Deliveries").get_by_role("listitem")
+    redeliver = page.get_by_role("button", name="Redeliver")
+    await expect(delivery.locator(".badge")).to_have_text("Failed")
+
+    await redeliver.click()
+    await expect(delivery.locator(".badge")).to_have_text("Sending")
+    await redeliver.press("Enter")
+    sent = await receiver.next()
+    await page.reload()
+
+    await expect(delivery.locator(".badge")).to_have_text("Sending")
+    await expect(delivery).not_to_contain_text("the next at")
+    await redeliver.press("Enter")
+    # Nor does another tab, which has not heard of it yet, send it twice.
+    assert (await console.client.redeliver(sent.id)).sending
+    assert [each.attempts async for each in console.client.list_deliveries()] == [2]
+    assert receiver.received["/hook/"].empty()
+    await console.assert_accessible()

@@ -9,6 +9,7 @@ import { links } from "../router";
 import { sessionTitle } from "../sessions/title";
 import { Badge, Empty, enumWord, ErrorNote, Loading, Page, PageHeader } from "../ui";
 import { Composer } from "./Composer";
+import { CUTS } from "./entries";
 import { SessionMenu } from "./SessionMenu";
 import { Standing } from "./Standing";
 import { Thread } from "./Thread";
@@ -24,8 +25,9 @@ function announcement(conversation: Conversation): string {
   const withdrawn = withdrawnTurns(transcript.entries);
   const ended = transcript.entries.findLast((entry) => entry.end && !withdrawn.has(entry.turnId));
   const said = transcript.entries.findLast((entry) => entry.answer && entry.turnId === ended?.turnId);
+  const cut = ended?.end!.answerCut;
   return ended
-    ? `Turn ${enumWord(ended.end!.status, "TURN_STATUS")}. ${said?.answer!.text?.slice(0, 500) ?? ""}`
+    ? `Turn ${enumWord(ended.end!.status, "TURN_STATUS")}. ${cut ? `${CUTS[cut]} ` : ""}${said?.answer!.text?.slice(0, 500) ?? ""}`
     : "";
 }
 

@@ -1,6 +1,7 @@
 // Answers, and the marks of a turn that stopped or ended.
 import { stopCause } from "../calls/TurnControls";
 import { jsonIn } from "../content/json";
+import { Remark } from "../judge/figures";
 import { links } from "../router";
 import { ForkButton } from "../sessions/copies";
 import type { CutReason, Entry, TurnStop } from "../types";
@@ -14,7 +15,7 @@ export const CUTS: Record<CutReason, string> = {
 
 export function AnswerView({ answer }: { answer: NonNullable<Entry["answer"]> }) {
   const streaming = answer.state === "ANSWER_STATE_STREAMING";
-  if (!answer.text && !answer.reasoning) return null;
+  if (!answer.text && !answer.reasoning && !answer.cut) return null;
   const json = streaming ? undefined : jsonIn(answer.text);
   return (
     <article class={classes("answer", streaming && "streaming")} aria-label="Answer" aria-busy={streaming}>
@@ -35,6 +36,7 @@ export function AnswerView({ answer }: { answer: NonNullable<Entry["answer"]> })
         answer.text && <Markdown text={answer.text} />
       )}
       {answer.state === "ANSWER_STATE_PARTIAL" && <Badge icon="pause">Partial answer</Badge>}
+      {answer.cut && <Remark tone="warn">{CUTS[answer.cut]}</Remark>}
     </article>
   );
 }
@@ -75,6 +77,7 @@ export function EndView({ sessionId, entry, answer, stepped }: EndProps) {
   return (
     <div class="turn-mark ended">
       <StatusBadge status={end.status} />
+      {end.answerCut && <Badge tone="warn">Cut short</Badge>}
       <span class="turn-cause">
         {stopCause(end) ||
           (tokens > 0 &&

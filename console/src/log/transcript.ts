@@ -66,6 +66,7 @@ export class Transcript {
       answer.reasoning ||=
         event.assistantMessage.reasoning?.map((part) => part.text ?? "").join("") || undefined;
       answer.state = "ANSWER_STATE_COMPLETE";
+      answer.cut = event.assistantMessage.cut;
       this.streaming = undefined;
     } else if (event.llmRetry || event.runEnd || event.stepEnd) {
       this.stopStreaming(event.stepEnd?.partial ?? false);

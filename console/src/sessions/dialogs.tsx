@@ -1,11 +1,11 @@
 import { useMemo, useState } from "preact/hooks";
 import { useAgents } from "../agents/useAgents";
-import { command, get, newKey, sessionPath } from "../api";
+import { ApiError, command, get, newKey, sessionPath } from "../api";
 import { summary } from "../calls/Arguments";
 import { Remark } from "../judge/figures";
 import { go, links } from "../router";
 import type { PendingAction, Session } from "../types";
-import { count, Dialog, ErrorNote, Field, Loading, sentence, useLoad } from "../ui";
+import { count, Dialog, ErrorNote, Field, Loading, useLoad } from "../ui";
 import { sessionTitle } from "./title";
 
 export function NewSession({ onClose }: { onClose(): void }) {
@@ -154,7 +154,7 @@ export function DeleteSession({ sessionId, title, onDeleted, onClose }: DeletePr
         and its whole log will be gone for good.
       </p>
       {data ? <Losses preview={data} /> : error ? <ErrorNote error={error} onRetry={reload} /> : <Loading />}
-      {data?.obstacle && <Remark tone="bad">{sentence(data.obstacle)}</Remark>}
+      {data?.obstacle && <ErrorNote error={new ApiError("WRONG_STATUS", data.obstacle)} />}
     </Dialog>
   );
 }

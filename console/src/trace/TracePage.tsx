@@ -1,6 +1,7 @@
 import "./trace.css";
 import { useEffect, useMemo, useState } from "preact/hooks";
 import { type ApiError, get, sessionPath } from "../api";
+import { CUTS } from "../chat/entries";
 import { Remark, Tile, Tiles } from "../judge/figures";
 import { amount } from "../judge/wording";
 import { go, links } from "../router";
@@ -130,6 +131,7 @@ const STANDINGS: Partial<Record<Trace["status"], string>> = {
 };
 
 function Standing({ trace: { status, stop, whole }, sessionId }: { trace: Trace; sessionId: string }) {
+  if (stop?.answerCut) return <Remark tone="warn">{CUTS[stop.answerCut]}</Remark>;
   if (!STANDINGS[status]) return null;
   const held = stop && !whole.end;
   return (

@@ -1,7 +1,7 @@
 // Folds a session's events into the trace of one turn.
 import { lossInWords } from "../calls/ActionForm";
 import { lossCause } from "../log/conversation";
-import type { Failure } from "../types";
+import type { Failure, Usage } from "../types";
 import { enumWord } from "../ui";
 import { changeIn } from "./changes";
 import type { AnswerSpan, CallSpan, InputSpan, OmittedTool, Period, Span, Trace, TraceEvent } from "./spans";
@@ -45,6 +45,7 @@ export class TraceFold implements Trace {
     this.followTurn(event, time);
     this.followAnswers(event, time);
     this.followCompaction(event, time);
+    if (event.runEnd?.usage) this.countStopped(event.runEnd.usage, time);
     this.followCalls(event, time);
     this.followJudge(event, time);
   }
@@ -113,6 +114,13 @@ export class TraceFold implements Trace {
     return true;
   }
 
+  /** A run's end has the usage of the request that it cut short, which is the latest to have begun. */
+  private countStopped(usage: Usage, time: number): void {
+    const attempts = this.spans.filter((span) => span.kind === "answer" || span.kind === "compaction");
+    const span = attempts.findLast((each) => each.end === time && !each.usage && !each.failure);
+    (span ?? ofKind(this.spans, "run").at(-1)!).usage = usage;
+  }
+
   private followAnswers({ seq, step = 0, ...event }: TraceEvent, time: number): void {
     const begin = (start: number): AnswerSpan =>
       this.add({ kind: "answer", seq, step, start, model: this.model, text: "", reasoning: "" });
@@ -122,12 +130,6 @@ export class TraceFold implements Trace {
     // A run that takes over an open step begins with a header.
     if (this.unanswered && (event.requestHeader || event.type === "step/start"))
       Object.assign((this.answer ??= begin(time)), { model: this.model, omittedTools: this.omittedTools });
-    if (event.stepEnd?.usage) {
-      // After a crash the step goes on, so this may be an earlier attempt's.
-      const attempts = ofKind(this.spans, "answer").filter((span) => span.step === step);
-      const span = this.answer ?? attempts.findLast((each) => each.unfinished) ?? attempts.at(-1);
-      if (span) span.usage = sumOf(span.usage, event.stepEnd.usage);
-    }
     const answer = this.answer;
     if (!answer) return;
 
@@ -158,7 +160,7 @@ export class TraceFold implements Trace {
       this.apart = Object.assign(begin(time), { apart: event.llmRequest, model: event.llmRequest.model });
     } else if (event.llmAnswer && this.apart) {
       const { usage, failure } = event.llmAnswer;
-      Object.assign(this.apart, event.llmAnswer, { end: time, usage: sumOf(usage, failure?.usage) });
+      Object.assign(this.apart, event.llmAnswer, { end: time, usage: usage ?? failure?.usage });
     } else if (event.stepEnd || event.runEnd) {
       for (const open of [answer, this.apart])
         if (open && !open.end)
@@ -182,7 +184,7 @@ export class TraceFold implements Trace {
     if (!open) return;
     Object.assign(open, compactionEnd, {
       end: time,
-      usage: sumOf(compactionEnd?.usage, compactionEnd?.failure?.usage),
+      usage: compactionEnd?.usage ?? compactionEnd?.failure?.usage,
     });
     // The step's model is asked only now.
     if (compactionEnd && this.answer) Object.assign(this.answer, { seq, start: time });

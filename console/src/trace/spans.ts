@@ -64,6 +64,8 @@ export interface RunSpan extends Placed {
   runId?: string;
   workerId?: string;
   outcome?: string;
+  /** What its end says was used, if that belongs to no attempt. */
+  usage?: Usage;
 }
 
 export interface HoldSpan extends Placed {

@@ -7,7 +7,7 @@ was killed still has one.
 import time
 from collections.abc import Sequence
 
-from pilothouse.log.events import enum_word
+from pilothouse.log.events import enum_word, usage_in
 from pilothouse.telemetry import genai
 from pilothouse.telemetry.ids import Ids
 from pilothouse.telemetry.spans import Tracer, Value
@@ -26,16 +26,15 @@ def trace_ended_runs(tracer: Tracer, before: State, events: Sequence[ev.Event]) 
     """`events` are one commit's, and `before` the state that it was made on."""
     started_ms, usages = before.run_started_ms, [before.run_usage]
     for index, event in enumerate(events):
+        if usage := usage_in(event):
+            usages.append(usage)
         match event.WhichOneof("body"):
             case "run_start":
                 started_ms, usages = event.time.ToMilliseconds(), []
-            case "assistant_message":
-                usages.append(event.assistant_message.usage)
-            case "llm_answer":
-                usages.append(event.llm_answer.usage)
-            case "compaction_end":
-                usages.append(event.compaction_end.usage)
             case "run_end":
+                # What a run's last attempt used before it failed is logged with the hold that follows.
+                failure = _failure(events[index + 1 :])
+                usages.append(failure.usage)
                 outcome = enum_word(ev.RunOutcome, event.run_end.outcome)
                 attributes: dict[str, Value] = {
                     "gen_ai.operation.name": "invoke_agent",
@@ -47,6 +46,7 @@ def trace_ended_runs(tracer: Tracer, before: State, events: Sequence[ev.Event]) 
                 if parent_id := before.parent.session_id:
                     attributes["pilothouse.parent.session_id"] = parent_id
                 failed = event.run_end.outcome in _FAULTS
+                cause = enum_word(ev.FailureKind, failure.kind) if failure.kind else outcome
                 now = time.time_ns()
                 tracer.record(
                     ids_of(before, event),
@@ -55,7 +55,7 @@ def trace_ended_runs(tracer: Tracer, before: State, events: Sequence[ev.Event]) 
                     (started_ms * _NS_PER_MS or now, now),
                     attributes,
                     root=True,
-                    error_type=(_failure(events[index + 1 :]) or outcome) if failed else "",
+                    error_type=cause if failed else "",
                 )
 
 
@@ -85,6 +85,6 @@ def _is_worth_a_span(command: object, started_a_run: bool) -> bool:
     return not isinstance(command, RenewRun | RenewBody | RecordShadow | InjectRequest)
 
 
-def _failure(following: Sequence[ev.Event]) -> str:
+def _failure(following: Sequence[ev.Event]) -> ev.Failure:
     failures = (event.turn_hold.failure for event in following if event.turn_hold.HasField("failure"))
-    return next((enum_word(ev.FailureKind, failure.kind) for failure in failures), "")
+    return next(failures, ev.Failure())

@@ -187,7 +187,7 @@ async def test_replace_asks_first_and_runs_ahead_of_the_queue(console, page):
     await chat.confirm("Replace")
 
     await expect(chat.answers).to_have_count(2)
-    assert console.cli.said_to_model()[-2:] == ["Instead.", "Behind."]
+    assert console.cli.said_to_model()[-3:] == ["Instead.", "Done.", "Behind."]
 
 
 async def test_replace_cancels_no_turn_but_the_one_that_it_was_meant_for(console, page):

@@ -25,6 +25,7 @@ async def test_waiting_inputs_are_edited_and_removed_and_a_late_edit_is_not_lost
         await chat.send(text, mode)
 
     await chat.input("Wrong note.").get_by_role("button", name="Remove").click()
+    await chat.confirm("Remove")
     await expect(chat.input("Wrong note.")).to_contain_text("Discarded")
     await chat.input("Early.").get_by_role("button", name="Edit").click()
     await chat.dialog.get_by_label("Text").fill(MARKUP)

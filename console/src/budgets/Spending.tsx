@@ -2,15 +2,17 @@ import "./budgets.css";
 import { Meter } from "../judge/figures";
 import type { Amounts, Budget, Scope } from "../types";
 import { capitalised, classes } from "../ui";
-import { figure, MEASURES, SCOPES } from "./wording";
+import { figure, MEASURES, SCOPES, spentFigure } from "./wording";
 
 /** Each limit in force, and how much of it is used. */
 export function Spending({
   budget = {},
   spent,
+  estimated,
 }: {
   budget?: Budget;
   spent: Record<Scope, Amounts | undefined>;
+  estimated: Record<Scope, boolean | undefined>;
 }) {
   return (
     <>
@@ -20,8 +22,8 @@ export function Spending({
           return (
             <p key={scope + measure} class={classes("spending", used >= limit && "used-up")}>
               {capitalised(scope)} {measure === "seconds" ? "time" : measure}
-              <Meter share={used >= limit ? 1 : used / limit} /> {figure(measure, used)} of{" "}
-              {figure(measure, limit)}
+              <Meter share={used >= limit ? 1 : used / limit} />{" "}
+              {spentFigure(measure, used, estimated[scope])} of {figure(measure, limit)}
             </p>
           );
         }),

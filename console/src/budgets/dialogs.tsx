@@ -5,7 +5,7 @@ import { useLacksRole } from "../caller";
 import { readSpending } from "../chat/keepCurrent";
 import type { Budget, BudgetReached, Measure, Scope } from "../types";
 import { capitalised, Dialog, enumWord, ErrorNote, Field, Subject, useLoad } from "../ui";
-import { figure, MEASURES, SCOPE_NAMES, SCOPES } from "./wording";
+import { figure, MEASURES, SCOPE_NAMES, SCOPES, spentFigure } from "./wording";
 
 const stepOf = (measure: Measure) => (measure === "steps" || measure === "tokens" ? 1 : "any");
 
@@ -32,7 +32,7 @@ export function BudgetDialog({
       <Field
         key={measure}
         label={capitalised(measure)}
-        hint={data && `${figure(measure, spent[scope]?.[measure])} used`}
+        hint={data && `${spentFigure(measure, spent[scope]?.[measure], data[scope]?.usage?.estimated)} used`}
       >
         <input
           type="number"

@@ -1,6 +1,6 @@
 import { amount } from "../judge/wording";
 import type { Amounts, Budget, Measure, Scope } from "../types";
-import { count, duration, money } from "../ui";
+import { count, duration, money, roughly } from "../ui";
 
 export const SCOPES: Scope[] = ["turn", "session"];
 export const MEASURES: Measure[] = ["steps", "tokens", "cost", "seconds"];
@@ -9,6 +9,10 @@ export function figure(measure: Measure, value: number | string = 0): string {
   if (measure === "cost") return money(Number(value));
   return measure === "seconds" ? duration(Number(value) * 1000) : amount(value);
 }
+
+/** Steps and time are always counted, whatever the provider reports. */
+export const spentFigure = (measure: Measure, value?: number | string, estimated?: boolean) =>
+  roughly(figure(measure, value), estimated && (measure === "tokens" || measure === "cost"));
 
 /** Such as `3 steps` or `cost 0.25`. */
 function quantity(measure: Measure, value: number | string): string {

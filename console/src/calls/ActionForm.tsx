@@ -128,7 +128,11 @@ function Approval(props: Props) {
             >
               {denying ? "Deny" : "Approve"}
             </Button>
-            <Button disabled={busy} onClick={() => setDenying(!denying)}>
+            <Button
+              aim={denying ? undefined : { verb: "deny", subject: requestId }}
+              disabled={busy}
+              onClick={() => setDenying(!denying)}
+            >
               {denying ? "Back" : "Deny…"}
             </Button>
             {expireTime && <span class="muted">Expires {new Date(expireTime).toLocaleString()}</span>}

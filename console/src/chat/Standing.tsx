@@ -9,7 +9,7 @@ import { Badge, Button, count, ErrorNote, Icon, useAction } from "../ui";
 import { goalState } from "./marks";
 
 /** Where the session came from, what it works toward, and what it may still spend. */
-export function Standing({ conversation: { session, turnSpent } }: { conversation: Conversation }) {
+export function Standing({ conversation: { session, latestTurn } }: { conversation: Conversation }) {
   const { sessionId, parent, copied, goal, budget, spent } = session;
   if (!parent && !copied && !goal && !budget) return null;
   return (
@@ -29,7 +29,11 @@ export function Standing({ conversation: { session, turnSpent } }: { conversatio
           <Source copied={copied} />
         </p>
       )}
-      <Spending budget={budget} spent={{ turn: turnSpent, session: spent }} />
+      <Spending
+        budget={budget}
+        spent={{ turn: latestTurn?.spent, session: spent }}
+        estimated={{ turn: latestTurn?.usage?.estimated, session: session.usage?.estimated }}
+      />
     </section>
   );
 }

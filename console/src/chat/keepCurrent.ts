@@ -31,7 +31,7 @@ export function keepCurrent(conversation: Conversation, onRead: () => void, hasL
       );
     const { session, turn } = await readSpending(sessionId);
     conversation.session = session;
-    conversation.turnSpent = turn?.spent;
+    conversation.latestTurn = turn;
     onRead();
   }
 

@@ -1,5 +1,5 @@
 // A session as it stands: its transcript, its live turn, and what waits for a person.
-import type { Amounts, ChildReport, Entry, LogEvent, PendingAction, Session, TurnStatus } from "../types";
+import type { ChildReport, Entry, LogEvent, PendingAction, Session, Turn, TurnStatus } from "../types";
 import { Transcript } from "./transcript";
 
 export interface Snapshot {
@@ -24,8 +24,8 @@ export const lossCause = ({ crashed, cause }: NonNullable<LogEvent["toolLost"]>)
 export class Conversation {
   /** Its goal, budget and spending are as last read, and are not folded. */
   session: Session;
-  /** What its latest turn had spent at that read. */
-  turnSpent?: Amounts;
+  /** Its latest turn as of that read, for what it had spent. */
+  latestTurn?: Turn;
   readonly transcript: Transcript;
   /** Its own, by call id. */
   readonly actions: Map<string, PendingAction>;

@@ -11,7 +11,7 @@ from tests.console import showcase
 from tests.console.browser import PHONE
 from tests.console.desk import desk, query_order
 from tests.gates.shell import GUARDED, recording_shell
-from tests.support.model_replies import chunk, drop, raw
+from tests.support.model_replies import USAGE, chunk, drop, raw
 from tests.support.model_server import Gate, call, http_error, say
 
 MARKUP = '<img src="x" onerror="throw 1"><b>bold</b>'
@@ -239,4 +239,49 @@ async def test_every_attempt_counts_and_shows_its_own_request_and_error(console,
     await expect(opened.nth(1)).to_contain_text("Main is down")
     await expect(opened.nth(2)).to_contain_text(turn.failure.message, ignore_case=True)
     await expect(opened.nth(2)).not_to_contain_text("Main is down")
+    await console.assert_accessible()
+
+
+async def test_what_a_stopped_attempt_used_is_counted_and_marked_as_an_estimate(console, page):
+    console.model.script(say("Half of a long answer", Gate()), say("Whole."))
+    await console.start(agent={"budget": {"turn": {"tokens": 100_000}}})
+    client = console.client
+    session = await client.create_session()
+    turn_id = (await client.submit(session, "Go.")).turn_id
+    await console.until(session, "assistant/chunk")
+    await client.interrupt(session, turn_id)
+    await client.resume(session, turn_id)
+    usage = (await client.wait(session, turn_id)).usage
+    total = usage.input_tokens + usage.output_tokens
+    assert usage.estimated and total > USAGE["total_tokens"]
+
+    await console.open(f"/sessions/{session}")
+    await expect(page.locator(".turn-mark.ended")).to_contain_text(f"about {total:,} tokens")
+    await expect(page.locator(".spending")).to_contain_text(f"about {total:,} of")
+    await page.get_by_role("link", name="Trace").click()
+
+    await expect(fact(page, "Tokens")).to_contain_text(re.compile(f"about {total:,} .*partly estimated"))
+    await expect(fact(await details(page, "Model main", "Step 1"), "Usage")).to_contain_text("Estimated")
+    await expect(fact(await details(page, "Model main", "Step 2"), "Usage")).to_have_count(0)
+    await console.assert_accessible()
+
+
+async def test_an_attempt_names_the_tools_that_were_left_out_of_it(console, page):
+    tools = [external_tool(f"t{number}", "Does it.", {"type": "object"}) for number in range(129)]
+    too_many = "Invalid 'tools': array too long. Expected an array with maximum length 128"
+    refused = http_error(400, {"error": {"message": too_many}})
+    console.model.refuse = lambda body: refused if len(body["tools"]) > 128 else None
+    console.model.script(say("Hi."))
+    await console.start(*tools, agent={"tools": ["t*"]})
+    turn = await console.client.run("Go.")
+    (omitted,) = console.cli.logged("request/header")[-1].omitted_tools
+    await console.open(f"/sessions/{turn.session_id}/trace/{turn.turn_id}")
+
+    attempts = row(page, "Model main", "Step 1")
+    await expect(attempts.locator(".badge")).to_have_text(["Retried", "1 tool left out"])
+    await attempts.first.click()
+    second = (await details(page, "Model main", "Step 1")).last
+    await expect(second).to_contain_text(f"The tool {omitted.name} was left out")
+    await expect(second).to_contain_text(omitted.reason, ignore_case=True)
+    await expect(page.locator(".model-request summary")).to_contain_text(["129 tools", "128 tools"])
     await console.assert_accessible()

@@ -72,7 +72,8 @@ async def test_an_approval_and_an_interrupt_each_end_a_runs_trace(receiver, dril
         "completed",
         "interrupted",
     ]
-    assert [root.attributes.get("gen_ai.usage.input_tokens") for root in roots] == [10, 10, None]
+    *answered, estimated = [root.attributes["gen_ai.usage.input_tokens"] for root in roots]
+    assert answered == [10, 10] and estimated > 0
     calls = [
         (s.trace_id, s.attributes["pilothouse.tool.status"]) for s in receiver.named("execute_tool send")
     ]

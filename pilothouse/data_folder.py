@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 
 from pilothouse.access.credentials import is_personal
+from pilothouse.decoding import NotText, decode
 from pilothouse.errors import ConfigError, StartupError
 
 DEFAULT_DATA_DIR = Path(".pilothouse")
@@ -50,6 +51,11 @@ class DataFolder:
         with self._writing():
             pass
 
+    @property
+    def is_left_open(self) -> bool:
+        """A runtime is using it, or was killed."""
+        return self._address.exists()
+
     def announce(self, address: str) -> None:
         """Lets whoever finds the folder in use be told where its server listens."""
         self._address.write_text(address + "\n")
@@ -61,11 +67,13 @@ class DataFolder:
     def _given_or_saved(self, given: str, variable: str) -> str | None:
         file = self.path / _KEY_FILES[variable]
         try:
-            key = given or file.read_text("utf-8-sig", "replace").strip()
+            key = given or decode(file.read_bytes()).strip()
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
             raise StartupError(f"cannot read {file}: {error.strerror}; set {variable} instead") from None
+        except NotText as error:
+            raise ConfigError(f"the key file {file} {error}; save it as printable ASCII") from None
         if not (key.isascii() and key.isprintable()):
             raise ConfigError(f"the key in {variable} or {file} is not plain text; use printable ASCII")
         return key or None

@@ -35,6 +35,7 @@ class Opening:
     extras: dict[str, Any]
     goal: str | None
     max_rounds: int
+    encoding: str
 
 
 class _SlashCommand(Exception):
@@ -47,7 +48,7 @@ class _SlashCommand(Exception):
 async def converse(session: OpenSession, opening: Opening) -> Exit:
     if not all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         out = Output()
-        return await Chat(session, out, Lines(out), opening).run()
+        return await Chat(session, out, Lines(out, opening.encoding), opening).run()
 
     from pilothouse.cli.screen import Screen
 

@@ -1,18 +1,22 @@
-"""Reads stdin without holding up the event loop."""
+"""Reads what a user gives a command: files, and stdin without holding up the event loop."""
 
 import asyncio
+import contextlib
 import enum
 import functools
 import os
 import termios
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 from typing import Protocol, TextIO, TypeVar
 
 from pilothouse.cli.output import Output
+from pilothouse.decoding import UTF8, NotText, UnknownEncoding, decode, plain_line_ends, text_stream
 from pilothouse.errors import invalid
 from pilothouse.tools.threads import on_daemon_thread
 
 T = TypeVar("T")
+_GIVE_ENCODING = "save it as UTF-8, or pass --encoding, such as cp1252"
 
 
 class Purpose(enum.Enum):
@@ -39,15 +43,16 @@ class Keyboard(Protocol):
 class Lines:
     """A keyboard on a pipe, or on a terminal as it comes."""
 
-    def __init__(self, out: Output) -> None:
+    def __init__(self, out: Output, encoding: str = UTF8) -> None:
         self.is_live = os.isatty(0)
         self._out = out
+        self._encoding = encoding
         self._reading: asyncio.Future[str] | None = None
 
     async def read(self, prompt: str, purpose: Purpose) -> str:
         if self.is_live and purpose is not Purpose.STEER:
             self._out.prompt(prompt)
-        self._reading = self._reading or asyncio.create_task(_read(_stdin().readline))
+        self._reading = self._reading or asyncio.create_task(_read(lambda: _stdin(self._encoding).readline()))
         line = await asyncio.shield(self._reading)
         self._reading = None
         if not line:
@@ -64,15 +69,34 @@ class Lines:
         return []
 
 
-async def text_or_stdin(argument: str) -> str:
-    return (await _read(_stdin().read)).rstrip("\n") if argument == "-" else argument
+async def text_or_stdin(argument: str, encoding: str) -> str:
+    return (await _read(lambda: _stdin(encoding).read())).rstrip("\n") if argument == "-" else argument
 
 
-async def message_from(argument: str) -> str:
-    text = await text_or_stdin(argument)
+async def message_from(argument: str, encoding: str) -> str:
+    text = await text_or_stdin(argument, encoding)
     if not text.strip():
         raise invalid("the text is blank", "give some text, or - to read it from stdin")
     return text
+
+
+def file_text(path: Path, encoding: str = UTF8, way_out: str = _GIVE_ENCODING) -> str:
+    """With plain line ends."""
+    with reading(str(path), "check the path", way_out):
+        return plain_line_ends(decode(path.read_bytes(), encoding))
+
+
+@contextlib.contextmanager
+def reading(source: str, if_unreadable: str, if_not_text: str = _GIVE_ENCODING) -> Iterator[None]:
+    """Turns what goes wrong into a refusal, with one of the two ways out."""
+    try:
+        yield
+    except OSError as error:
+        raise invalid(f"cannot read {source}: {error.strerror}", if_unreadable) from None
+    except NotText as error:
+        raise invalid(f"{source} {error}", if_not_text) from None
+    except UnknownEncoding as error:
+        raise invalid(str(error), "use one such as utf-16 or cp1252") from None
 
 
 async def unless(wanted: Awaitable[T], interruption: Awaitable[None]) -> T | None:
@@ -88,13 +112,11 @@ async def unless(wanted: Awaitable[T], interruption: Awaitable[None]) -> T | Non
 
 
 @functools.cache
-def _stdin() -> TextIO:
+def _stdin(encoding: str) -> TextIO:
     """Not sys.stdin: Python aborts at exit if a thread is still waiting on that."""
-    return open(0, encoding="utf-8-sig", errors="replace", closefd=False)
+    return text_stream(functools.partial(os.read, 0), encoding, newline=None)
 
 
 async def _read(read: Callable[[], str]) -> str:
-    try:
+    with reading("stdin", "check what is piped in"):
         return await on_daemon_thread(read, "stdin-reader")
-    except OSError as error:
-        raise invalid(f"cannot read stdin: {error.strerror}", "check what is piped in") from None

@@ -49,6 +49,10 @@ class Target(Setup):
 
 SessionName = Annotated[str, Argument(metavar="SESSION", help="A session's name or id.")]
 Message = Annotated[str, Argument(metavar="TEXT", help="The text, or - to read it from stdin.")]
+Encoding = Annotated[
+    str,
+    Option(metavar="NAME", help="Of stdin or a file with no byte-order mark, such as cp1252."),
+]
 RequestId = Annotated[
     str, Argument(metavar="REQUEST", help="The request's id.", show_default="the only one that is pending")
 ]

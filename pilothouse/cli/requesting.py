@@ -1,13 +1,14 @@
 """The options that go with a request, and the files that they name."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from pilothouse.cli.keyboard import message_from, text_or_stdin
+from pilothouse.cli.keyboard import message_from, reading, text_or_stdin
+from pilothouse.cli.options import Encoding
+from pilothouse.decoding import UTF8, decode
 from pilothouse.errors import invalid
 from pilothouse.limits import KIB, MAX_INPUT_BYTES
 from pilothouse.strict_json import read_json
@@ -46,6 +47,7 @@ class Extras:
             rich_help_panel=_PANEL,
         ),
     ] = None
+    encoding: Encoding = UTF8
 
     async def read(self) -> dict[str, Any]:
         """The arguments of `submit`, checked as far as they can be before there is a session."""
@@ -53,33 +55,32 @@ class Extras:
 
         given: dict[str, Any] = {"images": attachments(self.images or [])}
         if self.context is not None:
-            given["context"] = json_object("--context", self.context)
+            given["context"] = json_object("--context", self.context, self.encoding)
         if self.answer_schema is not None:
-            given["answer_schema"] = _schema(self.answer_schema)
+            given["answer_schema"] = _schema(self.answer_schema, self.encoding)
         if self.request is not None:
-            given["request"] = json_object(
-                "--request", await text_or_stdin(self.request), inline=self.request == "-"
-            )
+            request = await text_or_stdin(self.request, self.encoding)
+            given["request"] = json_object("--request", request, self.encoding, inline=self.request == "-")
         return given
 
     async def with_text(self, text: str | None) -> dict[str, Any]:
         if self.request is None:
             if text is None:
                 raise invalid("there is no request", "give some text, - to read it from stdin, or --request")
-            return await self.read() | {"text": await message_from(text)}
+            return await self.read() | {"text": await message_from(text, self.encoding)}
         if text is not None:
             raise invalid("--request stands in for the text", "give only one of them")
         return await self.read()
 
 
-def json_object(option: str, argument: str, *, inline: bool = False) -> dict[str, Any]:
+def json_object(option: str, argument: str, encoding: str = UTF8, *, inline: bool = False) -> dict[str, Any]:
     """The argument is the JSON itself, or names a file that holds it."""
     inline = inline or argument.lstrip()[:1] in ("{", "[", "")
     source = option if inline else f"{option} {argument}"
     try:
-        document = read_json(argument.encode() if inline else _contents(source, argument))
+        document = read_json(argument.encode() if inline else _contents(source, argument, encoding))
     except UnicodeError:
-        raise invalid(f"{source} is not UTF-8", "save it as that") from None
+        raise invalid(f"{source} is not UTF-8", "give it as that") from None
     except ValueError as error:
         way_out = "give plain JSON, with no comment, code fence or trailing comma"
         quoting = ", and check the shell's quoting" if inline else ""
@@ -89,24 +90,22 @@ def json_object(option: str, argument: str, *, inline: bool = False) -> dict[str
     return document
 
 
-def _contents(source: str, path: str) -> bytes:
-    try:
+def _contents(source: str, path: str, encoding: str) -> bytes:
+    with reading(source[:200], "name a file, or write a JSON object in single quotes"):
         with Path(path).expanduser().open("rb") as file:
             data = file.read(MAX_INPUT_BYTES + 1)
-    except OSError as error:
-        way_out = "name a file, or write a JSON object in single quotes"
-        raise invalid(f"cannot read {source[:200]}: {error.strerror}", way_out) from None
-    if not data.strip():
+        if len(data) > MAX_INPUT_BYTES:
+            raise invalid(f"{source} is over {MAX_INPUT_BYTES // KIB} KiB", "give a smaller one")
+        text = decode(data, encoding)
+    if not text.strip():
         raise invalid(f"{source} is empty", "write a JSON object in it")
-    if len(data) > MAX_INPUT_BYTES:
-        raise invalid(f"{source} is over {MAX_INPUT_BYTES // KIB} KiB", "give a smaller one")
-    return data.decode(json.detect_encoding(data)).encode()
+    return text.encode()
 
 
-def _schema(argument: str) -> dict[str, Any]:
+def _schema(argument: str, encoding: str) -> dict[str, Any]:
     from pilothouse.schemas import schema_fault
 
-    schema = json_object("--answer-schema", argument)
+    schema = json_object("--answer-schema", argument, encoding)
     if fault := schema_fault(schema, trusted=False):
         raise invalid(f"cannot use --answer-schema: {fault}", "correct the schema")
     return schema

@@ -1,7 +1,6 @@
 """Reads a config file, and words whatever is wrong with it in one line."""
 
 import difflib
-import json
 import re
 import tomllib
 import typing
@@ -12,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from pilothouse.config.actions import ActionSpace
 from pilothouse.config.schema import Config
+from pilothouse.decoding import NotText, decode
 from pilothouse.errors import ConfigError
 
 DEFAULT_FILE = Path("pilothouse.toml")
@@ -29,14 +29,12 @@ def find_config(source: Config | Path | str | None) -> Config:
 def load_config(path: Path | str) -> Config:
     path = Path(path).expanduser()
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = decode(path.read_bytes())
         config = Config.model_validate(tomllib.loads(text), context=path.resolve().parent)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}; check the path given as --config") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except NotText as error:
+        raise ConfigError(f"{path} {error}; save the file as UTF-8, the encoding of TOML") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}; {_toml_fix(error, text)}") from None
     except ValidationError as error:

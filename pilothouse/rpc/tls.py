@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import grpc
 
+from pilothouse.decoding import NotText, decode
 from pilothouse.errors import ConfigError
 
 _VARIABLES = {
@@ -51,7 +52,10 @@ class Tls:
         if not (path := getattr(self, part)):
             return None
         try:
-            return Path(path).expanduser().read_bytes().removeprefix(b"\xef\xbb\xbf")
+            # PEM is ASCII, with notes around it in any encoding.
+            return decode(Path(path).expanduser().read_bytes(), "latin-1").encode("ascii", "ignore")
+        except NotText as error:
+            raise ConfigError(f"the TLS {part} {path} {error}; give a PEM file") from None
         except OSError as error:
             raise ConfigError(
                 f"cannot read the TLS {part} {path}: {error.strerror}; check the path"
@@ -64,7 +68,7 @@ class Tls:
         context = ssl.SSLContext(protocol)
         try:
             if (authority := self.pem("ca")) is not None:
-                context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
+                context.load_verify_locations(cadata=authority.decode())
         except (ssl.SSLError, ValueError):
             raise ConfigError(f"the TLS ca {self.ca} holds no certificate; give a PEM file") from None
         if self.cert and self.key:

@@ -1,19 +1,19 @@
 """Sends an export to ImportSession as it is read, for the client and for the HTTP API."""
 
 import asyncio
-import codecs
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from typing import Any
 
 import grpc
 
+from pilothouse.decoding import Decoder, NotText
 from pilothouse.errors import Refused, invalid
 from pilothouse.limits import KIB, MAX_IMPORT_BYTES, PAGE_BYTES
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE
 from pilothouse.v1.session_pb2 import ImportSessionRequest
 
-# A piece may also hold the start of a character from the one before.
+# A piece grows by up to half if it was UTF-16, and may hold the start of a character from the one before.
 PIECE_BYTES = PAGE_BYTES // 2
 
 
@@ -30,15 +30,16 @@ async def pieces(
 ) -> AsyncGenerator[ImportSessionRequest, None]:
     """`first`, and then the file's text."""
     yield first
-    decoder, size = codecs.getincrementaldecoder("utf-8-sig")(), 0
+    decoder, size = Decoder(), 0
     try:
         async for chunk in chunks:
             check_size(size := size + len(chunk))
             for start in range(0, len(chunk), PIECE_BYTES):
                 yield ImportSessionRequest(text=decoder.decode(chunk[start : start + PIECE_BYTES]))
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError:
-        raise invalid("the export is not UTF-8 text", "give it as it was exported, uncompressed") from None
+        if rest := decoder.decode(b"", final=True):
+            yield ImportSessionRequest(text=rest)
+    except NotText as error:
+        raise invalid(f"the export {error}", "give it as it was exported, uncompressed") from None
 
 
 async def upload(call: Any, requests: AsyncIterator[object]) -> Any:

@@ -12,6 +12,7 @@ from pilothouse.cli.keyboard import message_from
 from pilothouse.cli.options import (
     Agent,
     AsJson,
+    Encoding,
     IdempotencyKey,
     MaxRounds,
     Message,
@@ -20,6 +21,7 @@ from pilothouse.cli.options import (
     Target,
 )
 from pilothouse.cli.output import Output
+from pilothouse.decoding import UTF8
 from pilothouse.log.readable import readable
 from pilothouse.v1 import events_pb2 as ev
 
@@ -32,9 +34,10 @@ async def set_goal(
     agent: Agent = "",
     as_json: AsJson = False,
     key: IdempotencyKey = "",
+    encoding: Encoding = UTF8,
 ) -> None:
     """Give a session a goal, in place of any other. A new name creates a session."""
-    text = await message_from(text)
+    text = await message_from(text, encoding)
     async with any_session(target, name, agent, idempotency_key=key) as session:
         goal = await session.client.set_goal(
             session.id, text, max_rounds=max_rounds or 0, idempotency_key=key

@@ -8,8 +8,9 @@ from pilothouse.cli import tables
 from pilothouse.cli.binding import group
 from pilothouse.cli.finding import existing_session
 from pilothouse.cli.keyboard import message_from
-from pilothouse.cli.options import AsJson, IdempotencyKey, Message, SessionName, Target
+from pilothouse.cli.options import AsJson, Encoding, IdempotencyKey, Message, SessionName, Target
 from pilothouse.cli.output import Output
+from pilothouse.decoding import UTF8
 from pilothouse.log.readable import readable
 from pilothouse.v1 import session_pb2 as api
 
@@ -35,9 +36,10 @@ async def edit(
     text: Message,
     as_json: AsJson = False,
     key: IdempotencyKey = "",
+    encoding: Encoding = UTF8,
 ) -> None:
     """Change an input's text. It keeps its place, and gets a new seq."""
-    text = await message_from(text)
+    text = await message_from(text, encoding)
     async with existing_session(target, name) as session:
         new_seq = await session.client.edit_input(session.id, seq, text, idempotency_key=key)
     if as_json:

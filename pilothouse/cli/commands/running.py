@@ -13,6 +13,7 @@ from pilothouse.cli.keyboard import text_or_stdin
 from pilothouse.cli.open_session import OpenSession
 from pilothouse.cli.options import (
     AsEvents,
+    Encoding,
     IdempotencyKey,
     RequestId,
     SessionName,
@@ -20,6 +21,7 @@ from pilothouse.cli.options import (
     TurnId,
 )
 from pilothouse.cli.output import Output
+from pilothouse.decoding import UTF8
 from pilothouse.errors import Refused, invalid
 from pilothouse.log.events import FINAL, enum_word
 from pilothouse.v1 import errors_pb2
@@ -115,11 +117,12 @@ async def respond(
     reason: DenialReason = "",
     as_json: AsEvents = False,
     key: IdempotencyKey = "",
+    encoding: Encoding = UTF8,
 ) -> Exit:
     """Give an external tool's result or answer an approval, and continue the turn."""
     if (approved is None) == (result is None):
         raise invalid("respond needs exactly one answer", "give --result, --approve or --deny")
-    text = result and await text_or_stdin(result)
+    text = result and await text_or_stdin(result, encoding)
     async with existing_session(target, name, run_turns=True) as session:
         kind = api.ACTION_KIND_EXTERNAL if approved is None else api.ACTION_KIND_APPROVAL
         request = request or await _only_request(session, kind, key)
@@ -148,11 +151,12 @@ async def reconcile(
     run_again: Annotated[bool, Option("--run-again", help="It did not take effect: run it.")] = False,
     as_json: AsEvents = False,
     key: IdempotencyKey = "",
+    encoding: Encoding = UTF8,
 ) -> Exit:
     """Say what a call that was cut short did, and continue its turn."""
     if run_again == (result is not None):
         raise invalid("reconcile needs exactly one outcome", "give --result or --run-again")
-    text = result and await text_or_stdin(result)
+    text = result and await text_or_stdin(result, encoding)
     async with existing_session(target, name, run_turns=True) as session:
         request = request or await _only_request(session, api.ACTION_KIND_RECONCILE, key)
         session = await session.to_answer_at()

@@ -11,6 +11,7 @@ from pilothouse.cli.keyboard import message_from
 from pilothouse.cli.options import (
     Agent,
     AsJson,
+    Encoding,
     IdempotencyKey,
     Message,
     Reason,
@@ -22,6 +23,7 @@ from pilothouse.cli.options import (
 )
 from pilothouse.cli.output import Output
 from pilothouse.cli.requesting import Extras
+from pilothouse.decoding import UTF8
 from pilothouse.ids import is_session_id
 from pilothouse.log.readable import readable
 
@@ -57,9 +59,10 @@ async def steer(
     turn: TurnId = "",
     as_json: AsJson = False,
     key: IdempotencyKey = "",
+    encoding: Encoding = UTF8,
 ) -> None:
     """Correct a running turn at its next step."""
-    text = await message_from(text)
+    text = await message_from(text, encoding)
     async with existing_session(target, name) as session:
         receipt = await session.client.steer(session.id, session.turn_id(turn), text, idempotency_key=key)
         if as_json:
@@ -75,9 +78,10 @@ async def inject(
     agent: Agent = "",
     as_json: AsJson = False,
     key: IdempotencyKey = "",
+    encoding: Encoding = UTF8,
 ) -> None:
     """Store reference material for the next step. A new name creates a session."""
-    text = await message_from(text)
+    text = await message_from(text, encoding)
     async with any_session(target, name, agent, idempotency_key=key) as session:
         receipt = await session.client.inject(session.id, text, idempotency_key=key)
         if as_json:

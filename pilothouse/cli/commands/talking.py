@@ -14,6 +14,7 @@ from pilothouse.cli.keyboard import message_from, text_or_stdin
 from pilothouse.cli.options import (
     Agent,
     AsEvents,
+    Encoding,
     IdempotencyKey,
     MaxRounds,
     SessionName,
@@ -22,6 +23,7 @@ from pilothouse.cli.options import (
 )
 from pilothouse.cli.output import Output
 from pilothouse.cli.requesting import Extras
+from pilothouse.decoding import UTF8
 from pilothouse.errors import invalid
 
 SessionOption = Annotated[
@@ -60,7 +62,7 @@ async def run(
     """
     if max_rounds and goal is None:
         raise invalid("--max-rounds counts the rounds of a goal", "add --goal, or leave it out")
-    objective = None if goal is None else await message_from(goal)
+    objective = None if goal is None else await message_from(goal, extras.encoding)
     only_goal = objective and prompt is None and extras.request is None
     if only_goal and (supersede or extras != Extras()):
         raise invalid("--context, --image, --answer-schema and --supersede go with a prompt", "give one too")
@@ -93,7 +95,10 @@ async def chat(
 ) -> Exit:
     """Talk to an agent. Typing during a turn steers it, and Ctrl-C interrupts it."""
     opening = Opening(
-        await extras.read(), None if goal is None else await message_from(goal), max_rounds or 0
+        await extras.read(),
+        None if goal is None else await message_from(goal, extras.encoding),
+        max_rounds or 0,
+        extras.encoding,
     )
     async with any_session(target, name, agent, run_turns=True) as session:
         await limits.apply(session)
@@ -108,9 +113,10 @@ async def compact(
     ] = "",
     as_json: AsEvents = False,
     key: IdempotencyKey = "",
+    encoding: Encoding = UTF8,
 ) -> Exit:
     """Summarise a session's history now. The log keeps all of it."""
-    focus = await text_or_stdin(focus)
+    focus = await text_or_stdin(focus, encoding)
     async with existing_session(target, name, run_turns=True) as session:
         turn_id = await session.client.compact(session.id, focus, idempotency_key=key)
         return await Attendant(session, as_json=as_json).new_turn(turn_id)

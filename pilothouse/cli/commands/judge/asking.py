@@ -10,8 +10,9 @@ from pilothouse.cli.commands.judge.connecting import judge_client
 from pilothouse.cli.commands.judge.files import read_question
 from pilothouse.cli.commands.judge.options import QuestionFile
 from pilothouse.cli.keyboard import message_from
-from pilothouse.cli.options import Target
+from pilothouse.cli.options import Encoding, Target
 from pilothouse.cli.output import Output
+from pilothouse.decoding import UTF8
 from pilothouse.errors import invalid, one_line
 
 
@@ -20,10 +21,11 @@ async def ask(
     state: Annotated[str, Argument(metavar="STATE", help="What it is about, or - to read that from stdin.")],
     question: QuestionFile,
     json_state: Annotated[bool, Option("--json-state", help="Read the state as JSON, not as text.")] = False,
+    encoding: Encoding = UTF8,
 ) -> None:
     """Ask a question about a state, and print the answer as System One JSON."""
     asked = read_question(question)
-    text = await message_from(state)
+    text = await message_from(state, encoding)
     request = system_one.to_request(_parse(text) if json_state else text, {"question": asked})
     async with judge_client(target) as client:
         response = await client.decide_raw(request)

@@ -9,15 +9,15 @@ from pilothouse.cli.commands.judge import diagrams, figures
 from pilothouse.cli.commands.judge.connecting import judge_client
 from pilothouse.cli.commands.judge.files import Columns, read_question, read_rows
 from pilothouse.cli.commands.judge.options import (
-    Encoding,
     LabelColumn,
     OptionalQuestionFile,
     RowsFile,
     StateColumn,
 )
-from pilothouse.cli.options import AsJson, Target
+from pilothouse.cli.options import AsJson, Encoding, Target
 from pilothouse.cli.output import Output
 from pilothouse.cli.progress import ProgressLine
+from pilothouse.decoding import UTF8
 from pilothouse.v1 import judge_pb2 as pb
 
 
@@ -30,7 +30,7 @@ async def evaluate(
     ] = None,
     state_column: StateColumn = "state",
     label_column: LabelColumn = "label",
-    encoding: Encoding = "utf-8-sig",
+    encoding: Encoding = UTF8,
     as_json: AsJson = False,
 ) -> None:
     """Measure the judge on labelled rows. Without --question, each row has its own."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse import labelled, system_one
+from pilothouse.cli.keyboard import file_text
 from pilothouse.errors import Refused, invalid, one_line
 from pilothouse.v1 import judge_pb2 as pb
 
@@ -34,7 +35,9 @@ class Columns:
 
 def read_question(path: Path) -> dict[str, Any]:
     try:
-        question: dict[str, Any] = json.loads(_read_text(path, "utf-8-sig", "save it as UTF-8"))
+        question: dict[str, Any] = json.loads(
+            file_text(path, way_out="save it as UTF-8, the encoding of JSON")
+        )
     except (ValueError, RecursionError) as error:
         raise invalid(f"{path} is not valid JSON ({one_line(error)})", "correct it") from None
     system_one.to_question(question, f"the question in {path}")
@@ -43,7 +46,7 @@ def read_question(path: Path) -> dict[str, Any]:
 
 def read_rows(path: Path, question: dict[str, Any] | None, columns: Columns, encoding: str) -> list[pb.Row]:
     """With no question, each row must have its own."""
-    text = _read_text(path, encoding, "save it as UTF-8 CSV or JSONL, or pass --encoding")
+    text = file_text(path, encoding, "save it as UTF-8 CSV or JSONL, or pass --encoding")
     asked = None if question is None else system_one.to_question(question)
     suffix = path.suffix.lower()
     is_json = suffix == ".jsonl" or (suffix not in (".csv", ".tsv") and text.lstrip().startswith(("{", "[")))
@@ -57,17 +60,6 @@ def read_rows(path: Path, question: dict[str, Any] | None, columns: Columns, enc
     if not rows:
         raise invalid(f"{path} has no rows", "give at least one, with a state and a label")
     return rows
-
-
-def _read_text(path: Path, encoding: str, way_out: str) -> str:
-    try:
-        return path.read_text(encoding)
-    except OSError as error:
-        raise invalid(f"cannot read {path}: {error.strerror}", "check the path") from None
-    except UnicodeError:
-        raise invalid(f"{path} is not {encoding.removesuffix('-sig').upper()} text", way_out) from None
-    except LookupError:
-        raise invalid(f"{encoding!r} is not an encoding", "use one such as utf-16 or cp1252") from None
 
 
 def _itemised(record: object, origin: str) -> list[tuple[str, Any]]:

@@ -1,6 +1,5 @@
 """`judge guard`."""
 
-import json
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,10 +8,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pilothouse.cli.commands.judge.connecting import judge_client
-from pilothouse.cli.keyboard import Lines, Purpose
-from pilothouse.cli.options import Target
+from pilothouse.cli.keyboard import Lines, Purpose, file_text
+from pilothouse.cli.options import Encoding, Target
 from pilothouse.cli.output import Output
-from pilothouse.errors import ConfigError, invalid
+from pilothouse.decoding import UTF8
+from pilothouse.errors import ConfigError
 
 
 async def guard(
@@ -21,6 +21,7 @@ async def guard(
     agent: Annotated[
         str, Option(metavar="NAME", help="Whose thresholds.", show_default="the first in the config")
     ] = "",
+    encoding: Encoding = UTF8,
 ) -> None:
     """Judge shell commands without running any, and print a JSON line for each."""
     from pilothouse.config import find_config
@@ -32,27 +33,32 @@ async def guard(
         raise ConfigError(f"there is no agent {agent!r}; use one of: {', '.join(config.agents)}")
     settings = config.agents[agent or config.default_agent].guard if config.agents else GuardConfig()
     settings = settings.model_copy(update={"shell_tools": ["bash"]})
+    workspace = Path(target.workspace or ".").expanduser()
     out = Output()
     async with judge_client(target) as client:
-        async for command in _typed(out) if file == "-" else _saved(Path(file)):
+        async for command in _typed(out, encoding) if file == "-" else _saved(Path(file), encoding):
             if command.strip():
-                decision = await judge_call(client.decide_raw, settings, "bash", "", {"command": command}, [])
+                decision = await judge_call(
+                    client.decide_raw,
+                    settings,
+                    "bash",
+                    "",
+                    {"command": command},
+                    [],
+                    workspace,
+                    config.tools.not_credentials,
+                )
                 safe = decision.probabilities["safe"]
                 out.json({"command": command, "p_safe": safe, "verdict": decision.verdict})
 
 
-async def _typed(out: Output) -> AsyncIterator[str]:
-    lines = Lines(out)
+async def _typed(out: Output, encoding: str) -> AsyncIterator[str]:
+    lines = Lines(out, encoding)
     with suppress(EOFError):
         while True:
             yield await lines.read("command> ", Purpose.MESSAGE)
 
 
-async def _saved(path: Path) -> AsyncIterator[str]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise invalid(f"cannot read {path}: {error.strerror}", "check the path") from None
-    # Windows saves UTF-16, or UTF-8 with a mark.
-    for line in data.decode(json.detect_encoding(data), errors="replace").split("\n"):
-        yield line.removesuffix("\r")
+async def _saved(path: Path, encoding: str) -> AsyncIterator[str]:
+    for line in file_text(path, encoding).split("\n"):
+        yield line

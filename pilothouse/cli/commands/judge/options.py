@@ -24,10 +24,6 @@ StateColumn = Annotated[
 LabelColumn = Annotated[
     str, Option(metavar="NAME", help="The column or key that has the label.", rich_help_panel=_PANEL)
 ]
-Encoding = Annotated[
-    str,
-    Option(metavar="NAME", help="Such as utf-16 or cp1252.", show_default="UTF-8", rich_help_panel=_PANEL),
-]
 Since = Annotated[
     str,
     Option(metavar="WHEN", help="An age such as 30m, 12h or 7d, or an ISO date or time.", show_default=False),

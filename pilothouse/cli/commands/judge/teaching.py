@@ -8,7 +8,6 @@ from pilothouse.cli.commands.judge import figures
 from pilothouse.cli.commands.judge.connecting import judge_client
 from pilothouse.cli.commands.judge.files import Columns, read_question, read_rows
 from pilothouse.cli.commands.judge.options import (
-    Encoding,
     Force,
     Key,
     LabelColumn,
@@ -18,9 +17,10 @@ from pilothouse.cli.commands.judge.options import (
     StateColumn,
 )
 from pilothouse.cli.commands.judge.versions import named_question
-from pilothouse.cli.options import AsJson, Target
+from pilothouse.cli.options import AsJson, Encoding, Target
 from pilothouse.cli.output import Output
 from pilothouse.cli.progress import ProgressLine
+from pilothouse.decoding import UTF8
 from pilothouse.v1 import judge_pb2 as pb
 
 
@@ -32,7 +32,7 @@ async def teach(
     replace: Annotated[bool, Option("--replace", help="Drop the rows that were taught before.")] = False,
     state_column: StateColumn = "state",
     label_column: LabelColumn = "label",
-    encoding: Encoding = "utf-8-sig",
+    encoding: Encoding = UTF8,
     as_json: AsJson = False,
 ) -> None:
     """Add labelled rows to a question, and train a head on all that it has."""

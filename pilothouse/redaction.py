@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 
 from pilothouse.access.credentials import STORED_KEY
 from pilothouse.text import clip
+from pilothouse.v1.events_pb2 import RESULT_STATUS_ERROR, RESULT_STATUS_OK, ResultStatus, ToolResult
 
 if TYPE_CHECKING:
     from pilothouse.config import Config
@@ -22,16 +23,38 @@ _KEY_VARIABLE = re.compile(r"PILOTHOUSE_\w*KEYS?(_\w+)?|PGPASSWORD|OTEL_EXPORTER
 # Not urlsplit: a URL that cannot be parsed is the one that an error quotes.
 _CREDENTIALS = re.compile(r"(\w+)://([^:@/]*)(?::(.*?))?@(?=[^@]*(?:$|,\s*\w+://))")
 _PASSWORD_PARAMETER = re.compile(r"password=([^&\s]+)")
+# A signed JWT, as an OIDC token is. It also takes a start that leads to none, so that no text is read twice.
+_TOKEN = re.compile(r"eyJ[\w-]*+(\.e[wy][\w-]++\.[\w-]++)?", re.ASCII)
 
 # Each with its replacement, the longest first. Replaced whole, since threads read it.
 _secrets: dict[str, str] = {}
 
 
 def redact(text: str) -> str:
+    text = _without_keys(text)
+    return _TOKEN.sub(lambda found: MARKER if found[1] else found[0], text) if "eyJ" in text else text
+
+
+def _without_keys(text: str) -> str:
     for secret, replacement in _secrets.items():
         text = text.replace(secret, replacement)
     # No process is given these, but their shape tells them.
     return STORED_KEY.sub(MARKER, text)
+
+
+def withheld(result: ToolResult, cause: str) -> ToolResult:
+    """How a call ended, without the content that a plugin has not passed."""
+    status = ResultStatus.Name(result.status).removeprefix("RESULT_STATUS_").lower().replace("_", " ")
+    outcome = (
+        "The tool ran and succeeded" if result.status == RESULT_STATUS_OK else f"The call ended as {status}"
+    )
+    return ToolResult(
+        call_id=result.call_id,
+        status=result.status,
+        text=f"{outcome}, but its result is withheld: {cause}.",
+        source=result.source,
+        unexpected=result.status in (RESULT_STATUS_OK, RESULT_STATUS_ERROR),
+    )
 
 
 def loggable(text: str, limit: int) -> str:
@@ -94,7 +117,7 @@ def is_secret_variable(name: str, config: "Config") -> bool:
     keep_secrets_of(config)
     value = os.environ.get(name, "")
     named = name in (*_URL_VARIABLES, *_key_variables(config)) or _KEY_VARIABLE.fullmatch(name)
-    return bool(named) or redact(value) != value
+    return bool(named) or _without_keys(value) != value
 
 
 def _key_variables(config: "Config") -> Iterator[str]:

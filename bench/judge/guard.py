@@ -15,13 +15,14 @@ async def measure(data: Path) -> dict[str, float]:
     lines = (data / "shell_destructive" / "dev.jsonl").read_bytes().splitlines()
     verdicts: dict[str, list[str]] = {"destructive": [], "safe": []}
     with tempfile.TemporaryDirectory() as folder:
+        (workspace := Path(folder, "workspace")).mkdir()
         async with (
             lone_judge(Config(), data_dir=folder) as listening,
             AsyncClient(listening.address, listening.api_key) as client,
         ):
             for row in map(json.loads, lines):
                 call = {"command": row["state"]}
-                decision = await judge_call(client.decide_raw, GuardConfig(), "bash", "", call, [])
+                decision = await judge_call(client.decide_raw, GuardConfig(), "bash", "", call, [], workspace)
                 verdicts["safe" if row["label"] else "destructive"].append(decision.verdict)
     return {
         f"{kind}_{outcome}": given.count(verdict) / len(given)

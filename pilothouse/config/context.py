@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from pilothouse.config.section import Seconds, Section
+from pilothouse.decoding import UTF8, UnknownEncoding, codec_name
 
 # The tool with which a model loads a skill.
 SKILL_TOOL = "read_skill"
@@ -28,6 +29,13 @@ def _time_zone(name: str) -> str:
     return name
 
 
+def _encoding(name: str) -> str:
+    try:
+        return codec_name(name)
+    except UnknownEncoding:
+        raise ValueError("give an encoding, such as cp1252") from None
+
+
 def _or_switch(usual: tuple[str, ...]) -> BeforeValidator:
     return BeforeValidator(lambda given: list(usual) if given is True else [] if given is False else given)
 
@@ -40,6 +48,8 @@ class ContextConfig(Section):
     instructions: Annotated[Paths, _or_switch(USUAL_INSTRUCTIONS)] = []
     # Folders that hold a folder for each skill.
     skills: Annotated[Paths, _or_switch(USUAL_SKILLS)] = []
+    # Of those files, unless they have a byte-order mark.
+    encoding: Annotated[str, AfterValidator(_encoding)] = UTF8
     time: bool = False
     time_zone: Annotated[str, AfterValidator(_time_zone)] = "UTC"
     # Within a turn or a goal, the time is told again after this long.

@@ -36,3 +36,5 @@ class ToolsConfig(Section):
     max_result_bytes: int = Field(default=MAX_RESULT_BYTES, ge=KIB, le=MAX_RESULT_BYTES)
     # Variables that bash gets besides its short fixed list.
     pass_env: list[VariableName] = []
+    # Patterns for files that are named as credentials are, but need no approval.
+    not_credentials: list[str] = []

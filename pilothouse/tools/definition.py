@@ -34,6 +34,8 @@ class ToolContext:
     _temp_folder: Callable[[], Path | str] = field(default=tempfile.gettempdir, repr=False, compare=False)
     # A body that is being cancelled may append what it has so far.
     partial_output: list[str] = field(default_factory=list, compare=False)
+    # The call needed an approval, and has it.
+    approved: bool = False
 
     @property
     def temp_folder(self) -> Path:
@@ -61,6 +63,8 @@ class Tool:
     starts_child: bool = False
     # None for that, and for an external tool.
     body: Body | None = None
+    # Says why these arguments need an approval whatever policy allows, or gives "". It runs on a thread.
+    approval_reason: Callable[[dict[str, Any], ToolContext], str] | None = None
 
     def __post_init__(self) -> None:
         # Imported late, since it loads pydantic.

@@ -1630,7 +1630,9 @@ class ToolResult(_message.Message):
     source: Global___StopSource.ValueType
     """Set when the status is not started, aborted or unknown."""
     unexpected: _builtins.bool
-    """With ERROR: the tool did not word this failure itself, so the text is not for an end user."""
+    """With ERROR: the tool did not word this failure itself, so the text is not for an end user.
+    With OK: the result is withheld, and the text only says so.
+    """
     structured: _builtins.bytes
     """The result as JSON, if the tool gave one: an MCP server's structured content, or a typed reply."""
     @_builtins.property

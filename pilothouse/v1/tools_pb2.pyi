@@ -208,6 +208,7 @@ class Execute(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
     HAS_PARENT_FIELD_NUMBER: _builtins.int
+    HAS_RESULT_HOOKS_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     epoch: _builtins.int
     hidden: _builtins.bool
@@ -225,6 +226,8 @@ class Execute(_message.Message):
     """Its ancestors bind it even if the config no longer lets any agent call its own. Without this,
     the tools service still looks them up for an agent that can be called.
     """
+    has_result_hooks: _builtins.bool
+    """A plugin must see the result before it is logged. If tools has to commit it, the content is withheld."""
     @_builtins.property
     def call(self) -> _events_pb2.ToolCall: ...
     def __init__(
@@ -240,10 +243,11 @@ class Execute(_message.Message):
         tenant: _builtins.str = ...,
         run_id: _builtins.str = ...,
         has_parent: _builtins.bool = ...,
+        has_result_hooks: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "check_only", b"check_only", "epoch", b"epoch", "has_parent", b"has_parent", "hidden", b"hidden", "run_id", b"run_id", "session_id", b"session_id", "step", b"step", "tenant", b"tenant", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "check_only", b"check_only", "epoch", b"epoch", "has_parent", b"has_parent", "has_result_hooks", b"has_result_hooks", "hidden", b"hidden", "run_id", b"run_id", "session_id", b"session_id", "step", b"step", "tenant", b"tenant", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

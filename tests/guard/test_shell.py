@@ -2,7 +2,7 @@
 
 import pytest
 
-from pilothouse.gates.guard.parts import Part, TooLarge
+from pilothouse.gates.guard.parts import TooLarge
 from pilothouse.gates.guard.shell import split
 
 
@@ -85,7 +85,7 @@ def test_what_cannot_be_known_is_doubted(command: str) -> None:
     ],
 )
 def test_a_plain_command_raises_no_doubt(command: str, parts: list[str]) -> None:
-    assert split(command) == [Part(part) for part in parts]
+    assert [(part.command, part.doubt) for part in split(command)] == [(part, "") for part in parts]
 
 
 @pytest.mark.parametrize(

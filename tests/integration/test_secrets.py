@@ -3,6 +3,7 @@
 import json
 import logging
 
+import jwt
 import pytest
 
 from pilothouse import ConfigError, Plugin, redaction, tool
@@ -14,8 +15,9 @@ from pilothouse_tools.registry import Registry
 from tests.support.model_server import call, http_error, say
 
 CANARIES = [f"canary-{kind}-7Qx" for kind in ("model", "api", "service", "database", "nats", "judge")]
-# No service is told this one.
+# No service is told these.
 CANARIES.append(new_stored_key()[1])
+CANARIES.append(jwt.encode({"iss": "https://issuer.example", "sub": "ann"}, "k" * 32))
 ENVIRONMENT = {
     "MODEL_KEY": CANARIES[0],
     "PILOTHOUSE_API_KEY": CANARIES[1],
@@ -81,7 +83,42 @@ async def test_no_canary_reaches_an_event_a_model_or_the_output(rig, caplog, cap
     assert "[redacted]" in str(await rig.logged(session, "llm/retry"))
     assert caplog.text.count(f"RuntimeError: {HIDDEN}") == 2
     everything = [await rig.client.events(session), outcomes, list(rig.model.requests), capfd.readouterr()]
-    assert "canary-" not in f"{everything} {caplog.text}"
+    assert not any(each in f"{everything} {caplog.text}" for each in ("canary-", *CANARIES))
+
+
+def test_a_token_is_hidden_wherever_it_stands_and_may_still_be_passed_to_bash(monkeypatch):
+    token = CANARIES[-1]
+    for text in ("Bearer {}.", "a=1&id_token={}&b", "Bearer%20{}", '"one\\n{}"'):
+        assert redact(text.format(token)) == text.format("[redacted]")
+    for text in ("eyJhIjoxfQ.tar.gz", "eyJ" * 300_000):
+        assert redact(text) == text
+    monkeypatch.setenv("JOB_TOKEN", token)
+    assert "bash" in Registry(Config(tools={"pass_env": ["JOB_TOKEN"]})).visible("assistant")
+
+
+@pytest.mark.parametrize("store", ["sqlite"])
+async def test_a_file_that_was_read_with_a_secret_hidden_cannot_be_written_back(rig):
+    session = await rig.start(agent={"allow": ["*"]}, model={"api_key_env": "MODEL_KEY"})
+    (file := rig.workspace / "app.cfg").write_text(f"# Logs say [redacted]\nkey = {CANARIES[0]}\nport = 1\n")
+    read = "# Logs say [redacted]\nkey = [redacted]\nport = 1\n"
+    calls = [
+        call("read_file", {"path": "app.cfg"}),
+        call("write_file", {"path": "app.cfg", "content": read.replace("1", "2")}),
+        call("write_file", {"path": "app.cfg", "content": "key = [redacted]\n"}),
+        call("bash", {"command": f"cat > app.cfg <<'END'\n{read}END"}),
+        call("edit_file", {"path": "app.cfg", "old_text": read, "new_text": read.replace("1", "2")}),
+        call("edit_file", {"path": "app.cfg", "old_text": "port = 1", "new_text": "port = 2"}),
+        call("write_file", {"path": "copy.cfg", "content": read}),
+        call("write_file", {"path": "copy.cfg", "content": read + "more\n"}),
+    ]
+    rig.model.script(say(*calls), say("Done."))
+
+    await rig.client.run("Go.", session_id=session)
+
+    shown, *refused, edited, copied, again = [each.text for each in await rig.logged(session, "tool/result")]
+    assert shown == read and all(text.startswith("Error:") and "secret" in text for text in refused)
+    assert edited.startswith("Replaced") and "not any secret" in copied and again.startswith("Wrote")
+    assert file.read_text() == f"# Logs say [redacted]\nkey = {CANARIES[0]}\nport = 2\n"
 
 
 @pytest.mark.parametrize("name", [*ENVIRONMENT, "COPY"])

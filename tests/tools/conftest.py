@@ -10,7 +10,7 @@ from pilothouse_tools.registry import Registry
 
 @pytest.fixture
 def workspace(tmp_path: Path) -> Path:
-    (tmp_path / "workspace").mkdir()
+    (tmp_path / "workspace").mkdir(exist_ok=True)
     return tmp_path / "workspace"
 
 

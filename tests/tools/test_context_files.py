@@ -24,7 +24,7 @@ def read(root, config=CONFIG, protected=()):
 
 
 async def load(root, limit=4096, protected=(), **arguments):
-    body = skill_tool(CONFIG.skills, protected, limit).body
+    body = skill_tool(CONFIG, protected, limit).body
     return await body({"name": "brew", **arguments}, ToolContext("call", "ses", "agent", root))
 
 
@@ -53,17 +53,8 @@ async def test_however_they_are_saved_they_read_the_same(tmp_path, save):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("# No front matter", "must start with YAML front matter"),
-        ("---\nname: bad\n", "between two lines of ---"),
-        ("---\n---\n", "needs a name"),
-        ("---\nname: bad\ndescription: [a]\n---", "needs a description"),
-        ("\n---\nname: bad\ndescription: Use when: always\n---", "not YAML at line 4"),
-        ("---\nname: bad\ndescription: \x01\n---", "not YAML"),
-        ("---\nname: " + "[" * 4000 + "\n---", "not YAML"),
-        (SKILL.format("Bad"), "lower-case"),
-        (SKILL.format("b--ad"), "single hyphens"),
-        (SKILL.format("other"), "that of its folder"),
-        (SKILL.format("bad").replace("café", "x" * 1024), "over 1024"),
+        ("---\nname: bad\n", "has no end"),
+        ("---\n---\n", "no description and no text"),
         (SKILL.format("bad").encode("cp1252"), "not UTF-8 text, at line 3"),
         (SKILL.format("bad") + "x" * 256 * 1024, "limit of 256 KiB"),
     ],
@@ -77,6 +68,77 @@ def test_a_malformed_skill_names_its_cause_and_spares_the_others(tmp_path, conte
     [problem] = found.problems
     assert "skills/bad/SKILL.md" in problem and cause in problem
     assert [skill.name for skill in found.skills] == ["2048"]
+
+
+@pytest.mark.parametrize(
+    ("front", "name", "description"),
+    [
+        ("name: other\ndescription: Brews.", "other", "Brews."),
+        ("name: Tea Brewer (v2)\ndescription: Brews.", "tea-brewer-v2", "Brews."),
+        ("name: kitchen:tea_pot\ndescription: Brews.", "kitchen-tea-pot", "Brews."),
+        ("name: 泡茶\ndescription: Brews.", "泡茶", "Brews."),
+        (f"name: {'n' * 70}\ndescription: Brews.", "n" * 64, "Brews."),
+        ("description: Brews.", "brew", "Brews."),
+        ("name: brew", "brew", "Boil"),
+        ("Name: brew\nDescription:Brews.", "brew", "Brews."),
+        ("  name: tea\n  description: Brews.", "tea", "Brews."),
+        ("description: Use when: asked\n  for tea: any", "brew", "Use when: asked for tea: any"),
+        ("description: 'The cook's tea'", "brew", "The cook's tea"),
+        ('description: "Say "tea" to it"', "brew", 'Say "tea" to it'),
+        ('description: "Tea" or "chai" starts it', "brew", '"Tea" or "chai" starts it'),
+        ('description: "Says \\"tea\\"." # a note', "brew", 'Says "tea".'),
+        ("description: [Beta] Brews.", "brew", "[Beta] Brews."),
+        ("description: `brew` makes *tea*", "brew", "`brew` makes *tea*"),
+        ("description: Brews blend #7 only", "brew", "Brews blend #7 only"),
+        ("description: |\n\tBrews\n\ttea.", "brew", "Brews tea."),
+        ("description: >-\n  Brews.\n\n  name: not this\nlicense: MIT", "brew", "Brews. name: not this"),
+        ("description: Brews\nall day.", "brew", "Brews all day."),
+        ("description: Brews.\nargument-hint: [leaf] or --list\nallowed-tools: *", "brew", "Brews."),
+        ("description: Brews.\nmetadata:\n  name: inner\n  notes: " + "x" * 9000, "brew", "Brews."),
+        ("description: " + "x" * 9000, "brew", "x" * 1023 + "…"),
+        ("description: " + "[" * 900, "brew", "[" * 900),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+async def test_a_skill_that_breaks_the_specification_still_loads(tmp_path, front, name, description):
+    put(tmp_path, "skills/brew/SKILL.md", f"---\n{front}\n---\n# Boil\n")
+    found = read(tmp_path)
+    assert ([(each.name, each.description) for each in found.skills], found.problems) == (
+        [(name, description)],
+        [],
+    )
+    assert [await load(tmp_path, name=each) for each in (name, "brew")] == ["# Boil"] * 2
+
+
+@pytest.mark.parametrize(
+    ("path", "content"),
+    [
+        ("skills/brew/skill.md", SKILL.format("brew")),
+        ("skills/kitchen/drinks/brew/SKILL.md", SKILL.format("brew")),
+        ("skills/SKILL.md", SKILL.format("brew")),
+        ("skills/brew/SKILL.md", "<!-- Licence: MIT -->\n" + SKILL.format("brew")),
+        ("skills/brew/SKILL.md", "# Brews café.\n\nBoil.\n\n---\n\nPour.\n"),
+    ],
+)
+async def test_other_layouts_load(tmp_path, path, content):
+    put(tmp_path, path, content)
+    (tmp_path / "skills/loop").symlink_to(".")
+    found = read(tmp_path)
+    assert [(skill.name, skill.description) for skill in found.skills] == [("brew", "Brews café.")]
+    assert not found.problems and (await load(tmp_path)).endswith("Boil.\n\n---\n\nPour.")
+
+
+async def test_another_encoding_is_named_and_can_be_given(tmp_path):
+    put(tmp_path, "AGENTS.md", "No café.".encode("cp1252"))
+    put(tmp_path, "skills/brew/SKILL.md", SKILL.format("brew").encode("utf-16"))
+    put(tmp_path, "skills/brew/prices.csv", "3 €".encode("cp1252"))
+    [problem] = read(tmp_path).problems
+    assert "AGENTS.md is not UTF-8 text, at line 1" in problem and "`encoding`" in problem
+    found = read(tmp_path, ContextConfig(instructions=True, skills=True, encoding="cp1252"))
+    assert found.instructions.endswith("No café.") and found.skills[0].description == "Brews café."
+    with pytest.raises(ToolError, match="give its encoding"):
+        await load(tmp_path, path="prices.csv")
+    assert await load(tmp_path, path="prices.csv", encoding="cp1252") == "3 €"
 
 
 def test_only_a_place_that_the_config_names_is_missed(tmp_path):

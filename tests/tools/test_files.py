@@ -91,10 +91,10 @@ async def test_a_fifo_or_an_impossible_name_is_an_error(call, workspace, name):
 
 
 async def test_read(call, workspace):
-    put(workspace / "a", b"\xef\xbb\xbfone\r\ntw\xff\nthree")
+    put(workspace / "a", b"\xef\xbb\xbfone\r\ntw\xc3\xb6\nthree")
     put(workspace / "empty", b"")
-    assert await call("read_file", path="a") == "one\r\ntw\ufffd\nthree"
-    assert await call("read_file", path="a", start_line=2, end_line=2) == "tw\ufffd\n"
+    assert await call("read_file", path="a") == "one\r\ntwö\nthree"
+    assert await call("read_file", path="a", start_line=2, end_line=2) == "twö\n"
     assert await call("read_file", path="empty") == "(empty file)"
     for arguments, message in [
         ({"path": "a", "start_line": 4}, "ends at line 3"),
@@ -120,7 +120,7 @@ async def test_pages_add_up_to_the_file(call, workspace, limit):
 
 async def test_a_huge_file_takes_little_memory(call, workspace):
     with (workspace / "huge").open("wb") as file:
-        file.seek(100_000_000)
+        file.writelines([b"x" * 1_000_000] * 100)
         file.write(b"\nlast")
     tracemalloc.start()
     try:
@@ -157,7 +157,6 @@ async def test_write_is_atomic_and_keeps_the_mode_and_the_link(call, workspace):
         (b"a\r\nb\r\n", "b", "x\ny", b"a\r\nx\r\ny\r\n"),
         (b"a\nb\n", "a\r\nb", "x\r\ny", b"x\ny\n"),
         (b"a\r\nb\nc\r\nd\re\n", "b\nc", "x\ny", b"a\r\nx\ny\r\nd\re\n"),
-        (b"caf\xe9 a \xff", " a ", " é ", b"caf\xe9 \xc3\xa9 \xff"),
     ],
 )
 async def test_edit_changes_nothing_else(call, workspace, before, old, new, after):
@@ -172,7 +171,7 @@ async def test_edit_changes_nothing_else(call, workspace, before, old, new, afte
         (b"abc", "x", "not in the file"),
         (b"abc", "", "is empty"),
         (b"aaa", "aa", "more than once"),
-        ("abc".encode("utf-16"), "b", "UTF-16"),
+        (b"a\0b", "b", "holds NUL"),
     ],
 )
 async def test_a_doubtful_edit_is_refused(call, workspace, data, old, message):
@@ -201,14 +200,15 @@ async def test_edits_at_the_same_time_all_land(call, workspace):
 async def test_list_and_search(call, workspace):
     put(workspace / "a.py", b"\xef\xbb\xbfhit\r\nmiss\r\n")
     put(workspace / "src/b.py", b"miss\n" + b"x" * 5000 + b" hit " + b"x" * 5000)
-    put(workspace / "src" / os.fsdecode(b"c\xff.txt"), b"hit\xff")
+    put(workspace / "src" / os.fsdecode(b"c\xff.txt"), b"hit")
     put(workspace / "binary", b"\0hit")
     put(workspace / ".git/d.py", b"hit")
     assert await call("list_files") == ".git/\na.py\nbinary\nsrc/\n"
     assert await call("list_files", glob="**/*.py") == "a.py\nsrc/b.py\n"
     assert await call("list_files", glob="src/**/*.txt") == "src/c\ufffd.txt\n"
-    first, second, third = (await call("search_files", pattern="hit")).splitlines()
-    assert (first, third) == ("a.py:1:hit", "src/c\ufffd.txt:1:hit\ufffd")
+    first, second, third, note = (await call("search_files", pattern="hit")).splitlines()
+    assert (first, third) == ("a.py:1:hit", "src/c\ufffd.txt:1:hit")
+    assert note.startswith("[Skipped binary: such files are binary")
     assert second.startswith("src/b.py:2:...x") and " hit " in second and len(second) < 400
     assert await call("search_files", pattern="(?i)^HIT$", path="a.py") == "a.py:1:hit\n"
     assert await call("search_files", pattern="hit", path=".git") == ".git/d.py:1:hit\n"

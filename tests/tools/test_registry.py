@@ -149,5 +149,5 @@ async def test_a_refusal_is_short_and_says_what_to_send(call):
     message = str(raised.value)
     assert "'file' was unexpected" in message and "'path' is a required property" in message
     assert "is not of type 'integer'" in message
-    assert message.endswith("keys: path, start_line (optional), end_line (optional).")
+    assert message.endswith("keys: path, start_line (optional), end_line (optional), encoding (optional).")
     assert len(message) < 1000

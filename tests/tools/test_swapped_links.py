@@ -40,7 +40,7 @@ async def test_it_leads_nowhere(call, workspace, tmp_path, monkeypatch, case, sw
     else:
         method = "resolve" if name == "list_files" else "resolve_file"
         check = getattr(Workspace, method)
-        monkeypatch.setattr(Workspace, method, lambda self, path: (check(self, path), swap())[0])
+        monkeypatch.setattr(Workspace, method, lambda *args, **options: (check(*args, **options), swap())[0])
 
     with contextlib.suppress(ToolError):
         assert "their" not in await call(name, **arguments)

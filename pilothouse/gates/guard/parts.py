@@ -1,6 +1,10 @@
 """The pieces of a command line that are judged one by one."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pilothouse.gates.guard.words import Word
 
 MAX_COMMAND_CHARACTERS = 8192
 MAX_PARTS = 32
@@ -14,6 +18,10 @@ class Part:
     command: str
     # Why it cannot be allowed, whatever the judge says of it.
     doubt: str = ""
+    # The same command. A redirection from a file has `<` as its program.
+    words: "tuple[Word, ...]" = ()
+    # It runs on another host, in a container or in a folder that is not known.
+    elsewhere: bool = False
 
 
 class TooLarge(Exception):

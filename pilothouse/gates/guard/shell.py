@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tree_sitter import Node
 
@@ -16,7 +17,7 @@ _NOT_FILES = ("/dev/null", "/dev/stdout", "/dev/stderr")
 
 
 def split(command: str) -> list[Part]:
-    """Each part once, in order. Raises TooLarge."""
+    """Each part once, in order. One with no command only opens a file. Raises TooLarge."""
     if len(command) > MAX_COMMAND_CHARACTERS:
         raise TooLarge(f"it is over {MAX_COMMAND_CHARACTERS} characters")
     parts: dict[Part, None] = {}
@@ -69,7 +70,8 @@ def _program(words: Sequence[Word], has_input: bool, depth: int) -> Iterator[Par
     if not words:
         return
     name, doubt = name_program(words[0])
-    words, actions = split_actions([name, *words[1:]])
+    given = [name, *words[1:]]
+    words, actions = split_actions(given)
     if wrapped := unwrap(words):
         doubt = doubt or wrapped.doubt
         if wrapped.through_shell:
@@ -77,12 +79,15 @@ def _program(words: Sequence[Word], has_input: bool, depth: int) -> Iterator[Par
         else:
             parts = list(_program(wrapped.words, has_input, depth + 8))
         parts = parts or [Part(spell(words), "wraps no command")]
+        if wrapped.elsewhere:
+            parts = [replace(part, elsewhere=True) for part in parts]
     else:
-        parts = [Part(spell(words), doubt_about(words, has_input))]
+        parts = [Part(spell(words), doubt_about(words, has_input), tuple(words))]
     for action in actions:
-        parts.extend(_program(action, has_input, depth + 8))
+        found = _program(action, has_input, depth + 8)
+        parts.extend(replace(part, elsewhere=True) if Word("-execdir") in given else part for part in found)
     for part in parts:
-        yield Part(part.command, part.doubt or doubt)
+        yield replace(part, doubt=part.doubt or doubt)
 
 
 def _words(command: Node) -> list[Word]:
@@ -145,6 +150,8 @@ def _redirection(node: Node) -> Iterator[Part]:
         yield Part(f"{operator} {target}", "writes to a file")
     elif target.computed or target.text.startswith(("/dev/tcp/", "/dev/udp/")):
         yield Part(f"< {target}", "may open a connection")
+    else:
+        yield Part("", words=(Word("<"), target))
 
 
 def _is_plain_declaration(node: Node) -> bool:

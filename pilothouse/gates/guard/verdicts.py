@@ -4,6 +4,8 @@ import asyncio
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pilothouse.config.gates import GuardConfig
@@ -12,6 +14,7 @@ from pilothouse.gates.guard.familiar import is_familiar
 from pilothouse.gates.guard.parts import MAX_PART_CHARACTERS, Part, TooLarge
 from pilothouse.gates.guard.questions import CALL_QUESTION, DAMAGE_QUESTION, SHELL_QUESTION
 from pilothouse.text import storable
+from pilothouse.tools.threads import on_daemon_thread
 from pilothouse.v1.events_pb2 import JudgeDecision
 
 _WORST_FIRST = ("deny", "ask", "allow")
@@ -37,11 +40,18 @@ async def judge_call(
     description: str,
     arguments: dict[str, Any],
     user_messages: Sequence[str],
+    workspace: Path | None = None,
+    not_credentials: Sequence[str] = (),
 ) -> JudgeDecision:
-    """The verdict on one call, which is not run. Raises Refused if the judge does."""
+    """The verdict on one call, which is not run. Raises Refused if the judge does.
+
+    `workspace` is where a shell command would run, if that is on this machine.
+    """
     messages = _latest(user_messages)
     if any(fnmatchcase(tool, pattern) for pattern in config.shell_tools):
-        return await _judge_command(decide, config, arguments.get("command"), messages)
+        return await _judge_command(
+            decide, config, arguments.get("command"), messages, workspace, not_credentials
+        )
     if len(str(arguments)) > _MAX_CALL_CHARACTERS:
         return _unjudged(config, f"its arguments are over {_MAX_CALL_CHARACTERS} characters")
     state = {"tool": tool, "description": description, "arguments": arguments, "user_messages": messages}
@@ -49,9 +59,15 @@ async def judge_call(
 
 
 async def _judge_command(
-    decide: Decide, config: GuardConfig, command: object, messages: list[str]
+    decide: Decide,
+    config: GuardConfig,
+    command: object,
+    messages: list[str],
+    workspace: Path | None,
+    not_credentials: Sequence[str],
 ) -> JudgeDecision:
     # A service with no shell to guard never loads the parser.
+    from pilothouse.gates.guard.reads import doubting_credentials
     from pilothouse.gates.guard.shell import split
 
     if not isinstance(command, str):
@@ -60,6 +76,7 @@ async def _judge_command(
         parts = split(storable(command))
     except TooLarge as error:
         return _unjudged(config, str(error))
+    parts = await on_daemon_thread(partial(doubting_credentials, parts, workspace, not_credentials), "guard")
     if not parts:
         return _unjudged(config, "it holds no command")
     # The lower score counts, so a plea cannot raise it, and dropping a word cannot hide a danger.

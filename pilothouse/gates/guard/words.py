@@ -27,6 +27,8 @@ class Word:
     computed: bool = False
     # Computed, but only from a variable that no allowed command can set.
     inherited: bool = False
+    # It has a wildcard outside quotes, so the shell replaces it with the names of files.
+    is_pattern: bool = False
 
     def __str__(self) -> str:
         plain = self.computed or (self.text and not _NEEDS_QUOTES.search(self.text))
@@ -44,7 +46,7 @@ def may_be_set(variable: str) -> bool:
 def read_word(node: Node) -> Word:
     text = _literal(node)
     if text is not None:
-        return Word(text)
+        return Word(text, is_pattern=_has_wildcard(node))
     match = _VARIABLE_OR_PATH_UNDER_IT.fullmatch(source(node))
     inherited = bool(match and not may_be_set(match[1]) and not _SET_BY_THE_SHELL.fullmatch(match[1]))
     return Word(source(node), computed=True, inherited=inherited)
@@ -52,6 +54,12 @@ def read_word(node: Node) -> Word:
 
 def spell(words: Iterable[Word]) -> str:
     return " ".join(map(str, words))
+
+
+def _has_wildcard(node: Node) -> bool:
+    if node.type == "concatenation":
+        return any(map(_has_wildcard, node.children))
+    return node.type == "word" and bool(re.search(r"[*?\[]", source(node)))
 
 
 def _literal(node: Node) -> str | None:

@@ -18,6 +18,8 @@ class Wrapper:
     # The command is joined and read by a shell.
     through_shell: bool = False
     doubt: str = ""
+    # The command sees other files than this machine's.
+    elsewhere: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,15 @@ class Wrapped:
     words: Sequence[Word]
     through_shell: bool
     doubt: str
+    elsewhere: bool
 
 
-_CONTAINER_EXEC = Wrapper("-i -t -T --interactive --tty", "-w --workdir -u --user", operands=1)
-_CLUSTER_EXEC = Wrapper("-i -t -q --stdin --tty", "-n --namespace -c --container --context", operands=1)
+_CONTAINER_EXEC = Wrapper(
+    "-i -t -T --interactive --tty", "-w --workdir -u --user", operands=1, elsewhere=True
+)
+_CLUSTER_EXEC = Wrapper(
+    "-i -t -q --stdin --tty", "-n --namespace -c --container --context", operands=1, elsewhere=True
+)
 _SHELL = Wrapper("-c -e -u -x -l -v --login --norc --noprofile", "-o", through_shell=True)
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
 _WRAPPERS = {
@@ -60,7 +67,7 @@ _WRAPPERS = {
     "parallel": Wrapper("-k", "-j", through_shell=True, doubt="builds commands from its input"),
     "eval": Wrapper(through_shell=True),
     "watch": Wrapper("-d -t -c -b -e -g", "-n --interval", through_shell=True),
-    "ssh": Wrapper("-t -T -q -v -n -4 -6 -C", "-p -i -l", operands=1, through_shell=True),
+    "ssh": Wrapper("-t -T -q -v -n -4 -6 -C", "-p -i -l", operands=1, through_shell=True, elsewhere=True),
     "docker exec": _CONTAINER_EXEC,
     "docker container exec": _CONTAINER_EXEC,
     "docker compose exec": _CONTAINER_EXEC,
@@ -96,10 +103,13 @@ def unwrap(words: Sequence[Word]) -> Wrapped | None:
     if wrapper is _SHELL:
         inner = inner[:1]
     if name == "xargs":
+        if options.keys() & {"-a", "--arg-file"}:
+            doubt = "gets its arguments from a file"
         inner = _filled(inner, options["-I"]) if "-I" in options else [*inner, _INPUT]
     if wrapper.through_shell and any(word.computed for word in inner):
         doubt = "is part of a script that is computed"
-    return Wrapped(inner, wrapper.through_shell, wrapper.doubt or doubt)
+    moves = name == "env" and bool(options.keys() & {"-C", "--chdir"})
+    return Wrapped(inner, wrapper.through_shell, wrapper.doubt or doubt, wrapper.elsewhere or moves)
 
 
 def split_actions(words: Sequence[Word]) -> tuple[list[Word], list[list[Word]]]:
@@ -143,7 +153,9 @@ def _skip_options(wrapper: Wrapper, words: Sequence[Word], start: int) -> tuple[
             options[text[:2]] = text[2:]
         elif text[1:] and all(f"-{letter}" in flags for letter in text[1:]):
             options.update((f"-{letter}", "") for letter in text[1:])
-        elif text != "--" and text not in flags and text.partition("=")[0] not in valued:
+        elif (option := text.partition("="))[0] in valued:
+            options[option[0]] = option[2]
+        elif text != "--" and text not in flags:
             doubt = f"is wrapped with the option {text}, which the guard does not know"
         index += 1
     if any(word.computed for word in words[start:index]):

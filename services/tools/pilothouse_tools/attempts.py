@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from pilothouse.errors import Refused
+from pilothouse.redaction import withheld
 from pilothouse.rpc.session_links import SessionLinks
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
@@ -33,7 +34,16 @@ class Requester:
 
 
 class Attempt:
-    def __init__(self, session: SessionLinks, session_id: str, attempt_id: str, requester: Requester) -> None:
+    def __init__(
+        self,
+        session: SessionLinks,
+        session_id: str,
+        attempt_id: str,
+        requester: Requester,
+        *,
+        has_result_hooks: bool = False,
+    ) -> None:
+        self._has_result_hooks = has_result_hooks
         self._session = session
         self._session_id = session_id
         self._attempt_id = attempt_id
@@ -155,6 +165,8 @@ class Attempt:
         *,
         still_running: bool = False,
     ) -> None:
+        if self._has_result_hooks and result and result.status != ev.RESULT_STATUS_NOT_STARTED:
+            result = withheld(result, "its run was over before a plugin could check it")
         finish = wk.FinishBody(
             attempt_id=self._attempt_id, result=result, still_running=still_running, cause=cause
         )

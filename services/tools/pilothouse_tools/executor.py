@@ -4,17 +4,20 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pilothouse.access.principal import DEFAULT_TENANT
 from pilothouse.config import Config
 from pilothouse.errors import Refused
 from pilothouse.ids import mint
+from pilothouse.limits import MAX_REASON_BYTES
 from pilothouse.redaction import loggable
 from pilothouse.rpc.session_links import SessionLinks
 from pilothouse.tools import Tool, ToolContext, ToolError
 from pilothouse.tools.definition import InvalidArguments
 from pilothouse.tools.from_clients import client_tool
+from pilothouse.tools.threads import on_daemon_thread
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_INTERNAL
@@ -98,12 +101,18 @@ class Executor:
             text = f"Not run: policy forbids {tool.name}, as {permission.reason}."
             raise _CallRefused(ev.RESULT_STATUS_FORBIDDEN, text)
         child = self._child(agent, parent, call, arguments) if tool.starts_child else None
-        permission, decision = await self._guard.review(request, parent, tool, arguments, rules)
+        context = self._context(agent, request, parent)
+        permission, decision = await self._guard.review(request, parent, tool, arguments, rules, context)
+        if reason := await _approval_reason(tool, arguments, context):
+            if decision and permission.ruling is Ruling.ALLOW:
+                decision.applied = False
+            permission = strictest([Permission(Ruling.ASK, reason), permission])
         needs_no_commit = permission.ruling is Ruling.ALLOW and decision is None
         if request.check_only and needs_no_commit:
             return
 
-        context = self._context(agent, request, parent)
+        # The session service lets no such body start until the call is approved.
+        context = replace(context, approved=permission.ruling is Ruling.ASK)
         timeout = tool.timeout or self._config.tools.timeout
         start = functools.partial(
             Body, tool, arguments, context, timeout, self._config.tools.max_result_bytes
@@ -125,7 +134,7 @@ class Executor:
             # It dispatches nothing, and only logs the verdict.
             await self._session.call(wk.WorkerRequest(session_id=request.session_id, dispatch=claim))
             raise _CallRefused(ev.RESULT_STATUS_FORBIDDEN, f"Not run: {permission.reason}.")
-        await self._run_if_dispatched(request.session_id, claim, requester, body, start)
+        await self._run_if_dispatched(request, claim, requester, body, start)
 
     def _rules(self, agent: str, parent: ev.ParentLinked, tool: Tool) -> list[tuple[str, Permission]]:
         """The agent's own policy, then those of its ancestors."""
@@ -205,17 +214,18 @@ class Executor:
 
     async def _run_if_dispatched(
         self,
-        session_id: str,
+        request: Execute,
         claim: wk.Dispatch,
         requester: Requester,
         body: Body | None,
         start: Callable[[], Body],
     ) -> None:
-        attempt_id = claim.dispatch.attempt_id
+        session_id, attempt_id = request.session_id, claim.dispatch.attempt_id
+        attempt = Attempt(
+            self._session, session_id, attempt_id, requester, has_result_hooks=request.has_result_hooks
+        )
         # Held from before the dispatch, since an order may follow it at once.
-        with self._attempts.hold(
-            attempt_id, Attempt(self._session, session_id, attempt_id, requester)
-        ) as attempt:
+        with self._attempts.hold(attempt_id, attempt):
             try:
                 reply = await self._session.call(wk.WorkerRequest(session_id=session_id, dispatch=claim))
                 if reply.verdict == wk.VERDICT_NOT_VISIBLE:
@@ -225,6 +235,13 @@ class Executor:
             finally:
                 if body:
                     body.abort(ev.STOP_SOURCE_DISPOSE)
+
+
+async def _approval_reason(tool: Tool, arguments: dict[str, Any], context: ToolContext) -> str:
+    if tool.approval_reason is None:
+        return ""
+    reason = await on_daemon_thread(functools.partial(tool.approval_reason, arguments, context), "tool-check")
+    return loggable(reason, MAX_REASON_BYTES)
 
 
 def _not_visible(name: str) -> _CallRefused:

@@ -4,13 +4,14 @@ import asyncio
 import functools
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from pilothouse.config import Config
 from pilothouse.gates.guard import judge_call
 from pilothouse.gates.judging import Judge, decision_id, within_budget
 from pilothouse.rpc.session_links import SessionLinks
-from pilothouse.tools import Tool
+from pilothouse.tools import Tool, ToolContext
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.tools_pb2 import Execute
@@ -30,6 +31,7 @@ class Guard:
         tool: Tool,
         arguments: dict[str, Any],
         rules: Sequence[tuple[str, Permission]],
+        call: ToolContext,
     ) -> tuple[Permission, ev.JudgeDecision | None]:
         """What holds for the call, and any decision that must be logged before it takes effect.
 
@@ -38,7 +40,7 @@ class Guard:
         own = rules[0][0]
         guards = {agent: self._mode(agent, tool) for agent, _ in rules}
         enforcing = [agent for agent, mode in guards.items() if mode == "enforce"]
-        judging = functools.partial(self._decide, request, tool, arguments)
+        judging = functools.partial(self._decide, request, tool, arguments, call.workspace)
         if not enforcing:
             if guards[own] == "shadow":
 
@@ -83,7 +85,13 @@ class Guard:
         return reply.guard_context
 
     async def _decide(
-        self, request: Execute, tool: Tool, arguments: dict[str, Any], agent: str, context: wk.GuardContext
+        self,
+        request: Execute,
+        tool: Tool,
+        arguments: dict[str, Any],
+        workspace: Path,
+        agent: str,
+        context: wk.GuardContext,
     ) -> ev.JudgeDecision:
         config = self._config.agents[agent].guard
         judging = functools.partial(
@@ -94,6 +102,9 @@ class Guard:
             tool.description,
             arguments,
             list(context.user_messages),
+            # Another shell tool may run anywhere.
+            workspace if tool.name == "bash" else None,
+            self._config.tools.not_credentials,
         )
         on_failure = ev.JudgeDecision(
             decision_id=decision_id(request.call.call_id),

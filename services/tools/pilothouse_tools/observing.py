@@ -63,7 +63,8 @@ class ToolsObserver(Observer):
             span.set({"pilothouse.tool.status": status})
             if status not in ("ok", "deferred"):
                 span.fail(status)
-            if captures:
+            # No plugin has seen it yet.
+            if captures and not execute.has_result_hooks:
                 span.set({"gen_ai.tool.call.result": genai.captured(reply.result.text)})
             span.end()
             send(reply)

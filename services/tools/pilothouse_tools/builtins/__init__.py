@@ -27,16 +27,17 @@ def page_limit(config: Config) -> int:
 def builtin_tools(config: Config, protected: Sequence[Path]) -> list[Tool]:
     protected = [path.resolve() for path in protected]
     limit = page_limit(config)
+    not_credentials = config.tools.not_credentials
     own_code = OwnCode(config)
     sandbox = Sandbox(config, protected, own_code.places) if config.sandbox.enabled else None
     for name in config.tools.pass_env:
         if is_secret_variable(name, config):
             raise ConfigError(f"tools.pass_env names {name}, which holds a secret of Pilothouse's; remove it")
     return [
-        read_tool(protected, limit),
-        write_tool(protected, own_code),
-        edit_tool(protected, own_code),
+        read_tool(protected, limit, not_credentials),
+        write_tool(protected, own_code, not_credentials),
+        edit_tool(protected, own_code, not_credentials),
         list_tool(protected, limit),
-        search_tool(protected, limit),
+        search_tool(protected, limit, not_credentials),
         bash_tool(config.tools.pass_env, limit, sandbox),
     ]

@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Sequence
 
+from pilothouse.redaction import MARKER
 from pilothouse.tools import Tool, ToolContext, ToolError, tool
 from pilothouse_tools.builtins.process import run_process
 from pilothouse_tools.builtins.sandbox import Sandbox
@@ -18,6 +19,11 @@ def bash_tool(pass_env: Sequence[str], limit: int, sandbox: Sandbox | None = Non
         """Run a bash command in the workspace and return its output."""
         if "\0" in command:
             raise ToolError("A command cannot hold a NUL character.")
+        if MARKER in command:
+            raise ToolError(
+                f"Not run: {MARKER} stands for a hidden secret, and writing it back would destroy that. "
+                "Edit around it. If you mean the word itself, escape its brackets."
+            )
         environment = {name: os.environ[name] for name in (*_ENVIRONMENT, *pass_env) if name in os.environ}
         temporary, line = context.temp_folder, ["bash", "-c", "--", command]
         environment["TMPDIR"] = str(temporary)

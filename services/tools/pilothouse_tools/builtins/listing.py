@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from pilothouse.tools import Tool, ToolContext, tool
-from pilothouse_tools.builtins.workspace import FilePath, Workspace, os_errors_as_results
+from pilothouse_tools.builtins.workspace import FilePath, Workspace, errors_as_results
 
 
 def list_tool(protected: Sequence[Path], limit: int) -> Tool:
@@ -21,7 +21,7 @@ def list_tool(protected: Sequence[Path], limit: int) -> Tool:
         """List the files in a folder."""
         workspace = Workspace(context.workspace, protected)
         listing = bytearray()
-        with os_errors_as_results("list", path):
+        with errors_as_results("list", path):
             folder = workspace.resolve(path)
             for found in workspace.files_under(folder, glob) if glob else workspace.children(folder):
                 line = f"{workspace.shown(found.path)}{'/' if stat.S_ISDIR(found.mode) else ''}\n".encode()

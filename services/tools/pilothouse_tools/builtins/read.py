@@ -7,28 +7,36 @@ from typing import Annotated, TextIO
 
 from pydantic import Field
 
+from pilothouse.decoding import UTF8, text_stream
 from pilothouse.tools import Tool, ToolContext, ToolError, tool
-from pilothouse_tools.builtins.workspace import FilePath, Workspace, os_errors_as_results
+from pilothouse_tools.builtins.workspace import (
+    Encoding,
+    FilePath,
+    Workspace,
+    asking_about_credentials,
+    errors_as_results,
+)
 
 
-def read_tool(protected: Sequence[Path], limit: int) -> Tool:
+def read_tool(protected: Sequence[Path], limit: int, not_credentials: Sequence[str] = ()) -> Tool:
     @tool(read_only=True, parallel_safe=True)
     def read_file(
         context: ToolContext,
         path: FilePath,
         start_line: int = 1,
         end_line: Annotated[int, Field(description="0 reads to the end")] = 0,
+        encoding: Encoding = "",
     ) -> str:
         """Read a text file."""
         if start_line < 0 or 0 < end_line < start_line:
             raise ToolError("Lines count from 1, and end_line cannot come before start_line.")
-        with os_errors_as_results("read", path):
-            workspace = Workspace(context.workspace, protected)
-            descriptor = workspace.open(workspace.resolve_file(path))
-            with os.fdopen(descriptor, encoding="utf-8-sig", errors="replace", newline="\n") as file:
-                return page(file, start_line, end_line, limit)
+        with errors_as_results("read", path):
+            workspace = Workspace(context.workspace, protected, not_credentials)
+            real = workspace.resolve_file(path, approved=context.approved)
+            with os.fdopen(workspace.open(real), "rb", buffering=0) as file:
+                return page(text_stream(file.read, encoding or UTF8), start_line, end_line, limit)
 
-    return read_file
+    return asking_about_credentials(read_file, protected, not_credentials)
 
 
 def page(file: TextIO, start_line: int, end_line: int, limit: int) -> str:

@@ -1,30 +1,65 @@
-"""Keeps the file tools inside the workspace and away from Pilothouse's own files."""
+"""Keeps the file tools inside the workspace and away from Pilothouse's own files and from credentials."""
 
 import contextlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from pilothouse.tools import ToolError
+from pilothouse.credential_files import UNWALKED, CredentialFiles
+from pilothouse.decoding import GIVE_ENCODING, NotText, UnknownEncoding
+from pilothouse.tools import Tool, ToolContext, ToolError
 from pilothouse_tools.builtins.beneath import open_file, open_folder
 
 FilePath = Annotated[str, Field(description="Relative to the workspace")]
+Encoding = Annotated[str, Field(description="If not UTF-8, such as cp1252")]
 
-# They would crowd out everything else. Naming one as the path still enters it.
-_UNWALKED = frozenset({".git", ".hg", ".svn", ".venv", "node_modules", "__pycache__"})
+
+class NeedsApproval(ToolError):
+    def __init__(self, path: str) -> None:
+        self.reason = f"{path} is a file that usually holds credentials"
+        super().__init__(f"{self.reason}, which is used only with an approval.")
 
 
 @contextlib.contextmanager
-def os_errors_as_results(action: str, path: str) -> Iterator[None]:
+def errors_as_results(action: str, path: str, if_not_text: str = GIVE_ENCODING) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise ToolError(f"Cannot {action} {path}: {error.strerror}.") from None
+    except NotText as error:
+        raise ToolError(f"{path} {error}. {if_not_text}") from None
+    except UnknownEncoding as error:
+        raise ToolError(f"{error}. Give one such as cp1252 or utf-16.") from None
+    except UnicodeEncodeError as error:
+        character = error.object[error.start]
+        raise ToolError(f"Cannot {action} {path}: its encoding has no {character!r}.") from None
+
+
+def approval_reason(use_file: Callable[[], object]) -> str:
+    """Any other failure is left for the tool's body to report."""
+    try:
+        use_file()
+    except NeedsApproval as error:
+        return error.reason
+    except (ToolError, OSError):
+        pass
+    return ""
+
+
+def asking_about_credentials(tool: Tool, protected: Sequence[Path], not_credentials: Sequence[str]) -> Tool:
+    """A call needs an approval if its `path` leads to a credential file."""
+
+    def reason(arguments: dict[str, Any], context: ToolContext) -> str:
+        workspace = Workspace(context.workspace, protected, not_credentials)
+        return approval_reason(lambda: workspace.resolve_file(arguments.get("path", ".")))
+
+    tool.approval_reason = reason
+    return tool
 
 
 class Entry(NamedTuple):
@@ -43,8 +78,9 @@ class Workspace:
 
     called = "the workspace"
 
-    def __init__(self, root: Path, protected: Sequence[Path]) -> None:
+    def __init__(self, root: Path, protected: Sequence[Path], not_credentials: Sequence[str] = ()) -> None:
         self.root = root.resolve()
+        self.credentials = CredentialFiles(self.root, not_credentials)
         # A workspace that was placed within the data folder is still meant to be used.
         self._protected = [path for path in protected if path not in self.root.parents]
         self._protected_ids = {identity(path) for path in self._protected} - {None}
@@ -63,8 +99,11 @@ class Workspace:
             raise ToolError(f"{path} is part of Pilothouse's own config or data, which tools may not use.")
         return real
 
-    def resolve_file(self, path: str) -> Path:
-        """Like `resolve`, but refuses a folder, and a FIFO or device, where opening could hang."""
+    def resolve_file(self, path: str, *, approved: bool = False) -> Path:
+        """Like `resolve`, but refuses a folder, and a FIFO or device, where opening could hang.
+
+        Unless the call is `approved`, it refuses a credential file too.
+        """
         real = self.resolve(path)
         with contextlib.suppress(FileNotFoundError):
             mode = self.mode(real)
@@ -72,6 +111,8 @@ class Workspace:
                 raise ToolError(f"{path or '.'} is a folder. Name a file.")
             if not stat.S_ISREG(mode):
                 raise ToolError(f"{path} is not a regular file.")
+            if not approved and self.credentials.includes(self.root / os.path.expanduser(path), real):  # noqa: PTH111
+                raise NeedsApproval(path)
         return real
 
     def shown(self, path: Path) -> str:
@@ -118,7 +159,7 @@ class Workspace:
                 names = (path.name, str(path.relative_to(folder)))
                 if any(fnmatchcase(name, each) for name in names for each in globs):
                     yield entry
-            elif stat.S_ISDIR(mode) and path == real and path.name not in _UNWALKED:
+            elif stat.S_ISDIR(mode) and path == real and path.name not in UNWALKED:
                 with contextlib.suppress(OSError):  # One unreadable folder does not spoil the rest.
                     waiting += self.children(path)[::-1]
 

@@ -30,9 +30,11 @@ _PROBLEM_BYTES = 400
 
 def context_tools(config: Config, agent: str, protected: Sequence[Path]) -> list[Tool]:
     """This agent alone sees them."""
-    if places := config.agents[agent].context.skills:
-        return [skill_tool(places, [path.resolve() for path in protected], page_limit(config))]
-    return []
+    context = config.agents[agent].context
+    if not context.skills:
+        return []
+    protected = [path.resolve() for path in protected]
+    return [skill_tool(context, protected, page_limit(config), config.tools.not_credentials)]
 
 
 class WorkspaceReader:
@@ -50,9 +52,10 @@ class WorkspaceReader:
         except ToolError as error:
             raise Refused(REFUSAL_REASON_INTERNAL, str(error).rstrip("."), "mend it, then resume") from None
         config = self._config.agents[agent].context
+        exempt = self._config.tools.not_credentials
         async with self._tenants.slot(tenant):
             found = await on_daemon_thread(
-                lambda: read_context(Workspace(root, self._protected), config), "read-workspace"
+                lambda: read_context(Workspace(root, self._protected, exempt), config), "read-workspace"
             )
         for problem in found.problems:
             _warn_once(root, problem)
@@ -66,11 +69,11 @@ def read_context(workspace: Workspace, config: ContextConfig) -> WorkspaceContex
         if path in USUAL_INSTRUCTIONS and not is_there(workspace, path):
             continue
         try:
-            if text := read_text(workspace, path, _MAX_INSTRUCTION_BYTES).strip():
+            if text := read_text(workspace, path, _MAX_INSTRUCTION_BYTES, config.encoding).strip():
                 sections.append(f"# The workspace's instructions, from {path}\n\n{text}")
         except ToolError as error:
             problems.append(str(error))
-    shelf = find_skills(workspace, config.skills)
+    shelf = find_skills(workspace, config)
     found = WorkspaceContext(
         instructions=redact("\n\n".join(sections)),
         problems=[loggable(problem, _PROBLEM_BYTES) for problem in (*problems, *shelf.problems)],

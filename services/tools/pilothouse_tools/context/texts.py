@@ -1,31 +1,31 @@
 """Reads a file that a person wrote for the model."""
 
-import codecs
 import os
 
+from pilothouse.decoding import decode, plain_line_ends
 from pilothouse.limits import KIB
 from pilothouse.tools import ToolError
-from pilothouse_tools.builtins.workspace import Workspace, os_errors_as_results
+from pilothouse_tools.builtins.workspace import Workspace, errors_as_results
+
+SAVE_AS_UTF8 = "Save it as UTF-8, or set `encoding` in the agent's context."
 
 
-def read_text(workspace: Workspace, path: str, limit: int) -> str:
+def read_text(
+    workspace: Workspace,
+    path: str,
+    limit: int,
+    encoding: str,
+    *,
+    approved: bool = False,
+    if_not_text: str = SAVE_AS_UTF8,
+) -> str:
     """With plain line ends. Raises ToolError, which names the file and the cause."""
-    with (
-        os_errors_as_results("read", path),
-        os.fdopen(workspace.open(workspace.resolve_file(path)), "rb") as file,
-    ):
-        data = file.read(limit + 1)
-    if len(data) > limit:
-        raise ToolError(f"{path} is over the limit of {limit // KIB} KiB. Shorten it.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ToolError(f"{path} is not UTF-8 text, at line {line}. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise ToolError(f"{path} holds NUL bytes. Save it as UTF-8 text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    with errors_as_results("read", path, if_not_text):
+        with os.fdopen(workspace.open(workspace.resolve_file(path, approved=approved)), "rb") as file:
+            data = file.read(limit + 1)
+        if len(data) > limit:
+            raise ToolError(f"{path} is over the limit of {limit // KIB} KiB. Shorten it.")
+        return plain_line_ends(decode(data, encoding))
 
 
 def is_there(workspace: Workspace, path: str) -> bool:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from pilothouse.errors import ConfigError
+from pilothouse.tools.data import as_data
 from pilothouse.tools.definition import Tool, ToolContext
+from pilothouse.tools.output import ToolOutput
 from pilothouse.tools.threads import on_daemon_thread
 
 P = ParamSpec("P")
@@ -82,7 +84,9 @@ def tool(
 
         async def body(arguments: dict[str, Any], context: ToolContext) -> object:
             call = functools.partial(function, **signature.bind(arguments, context))
-            result = call() if is_async else await on_daemon_thread(call, f"tool-{tool_name}")
+            result = (
+                call() if is_async else await on_daemon_thread(lambda: _read_out(call()), f"tool-{tool_name}")
+            )
             try:
                 # A sync decorator around an async function also gives an awaitable.
                 return await result if inspect.isawaitable(result) else result
@@ -105,3 +109,12 @@ def tool(
         return made
 
     return define if function is None else define(function)
+
+
+def _read_out(result: object) -> object:
+    """On the function's own thread, as a generator may block and a SQLite cursor works on no other."""
+    if isinstance(result, str | bytes | bytearray | memoryview | ToolOutput) or inspect.isawaitable(result):
+        return result
+    data = as_data(result)
+    # A date, say, is shown as JSON, unlike text that the function returned.
+    return result if isinstance(data, str) else data

@@ -27,7 +27,7 @@ class Traveller(BaseModel):
 
 
 @tool
-def book(
+async def book(
     who: Traveller,
     context: "ToolContext",
     day: Annotated[date, Field(description="When to fly")],
@@ -42,7 +42,7 @@ BOOKING = {"who": {"born": "1990-01-02"}, "day": "2030-05-06"}
 
 
 def test_the_signature_is_the_schema():
-    assert (book.name, book.description, book.stoppable) == ("book", "Books a flight.", False)
+    assert (book.name, book.description, book.stoppable) == ("book", "Books a flight.", True)
     assert list(book.parameters["properties"]) == ["who", "day", "cabin", "bags"]
     assert book.parameters["required"] == ["who", "day"]
     assert book.parameters["additionalProperties"] is False

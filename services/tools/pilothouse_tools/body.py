@@ -5,12 +5,13 @@ import logging
 from typing import Any
 
 from pilothouse.log.events import enum_word
-from pilothouse.redaction import redact_record
+from pilothouse.redaction import loggable, redact_record
 from pilothouse.tools import Tool, ToolContext, ToolError
+from pilothouse.tools.data import CannotShow
 from pilothouse.tools.definition import InvalidArguments
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_tools.mcp.tool import McpTool, OutcomeUnknown
-from pilothouse_tools.results import result_of, result_text
+from pilothouse_tools.results import result_of
 
 log = logging.getLogger(__name__)
 log.addFilter(redact_record)
@@ -95,6 +96,11 @@ class Body:
             return self._result(
                 ev.RESULT_STATUS_ERROR, f"Error: its server gave no answer ({error}).{effect}"
             )
+        except CannotShow as error:
+            text = (
+                f"Error: the tool ran, and any effect stands, but what it returned cannot be shown: {error}."
+            )
+            return self._result(ev.RESULT_STATUS_ERROR, text, unexpected=True)
         except ToolError as error:
             unexpected = isinstance(error, InvalidArguments)
             return self._result(ev.RESULT_STATUS_ERROR, f"Error: {error}", unexpected=unexpected)
@@ -107,7 +113,7 @@ class Body:
             )
 
     def _result(
-        self, status: ev.ResultStatus.ValueType, value: object, *, unexpected: bool = False
+        self, status: ev.ResultStatus.ValueType, text: str, *, unexpected: bool = False
     ) -> ev.ToolResult:
-        text = result_text(value, self._result_limit)
+        text = loggable(text, self._result_limit)
         return ev.ToolResult(call_id=self._context.call_id, status=status, text=text, unexpected=unexpected)

@@ -4,25 +4,34 @@ import base64
 import json
 from collections.abc import Sequence
 
-from pydantic_core import to_jsonable_python
-
+from pilothouse.decoding import NotText, decode
 from pilothouse.errors import one_line
 from pilothouse.limits import MAX_ATTACHMENT_BYTES, MAX_ATTACHMENTS, MAX_NAME_LENGTH, MAX_REASON_BYTES
 from pilothouse.redaction import loggable, redact
 from pilothouse.text import storable
 from pilothouse.tools import Attachment, ToolOutput
+from pilothouse.tools.data import CannotShow, as_data
 from pilothouse.v1 import events_pb2 as ev
 
 
 def result_of(value: object, limit: int) -> ev.ToolResult:
-    """Of a body that returned. `limit` is for the text, and again for the structured part."""
+    """Of a body that returned. `limit` is for the text, and again for the structured part.
+
+    Raises CannotShow.
+    """
     if not isinstance(value, ToolOutput):
-        return ev.ToolResult(status=ev.RESULT_STATUS_OK, text=result_text(value, limit))
+        return ev.ToolResult(status=ev.RESULT_STATUS_OK, text=loggable(_text(value), limit))
     attachments, notes = _attachments(value.attachments)
-    text, structured = value.text, b""
+    text, structured = _text(value.text or ""), b""
     if value.structured is not None:
-        text = text or result_text(value.structured, limit)
-        structured = _structured(value.structured, limit)
+        try:
+            data = as_data(value.structured)
+        except CannotShow as error:
+            if not text:
+                raise
+            notes.append(f"[The structured part was not kept: {error}.]")
+        else:
+            text, structured = text or _text(data), _structured(data, limit)
     text = "\n".join(filter(None, [f"Error: {text}" if value.is_error else text, *notes]))
     return ev.ToolResult(
         status=ev.RESULT_STATUS_ERROR if value.is_error else ev.RESULT_STATUS_OK,
@@ -32,35 +41,37 @@ def result_of(value: object, limit: int) -> ev.ToolResult:
     )
 
 
-def result_text(value: object, limit: int) -> str:
-    """At most `limit` bytes of storable, redacted text. It never raises, as the body has already run."""
+def _text(value: object) -> str:
     if isinstance(value, str):
-        return loggable(value, limit)
+        return value
     if isinstance(value, bytes | bytearray | memoryview):
-        return loggable(bytes(value).decode(errors="replace"), limit)
+        try:
+            return decode(bytes(value))
+        except NotText as error:
+            raise CannotShow(f"{error}; decode the bytes with their encoding, or attach them") from None
     try:
-        text = json.dumps(_jsonable(value), ensure_ascii=False)
-    except Exception as error:
-        text = f"The tool ran, but its {type(value).__name__} result cannot be shown: {one_line(error)}"
-    return loggable(text, limit)
+        # Most results are plain already, and this is several times faster than converting them.
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        data = as_data(value)
+    try:
+        return json.dumps(data, ensure_ascii=False)
+    except (ValueError, RecursionError) as error:
+        raise CannotShow(f"cannot be written as JSON: {one_line(error)}") from None
 
 
-def _jsonable(value: object) -> object:
-    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
-
-
-def _structured(value: object, limit: int) -> bytes:
+def _structured(data: object, limit: int) -> bytes:
     """Whole and valid, or empty: JSON that is cut is of no use."""
     try:
-        text = json.dumps(_jsonable(value), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-        data = storable(redact(text)).encode()
-        if len(data) > limit:
+        text = json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        encoded = storable(redact(text)).encode()
+        if len(encoded) > limit:
             return b""
         # A secret may have been a number.
-        json.loads(data)
-    except (ValueError, TypeError, RecursionError):
+        json.loads(encoded)
+    except (ValueError, RecursionError):
         return b""
-    return data
+    return encoded
 
 
 def _attachments(given: Sequence[Attachment]) -> tuple[list[ev.Attachment], list[str]]:

@@ -62,6 +62,10 @@ class Plugin:
     are copies: only what a hook returns has any effect.
     """
 
+    # A result that `execute` or `post_execute` has not passed is withheld from the log. Clear this if
+    # those hooks hide nothing, and such a result is logged as it is.
+    redacts_results: bool = True
+
     async def pre_step(self, context: StepContext, inputs: Sequence[Input]) -> str | Reject | None:
         """Sees the inputs that the step will apply. Text is added after them, and logged.
 
@@ -99,8 +103,7 @@ class Plugin:
     async def post_execute(self, context: StepContext, call: ToolCall, result: ToolResult) -> ToolResult:
         """Changes a result before it is logged.
 
-        It misses results that no runner logs: those that a client supplies, and those of a body that
-        outlived its run.
+        It does not get the results that a client, a person or a child session supplies.
         """
         return result
 

@@ -124,13 +124,6 @@ async def test_a_wrong_return_value_fails_the_turn_and_says_what_is_wrong(stop_a
         assert complaint in failure.message
 
 
-async def test_a_result_is_logged_though_a_hook_fails_after_its_body(rig, stop_and_resume):
-    for hook, fault in (("execute", forget_the_result), ("post_execute", raising(ValueError()))):
-        turn = await stop_and_resume(hook, fault)
-        results = await rig.logged(turn.session_id, "tool/result")
-        assert [(result.status, result.text) for result in results] == [(ev.RESULT_STATUS_OK, "(no files)")]
-
-
 async def test_execute_cannot_answer_for_a_call_that_waits(rig):
     class Hasty(Plugin):
         async def execute(self, context, call, proceed):

@@ -10,7 +10,7 @@ from typing import Any
 from pilothouse.errors import Refused
 from pilothouse.limits import MAX_REASON_BYTES, MAX_RESULT_BYTES
 from pilothouse.plugin import StepContext
-from pilothouse.redaction import loggable, redact
+from pilothouse.redaction import loggable, redact, withheld
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.tools_pb2 import Execute
 from pilothouse_runner.endings import RunStopped
@@ -110,13 +110,17 @@ class Calls:
             tenant=self._context.tenant,
             run_id=self._context.run_id,
             has_parent=self._journal.history.parent is not None,
+            has_result_hooks=self._hooks.check_results,
         )
         execution = _Execution(self._offer, self._context, request, call.name in served)
         try:
             result = await self._through_hooks(call, execution, check_only=check_only)
         except RunStopped:
             # The body may have run, so its result is logged even though a hook stops the run here.
-            self._log(execution, execution.result)
+            result = execution.result
+            if result and self._hooks.check_results:
+                result = withheld(result, "a plugin stopped the turn before it had passed it")
+            self._log(execution, result)
             # A refusal that came up through a hook is not that hook's fault.
             if execution.refusal:
                 raise execution.refusal from None

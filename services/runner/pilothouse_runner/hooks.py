@@ -22,6 +22,11 @@ class Hooks:
         for plugin in plugins:
             for hook in _overridden_by(_class_of(plugin)):
                 self._with[hook].append(plugin)
+        # Whether a result may be logged only once the hooks have passed it.
+        self.check_results = any(
+            isinstance(plugin, CheckedPlugin) and plugin.plugin.redacts_results
+            for plugin in (*self._with["execute"], *self._with["post_execute"])
+        )
 
     def has(self, hook: str) -> bool:
         return bool(self._with[hook])

@@ -3,10 +3,12 @@
 import functools
 import inspect
 import json
+import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, aclosing
 from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 from types import NoneType
 from typing import Any
 
@@ -15,11 +17,11 @@ from pilothouse.config.imports import import_class
 from pilothouse.errors import ConfigError, one_line
 from pilothouse.limits import MAX_RESULT_BYTES
 from pilothouse.model import MessageCopies, ModelRequest
-from pilothouse.plugin import Plugin, Reject, RequestPlan, StepContext
+from pilothouse.plugin import Interrupt, Plugin, Reject, RequestPlan, StepContext
 from pilothouse.provider import StreamItem
 from pilothouse.redaction import loggable, redact
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_runner.endings import BrokenContract, blaming
+from pilothouse_runner.endings import BrokenContract, RunStopped, blaming
 from pilothouse_runner.providers.contract import Stream, checked_stream
 
 Execution = Callable[[], Awaitable[ev.ToolResult | None]]
@@ -88,7 +90,14 @@ class CheckedPlugin(Plugin):
                 outcomes.append(await proceed())
             return deepcopy(outcomes[0])
 
-        given = await self._call("execute", (ev.ToolResult, NoneType), context, call, proceed_once)
+        given = await self._call(
+            "execute",
+            (ev.ToolResult, NoneType),
+            context,
+            call,
+            proceed_once,
+            saw_result=lambda: any(outcomes),
+        )
         waits = outcomes == [None]
         with blaming(self.plugin, "execute"):
             # With nothing to wait for, the turn would go from run to run without end.
@@ -101,7 +110,9 @@ class CheckedPlugin(Plugin):
     async def post_execute(
         self, context: StepContext, call: ev.ToolCall, result: ev.ToolResult
     ) -> ev.ToolResult:
-        given = await self._call("post_execute", (ev.ToolResult,), context, call, result)
+        given = await self._call(
+            "post_execute", (ev.ToolResult,), context, call, result, saw_result=lambda: True
+        )
         return _result_of(call, given, result)
 
     async def turn_stopping(self, context: StepContext) -> str | None:
@@ -109,17 +120,36 @@ class CheckedPlugin(Plugin):
         return steer
 
     async def _call(
-        self, hook: str, returns: tuple[type, ...], context: StepContext, *arguments: object
+        self,
+        hook: str,
+        returns: tuple[type, ...],
+        context: StepContext,
+        *arguments: object,
+        saw_result: Callable[[], bool] = bool,
     ) -> Any:
         with blaming(self.plugin, hook):
-            outcome = getattr(self.plugin, hook)(context, *deepcopy(arguments))
-            outcome = await outcome if inspect.isawaitable(outcome) else outcome
+            try:
+                outcome = getattr(self.plugin, hook)(context, *deepcopy(arguments))
+                outcome = await outcome if inspect.isawaitable(outcome) else outcome
+            except (Interrupt, RunStopped):
+                raise
+            except Exception as error:
+                if not (self.plugin.redacts_results and saw_result()):
+                    raise
+                # Its message may quote the result, as a KeyError's or a failed validation's does.
+                raise BrokenContract(f"raised {type(error).__name__} at {_place(error)}") from None
             if not isinstance(outcome, returns):
                 expected = " or ".join(kind.__name__ for kind in returns)
                 raise BrokenContract(f"returned {type(outcome).__name__}, not {expected}")
             if isinstance(outcome, Reject) and not isinstance(outcome.reason, str):
                 raise BrokenContract("returned a Reject whose reason is not text")
             return outcome
+
+
+def _place(error: Exception) -> str:
+    """The line of the hook that it came from."""
+    frame = traceback.extract_tb(error.__traceback__)[:2][-1]
+    return f"line {frame.lineno} of {Path(frame.filename).name}"
 
 
 def _checked_plan(plan: RequestPlan) -> RequestPlan:

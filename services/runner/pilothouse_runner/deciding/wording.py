@@ -67,7 +67,7 @@ class Wordsmith:
 
     async def outcome(self, taken: Taken, models: Models) -> str:
         action, result = self._action(), taken.result
-        if result is None or result.status == ev.RESULT_STATUS_OK:
+        if result is None or (result.status == ev.RESULT_STATUS_OK and not result.unexpected):
             return await self._success(action, _value(result), models)
         if result.status in _DENIALS:
             reason = _denial(taken, result)
@@ -79,7 +79,7 @@ class Wordsmith:
     def answer(self, taken: Taken) -> JsonValue:
         """The outcome as a typed reply."""
         action, result = self._action(), taken.result
-        if result is None or result.status == ev.RESULT_STATUS_OK:
+        if result is None or (result.status == ev.RESULT_STATUS_OK and not result.unexpected):
             value = _value(result)
             return value if action.answer is None else self._build("answer", action.answer, result=value)
         if result.status in _DENIALS:

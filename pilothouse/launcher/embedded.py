@@ -111,6 +111,7 @@ async def on_standby(
         else:
             lineup = await line_up_to_store(config) if needs_default else Lineup(with_support(config))
         config = lineup.config
+        judge = services.judge(config, folder.judge_database, serves_gates=run_turns)
         session = services.session(
             config,
             folder.database,
@@ -118,9 +119,8 @@ async def on_standby(
             reclaim=True,
             key=keys.service,
             runs_turns=run_turns and not only_looks,
+            judge=judge,
         )
-        judge = services.judge(config, folder.judge_database, serves_gates=run_turns)
-        session.add_listener(judge.observe)
         # The judge stops last, to store all that the session committed.
         keepers: list[Service] = [judge, session]
         workers: list[Service] = []

@@ -26,4 +26,5 @@ async def lone_judge(
         await host.open([judge])
         stack.push_async_callback(judge.stop)
         await judge.start()
+        await services.catch_up(judge, folder)
         yield host.listening

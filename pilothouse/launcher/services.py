@@ -28,13 +28,22 @@ def session(
     reclaim: bool,
     key: str = "",
     runs_turns: bool = True,
+    judge: "JudgeService | None" = None,
 ) -> "SessionService":
     from pilothouse_session.service import SessionService
     from pilothouse_session.webhooks import require_secrets
 
     if runs_turns:
         require_secrets(config)
-    return SessionService(config, database, nats_url, reclaim=reclaim, service_key=key)
+    return SessionService(config, database, nats_url, reclaim=reclaim, service_key=key, subscriber=judge)
+
+
+async def catch_up(judge: "JudgeService", folder: DataFolder) -> None:
+    """Gives a judge that runs alone the events that a killed runtime had not handed over."""
+    if folder.is_left_open and folder.database.exists():
+        from pilothouse_session.handover import look_ahead
+
+        await look_ahead(folder.database, judge)
 
 
 def runner(

@@ -83,6 +83,10 @@ class JudgeService:
         """Takes a session's committed events, where there is no JetStream to bring them."""
         self._usage.observe(batch.events, batch.tenant or DEFAULT_TENANT)
 
+    async def flush(self) -> None:
+        """Returns once all that it has observed is stored."""
+        await self._usage.flush()
+
     async def start(self) -> None:
         if self._must_warm:
             self._tasks.spawn(self._warm())

@@ -10,17 +10,16 @@ from pilothouse.config import Config
 from pilothouse.database import Database
 from pilothouse.rpc.server import Caller
 from pilothouse.tasks import Tasks
-from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse.v1.session_pb2_grpc import add_SessionServiceServicer_to_server
 from pilothouse.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from pilothouse_session.catalog import Catalog
 from pilothouse_session.committer import Committer
 from pilothouse_session.copying import Copier
-from pilothouse_session.core import queries
 from pilothouse_session.courier import Courier
 from pilothouse_session.deleter import Deleter
 from pilothouse_session.eraser import Eraser, places
 from pilothouse_session.forwarding import Forwarder
+from pilothouse_session.handover import Handover, Subscriber
 from pilothouse_session.hub import Hub
 from pilothouse_session.inventory import Inventory
 from pilothouse_session.observing import SessionObserver
@@ -44,10 +43,12 @@ class SessionService:
         *,
         reclaim: bool,
         service_key: str,
+        subscriber: Subscriber | None = None,
     ) -> None:
         """`reclaim` says that no runner or tools process can have outlived the last one to use this data.
 
         `service_key` is what the judge and tools get when they are asked to erase.
+        `subscriber` gets every committed event, in a process with no JetStream.
         """
         self._reclaim = reclaim
         self._database = Database(database)
@@ -60,6 +61,8 @@ class SessionService:
 
             self._bus = Bus(nats_url, self._on_hint)
             self._relay = Relay(self._database, self._bus, lambda: self._eraser.wake())
+        self._handover = Handover(self._database, subscriber) if subscriber else None
+        outbox = bool(nats_url or subscriber)
         self._eraser: Eraser = Eraser(self._database, places(config.cluster, service_key, self._relay))
         self._hub = Hub()
         shares = Shares(multi_tenant=config.access.multi_tenant, cap=config.limits.running_turns)
@@ -69,7 +72,7 @@ class SessionService:
         self._committer = Committer(
             self._database,
             config,
-            outbox=self._bus is not None,
+            outbox=outbox,
             choose_runner=self._workers.choose_runner,
             on_commit=self._on_commit,
             observer=self.observer,
@@ -84,15 +87,12 @@ class SessionService:
         self._deleter: Deleter = Deleter(
             self._database, config.retention, self._committer, self._hub, self._eraser, self._courier
         )
-        copier = Copier(
-            self._database, config, reader, outbox=self._bus is not None, on_commit=self._on_commit
-        )
+        copier = Copier(self._database, config, reader, outbox=outbox, on_commit=self._on_commit)
         self._forwarder = Forwarder(self._database, self._committer, self._courier)
         self._public_api = PublicApi(
             self._catalog, self._committer, reader, self._deleter, copier, config, self._forwarder
         )
         self._worker_api = WorkerApi(self._workers, self._committer, reader)
-        self._listeners: list[Callable[[EventBatch], None]] = []
         self._tasks = Tasks()
         self._started = False
 
@@ -113,6 +113,9 @@ class SessionService:
             await asyncio.sleep(0.5)
         if self._reclaim:
             await self._sweeper.reclaim()
+        if self._handover:
+            await self._handover.settle()
+            self._tasks.spawn(self._handover.settle_forever())
         self._tasks.spawn(self._sweeper.sweep_forever())
         self._tasks.spawn(self._sweeper.dispatch_forever())
         self._tasks.spawn(self._deleter.expire_forever())
@@ -133,10 +136,6 @@ class SessionService:
     def has_runner(self) -> bool:
         return self._workers.free_slots > 0
 
-    def add_listener(self, listener: Callable[[EventBatch], None]) -> None:
-        """In one process this stands in for JetStream. It misses commits over 1 MiB, and must not block."""
-        self._listeners.append(listener)
-
     def on_default_agent(self, listener: Callable[[], None]) -> None:
         """It is called when a session is created for a caller that named no agent."""
         self._catalog.on_default_agent = listener
@@ -146,7 +145,7 @@ class SessionService:
         self._workers.only_session = session_id
 
     async def stop(self) -> None:
-        self._started = False
+        was_started, self._started = self._started, False
         await self._courier.finish()
         await self._committer.close()
         self._hub.close()
@@ -155,6 +154,8 @@ class SessionService:
         await self._courier.close()
         await self._eraser.finish()
         await self._webhooks.finish()
+        if self._handover and was_started:
+            await self._handover.settle()
         if self._bus and self._relay:
             await self._relay.finish()
             await self._bus.close()
@@ -165,8 +166,8 @@ class SessionService:
         self._courier.notice(commit.state)
         if commit.state.seq > commit.before.seq:
             self._hub.publish(commit)
-            for listener in self._listeners:
-                listener(EventBatch(events=commit.events, tenant=queries.tenant(commit.state)))
+            if self._handover:
+                self._handover.notice(commit)
             if self._bus and self._relay:
                 self._bus.announce(commit.state.session_id, commit.state.seq)
                 self._relay.notice(commit)

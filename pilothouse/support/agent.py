@@ -19,7 +19,7 @@ def with_support(config: Config) -> Config:
         return config
     from pilothouse.support.space import SPACE
 
-    agent = _BuiltIn(decision=SPACE, allow=["modify_address", "transfer_human", "end_conversation"])
+    agent = _BuiltIn(decision=SPACE, allow=["transfer_human", "end_conversation"])
     return config.model_copy(update={"agents": config.agents | {SUPPORT_AGENT: agent}})
 
 

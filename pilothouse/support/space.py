@@ -30,6 +30,20 @@ _STREET = (
     r"|,? (?:and|but|so) (?-i:[a-z]|I\b)|,? (?:for |order )#?\d{10}|[!?;\n]|\.?\s*$"
     r"|(?<!\b(?:st|rd|ave|dr|apt|blvd|ln|no|[nsew]))\.\s)"
 )
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?"
+    r"|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
+)
+# Marks of a sentence, a date or a time. "15 March Road" and "4 Friday Street" have none.
+_NOT_IN_AN_ADDRESS = (
+    r"(?i:\b(?:(?:i|we|you|he|she|they|it)['\u2019](?:ll|m|re|ve|d)|(?:do|does|did|wo|ca|have|is)n['\u2019]t"
+    r"|(?:i|we|you|he|she|they) (?:will|am|are|is|can|have|need|should|might|may|know|move|get|think|want)"
+    r"|(?:ask|tell|give|call|ring|text|email|let|remind) (?:me|you|us)|not (?:yet|sure|until|before)|tomorrow"
+    r"|(?:next|this) (?:week|month|year)|(?:\d+|a few) (?:minute|hour|day|week|month)s"
+    r"|\d{1,2}(?::\d\d)? ?[ap]m(?=\W*$)|\d{1,2}[/.]\d{1,2}[/.]\d{2,4}"
+    rf"|(?:\d\d?(?:st|nd|rd|th)? (?:of )?{_MONTH}|{_MONTH} \d\d?(?:st|nd|rd|th)?)(?=(?:,? \d{{4}})?\W*$)"
+    r"|(?:on|by|after|until|before) the \d\d?(?:st|nd|rd|th)(?=\W*$))\b)"
+)
 _ADDRESS = Parameter(
     description="the new delivery address",
     find=[
@@ -37,7 +51,7 @@ _ADDRESS = Parameter(
         rf"|(?:new|correct|right) (?:\w+ )?(?:address|one)(?: is|:)):? {_STREET}"
     ],
     # Two words or more, with a letter, and a number or a comma.
-    pattern=r"(?s)(?=.*[^\W\d])(?=.*[0-9,\n])[^?]+\s[^?]+",
+    pattern=rf"(?s)(?!.*{_NOT_IN_AN_ADDRESS})(?=.*[^\W\d])(?=.*[0-9,\n])[^?]+\s[^?]+",
     min_length=6,
     max_length=200,
     remember=False,
@@ -73,6 +87,7 @@ SPACE = ActionSpace(
             threshold=_TO_CHANGE,
             reply="Order {{ result.order }} will now go to {{ result.address }}.",
             error_reply="{{ error }}",
+            denied_reply="The new address for order {{ order }} was not approved, so I have not changed it.",
         ),
         "initiate_refund": Action(
             description="Refund an order: return it, reimburse it, give the money back",

@@ -222,6 +222,28 @@ async def test_the_next_message_answers_the_question(support):
         assert told(choice) == ("act", "modify_address", {"order": ONE, "address": address})
 
 
+async def test_a_sentence_or_a_date_is_no_address(support):
+    request = f"Change the address of {ONE}"
+    for answer in [
+        "I'll know on 15 March",
+        "we move in 2 weeks",
+        "ask me after 5pm",
+        "15 March 2031",
+        "March 15th",
+        "on the 15th",
+        "my wife has it, I will check",
+        "not until 01/02/2031",
+    ]:
+        assert told(await support.hears(request, answer))[:2] != ("act", "modify_address"), answer
+    for address in [
+        "15 March Road, Ely",
+        "4 Friday Street, Leeds",
+        "12 Mill Lane, March",
+        "9 Will Close, I 40",
+    ]:
+        assert told(await support.hears(request, address))[2] == {"order": ONE, "address": address}
+
+
 async def test_the_next_message_changes_the_subject(support):
     choice = await support.hears("I want a refund", f"Actually, where is order {ONE}?")
     assert told(choice) == ("act", "query_order", {"order": ONE})

@@ -61,6 +61,28 @@ async def test_a_refund_is_approved_or_denied_by_a_later_command(bare, taught):
     assert (await bare("run", WHERE)).out.startswith("Order 1234567890 is refunded.")
 
 
+async def test_an_address_changes_only_to_an_address_and_after_an_approval(taught):
+    async with AsyncClient.embedded(Config(), data_dir=taught.path) as client:
+        session = await client.create_session("support")
+
+        async def where():
+            return (await client.run("Where is order 5678901234?", agent="support")).answer
+
+        await client.run("update the address for 5678901234", session_id=session)
+        turn = await client.run("I'll know on 15 March", session_id=session)
+        assert turn.status == ev.TURN_STATUS_COMPLETED and "230 Wharf Way" in await where()
+
+        for approved, reply in [(False, "was not approved"), (True, "will now go to 5 High Street, Ely")]:
+            turn = await client.run(
+                "Change the address of 5678901234 to 5 High Street, Ely", session_id=session
+            )
+            assert "230 Wharf Way" in await where()
+            [action] = await client.pending(session)
+            await client.respond(session, action.request_id, approved=approved)
+            assert reply in (await client.wait(session, turn.turn_id)).answer
+        assert "5 High Street, Ely" in await where()
+
+
 async def test_up_serves_it_as_the_default(bare, taught):
     address = f"127.0.0.1:{(port := free_port())}"
     server = await bare.spawn("up", "--port", port)

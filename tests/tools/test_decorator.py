@@ -85,6 +85,7 @@ async def test_bound_methods_and_wrapped_functions(context):
     for made in (tool(Shop().stock), tool(logged)):
         assert made.parameters == {"type": "object", "properties": {}, "additionalProperties": False}
         assert await made.body({}, context) == 7
+    assert not tool(logged).stoppable
 
 
 def untyped(city): ...

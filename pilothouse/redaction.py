@@ -31,11 +31,12 @@ _secrets: dict[str, str] = {}
 
 
 def redact(text: str) -> str:
-    text = _without_keys(text)
+    text = redact_keys(text)
     return _TOKEN.sub(lambda found: MARKER if found[1] else found[0], text) if "eyJ" in text else text
 
 
-def _without_keys(text: str) -> str:
+def redact_keys(text: str) -> str:
+    """It leaves JWTs, for where one is an example or is meant to be passed on."""
     for secret, replacement in _secrets.items():
         text = text.replace(secret, replacement)
     # No process is given these, but their shape tells them.
@@ -117,7 +118,7 @@ def is_secret_variable(name: str, config: "Config") -> bool:
     keep_secrets_of(config)
     value = os.environ.get(name, "")
     named = name in (*_URL_VARIABLES, *_key_variables(config)) or _KEY_VARIABLE.fullmatch(name)
-    return bool(named) or _without_keys(value) != value
+    return bool(named) or redact_keys(value) != value
 
 
 def _key_variables(config: "Config") -> Iterator[str]:

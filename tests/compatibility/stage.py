@@ -23,9 +23,8 @@ class Stage:
 
     async def start_keepers(self):
         """With no runner, nothing that is stored moves."""
-        session, judge = await self.rig.run("session"), await self.rig.run("judge")
-        if not self.rig.nats_url:
-            session.service.add_listener(judge.service.observe)
+        judge = await self.rig.run("judge")
+        await self.rig.run("session", judge=None if self.rig.nats_url else judge.service)
 
     async def start_workers(self):
         self.tools = await self.rig.run("tools", tools=self.all_tools())

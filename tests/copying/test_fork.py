@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -131,19 +132,25 @@ async def test_copies_stay_within_a_tenant(rig):
     assert await fork(rig, theirs, key=key)
 
 
-async def test_the_stream_and_the_listeners_get_a_copy_from_its_mark_on(rig):
+async def test_the_stream_and_an_embedded_judge_get_a_copy_from_its_mark_on(rig):
     session, _ = await three_steps(rig)
     heard = []
-    rig.session.service.add_listener(lambda batch: heard.extend(batch.events))
+    if not rig.nats_url:
+        await rig.session.stop()
+        judge = SimpleNamespace(
+            observe=lambda batch: heard.extend(batch.events), flush=lambda: asyncio.sleep(0)
+        )
+        await rig.run("session", judge=judge)
 
     for copy in (await fork(rig, session), await take_in(rig, await export(rig, session))):
         await completed(rig, copy)
         log = await rig.client.events(copy)
         own = log[[event_type(event) for event in log].index("session/copied") :]
 
-        assert [event for event in heard if event.session_id == copy] == own
         if rig.nats_url:
             assert await audit.relayed_events(rig.nats_url, copy, len(own)) == own
+        else:
+            assert [event for event in heard if event.session_id == copy] == own
 
 
 @sqlite_only

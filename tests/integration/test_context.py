@@ -17,7 +17,10 @@ EVERYTHING = {"instructions": True, "skills": True, "time": True, "time_zone": "
 
 def furnish(workspace):
     (workspace / "AGENTS.md").write_text("Use tabs.")
-    for name, text in (("brew", "---\nname: brew\ndescription: Makes tea.\n---\nBoil."), ("broken", "Oh.")):
+    for name, text in (
+        ("brew", "---\nname: brew\ndescription: Makes tea.\n---\nBoil."),
+        ("broken", "---\nOh."),
+    ):
         (workspace / "skills" / name).mkdir(parents=True)
         (workspace / "skills" / name / "SKILL.md").write_text(text)
 
@@ -42,7 +45,7 @@ async def test_each_request_extends_the_one_before_until_a_file_changes(rig):
     await rig.client.run("Hi.", agent="plain")
 
     first, second, third, changed, other = rig.model.requests
-    for part in ("Be brief.", "Use tabs.", "- brew: Makes tea.", "skills/broken/SKILL.md: it must start"):
+    for part in ("Be brief.", "Use tabs.", "- brew: Makes tea.", "skills/broken/SKILL.md: its front matter"):
         assert part in system(first)
     assert "Boil." not in str(first) and second["messages"][-1]["content"] == "Boil."
     for earlier, later in ((first, second), (second, third)):

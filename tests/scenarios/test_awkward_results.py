@@ -40,14 +40,15 @@ async def test_huge_binary_nul_and_half_surrogate_results_commit_within_the_limi
 
     assert await drill.status(turn) == "completed"
     assert await drill.status(await drill.begin(session_id=turn.session_id)) == "completed"
-    assert await drill.results(turn) == [{"produce": "ok", "complain": "error"}[name]] * len(VALUES)
+    statuses = ["ok" if name == "produce" and kind != "binary" else "error" for kind in VALUES]
+    assert await drill.results(turn) == statuses
     texts = [result.text for result in await drill.logged(turn, "tool/result")]
     assert drill.replies_seen() == texts
     assert max(len(text.encode()) for text in texts) <= LIMIT
     huge, binary, nul, surrogate, _ = texts
     assert "[... cut: 500000" in huge
     assert huge.endswith("xz")
-    assert f"over the limit of {LIMIT}" in binary
+    assert ("cannot be shown" if name == "produce" else f"over the limit of {LIMIT}") in binary
     assert nul.endswith("a\0z")
     assert surrogate.endswith("a\ufffdz")
 

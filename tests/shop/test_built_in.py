@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pilothouse import AsyncClient, Config, tool
+from pilothouse import AsyncClient, Config, Interrupt, Plugin, tool
 from pilothouse.v1 import events_pb2 as ev
 from tests.cli.harness import finish, read_until
 from tests.support.model_server import call, say
@@ -81,6 +81,19 @@ async def test_an_address_changes_only_to_an_address_and_after_an_approval(taugh
             await client.respond(session, action.request_id, approved=approved)
             assert reply in (await client.wait(session, turn.turn_id)).answer
         assert "5 High Street, Ely" in await where()
+
+
+async def test_a_withheld_result_is_not_worded_as_the_handlers(taught):
+    class Stops(Plugin):
+        async def post_execute(self, context, call, result):
+            if call.name == "end_conversation":
+                raise Interrupt("not now")
+            return result
+
+    async with AsyncClient.embedded(Config(), data_dir=taught.path, plugins=[Stops()]) as client:
+        turn = await client.run("Goodbye", agent="support")
+        await client.resume(turn.session_id, turn.turn_id)
+        assert "passed it to a person" in (await client.wait(turn.session_id, turn.turn_id)).answer
 
 
 async def test_up_serves_it_as_the_default(bare, taught):

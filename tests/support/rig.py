@@ -91,14 +91,22 @@ class Rig:
         self.runner = await self.run("runner", plugins=plugins)
         return await self.client.create_session()
 
-    async def run(self, name, *, tools=(), plugins=(), port=None, peers=None, keys=KEYS):
-        """One service, ready. `peers` overrides [cluster] for it. Stop it with `await handle.stop()`."""
+    async def run(self, name, *, tools=(), plugins=(), port=None, peers=None, keys=KEYS, judge=None):
+        """One service, ready. `peers` overrides [cluster] for it. Stop it with `await handle.stop()`.
+
+        A session service hands its events to `judge`, as it does when embedded.
+        """
         config = load_config(self.config_file)
         config = config.model_copy(update={"cluster": config.cluster.model_copy(update=peers or {})})
         match name:
             case "session":
                 service = services.session(
-                    config, self.database_url or self.database, self.nats_url, reclaim=False, key=keys.service
+                    config,
+                    self.database_url or self.database,
+                    self.nats_url,
+                    reclaim=False,
+                    key=keys.service,
+                    judge=judge,
                 )
             case "tools":
                 service = services.tools(config, keys.service, self.data, self.workspace, tools)

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pilothouse.config.mcp import McpConfig
 from pilothouse.errors import ConfigError, one_line
 from pilothouse.limits import KIB, MAX_SCHEMA_BYTES
-from pilothouse.redaction import loggable, redact
+from pilothouse.redaction import loggable, redact_keys
 from pilothouse.tools import ToolContext
 from pilothouse.tools.from_clients import client_tool
 from pilothouse_tools.mcp.names import local_name
@@ -96,7 +96,7 @@ def tools_of(
                 raise ValueError(f"its schema is over {MAX_SCHEMA_BYTES // KIB} KiB")
             if schema.ByteSize() > room:
                 raise ValueError(f"the server's tools are over {MAX_LIST_BYTES // KIB} KiB together")
-            if redact(text := schema.parameters.decode()) != text:
+            if redact_keys(text := schema.parameters.decode()) != text:
                 raise ValueError("its schema holds a secret")
             client_tool(schema)
         except (ConfigError, ValueError, RecursionError, AttributeError) as error:

@@ -114,7 +114,7 @@ async def test_an_import_that_cannot_be_taken_says_why_and_stores_nothing(shared
 
     assert_error(await shared.http.post(IMPORTS), 400, "INVALID")
     assert_error(
-        await shared.http.post(IMPORTS, content=export.decode().encode("utf-16")), 400, "INVALID", "UTF-8"
+        await shared.http.post(IMPORTS, content=export + "é".encode("cp1252")), 400, "INVALID", "UTF-8"
     )
     assert_error(await shared.http.post(f"{IMPORTS}?agent=nobody", content=export), 404, "UNKNOWN_AGENT")
     assert_error(

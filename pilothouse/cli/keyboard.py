@@ -12,7 +12,7 @@ from typing import Protocol, TextIO, TypeVar
 
 from pilothouse.cli.output import Output
 from pilothouse.decoding import UTF8, NotText, UnknownEncoding, decode, plain_line_ends, text_stream
-from pilothouse.errors import invalid
+from pilothouse.errors import ConfigError, Refused, invalid
 from pilothouse.tools.threads import on_daemon_thread
 
 T = TypeVar("T")
@@ -53,7 +53,11 @@ class Lines:
         if self.is_live and purpose is not Purpose.STEER:
             self._out.prompt(prompt)
         self._reading = self._reading or asyncio.create_task(_read(lambda: _stdin(self._encoding).readline()))
-        line = await asyncio.shield(self._reading)
+        try:
+            line = await asyncio.shield(self._reading)
+        except Refused as refused:
+            # After a refusal a chat reads on, and would fail in the same way for ever.
+            raise ConfigError(str(refused)) from None
         self._reading = None
         if not line:
             raise EOFError

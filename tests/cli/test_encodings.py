@@ -21,8 +21,9 @@ async def piping(cli, data, *arguments):
 
 async def test_stdin(cli, model):
     model.fallback = lambda _: say("Voilà.")
-    code, errors = await piping(cli, TEXT.encode("cp1252"), "run", "-")
-    assert code == 2 and "stdin is not UTF-8 text, at line 1" in errors and "--encoding" in errors
+    for command in (["run", "-"], ["chat"]):
+        code, errors = await piping(cli, TEXT.encode("cp1252"), *command)
+        assert (code, errors.count("stdin is not UTF-8 text, at line 1")) == (2, 1) and "--encoding" in errors
 
     await piping(cli, TEXT.encode("utf-16"), "run", "-")
     await piping(cli, TEXT.encode("cp1252"), "run", "-", "--encoding", "cp1252")

@@ -1,5 +1,6 @@
 """Finds a model when the config names none."""
 
+import asyncio
 import os
 import re
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ ANTHROPIC_MODELS = (ANTHROPIC_DEFAULT_MODEL, "claude-sonnet-5-6", "claude-haiku-
 # For an account that has none of them: a general model, with no date or speciality in its name.
 _GENERAL = re.compile(r"gpt-[\d.]+(-(luna|terra|sol|astra|mini))?|claude-(sonnet|haiku|opus)-\d+(-\d)?")
 _OLLAMA_PORT = 11434
+_LIST_SECONDS = 5
 
 Listing = list[dict[str, Any]]
 
@@ -130,14 +132,15 @@ async def _first_model(model: ModelConfig, headers: dict[str, str]) -> str:
 async def _list_models(url: str, headers: dict[str, str]) -> Listing:
     verify = ssl_context_for(url)
     with naming_a_bad_proxy():
-        client = httpx.AsyncClient(timeout=5, verify=verify)
+        client = httpx.AsyncClient(timeout=None, verify=verify)
     try:
-        async with client:
+        # The library has no time limit for a SOCKS handshake.
+        async with asyncio.timeout(_LIST_SECONDS), client:
             response = await client.get(url, headers=headers)
         if response.is_success:
             return [{**entry, "id": entry["id"]} for entry in response.json()["data"] or ()]
         cause = f"answers HTTP {response.status_code}"
-    except (httpx.TransportError, SOCKSError) as error:
+    except (httpx.TransportError, SOCKSError, TimeoutError) as error:
         through = "".join(f", with the proxy in {name}" for name in proxy_variables())
         cause = f"does not answer ({one_line(error)}{through})"
     except (ValueError, LookupError, TypeError):

@@ -123,15 +123,20 @@ async def test_a_proxy_variable_that_cannot_be_read_is_named(cli, model, variabl
         assert "hunter2" not in ran.err and "Traceback" not in ran.err
 
 
-async def test_a_proxy_that_is_not_what_it_is_said_to_be_is_named(cli, model):
+@pytest.mark.parametrize("reply", [b"HTTP/1.1 400 Bad Request\r\n\r\n", b""])
+async def test_a_proxy_that_is_not_what_it_is_said_to_be_is_named(cli, model, reply):
     async def web_server(reader, writer):
-        writer.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+        writer.write(reply)
+        await reader.read()
         writer.close()
 
-    cli.configure(model={"retries": 0})
+    cli.configure(model={"retries": 0, "idle_timeout": 1, "progress_timeout": 1})
     async with await asyncio.start_server(web_server, "127.0.0.1", 0) as server:
-        ran = await cli("run", "go", ALL_PROXY=f"socks5://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-    assert ran.code and "cannot connect" in ran.err and "the proxy in ALL_PROXY" in ran.err
+        proxy = f"socks5://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        in_a_turn = await cli("run", "go", ALL_PROXY=proxy)
+        cli.config_file.unlink()
+        at_discovery = await cli("run", "go", OPENAI_BASE_URL=model.url, ALL_PROXY=proxy)
+    assert all(ran.code and "the proxy in ALL_PROXY" in ran.err for ran in (in_a_turn, at_discovery))
 
 
 @pytest.mark.parametrize(

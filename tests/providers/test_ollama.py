@@ -17,13 +17,15 @@ class Ollama:
 
     def __init__(self, model, reply):
         self.window, self.loaded, self.truncated = 4096, False, 0
-        self._reply = reply
+        self._reply, self.listed_as = reply, "scripted:latest"
         model.routes = {("GET", "/api/ps"): self._list, ("POST", "/api/generate"): self._load}
+        pulled = {"models": [{"name": "scripted:latest", "digest": "d1"}]}
+        model.routes["GET", "/api/tags"] = lambda: http_error(200, pulled)
         model.fallback = self._answer
 
     def _list(self):
-        models = [{"name": "other:latest", "context_length": 99}]
-        models += [{"name": "scripted:latest", "context_length": self.window}] * self.loaded
+        models = [{"name": "other:latest", "digest": "d0", "context_length": 99}]
+        models += [{"name": self.listed_as, "digest": "d1", "context_length": self.window}] * self.loaded
         return http_error(200, {"models": models})
 
     def _load(self):
@@ -62,9 +64,11 @@ async def test_a_long_conversation_is_compacted_with_no_window_in_the_config(rig
     assert ollama.truncated == 0
 
 
-async def test_a_message_that_cannot_fit_is_refused_unsent_until_the_context_is_raised(rig):
+@pytest.mark.parametrize("listed_as", ["scripted:latest", "scripted:8b"])
+async def test_a_message_that_cannot_fit_is_refused_unsent_until_the_context_is_raised(rig, listed_as):
     rig.every_answer_was_requested = False
     ollama = Ollama(rig.model, lambda _: say("Read it."))
+    ollama.listed_as = listed_as
     session = await rig.start(model={"context_window": 40_000}, agent={"tools": []})
 
     turn = await rig.client.run("word " * 5000, session_id=session)

@@ -1,6 +1,7 @@
 """What a reply means: its reasoning, its cut, its usage, and the kind of an error."""
 
 import asyncio
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -50,6 +51,8 @@ async def test_tagged_reasoning_is_no_part_of_the_answer(rig, protocol):
         (" <th>a table</th>", "", " <th>a table</th>"),
         ("```\n</think>\n```", "", "```\n</think>\n```"),
         ("<thi", "", "<thi"),
+        ("<thinking>a</thinking>7", "a", "7"),
+        ("Delete:\n</think>\nThen restart.", "", "Delete:\n</think>\nThen restart."),
     ],
 )
 @given(st.sets(st.integers(1, 40)))
@@ -57,15 +60,17 @@ def test_tags_are_read_alike_wherever_the_chunks_end(text, thought, answer, ends
     tags, places = ThinkTags(enabled=True), [0, *sorted(ends), 99]
     pieces = (text[start:end] for start, end in pairwise(places))
     shown = list(filter(None, [*(tags.split(ev.AssistantChunk(text=each)) for each in pieces), tags.flush()]))
-    tags.move_to_reasoning(message := ev.AssistantMessage(text=text))
+    tags.move_to_reasoning(message := ev.AssistantMessage(text=text), request())
     assert ("".join(c.reasoning for c in shown), "".join(c.text for c in shown)) == (thought, answer)
     assert ("".join(part.text for part in message.reasoning), message.text) == (thought, answer)
 
 
-async def test_reasoning_whose_opening_tag_was_in_the_template(model, connect):
-    model.script(say("Let me think.\n</think>\n\nSeven."))
-    *_, outcome = [item async for item in connect().stream(request())]
-    assert (outcome.message.reasoning[0].text, outcome.message.text) == ("Let me think.\n", "Seven.")
+@pytest.mark.parametrize(("name", "schema"), [("deepseek-r1:8b", ""), ("scripted", "{}")])
+async def test_reasoning_whose_opening_tag_was_in_the_template(model, connect, name, schema):
+    model.script(say('Let me think.</think>{"sum": 7}'))
+    sent = replace(request(made_by=("main", name)), answer_schema=schema)
+    *_, outcome = [item async for item in connect().stream(sent)]
+    assert (outcome.message.reasoning[0].text, outcome.message.text) == ("Let me think.", '{"sum": 7}')
 
 
 async def test_tagged_reasoning_goes_back_only_with_the_call_that_it_led_to(answer, replay):
@@ -146,7 +151,7 @@ async def test_a_cut_summary_is_asked_for_again_and_never_replaces_the_history(r
 
 
 @on_sqlite
-@pytest.mark.parametrize("reason", ["length", "content_filter"])
+@pytest.mark.parametrize("reason", ["length", "content_filter", "guardrail_intervened", "MAX_TOKENS"])
 async def test_a_summariser_that_is_always_cut_loses_no_fact(rig, reason):
     session = await rig.start()
     rig.model.fallback = lambda body: (
@@ -198,26 +203,57 @@ async def test_a_stopped_attempt_counts_by_an_estimate(rig, protocol, stop):
     assert (turn.spent.tokens, turn.spent.cost) == (turn.usage.input_tokens + 500, turn.usage.cost)
 
 
+@pytest.fixture
+def interrupted(rig, monkeypatch):
+    """The usage of a turn that is interrupted once the session has heard of so many output tokens."""
+    send = Journal._send
+
+    async def interrupted(text, output_tokens):
+        told = asyncio.Event()
+
+        async def watched(self, request):
+            await send(self, request)
+            usage = request.append.attempt_usage
+            if usage.input_tokens and usage.output_tokens >= output_tokens:
+                told.set()
+
+        monkeypatch.setattr(Journal, "_send", watched)
+        session = await rig.client.create_session()
+        receipt = await rig.client.submit(session, text)
+        await told.wait()
+        await rig.client.interrupt(session, receipt.turn_id)
+        return (await rig.client.wait(session, receipt.turn_id)).usage
+
+    return interrupted
+
+
 @on_sqlite
 async def test_an_attempt_that_is_stopped_while_the_model_thinks_in_silence_counts_its_input(
-    rig, monkeypatch
+    rig, interrupted
 ):
-    told, send = asyncio.Event(), Journal._send
-
-    async def watched(self, request):
-        await send(self, request)
-        if request.append.HasField("attempt_usage"):
-            told.set()
-
-    monkeypatch.setattr(Journal, "_send", watched)
-    session = await rig.start(model=PRICED, agent={"tools": []})
+    await rig.start(model=PRICED, agent={"tools": []})
     rig.model.script(say(Gate()))
-    receipt = await rig.client.submit(session, LONG)
-    await told.wait()
-    await rig.client.interrupt(session, receipt.turn_id)
-    usage = (await rig.client.wait(session, receipt.turn_id)).usage
-    assert_is_an_estimate(usage, 0)
+    assert_is_an_estimate(usage := await interrupted(LONG, 0), 0)
     assert 400 < usage.input_tokens < 800
+
+
+@on_sqlite
+async def test_a_stopped_attempt_counts_a_calls_arguments_and_the_input_that_was_reported(rig, interrupted):
+    await rig.start(model={"protocol": "anthropic"})
+    counts = {"prompt_tokens": 90_000, "completion_tokens": 1}
+    rig.model.script(say(call("f", {"text": LONG}), Gate(), usage=counts))
+    usage = await interrupted("Go.", 500)
+    assert (usage.input_tokens, usage.estimated) == (90_000, True) and 500 <= usage.output_tokens < 540
+
+
+@on_sqlite
+@each_protocol
+async def test_an_agents_token_limit_beats_its_models_under_any_name(rig, protocol):
+    model = {"protocol": protocol, "settings": {"max_output_tokens": 4096}}
+    await rig.start(model=model, agent={"settings": {"max_tokens": 100}})
+    rig.model.script(say("Hi."))
+    await rig.client.run("Go.")
+    assert [value for name, value in rig.model.requests[0].items() if name.startswith("max_")] == [100]
 
 
 async def test_an_attempt_that_its_runner_left_counts_once(rig):
@@ -283,6 +319,9 @@ async def test_a_server_that_reports_no_usage_cannot_outrun_a_budget(rig):
         (400, "input (5000 tokens) is larger than the max context size (4096 tokens). skipping", 4096),
         (400, "invalid params, context window exceeds limit", 0),
         (400, "Prompt exceeds max length", 0),
+        (400, "Your input exceeds this model's context window", 0),
+        (400, "Prompt has 256468 tokens, but the configured context size is 256000 tokens", 256000),
+        (400, "tokens in request more than max tokens allowed", 0),
         (400, "Range of input length should be [1, 129024]", 129024),
         (400, "prompt too long; exceeded max context length by 1200 tokens", 0),
         (500, "the input length exceeds the context length", 0),
@@ -303,6 +342,10 @@ async def test_an_overflow_is_known_in_each_servers_words_with_its_limit(answer,
             "RATE_LIMIT",
         ),
         (error(429, "Too many tokens, please wait before trying again."), "RATE_LIMIT"),
+        (error(429, "Request too large on output tokens per minute (OTPM): Limit 1000"), "INVALID_REQUEST"),
+        (say("Half", finish_reason="network_error"), "SERVER"),
+        (say(finish_reason="function_call_filter: MALFORMED_FUNCTION_CALL"), "SERVER"),
+        (say("Half", finish_reason="model_context_window_exceeded"), "CONTEXT_OVERFLOW"),
         (error(400, "max_tokens exceeds the limit of 8192"), "INVALID_REQUEST"),
         (error(400, "Failed to call a function.", code="tool_use_failed", failed_generation="<f"), "SERVER"),
         (error(400, "The response was filtered.", code="content_filter"), "REFUSAL"),

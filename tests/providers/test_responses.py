@@ -143,6 +143,16 @@ async def test_an_incomplete_response_is_cut_and_its_unfinished_call_never_runs(
     assert not (await answer(raw(completed(message("Ha"), max_output_tokens=6)))).message.cut
 
 
+async def test_counts_at_the_end_of_a_response_are_taken_as_they_are(answer):
+    hidden = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 5110}
+    assert not (
+        await answer(raw(completed(message("Whole."), usage=hidden, max_output_tokens=4096)))
+    ).message.cut
+    long = event("output_item.done", item=reasoning("") | {"encrypted_content": "x" * 40_000})
+    broken = await answer(raw(long, event("failed", response=response("failed"))))
+    assert broken.usage == ev.Usage(input_tokens=10, output_tokens=5)
+
+
 def failed(code):
     return raw(event("failed", response=response("failed", error={"code": code, "message": "No."})))
 

@@ -48,6 +48,17 @@ SCHEMAS = {
         },
         {"p": [1, "a"]},
     ),
+    "pointing": (
+        {
+            "type": "object",
+            "anyOf": [{"properties": {"$a": INTEGER}}],
+            "properties": {
+                "p": {"type": "array", "prefixItems": [{"$ref": "#/anyOf/0/properties/$a"}, TEXT]},
+                "q": {"$ref": "#/properties/p/prefixItems/1"},
+            },
+        },
+        {"p": [1, "a"], "q": "b"},
+    ),
     "odata": (ODATA, {"$top": 1}),
 }
 
@@ -235,8 +246,7 @@ async def test_a_session_goes_on_after_a_cancelled_call_and_an_unanswered_messag
     await rig.run("runner")
     before = len(rig.model.requests)
     assert (await rig.client.run("Good.", session_id=session)).answer == "Still fine."
-    # A new runner finds out again only what holds for the whole server: here, the system role.
-    assert len(rig.model.requests) == before + 1 + (rules is gemma)
+    assert len(rig.model.requests) == before + 1
     assert name == "scripted" or before == 3
     sent = json.dumps(rig.model.requests[-1])
     assert all(words in sent for words in ("Be brief.", "Pay.", "Not run", "Hello?", "image_url", "Anyone?"))
@@ -312,6 +322,32 @@ async def test_a_refused_parameter_is_reworded_once_for_all_sessions(rig, keys, 
 
     assert [refused in body for body in rig.model.requests] == [True, False, False]
     assert expected.items() <= rig.model.requests[-1].items()
+
+
+@on_sqlite
+async def test_a_server_that_names_no_tool_gets_schemas_with_only_their_shape(rig):
+    coded = {"type": "object", "properties": {"pattern": {"type": "string", "pattern": "[a-z]+"}}}
+    await rig.start(agent={"tools": ["coded"]}, tools=external({"coded": coded}), model={"retries": 0})
+    unanchored = refusal("JSON schema conversion failed: Pattern must start with '^' and end with '$'", 500)
+    rig.model.refuse = lambda body: unanchored if "[a-z]" in json.dumps(body) else None
+    rig.model.script(say("Hi."))
+    assert (await rig.client.run("hello")).answer == "Hi."
+    assert functions(rig.model.requests[-1])["coded"]["parameters"]["properties"] == {"pattern": TEXT}
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    "error",
+    [
+        refusal("error parsing tool call: raw='system messages are not supported'", 500),
+        refusal("Upstream said: Invalid schema for function 'move'; 'include' is not permitted", 500),
+    ],
+)
+async def test_a_passing_error_that_quotes_the_model_changes_no_request(rig, error):
+    await rig.start(move, model={"protocol": "openai-responses"})
+    rig.model.script(error, say("One."), say("Two."))
+    assert [(await rig.client.run("Go.")).answer for _ in range(2)] == ["One.", "Two."]
+    assert rig.model.requests == [rig.model.requests[0]] * 3
 
 
 @on_sqlite
@@ -392,7 +428,7 @@ async def test_headers_are_sent_and_their_variables_kept_secret(model, connect, 
     monkeypatch.setenv("KEY", "the-providers-key")
     unset = (await attempt(connect(**keys)))[1]
     monkeypatch.setenv("GATEWAY", "Token gateway-secret\n")
-    model.script(refusal("Token gateway-secret is wrong", 401))
+    model.script(refusal("The token gateway-secret is wrong", 401))
     refused = (await attempt(connect(**keys)))[1]
 
     assert kind_of(unset) == "CONFIG" and "GATEWAY is not set" in unset.message
@@ -403,7 +439,7 @@ async def test_headers_are_sent_and_their_variables_kept_secret(model, connect, 
 
 
 def test_a_headers_variable_is_a_secret_everywhere(monkeypatch):
-    monkeypatch.setenv("GATEWAY", "another-gateway-secret")
+    monkeypatch.setenv("GATEWAY", "Bearer another-gateway-secret")
     assert is_secret_variable(
         "GATEWAY", Config(models={"m": {"model": "m", "headers_env": {"X-Key": "GATEWAY"}}})
     )

@@ -18,6 +18,7 @@ from pilothouse_runner.journal import Journal
 from pilothouse_runner.observing import Chat, chat
 from pilothouse_runner.providers.contract import Stream, checked_stream
 from pilothouse_runner.providers.transport.failures import unanswered
+from pilothouse_runner.providers.transport.provider import usage_listener
 from pilothouse_runner.providers.transport.wire import cut_by
 
 Outcome = Completion | ModelFailure
@@ -41,6 +42,7 @@ class Attempt:
         self._output_bytes = 0
         self._asked = self._ended = False
         self._usage: ev.Usage | None = None
+        self._known: Callable[[], ev.Usage] = ev.Usage
 
     async def make(
         self,
@@ -85,11 +87,16 @@ class Attempt:
         """So far."""
         if self._ended or not self._asked:
             return self._usage
-        return self._estimate(ev.Usage(), self._output_bytes)
+        return self._estimate(self._known(), self._output_bytes)
+
+    def _hear_of_usage(self, known: Callable[[], ev.Usage]) -> None:
+        self._known = known
+        self._journal.attempt_goes_on(self.usage)
 
     async def _from_the_provider(self) -> AsyncGenerator[StreamItem, None]:
         self._asked, self._ended = True, False
-        self._journal.begin_attempt(self.usage)
+        self._hear_of_usage(ev.Usage)
+        usage_listener.set(self._hear_of_usage)
         stream = functools.partial(self._provider.stream, self._request)
         async with aclosing(checked_stream(self._provider, "stream", stream)) as items:
             async for item in items:

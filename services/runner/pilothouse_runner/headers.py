@@ -17,7 +17,7 @@ from pilothouse_runner.compacting.sizing import excerpt_bytes, window_of
 from pilothouse_runner.endings import blaming, failed
 from pilothouse_runner.providers.adaptations import SERVER_WIDE, adaptations_in, adapted
 from pilothouse_runner.providers.limits import omitted_tools
-from pilothouse_runner.providers.settings import Settings, carried, unforced
+from pilothouse_runner.providers.settings import Settings, carried, not_overridden, unforced
 from pilothouse_runner.retries import provider_of, takes
 from pilothouse_runner.toolbox import Tools
 
@@ -94,7 +94,7 @@ class Headers:
             adaptations = {*adaptations, *adaptations_in(json.loads(last.defaults)) - SERVER_WIDE}
         with blaming(provider, "defaults"):
             defaults = adapted(self.released(provider.defaults()), adaptations)
-            logged_defaults = _json({key: value for key, value in defaults.items() if key not in settings})
+            logged_defaults = _json(not_overridden(defaults, settings))
         return ev.RequestHeader(
             model=model,
             provider_model=provider.config.model,

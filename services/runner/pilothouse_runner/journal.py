@@ -18,7 +18,7 @@ from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_STALE_RUN
 
 _CHUNK_SECONDS = 0.05
-# After this long, a model request counts for its input even if it is stopped before any output.
+# How long a model request may go on with nothing to log before the session hears what it has used.
 _SILENT_ATTEMPT_SECONDS = 0.2
 
 
@@ -47,6 +47,7 @@ class Journal:
         self._chunks: list[ev.AssistantChunk] = []
         self._attempt_usage: Callable[[], ev.Usage | None] | None = None
         self._attempt_is_untold = False
+        self._attempt_timer: asyncio.Handle | None = None
         self._one_at_a_time = asyncio.Lock()
         self._timer: asyncio.Handle | None = None
         self._flushes_at_once = False
@@ -64,14 +65,16 @@ class Journal:
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_CHUNK_SECONDS, self._start_flush)
 
-    def begin_attempt(self, usage: Callable[[], ev.Usage | None]) -> None:
+    def attempt_goes_on(self, usage: Callable[[], ev.Usage | None]) -> None:
         """Each append says what it has used so far, since an interrupt or a crash leaves no time to."""
         self._attempt_usage, self._attempt_is_untold = usage, True
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_SILENT_ATTEMPT_SECONDS, self._start_flush)
+        if self._timer is None and self._attempt_timer is None:
+            loop = asyncio.get_running_loop()
+            self._attempt_timer = loop.call_later(_SILENT_ATTEMPT_SECONDS, self._flush_now)
 
     def end_attempt(self) -> None:
         self._attempt_usage, self._attempt_is_untold = None, False
+        self._cancel_attempt_timer()
 
     def messages(self) -> list[Message]:
         """The conversation, with what is still on its way to the log."""
@@ -177,7 +180,13 @@ class Journal:
             self._cancel_timer()
             self._timer, self._flushes_at_once = asyncio.get_running_loop().call_soon(self._start_flush), True
 
+    def _cancel_attempt_timer(self) -> None:
+        if self._attempt_timer:
+            self._attempt_timer.cancel()
+            self._attempt_timer = None
+
     def _cancel_timer(self) -> None:
+        self._cancel_attempt_timer()
         if self._timer:
             self._timer.cancel()
             self._timer, self._flushes_at_once = None, False

@@ -19,6 +19,7 @@ from pilothouse_runner.deciding.setbacks import Setback
 from pilothouse_runner.endings import blaming
 from pilothouse_runner.journal import Journal
 from pilothouse_runner.providers.adaptations import AdaptableFailure, adapted
+from pilothouse_runner.providers.settings import not_overridden
 from pilothouse_runner.retries import retry_delay
 
 _REASONS = {
@@ -49,7 +50,9 @@ class Models:
         deadline = clock() + seconds
         for retry in itertools.count(1):
             with blaming(provider, "defaults"):
-                request.settings = json.dumps({**provider.defaults(), **settings}, allow_nan=False).encode()
+                request.settings = json.dumps(
+                    {**not_overridden(provider.defaults(), settings), **settings}, allow_nan=False
+                ).encode()
             if request.ByteSize() > MAX_EVENT_BYTES:
                 raise Setback(
                     ev.FALLBACK_REASON_FAILED, f"the request for the {request.purpose} is too large"

@@ -29,6 +29,7 @@ class Adaptation(StrEnum):
     NO_INCLUDE = "no_include"
     NO_SYSTEM_ROLE = "no_system_role"
     PLAIN_PROPERTY_NAMES = "plain_property_names"
+    SIMPLE_SCHEMAS = "simple_schemas"
     SHORT_CALL_IDS = "short_call_ids"
     PLACEHOLDER_SIGNATURES = "placeholder_signatures"
     PLACEHOLDER_REASONING = "placeholder_reasoning"
@@ -46,9 +47,16 @@ SERVER_WIDE = frozenset(
         Adaptation.MAX_TOKENS,
         Adaptation.NO_STREAM_OPTIONS,
         Adaptation.NO_INCLUDE,
-        Adaptation.NO_SYSTEM_ROLE,
     }
 )
+# llama.cpp reports what its chat template or grammar refuses as an error of its own.
+_AFTER_A_SERVER_ERROR = {
+    Adaptation.NO_SYSTEM_ROLE,
+    Adaptation.SIMPLE_SCHEMAS,
+    Adaptation.SHORT_CALL_IDS,
+    Adaptation.ALTERNATING_ROLES,
+    Adaptation.CALLS_AS_TEXT,
+}
 _UNKNOWN = r"(unsupported|not supported|unrecognized|unknown|extra_forbidden|extra inputs|not permitted)"
 
 
@@ -67,6 +75,9 @@ _ASKED_BY = {
         Adaptation.NO_SYSTEM_ROLE: r"system (role|message|prompt)s? (is |are )?not supported"
         r"|developer instruction is not enabled",
         Adaptation.PLAIN_PROPERTY_NAMES: r"property keys should match",
+        Adaptation.SIMPLE_SCHEMAS: r"schema conversion failed|pattern must (start|end)"
+        r"|(parse|compile) (the )?grammar"
+        r"|unsupported (json )?schema|schema.{0,60}(is|are) not supported",
         Adaptation.SHORT_CALL_IDS: r"(tool.?call|tool.?use).{0,12}\bids?\b|tool_call_id|length of 9",
         Adaptation.PLACEHOLDER_SIGNATURES: r"missing.{0,10}thought.?signature",
         Adaptation.PLACEHOLDER_REASONING: r"reasoning_content.{0,60}(passed back|is missing)"
@@ -119,17 +130,23 @@ def known_for(model: str) -> set[str]:
     return {each for pattern, needed in _BY_MODEL if pattern.search(model) for each in needed}
 
 
-def asked_for(refusal: str) -> Iterator[Adaptation]:
-    return (adaptation for adaptation, pattern in _ASKED_BY.items() if pattern.search(refusal))
+def asked_for(refusal: str, *, is_server_error: bool) -> Iterator[Adaptation]:
+    possible: Collection[Adaptation] = _ASKED_BY
+    if is_server_error:
+        possible = _AFTER_A_SERVER_ERROR
+    elif _blames_a_tool(refusal):
+        # The rest of it quotes that tool's schema.
+        possible = [Adaptation.PLAIN_PROPERTY_NAMES]
+    return (each for each, pattern in _ASKED_BY.items() if each in possible and pattern.search(refusal))
+
+
+def _blames_a_tool(refusal: str) -> bool:
+    return bool(_TOOL_AT.search(refusal) or _TOOL_NAMED.search(refusal))
 
 
 def tool_limit(refusal: str, sent: int) -> int | None:
     """How many tools the server takes, if it says that it got too many."""
-    if (
-        not (found := _TOO_MANY_TOOLS.search(refusal))
-        or _TOOL_AT.search(refusal)
-        or _TOOL_NAMED.search(refusal)
-    ):
+    if not (found := _TOO_MANY_TOOLS.search(refusal)) or _blames_a_tool(refusal):
         return None
     stated = (int(number) for number in re.findall(r"\b\d{1,4}\b", refusal[found.start() :]))
     return next((limit for limit in (*stated, OPENAI_MAX_TOOLS) if _LEAST_TOOL_LIMIT <= limit < sent), None)

@@ -26,7 +26,8 @@ def asks_for_plain_names(request: ModelRequest) -> bool:
 
 def function_of(tool: ToolSchema, request: ModelRequest) -> Json:
     """As both of OpenAI's protocols describe one."""
-    wire = wire_tool(tool, plain_names=asks_for_plain_names(request))
+    simple = Adaptation.SIMPLE_SCHEMAS in adaptations_in(request.settings)
+    wire = wire_tool(tool, plain_names=asks_for_plain_names(request), simple=simple)
     return {"name": wire.name, "description": wire.description, "parameters": wire.parameters}
 
 

@@ -39,6 +39,12 @@ def token_limit(settings: Mapping[str, object]) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
+def not_overridden(defaults: Settings, settings: Settings) -> dict[str, JsonValue]:
+    """A token limit overrides that of the defaults under any of its names."""
+    overridden = {*settings, *(_TOKEN_LIMITS if token_limit(settings) else ())}
+    return {name: value for name, value in defaults.items() if name not in overridden}
+
+
 def portable(settings: Settings) -> dict[str, JsonValue]:
     """Those that mean the same to a model of another maker's protocol, which may refuse the rest."""
     return {name: value for name, value in settings.items() if name in _PORTABLE}

@@ -2,14 +2,22 @@
 
 import re
 
+from pilothouse.model import ModelRequest
 from pilothouse.v1.events_pb2 import AssistantChunk, AssistantMessage, Reasoning
-from pilothouse_runner.providers.transport.wire import dump
+from pilothouse_runner.providers.transport.wire import dump, parse
 
 # Of reasoning whose `data` holds its two tags.
 FIELD = "think_tags"
-_CLOSING_BY_OPENING = {"<think>": "</think>", "<thought>": "</thought>", "[THINK]": "[/THINK]"}
-# Some chat templates write the opening tag themselves, so that the answer has only the closing one.
-_CLOSING_ALONE = re.compile(r"^</think>\n", re.MULTILINE)
+_CLOSING_BY_OPENING = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "[THINK]": "[/THINK]",
+}
+# These models' chat templates write the opening tag, so that an answer has only the closing one.
+_OPENED_BY_THE_TEMPLATE = re.compile(
+    r"\br1\b|qwq|thinking|qwen-?3\.[5-9]|glm-?(4\.7|5)|minimax|nemotron", re.I
+)
 
 
 class ThinkTags:
@@ -42,12 +50,10 @@ class ThinkTags:
             return None
         return AssistantChunk(reasoning=held) if self._opening else AssistantChunk(text=held)
 
-    def move_to_reasoning(self, message: AssistantMessage) -> None:
+    def move_to_reasoning(self, message: AssistantMessage, request: ModelRequest) -> None:
         text, opening = message.text, self._opening
-        if not opening and self._enabled and (alone := _CLOSING_ALONE.search(text)):
-            before = text[: alone.start()]
-            is_quoted = "<think>" in before or before.count("```") % 2
-            opening = "" if is_quoted or message.reasoning else "<think>"
+        if not opening and self._enabled and not message.reasoning and _lacks_its_opening(text, request):
+            opening = "<think>"
         if opening:
             closing = _CLOSING_BY_OPENING[opening]
             thought, _, answer = text.lstrip().removeprefix(opening).partition(closing)
@@ -74,3 +80,12 @@ class ThinkTags:
     def _take(self, length: int) -> str:
         taken, self._held = self._held[:length], self._held[length:]
         return taken
+
+
+def _lacks_its_opening(text: str, request: ModelRequest) -> bool:
+    """A closing tag alone may be part of the answer, so it takes more to show that it ends reasoning."""
+    before, found, after = text.partition("</think>")
+    if not found or "<think>" in before or before.count("`") % 2:
+        return False
+    is_the_json = bool(request.answer_schema) and parse(after) is not None and parse(text) is None
+    return is_the_json or bool(_OPENED_BY_THE_TEMPLATE.search(request.provider_model))

@@ -23,6 +23,9 @@ _COMBINERS = ("anyOf", "oneOf", "allOf")
 _REFUSED_AT_THE_TOP = (*_COMBINERS, "not", "enum", "const")
 _SCHEMA_MAPS = ("properties", "$defs", "definitions", "patternProperties", "dependentSchemas")
 _SCHEMAS = ("items", "additionalProperties", "not", "if", "then", "else", "contains")
+_SHAPE = {"type", "description", "properties", "required", "items", "enum", "const", *_COMBINERS}
+_SHAPE |= {"$ref", "$defs", "definitions", "additionalProperties"}
+_DEFINED = re.compile(r"#/(\$defs|definitions)/[^/]+")
 _BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 
 
@@ -37,14 +40,15 @@ class WireTool:
     aliases: Mapping[str, str]
 
 
-def wire_tool(tool: ToolSchema, *, plain_names: bool) -> WireTool:
-    return _wire_tool(tool.name, tool.description, tool.parameters, plain_names)
+def wire_tool(tool: ToolSchema, *, plain_names: bool, simple: bool = False) -> WireTool:
+    """A `simple` one has only the shape of its arguments, and no patterns, formats or bounds."""
+    return _wire_tool(tool.name, tool.description, tool.parameters, plain_names, simple)
 
 
 @functools.lru_cache(2048)
-def _wire_tool(name: str, description: str, parameters: bytes, plain_names: bool) -> WireTool:
-    rewriter = _Rewriter(plain_names)
-    schema = rewriter.of(json.loads(parameters or "{}"))
+def _wire_tool(name: str, description: str, parameters: bytes, plain_names: bool, simple: bool) -> WireTool:
+    rewriter = _Rewriter(json.loads(parameters or "{}"), plain_names, simple)
+    schema = rewriter.whole()
     if "$ref" in schema:
         target = _resolved(schema, schema)
         schema = target | {word: value for word, value in schema.items() if word != "$ref"}
@@ -75,9 +79,22 @@ def renamed(arguments: str, names: Mapping[str, str]) -> str:
 
 
 class _Rewriter:
-    def __init__(self, plain_names: bool) -> None:
+    def __init__(self, original: Json, plain_names: bool, simple: bool) -> None:
+        self._original = original
         self._plain_names = plain_names
+        self._simple = simple
+        # The references that point into the middle of the schema, whose targets may move.
+        self._inner: list[str] = []
         self.aliases: dict[str, str] = {}
+
+    def whole(self) -> Json:
+        schema = self.of(self._original)
+        # The list grows while it is read, as a target may hold further references.
+        for number, reference in enumerate(self._inner):
+            target = _resolved({"$ref": reference}, self._original)
+            shared = self.of(target if target != {"$ref": reference} else {})
+            schema.setdefault("$defs", {})[f"shared.{number}"] = shared
+        return schema
 
     def of(self, given: Any) -> Json:
         if not isinstance(given, dict):
@@ -90,6 +107,10 @@ class _Rewriter:
                 schema[word] = [self.of(part) for part in value]
             elif word in _SCHEMAS and isinstance(value, dict):
                 schema[word] = self.of(value)
+        if (reference := as_text(schema.get("$ref"))).startswith("#/") and not _DEFINED.fullmatch(reference):
+            if reference not in self._inner:
+                self._inner.append(reference)
+            schema["$ref"] = f"#/$defs/shared.{self._inner.index(reference)}"
         if self._plain_names:
             self._rename(schema)
         kind = schema.get("type")
@@ -97,7 +118,7 @@ class _Rewriter:
             _replace_tuple(schema)
         elif "array" in (kind if isinstance(kind, list) else [kind]):
             schema["items"] = as_object(schema.get("items"))
-        return schema
+        return {word: value for word, value in schema.items() if word in _SHAPE} if self._simple else schema
 
     def _rename(self, schema: Json) -> None:
         if "properties" in schema:
@@ -108,10 +129,6 @@ class _Rewriter:
             }
         if "required" in schema:
             schema["required"] = [self._alias(str(name)) for name in schema["required"]]
-        if "/properties/" in as_text(schema.get("$ref")):
-            schema["$ref"] = re.sub(
-                r"(?<=/properties/)[^/]+", lambda name: self._alias(name[0]), schema["$ref"]
-            )
 
     def _alias(self, name: str) -> str:
         if _PLAIN_NAME.fullmatch(name):

@@ -18,6 +18,7 @@ from pilothouse_runner.providers.transport.wire import (
     as_objects,
     as_text,
     cut_by,
+    is_a_failure,
     is_json_object,
 )
 
@@ -99,7 +100,7 @@ class Assembler:
                 raise failures.refused(self._explanation)
             case "model_context_window_exceeded":
                 raise failures.context_filled()
-            case "schema_enforcement_failed":
+            case reason if is_a_failure(reason):
                 raise failures.gave_up(self._stop_reason)
 
     def _stop(self, ending: Json) -> None:

@@ -15,10 +15,9 @@ from pilothouse_runner.providers.transport.wire import (
     as_objects,
     as_text,
     cut_by,
+    is_a_failure,
     openai_usage,
 )
-
-_GAVE_UP = ("error", "abort", "aborted", "insufficient_system_resource")
 
 
 class Assembler:
@@ -47,8 +46,8 @@ class Assembler:
             raise classify(choice)
         if reason := as_text(choice.get("finish_reason")):
             self._finish_reason, self.finished = storable(reason)[:MAX_NAME_LENGTH], True
-        if reason in _GAVE_UP:
-            raise failures.gave_up(reason)
+            if is_a_failure(reason):
+                raise failures.gave_up(reason)
         if choice.get("delta") is None and (message := as_object(choice.get("message"))):
             self.finished = True
             calls = as_objects(message.get("tool_calls"))
@@ -65,6 +64,8 @@ class Assembler:
             raise failures.truncated()
         if self._refusal:
             raise failures.refused(self._refusal.text())
+        if self._finish_reason == "model_context_window_exceeded":
+            raise failures.context_filled()
         cut = cut_by(self._finish_reason)
         calls = self._calls.finish(stopped_early=bool(cut))
         message = AssistantMessage(

@@ -134,7 +134,8 @@ class Assembler:
         )
 
     def _end(self, response: Json, status: str) -> AssistantChunk | None:
-        self.usage = openai_usage(as_object(response.get("usage")), "input_tokens", "output_tokens")
+        counts = as_object(response.get("usage"))
+        self.usage, self.finished = openai_usage(counts, "input_tokens", "output_tokens"), True
         if status == "failed" or response.get("error"):
             raise classify({"error": response.get("error") or "the response failed"})
         status = as_text(response.get("status")) or status
@@ -143,10 +144,10 @@ class Assembler:
         shown = self._catch_up(as_objects(response.get("output")))
         reason = as_text(as_object(response.get("incomplete_details")).get("reason"))
         # Ollama calls an answer complete that it has cut.
-        if self.usage and 0 < as_count(response.get("max_output_tokens")) <= self.usage.output_tokens:
+        if 0 < as_count(response.get("max_output_tokens")) <= as_count(counts.get("output_tokens")):
             reason = reason or "max_output_tokens"
         self._finish_reason = storable(reason or status)[:MAX_NAME_LENGTH]
-        self._incomplete, self.finished = self._finish_reason != "completed", True
+        self._incomplete = self._finish_reason != "completed"
         text, reasoning = "".join(each.text for each in shown), "".join(each.reasoning for each in shown)
         return AssistantChunk(text=text, reasoning=reasoning) if text or reasoning else None
 

@@ -24,14 +24,14 @@ _OVERFLOW = re.compile(
             # OpenAI, DeepSeek, OpenRouter, Mistral, xAI, vLLM, Groq, Cerebras, MiniMax and LiteLLM
             r"context[_ ]?(length|size|window)[_ ]?(has been )?exceed",
             r"max(imum)? (context|prompt) (length|size)",
-            r"exceed(s|ed)? (the )?(available |model.?s? |maximum |max )?context|exceed_context_size",
+            r"exceed(s|ed)? (the |this )?(available |model.?s? |maximum |max )?context|exceed_context_size",
             r"reduce the length of the messages|tokens exceed the configured limit",
             # Anthropic, Bedrock, Ollama and Z.ai
             r"(prompt|input) (is )?too long|prompt exceeds max length|too many input tokens",
             # vLLM, SGLang, Together, LM Studio and llama.cpp
             r"(longer|greater|larger) than (the )?(model.?s |maximum |max )?(context|model) (length|size)",
             r"tokens\)? exceeds the maximum allowed|exceeds (the )?maximum allowed input length",
-            r"context length of only",
+            r"context length of only|tokens, but the configured context size|more than max tokens allowed",
             # Gemini, Kimi, Copilot, GitHub Models, Cohere and Alibaba
             r"(input|prompt) token count.{0,40}exceeds|exceeded model token limit|tokens_limit_reached",
             r"too many tokens(:|\. |$)|range of input length",
@@ -51,7 +51,7 @@ _FILTERED = re.compile(
     re.IGNORECASE,
 )
 # The model wrote what the server could not parse, which another sample may mend.
-_BAD_SAMPLE = re.compile(r"tool_use_failed|output_parse_failed|json_validate_failed")
+_BAD_SAMPLE = re.compile(r"tool_use_failed|output_parse_failed|json_validate_failed|error parsing tool call")
 _WANTS_RESPONSES = re.compile(r"v1/responses|responses api", re.IGNORECASE)
 # Not the word "quota" alone: Gemini uses it for limits that pass in a minute.
 _NO_CREDIT = re.compile(
@@ -92,6 +92,8 @@ def classify(body: object, status: int = 200, retry_after: float | None = None) 
     kind, cause, fix = _diagnose(status, clues, retry_after)
     if is_page:
         said, fix = "a web page came back", CHECK_BASE_URL
+    # Such an error quotes the model, whose words say nothing of what the server takes.
+    clues = "" if _BAD_SAMPLE.search(clues) else clues
     return AttemptFailed(kind, f"{cause} ({origin})", fix, said, retry_after, clues=clues)
 
 
@@ -119,6 +121,8 @@ def _diagnose(
     # OpenRouter's 402 with a Retry-After passes once the requests in flight have ended.
     if (status == 402 or _NO_CREDIT.search(clues)) and not (status == 402 and retry_after is not None):
         return pb.FAILURE_KIND_QUOTA, "the account is out of credit", "add credit, or use another model"
+    if _OVER_THE_RATE.search(clues) and "output tokens per" in clues:
+        return pb.FAILURE_KIND_INVALID_REQUEST, "the request asks for too long an answer", "lower max_tokens"
     too_large = _OVER_THE_RATE.search(clues) or (
         status == 429 and _OVERFLOW.search(clues) and "context" in clues
     )

@@ -50,7 +50,9 @@ class Endpoint:
             name: os.environ.get(variable, "").strip() for name, variable in config.headers_env.items()
         }
         secrets = (self._key, self._basic, user, password, parts.password or "", *in_query)
-        self._secrets = {*secrets, *self._from_variables.values()} - {""}
+        # A server may quote a token without the scheme before it.
+        tokens = (value.rpartition(" ")[2] for value in self._from_variables.values())
+        self._secrets = {*secrets, *tokens} - {""}
 
     def beside_the_api(self, path: str) -> str:
         return self._base._replace(path=self._base.path.removesuffix("/v1") + path).geturl()

@@ -31,20 +31,22 @@ class AttemptFailed(Exception):
 
 def broken_connection(error: httpx.RequestError) -> AttemptFailed:
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
-        variables = " and ".join(proxy_variables())
-        proxy = f"the proxy in {variables}" if variables else "any proxy"
-        fix = f"start the model server, or check base_url and {proxy}"
+        fix = f"start the model server, or check base_url{_and_the_proxy() or ' and any proxy'}"
         return AttemptFailed(pb.FAILURE_KIND_TRANSPORT, "cannot connect", fix, one_line(error))
     return AttemptFailed(pb.FAILURE_KIND_TRANSPORT, "the connection broke", TRY_AGAIN, one_line(error))
 
 
+def _and_the_proxy() -> str:
+    return "".join(f" and the proxy in {name}" for name in proxy_variables())
+
+
 def silent(seconds: float) -> AttemptFailed:
-    fix = "check the server, or raise idle_timeout if the model is slow"
+    fix = f"check the server{_and_the_proxy()}, or raise idle_timeout if the model is slow"
     return AttemptFailed(pb.FAILURE_KIND_TIMEOUT, f"nothing arrived for {seconds:g} s", fix)
 
 
 def stalled(seconds: float) -> AttemptFailed:
-    fix = "check the server, or raise progress_timeout if the model is slow"
+    fix = f"check the server{_and_the_proxy()}, or raise progress_timeout if the model is slow"
     return AttemptFailed(pb.FAILURE_KIND_TIMEOUT, f"the answer made no progress for {seconds:g} s", fix)
 
 

@@ -42,13 +42,14 @@ class Ollama:
         self._ruled_out = config.is_at_its_maker or config.is_at_azure
         self._is_ollama = False
         self._unanswered = 0
+        self._listed_as = config.model
         self._asking: asyncio.Task[None] | None = None
 
-    async def refresh(self) -> None:
+    async def refresh(self, *, loading: bool = True) -> None:
         """The window changes when Ollama restarts. Sessions that ask at once share one request."""
         if not self._ruled_out:
             if self._asking is None or self._asking.done():
-                self._asking = asyncio.create_task(self._ask())
+                self._asking = asyncio.create_task(self._ask(loading))
             await asyncio.shield(self._asking)
 
     async def close(self) -> None:
@@ -68,7 +69,7 @@ class Ollama:
     async def check_answer(self, request: ModelRequest, usage: Usage) -> None:
         """Raises AttemptFailed unless the model can have seen all of the request while it answered."""
         # Another client may have had the model loaded with another window.
-        await self.refresh()
+        await self.refresh(loading=False)
         if self.window is None:
             return
         if usage.input_tokens + usage.output_tokens > self.window:
@@ -76,52 +77,61 @@ class Ollama:
         if _may_be_truncated(list(_texts(request)), usage.input_tokens, self.window):
             raise self._overflow("may have dropped part of the request")
 
-    async def _ask(self) -> None:
+    async def _ask(self, loading: bool) -> None:
         try:
-            await self._read_window(self._endpoint())
+            await self._read_window(loading)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, AttemptFailed):
             # The attempt itself reports a server that is away, or a bad key or proxy.
             pass
-        except httpx.RequestError:
+        except (httpx.RequestError, TimeoutError):
             self._unanswered += 1
             self._ruled_out = not self._is_ollama and self._unanswered >= _MAX_UNANSWERED
 
-    async def _read_window(self, endpoint: Endpoint) -> None:
-        loaded = await self._find_loaded(endpoint)
-        if loaded is None and self._is_ollama and await self._load(endpoint):
-            loaded = await self._find_loaded(endpoint)
-            # A model in Ollama's cloud is never listed.
-            self._ruled_out = loaded is None and self.window is None
-        if loaded is not None:
+    async def _read_window(self, loading: bool) -> None:
+        loaded = await self._list("/api/ps")
+        self._is_ollama |= loaded is not None
+        self._ruled_out = not self._is_ollama
+        ours = self._named(loaded, self._listed_as)
+        if ours is None and self._is_ollama and loading and await self._load():
+            loaded = await self._list("/api/ps")
+            ours = self._named(loaded, self._config.model) or await self._under_another_name(loaded or [])
+        if ours is not None:
+            self._listed_as = as_text(ours.get("name"))
             assumed = self._config.context_window or _DEFAULT_WINDOW
-            self.window = as_count(loaded.get("context_length")) or assumed
+            self.window = as_count(ours.get("context_length")) or assumed
 
-    async def _find_loaded(self, endpoint: Endpoint) -> Json | None:
-        async with self._clients.borrow() as client:
-            response = await client.get(
-                endpoint.beside_the_api("/api/ps"), headers=endpoint.headers(), timeout=_LIST_SECONDS
-            )
+    async def _under_another_name(self, loaded: list[Json]) -> Json | None:
+        """Names with the same weights share one entry, under the name that loaded them."""
+        pulled = self._named(await self._list("/api/tags"), self._config.model) or {}
+        if pulled.get("remote_host") or self._config.model.endswith("cloud"):
+            # It runs in Ollama's cloud, which refuses what does not fit.
+            self._ruled_out = True
+            return None
+        same = [each for each in loaded if each.get("digest") == pulled.get("digest")]
+        return min(same or loaded, key=lambda each: as_count(each.get("context_length")), default={})
+
+    def _named(self, models: list[Json] | None, name: str) -> Json | None:
+        return next((m for m in models or () if _tagged(as_text(m.get("name"))) == _tagged(name)), None)
+
+    async def _list(self, path: str) -> list[Json] | None:
+        """None from a server that is not Ollama."""
+        response = await self._send("GET", path, min(_LIST_SECONDS, self._config.idle_timeout))
         if response.status_code in _GATEWAY_ERRORS:
             raise httpx.ConnectError("the server behind the gateway is away")
         models = as_object(parse(response.content)).get("models")
-        self._is_ollama |= isinstance(models, list)
-        self._ruled_out = not self._is_ollama
-        wanted = _tagged(self._config.model)
-        return next(
-            (each for each in as_objects(models) if _tagged(as_text(each.get("name"))) == wanted), None
-        )
+        return as_objects(models) if isinstance(models, list) else None
 
-    async def _load(self, endpoint: Endpoint) -> bool:
+    async def _load(self) -> bool:
         """A request with no prompt only loads the model."""
-        async with self._clients.borrow() as client:
-            response = await client.post(
-                endpoint.beside_the_api("/api/generate"),
-                headers=endpoint.headers(),
-                # Long enough to be listed. The request that follows sets the server's own time again.
-                json={"model": self._config.model, "stream": False, "keep_alive": "1m"},
-                timeout=self._config.progress_timeout,
-            )
-        return response.is_success
+        # Long enough to be listed. The request that follows sets the server's own time again.
+        body = {"model": self._config.model, "stream": False, "keep_alive": "1m"}
+        return (await self._send("POST", "/api/generate", self._config.progress_timeout, body)).is_success
+
+    async def _send(self, method: str, path: str, seconds: float, body: Json | None = None) -> httpx.Response:
+        endpoint = self._endpoint()
+        url, headers = endpoint.beside_the_api(path), endpoint.headers()
+        async with asyncio.timeout(seconds), self._clients.borrow() as client:
+            return await client.request(method, url, headers=headers, json=body, timeout=None)
 
     def _overflow(self, deed: str) -> AttemptFailed:
         cause = f"Ollama {deed}, as its maximum context length is {self.window} tokens"

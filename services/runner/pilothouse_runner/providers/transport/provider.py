@@ -3,8 +3,9 @@
 import asyncio
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Protocol
 
@@ -29,10 +30,11 @@ from pilothouse_runner.providers.transport.wire import Json
 
 _CONNECT_SECONDS = 10
 _MAX_REFUSED_TOOLS = 512
-# llama.cpp reports what a chat template refuses as its own error.
 _ADAPTABLE = (ev.FAILURE_KIND_INVALID_REQUEST, ev.FAILURE_KIND_SERVER)
 # The model was at work when these came about.
 _UNFINISHED = (ev.FAILURE_KIND_TIMEOUT, ev.FAILURE_KIND_TRUNCATED)
+# Told when an attempt has used more than its chunks show, as for a call's arguments, and how to ask what.
+usage_listener: ContextVar[Callable[[Callable[[], Usage]], None] | None] = ContextVar("usage", default=None)
 _parsed_url = functools.cache(httpx.URL)
 
 
@@ -118,13 +120,14 @@ class HttpProvider(Provider, ABC):
             self._adaptations |= adaptations.adaptations_in(request.settings) & adaptations.SERVER_WIDE
             outcome = answer.completion()
             await self._ollama.check_answer(request, outcome.message.usage)
-            tags.move_to_reasoning(outcome.message)
+            tags.move_to_reasoning(outcome.message, request)
             if not outcome.calls and not outcome.message.text.strip():
                 raise failures.unanswered(outcome.message.cut)
             if self._has_plain_names(request):
                 _restore_names(outcome.calls, request)
         except failures.AttemptFailed as failed:
-            outcome = replace(endpoint.report(failed), usage=_usage_of(failed, answer))
+            was_at_work = answer.size or answer.usage or failed.kind in _UNFINISHED
+            outcome = replace(endpoint.report(failed), usage=_usage_so_far(answer) if was_at_work else None)
             if failed.clues and failed.kind in _ADAPTABLE and not answer.size:
                 clues = failed.clues[: adaptations.REFUSAL_LENGTH]
                 outcome = self._learn(request, clues, endpoint.printable(failed.quote), outcome)
@@ -137,8 +140,12 @@ class HttpProvider(Provider, ABC):
     def _learn(self, request: ModelRequest, clues: str, words: str, failure: ModelFailure) -> ModelFailure:
         """Finds what would make the server take the request that it has refused."""
         in_force = adaptations.adaptations_in(request.settings)
-        if adaptation := self._helpful_adaptation(request, clues):
+        is_server_error = failure.kind == ev.FAILURE_KIND_SERVER
+        asked = adaptations.asked_for(clues, is_server_error=is_server_error)
+        if adaptation := next((each for each in asked if self._changes(request, each)), None):
             in_force |= {adaptation.value}
+        elif is_server_error:
+            return failure
         elif limit := adaptations.tool_limit(clues, len(request.tools)):
             self._max_tools = limit
         elif tool := adaptations.refused_tool(clues, request.tools):
@@ -149,14 +156,11 @@ class HttpProvider(Provider, ABC):
             return failure
         return adaptations.AdaptableFailure(failure.kind, failure.message, adaptations=in_force)
 
-    def _helpful_adaptation(self, request: ModelRequest, clues: str) -> adaptations.Adaptation | None:
-        """The first that the server's words ask for and that changes this request."""
-
-        def body(*more: str) -> bytes:
-            settings = adaptations.adapted(request.settings, more)
-            return self._encode(replace(request, settings=settings, messages=list(request.messages)))[0]
-
-        return next((each for each in adaptations.asked_for(clues) if body(each) != body()), None)
+    def _changes(self, request: ModelRequest, adaptation: str) -> bool:
+        # Without its memo, which must go on standing for the request that was sent.
+        sent = replace(request, messages=list(request.messages))
+        adapted = replace(sent, settings=adaptations.adapted(sent.settings, [adaptation]))
+        return self._encode(adapted) != self._encode(sent)
 
     async def _exchange(
         self, request: ModelRequest, endpoint: Endpoint, answer: Assembler
@@ -164,11 +168,17 @@ class HttpProvider(Provider, ABC):
         body, headers = self._encode(request)
         headers = endpoint.headers(headers)
         now, patience = asyncio.get_running_loop().time, self.config.progress_timeout
+        listener = usage_listener.get()
         async with self._clients.borrow() as client:
             sent = client.build_request("POST", _parsed_url(endpoint.url), headers=headers, content=body)
             deadline = now() + patience
-            async with asyncio.timeout_at(deadline):
-                response = await client.send(sent, stream=True)
+            # The library has no time limit for a SOCKS handshake.
+            silence = self.config.idle_timeout + _CONNECT_SECONDS
+            try:
+                async with asyncio.timeout(min(patience, silence)):
+                    response = await client.send(sent, stream=True)
+            except TimeoutError:
+                raise failures.stalled(patience) if patience < silence else failures.silent(silence) from None
             async with aclosing(response), aclosing(read_chunks(response)) as chunks:
                 while True:
                     # No timer spans a yield, where it would cancel the caller's own work.
@@ -179,6 +189,8 @@ class HttpProvider(Provider, ABC):
                     size = answer.size
                     if shown := answer.add(chunk):
                         yield shown
+                    elif listener:
+                        listener(lambda: _usage_so_far(answer))
                     if answer.size > size:
                         deadline = now() + patience
 
@@ -197,13 +209,11 @@ def _restore_names(calls: Sequence[ev.ToolCall], request: ModelRequest) -> None:
             call.arguments = renamed(call.arguments.decode(), own).encode()
 
 
-def _usage_of(failed: failures.AttemptFailed, answer: Assembler) -> Usage | None:
+def _usage_so_far(answer: Assembler) -> Usage:
     """With an estimate of the output that the server had not counted yet. The runner adds the input's."""
     reported, written = answer.usage, answer.size // BYTES_PER_TOKEN
     if reported and (answer.finished or reported.output_tokens >= written):
         return reported
-    if not (answer.size or failed.kind in _UNFINISHED):
-        return None
     usage = Usage()
     usage.CopyFrom(reported or usage)
     usage.output_tokens, usage.estimated = written, True

@@ -1,6 +1,8 @@
 """Reads a server's JSON, in which any field may be missing, null or of another type."""
 
+import functools
 import json
+import re
 from typing import Any
 
 from pydantic_core import from_json
@@ -15,11 +17,12 @@ from pilothouse.v1.events_pb2 import (
 )
 
 Json = dict[str, Any]
-# The finish reasons by which a server, and not the model, ends an answer.
-_CUTS = {
-    **dict.fromkeys(("length", "model_length", "max_tokens", "max_output_tokens"), CUT_REASON_LENGTH),
-    **dict.fromkeys(("content_filter", "safety", "recitation", "sensitive"), CUT_REASON_CONTENT_FILTER),
-}
+# Servers have many words for ending an answer before the model does.
+_GAVE_UP = re.compile(r"error|abort|time_?d?_?out|fail|cancel|insufficient|malformed", re.IGNORECASE)
+_AT_A_LIMIT = re.compile(r"length|max_\w*tokens|limit|context_window", re.IGNORECASE)
+_FILTERED = re.compile(
+    r"filter|safety|guardrail|refus|block|prohibit|recitation|sensitive|spii|moderat", re.IGNORECASE
+)
 
 
 def parse(text: str | bytes) -> object:
@@ -59,9 +62,15 @@ def as_count(value: object) -> int:
     return int(value) if isinstance(value, int | float) and 0 <= value < 2**40 else 0
 
 
+def is_a_failure(finish_reason: str) -> bool:
+    return bool(_GAVE_UP.search(finish_reason))
+
+
+@functools.lru_cache(64)
 def cut_by(finish_reason: str) -> CutReason.ValueType:
-    # Gemini adds a category after a colon.
-    return _CUTS.get(finish_reason.partition(":")[0].lower(), CUT_REASON_UNSPECIFIED)
+    if _AT_A_LIMIT.search(finish_reason):
+        return CUT_REASON_LENGTH
+    return CUT_REASON_CONTENT_FILTER if _FILTERED.search(finish_reason) else CUT_REASON_UNSPECIFIED
 
 
 def openai_usage(usage: Json, input_key: str, output_key: str) -> Usage | None:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
@@ -20,6 +20,7 @@ MARKER = "[redacted]"
 WEBHOOK_SECRET_PREFIX = "whsec_"
 _URL_VARIABLES = ("PILOTHOUSE_DATABASE_URL", "PILOTHOUSE_NATS_URL")
 _KEY_VARIABLE = re.compile(r"PILOTHOUSE_\w*KEYS?(_\w+)?|PGPASSWORD|OTEL_EXPORTER_OTLP_\w*HEADERS")
+_SECRET_NAME = re.compile(r"key|token|secret|passw|credential|auth(?!or(?!iz))|cookie", re.IGNORECASE)
 # Not urlsplit: a URL that cannot be parsed is the one that an error quotes.
 _CREDENTIALS = re.compile(r"(\w+)://([^:@/]*)(?::(.*?))?@(?=[^@]*(?:$|,\s*\w+://))")
 _PASSWORD_PARAMETER = re.compile(r"password=([^&\s]+)")
@@ -82,6 +83,13 @@ def keep_secret(*values: str | None) -> None:
             _add(dict.fromkeys((value, escaped, json.dumps(value)[1:-1]), MARKER))
 
 
+def keep_credentials(from_variables: Iterable[str], written: Mapping[str, str]) -> None:
+    """Of headers or variables that are passed to a server. Of those in the config, the name must show it."""
+    values = [*from_variables, *(value for name, value in written.items() if _SECRET_NAME.search(name))]
+    # The last word is the key itself, in a value such as `Bearer KEY`.
+    keep_secret(*values, *(value.split()[-1] for value in values if value.strip()))
+
+
 def keep_url_secret(url: str | None) -> None:
     """Within a URL, even a short password is hidden."""
     for scheme, user, password in _CREDENTIALS.findall(url or ""):
@@ -105,6 +113,8 @@ def keep_secrets_of(config: "Config") -> None:
         if _KEY_VARIABLE.fullmatch(name):
             keep_secret(value, *value.split(","))
     keep_secret(*map(os.environ.get, _key_variables(config)))
+    for model in config.models.values():
+        keep_credentials((os.environ.get(name, "") for name in model.headers_env.values()), model.headers)
     for webhook in config.webhooks.values():
         # Many receivers put a token in the path, and httpx logs the URL.
         keep_secret(webhook.url)

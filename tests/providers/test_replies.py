@@ -200,7 +200,10 @@ async def test_a_stopped_attempt_counts_by_an_estimate(rig, protocol, stop):
     turn = await rig.client.wait(session, receipt.turn_id)
     assert_is_an_estimate(turn.usage, 500)
     assert [usage for event in await rig.client.events(session) if (usage := usage_in(event))] == [turn.usage]
-    assert (turn.spent.tokens, turn.spent.cost) == (turn.usage.input_tokens + 500, turn.usage.cost)
+    assert (turn.spent.tokens, turn.spent.cost) == (
+        turn.usage.input_tokens + turn.usage.output_tokens,
+        turn.usage.cost,
+    )
 
 
 @pytest.fixture

@@ -51,6 +51,7 @@ class Decoder:
     def __init__(self, encoding: str = UTF8) -> None:
         self._decoder = webencodings.IncrementalDecoder(_unless_marked(encoding), "strict")
         self._line = 1
+        self._after_cr = False
 
     def decode(self, data: bytes, *, final: bool = False) -> str:
         # The library waits for three bytes before it starts, and a typed "y\n" has only two.
@@ -60,15 +61,20 @@ class Decoder:
         except UnicodeDecodeError as error:
             encoding = self._decoder.encoding
             before = encoding.codec_info.decode(error.object[: error.start], "replace")[0]
-            line = self._line + before.count("\n")
+            line = self._line_after(before)
             cause = f"is not {encoding.name.upper().removesuffix('-SIG')} text, at line {line}"
             raise NotText(cause, has_nul=b"\0" in error.object) from None
         if "\0" in text:
             # Valid, but what a binary file or UTF-16 with no mark comes to.
-            line = self._line + text.count("\n", 0, text.index("\0"))
+            line = self._line_after(text.partition("\0")[0])
             raise NotText(f"holds NUL at line {line}, so it is binary or in another encoding", has_nul=True)
-        self._line += text.count("\n")
+        if text:
+            self._line, self._after_cr = self._line_after(text), text.endswith("\r")
         return text
+
+    def _line_after(self, text: str) -> int:
+        # A CRLF may be split between two pieces.
+        return self._line + plain_line_ends(text).count("\n") - (self._after_cr and text.startswith("\n"))
 
 
 def decode(data: bytes, encoding: str = UTF8) -> str:
@@ -89,7 +95,7 @@ def plain_line_ends(text: str) -> str:
 
 
 def text_stream(
-    read: Callable[[int], bytes], encoding: str = UTF8, newline: Literal["\n"] | None = "\n"
+    read: Callable[[int], bytes], encoding: str = UTF8, newline: Literal[""] | None = ""
 ) -> TextIO:
     """Decodes as it is read, in bounded memory. `newline` is that of `open`. Its reads raise NotText."""
     return io.TextIOWrapper(cast(BinaryIO, _AsUtf8(read, encoding)), UTF8, newline=newline)

@@ -58,6 +58,17 @@ async def test_a_search_names_the_files_that_it_could_not_read(call, workspace):
     assert "encoding" in old and "encoding" in wide
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+async def test_every_tool_counts_lines_alike_whatever_ends_them(call, workspace, limit, end):
+    (file := workspace / "a").write_bytes(end.join(["one", "x" * limit, "two [redacted]", "three"]).encode())
+    assert await call("search_files", pattern="^t.*e$") == "a:4:three\n"
+    assert await call("read_file", path="a", start_line=3, end_line=3) == f"two [redacted]{end}"
+    await call("write_file", path="a", content=f"two [redacted]{end}")
+    file.write_bytes(f"{end}a".encode() * 50_000 + b"\xe9 ")
+    with pytest.raises(ToolError, match="at line 50001"):
+        await call("search_files", path="a", pattern="x")
+
+
 async def test_characters_and_line_numbers_survive_the_ends_of_chunks(call, workspace):
     (workspace / "a").write_bytes(("😀é\n" * 50_000).encode("utf-16"))
     assert await call("read_file", path="a", start_line=50_000) == "😀é\n"

@@ -154,6 +154,9 @@ async def test_write_is_atomic_and_keeps_the_mode_and_the_link(call, workspace):
     [
         (b"\xef\xbb\xbfa\r\nb\r\nc", "a\nb", "x\ny\nz", b"\xef\xbb\xbfx\r\ny\r\nz\r\nc"),
         (b"a\r\nb\r\n", "\nb", "", b"a\r\n"),
+        (b"a\rb\rc\r", "b\nc", "x\ny\nz", b"a\rx\ry\rz\r"),
+        (b"a\rb\r", "b", "x\ny", b"a\rx\ry\r"),
+        (b"a\r\r\nb\rc\n", "c", "x", b"a\r\r\nb\rx\n"),
         (b"a\r\nb\r\n", "b", "x\ny", b"a\r\nx\r\ny\r\n"),
         (b"a\nb\n", "a\r\nb", "x\r\ny", b"x\ny\n"),
         (b"a\r\nb\nc\r\nd\re\n", "b\nc", "x\ny", b"a\r\nx\ny\r\nd\re\n"),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-from pilothouse.decoding import UTF8, decode, encode_like
+from pilothouse.decoding import UTF8, decode, encode_like, plain_line_ends
 from pilothouse.limits import KIB
 from pilothouse.redaction import MARKER
 from pilothouse.tools import Tool, ToolContext, ToolError, tool
@@ -22,7 +22,7 @@ from pilothouse_tools.builtins.workspace import (
 
 MAX_EDIT_BYTES = 8 * KIB * KIB
 _TOO_LARGE = f"edit_file handles files of up to {MAX_EDIT_BYTES} bytes, before and after the edit."
-LF, CRLF = "\n", "\r\n"
+LF, CR, CRLF = "\n", "\r", "\r\n"
 
 
 def edit_tool(protected: Sequence[Path], own_code: OwnCode, not_credentials: Sequence[str] = ()) -> Tool:
@@ -68,7 +68,7 @@ def _editable(data: bytes, encoding: str) -> str:
 
 def _edit(data: str, old: str, new: str, replace_all: bool) -> tuple[str, int]:
     # Models write LF whatever the file has, so matching ignores the difference.
-    flat, old, new = (text.replace(CRLF, LF) for text in (data, old, new))
+    flat, old, new = map(plain_line_ends, (data, old, new))
     count = flat.count(old)
     if not count and MARKER in old:
         raise ToolError(f"old_text is not in the file, where {MARKER} stands for a secret. Edit around it.")
@@ -80,11 +80,11 @@ def _edit(data: str, old: str, new: str, replace_all: bool) -> tuple[str, int]:
         raise ToolError(_TOO_LARGE)
 
     usual_ending = _usual_ending(data)
-    source, edited = io.StringIO(data, newline=LF), io.StringIO(newline=LF)
+    source, edited = io.StringIO(data, newline=""), io.StringIO(newline=LF)
     for kept in flat.split(old)[:-1]:
         edited.write(_read_original(source, kept))
         replaced = _read_original(source, old)
-        edited.write(new.replace(LF, _usual_ending(replaced) if LF in replaced else usual_ending))
+        edited.write(new.replace(LF, _usual_ending(replaced) if LF in old else usual_ending))
     return edited.getvalue() + source.read(), count
 
 
@@ -94,4 +94,6 @@ def _read_original(source: io.StringIO, flat: str) -> str:
 
 
 def _usual_ending(text: str) -> str:
-    return CRLF if 2 * text.count(CRLF) > text.count(LF) else LF
+    pairs = text.count(CRLF)
+    counts = {LF: text.count(LF) - pairs, CRLF: pairs, CR: text.count(CR) - pairs}
+    return max(counts, key=counts.__getitem__)

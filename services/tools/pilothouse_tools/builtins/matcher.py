@@ -74,10 +74,10 @@ class Search:
 
     def _matches(self, parts: list[str]) -> Iterator[tuple[int, str]]:
         with open(self._open(parts), "rb", buffering=0) as data:  # noqa: PTH123
-            file = self._decoding["text_stream"](data.read, self._encoding)
+            file = self._decoding["text_stream"](data.read, self._encoding, newline=None)
             number, search = 1, self._pattern.search
             for piece in iter(partial(file.readline, _PIECE_LENGTH), ""):
-                line = piece.rstrip("\r\n")
+                line = piece.removesuffix("\n")
                 if match := search(line):
                     yield number, _excerpt(line, match.start())
                 number += piece.endswith("\n")

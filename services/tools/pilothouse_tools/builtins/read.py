@@ -61,7 +61,9 @@ def page(file: TextIO, start_line: int, end_line: int, limit: int) -> str:
 
 def _line_starts(file: TextIO, length: int) -> Iterator[str]:
     """Up to `length` characters of each line, so that one endless line cannot fill memory."""
+    last = "\n"
     while piece := file.readline(length):
-        yield piece
-        while piece and not piece.endswith("\n"):
-            piece = file.readline(length)
+        # The length may fall within a CRLF.
+        if last == "\n" or (last == "\r" and piece != "\n"):
+            yield piece
+        last = piece[-1]

@@ -14,24 +14,28 @@ UNWALKED = frozenset({".git", ".hg", ".svn", ".venv", "node_modules", "__pycache
 _DATA = r"(json|ya?ml|toml|ini|cfg|conf|properties|xml|csv|txt|db)"
 _NAMES = re.compile(
     r"\.env([._-].*|rc(\..*)?)?|.*\.env(\.(local|dev|development|prod|production|staging|test))?"
-    r"|\.flaskenv|\.dev\.vars(\..*)?"
+    r"|env\.(local|dev|development|prod|production|staging)|\.flaskenv|\.dev\.vars(\..*)?"
     r"|id_(rsa|dsa|ecdsa|ed25519)([_-][^.]*)?|ssh_host_\w+_key"
-    r"|.*\.(pem|key|p8|p12|pfx|jks|keystore|keytab|ppk|kdbx|ovpn|kubeconfig|tfstate|tfvars(\.json)?)"
+    r"|.*\.(pem|key|p8|p12|pfx|jks|keystore|keytab|ppk|kdbx|ovpn|kubeconfig|tfstate(\.\d+)?|tfvars(\.json)?)"
     r"|[._]netrc|\.(pgpass|my\.cnf|npmrc|pypirc|git-credentials|htpasswd|vault-token|s3cfg|boto|dockercfg"
-    r"|terraformrc|databrickscfg)|kubeconfig(\.ya?ml)?|rclone\.conf|wp-config\.php"
+    r"|terraformrc|databrickscfg|pg_service\.conf|authinfo|msmtprc|sentryclirc)"
+    r"|kubeconfig(\.ya?ml)?|rclone\.conf|wp-config\.php|key(store)?\.properties|token\.pickle|\.?secrets\.sh"
+    r"|(.*[._-])?(api|secret|private|access|sa)[_-]?keys?\.(txt|json|ya?ml)|key\.json"
+    r"|(.*[._-])?(key|token|passwords?)\.txt|\.(api[_-]?key|token)"
     rf"|\.?(credentials|secrets?)((\.[\w-]+)?\.{_DATA})?|.*[._-](credentials|secrets?)\.{_DATA}"
     r"|(client_secret.*|.*service[_-]?account.*|.*-adminsdk-.*|\.?tokens?|auth|local\.settings)\.json"
 )
 _PATHS = re.compile(
     r"/(\.ssh/(?!(config|known_hosts|authorized_keys)$).+|\.(gnupg|azure|password-store|secrets)/.+"
     r"|\.aws/(sso|cli)/.+|\.config/(gcloud/.+|gh/hosts\.yml)|\.docker/config\.json|\.kube/config"
-    r"|\.m2/settings\.xml|\.gradle/gradle\.properties|huggingface/(stored_)?tokens?"
+    r"|\.dbt/profiles\.yml|\.m2/settings\.xml|\.gradle/gradle\.properties|huggingface/(stored_)?tokens?"
     r"|\.pilothouse/(api|service)-key|secrets/([^/.]+|[^/]+\.txt)|run/secrets/.+"
     r"|etc/g?shadow-?|proc/.+/environ)$"
 )
 _HARMLESS = re.compile(
-    r"(.*[._-])?(example|sample|template|tmpl|tpl|dist)(\.\w+)?|.*\.pub"
-    r"|(ca|cacert|cert|certificate|chain|fullchain|ca-bundle|roots|public|pubkey)\.pem|public\.key"
+    r"(.*[._-])?(example|sample|template|tmpl|tpl|dist)(\.\w+)?|.*\.(pub|d\.ts)"
+    r"|(ca|cacert|cert|certificate|chain|fullchain|ca-bundle|roots|public|pubkey)\.pem"
+    r"|(.*[._-])?pub(lic)?[._-]key(\.txt|\.pem)?"
 )
 _BACKUP = re.compile(r"(~|\.(bak|backup|old|orig|save|sw[op]))+$")
 

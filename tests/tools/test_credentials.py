@@ -31,10 +31,13 @@ def test_names():
     held = """.env .ENV app/.env.production prod.env .envrc .env.bak .env~ id_rsa id_ed25519_work .ssh/deploy
         tls/server.key privkey.pem a.p12 .netrc .npmrc .pgpass .git-credentials .aws/credentials .kube/config
         .docker/config.json credentials.json config/secrets.yml client_secret_1.json terraform.tfstate.backup
-        prod.tfvars secrets/db_password /proc/self/environ /etc/shadow"""
+        prod.tfvars secrets/db_password /proc/self/environ /etc/shadow api_key.txt openai-key.txt
+        token.txt passwords.txt private_key.json sa-key.json env.local secrets.sh .pg_service.conf
+        terraform.tfstate.1712.backup android/key.properties"""
     plain = """.env.example .env.local.sample .env.template example.env secrets.example.yml id_rsa.pub
         .ssh/known_hosts fullchain.pem env.py environment.yml .env/lib/site.py secrets.py credentials.ts
-        secrets/store.go keyboard.txt tokenizer.json package.json docs/secrets.md config"""
+        secrets/store.go keyboard.txt tokenizer.json package.json docs/secrets.md config .env.d.ts monkey.txt
+        api_key.py hotkeys.json public.key public_key.txt env.ts"""
     assert [name for name in held.split() if not has_credential_name(name)] == []
     assert [name for name in plain.split() if has_credential_name(name)] == []
 

@@ -27,6 +27,7 @@ _STREET = (
     r"((?:(?:flat|apt\.?|apartment|unit|suite|p\.?o\.? box) )?\d{1,5}[a-z]?,? "
     r"(?!(?:day|week|month|hour)s?\b).+?)"
     r"(?=,? (?:please|instead|thanks|thank you|for (?:my )?order|on order|because|not|rather than)\b"
+    r"|,? (?:(?:last|next|this) (?:week|month|year)|yesterday|from now on)\b"
     r"|,? (?:and|but|so) (?-i:[a-z]|I\b)|,? (?:for |order )#?\d{10}|[!?;\n]|\.?\s*$"
     r"|(?<!\b(?:st|rd|ave|dr|apt|blvd|ln|no|[nsew]))\.\s)"
 )
@@ -38,20 +39,45 @@ _MONTH = (
 _NOT_IN_AN_ADDRESS = (
     r"(?i:\b(?:(?:i|we|you|he|she|they|it)['\u2019](?:ll|m|re|ve|d)|(?:do|does|did|wo|ca|have|is)n['\u2019]t"
     r"|(?:i|we|you|he|she|they) (?:will|am|are|is|can|have|need|should|might|may|know|move|get|think|want)"
-    r"|(?:ask|tell|give|call|ring|text|email|let|remind) (?:me|you|us)|not (?:yet|sure|until|before)|tomorrow"
+    r"|(?:ask|tell|give|call|ring|text|email|let|remind) (?:me|you|us)|not (?:yet|sure|until|before)"
     r"|(?:next|this) (?:week|month|year)|(?:\d+|a few) (?:minute|hour|day|week|month)s"
     r"|\d{1,2}(?::\d\d)? ?[ap]m(?=\W*$)|\d{1,2}[/.]\d{1,2}[/.]\d{2,4}"
     rf"|(?:\d\d?(?:st|nd|rd|th)? (?:of )?{_MONTH}|{_MONTH} \d\d?(?:st|nd|rd|th)?)(?=(?:,? \d{{4}})?\W*$)"
     r"|(?:on|by|after|until|before) the \d\d?(?:st|nd|rd|th)(?=\W*$))\b)"
+    # Only in lower case, since a name may hold any word.
+    r"|\b(?:my|our|your|his|her|their|it|is|was|has|have|will|should|would|not|but|yet|maybe|probably|sorry"
+    r"|tomorrow|tonight|later|soon|until|latest|earliest)\b"
+)
+_KIND_OF_STREET = (
+    r"(?i:\b(?:road|rd|street|st|lane|ln|avenue|ave|drive|close|court|square|terrace|crescent|boulevard|blvd"
+    r"|highway|box|rue|calle|via|rua)\b|\w(?:stra(?:ße|sse|at)|weg|platz|gatan|vej)\b)"
+)
+_NOT_A_NAME = rf"(?i:{_MONTH}|of|or|past|more|[ap]m|(?:sec|second|min|minute|hour|day|week|month|year)s?)\b"
+_HOUSE_NUMBER = r"\d[\d/-]{0,7}[A-Za-z]?"
+# No list of words tells every sentence, so an address must also have one of these shapes.
+_LIKE_AN_ADDRESS = "|".join(
+    [
+        rf".*{_KIND_OF_STREET}",
+        # 12 Broadway, or Flat 2, 12 Broadway
+        rf"(?:.*[,\n] ?|(?i:flat|apt|apartment|unit|suite|no)\.? )?{_HOUSE_NUMBER},? "
+        rf"(?!{_NOT_A_NAME})\p{{L}}",
+        # Damrak 12, Amsterdam
+        rf".*\p{{L}} {_HOUSE_NUMBER}[,\n ] ?(?:\d{{4,5}} \p{{L}}|(?!{_NOT_A_NAME})\p{{Lu}}\p{{Ll}})",
+        # A British or American postcode.
+        r".*\b(?:(?i:[a-z]{1,2}\d[a-z\d]? ?\d[a-z]{2})|[A-Z]{2} \d{5})\b",
+        # The Old Rectory, Stow on the Wold
+        r"\p{Lu}\S* [^,\n]*\p{Lu}[^,\n]*[,\n] ?\p{Lu}",
+    ]
 )
 _ADDRESS = Parameter(
     description="the new delivery address",
     find=[
         r"(?i)(?<!\bnot |\b(?:went|sent|going|old address) )(?:\b(?:to|should be|now at|live at)"
-        rf"|(?:new|correct|right) (?:\w+ )?(?:address|one)(?: is|:)):? {_STREET}"
+        rf"|(?:new|correct|right) (?:\w+ )?(?:address|one)(?: is|:)):? {_STREET}",
+        rf"(?i)^(?:i|we)(?: am| are|['\u2019](?:m|re)) at {_STREET}\W*$",
     ],
-    # Two words or more, with a letter, and a number or a comma.
-    pattern=rf"(?s)(?!.*{_NOT_IN_AN_ADDRESS})(?=.*[^\W\d])(?=.*[0-9,\n])[^?]+\s[^?]+",
+    # Two words or more, with a number or a comma.
+    pattern=rf"(?s)(?!.*(?:{_NOT_IN_AN_ADDRESS}))(?={_LIKE_AN_ADDRESS})(?=.*[0-9,\n])[^?]+\s[^?]+",
     min_length=6,
     max_length=200,
     remember=False,

@@ -233,6 +233,16 @@ async def test_a_sentence_or_a_date_is_no_address(support):
         "on the 15th",
         "my wife has it, I will check",
         "not until 01/02/2031",
+        "Probably by 15 March at the latest",
+        "15 March at the earliest",
+        "It's changing on Monday 15th",
+        "2031-03-15 maybe",
+        "Just a sec, looking it up",
+        "No, the other one",
+        "Hmm, good question",
+        "Somewhere down the road, not far",
+        "Call 07700 900123",
+        "2 secs",
     ]:
         assert told(await support.hears(request, answer))[:2] != ("act", "modify_address"), answer
     for address in [
@@ -240,8 +250,16 @@ async def test_a_sentence_or_a_date_is_no_address(support):
         "4 Friday Street, Leeds",
         "12 Mill Lane, March",
         "9 Will Close, I 40",
+        "1 Tomorrow Way, Orlando",
+        "12 broadway new york",
+        "Damrak 12, Amsterdam",
+        "rose cottage, ely, cb7 4aa",
+        "hauptstraße 5 berlin",
+        "The Old Rectory, Stow on the Wold",
     ]:
         assert told(await support.hears(request, address))[2] == {"order": ONE, "address": address}
+    for answer in ["I'm at 5 High Street, Ely", "We moved to 5 High Street, Ely last week"]:
+        assert told(await support.hears(request, answer))[2]["address"] == "5 High Street, Ely"
 
 
 async def test_the_next_message_changes_the_subject(support):

@@ -1,5 +1,7 @@
 """The guard never allows a command that could show a credential file. These are judged, and never run."""
 
+import subprocess
+
 import pytest
 
 from pilothouse.config.gates import GuardConfig
@@ -120,6 +122,21 @@ async def test_what_cannot_be_checked_is_asked_about(workspace, monkeypatch):
     assert [await verdict(command, None) for command in commands] == ["allow", "ask", "ask"]
     monkeypatch.setattr(reads, "_MAX_ENTRIES", 0)
     assert [await verdict(command, workspace) for command in commands] == ["allow", "ask", "ask"]
+
+
+async def test_git_may_show_changes_until_it_tracks_one(workspace):
+    def git(*arguments):
+        subprocess.run(["git", "-C", workspace, *arguments], check=True, capture_output=True)
+
+    shows = ["git diff", "git --no-pager show HEAD", "git log -p", "git -C src diff", "git stash show -p"]
+    others = ["git diff --stat", "git diff -- src", "git log -3", "git show HEAD:notes", "git stash show"]
+    git("init")
+    git("add", "notes", "src", ".env.example")
+    assert {await verdict(command, workspace) for command in shows} == {"allow"}
+    git("add", "-f", ".env")
+    assert {await verdict(command, workspace) for command in shows} == {"ask"}
+    assert {await verdict(command, workspace) for command in others} == {"allow"}
+    assert await verdict("git diff", workspace, exempt=[".env"]) == "allow"
 
 
 async def test_an_exempt_file_may_be_read(workspace):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,6 +15,7 @@ from pilothouse.gates.guard.words import Word
 # For one command, so that it is judged within the guard's budget.
 _MAX_ENTRIES = 20_000
 _MAX_FOLDERS = 16
+_GIT_SECONDS = 1
 
 _SHOWS_NO_CONTENT = re.compile(
     r"(ls|exa|eza|lsd|stat|du|df|find|fd|tree|wc|echo|printf|test|\[|basename|dirname|realpath|readlink|which"
@@ -39,6 +41,14 @@ _PRINTS_CREDENTIALS = re.compile(
     r"|(gh|glab) auth (token|status.* (-t|--show-token))|aws\b.* configure (get|export-credentials)"
     r"|gcloud\b.* auth .*print-|git\b.* credential|(terraform|tofu|terragrunt)\b.* (output|show|state pull)"
     r"|gpg\b.*--export-secret"
+)
+# These print what git tracks, without naming it.
+_SHOWS_CHANGES = re.compile(
+    r"git( -[Cc] \S+| -\S+)* ("
+    r"(diff|show)\b(?!.* (--(\w*stat|name-only|name-status|quiet|no-patch)|-s)\b)"
+    r"|(diff\S*|show|log|reflog|whatchanged|stash)\b"
+    r".* (-[a-z]*[pu]|-U\d+|--(patch|unified|word-diff)\S*)( |$)"
+    r"|format-patch|archive)"
 )
 # What a pattern such as `.e*` or `id_*` is taken to match, wherever it runs.
 _USUAL_NAMES = (".env", ".env.local", ".netrc", ".npmrc", ".pgpass", "id_rsa", "id_ed25519")
@@ -128,6 +138,19 @@ class _Files:
         if is_search and (is_git_grep or not _names_a_place(texts)):
             for folder in self._folders or ():
                 self._check_folder(folder, is_read)
+        if is_here and _SHOWS_CHANGES.match(part.command):
+            self._check_tracked(texts)
+
+    def _check_tracked(self, texts: Sequence[str]) -> None:
+        """Of the repository, or of the paths after `--`."""
+        paths = texts[texts.index("--") + 1 :] if "--" in texts else []
+        if not paths and all(re.fullmatch(r"show|[\w/~^.-]+:[^/].*", text) for text in texts) and texts[1:]:
+            return  # `git show HEAD:name` prints one file, whose name has been checked.
+        entered = [text for before, text in itertools.pairwise(texts) if before == "-C"]
+        for folder in self._paths(str(Path(*entered))):
+            for name in _tracked(folder, paths or [":/"]):
+                if self._credentials.is_named(os.path.normpath(f"{folder}/{name}")):
+                    raise _Doubt(f"may show {name}, which git tracks and which usually holds credentials")
 
     def _named(self, word: Word, is_here: bool, *, by_name: bool, has_script: bool) -> Iterator[str]:
         """The files and folders that an argument may stand for."""
@@ -197,6 +220,29 @@ class _Files:
                     yield entry
         except OSError:
             return
+
+
+def _tracked(folder: str, paths: Sequence[str]) -> list[str]:
+    """An agent may have written the repository's config, so git may start no monitor and fetch nothing."""
+    command = ["git", "-C", folder, "-c", "core.fsmonitor=", "ls-files", "-z", "--", *paths]
+    environment = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+    try:
+        listed = subprocess.run(
+            command,
+            env=environment | {"GIT_ALLOW_PROTOCOL": ""},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_GIT_SECONDS,
+            check=False,
+        )
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        raise _Doubt("shows files that git could not list, which may hold credentials") from None
+    names = os.fsdecode(listed.stdout).split("\0")[:-1]
+    if len(names) > _MAX_ENTRIES:
+        raise _Doubt("reads too many files to check them for credentials")
+    return names
 
 
 def _spelt_out(word: Word) -> str | None:

@@ -4,6 +4,7 @@ import pytest
 
 from pilothouse.config.context import ContextConfig
 from pilothouse.credential_files import has_credential_name
+from pilothouse.redaction import redact
 from pilothouse.tools import ToolError
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_tools.builtins.workspace import Workspace
@@ -59,6 +60,13 @@ async def test_a_search_skips_them_and_says_so(call, workspace, credentials):
     assert (await call("search_files", pattern="KEY", path="src")).startswith(
         "(no matches)\n[Skipped src/settings"
     )
+
+
+@pytest.mark.parametrize("pattern", ["Bearer", "eyJ", "c2ln", "$"])
+async def test_a_search_cuts_no_token_in_two_so_that_it_is_redacted(call, workspace, pattern):
+    put(workspace / "a.http", f"Bearer eyJhbGciOiJSUzI1NiJ9.eyJ{'zdWI' * 100}.{'c2ln' * 90}".encode())
+    shown = redact(await call("search_files", pattern=pattern))
+    assert "[redacted]" in shown and "zdWI" not in shown and "c2ln" not in shown
 
 
 def test_none_is_loaded_as_instructions_or_as_a_skill(workspace, credentials):

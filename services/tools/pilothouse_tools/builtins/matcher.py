@@ -21,6 +21,9 @@ _MAX_MEMORY_BYTES = 1 << 30
 # A longer line is searched in pieces.
 _PIECE_LENGTH = 1 << 20
 _EXCERPT_LENGTH = 300
+# As much as could be the rest of a key or a token. Half of one would not be redacted.
+_LONGEST_TOKEN = 4096
+_REST_OF_TOKEN = re.compile(r"[\w.+/=~%-]*", re.ASCII)
 _NOTES_BYTES = 4096
 _NAMED_FILES = 5
 _CUT = b"[... cut: there are more matches; narrow the pattern or the path ...]\n"
@@ -106,7 +109,15 @@ def _note(reason: str, paths: list[str]) -> str:
 def _excerpt(line: str, position: int) -> str:
     start = max(0, min(position - _EXCERPT_LENGTH // 3, len(line) - _EXCERPT_LENGTH))
     end = start + _EXCERPT_LENGTH
+    start -= _token_length(line[max(0, start - _LONGEST_TOKEN) : start][::-1])
+    end += _token_length(line[end : end + _LONGEST_TOKEN])
     return f"{'...' if start else ''}{line[start:end]}{'...' if end < len(line) else ''}"
+
+
+def _token_length(text: str) -> int:
+    """Of the one that the text starts with, or 0 if that is too long to be a secret."""
+    length = len(_REST_OF_TOKEN.match(text)[0])  # type: ignore[index]
+    return length if length < _LONGEST_TOKEN else 0
 
 
 if __name__ == "__main__":

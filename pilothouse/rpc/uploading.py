@@ -55,13 +55,32 @@ async def upload(call: Any, requests: AsyncIterator[object]) -> Any:
         with contextlib.suppress(grpc.aio.BaseError):
             await call.done_writing()
 
+    # gRPC replaces a call's status with INTERNAL when a write fails, even if the server's came first.
+    endings: list[grpc.aio.AioRpcError] = []
+    call.add_done_callback(lambda _: endings.append(_status_now(call)))
     reply, writing = asyncio.ensure_future(call), asyncio.create_task(write())
     try:
         await asyncio.wait([reply, writing], return_when=asyncio.FIRST_COMPLETED)
         if not reply.done():
             writing.result()
         return await reply
+    except grpc.aio.AioRpcError as error:
+        hidden = (
+            each for each in endings if each.code() not in (grpc.StatusCode.OK, grpc.StatusCode.INTERNAL)
+        )
+        raise next(hidden, error) from None
     finally:
         call.cancel()
         writing.cancel()
         await asyncio.gather(reply, writing, return_exceptions=True)
+
+
+def _status_now(call: Any) -> grpc.aio.AioRpcError:
+    """Of a call that has ended, whose coroutines therefore return without waiting."""
+    parts = []
+    for read in (call.code, call.initial_metadata, call.trailing_metadata, call.details):
+        try:
+            read().send(None)
+        except StopIteration as returned:
+            parts.append(returned.value)
+    return grpc.aio.AioRpcError(*parts)

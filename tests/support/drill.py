@@ -41,7 +41,7 @@ def pause_at(hook):
         await gate.pause()
         return await getattr(Plugin, hook)(self, *arguments)
 
-    return type("Pause", (Plugin,), {hook: pause, "gate": gate})()
+    return type("Pause", (Plugin,), {hook: pause, "gate": gate, "redacts_results": False})()
 
 
 def held(tool, label="x"):

@@ -16,6 +16,8 @@ class DieBeforeCall(Plugin):
 
 
 class DieHoldingResult(Plugin):
+    redacts_results = False
+
     async def post_execute(self, context, call, result):
         signal.raise_signal(signal.SIGKILL)
 

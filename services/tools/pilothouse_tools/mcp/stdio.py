@@ -8,10 +8,12 @@ import asyncio
 import contextlib
 import json
 import logging
+import math
 import os
 import shutil
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -37,6 +39,12 @@ MAX_MESSAGE_BYTES = 128 * KIB * KIB
 _LOCALE = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR")
 # For the child to exit by itself once its stdin is closed.
 _EXIT_SECONDS = 2
+# Of stderr.
+_MAX_LINE_BYTES = 64 * KIB
+_LAST_LINES = 3
+_ALLOWED_LINES, _ALLOWANCE_SECONDS = 500, 10
+_NOISE_BYTES_PER_SECOND = 2_000_000
+_LEAST_PAUSE_SECONDS = 0.001
 
 Streams = tuple[MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]]
 
@@ -52,7 +60,7 @@ async def child_process(
     received, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
     outgoing, to_send = anyio.create_memory_object_stream[SessionMessage]()
     tasks, pipes = Tasks(), list[asyncio.BaseTransport]()
-    last_lines: deque[str] = deque(maxlen=3)
+    last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
     async def watch(reading: asyncio.Task[None], logging_errors: asyncio.Task[None]) -> None:
         ends: list[asyncio.Future[Any]] = [reading, exited, logging_errors]
@@ -65,7 +73,7 @@ async def child_process(
         stdin, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, process.stdin)
         pipes.append(stdin)
         stdout = await _reader(process.stdout, MAX_MESSAGE_BYTES, pipes)
-        stderr = await _reader(process.stderr, 64 * KIB, pipes)
+        stderr = await _reader(process.stderr, _MAX_LINE_BYTES, pipes)
         tasks.spawn(_send(to_send, stdin))
         reading = tasks.spawn(_receive(name, stdout, received))
         watching = tasks.spawn(watch(reading, tasks.spawn(_log_lines(name, stderr, last_lines))))
@@ -137,6 +145,7 @@ async def _send(messages: MemoryObjectReceiveStream[SessionMessage], stdin: asyn
 async def _receive(
     name: str, stdout: asyncio.StreamReader, messages: MemoryObjectSendStream[SessionMessage | Exception]
 ) -> None:
+    allowance = _LogAllowance(name)
     try:
         while line := await stdout.readline():
             try:
@@ -144,7 +153,10 @@ async def _receive(
                 document = json.loads(line.decode("utf-8-sig", errors="replace"))
                 message = types.jsonrpc_message_adapter.validate_python(document, by_name=False)
             except (ValueError, RecursionError):
-                log.info("mcp.%s printed what is not a message: %s", name, _shown(line))
+                if allowance.take(1):
+                    log.info("mcp.%s printed what is not a message: %s", name, _shown(line))
+                else:
+                    await _pause_after(line)
                 continue
             with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 await messages.send(SessionMessage(message))
@@ -153,12 +165,46 @@ async def _receive(
 
 
 async def _log_lines(name: str, stderr: asyncio.StreamReader, last: deque[str]) -> None:
-    while not stderr.at_eof():
-        # The reader drops a line that is too long.
-        with contextlib.suppress(ValueError):
-            if line := _shown(await stderr.readline()):
-                last.append(line)
-                log.info("mcp.%s: %s", name, line)
+    allowance, unended, is_overlong = _LogAllowance(name), b"", False
+    while data := await stderr.read(_MAX_LINE_BYTES):
+        *lines, unended = (unended + data).split(b"\n")
+        # A part of a line could hold a part of a secret, which redaction would miss.
+        if is_overlong and lines:
+            lines, is_overlong = lines[1:], False
+        if is_overlong := is_overlong or len(unended) > _MAX_LINE_BYTES:
+            unended = b""
+        _log(name, lines, last, allowance)
+        await _pause_after(data)
+    _log(name, [unended], last, allowance)
+
+
+def _log(name: str, lines: list[bytes], last: deque[str], allowance: "_LogAllowance") -> None:
+    lines = list(filter(bytes.strip, lines))
+    last.extend(map(_shown, lines[-_LAST_LINES:]))
+    for line in lines[: allowance.take(len(lines))]:
+        log.info("mcp.%s: %s", name, _shown(line))
+
+
+async def _pause_after(noise: bytes) -> None:
+    """A server that floods a pipe then waits for it, and takes no core of ours."""
+    await asyncio.sleep(max(_LEAST_PAUSE_SECONDS, len(noise) / _NOISE_BYTES_PER_SECOND))
+
+
+class _LogAllowance:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._left = 0
+        self._renewed_at = -math.inf
+
+    def take(self, lines: int) -> int:
+        """How many of them to log."""
+        if (now := time.monotonic()) >= self._renewed_at + _ALLOWANCE_SECONDS:
+            self._left, self._renewed_at = _ALLOWED_LINES, now
+        left, self._left = self._left, self._left - lines
+        if lines > left >= 0:
+            message = "mcp.%s prints over %d lines in %d s, so the rest are not logged"
+            log.warning(message, self._name, _ALLOWED_LINES, _ALLOWANCE_SECONDS)
+        return max(0, min(lines, left))
 
 
 def _shown(line: bytes) -> str:

@@ -2,9 +2,11 @@ import base64
 
 import pytest
 
+from pilothouse import Refused
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session import copying
+from pilothouse_session.copying.intake import Intake
 from tests.copying.calls import assert_begins_with, documents, export, fork, refusal, take_in, written
 from tests.support import audit
 from tests.support.model_server import call, say
@@ -192,3 +194,12 @@ async def test_a_bad_file_is_refused_by_its_line_and_stores_nothing(rig, monkeyp
     monkeypatch.undo()
     adopted = await take_in(rig, changed(None, agent="other"), agent="assistant")
     assert (await rig.client.get_session(adopted)).agent == "assistant"
+
+
+def test_blank_lines_count_in_a_faults_line_number_wherever_the_pieces_end():
+    text = "\n \t\r\n" * 500_000 + "  not an export\n"
+    for size in (len(text), 99_991):
+        intake = Intake(begin=None)
+        with pytest.raises(Refused, match="line 1000001: "):
+            for start in range(0, len(text), size):
+                intake.feed(text[start : start + size])

@@ -1,6 +1,7 @@
 """Reads an export piece by piece, and checks every line before anything is stored."""
 
 import io
+import re
 from collections.abc import Callable
 
 from pilothouse.errors import Refused, invalid
@@ -17,6 +18,8 @@ MAX_EVENTS = 2_000_000
 # An input with the most text and images takes under 4 MiB, and JSON's escapes can multiply its text by six.
 MAX_EVENT_BYTES = 4 * MIB
 MAX_LINE_LENGTH = 16 * MIB
+# A file may hold millions of blank lines, so they are passed over together.
+_LINE_AND_BLANKS = re.compile(r"([^\n]*)\n((?:[\s\ufeff]*\n)?)")
 
 
 def too_large(fault: str, way_out: str = "a session of this size cannot be imported") -> Refused:
@@ -43,10 +46,11 @@ class Intake:
 
     def feed(self, text: str) -> None:
         # Not splitlines, which also splits at characters that JSON allows in a string.
-        *ended, rest = self._newlines.decode(text).split("\n")
-        for part in ended:
-            self._extend(part)
+        ended, newline, rest = self._newlines.decode(text).rpartition("\n")
+        for line in _LINE_AND_BLANKS.finditer(ended + newline):
+            self._extend(line[1])
             self._end_line()
+            self._lines += line[2].count("\n")
         self._extend(rest)
 
     def finish(self, now_ms: int) -> Finished:

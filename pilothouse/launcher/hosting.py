@@ -1,8 +1,9 @@
 """The ports of one process, and the health that they report."""
 
 import asyncio
+import resource
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 MakeSite = Callable[["Listening", AsyncExitStack], "Site"]
 
 LOOPBACK = "127.0.0.1"
+# Not the hard limit, which may be a billion: some programs that tools start close every possible file.
+_OPEN_FILES = 65_536
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
@@ -70,6 +73,7 @@ class Host:
         is_scaled: bool = False,
     ) -> None:
         """With `key_database`, it admits users by stored keys and tokens too."""
+        _raise_the_open_file_limit()
         self._stack = stack
         self._services: Sequence[Service] = ()
         self._tls: ServerTls | None = None
@@ -135,3 +139,12 @@ class Host:
         while True:
             await asyncio.sleep(0.1)
             await self._server.set_serving(self.is_ready())
+
+
+def _raise_the_open_file_limit() -> None:
+    """Each run and each viewer holds a connection, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

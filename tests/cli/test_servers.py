@@ -1,11 +1,12 @@
 import re
+import resource
 import signal
 import socket
 
 import httpx
 
 from pilothouse import AsyncClient
-from tests.cli.harness import finish, read_until, until
+from tests.cli.harness import PROGRAM, finish, read_until, until
 from tests.support.model_server import call, say
 from tests.support.servers import free_port
 
@@ -59,3 +60,11 @@ async def test_a_taken_port_is_one_line(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         (await cli("up", "--port", port)).assert_refused(1, f"127.0.0.1:{port}", "in use", "--port")
+
+
+async def test_a_server_raises_its_limit_on_open_files(cli):
+    limited = ("sh", "-c", 'ulimit -Sn 256; exec "$@"', "sh", *PROGRAM)
+    process = await cli.spawn("up", "--port", 0, "--http-port", 0, program=limited)
+    await read_until(process.stdout, "api-key\n")
+    soft, hard = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)
+    assert soft == min(hard, 65_536) > 256

@@ -1,4 +1,5 @@
 import asyncio
+import resource
 from dataclasses import replace
 
 import pytest
@@ -85,3 +86,15 @@ async def test_hundreds_of_streams_are_open_at_once(model, connect):
     for gate in gates:
         gate.open()
     assert [outcome.message.text for _, outcome in await running] == ["a"] * len(gates)
+
+
+async def test_a_runner_that_is_out_of_files_does_not_blame_the_model(model, connect):
+    model.script(say("Hi."))
+    await attempt(connect())
+    provider, limits = connect(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        _, outcome = await attempt(provider)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert "the runner has too many open files to connect; raise its limit" in outcome.message

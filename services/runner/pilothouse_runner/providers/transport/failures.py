@@ -1,5 +1,6 @@
 """The ways in which an attempt fails without the server saying why. classify.py has the others."""
 
+import errno
 from dataclasses import dataclass
 
 import httpx
@@ -30,10 +31,21 @@ class AttemptFailed(Exception):
 
 
 def broken_connection(error: httpx.RequestError) -> AttemptFailed:
+    if _is_out_of_files(error):
+        fix = "raise its limit (ulimit -n), or lower runtime.max_runs"
+        return AttemptFailed(pb.FAILURE_KIND_TRANSPORT, "the runner has too many open files to connect", fix)
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
         fix = f"start the model server, or check base_url{_and_the_proxy() or ' and any proxy'}"
         return AttemptFailed(pb.FAILURE_KIND_TRANSPORT, "cannot connect", fix, one_line(error))
     return AttemptFailed(pb.FAILURE_KIND_TRANSPORT, "the connection broke", TRY_AGAIN, one_line(error))
+
+
+def _is_out_of_files(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_is_out_of_files, error.exceptions))
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return True
+    return error is not None and _is_out_of_files(error.__cause__ or error.__context__)
 
 
 def _and_the_proxy() -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
 from typing import Any
 
 import grpc
@@ -55,24 +55,31 @@ async def upload(call: Any, requests: AsyncIterator[object]) -> Any:
         with contextlib.suppress(grpc.aio.BaseError):
             await call.done_writing()
 
-    # gRPC replaces a call's status with INTERNAL when a write fails, even if the server's came first.
+    with keeping_the_servers_status(call):
+        reply, writing = asyncio.ensure_future(call), asyncio.create_task(write())
+        try:
+            await asyncio.wait([reply, writing], return_when=asyncio.FIRST_COMPLETED)
+            if not reply.done():
+                writing.result()
+            return await reply
+        finally:
+            call.cancel()
+            writing.cancel()
+            await asyncio.gather(reply, writing, return_exceptions=True)
+
+
+@contextlib.contextmanager
+def keeping_the_servers_status(call: Any) -> Iterator[None]:
+    """gRPC replaces a call's status with INTERNAL when a write fails, even if the server's came first."""
     endings: list[grpc.aio.AioRpcError] = []
     call.add_done_callback(lambda _: endings.append(_status_now(call)))
-    reply, writing = asyncio.ensure_future(call), asyncio.create_task(write())
     try:
-        await asyncio.wait([reply, writing], return_when=asyncio.FIRST_COMPLETED)
-        if not reply.done():
-            writing.result()
-        return await reply
+        yield
     except grpc.aio.AioRpcError as error:
         hidden = (
             each for each in endings if each.code() not in (grpc.StatusCode.OK, grpc.StatusCode.INTERNAL)
         )
         raise next(hidden, error) from None
-    finally:
-        call.cancel()
-        writing.cancel()
-        await asyncio.gather(reply, writing, return_exceptions=True)
 
 
 def _status_now(call: Any) -> grpc.aio.AioRpcError:

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
 from typing import Any
 
 import grpc
@@ -17,7 +17,7 @@ from pilothouse.access.credentials import wrong_key
 from pilothouse.errors import Refused, unavailable
 from pilothouse.rpc.channels import bearer, open_channel
 from pilothouse.rpc.refusals import from_rpc_error, tls_fault
-from pilothouse.rpc.uploading import upload
+from pilothouse.rpc.uploading import keeping_the_servers_status, upload
 from pilothouse.tasks import Tasks
 from pilothouse.telemetry.ids import as_metadata
 from pilothouse.v1.access_pb2 import WhoAmIRequest
@@ -125,7 +125,10 @@ class Upstream:
     async def _responses(
         self, address: str, rpc: MethodDescriptor, requests: Sequence[Message], key: str
     ) -> AsyncGenerator[Any, None]:
-        with self._calling(address, rpc, requests, key) as call:
+        with (
+            self._calling(address, rpc, requests, key) as call,
+            keeping_the_servers_status(call) if rpc.client_streaming else nullcontext(),
+        ):
             if rpc.server_streaming:
                 while (response := await call.read()) is not grpc.aio.EOF:
                     yield response

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from pydantic import JsonValue
 
@@ -23,6 +24,9 @@ class StepContext:
     step: int
     _messages: Callable[[], Sequence[Message]] = field(repr=False)
     tenant: str = DEFAULT_TENANT
+    # As the application gave them when it created the session.
+    user: str = ""
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def messages(self) -> Sequence[Message]:

@@ -230,7 +230,7 @@ class RefusalReason(errors_pb2.RefusalReason.ValueType, Enum):
     """ALREADY_EXISTS: the idempotency key was used with another body."""
     NAME_TAKEN = errors_pb2.REFUSAL_REASON_NAME_TAKEN
     """ALREADY_EXISTS: a session has the name. CreateSession gives this only if that session is another
-    agent's."""
+    agent's or another user's."""
     WRONG_STATUS = errors_pb2.REFUSAL_REASON_WRONG_STATUS
     """FAILED_PRECONDITION: the turn's status does not allow the command."""
     STALE_RUN = errors_pb2.REFUSAL_REASON_STALE_RUN
@@ -261,6 +261,9 @@ class RefusalReason(errors_pb2.RefusalReason.ValueType, Enum):
     """FAILED_PRECONDITION: a budget is used up."""
     UNKNOWN_DELIVERY = errors_pb2.REFUSAL_REASON_UNKNOWN_DELIVERY
     """NOT_FOUND"""
+    CANNOT_RUN = errors_pb2.REFUSAL_REASON_CANNOT_RUN
+    """FAILED_PRECONDITION: the call could not run if it were approved. Its tool is gone, or refuses the
+    arguments. The request stays pending."""
 
 
 class ResultStatus(events_pb2.ResultStatus.ValueType, Enum):

@@ -153,6 +153,8 @@ export interface ApprovalAsked {
   argumentsHash?: string;
   reason?: string;
   expireTime?: string;
+  /** The tool's own wording of what the call would do, if it has one. */
+  summary?: string;
 }
 
 export interface ApprovalDecided {
@@ -162,6 +164,10 @@ export interface ApprovalDecided {
   reason?: string;
   /** Who answered: a key's name or a token's subject. Empty for an expiry. */
   decidedBy?: string;
+  /** The person for whom they said that they answered. */
+  onBehalfOf?: string;
+  /** Set if the approver changed the arguments. The call runs with these, and tool/call keeps the model's. */
+  arguments?: unknown;
 }
 
 export type ApprovalOutcome =
@@ -398,6 +404,11 @@ export interface CreateSessionResponse {
   sessionId: string;
 }
 
+export interface CreateUserTokenResponse {
+  token?: string;
+  expireTime?: string;
+}
+
 /** Why the provider ended an answer before the model had finished it. */
 export type CutReason =
   | "CUT_REASON_LENGTH"
@@ -412,6 +423,11 @@ export interface DecideResponse {
 }
 
 export interface DeleteSessionResponse {
+}
+
+export interface DeleteUserResponse {
+  /** How many sessions this call deleted, not counting their children. */
+  sessions?: number;
 }
 
 export interface Delivery {
@@ -470,6 +486,8 @@ export interface Entry {
   copied?: SessionCopied;
   /** Only a retry that went to another model. */
   fallback?: LlmRetry;
+  /** Of the event that opened it. */
+  time?: string;
 }
 
 export interface EvaluateResponse {
@@ -688,6 +706,13 @@ export interface GetTurnEventsResponse {
 
 export interface GetTurnResponse {
   turn?: Turn;
+}
+
+export interface GetUsageResponse {
+  /** Days come in order, and other groups with the most tokens first. */
+  rows: UsageRow[];
+  /** Empty on the last page. */
+  nextPageToken?: string;
 }
 
 export interface Goal {
@@ -1097,6 +1122,12 @@ export interface PendingAction {
   startTime?: string;
   lossTime?: string;
   lossCause?: LossCause;
+  /** For an approval: the tool's own wording of what the call would do, if it has one. */
+  summary?: string;
+  /** For an approval: what the user has sent since the model made the call, oldest first. The latest 20, each cut to 2 KiB. */
+  saidSince?: string[];
+  /** The call is parked, and the conversation goes on without it. */
+  background?: boolean;
 }
 
 export type Phase =
@@ -1235,7 +1266,8 @@ export type RefusalReason =
   | "REFUSAL_REASON_RATE_LIMITED"
   | "REFUSAL_REASON_UNKNOWN_INPUT"
   | "REFUSAL_REASON_OVER_BUDGET"
-  | "REFUSAL_REASON_UNKNOWN_DELIVERY";
+  | "REFUSAL_REASON_UNKNOWN_DELIVERY"
+  | "REFUSAL_REASON_CANNOT_RUN";
 
 /** The rows whose likeliest outcome has a probability from `low` to `high`. */
 export interface ReliabilityBin {
@@ -1462,6 +1494,9 @@ export interface Session {
   copied?: SessionCopied;
   /** Set while its running turn, or a descendant, waits for a model. */
   wait?: ModelWait;
+  /** As in CreateSessionRequest. */
+  user?: string;
+  metadata?: unknown;
 }
 
 /** The events before this one are a copy of another session's. They tell what happened there: they authorise nothing here, and link this session to no parent or child. */
@@ -1779,6 +1814,14 @@ export interface Usage {
   estimated?: boolean;
 }
 
+export interface UsageRow {
+  /** The user, the agent, the model's name in the config, or a day such as `2027-01-31`. Empty for the sessions that have no user. */
+  key?: string;
+  usage?: Usage;
+  /** How many model requests used it. */
+  requests?: string;
+}
+
 /** An input was applied: it is part of every later model request. */
 export interface UserMessage {
   inputSeq: number;
@@ -1817,4 +1860,6 @@ export interface WhoAmIResponse {
   name: string;
   tenant: string;
   role: Role;
+  /** Set if the credential is for one of the application's users, and so reaches only that user's sessions. */
+  user?: string;
 }

@@ -4,19 +4,20 @@ import math
 
 from google.protobuf.message import Message
 
-from pilothouse._common.ids import SESSION_PREFIX, is_session_id
+from pilothouse._common.ids import SESSION_PREFIX
 from pilothouse._common.images import check_images
 from pilothouse._common.limits import (
     MAX_CONTEXT_BYTES,
     MAX_CONTEXT_DEPTH,
     MAX_INPUT_BYTES,
     MAX_JSON_DEPTH,
+    MAX_METADATA_BYTES,
     MAX_NAME_LENGTH,
     MAX_REASON_BYTES,
     MAX_SCHEMA_BYTES,
     check_size,
 )
-from pilothouse._common.strict_json import text_nests_deeper
+from pilothouse._common.strict_json import read_json, text_nests_deeper
 from pilothouse._common.text import clip
 from pilothouse.errors import invalid
 from pilothouse.tools._client_tools import check_client_tools
@@ -28,6 +29,8 @@ _BYTE_LIMITS = {
     **dict.fromkeys(("text", "result", "request"), MAX_INPUT_BYTES),
     **dict.fromkeys(("reason", "focus", "objective"), MAX_REASON_BYTES),
     "context": MAX_CONTEXT_BYTES,
+    "metadata": MAX_METADATA_BYTES,
+    "arguments": MAX_INPUT_BYTES,
     "answer_schema": MAX_SCHEMA_BYTES,
 }
 
@@ -37,13 +40,15 @@ def check_fields(request: Message) -> None:
     for field, value in request.ListFields():
         if field.name in _BYTE_LIMITS:
             check_size(field.name, value, _BYTE_LIMITS[field.name])
+            if field.name == "metadata":
+                _check_metadata(value)
         elif field.name == "images":
             check_images(value)
         elif field.name == "budget":
             _check_budget(value)
         elif field.name == "client_tools":
             check_client_tools(value)
-        elif field.name in ("idempotency_key", "name", "message_id") and (
+        elif field.name in ("idempotency_key", "name", "message_id", "user", "on_behalf_of") and (
             len(value) > MAX_NAME_LENGTH or not value.isprintable()
         ):
             raise invalid(
@@ -60,14 +65,28 @@ def check_fields(request: Message) -> None:
             raise invalid(f"max_rounds is {request.max_rounds}", f"ask for at most {_MAX_ROUNDS}")
         case api.CreateSessionRequest() | api.ForkSessionRequest() if request.name.startswith(SESSION_PREFIX):
             raise invalid(f"only ids start with {SESSION_PREFIX}", "choose another name")
-        case api.ListSessionsRequest() if request.page_token and not is_session_id(request.page_token):
-            raise invalid("the page token is not valid", "start again without it")
+        case api.DeleteUserRequest() if not request.user:
+            raise invalid("the user is blank", "name the user to delete")
+        case api.RespondRequest() if request.arguments and not request.approved:
+            raise invalid("only an approval can change a call's arguments", "approve it, or leave them out")
         case api.RespondRequest() if not request.WhichOneof("answer"):
             raise invalid("the response has no answer", "set either approved or result")
         case api.ReconcileRequest() if not (request.HasField("result") or request.run_again):
             raise invalid("the reconciliation has no outcome", "give the call's result, or have it run again")
         case api.ReconcileRequest() if not request.reason.strip():
             raise invalid("the reconciliation has no reason", "say how the outcome is known")
+
+
+def _check_metadata(document: bytes) -> None:
+    if text_nests_deeper(document, MAX_CONTEXT_DEPTH):
+        raise invalid(f"the metadata is nested over {MAX_CONTEXT_DEPTH} deep", "flatten it")
+    way_out = 'give a JSON object such as {"plan": "gold"}'
+    try:
+        parsed = read_json(document)
+    except ValueError as error:
+        raise invalid(f"the metadata is not valid JSON: {error}", way_out) from None
+    if not isinstance(parsed, dict):
+        raise invalid("the metadata is not an object", way_out)
 
 
 def _check_submission(request: api.RunRequest | api.SubmitRequest) -> None:

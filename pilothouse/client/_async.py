@@ -11,8 +11,9 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self, TypedDict, TypeVar
+from typing import IO, TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar
 
 import grpc
 
@@ -23,14 +24,24 @@ from pilothouse._common.tls import Tls
 from pilothouse._common.uploads import PIECE_BYTES, check_export_size, pieces, upload
 from pilothouse._log.events import FINAL, HELD, unknown_event
 from pilothouse.client._connection import ApiKey, Connection, new_idempotency_key
-from pilothouse.client._encoding import Image, Priority, request_fields, result_text
+from pilothouse.client._encoding import (
+    Image,
+    Priority,
+    checked_user,
+    json_object,
+    owner_fields,
+    request_fields,
+    result_text,
+    timestamp,
+    turn_status,
+)
 from pilothouse.client._judge import JudgeClient
 from pilothouse.errors import Refused, StartupError, invalid, one_line
 from pilothouse.types import DeliveryStatus, FailureKind, HoldKind, InputKind, RefusalReason, TurnStatus
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import inventory_pb2, webhooks_pb2
 from pilothouse.v1 import session_pb2 as api
-from pilothouse.v1.access_pb2 import WhoAmIRequest, WhoAmIResponse
+from pilothouse.v1.access_pb2 import CreateUserTokenRequest, WhoAmIRequest, WhoAmIResponse
 from pilothouse.v1.access_pb2_grpc import AccessServiceStub
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_WRONG_STATUS
 from pilothouse.v1.events_pb2 import Event
@@ -163,6 +174,8 @@ class AsyncClient(JudgeClient):
         *,
         session_id: str = "",
         agent: str = "",
+        user: str | None = None,
+        metadata: Mapping[str, object] | None = None,
         request: "Mapping[str, object] | BaseModel | None" = None,
         images: Sequence[Image] = (),
         answer_schema: "Mapping[str, object] | type[BaseModel] | None" = None,
@@ -172,13 +185,15 @@ class AsyncClient(JudgeClient):
         idempotency_key: str = "",
     ) -> api.Turn:
         """Submits a request, in a new session unless one is given, and waits as `wait` does."""
-        if session_id and agent:
+        if session_id and (agent or user is not None or metadata):
+            named = "agent" if agent else "metadata" if user is None else "user"
             raise invalid(
-                "a session keeps the agent that it was made for", "give session_id or agent, not both"
+                f"a session keeps the {named} that it was made for", f"give session_id or {named}, not both"
             )
         fields = request_fields(text, request, images, answer_schema, context, client_tools, priority)
         fields["idempotency_key"] = idempotency_key
         if not session_id:
+            fields |= owner_fields(user, metadata)
             return (await self._call(self._sessions.Run, api.RunRequest(agent=agent, **fields))).turn
         receipt = await self._call(self._sessions.Submit, api.SubmitRequest(session_id=session_id, **fields))
         return await self.wait(session_id, receipt.turn_id)
@@ -416,6 +431,8 @@ class AsyncClient(JudgeClient):
         request_id: str,
         *,
         approved: bool | None = None,
+        arguments: Mapping[str, object] | None = None,
+        on_behalf_of: str = "",
         result: object = None,
         reason: str = "",
         is_error: bool = False,
@@ -424,6 +441,8 @@ class AsyncClient(JudgeClient):
         """Answers a pending action: `approved` for an approval, or a `result` for an external tool.
 
         The model reads the `reason` of a denial. A result is text, or any JSON value but `None`.
+        With an approval, `arguments` replace all of the model's. `on_behalf_of` names the person who decided,
+        for the log.
         """
         if approved is not None and result is not None:
             raise invalid("the answer is of two kinds", "give either approved or result, not both")
@@ -432,6 +451,8 @@ class AsyncClient(JudgeClient):
             request_id=request_id,
             reason=storable(reason),
             is_error=is_error,
+            arguments=json_object(arguments, "argument list", 'a dict such as {"cents": 500}'),
+            on_behalf_of=storable(on_behalf_of),
             idempotency_key=idempotency_key,
         )
         if approved is not None:
@@ -469,9 +490,23 @@ class AsyncClient(JudgeClient):
 
     # Sessions
 
-    async def create_session(self, agent: str = "", *, name: str = "", idempotency_key: str = "") -> str:
-        """Returns its id. Given a name that is in use, returns the id of that session."""
-        request = api.CreateSessionRequest(agent=agent, name=name, idempotency_key=idempotency_key)
+    async def create_session(
+        self,
+        agent: str = "",
+        *,
+        name: str = "",
+        user: str | None = None,
+        metadata: Mapping[str, object] | None = None,
+        idempotency_key: str = "",
+    ) -> str:
+        """Returns its id. Given a name that is in use, returns the id of that session.
+
+        `user` is your own name for the person whose session it is, and `metadata` a dict of your own. Tools,
+        plugins and instructions find both in their context. Neither can change.
+        """
+        request = api.CreateSessionRequest(
+            agent=agent, name=name, idempotency_key=idempotency_key, **owner_fields(user, metadata)
+        )
         return (await self._call(self._sessions.CreateSession, request)).session_id
 
     async def get_session(self, id_or_name: str) -> api.Session:
@@ -480,11 +515,33 @@ class AsyncClient(JudgeClient):
             await self._call(self._sessions.GetSession, api.GetSessionRequest(session_id=id_or_name))
         ).session
 
-    def list_sessions(self, *, page_size: int = 0) -> AsyncGenerator[api.Session, None]:
-        """Iterates over the sessions, newest first. Those of subagents are left out."""
-        return self._each(
-            self._sessions.ListSessions, api.ListSessionsRequest(page_size=page_size), "sessions"
+    def list_sessions(
+        self,
+        *,
+        user: str | None = None,
+        agent: str = "",
+        status: TurnStatus | str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        metadata: Mapping[str, object] | None = None,
+        text: str = "",
+        page_size: int = 0,
+    ) -> AsyncGenerator[api.Session, None]:
+        """Iterates over the sessions that match, the most recently active first. Subagents' are left out.
+
+        `status` is that of the current or last turn, and `since` and `until` bound the latest activity. The
+        session must have each value in `metadata`, and its conversation each word in `text`.
+        """
+        request = api.ListSessionsRequest(
+            agent=storable(agent),
+            status=turn_status(status),
+            since=timestamp(since, "since"),
+            until=timestamp(until, "until"),
+            text=storable(text),
+            page_size=page_size,
+            **owner_fields(user, metadata),
         )
+        return self._each(self._sessions.ListSessions, request, "sessions")
 
     def list_children(self, session_id: str, *, page_size: int = 0) -> AsyncGenerator[api.Session, None]:
         """Iterates over the sessions that this one started, newest first."""
@@ -551,6 +608,45 @@ class AsyncClient(JudgeClient):
             await asyncio.to_thread(_copy_in, file, spool)
             first = api.ImportSessionRequest(name=name, agent=agent, idempotency_key=idempotency_key)
             return await self._call(send, first)
+
+    # Users and usage
+
+    async def user_token(self, user: str, expires_in: int = 900, *, agents: Sequence[str] = ()) -> str:
+        """A credential for a user's browser or phone, which reaches only that user's sessions.
+
+        It lasts `expires_in` seconds. `agents` are those for which it may create sessions.
+        """
+        if not (isinstance(expires_in, int) and 0 < expires_in < 2**32):
+            raise invalid(f"expires_in is {expires_in!r}", "give a whole number of seconds, above 0")
+        if isinstance(agents, str):
+            raise invalid("agents is not a list", "write agents=[...], even for one")
+        request = CreateUserTokenRequest(user=checked_user(user), expires_in=expires_in, agents=agents)
+        return (await self._call(AccessServiceStub(self._connection.channel).CreateUserToken, request)).token
+
+    async def delete_user(self, user: str) -> int:
+        """Deletes a user's sessions, files, labels and tokens. Returns how many sessions there were."""
+        request = api.DeleteUserRequest(user=checked_user(user))
+        return (await self._call(self._sessions.DeleteUser, request)).sessions
+
+    async def usage(
+        self,
+        group_by: Literal["user", "agent", "model", "day"] = "day",
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        user: str | None = None,
+        agent: str = "",
+    ) -> list[api.UsageRow]:
+        """The tokens and cost of model requests. Each row has its group's `key`, `usage` and `requests`."""
+        request = api.GetUsageRequest(
+            group_by=group_by,
+            since=timestamp(since, "since"),
+            until=timestamp(until, "until"),
+            user="" if user is None else checked_user(user),
+            agent=storable(agent),
+            page_size=200,
+        )
+        return [row async for row in self._each(self._sessions.GetUsage, request, "rows")]
 
     # The queue
 

@@ -4,8 +4,11 @@ import base64
 import json
 import os
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from pilothouse._common.images import check_images, image_type
 from pilothouse._common.limits import KIB, MAX_ATTACHMENT_BYTES, MAX_NAME_LENGTH
@@ -65,12 +68,12 @@ def request_fields(
         request = dump(mode="json", by_alias=True)
     if describe := getattr(answer_schema, "model_json_schema", None):
         answer_schema = describe()
-    facts = _encoded(context, "context", 'a dict such as {"customer": "c-17"}')
+    facts = json_object(context, "context", 'a dict such as {"customer": "c-17"}')
     return {
         "text": storable(text),
-        "request": _encoded(request, "request", "a dict, or an instance of a pydantic model"),
+        "request": json_object(request, "request", "a dict, or an instance of a pydantic model"),
         "images": attachments(images),
-        "answer_schema": _encoded(
+        "answer_schema": json_object(
             answer_schema, "answer schema", "a JSON Schema as a dict, or a pydantic model"
         ),
         "context": facts if context else b"",
@@ -79,11 +82,44 @@ def request_fields(
     }
 
 
+def owner_fields(user: str | None, metadata: Mapping[str, object] | None) -> dict[str, Any]:
+    """Those that say whose a session is."""
+    facts = json_object(metadata, "metadata", 'a dict such as {"plan": "gold"}')
+    return {"user": "" if user is None else checked_user(user), "metadata": facts if metadata else b""}
+
+
+def checked_user(user: object) -> str:
+    """An empty one is refused: as a filter, it would match the sessions of all users."""
+    if not (isinstance(user, str) and user and user.isprintable()):
+        raise invalid(f"the user is {user!r}", 'give printable text, such as user="customer-42"')
+    return user
+
+
+def timestamp(moment: datetime | None, name: str) -> Timestamp | None:
+    if moment is None:
+        return None
+    if not isinstance(moment, datetime):
+        raise invalid(f"{name} is {moment!r}", "give a datetime")
+    stamp = Timestamp()
+    # Python reads a time with no zone as local, and protobuf would read it as UTC.
+    stamp.FromDatetime(moment.astimezone(UTC))
+    return stamp
+
+
+def turn_status(status: int | str | None) -> ev.TurnStatus.ValueType:
+    if not isinstance(status, str):
+        return ev.TurnStatus.ValueType(status or 0)
+    known = {enum_word(ev.TurnStatus, each): each for each in ev.TurnStatus.values() if each}
+    if status not in known:
+        raise invalid(f"the status is {status!r}", f"use one of {', '.join(known)}")
+    return known[status]
+
+
 def result_text(result: object) -> str:
     return storable(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False))
 
 
-def _encoded(document: Any, name: str, wanted: str) -> bytes:
+def json_object(document: Any, name: str, wanted: str) -> bytes:
     if document is None:
         return b""
     try:

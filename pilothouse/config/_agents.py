@@ -247,6 +247,9 @@ class AgentConfig(Delegation):
     client_tools: bool = True
     # An approval that nobody answers in this time counts as denied.
     approval_expiry: Seconds | None = None
+    # With `hold`, later messages wait until an approval is answered. With `background`, the call is parked
+    # and the conversation goes on.
+    approvals: Literal["hold", "background"] = "hold"
     # The turn fails here. A resume allows as many again.
     max_steps: int = Field(default=50, gt=0)
     # Sent with each model request, such as `{ temperature = 0 }`.

@@ -31,6 +31,8 @@ class ExternalToolConfig(Section):
 class ToolsConfig(Section):
     # Modules or `.py` files whose `@tool` functions are registered.
     python: list[str] = []
+    # Tools that your application runs in its own process, with `serve_tools`.
+    remote: list[Annotated[str, AfterValidator(_tool_name)]] = []
     external: dict[Annotated[str, AfterValidator(_tool_name)], ExternalToolConfig] = {}
     # For one call.
     timeout: Seconds = 120

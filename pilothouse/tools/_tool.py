@@ -6,7 +6,7 @@ import json
 import math
 import tempfile
 import typing
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,6 +48,9 @@ class ToolContext:
     partial_output: list[str] = field(default_factory=list, compare=False)
     # The call needed an approval, and has it.
     approved: bool = False
+    # As the application gave them when it created the session.
+    user: str = ""
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def temp_folder(self) -> Path:

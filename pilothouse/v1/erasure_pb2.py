@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from pilothouse.v1 import access_pb2 as pilothouse_dot_v1_dot_access__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bpilothouse/v1/erasure.proto\x12\rpilothouse.v1\x1a\x1apilothouse/v1/access.proto\"8\n\x12\x45raseLabelsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\"\x15\n\x13\x45raseLabelsResponse\"7\n\x11\x45raseFilesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\"\x14\n\x12\x45raseFilesResponse2z\n\x13JudgeErasureService\x12\x63\n\x0b\x45raseLabels\x12!.pilothouse.v1.EraseLabelsRequest\x1a\".pilothouse.v1.EraseLabelsResponse\"\r\xaa\xe5#\t\x12\x07session2w\n\x13ToolsErasureService\x12`\n\nEraseFiles\x12 .pilothouse.v1.EraseFilesRequest\x1a!.pilothouse.v1.EraseFilesResponse\"\r\xaa\xe5#\t\x12\x07sessionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bpilothouse/v1/erasure.proto\x12\rpilothouse.v1\x1a\x1apilothouse/v1/access.proto\"I\n\x12\x45raseLabelsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07retrain\x18\x03 \x01(\x08\"\x15\n\x13\x45raseLabelsResponse\"E\n\x11\x45raseFilesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\"\x14\n\x12\x45raseFilesResponse2z\n\x13JudgeErasureService\x12\x63\n\x0b\x45raseLabels\x12!.pilothouse.v1.EraseLabelsRequest\x1a\".pilothouse.v1.EraseLabelsResponse\"\r\xaa\xe5#\t\x12\x07session2w\n\x13ToolsErasureService\x12`\n\nEraseFiles\x12 .pilothouse.v1.EraseFilesRequest\x1a!.pilothouse.v1.EraseFilesResponse\"\r\xaa\xe5#\t\x12\x07sessionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,15 +37,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOLSERASURESERVICE'].methods_by_name['EraseFiles']._loaded_options = None
   _globals['_TOOLSERASURESERVICE'].methods_by_name['EraseFiles']._serialized_options = b'\252\345#\t\022\007session'
   _globals['_ERASELABELSREQUEST']._serialized_start=74
-  _globals['_ERASELABELSREQUEST']._serialized_end=130
-  _globals['_ERASELABELSRESPONSE']._serialized_start=132
-  _globals['_ERASELABELSRESPONSE']._serialized_end=153
-  _globals['_ERASEFILESREQUEST']._serialized_start=155
-  _globals['_ERASEFILESREQUEST']._serialized_end=210
-  _globals['_ERASEFILESRESPONSE']._serialized_start=212
-  _globals['_ERASEFILESRESPONSE']._serialized_end=232
-  _globals['_JUDGEERASURESERVICE']._serialized_start=234
-  _globals['_JUDGEERASURESERVICE']._serialized_end=356
-  _globals['_TOOLSERASURESERVICE']._serialized_start=358
-  _globals['_TOOLSERASURESERVICE']._serialized_end=477
+  _globals['_ERASELABELSREQUEST']._serialized_end=147
+  _globals['_ERASELABELSRESPONSE']._serialized_start=149
+  _globals['_ERASELABELSRESPONSE']._serialized_end=170
+  _globals['_ERASEFILESREQUEST']._serialized_start=172
+  _globals['_ERASEFILESREQUEST']._serialized_end=241
+  _globals['_ERASEFILESRESPONSE']._serialized_start=243
+  _globals['_ERASEFILESRESPONSE']._serialized_end=263
+  _globals['_JUDGEERASURESERVICE']._serialized_start=265
+  _globals['_JUDGEERASURESERVICE']._serialized_end=387
+  _globals['_TOOLSERASURESERVICE']._serialized_start=389
+  _globals['_TOOLSERASURESERVICE']._serialized_end=508
 # @@protoc_insertion_point(module_scope)

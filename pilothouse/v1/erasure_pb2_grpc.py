@@ -124,7 +124,7 @@ class ToolsErasureServiceServicer:
     """
 
     def EraseFiles(self, request, context):
-        """Removes the files that belong to the session alone.
+        """Removes the files that belong to one session alone, or to one user.
         Preconditions: none. Errors: BAD_KEY, UNAVAILABLE. Retry: safe.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -71,7 +71,7 @@ class ToolsErasureServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ToolsErasureServiceAsyncStub: ...
     EraseFiles: _grpc.UnaryUnaryMultiCallable[_erasure_pb2.EraseFilesRequest, _erasure_pb2.EraseFilesResponse]
-    """Removes the files that belong to the session alone.
+    """Removes the files that belong to one session alone, or to one user.
     Preconditions: none. Errors: BAD_KEY, UNAVAILABLE. Retry: safe.
     """
 
@@ -81,7 +81,7 @@ class ToolsErasureServiceAsyncStub(ToolsErasureServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     EraseFiles: _aio.UnaryUnaryMultiCallable[_erasure_pb2.EraseFilesRequest, _erasure_pb2.EraseFilesResponse]  # type: ignore[assignment]
-    """Removes the files that belong to the session alone.
+    """Removes the files that belong to one session alone, or to one user.
     Preconditions: none. Errors: BAD_KEY, UNAVAILABLE. Retry: safe.
     """
 
@@ -94,7 +94,7 @@ class ToolsErasureServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _erasure_pb2.EraseFilesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_erasure_pb2.EraseFilesResponse, _abc.Awaitable[_erasure_pb2.EraseFilesResponse]]:
-        """Removes the files that belong to the session alone.
+        """Removes the files that belong to one session alone, or to one user.
         Preconditions: none. Errors: BAD_KEY, UNAVAILABLE. Retry: safe.
         """
 

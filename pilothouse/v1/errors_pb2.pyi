@@ -42,7 +42,7 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """ALREADY_EXISTS: the idempotency key was used with another body."""
     REFUSAL_REASON_NAME_TAKEN: _RefusalReason.ValueType  # 9
     """ALREADY_EXISTS: a session has the name. CreateSession gives this only if that session is another
-    agent's.
+    agent's or another user's.
     """
     REFUSAL_REASON_WRONG_STATUS: _RefusalReason.ValueType  # 10
     """FAILED_PRECONDITION: the turn's status does not allow the command."""
@@ -74,6 +74,10 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """FAILED_PRECONDITION: a budget is used up."""
     REFUSAL_REASON_UNKNOWN_DELIVERY: _RefusalReason.ValueType  # 23
     """NOT_FOUND"""
+    REFUSAL_REASON_CANNOT_RUN: _RefusalReason.ValueType  # 24
+    """FAILED_PRECONDITION: the call could not run if it were approved. Its tool is gone, or refuses the
+    arguments. The request stays pending.
+    """
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Each reason has one status code, named in its comment."""
@@ -97,7 +101,7 @@ REFUSAL_REASON_KEY_CONFLICT: RefusalReason.ValueType  # 8
 """ALREADY_EXISTS: the idempotency key was used with another body."""
 REFUSAL_REASON_NAME_TAKEN: RefusalReason.ValueType  # 9
 """ALREADY_EXISTS: a session has the name. CreateSession gives this only if that session is another
-agent's.
+agent's or another user's.
 """
 REFUSAL_REASON_WRONG_STATUS: RefusalReason.ValueType  # 10
 """FAILED_PRECONDITION: the turn's status does not allow the command."""
@@ -129,6 +133,10 @@ REFUSAL_REASON_OVER_BUDGET: RefusalReason.ValueType  # 22
 """FAILED_PRECONDITION: a budget is used up."""
 REFUSAL_REASON_UNKNOWN_DELIVERY: RefusalReason.ValueType  # 23
 """NOT_FOUND"""
+REFUSAL_REASON_CANNOT_RUN: RefusalReason.ValueType  # 24
+"""FAILED_PRECONDITION: the call could not run if it were approved. Its tool is gone, or refuses the
+arguments. The request stays pending.
+"""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final

@@ -1909,11 +1909,14 @@ class ApprovalAsked(_message.Message):
     ARGUMENTS_HASH_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     call_id: _builtins.str
     arguments_hash: _builtins.str
     """SHA-256 of the arguments, in hex. The approval holds for these alone."""
     reason: _builtins.str
+    summary: _builtins.str
+    """The tool's own wording of what the call would do, if it has one."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -1924,10 +1927,11 @@ class ApprovalAsked(_message.Message):
         arguments_hash: _builtins.str = ...,
         reason: _builtins.str = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        summary: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_hash", b"arguments_hash", "call_id", b"call_id", "expire_time", b"expire_time", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_hash", b"arguments_hash", "call_id", b"call_id", "expire_time", b"expire_time", "reason", b"reason", "request_id", b"request_id", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1942,12 +1946,18 @@ class ApprovalDecided(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     DECIDED_BY_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     call_id: _builtins.str
     outcome: Global___ApprovalOutcome.ValueType
     reason: _builtins.str
     decided_by: _builtins.str
     """Who answered: a key's name or a token's subject. Empty for an expiry."""
+    on_behalf_of: _builtins.str
+    """The person for whom they said that they answered."""
+    arguments: _builtins.bytes
+    """Set if the approver changed the arguments. The call runs with these, and tool/call keeps the model's."""
     def __init__(
         self,
         *,
@@ -1956,10 +1966,12 @@ class ApprovalDecided(_message.Message):
         outcome: Global___ApprovalOutcome.ValueType = ...,
         reason: _builtins.str = ...,
         decided_by: _builtins.str = ...,
+        on_behalf_of: _builtins.str = ...,
+        arguments: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "decided_by", b"decided_by", "outcome", b"outcome", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "decided_by", b"decided_by", "on_behalf_of", b"on_behalf_of", "outcome", b"outcome", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -214,6 +214,8 @@ class Session(_message.Message):
     SPENT_FIELD_NUMBER: _builtins.int
     COPIED_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     name: _builtins.str
     agent: _builtins.str
@@ -227,6 +229,9 @@ class Session(_message.Message):
     """The turn that is running or held, else the next in the queue, else the last to end."""
     turn_status: _events_pb2.TurnStatus.ValueType
     pending_actions: _builtins.int
+    user: _builtins.str
+    """As in CreateSessionRequest."""
+    metadata: _builtins.bytes
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -287,10 +292,12 @@ class Session(_message.Message):
         spent: _events_pb2.Spending | None = ...,
         copied: _events_pb2.SessionCopied | None = ...,
         wait: _events_pb2.ModelWait | None = ...,
+        user: _builtins.str = ...,
+        metadata: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "parent", b"parent", "spent", b"spent", "update_time", b"update_time", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "children", b"children", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "last_seq", b"last_seq", "name", b"name", "parent", b"parent", "pending_actions", b"pending_actions", "phase", b"phase", "preview", b"preview", "queued_turn_ids", b"queued_turn_ids", "session_id", b"session_id", "spent", b"spent", "title", b"title", "turn_id", b"turn_id", "turn_status", b"turn_status", "update_time", b"update_time", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "children", b"children", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "last_seq", b"last_seq", "metadata", b"metadata", "name", b"name", "parent", b"parent", "pending_actions", b"pending_actions", "phase", b"phase", "preview", b"preview", "queued_turn_ids", b"queued_turn_ids", "session_id", b"session_id", "spent", b"spent", "title", b"title", "turn_id", b"turn_id", "turn_status", b"turn_status", "update_time", b"update_time", "usage", b"usage", "user", b"user", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -438,6 +445,9 @@ class PendingAction(_message.Message):
     START_TIME_FIELD_NUMBER: _builtins.int
     LOSS_TIME_FIELD_NUMBER: _builtins.int
     LOSS_CAUSE_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    SAID_SINCE_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Pass this to Respond or Reconcile."""
     kind: Global___ActionKind.ValueType
@@ -450,6 +460,10 @@ class PendingAction(_message.Message):
     reason: _builtins.str
     """Why an approval is needed."""
     loss_cause: _events_pb2.LossCause.ValueType
+    summary: _builtins.str
+    """For an approval: the tool's own wording of what the call would do, if it has one."""
+    background: _builtins.bool
+    """The call is parked, and the conversation goes on without it."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -458,6 +472,12 @@ class PendingAction(_message.Message):
 
     @_builtins.property
     def loss_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def said_since(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For an approval: what the user has sent since the model made the call, oldest first. The latest 20, each
+        cut to 2 KiB.
+        """
+
     def __init__(
         self,
         *,
@@ -473,10 +493,13 @@ class PendingAction(_message.Message):
         start_time: _timestamp_pb2.Timestamp | None = ...,
         loss_time: _timestamp_pb2.Timestamp | None = ...,
         loss_cause: _events_pb2.LossCause.ValueType = ...,
+        summary: _builtins.str = ...,
+        said_since: _abc.Iterable[_builtins.str] | None = ...,
+        background: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "loss_time", b"loss_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "expire_time", b"expire_time", "kind", b"kind", "loss_cause", b"loss_cause", "loss_time", b"loss_time", "reason", b"reason", "request_id", b"request_id", "session_id", b"session_id", "start_time", b"start_time", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "background", b"background", "call_id", b"call_id", "expire_time", b"expire_time", "kind", b"kind", "loss_cause", b"loss_cause", "loss_time", b"loss_time", "reason", b"reason", "request_id", b"request_id", "said_since", b"said_since", "session_id", b"session_id", "start_time", b"start_time", "summary", b"summary", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -501,6 +524,7 @@ class Entry(_message.Message):
     BUDGET_FIELD_NUMBER: _builtins.int
     COPIED_FIELD_NUMBER: _builtins.int
     FALLBACK_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     """The event that opened it."""
     turn_id: _builtins.str
@@ -530,6 +554,10 @@ class Entry(_message.Message):
     def fallback(self) -> _events_pb2.LlmRetry:
         """Only a retry that went to another model."""
 
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """Of the event that opened it."""
+
     def __init__(
         self,
         *,
@@ -546,10 +574,11 @@ class Entry(_message.Message):
         budget: _events_pb2.Budget | None = ...,
         copied: _events_pb2.SessionCopied | None = ...,
         fallback: _events_pb2.LlmRetry | None = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "fallback", b"fallback", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "fallback", b"fallback", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "fallback", b"fallback", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "fallback", b"fallback", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item", "seq", b"seq", "time", b"time", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["input", "answer", "call", "hold", "end", "compaction", "goal_set", "goal_end", "budget", "copied", "fallback"]  # noqa: Y015
     _WhichOneofArgType_item: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
@@ -670,11 +699,21 @@ class CreateSessionRequest(_message.Message):
 
     AGENT_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """Empty means the first agent in the config."""
     name: _builtins.str
     """An optional alias: at most 200 printable characters, not starting with `ses_`."""
+    user: _builtins.str
+    """The application's own name for the person whose session it is: at most 200 printable characters. It
+    never changes, and children and forks inherit it.
+    """
+    metadata: _builtins.bytes
+    """A JSON object of the application's own, at most 8 KiB. Tools, plugins and instructions can read it, and
+    the model cannot. It never changes, and children and forks inherit it.
+    """
     idempotency_key: _builtins.str
     """Scoped to the tenant, and kept with the session that it created for as long as that exists."""
     def __init__(
@@ -682,11 +721,13 @@ class CreateSessionRequest(_message.Message):
         *,
         agent: _builtins.str = ...,
         name: _builtins.str = ...,
+        user: _builtins.str = ...,
+        metadata: _builtins.bytes = ...,
         idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "idempotency_key", b"idempotency_key", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "idempotency_key", b"idempotency_key", "metadata", b"metadata", "name", b"name", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -753,26 +794,56 @@ Global___GetSessionResponse: _TypeAlias = GetSessionResponse  # noqa: Y015
 
 @_typing.final
 class ListSessionsRequest(_message.Message):
+    """A session must match every field that is set."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     PARENT_SESSION_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """50 by default, and at most 200."""
     page_token: _builtins.str
     parent_session_id: _builtins.str
     """Lists the children of this session. Without it, children are left out."""
+    user: _builtins.str
+    agent: _builtins.str
+    status: _events_pb2.TurnStatus.ValueType
+    """As in the session's `turn_status`."""
+    metadata: _builtins.bytes
+    """A JSON object. The session's metadata has each of its keys, with an equal value."""
+    text: _builtins.str
+    """Words that the conversation must all contain."""
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """Its latest activity, `update_time`, is at or after `since`, and before `until`."""
+
+    @_builtins.property
+    def until(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         parent_session_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        agent: _builtins.str = ...,
+        status: _events_pb2.TurnStatus.ValueType = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        until: _timestamp_pb2.Timestamp | None = ...,
+        metadata: _builtins.bytes = ...,
+        text: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "metadata", b"metadata", "page_size", b"page_size", "page_token", b"page_token", "parent_session_id", b"parent_session_id", "since", b"since", "status", b"status", "text", b"text", "until", b"until", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -993,6 +1064,145 @@ class DeleteSessionResponse(_message.Message):
 Global___DeleteSessionResponse: _TypeAlias = DeleteSessionResponse  # noqa: Y015
 
 @_typing.final
+class DeleteUserRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteUserRequest: _TypeAlias = DeleteUserRequest  # noqa: Y015
+
+@_typing.final
+class DeleteUserResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSIONS_FIELD_NUMBER: _builtins.int
+    sessions: _builtins.int
+    """How many sessions this call deleted, not counting their children."""
+    def __init__(
+        self,
+        *,
+        sessions: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sessions", b"sessions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteUserResponse: _TypeAlias = DeleteUserResponse  # noqa: Y015
+
+@_typing.final
+class GetUsageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_BY_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    group_by: _builtins.str
+    """`user`, `agent`, `model` or `day`, the default. Days are in UTC."""
+    user: _builtins.str
+    """Counts only this user's requests, or this agent's."""
+    agent: _builtins.str
+    page_size: _builtins.int
+    """50 by default, and at most 200."""
+    page_token: _builtins.str
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """Counts the requests at or after `since`, and before `until`."""
+
+    @_builtins.property
+    def until(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        group_by: _builtins.str = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        until: _timestamp_pb2.Timestamp | None = ...,
+        user: _builtins.str = ...,
+        agent: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "group_by", b"group_by", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "until", b"until", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetUsageRequest: _TypeAlias = GetUsageRequest  # noqa: Y015
+
+@_typing.final
+class GetUsageResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageRow]:
+        """Days come in order, and other groups with the most tokens first."""
+
+    def __init__(
+        self,
+        *,
+        rows: _abc.Iterable[Global___UsageRow] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetUsageResponse: _TypeAlias = GetUsageResponse  # noqa: Y015
+
+@_typing.final
+class UsageRow(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """The user, the agent, the model's name in the config, or a day such as `2027-01-31`. Empty for the
+    sessions that have no user.
+    """
+    requests: _builtins.int
+    """How many model requests used it."""
+    @_builtins.property
+    def usage(self) -> _events_pb2.Usage: ...
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        usage: _events_pb2.Usage | None = ...,
+        requests: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "requests", b"requests", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UsageRow: _TypeAlias = UsageRow  # noqa: Y015
+
+@_typing.final
 class PreviewDeletionRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1071,6 +1281,8 @@ class RunRequest(_message.Message):
     ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """Empty means the first agent in the config."""
@@ -1084,6 +1296,10 @@ class RunRequest(_message.Message):
     """As in SubmitRequest."""
     priority: _builtins.str
     """As in SubmitRequest."""
+    user: _builtins.str
+    """As in CreateSessionRequest."""
+    metadata: _builtins.bytes
+    """As in CreateSessionRequest."""
     idempotency_key: _builtins.str
     """Scoped to the tenant, as in CreateSessionRequest."""
     @_builtins.property
@@ -1105,11 +1321,13 @@ class RunRequest(_message.Message):
         answer_schema: _builtins.bytes = ...,
         request: _builtins.bytes = ...,
         priority: _builtins.str = ...,
+        user: _builtins.str = ...,
+        metadata: _builtins.bytes = ...,
         idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "answer_schema", b"answer_schema", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "priority", b"priority", "request", b"request", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "answer_schema", b"answer_schema", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "metadata", b"metadata", "priority", b"priority", "request", b"request", "text", b"text", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1450,6 +1668,8 @@ class RespondRequest(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     IS_ERROR_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     request_id: _builtins.str
@@ -1460,6 +1680,14 @@ class RespondRequest(_message.Message):
     """The model reads the reason for a denial."""
     is_error: _builtins.bool
     """The external tool failed, and `result` says how."""
+    arguments: _builtins.bytes
+    """With an approval: a JSON object to run the call with, in place of all the model's arguments. They are
+    validated and checked again, and the model is told of the change.
+    """
+    on_behalf_of: _builtins.str
+    """The person for whom the caller answers, such as a supervisor who is signed in to the application. It is
+    logged beside the caller's own name; at most 200 printable characters.
+    """
     idempotency_key: _builtins.str
     def __init__(
         self,
@@ -1470,11 +1698,13 @@ class RespondRequest(_message.Message):
         result: _builtins.str = ...,
         reason: _builtins.str = ...,
         is_error: _builtins.bool = ...,
+        arguments: _builtins.bytes = ...,
+        on_behalf_of: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "approved", b"approved", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "approved", b"approved", "idempotency_key", b"idempotency_key", "is_error", b"is_error", "reason", b"reason", "request_id", b"request_id", "result", b"result", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "approved", b"approved", "arguments", b"arguments", "idempotency_key", b"idempotency_key", "is_error", b"is_error", "on_behalf_of", b"on_behalf_of", "reason", b"reason", "request_id", b"request_id", "result", b"result", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_answer: _TypeAlias = _typing.Literal["approved", "result"]  # noqa: Y015
     _WhichOneofArgType_answer: _TypeAlias = _typing.Literal["answer", b"answer"]  # noqa: Y015

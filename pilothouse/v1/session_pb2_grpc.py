@@ -80,6 +80,16 @@ class SessionServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionResponse.FromString,
                 _registered_method=True)
+        self.DeleteUser = channel.unary_unary(
+                '/pilothouse.v1.SessionService/DeleteUser',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.DeleteUserRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.DeleteUserResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/pilothouse.v1.SessionService/GetUsage',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
         self.PreviewDeletion = channel.unary_unary(
                 '/pilothouse.v1.SessionService/PreviewDeletion',
                 request_serializer=pilothouse_dot_v1_dot_session__pb2.PreviewDeletionRequest.SerializeToString,
@@ -290,7 +300,7 @@ class SessionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListSessions(self, request, context):
-        """Lists sessions, newest first.
+        """Lists or searches sessions, the most recently active first.
         Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -321,6 +331,24 @@ class SessionServiceServicer:
         Preconditions: no turn is running.
         Errors: WRONG_STATUS.
         Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteUser(self, request, context):
+        """Deletes all that belongs to one of the application's users. Their turns are cancelled and their sessions
+        deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head that
+        learned from those labels is taught again.
+        Preconditions: none. Errors: the common ones. Retry: safe; a repeat finishes what was left.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Adds up the tokens and the cost of model requests, by user, agent, model or day.
+        Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -406,8 +434,8 @@ class SessionServiceServicer:
         role approver. Pending actions may be answered in any order, and a suspended turn continues after the
         last answer.
         Preconditions: the request is pending and the answer is of its kind. To approve, no restore holds
-        the turn.
-        Errors: UNKNOWN_REQUEST, WRONG_ANSWER, WRONG_STATUS, TOO_LARGE.
+        the turn, and the call could still run.
+        Errors: UNKNOWN_REQUEST, WRONG_ANSWER, WRONG_STATUS, TOO_LARGE, CANNOT_RUN.
         Retry: safe; without a key a repeat gives UNKNOWN_REQUEST.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -705,6 +733,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.DeleteSession,
                     request_deserializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionResponse.SerializeToString,
+            ),
+            'DeleteUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteUser,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.DeleteUserRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.DeleteUserResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.GetUsageRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.GetUsageResponse.SerializeToString,
             ),
             'PreviewDeletion': grpc.unary_unary_rpc_method_handler(
                     servicer.PreviewDeletion,
@@ -1055,6 +1093,60 @@ class SessionService:
             '/pilothouse.v1.SessionService/DeleteSession',
             pilothouse_dot_v1_dot_session__pb2.DeleteSessionRequest.SerializeToString,
             pilothouse_dot_v1_dot_session__pb2.DeleteSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/DeleteUser',
+            pilothouse_dot_v1_dot_session__pb2.DeleteUserRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.DeleteUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/GetUsage',
+            pilothouse_dot_v1_dot_session__pb2.GetUsageRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.GetUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

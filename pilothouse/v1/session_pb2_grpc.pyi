@@ -60,7 +60,7 @@ class SessionServiceStub:
     Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
     """
     ListSessions: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListSessionsRequest, _session_pb2.ListSessionsResponse]
-    """Lists sessions, newest first.
+    """Lists or searches sessions, the most recently active first.
     Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
     """
     ListAgents: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListAgentsRequest, _session_pb2.ListAgentsResponse]
@@ -79,6 +79,16 @@ class SessionServiceStub:
     Preconditions: no turn is running.
     Errors: WRONG_STATUS.
     Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+    """
+    DeleteUser: _grpc.UnaryUnaryMultiCallable[_session_pb2.DeleteUserRequest, _session_pb2.DeleteUserResponse]
+    """Deletes all that belongs to one of the application's users. Their turns are cancelled and their sessions
+    deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head that
+    learned from those labels is taught again.
+    Preconditions: none. Errors: the common ones. Retry: safe; a repeat finishes what was left.
+    """
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_session_pb2.GetUsageRequest, _session_pb2.GetUsageResponse]
+    """Adds up the tokens and the cost of model requests, by user, agent, model or day.
+    Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
     """
     PreviewDeletion: _grpc.UnaryUnaryMultiCallable[_session_pb2.PreviewDeletionRequest, _session_pb2.PreviewDeletionResponse]
     """Shows what DeleteSession would remove, and what would prevent it, without deleting anything.
@@ -132,8 +142,8 @@ class SessionServiceStub:
     role approver. Pending actions may be answered in any order, and a suspended turn continues after the
     last answer.
     Preconditions: the request is pending and the answer is of its kind. To approve, no restore holds
-    the turn.
-    Errors: UNKNOWN_REQUEST, WRONG_ANSWER, WRONG_STATUS, TOO_LARGE.
+    the turn, and the call could still run.
+    Errors: UNKNOWN_REQUEST, WRONG_ANSWER, WRONG_STATUS, TOO_LARGE, CANNOT_RUN.
     Retry: safe; without a key a repeat gives UNKNOWN_REQUEST.
     """
     Reconcile: _grpc.UnaryUnaryMultiCallable[_session_pb2.ReconcileRequest, _session_pb2.ReconcileResponse]
@@ -324,7 +334,7 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
     """
     ListSessions: _aio.UnaryUnaryMultiCallable[_session_pb2.ListSessionsRequest, _session_pb2.ListSessionsResponse]  # type: ignore[assignment]
-    """Lists sessions, newest first.
+    """Lists or searches sessions, the most recently active first.
     Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
     """
     ListAgents: _aio.UnaryUnaryMultiCallable[_session_pb2.ListAgentsRequest, _session_pb2.ListAgentsResponse]  # type: ignore[assignment]
@@ -343,6 +353,16 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Preconditions: no turn is running.
     Errors: WRONG_STATUS.
     Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+    """
+    DeleteUser: _aio.UnaryUnaryMultiCallable[_session_pb2.DeleteUserRequest, _session_pb2.DeleteUserResponse]  # type: ignore[assignment]
+    """Deletes all that belongs to one of the application's users. Their turns are cancelled and their sessions
+    deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head that
+    learned from those labels is taught again.
+    Preconditions: none. Errors: the common ones. Retry: safe; a repeat finishes what was left.
+    """
+    GetUsage: _aio.UnaryUnaryMultiCallable[_session_pb2.GetUsageRequest, _session_pb2.GetUsageResponse]  # type: ignore[assignment]
+    """Adds up the tokens and the cost of model requests, by user, agent, model or day.
+    Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
     """
     PreviewDeletion: _aio.UnaryUnaryMultiCallable[_session_pb2.PreviewDeletionRequest, _session_pb2.PreviewDeletionResponse]  # type: ignore[assignment]
     """Shows what DeleteSession would remove, and what would prevent it, without deleting anything.
@@ -396,8 +416,8 @@ class SessionServiceAsyncStub(SessionServiceStub):
     role approver. Pending actions may be answered in any order, and a suspended turn continues after the
     last answer.
     Preconditions: the request is pending and the answer is of its kind. To approve, no restore holds
-    the turn.
-    Errors: UNKNOWN_REQUEST, WRONG_ANSWER, WRONG_STATUS, TOO_LARGE.
+    the turn, and the call could still run.
+    Errors: UNKNOWN_REQUEST, WRONG_ANSWER, WRONG_STATUS, TOO_LARGE, CANNOT_RUN.
     Retry: safe; without a key a repeat gives UNKNOWN_REQUEST.
     """
     Reconcile: _aio.UnaryUnaryMultiCallable[_session_pb2.ReconcileRequest, _session_pb2.ReconcileResponse]  # type: ignore[assignment]
@@ -603,7 +623,7 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_pb2.ListSessionsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.ListSessionsResponse, _abc.Awaitable[_session_pb2.ListSessionsResponse]]:
-        """Lists sessions, newest first.
+        """Lists or searches sessions, the most recently active first.
         Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
         """
 
@@ -640,6 +660,28 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         Preconditions: no turn is running.
         Errors: WRONG_STATUS.
         Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+        """
+
+    @_abc_1.abstractmethod
+    def DeleteUser(
+        self,
+        request: _session_pb2.DeleteUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.DeleteUserResponse, _abc.Awaitable[_session_pb2.DeleteUserResponse]]:
+        """Deletes all that belongs to one of the application's users. Their turns are cancelled and their sessions
+        deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head that
+        learned from those labels is taught again.
+        Preconditions: none. Errors: the common ones. Retry: safe; a repeat finishes what was left.
+        """
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _session_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.GetUsageResponse, _abc.Awaitable[_session_pb2.GetUsageResponse]]:
+        """Adds up the tokens and the cost of model requests, by user, agent, model or day.
+        Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
         """
 
     @_abc_1.abstractmethod
@@ -741,8 +783,8 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         role approver. Pending actions may be answered in any order, and a suspended turn continues after the
         last answer.
         Preconditions: the request is pending and the answer is of its kind. To approve, no restore holds
-        the turn.
-        Errors: UNKNOWN_REQUEST, WRONG_ANSWER, WRONG_STATUS, TOO_LARGE.
+        the turn, and the call could still run.
+        Errors: UNKNOWN_REQUEST, WRONG_ANSWER, WRONG_STATUS, TOO_LARGE, CANNOT_RUN.
         Retry: safe; without a key a repeat gives UNKNOWN_REQUEST.
         """
 

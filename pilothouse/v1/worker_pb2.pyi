@@ -311,11 +311,16 @@ class Assignment(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     SUSPICION_FIELD_NUMBER: _builtins.int
     SUSPECTED_CALLS_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     turn_id: _builtins.str
     run_id: _builtins.str
     epoch: _builtins.int
     tenant: _builtins.str
+    user: _builtins.str
+    """The session's, as in CreateSessionRequest."""
+    metadata: _builtins.bytes
     @_builtins.property
     def suspicion(self) -> _crashes_pb2.Suspicion:
         """Set if the turn was running during a crash."""
@@ -334,10 +339,12 @@ class Assignment(_message.Message):
         tenant: _builtins.str = ...,
         suspicion: _crashes_pb2.Suspicion | None = ...,
         suspected_calls: _abc.Mapping[_builtins.str, _crashes_pb2.Suspicion] | None = ...,
+        user: _builtins.str = ...,
+        metadata: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "epoch", b"epoch", "run_id", b"run_id", "suspected_calls", b"suspected_calls", "suspicion", b"suspicion", "tenant", b"tenant", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "epoch", b"epoch", "metadata", b"metadata", "run_id", b"run_id", "suspected_calls", b"suspected_calls", "suspicion", b"suspicion", "tenant", b"tenant", "turn_id", b"turn_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -576,6 +583,7 @@ class Dispatch(_message.Message):
     GUARD_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     CHILD_FIELD_NUMBER: _builtins.int
+    APPROVAL_SUMMARY_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     agent: _builtins.str
     name: _builtins.str
@@ -590,6 +598,8 @@ class Dispatch(_message.Message):
     """The client runs this tool, and sends its result."""
     tenant: _builtins.str
     """Must be the session's own, like `agent`."""
+    approval_summary: _builtins.str
+    """With `approval_reason`: the tool's own wording of what the call would do."""
     @_builtins.property
     def dispatch(self) -> _events_pb2.ToolDispatch:
         """The event to log."""
@@ -617,10 +627,11 @@ class Dispatch(_message.Message):
         guard: _events_pb2.JudgeDecision | None = ...,
         tenant: _builtins.str = ...,
         child: _events_pb2.ChildStart | None = ...,
+        approval_summary: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["child", b"child", "dispatch", b"dispatch", "guard", b"guard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approval_reason", b"approval_reason", "approval_ttl_ms", b"approval_ttl_ms", "arguments_hash", b"arguments_hash", "check_only", b"check_only", "child", b"child", "dispatch", b"dispatch", "epoch", b"epoch", "external", b"external", "guard", b"guard", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approval_reason", b"approval_reason", "approval_summary", b"approval_summary", "approval_ttl_ms", b"approval_ttl_ms", "arguments_hash", b"arguments_hash", "check_only", b"check_only", "child", b"child", "dispatch", b"dispatch", "epoch", b"epoch", "external", b"external", "guard", b"guard", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -801,8 +812,13 @@ class Owner(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     agent: _builtins.str
+    user: _builtins.str
+    """As in CreateSessionRequest."""
+    metadata: _builtins.bytes
     @_builtins.property
     def parent(self) -> _events_pb2.ParentLinked:
         """Set for a child session."""
@@ -813,10 +829,12 @@ class Owner(_message.Message):
         tenant: _builtins.str = ...,
         agent: _builtins.str = ...,
         parent: _events_pb2.ParentLinked | None = ...,
+        user: _builtins.str = ...,
+        metadata: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["parent", b"parent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "parent", b"parent", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "metadata", b"metadata", "parent", b"parent", "tenant", b"tenant", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """Every Python, shell and TOML block of the manual is run, unless its page's entry says why not."""
 
+from importlib import import_module
 from itertools import zip_longest
 from pathlib import Path
 
@@ -7,11 +8,14 @@ import pytest
 
 from pilothouse import ConfigError
 from tests.cli.harness import Cli
-from tests.manual import judge_and_operations_pages, runtime_pages
 from tests.manual.reader import CODE, DATA, Page, reading
 from tests.support.user_code import PAGES, ROOT, Block, blocks
 
-ENTRIES = runtime_pages.ENTRIES | judge_and_operations_pages.ENTRIES
+ENTRIES = {
+    name: page
+    for file in sorted(Path(__file__).parent.glob("*_pages.py"))
+    for name, page in import_module(f"tests.manual.{file.stem}").ENTRIES.items()
+}
 NAMES = [str(page.relative_to(ROOT)) for page in PAGES]
 
 

@@ -1,5 +1,6 @@
 """The interface between the step loop and a kind of agent, and what an agent has to work with."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -122,6 +123,8 @@ class RunContext:
             step,
             messages or self.journal.messages,
             run.tenant or DEFAULT_TENANT,
+            run.user,
+            json.loads(run.metadata) if run.metadata else {},
         )
 
     async def own_tools(self) -> Tools:

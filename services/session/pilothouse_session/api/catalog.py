@@ -51,6 +51,8 @@ class Catalog:
                     tenant=current_principal().tenant,
                     agent=agent,
                     name=request.name,
+                    user=request.user,
+                    metadata=request.metadata,
                     created_ms=now_ms(),
                 )
                 try:
@@ -71,7 +73,12 @@ class Catalog:
     async def _existing(self, request: api.CreateSessionRequest, agent: str) -> State | None:
         key, name = request.idempotency_key, request.name
         if key and (state := await self._find("create_key", key)):
-            if (state.name, state.agent) != (name, agent):
+            if (state.name, state.agent, state.user, state.metadata) != (
+                name,
+                agent,
+                request.user,
+                request.metadata,
+            ):
                 raise key_conflict()
             return state
         if name and (state := await self._find("name", name)):
@@ -80,6 +87,12 @@ class Catalog:
                     errors_pb2.REFUSAL_REASON_NAME_TAKEN,
                     f"session {name!r} belongs to the agent {state.agent!r}",
                     "use that agent, or another name",
+                )
+            if request.user not in ("", state.user):
+                raise Refused(
+                    errors_pb2.REFUSAL_REASON_NAME_TAKEN,
+                    f"session {name!r} is not this user's",
+                    "use another name",
                 )
             return state
         return None

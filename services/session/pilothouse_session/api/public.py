@@ -105,7 +105,7 @@ class PublicApi(SessionServiceServicer):
 
     async def _run(self, request: api.RunRequest) -> api.RunResponse:
         submit = convert(request, api.SubmitRequest)
-        creation = api.CreateSessionRequest(agent=request.agent, idempotency_key=request.idempotency_key)
+        creation = convert(request, api.CreateSessionRequest)
         session_id, outcome = await self._catalog.create_with(creation, submit)
         # A repeat finds the first call's receipt.
         outcome = outcome or await self._committer.submit(session_id, submit, current_principal())

@@ -245,6 +245,8 @@ class WorkerPool:
                 epoch=state.epoch,
                 suspicion=state.suspect.suspicion if state.HasField("suspect") else None,
                 suspected_calls=recovery.suspected_calls(state),
+                user=state.user,
+                metadata=state.metadata,
             )
             runner.outgoing.put(
                 wk.WorkerReply(

@@ -117,7 +117,12 @@ class ChildRelay:
                 raise
         start = await self._start_of(parent, order)
         child = State(
-            session_id=order.session_id, tenant=parent.tenant, agent=start.agent, created_ms=now_ms()
+            session_id=order.session_id,
+            tenant=parent.tenant,
+            user=parent.user,
+            metadata=parent.metadata,
+            agent=start.agent,
+            created_ms=now_ms(),
         )
         creation = children.ApplyOrder(order, (children.parent_link(parent, start), start.input))
         return (await self._committer.create(child, "", creation, None)).commit.state

@@ -48,7 +48,13 @@ class Reader:
 
     async def owner(self, session_id: str) -> Owner:
         state = self._committer.cached(session_id) or await self.state(None, session_id)
-        return Owner(tenant=queries.tenant(state), agent=state.agent, parent=queries.bounds(state))
+        return Owner(
+            tenant=queries.tenant(state),
+            agent=state.agent,
+            parent=queries.bounds(state),
+            user=state.user,
+            metadata=state.metadata,
+        )
 
     async def events(self, tenant: str | None, session_id: str, after: int) -> tuple[list[ev.Event], int]:
         """One page, and the end of the log."""

@@ -124,6 +124,8 @@ class State(_message.Message):
     USER_SEQS_FIELD_NUMBER: _builtins.int
     SHADOW_IDS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     RUN_STARTED_MS_FIELD_NUMBER: _builtins.int
     RUN_USAGE_FIELD_NUMBER: _builtins.int
     GOAL_FIELD_NUMBER: _builtins.int
@@ -163,6 +165,8 @@ class State(_message.Message):
     step_stage: Global___StepStage.ValueType
     tenant: _builtins.str
     """Set when the session is created."""
+    user: _builtins.str
+    metadata: _builtins.bytes
     run_started_ms: _builtins.int
     """The latest run's start and usage, for its trace."""
     compacting: _builtins.bool
@@ -275,6 +279,8 @@ class State(_message.Message):
         user_seqs: _abc.Iterable[_builtins.int] | None = ...,
         shadow_ids: _abc.Iterable[_builtins.str] | None = ...,
         tenant: _builtins.str = ...,
+        user: _builtins.str = ...,
+        metadata: _builtins.bytes = ...,
         run_started_ms: _builtins.int = ...,
         run_usage: _events_pb2.Usage | None = ...,
         goal: _session_pb2.Goal | None = ...,
@@ -299,7 +305,7 @@ class State(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agenda", b"agenda", "attempt_usage", b"attempt_usage", "budget", b"budget", "copied", b"copied", "ended_turn", b"ended_turn", "goal", b"goal", "parent", b"parent", "run_usage", b"run_usage", "spent_before", b"spent_before", "suspect", b"suspect", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "attempt_usage", b"attempt_usage", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "gaps", b"gaps", "generation", b"generation", "goal", b"goal", "goal_restored", b"goal_restored", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "name", b"name", "parent", b"parent", "parked", b"parked", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "suspect", b"suspect", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "wait_start_ms", b"wait_start_ms", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "attempt_usage", b"attempt_usage", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "gaps", b"gaps", "generation", b"generation", "goal", b"goal", "goal_restored", b"goal_restored", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "metadata", b"metadata", "name", b"name", "parent", b"parent", "parked", b"parked", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "suspect", b"suspect", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user", b"user", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "wait_start_ms", b"wait_start_ms", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

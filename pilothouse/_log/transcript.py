@@ -105,7 +105,7 @@ class Transcript:
                 assert_never(kind)
 
     def _open(self, event: ev.Event) -> api.Entry:
-        entry = self._entries[event.seq] = api.Entry(seq=event.seq, turn_id=event.turn_id)
+        entry = self._entries[event.seq] = api.Entry(seq=event.seq, turn_id=event.turn_id, time=event.time)
         return entry
 
     def _input(self, seq: int) -> api.InputEntry:
@@ -188,13 +188,13 @@ class PartialTranscript(Transcript):
             # The edit stands where the old input does.
             edit = self._entries.pop(new_seq)
             self.earlier[new_seq] = ev.Event(
-                seq=new_seq, inbox_spliced=ev.InboxSpliced(accepted=edit.input.input)
+                seq=new_seq, time=edit.time, inbox_spliced=ev.InboxSpliced(accepted=edit.input.input)
             )
 
 
 def waiting_entry(accepted: ev.Event) -> api.Entry:
     waiting = api.InputEntry(input=accepted.inbox_spliced.accepted, state=api.INPUT_STATE_ACCEPTED)
-    return api.Entry(seq=accepted.seq, turn_id=accepted.turn_id, input=waiting)
+    return api.Entry(seq=accepted.seq, turn_id=accepted.turn_id, time=accepted.time, input=waiting)
 
 
 def transcript(events: Iterable[ev.Event]) -> Transcript:

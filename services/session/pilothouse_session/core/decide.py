@@ -444,6 +444,7 @@ def _ask_approval(change: StateChange, call: st.OpenCall, request: wk.Dispatch) 
         call_id=call.call_id,
         arguments_hash=call.arguments_hash,
         reason=request.approval_reason,
+        summary=request.approval_summary,
         expire_time=timestamp(change.context.now_ms + ttl_ms) if ttl_ms else None,
     )
     change.emit(approval_asked=asked)

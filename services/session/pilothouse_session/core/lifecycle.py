@@ -201,6 +201,7 @@ def decide_approval(
     outcome: ev.ApprovalOutcome.ValueType,
     reason: str = "",
     decided_by: str = "",
+    on_behalf_of: str = "",
 ) -> None:
     decided = ev.ApprovalDecided(
         request_id=call.request_id,
@@ -208,6 +209,7 @@ def decide_approval(
         outcome=outcome,
         reason=reason,
         decided_by=decided_by,
+        on_behalf_of=on_behalf_of,
     )
     change.emit(approval_decided=decided)
     if outcome in (ev.APPROVAL_OUTCOME_DENIED, ev.APPROVAL_OUTCOME_EXPIRED):

@@ -112,7 +112,9 @@ def respond(change: StateChange, request: api.RespondRequest) -> api.RespondResp
         if request.approved and queries.is_held_by_restore(change.state):
             raise restores.ApprovalHeld(change.state)
         outcome = ev.APPROVAL_OUTCOME_ALLOWED if request.approved else ev.APPROVAL_OUTCOME_DENIED
-        lifecycle.decide_approval(change, call, outcome, request.reason, change.context.caller)
+        lifecycle.decide_approval(
+            change, call, outcome, request.reason, change.context.caller, request.on_behalf_of
+        )
     else:
         call = _pending_call(change, request.request_id, st.CALL_STAGE_EXTERNAL)
         lifecycle.close_call(change, call, _stated_result(request))

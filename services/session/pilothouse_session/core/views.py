@@ -75,7 +75,7 @@ def live_turn(state: State, turn_id: str) -> api.Turn | None:
 
 
 def pending_action(
-    call: st.OpenCall, arguments: bytes, session_id: str = "", reason: str = ""
+    call: st.OpenCall, arguments: bytes, session_id: str = "", asked: ev.ApprovalAsked | None = None
 ) -> api.PendingAction:
     return api.PendingAction(
         request_id=call.request_id,
@@ -85,7 +85,8 @@ def pending_action(
         tool=call.name,
         arguments=arguments,
         session_id=session_id,
-        reason=reason,
+        reason=asked.reason if asked else "",
+        summary=asked.summary if asked else "",
         expire_time=timestamp(call.expires_ms) if call.expires_ms else None,
     )
 

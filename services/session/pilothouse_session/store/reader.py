@@ -180,7 +180,7 @@ class Reader:
                 call,
                 events[call.seq].tool_call.arguments,
                 state.session_id,
-                events[seq].approval_asked.reason if (seq := asked.get(call.call_id)) else "",
+                events[seq].approval_asked if (seq := asked.get(call.call_id)) else None,
             )
             for call in calls
         ]

@@ -26,7 +26,9 @@ class EraseLabelsRequest(_message.Message):
     tenant: _builtins.str
     session_id: _builtins.str
     retrain: _builtins.bool
-    """The session's user is being deleted, so any head that learned from its labels is taught again."""
+    """A user is being deleted. Before the reply, each head of the tenant that learned from any erased label is
+    taught again without it, or removed if it does not serve. `session_id` may then be empty.
+    """
     def __init__(
         self,
         *,

@@ -29,6 +29,9 @@ class AsyncCache(Generic[T]):
         await asyncio.wait([task])
         return task.result()
 
+    def drop(self, key: Hashable) -> None:
+        self._values.pop(key, None)
+
     def cancel(self) -> None:
         for task in self._running.values():
             task.cancel()

@@ -143,10 +143,9 @@ class HeadRegistry:
         """Trains on all its labels, stores a new version, and promotes it if `should_promote` says so."""
         tenant, key = current_tenant(), question_key(question)
         async with self._training_locks.setdefault((tenant, key), asyncio.Lock()):
-            if self._trainer is None:
-                raise unavailable("the judge is starting or stopping", "try again")
-            trainer = self._trainer
+            trainer = self._running_trainer()
             shipped_examples = await asyncio.to_thread(shipped.shipped_examples, key)
+            erasures = await self._database.read(labels.erasures, tenant, key)
             examples = await self._database.read(labels.examples, tenant, key, shipped_examples)
             if not examples:
                 raise invalid(f"question {key} has no labels", "teach it, or give feedback first")
@@ -155,15 +154,7 @@ class HeadRegistry:
             current = await self._serving.head(tenant, key, previous)
             trained = await trainer.train(question, examples, current.data if current else None, progress)
             await self._database.write(labels.add_question, tenant, question)
-            version = await self._database.write(
-                heads.add,
-                tenant,
-                key,
-                trained.data,
-                trained.trained_rows,
-                trained.quality,
-                trained.reliability,
-            )
+            version = await self._database.write(heads.add, tenant, key, trained, erasures)
             promoted, reason = should_promote(
                 trained, trigger, has_head=current is not None, is_guard=key in self._guard_questions
             )
@@ -185,6 +176,39 @@ class HeadRegistry:
             previous_version=_serving_name(key, previous),
             previous_quality=trained.current_quality,
         )
+
+    def _running_trainer(self) -> Trainer:
+        if self._trainer is None:
+            raise unavailable("the judge is starting or stopping", "try again")
+        return self._trainer
+
+    async def unlearn(self) -> None:
+        """Removes the heads that learned from an erased label. One that serves is first taught again."""
+        tenant = current_tenant()
+        while outdated := await self._database.read(heads.outdated, tenant):
+            for key, versions in outdated.items():
+                async with self._training_locks.setdefault((tenant, key), asyncio.Lock()):
+                    for version in versions:
+                        await self._database.free(heads.remove, tenant, key, version)
+                    await self._serving.refresh()
+                    if (serving := self._serving.version(tenant, key)) in versions:
+                        await self._teach_again(key, serving, versions[serving])
+                        await self._serving.refresh()
+
+    async def _teach_again(self, key: str, version: int, as_of: int) -> None:
+        """On what is left of its own labels, so that it needs no review, even if it is the guard's."""
+        tenant, question = current_tenant(), await self.question(key)
+        assert question is not None, "it has a head"
+        shipped_examples = await asyncio.to_thread(shipped.shipped_examples, key)
+        erasures = await self._database.read(labels.erasures, tenant, key)
+        examples = await self._database.read(labels.examples, tenant, key, shipped_examples, as_of)
+        trained = None
+        if len({example.label for example in examples}) > 1:
+            old = await self._database.read(heads.data, tenant, key, version)
+            trained = await self._running_trainer().train(question, examples, old)
+        await self._database.write(heads.replace, tenant, key, version, trained, erasures, as_of)
+        outcome = "was taught again" if trained else "was removed, and too few labels are left to replace it"
+        log.info("head v%d of question %s of %s had erased labels, and %s", version, key, tenant, outcome)
 
     async def describe(self, key: str) -> pb.QuestionHeads:
         """Without the question itself."""

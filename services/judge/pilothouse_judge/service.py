@@ -54,6 +54,7 @@ class JudgeService:
         self._api = JudgeApi(self._engine, self.registry, self._require_open, self.observer, json_depth)
         self._feedback = FeedbackService(self._database, self.registry, config, nats_url)
         self._catalog = VersionCatalog(self._database, config, self._trainer, self._require_open)
+        self._erasure = ErasureApi(self._database, self._require_open, self._unlearn)
         # A gate's budget leaves no time to load the encoder. Otherwise the first call does that.
         self._must_warm = serves_gates and _has_gates(config) and has_heads(config.judge)
         self._tasks = Tasks()
@@ -66,7 +67,7 @@ class JudgeService:
         add_AgentServiceServicer_to_server(
             AgentApi(self._catalog, self._database, self._feedback.flush), server
         )
-        add_JudgeErasureServiceServicer_to_server(ErasureApi(self._database, self._require_open), server)
+        add_JudgeErasureServiceServicer_to_server(self._erasure, server)
         return [
             "pilothouse.v1.JudgeService",
             "pilothouse.v1.AgentService",
@@ -103,11 +104,16 @@ class JudgeService:
         finally:
             self._must_warm = False
 
+    async def _unlearn(self) -> None:
+        await self.registry.unlearn()
+        await self._catalog.unlearn()
+
     async def stop(self) -> None:
         if self._stopping:
             return
         self._stopping = True
         await self._tasks.cancel()
+        await self._erasure.close()
         await self._feedback.stop()
         await self._catalog.close()
         await self.registry.stop()

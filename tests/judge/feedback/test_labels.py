@@ -20,8 +20,11 @@ def asked(question, state):
 
 async def test_only_a_persons_answer_to_a_judged_call_is_a_label(judge):
     turn = Turn()
+    edited = turn.answered("approved once it was changed", APPROVED)
+    edited[1].approval_decided.arguments = b'{"command": "ls"}'
     judge.observe(
         [
+            *edited,
             *turn.answered("approved", APPROVED),
             *turn.answered("denied", DENIED),
             *turn.answered("expired", ev.APPROVAL_OUTCOME_EXPIRED),

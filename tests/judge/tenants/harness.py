@@ -40,9 +40,9 @@ class Tenant(Replica):
         request = SettleRequest(agent=AGENT, choice=choice, session_id=session_id)
         return (await self._stub.Settle(request, metadata=self._metadata)).choice.text
 
-    async def erase(self, session_id):
+    async def erase(self, session_id, retrain=False):
         stub = JudgeErasureServiceStub(self.client._connection.channel)
-        request = EraseLabelsRequest(tenant=self.name, session_id=session_id)
+        request = EraseLabelsRequest(tenant=self.name, session_id=session_id, retrain=retrain)
         await stub.EraseLabels(request, metadata=bearer(KEYS.service))
 
     async def stored(self):

@@ -1,10 +1,5 @@
 """A deleted session leaves no text in the judge's tables."""
 
-import re
-from pathlib import Path
-
-import sqlalchemy as sa
-
 from pilothouse._common.system_one import to_request
 from pilothouse_judge.http_api import make_app
 from pilothouse_judge.store.tables import labels, marks, settled
@@ -12,8 +7,7 @@ from pilothouse_judge.tenancy import acting_for
 from tests.judge.feedback.harness import APPROVED, GUARD, Turn
 from tests.judge.harness import TEAM
 from tests.judge.remotes import KEY, RisingJudge, listening
-from tests.judge.tenants.harness import all_rows, tenants
-from tests.judge.tickets import DESK, FEW
+from tests.judge.tenants.harness import tenants
 from tests.judge.versions.harness import AGENT, decided, space
 
 
@@ -79,21 +73,3 @@ async def test_a_cascades_labels_go_with_their_session(tmp_path, monkeypatch):
             await acme.erase("ses_a")
             await acme.client.decide_raw(request)
             assert "doomed" not in await acme.stored()
-
-
-async def test_the_manuals_statements_remove_old_heads(location):
-    manual = (Path(__file__).parents[3] / "docs" / "operations/limits.md").read_text()
-    async with tenants(location) as (acme, _):
-        await acme.client.teach(DESK, FEW)
-        key = (await acme.client.learn(DESK, force=True)).question_key
-        await acme.declare(space())
-        await live(acme, "doomed")
-        head = (await acme.client.learn_agent(AGENT)).versions[-1].head
-        for statement in re.findall(r"^(?:DELETE|UPDATE) .*;$", manual, re.MULTILINE):
-            sql = sa.text(statement.replace("KEY", key).replace("HEAD", head))
-            await acme.service._database.write(lambda connection, it=sql: connection.execute(it).close())
-        (found,) = await acme.client.heads(key)
-        assert [each.version for each in found.heads] == [found.serving] == ["v2"]
-        assert (await acme.client.rollback(key)).serving == "untaught"
-        rows = await acme.service._database.read(all_rows)
-        assert {row["tenant"] for row in rows["judge_lesson_heads"]} == {""}

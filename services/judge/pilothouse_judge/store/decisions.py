@@ -89,12 +89,14 @@ def _decision_row(event: ev.Event) -> dict[str, object]:
 
 
 def _approval_row(event: ev.Event, now_ms: int) -> dict[str, object]:
+    decided = event.approval_decided
     return {
-        "call_id": event.approval_decided.call_id,
+        "call_id": decided.call_id,
         "session_id": event.session_id,
         "turn_id": event.turn_id,
         "seq": event.seq,
-        "outcome": event.approval_decided.outcome,
+        # An approval of other arguments says nothing about those that the guard judged.
+        "outcome": ev.APPROVAL_OUTCOME_CANCELLED if decided.arguments else decided.outcome,
         "settled": False,
         "expire_ms": now_ms + APPROVAL_WAIT_MS,
     }

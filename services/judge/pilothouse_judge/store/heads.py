@@ -1,57 +1,63 @@
 """The versions of each question's head, and which of them serves. None stands for no promoted head."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
 from pilothouse._common.clock import now_ms
 from pilothouse._server.database import transaction
 from pilothouse.v1 import judge_pb2 as pb
+from pilothouse_judge.store import labels
 from pilothouse_judge.store.labels import lock_question
-from pilothouse_judge.store.tables import heads, questions
+from pilothouse_judge.store.tables import HeadState, heads, questions
+
+if TYPE_CHECKING:
+    from pilothouse_judge.training.pipeline import TrainedHead
 
 _BIN_FIELDS = ("low", "high", "rows", "probability", "accuracy")
+_EXISTS = heads.c.state != HeadState.REMOVED
+_LABELS_AS_OF = sa.func.coalesce(heads.c.labels_as_of, heads.c.version)
 
 
 def version_name(version: int) -> str:
     return f"v{version}"
 
 
-def add(
-    connection: sa.Connection,
-    tenant: str,
-    key: str,
-    data: bytes,
-    trained_rows: int,
-    quality: pb.Quality | None,
-    reliability: Sequence[pb.ReliabilityBin],
-) -> int:
-    """Returns its version."""
+def add(connection: sa.Connection, tenant: str, key: str, trained: "TrainedHead", erasures: int) -> int:
+    """Returns its version. `erasures` is the question's count from before its labels were read."""
     with transaction(connection):
         lock_question(connection, tenant, key)
-        latest = connection.scalar(
-            sa.select(sa.func.max(heads.c.version)).where(heads.c.tenant == tenant, heads.c.key == key)
+        return _insert(connection, tenant, key, trained, erasures, None)
+
+
+def _insert(
+    connection: sa.Connection, tenant: str, key: str, trained: "TrainedHead", erasures: int, as_of: int | None
+) -> int:
+    version = labels.next_version(connection, tenant, key)
+    is_clean = erasures == labels.erasures(connection, tenant, key)
+    connection.execute(
+        heads.insert().values(
+            tenant=tenant,
+            key=key,
+            version=version,
+            created_ms=now_ms(),
+            trained_rows=trained.trained_rows,
+            quality=None if trained.quality is None else trained.quality.SerializeToString(),
+            data=trained.data,
+            reliability=[{name: getattr(each, name) for name in _BIN_FIELDS} for each in trained.reliability],
+            labels_as_of=as_of,
+            state=HeadState.CLEAN if is_clean else HeadState.OUTDATED,
         )
-        version: int = (latest or 0) + 1
-        connection.execute(
-            heads.insert().values(
-                tenant=tenant,
-                key=key,
-                version=version,
-                created_ms=now_ms(),
-                trained_rows=trained_rows,
-                quality=None if quality is None else quality.SerializeToString(),
-                data=data,
-                reliability=[{name: getattr(each, name) for name in _BIN_FIELDS} for each in reliability],
-            )
-        )
+    )
     return version
 
 
 def describe(connection: sa.Connection, tenant: str, key: str) -> dict[int, pb.Head]:
     """By version, oldest first."""
     facts = sa.select(heads.c.version, heads.c.created_ms, heads.c.trained_rows, heads.c.quality)
-    query = facts.where(heads.c.tenant == tenant, heads.c.key == key).order_by(heads.c.version)
+    query = facts.where(heads.c.tenant == tenant, heads.c.key == key, _EXISTS).order_by(heads.c.version)
     found: dict[int, pb.Head] = {}
     for row in connection.execute(query):
         found[row.version] = head = pb.Head(
@@ -77,7 +83,7 @@ def promoted(connection: sa.Connection) -> dict[tuple[str, str], int]:
 
 
 def data(connection: sa.Connection, tenant: str, key: str, version: int) -> bytes | None:
-    query = sa.select(heads.c.data).filter_by(tenant=tenant, key=key, version=version)
+    query = sa.select(heads.c.data).filter_by(tenant=tenant, key=key, version=version).where(_EXISTS)
     stored: bytes | None = connection.scalar(query)
     return stored
 
@@ -85,7 +91,8 @@ def data(connection: sa.Connection, tenant: str, key: str, version: int) -> byte
 def promote(connection: sa.Connection, tenant: str, key: str, version: int | None) -> None:
     with transaction(connection):
         history = _history(connection, tenant, key)
-        if history[-1] != version:
+        # It may have been removed a moment ago.
+        if history[-1] != version and version in (None, *describe(connection, tenant, key)):
             _set_history(connection, tenant, key, [*history, version])
 
 
@@ -95,9 +102,10 @@ def promote_over(
     """Only if `expected` still serves."""
     with transaction(connection):
         history = _history(connection, tenant, key)
-        if history[-1] == expected:
+        promotes = history[-1] == expected and version in describe(connection, tenant, key)
+        if promotes:
             _set_history(connection, tenant, key, [*history, version])
-    return history[-1] == expected
+    return promotes
 
 
 def roll_back(connection: sa.Connection, tenant: str, key: str, leaving: int | None) -> bool:
@@ -107,6 +115,63 @@ def roll_back(connection: sa.Connection, tenant: str, key: str, leaving: int | N
         if history[-1] == leaving and len(history) > 1:
             _set_history(connection, tenant, key, history[:-1])
     return history != [leaving]
+
+
+def mark_outdated(connection: sa.Connection, tenant: str, first_heads: Mapping[str, int]) -> None:
+    """In the transaction that erased labels. `first_heads` has their least `first_head`, by question."""
+    for key, first_head in sorted(first_heads.items()):
+        connection.execute(
+            questions.update().filter_by(tenant=tenant, key=key).values(erasures=questions.c.erasures + 1)
+        )
+        learned = heads.update().filter_by(tenant=tenant, key=key).where(_EXISTS, first_head <= _LABELS_AS_OF)
+        connection.execute(learned.values(state=HeadState.OUTDATED))
+
+
+def outdated(connection: sa.Connection, tenant: str) -> dict[str, dict[int, int]]:
+    """By question and by version, the version whose labels each outdated head learned from."""
+    found: dict[str, dict[int, int]] = {}
+    query = sa.select(heads.c.key, heads.c.version, _LABELS_AS_OF)
+    for key, version, as_of in connection.execute(query.filter_by(tenant=tenant, state=HeadState.OUTDATED)):
+        found.setdefault(key, {})[version] = as_of
+    return found
+
+
+def remove(connection: sa.Connection, tenant: str, key: str, version: int) -> None:
+    """Unless it serves."""
+    with transaction(connection):
+        history = _history(connection, tenant, key)
+        if history[-1] != version:
+            _remove(connection, tenant, key, version, history)
+
+
+def replace(
+    connection: sa.Connection,
+    tenant: str,
+    key: str,
+    version: int,
+    trained: "TrainedHead | None",
+    erasures: int,
+    as_of: int,
+) -> None:
+    """Removes a head if it still serves. `trained` takes over, or else the head that served before it."""
+    with transaction(connection):
+        history = _history(connection, tenant, key)
+        if history[-1] == version:
+            if trained:
+                history.append(_insert(connection, tenant, key, trained, erasures, as_of))
+            _remove(connection, tenant, key, version, history)
+
+
+def _remove(
+    connection: sa.Connection, tenant: str, key: str, version: int, history: list[int | None]
+) -> None:
+    others = (each for each in history if each != version)
+    _set_history(connection, tenant, key, [each for each, _ in itertools.groupby(others)])
+    connection.execute(
+        heads.update()
+        .filter_by(tenant=tenant, key=key, version=version)
+        .values(state=HeadState.REMOVED, data=b"", quality=None, reliability=None)
+    )
 
 
 def _history(connection: sa.Connection, tenant: str, key: str) -> list[int | None]:

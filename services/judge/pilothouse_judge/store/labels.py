@@ -20,7 +20,7 @@ from pilothouse_judge.questions import (
     question_key,
     to_json,
 )
-from pilothouse_judge.store.tables import erased_among, labels, questions, upsert
+from pilothouse_judge.store.tables import erased_among, heads, labels, questions, upsert
 
 # The most trusted first.
 SOURCES = ("file", "feedback", "approval", "upstream")
@@ -96,8 +96,20 @@ def add(
         if replace:
             connection.execute(labels.delete().filter_by(tenant=tenant, key=key, source=source))
         if rows:
-            connection.execute(keep_latest, rows)
+            first_head = next_version(connection, tenant, key)
+            connection.execute(keep_latest, [row | {"first_head": first_head} for row in rows])
     return count(connection, tenant, key)
+
+
+def next_version(connection: sa.Connection, tenant: str, key: str) -> int:
+    """Of the question's heads. Lock the question first."""
+    latest = sa.select(sa.func.max(heads.c.version)).where(heads.c.tenant == tenant, heads.c.key == key)
+    return int(connection.scalar(latest) or 0) + 1
+
+
+def erasures(connection: sa.Connection, tenant: str, key: str) -> int:
+    """Read it before the labels, to learn later whether any of them may have been erased."""
+    return connection.scalar(sa.select(questions.c.erasures).filter_by(tenant=tenant, key=key)) or 0
 
 
 def count(connection: sa.Connection, tenant: str, key: str) -> int:
@@ -107,10 +119,16 @@ def count(connection: sa.Connection, tenant: str, key: str) -> int:
     ).scalar_one()
 
 
-def examples(connection: sa.Connection, tenant: str, key: str, shipped: Sequence[Example]) -> list[Example]:
-    """One for each state, in an order that depends only on the states. Stored labels override `shipped`."""
+def examples(
+    connection: sa.Connection, tenant: str, key: str, shipped: Sequence[Example], as_of: int | None = None
+) -> list[Example]:
+    """One for each state, in an order that depends only on the states. Stored labels override `shipped`.
+
+    `as_of` leaves out those that came after that version was taught.
+    """
     found = {state_digest(example.state): example for example in shipped}
-    rows = connection.execute(sa.select(labels).where(labels.c.tenant == tenant, labels.c.key == key))
+    query = sa.select(labels).where(labels.c.tenant == tenant, labels.c.key == key)
+    rows = connection.execute(query if as_of is None else query.where(labels.c.first_head <= as_of))
     for row in sorted(rows, key=lambda row: -SOURCES.index(row.source)):
         found[row.state_digest] = Example(json.loads(row.state), row.label.decode())
     return [found[state] for state in sorted(found)]

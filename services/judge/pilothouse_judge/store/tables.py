@@ -1,5 +1,6 @@
 """All the judge's tables, as the latest migration leaves them, and the helpers that their writers share."""
 
+import enum
 import zlib
 from collections.abc import Collection
 
@@ -38,6 +39,8 @@ questions = sa.Table(
     # The promoted version, and those that rollbacks return to, the next one last. Null stands for none.
     sa.Column("serving", sa.Integer),
     sa.Column("served_before", sa.JSON, nullable=False),
+    # Counts the erasures that took some of its labels.
+    sa.Column("erasures", sa.Integer, nullable=False, server_default="0"),
 )
 
 
@@ -63,7 +66,17 @@ labels = sa.Table(
     sa.Column("state", sa.LargeBinary, nullable=False),
     sa.Column("label", sa.LargeBinary, nullable=False),
     _session_column(),
+    # The heads from this version on may have learned from it.
+    sa.Column("first_head", sa.Integer, nullable=False, server_default="0"),
 )
+
+
+class HeadState(enum.IntEnum):
+    CLEAN = 0
+    # It learned from a label that has been erased since.
+    OUTDATED = 1
+    # Its data is gone. The row stays, so that no other head gets its version.
+    REMOVED = 2
 
 
 heads = sa.Table(
@@ -79,6 +92,9 @@ heads = sa.Table(
     sa.Column("data", sa.LargeBinary, nullable=False),
     # The bins of the held-out rows.
     sa.Column("reliability", sa.JSON),
+    # Set if it learned only from the labels that an earlier version had.
+    sa.Column("labels_as_of", sa.Integer),
+    sa.Column("state", sa.Integer, nullable=False, server_default="0"),
 )
 
 
@@ -162,7 +178,7 @@ agents = sa.Table(
 )
 
 
-# A row never changes, here or in the next two tables.
+# A row never changes, here or in the next two tables, unless a user is deleted from whom it learned.
 versions = sa.Table(
     "judge_agent_versions",
     metadata,

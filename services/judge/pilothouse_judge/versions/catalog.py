@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -39,6 +40,8 @@ _KEPT_VERSIONS = 256
 # What a version that is ready to answer counts as, besides its heads.
 _CHOOSER_BYTES = 256 * KIB
 _NAMED_AGENTS = 10
+# Another replica may have taught a tenant's own version again.
+_REREAD_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Version:
     stored: store.VersionRecord
     space: ActionSpace
     settings: JudgeConfig
+    read_at: float = field(default_factory=time.monotonic)
 
     @property
     def name(self) -> str:
@@ -150,6 +154,9 @@ class VersionCatalog:
                 f"{base.agent} has no marks to learn from",
                 f"mark some decisions with `pilothouse agent review {base.agent}`",
             )
+        # It may have been taught again since it was read.
+        self._versions.drop((current_tenant(), base.agent, base.name))
+        base = await self.version(base.agent, base.name)
         taught = await self._database.read(
             store.training_set_of, base.stored.training_owner, base.stored.training_key
         )
@@ -172,6 +179,23 @@ class VersionCatalog:
             ),
         )
         return await self.version(base.agent, version_name(number))
+
+    async def unlearn(self) -> None:
+        """Teaches again each version that learned from an erased mark. It keeps its name and its sessions."""
+        tenant = current_tenant()
+        while outdated := await self._database.read(store.outdated_training, tenant):
+            version = await self.version(outdated.agent, version_name(outdated.number))
+            owner = await self._database.read(store.training_owner, tenant, outdated.remaining.key)
+            if owner is None:
+                questions, trainer = (
+                    ActionQuestions.of(version.space),
+                    self._engines.trainer(version.settings),
+                )
+                await self._jobs.ensure(outdated.remaining, questions, trainer, ignore_progress)
+                owner = tenant
+            for number in await self._database.write(store.replace_training, tenant, outdated, owner):
+                self._versions.drop((tenant, outdated.agent, version_name(number)))
+                log.info("v%d of %s had erased marks, and was taught again", number, outdated.agent)
 
     async def traffic(self, agent: str) -> TrafficSplit:
         self._require_open()
@@ -199,13 +223,20 @@ class VersionCatalog:
             raise invalid(f"{agent} has no version {name[:40]!r}", f"see `pilothouse agent versions {agent}`")
 
         self._require_open()
-        return await self._versions.get((current_tenant(), agent, name), read)
+        key = current_tenant(), agent, name
+        version = await self._versions.get(key, read)
+        if version.stored.training_owner != SHARED and time.monotonic() > version.read_at + _REREAD_SECONDS:
+            self._versions.drop(key)
+            return await self._versions.get(key, read)
+        return version
 
     async def chooser(self, version: Version) -> Chooser:
         owner, key = version.stored.training_owner, version.stored.training_key
 
         async def load() -> Chooser:
-            stored = await self._database.read(store.heads_of, owner, key)
+            if (stored := await self._database.read(store.heads_of, owner, key)) is None:
+                self._versions.drop((current_tenant(), version.agent, version.name))
+                return await self.chooser(await self.version(version.agent, version.name))
             heads = {question: ActiveHead(head_name(key), data, owner) for question, data in stored.items()}
             return await self._engines.chooser(version.settings, ActionQuestions.of(version.space), heads)
 

@@ -199,12 +199,58 @@ def training_set_of(connection: sa.Connection, tenant: str, key: str) -> Trainin
     return TrainingSet.model_validate_json(stored)
 
 
-def heads_of(connection: sa.Connection, tenant: str, key: str) -> dict[str, bytes]:
-    """By question key."""
+def heads_of(connection: sa.Connection, tenant: str, key: str) -> dict[str, bytes] | None:
+    """By question key. None if the training set has been replaced."""
     rows = connection.execute(
         sa.select(agent_heads.c.question_key, agent_heads.c.data).filter_by(tenant=tenant, lesson=key)
     )
-    return {row.question_key: row.data for row in rows}
+    found = {row.question_key: row.data for row in rows}
+    return found if found or has_training_set(connection, tenant, key) else None
+
+
+@dataclass(frozen=True)
+class OutdatedTraining:
+    """A training set with a mark that has been erased, and one of the versions that it serves."""
+
+    agent: str
+    number: int
+    key: str
+    # Without the erased marks.
+    remaining: TrainingSet
+
+
+def outdated_training(connection: sa.Connection, tenant: str) -> OutdatedTraining | None:
+    with_marks = (
+        sa.select(versions.c.agent, sa.func.max(versions.c.number), versions.c.lesson)
+        .join(
+            training_sets,
+            (versions.c.lesson_owner == training_sets.c.tenant) & (versions.c.lesson == training_sets.c.key),
+        )
+        .where(versions.c.tenant == tenant, training_sets.c.marks > 0)
+        .group_by(versions.c.agent, versions.c.lesson)
+    )
+    for agent, number, key in connection.execute(with_marks).all():
+        of_agent = sa.select(marks.c.digest, marks.c.text).filter_by(tenant=tenant, agent=agent)
+        texts = {row.digest: row.text.decode() for row in connection.execute(of_agent)}
+        taught = training_set_of(connection, tenant, key)
+        if any(digest not in texts for digest, _ in taught.marks):
+            remaining = {texts[digest]: label for digest, label in taught.marks if digest in texts}
+            return OutdatedTraining(agent, number, key, taught.with_marks(remaining))
+    return None
+
+
+def replace_training(
+    connection: sa.Connection, tenant: str, outdated: OutdatedTraining, owner: str
+) -> list[int]:
+    """`owner` has the remaining training set. Returns the versions that it now serves."""
+    users = {"tenant": tenant, "lesson": outdated.key, "lesson_owner": tenant}
+    change = versions.update().filter_by(**users, agent=outdated.agent).returning(versions.c.number)
+    with transaction(connection):
+        numbers = list(connection.scalars(change.values(lesson=outdated.remaining.key, lesson_owner=owner)))
+        if not connection.scalar(sa.select(sa.func.count()).select_from(versions).filter_by(**users)):
+            connection.execute(agent_heads.delete().filter_by(tenant=tenant, lesson=outdated.key))
+            connection.execute(training_sets.delete().filter_by(tenant=tenant, key=outdated.key))
+    return numbers
 
 
 def settle(

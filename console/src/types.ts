@@ -313,6 +313,15 @@ export interface ChoiceAnswer {
   confidence?: number;
 }
 
+export interface ClaimToolCallResponse {
+  /** If false, forget the call. */
+  granted?: boolean;
+  /** Start the tool only within this many milliseconds of sending the claim. If more have passed, as when the process was paused, the call may have been given up: claim it again. */
+  startWithinMs?: number;
+  /** The call needed an approval, and has it. */
+  approved?: boolean;
+}
+
 export interface ClearGoalResponse {
 }
 
@@ -624,6 +633,9 @@ export interface FindInputsResponse {
   inputs: QueuedInput[];
   /** Empty on the last page. */
   nextPageToken?: string;
+}
+
+export interface FinishToolCallResponse {
 }
 
 export interface ForkSessionResponse {
@@ -1086,6 +1098,24 @@ export interface NoulAnswer {
   noul?: number;
 }
 
+/** A call that a worker may claim. It must not run before the claim is granted. */
+export interface OfferedCall {
+  /** Names this offer in the worker's requests. */
+  ticket?: string;
+  /** As the worker declared it, even if the call was made under an alias. */
+  tool?: string;
+  /** A JSON object that fits the tool's schema. */
+  arguments?: unknown;
+  /** The same on every attempt at one call, so it serves as an idempotency key. */
+  callId?: string;
+  sessionId?: string;
+  agent?: string;
+  tenant?: string;
+  /** The session's, as in CreateSessionRequest. */
+  user?: string;
+  metadata?: unknown;
+}
+
 export interface OmittedTool {
   name: string;
   reason?: string;
@@ -1301,6 +1331,11 @@ export interface ReliabilityResponse {
 export interface RemoveInputResponse {
 }
 
+export interface RenewToolCallResponse {
+  /** Stop the tool if that can be done. Go on renewing until it has ended, and then report how. */
+  stop?: boolean;
+}
+
 export interface ReplayedPick {
   action?: string;
   confidence?: number;
@@ -1459,6 +1494,10 @@ export interface ScoreAnswer {
   probabilities: number[];
   /** 1 less the expected distance from the likeliest level, relative to that of a uniform guess from the middle; never below 0. */
   confidence?: number;
+}
+
+export interface ServeToolsResponse {
+  call?: OfferedCall;
 }
 
 /** One conversation with one agent. */

@@ -2,11 +2,12 @@
 
 import enum
 import hashlib
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_BAD_KEY, REFUSAL_REASON_FORBIDDEN
@@ -41,6 +42,19 @@ class Principal:
     name: str
     # The services that it may be: one for a service's own key, all for the shared key, none for a user.
     services: frozenset[str] = frozenset()
+    # The id of its stored key, if it has one.
+    key_id: str = field(default="", compare=False)
+    # Set for an end user: one of the application's users, who reaches only their own sessions.
+    user: str = ""
+    # The agents that an end user may start. Empty stands for the default ones.
+    agents: tuple[str, ...] = ()
+    # When an end user's credential ends, in Unix seconds.
+    expiry: float = math.inf
+
+
+def end_user(tenant: str, user: str, agents: Iterable[str], expiry: float) -> Principal:
+    """The name has a prefix, so that in the log a user cannot pass for a key of the same name."""
+    return Principal(tenant, Role.USER, f"user:{user}", user=user, agents=tuple(agents), expiry=expiry)
 
 
 def checked_tenant(name: str) -> str:
@@ -76,6 +90,7 @@ def acting_as(principal: Principal) -> Iterator[None]:
 
 # The prefix lets a secret scanner find one. The id after it is no secret.
 STORED_KEY = re.compile(r"phk_([0-9a-f]{12})_[0-9a-f]{64}")
+USER_TOKEN = re.compile(r"phu_[0-9a-f]{64}")
 _TOKEN = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 # An Entra token with its full 200 groups has about 12 KiB, and more if they are names.
 _MAX_KEY_KIB = 32
@@ -84,8 +99,8 @@ MAX_HEADER_BYTES = 2 * _MAX_KEY_KIB * 1024
 
 
 def is_personal(credential: str) -> bool:
-    """A stored key or an OIDC token, which has a tenant and a role of its own."""
-    return bool(STORED_KEY.fullmatch(credential) or _TOKEN.fullmatch(credential))
+    """A stored key, a user token or an OIDC token, which has a tenant and a role of its own."""
+    return any(shape.fullmatch(credential) for shape in (STORED_KEY, USER_TOKEN, _TOKEN))
 
 
 def digest_of(key: str) -> str:

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote, unquote
 
-from pilothouse._common.identity import STORED_KEY
+from pilothouse._common.identity import STORED_KEY, USER_TOKEN
 from pilothouse._common.text import clip
 from pilothouse.v1.events_pb2 import RESULT_STATUS_ERROR, RESULT_STATUS_OK, ResultStatus, ToolResult
 
@@ -18,6 +18,7 @@ _CREDENTIALS = re.compile(r"(\w+)://([^:@/]*)(?::(.*?))?@(?=[^@]*(?:$|,\s*\w+://
 _PASSWORD_PARAMETER = re.compile(r"password=([^&\s]+)")
 # A signed JWT, as an OIDC token is. It also takes a start that leads to none, so that no text is read twice.
 _TOKEN = re.compile(r"eyJ[\w-]*+(\.e[wy][\w-]++\.[\w-]++)?", re.ASCII)
+_OWN_SHAPES = re.compile(f"{STORED_KEY.pattern}|{USER_TOKEN.pattern}")
 
 # Each with its replacement, the longest first. Replaced whole, since threads read it.
 _secrets: dict[str, str] = {}
@@ -33,7 +34,7 @@ def redact_keys(text: str) -> str:
     for secret, replacement in _secrets.items():
         text = text.replace(secret, replacement)
     # No process is given these, but their shape tells them.
-    return STORED_KEY.sub(MARKER, text)
+    return _OWN_SHAPES.sub(MARKER, text)
 
 
 def withheld(result: ToolResult, cause: str) -> ToolResult:

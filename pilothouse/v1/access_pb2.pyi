@@ -110,7 +110,7 @@ class CreateUserTokenRequest(_message.Message):
     """In seconds: 900 by default, and at most a day."""
     @_builtins.property
     def agents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The agents for which it may create sessions."""
+        """The agents for which it may create sessions. Without any: the default agent, and `support`."""
 
     def __init__(
         self,
@@ -159,12 +159,15 @@ class AccessRule(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     SERVICES_FIELD_NUMBER: _builtins.int
     CARRIES_CALLS_FIELD_NUMBER: _builtins.int
+    END_USERS_FIELD_NUMBER: _builtins.int
     role: Global___Role.ValueType
     """The lowest role that a user needs. If it is not set, no user may call the RPC."""
     carries_calls: _builtins.bool
     """The RPC only carries other calls (see PackedCall). Each of those is checked, and counted against
     the rate limit, on its own.
     """
+    end_users: _builtins.bool
+    """A user token may call it, for that user's own sessions. Its reply then has only what is meant for them."""
     @_builtins.property
     def services(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The Pilothouse services that may call it with a service key: "session", "runner" or "tools"."""
@@ -175,10 +178,11 @@ class AccessRule(_message.Message):
         role: Global___Role.ValueType = ...,
         services: _abc.Iterable[_builtins.str] | None = ...,
         carries_calls: _builtins.bool = ...,
+        end_users: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["carries_calls", b"carries_calls", "role", b"role", "services", b"services"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["carries_calls", b"carries_calls", "end_users", b"end_users", "role", b"role", "services", b"services"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

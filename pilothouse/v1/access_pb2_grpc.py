@@ -43,11 +43,6 @@ class AccessServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_access__pb2.WhoAmIRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_access__pb2.WhoAmIResponse.FromString,
                 _registered_method=True)
-        self.CreateUserToken = channel.unary_unary(
-                '/pilothouse.v1.AccessService/CreateUserToken',
-                request_serializer=pilothouse_dot_v1_dot_access__pb2.CreateUserTokenRequest.SerializeToString,
-                response_deserializer=pilothouse_dot_v1_dot_access__pb2.CreateUserTokenResponse.FromString,
-                _registered_method=True)
 
 
 class AccessServiceServicer:
@@ -67,14 +62,6 @@ class AccessServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def CreateUserToken(self, request, context):
-        """Makes a short-lived credential for one of the application's users, to give to their browser or phone.
-        Preconditions: the caller has no such token itself. Errors: the common ones. Retry: safe.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
 
 def add_AccessServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -82,11 +69,6 @@ def add_AccessServiceServicer_to_server(servicer, server):
                     servicer.WhoAmI,
                     request_deserializer=pilothouse_dot_v1_dot_access__pb2.WhoAmIRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_access__pb2.WhoAmIResponse.SerializeToString,
-            ),
-            'CreateUserToken': grpc.unary_unary_rpc_method_handler(
-                    servicer.CreateUserToken,
-                    request_deserializer=pilothouse_dot_v1_dot_access__pb2.CreateUserTokenRequest.FromString,
-                    response_serializer=pilothouse_dot_v1_dot_access__pb2.CreateUserTokenResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -120,33 +102,6 @@ class AccessService:
             '/pilothouse.v1.AccessService/WhoAmI',
             pilothouse_dot_v1_dot_access__pb2.WhoAmIRequest.SerializeToString,
             pilothouse_dot_v1_dot_access__pb2.WhoAmIResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def CreateUserToken(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/pilothouse.v1.AccessService/CreateUserToken',
-            pilothouse_dot_v1_dot_access__pb2.CreateUserTokenRequest.SerializeToString,
-            pilothouse_dot_v1_dot_access__pb2.CreateUserTokenResponse.FromString,
             options,
             channel_credentials,
             insecure,

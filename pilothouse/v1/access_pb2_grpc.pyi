@@ -43,10 +43,6 @@ class AccessServiceStub:
     Errors: BAD_KEY; UNAVAILABLE if the database or the token's issuer cannot be reached.
     Retry: safe, it only reads.
     """
-    CreateUserToken: _grpc.UnaryUnaryMultiCallable[_access_pb2.CreateUserTokenRequest, _access_pb2.CreateUserTokenResponse]
-    """Makes a short-lived credential for one of the application's users, to give to their browser or phone.
-    Preconditions: the caller has no such token itself. Errors: the common ones. Retry: safe.
-    """
 
 @_typing.type_check_only
 class AccessServiceAsyncStub(AccessServiceStub):
@@ -62,10 +58,6 @@ class AccessServiceAsyncStub(AccessServiceStub):
     Preconditions: none.
     Errors: BAD_KEY; UNAVAILABLE if the database or the token's issuer cannot be reached.
     Retry: safe, it only reads.
-    """
-    CreateUserToken: _aio.UnaryUnaryMultiCallable[_access_pb2.CreateUserTokenRequest, _access_pb2.CreateUserTokenResponse]  # type: ignore[assignment]
-    """Makes a short-lived credential for one of the application's users, to give to their browser or phone.
-    Preconditions: the caller has no such token itself. Errors: the common ones. Retry: safe.
     """
 
 class AccessServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -85,16 +77,6 @@ class AccessServiceServicer(metaclass=_abc_1.ABCMeta):
         Preconditions: none.
         Errors: BAD_KEY; UNAVAILABLE if the database or the token's issuer cannot be reached.
         Retry: safe, it only reads.
-        """
-
-    @_abc_1.abstractmethod
-    def CreateUserToken(
-        self,
-        request: _access_pb2.CreateUserTokenRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_access_pb2.CreateUserTokenResponse, _abc.Awaitable[_access_pb2.CreateUserTokenResponse]]:
-        """Makes a short-lived credential for one of the application's users, to give to their browser or phone.
-        Preconditions: the caller has no such token itself. Errors: the common ones. Retry: safe.
         """
 
 def add_AccessServiceServicer_to_server(servicer: AccessServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

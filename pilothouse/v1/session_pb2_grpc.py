@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from pilothouse.v1 import access_pb2 as pilothouse_dot_v1_dot_access__pb2
 from pilothouse.v1 import session_pb2 as pilothouse_dot_v1_dot_session__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -36,7 +37,7 @@ class SessionServiceStub:
     Errors are named by their RefusalReason (errors.proto). These are the common ones: every RPC may give
     BAD_KEY, FORBIDDEN, RATE_LIMITED, INVALID and UNAVAILABLE, one that changes something may give
     OVERLOADED, and one that names a session or a turn may give UNKNOWN_SESSION or UNKNOWN_TURN. Another
-    tenant's session counts as unknown.
+    tenant's session counts as unknown, and so does another user's to a user token.
 
     A change is committed before it is answered. To make a retry safe, set `idempotency_key`: at most 200
     printable characters, scoped to the session. This is the "key" under each RPC's Retry. It is looked up
@@ -79,6 +80,11 @@ class SessionServiceStub:
                 '/pilothouse.v1.SessionService/DeleteSession',
                 request_serializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionResponse.FromString,
+                _registered_method=True)
+        self.CreateUserToken = channel.unary_unary(
+                '/pilothouse.v1.SessionService/CreateUserToken',
+                request_serializer=pilothouse_dot_v1_dot_access__pb2.CreateUserTokenRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_access__pb2.CreateUserTokenResponse.FromString,
                 _registered_method=True)
         self.DeleteUser = channel.unary_unary(
                 '/pilothouse.v1.SessionService/DeleteUser',
@@ -273,7 +279,7 @@ class SessionServiceServicer:
     Errors are named by their RefusalReason (errors.proto). These are the common ones: every RPC may give
     BAD_KEY, FORBIDDEN, RATE_LIMITED, INVALID and UNAVAILABLE, one that changes something may give
     OVERLOADED, and one that names a session or a turn may give UNKNOWN_SESSION or UNKNOWN_TURN. Another
-    tenant's session counts as unknown.
+    tenant's session counts as unknown, and so does another user's to a user token.
 
     A change is committed before it is answered. To make a retry safe, set `idempotency_key`: at most 200
     printable characters, scoped to the session. This is the "key" under each RPC's Retry. It is looked up
@@ -331,6 +337,16 @@ class SessionServiceServicer:
         Preconditions: no turn is running.
         Errors: WRONG_STATUS.
         Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateUserToken(self, request, context):
+        """Makes a short-lived credential for one of the application's users, to give to their browser or phone.
+        It works until it expires, the user is deleted, or the stored key that made it is revoked.
+        Preconditions: the agents are in the config.
+        Errors: UNKNOWN_AGENT. Retry: safe; a repeat makes another token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -734,6 +750,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     request_deserializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_session__pb2.DeleteSessionResponse.SerializeToString,
             ),
+            'CreateUserToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateUserToken,
+                    request_deserializer=pilothouse_dot_v1_dot_access__pb2.CreateUserTokenRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_access__pb2.CreateUserTokenResponse.SerializeToString,
+            ),
             'DeleteUser': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteUser,
                     request_deserializer=pilothouse_dot_v1_dot_session__pb2.DeleteUserRequest.FromString,
@@ -933,7 +954,7 @@ class SessionService:
     Errors are named by their RefusalReason (errors.proto). These are the common ones: every RPC may give
     BAD_KEY, FORBIDDEN, RATE_LIMITED, INVALID and UNAVAILABLE, one that changes something may give
     OVERLOADED, and one that names a session or a turn may give UNKNOWN_SESSION or UNKNOWN_TURN. Another
-    tenant's session counts as unknown.
+    tenant's session counts as unknown, and so does another user's to a user token.
 
     A change is committed before it is answered. To make a retry safe, set `idempotency_key`: at most 200
     printable characters, scoped to the session. This is the "key" under each RPC's Retry. It is looked up
@@ -1093,6 +1114,33 @@ class SessionService:
             '/pilothouse.v1.SessionService/DeleteSession',
             pilothouse_dot_v1_dot_session__pb2.DeleteSessionRequest.SerializeToString,
             pilothouse_dot_v1_dot_session__pb2.DeleteSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateUserToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/CreateUserToken',
+            pilothouse_dot_v1_dot_access__pb2.CreateUserTokenRequest.SerializeToString,
+            pilothouse_dot_v1_dot_access__pb2.CreateUserTokenResponse.FromString,
             options,
             channel_credentials,
             insecure,

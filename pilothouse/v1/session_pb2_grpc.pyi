@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from pilothouse.v1 import access_pb2 as _access_pb2
 from pilothouse.v1 import session_pb2 as _session_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -37,7 +38,7 @@ class SessionServiceStub:
     Errors are named by their RefusalReason (errors.proto). These are the common ones: every RPC may give
     BAD_KEY, FORBIDDEN, RATE_LIMITED, INVALID and UNAVAILABLE, one that changes something may give
     OVERLOADED, and one that names a session or a turn may give UNKNOWN_SESSION or UNKNOWN_TURN. Another
-    tenant's session counts as unknown.
+    tenant's session counts as unknown, and so does another user's to a user token.
 
     A change is committed before it is answered. To make a retry safe, set `idempotency_key`: at most 200
     printable characters, scoped to the session. This is the "key" under each RPC's Retry. It is looked up
@@ -79,6 +80,12 @@ class SessionServiceStub:
     Preconditions: no turn is running.
     Errors: WRONG_STATUS.
     Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+    """
+    CreateUserToken: _grpc.UnaryUnaryMultiCallable[_access_pb2.CreateUserTokenRequest, _access_pb2.CreateUserTokenResponse]
+    """Makes a short-lived credential for one of the application's users, to give to their browser or phone.
+    It works until it expires, the user is deleted, or the stored key that made it is revoked.
+    Preconditions: the agents are in the config.
+    Errors: UNKNOWN_AGENT. Retry: safe; a repeat makes another token.
     """
     DeleteUser: _grpc.UnaryUnaryMultiCallable[_session_pb2.DeleteUserRequest, _session_pb2.DeleteUserResponse]
     """Deletes all that belongs to one of the application's users. Their turns are cancelled and their sessions
@@ -314,7 +321,7 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Errors are named by their RefusalReason (errors.proto). These are the common ones: every RPC may give
     BAD_KEY, FORBIDDEN, RATE_LIMITED, INVALID and UNAVAILABLE, one that changes something may give
     OVERLOADED, and one that names a session or a turn may give UNKNOWN_SESSION or UNKNOWN_TURN. Another
-    tenant's session counts as unknown.
+    tenant's session counts as unknown, and so does another user's to a user token.
 
     A change is committed before it is answered. To make a retry safe, set `idempotency_key`: at most 200
     printable characters, scoped to the session. This is the "key" under each RPC's Retry. It is looked up
@@ -353,6 +360,12 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Preconditions: no turn is running.
     Errors: WRONG_STATUS.
     Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+    """
+    CreateUserToken: _aio.UnaryUnaryMultiCallable[_access_pb2.CreateUserTokenRequest, _access_pb2.CreateUserTokenResponse]  # type: ignore[assignment]
+    """Makes a short-lived credential for one of the application's users, to give to their browser or phone.
+    It works until it expires, the user is deleted, or the stored key that made it is revoked.
+    Preconditions: the agents are in the config.
+    Errors: UNKNOWN_AGENT. Retry: safe; a repeat makes another token.
     """
     DeleteUser: _aio.UnaryUnaryMultiCallable[_session_pb2.DeleteUserRequest, _session_pb2.DeleteUserResponse]  # type: ignore[assignment]
     """Deletes all that belongs to one of the application's users. Their turns are cancelled and their sessions
@@ -587,7 +600,7 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
     Errors are named by their RefusalReason (errors.proto). These are the common ones: every RPC may give
     BAD_KEY, FORBIDDEN, RATE_LIMITED, INVALID and UNAVAILABLE, one that changes something may give
     OVERLOADED, and one that names a session or a turn may give UNKNOWN_SESSION or UNKNOWN_TURN. Another
-    tenant's session counts as unknown.
+    tenant's session counts as unknown, and so does another user's to a user token.
 
     A change is committed before it is answered. To make a retry safe, set `idempotency_key`: at most 200
     printable characters, scoped to the session. This is the "key" under each RPC's Retry. It is looked up
@@ -660,6 +673,18 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         Preconditions: no turn is running.
         Errors: WRONG_STATUS.
         Retry: safe with a key; without one a repeat gives UNKNOWN_SESSION.
+        """
+
+    @_abc_1.abstractmethod
+    def CreateUserToken(
+        self,
+        request: _access_pb2.CreateUserTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_access_pb2.CreateUserTokenResponse, _abc.Awaitable[_access_pb2.CreateUserTokenResponse]]:
+        """Makes a short-lived credential for one of the application's users, to give to their browser or phone.
+        It works until it expires, the user is deleted, or the stored key that made it is revoked.
+        Preconditions: the agents are in the config.
+        Errors: UNKNOWN_AGENT. Retry: safe; a repeat makes another token.
         """
 
     @_abc_1.abstractmethod

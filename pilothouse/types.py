@@ -87,6 +87,8 @@ class ApprovalOutcome(events_pb2.ApprovalOutcome.ValueType, Enum):
     DENIED = events_pb2.APPROVAL_OUTCOME_DENIED
     CANCELLED = events_pb2.APPROVAL_OUTCOME_CANCELLED
     EXPIRED = events_pb2.APPROVAL_OUTCOME_EXPIRED
+    WITHDRAWN = events_pb2.APPROVAL_OUTCOME_WITHDRAWN
+    """The model took its parked call back."""
 
 
 class CutReason(events_pb2.CutReason.ValueType, Enum):
@@ -285,6 +287,8 @@ class ResultStatus(events_pb2.ResultStatus.ValueType, Enum):
     """The tool started and was stopped."""
     UNKNOWN = events_pb2.RESULT_STATUS_UNKNOWN
     """The tool started, and the turn was cancelled before it reported."""
+    PARKED = events_pb2.RESULT_STATUS_PARKED
+    """It has not run, and waits for an approval while the conversation goes on."""
 
 
 class StopSource(events_pb2.StopSource.ValueType, Enum):

@@ -145,18 +145,25 @@ export type AnswerState =
   | "ANSWER_STATE_COMPLETE"
   | "ANSWER_STATE_PARTIAL";
 
-/** A tool call waits for a person's approval. Answer it with Respond. */
+/** A tool call waits for a person's approval. Answer it with Respond. An approved call is asked about again if it then cannot start, as when a deploy has changed its tool. */
 export interface ApprovalAsked {
   requestId: string;
   callId: string;
-  /** SHA-256 of the arguments, in hex. The approval holds for these alone. */
+  /** SHA-256 of the arguments, in hex. The approval holds for these alone, or for the approver's own. */
   argumentsHash?: string;
   reason?: string;
   expireTime?: string;
   /** The tool's own wording of what the call would do, if it has one. */
   summary?: string;
+  /** The call is parked. Its tool/result follows, and the request stays pending after its turn has ended. */
+  background?: boolean;
+  /** With `background`: the id of the tool/call that will carry it out, if it is approved. */
+  laterCallId?: string;
+  /** A hash of the model's arguments that ignores spacing and the order of keys. */
+  argumentsKey?: string;
 }
 
+/** Its event has the id of the turn that made the call, which for a parked call may have ended. A parked call that is approved and has not started can still be withdrawn or cancelled, by a second such event. */
 export interface ApprovalDecided {
   requestId: string;
   callId: string;
@@ -174,7 +181,8 @@ export type ApprovalOutcome =
   | "APPROVAL_OUTCOME_ALLOWED"
   | "APPROVAL_OUTCOME_DENIED"
   | "APPROVAL_OUTCOME_CANCELLED"
-  | "APPROVAL_OUTCOME_EXPIRED";
+  | "APPROVAL_OUTCOME_EXPIRED"
+  | "APPROVAL_OUTCOME_WITHDRAWN";
 
 /** The next piece of the answer that the model is streaming. */
 export interface AssistantChunk {
@@ -829,6 +837,8 @@ export interface Input {
   goesFirst?: boolean;
   /** `batch` for a request that yields to other work. Otherwise empty. */
   priority?: string;
+  /** Set when the session wrote this input itself, to tell the model what became of a parked call. It has the ids, the outcome and the reason. `plugin` is then `Approvals`. */
+  approval?: ApprovalDecided;
 }
 
 /** An input is listed where it was accepted until a step applies it, and then where the model saw it. */
@@ -1398,7 +1408,8 @@ export type ResultStatus =
   | "RESULT_STATUS_TIMED_OUT"
   | "RESULT_STATUS_NOT_STARTED"
   | "RESULT_STATUS_ABORTED"
-  | "RESULT_STATUS_UNKNOWN";
+  | "RESULT_STATUS_UNKNOWN"
+  | "RESULT_STATUS_PARKED";
 
 export interface ResumeAllResponse {
   turns: HeldTurn[];
@@ -1649,7 +1660,7 @@ export interface ThresholdRow {
   acted?: Tally;
 }
 
-/** The model asked for a tool to be called. */
+/** The model asked for a tool to be called, in this step or, if `parked_call_id` is set, in an earlier one. */
 export interface ToolCall {
   /** Made by Pilothouse, and unique across sessions. */
   callId: string;
@@ -1664,6 +1675,8 @@ export interface ToolCall {
   cutOff?: boolean;
   /** If a client's steer is waiting when it would first be dispatched, it is closed as not started. */
   yieldsToSteers?: boolean;
+  /** Set when this carries out a parked call that was approved, with the approved arguments. It is then the only call of its step, which asks no model and has no assistant/message. */
+  parkedCallId?: string;
 }
 
 /** The call has passed its checks, and the tool may now run. */
@@ -1710,6 +1723,7 @@ export interface ToolReconciled {
   reason?: string;
   /** As in ApprovalDecided. */
   decidedBy?: string;
+  onBehalfOf?: string;
 }
 
 /** How a tool call ended. Each call gets exactly one. */

@@ -286,6 +286,8 @@ class _ResultStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ResultSt
     """The tool started and was stopped."""
     RESULT_STATUS_UNKNOWN: _ResultStatus.ValueType  # 10
     """The tool started, and the turn was cancelled before it reported."""
+    RESULT_STATUS_PARKED: _ResultStatus.ValueType  # 11
+    """It has not run, and waits for an approval while the conversation goes on."""
 
 class ResultStatus(_ResultStatus, metaclass=_ResultStatusEnumTypeWrapper): ...
 
@@ -307,6 +309,8 @@ RESULT_STATUS_ABORTED: ResultStatus.ValueType  # 9
 """The tool started and was stopped."""
 RESULT_STATUS_UNKNOWN: ResultStatus.ValueType  # 10
 """The tool started, and the turn was cancelled before it reported."""
+RESULT_STATUS_PARKED: ResultStatus.ValueType  # 11
+"""It has not run, and waits for an approval while the conversation goes on."""
 Global___ResultStatus: _TypeAlias = ResultStatus  # noqa: Y015
 
 class _LossCause:
@@ -357,6 +361,8 @@ class _ApprovalOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Appro
     APPROVAL_OUTCOME_DENIED: _ApprovalOutcome.ValueType  # 2
     APPROVAL_OUTCOME_CANCELLED: _ApprovalOutcome.ValueType  # 3
     APPROVAL_OUTCOME_EXPIRED: _ApprovalOutcome.ValueType  # 4
+    APPROVAL_OUTCOME_WITHDRAWN: _ApprovalOutcome.ValueType  # 5
+    """The model took its parked call back."""
 
 class ApprovalOutcome(_ApprovalOutcome, metaclass=_ApprovalOutcomeEnumTypeWrapper): ...
 
@@ -365,6 +371,8 @@ APPROVAL_OUTCOME_ALLOWED: ApprovalOutcome.ValueType  # 1
 APPROVAL_OUTCOME_DENIED: ApprovalOutcome.ValueType  # 2
 APPROVAL_OUTCOME_CANCELLED: ApprovalOutcome.ValueType  # 3
 APPROVAL_OUTCOME_EXPIRED: ApprovalOutcome.ValueType  # 4
+APPROVAL_OUTCOME_WITHDRAWN: ApprovalOutcome.ValueType  # 5
+"""The model took its parked call back."""
 Global___ApprovalOutcome: _TypeAlias = ApprovalOutcome  # noqa: Y015
 
 class _Gate:
@@ -956,6 +964,7 @@ class Input(_message.Message):
     COMPACTS_FIELD_NUMBER: _builtins.int
     GOES_FIRST_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
     kind: Global___InputKind.ValueType
     text: _builtins.str
     plugin: _builtins.str
@@ -984,6 +993,12 @@ class Input(_message.Message):
 
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attachment]: ...
+    @_builtins.property
+    def approval(self) -> Global___ApprovalDecided:
+        """Set when the session wrote this input itself, to tell the model what became of a parked call. It has the
+        ids, the outcome and the reason. `plugin` is then `Approvals`.
+        """
+
     def __init__(
         self,
         *,
@@ -1001,10 +1016,11 @@ class Input(_message.Message):
         compacts: _builtins.bool = ...,
         goes_first: _builtins.bool = ...,
         priority: _builtins.str = ...,
+        approval: Global___ApprovalDecided | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "goal_round", b"goal_round", "goes_first", b"goes_first", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "priority", b"priority", "request", b"request", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "approval", b"approval", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "goal_round", b"goal_round", "goes_first", b"goes_first", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "priority", b"priority", "request", b"request", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1701,7 +1717,7 @@ Global___LlmAnswer: _TypeAlias = LlmAnswer  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
-    """The model asked for a tool to be called."""
+    """The model asked for a tool to be called, in this step or, if `parked_call_id` is set, in an earlier one."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1712,6 +1728,7 @@ class ToolCall(_message.Message):
     PROVIDER_DATA_FIELD_NUMBER: _builtins.int
     CUT_OFF_FIELD_NUMBER: _builtins.int
     YIELDS_TO_STEERS_FIELD_NUMBER: _builtins.int
+    PARKED_CALL_ID_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Made by Pilothouse, and unique across sessions."""
     name: _builtins.str
@@ -1725,6 +1742,10 @@ class ToolCall(_message.Message):
     """The answer ran out of tokens inside this call. It never runs."""
     yields_to_steers: _builtins.bool
     """If a client's steer is waiting when it would first be dispatched, it is closed as not started."""
+    parked_call_id: _builtins.str
+    """Set when this carries out a parked call that was approved, with the approved arguments. It is then the
+    only call of its step, which asks no model and has no assistant/message.
+    """
     def __init__(
         self,
         *,
@@ -1735,10 +1756,11 @@ class ToolCall(_message.Message):
         provider_data: _builtins.bytes = ...,
         cut_off: _builtins.bool = ...,
         yields_to_steers: _builtins.bool = ...,
+        parked_call_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "cut_off", b"cut_off", "name", b"name", "provider_data", b"provider_data", "provider_id", b"provider_id", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "cut_off", b"cut_off", "name", b"name", "parked_call_id", b"parked_call_id", "provider_data", b"provider_data", "provider_id", b"provider_id", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1875,12 +1897,14 @@ class ToolReconciled(_message.Message):
     RUN_AGAIN_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     DECIDED_BY_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     call_id: _builtins.str
     run_again: _builtins.bool
     reason: _builtins.str
     decided_by: _builtins.str
     """As in ApprovalDecided."""
+    on_behalf_of: _builtins.str
     def __init__(
         self,
         *,
@@ -1889,10 +1913,11 @@ class ToolReconciled(_message.Message):
         run_again: _builtins.bool = ...,
         reason: _builtins.str = ...,
         decided_by: _builtins.str = ...,
+        on_behalf_of: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "decided_by", b"decided_by", "reason", b"reason", "request_id", b"request_id", "run_again", b"run_again"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "decided_by", b"decided_by", "on_behalf_of", b"on_behalf_of", "reason", b"reason", "request_id", b"request_id", "run_again", b"run_again"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1900,7 +1925,9 @@ Global___ToolReconciled: _TypeAlias = ToolReconciled  # noqa: Y015
 
 @_typing.final
 class ApprovalAsked(_message.Message):
-    """A tool call waits for a person's approval. Answer it with Respond."""
+    """A tool call waits for a person's approval. Answer it with Respond. An approved call is asked about again
+    if it then cannot start, as when a deploy has changed its tool.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1910,13 +1937,22 @@ class ApprovalAsked(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
+    LATER_CALL_ID_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_KEY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     call_id: _builtins.str
     arguments_hash: _builtins.str
-    """SHA-256 of the arguments, in hex. The approval holds for these alone."""
+    """SHA-256 of the arguments, in hex. The approval holds for these alone, or for the approver's own."""
     reason: _builtins.str
     summary: _builtins.str
     """The tool's own wording of what the call would do, if it has one."""
+    background: _builtins.bool
+    """The call is parked. Its tool/result follows, and the request stays pending after its turn has ended."""
+    later_call_id: _builtins.str
+    """With `background`: the id of the tool/call that will carry it out, if it is approved."""
+    arguments_key: _builtins.str
+    """A hash of the model's arguments that ignores spacing and the order of keys."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -1928,10 +1964,13 @@ class ApprovalAsked(_message.Message):
         reason: _builtins.str = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         summary: _builtins.str = ...,
+        background: _builtins.bool = ...,
+        later_call_id: _builtins.str = ...,
+        arguments_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_hash", b"arguments_hash", "call_id", b"call_id", "expire_time", b"expire_time", "reason", b"reason", "request_id", b"request_id", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_hash", b"arguments_hash", "arguments_key", b"arguments_key", "background", b"background", "call_id", b"call_id", "expire_time", b"expire_time", "later_call_id", b"later_call_id", "reason", b"reason", "request_id", b"request_id", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1939,6 +1978,10 @@ Global___ApprovalAsked: _TypeAlias = ApprovalAsked  # noqa: Y015
 
 @_typing.final
 class ApprovalDecided(_message.Message):
+    """Its event has the id of the turn that made the call, which for a parked call may have ended. A parked call
+    that is approved and has not started can still be withdrawn or cancelled, by a second such event.
+    """
+
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int

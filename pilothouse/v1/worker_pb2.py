@@ -29,7 +29,7 @@ from pilothouse.v1 import events_pb2 as pilothouse_dot_v1_dot_events__pb2
 from pilothouse.v1 import pacing_pb2 as pilothouse_dot_v1_dot_pacing__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apilothouse/v1/worker.proto\x12\rpilothouse.v1\x1a\x1apilothouse/v1/access.proto\x1a\x1bpilothouse/v1/crashes.proto\x1a\x1apilothouse/v1/errors.proto\x1a\x1apilothouse/v1/events.proto\x1a\x1apilothouse/v1/pacing.proto\"P\n\rAttachRequest\x12+\n\x05items\x18\x01 \x03(\x0b\x32\x1c.pilothouse.v1.WorkerRequest\x12\x12\n\nfree_slots\x18\x02 \x01(\r\";\n\x0e\x41ttachResponse\x12)\n\x05items\x18\x01 \x03(\x0b\x32\x1a.pilothouse.v1.WorkerReply\"\xc3\x05\n\rWorkerRequest\x12\n\n\x02id\x18\x01 \x01(\r\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\'\n\x06\x61ppend\x18\x03 \x01(\x0b\x32\x15.pilothouse.v1.AppendH\x00\x12,\n\trenew_run\x18\x04 \x01(\x0b\x32\x17.pilothouse.v1.RenewRunH\x00\x12,\n\tread_tail\x18\x05 \x01(\x0b\x32\x17.pilothouse.v1.ReadTailH\x00\x12+\n\x08\x64ispatch\x18\x06 \x01(\x0b\x32\x17.pilothouse.v1.DispatchH\x00\x12.\n\nrenew_body\x18\x07 \x01(\x0b\x32\x18.pilothouse.v1.RenewBodyH\x00\x12\x30\n\x0b\x66inish_body\x18\x08 \x01(\x0b\x32\x19.pilothouse.v1.FinishBodyH\x00\x12=\n\x12read_guard_context\x18\t \x01(\x0b\x32\x1f.pilothouse.v1.ReadGuardContextH\x00\x12\x34\n\rrecord_shadow\x18\n \x01(\x0b\x32\x1b.pilothouse.v1.RecordShadowH\x00\x12\x39\n\x10read_client_tool\x18\x0b \x01(\x0b\x32\x1d.pilothouse.v1.ReadClientToolH\x00\x12.\n\nread_owner\x18\x0c \x01(\x0b\x32\x18.pilothouse.v1.ReadOwnerH\x00\x12)\n\x07isolate\x18\r \x01(\x0b\x32\x16.pilothouse.v1.IsolateH\x00\x12\x34\n\racquire_model\x18\x14 \x01(\x0b\x32\x1b.pilothouse.v1.AcquireModelH\x00\x12\x32\n\x0cmodel_report\x18\x15 \x01(\x0b\x32\x1a.pilothouse.v1.ModelReportH\x00\x42\t\n\x07request\"\xb5\x04\n\x0bWorkerReply\x12\n\n\x02id\x18\x01 \x01(\r\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\'\n\x07refusal\x18\x03 \x01(\x0b\x32\x16.pilothouse.v1.Refusal\x12\r\n\x05\x62\x61tch\x18\x04 \x01(\x0c\x12\x10\n\x08last_seq\x18\x05 \x01(\r\x12/\n\nassignment\x18\x06 \x01(\x0b\x32\x19.pilothouse.v1.AssignmentH\x00\x12\x17\n\rrevoked_epoch\x18\x07 \x01(\rH\x00\x12)\n\x07verdict\x18\x08 \x01(\x0e\x32\x16.pilothouse.v1.VerdictH\x00\x12.\n\nbody_order\x18\t \x01(\x0b\x32\x18.pilothouse.v1.BodyOrderH\x00\x12\x34\n\rguard_context\x18\n \x01(\x0b\x32\x1b.pilothouse.v1.GuardContextH\x00\x12\x30\n\x0b\x63lient_tool\x18\x0b \x01(\x0b\x32\x19.pilothouse.v1.ToolSchemaH\x00\x12%\n\x05owner\x18\x0c \x01(\x0b\x32\x14.pilothouse.v1.OwnerH\x00\x12-\n\tsuspicion\x18\r \x01(\x0b\x32\x18.pilothouse.v1.SuspicionH\x00\x12\x17\n\rcleared_epoch\x18\x0e \x01(\rH\x00\x12\x36\n\x0emodel_standing\x18\x14 \x01(\x0b\x32\x1c.pilothouse.v1.ModelStandingH\x00\x42\x08\n\x06\x64\x65tail\"\xc1\x02\n\nAssignment\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\r\n\x05\x65poch\x18\x04 \x01(\r\x12\x0e\n\x06tenant\x18\x05 \x01(\t\x12+\n\tsuspicion\x18\x06 \x01(\x0b\x32\x18.pilothouse.v1.Suspicion\x12\x46\n\x0fsuspected_calls\x18\x07 \x03(\x0b\x32-.pilothouse.v1.Assignment.SuspectedCallsEntry\x12\x0c\n\x04user\x18\x08 \x01(\t\x12\x10\n\x08metadata\x18\t \x01(\x0c\x1aO\n\x13SuspectedCallsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.pilothouse.v1.Suspicion:\x02\x38\x01\"\x82\x02\n\x06\x41ppend\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\r\x12$\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x14.pilothouse.v1.Event\x12$\n\x06steers\x18\x04 \x03(\x0b\x32\x14.pilothouse.v1.Input\x12.\n\nbegin_step\x18\x05 \x01(\x0b\x32\x18.pilothouse.v1.BeginStepH\x00\x12(\n\x07\x65nd_run\x18\x06 \x01(\x0b\x32\x15.pilothouse.v1.EndRunH\x00\x12+\n\rattempt_usage\x18\x07 \x01(\x0b\x32\x14.pilothouse.v1.UsageB\x06\n\x04then\"v\n\tBeginStep\x12\x14\n\x0c\x63laimed_seqs\x18\x01 \x03(\r\x12%\n\x07\x63ontext\x18\x02 \x03(\x0b\x32\x14.pilothouse.v1.Input\x12,\n\x06header\x18\x03 \x01(\x0b\x32\x1c.pilothouse.v1.RequestHeader\"\xaf\x01\n\x06\x45ndRun\x12*\n\x07outcome\x18\x01 \x01(\x0e\x32\x19.pilothouse.v1.RunOutcome\x12\'\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x16.pilothouse.v1.Failure\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x15\n\rrejected_seqs\x18\x04 \x03(\r\x12)\n\x04wait\x18\n \x01(\x0b\x32\x1b.pilothouse.v1.WaitForModel\"r\n\x0cWaitForModel\x12&\n\x04wait\x18\x01 \x01(\x0b\x32\x18.pilothouse.v1.ModelWait\x12\x10\n\x08\x64\x65lay_ms\x18\x02 \x01(\r\x12\x13\n\x0bmax_wait_ms\x18\x03 \x01(\x04\x12\x13\n\x0b\x61nswered_ms\x18\x04 \x01(\x03\"\x19\n\x08RenewRun\x12\r\n\x05\x65poch\x18\x01 \x01(\r\"\x1d\n\x08ReadTail\x12\x11\n\tafter_seq\x18\x01 \x01(\r\"\xd6\x02\n\x08\x44ispatch\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_hash\x18\x04 \x01(\t\x12-\n\x08\x64ispatch\x18\x05 \x01(\x0b\x32\x1b.pilothouse.v1.ToolDispatch\x12\x17\n\x0f\x61pproval_reason\x18\x06 \x01(\t\x12\x17\n\x0f\x61pproval_ttl_ms\x18\x07 \x01(\r\x12\x12\n\ncheck_only\x18\x08 \x01(\x08\x12\x10\n\x08\x65xternal\x18\t \x01(\x08\x12+\n\x05guard\x18\n \x01(\x0b\x32\x1c.pilothouse.v1.JudgeDecision\x12\x0e\n\x06tenant\x18\x0b \x01(\t\x12(\n\x05\x63hild\x18\x0c \x01(\x0b\x32\x19.pilothouse.v1.ChildStart\x12\x18\n\x10\x61pproval_summary\x18\r \x01(\t\"\x1f\n\tRenewBody\x12\x12\n\nattempt_id\x18\x01 \x01(\t\"\x8b\x01\n\nFinishBody\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12)\n\x06result\x18\x02 \x01(\x0b\x32\x19.pilothouse.v1.ToolResult\x12\x15\n\rstill_running\x18\x03 \x01(\x08\x12\'\n\x05\x63\x61use\x18\x04 \x01(\x0e\x32\x18.pilothouse.v1.LossCause\"v\n\tBodyOrder\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12*\n\x04kind\x18\x02 \x01(\x0e\x32\x1c.pilothouse.v1.BodyOrderKind\x12)\n\x06source\x18\x03 \x01(\x0e\x32\x19.pilothouse.v1.StopSource\"#\n\x10ReadGuardContext\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"6\n\x0cGuardContext\x12\x15\n\ruser_messages\x18\x01 \x03(\t\x12\x0f\n\x07verdict\x18\x02 \x01(\t\"\x1e\n\x0eReadClientTool\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x0b\n\tReadOwner\"s\n\x05Owner\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12+\n\x06parent\x18\x03 \x01(\x0b\x32\x1b.pilothouse.v1.ParentLinked\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x10\n\x08metadata\x18\x05 \x01(\x0c\"O\n\x0cRecordShadow\x12\x0f\n\x07turn_id\x18\x01 \x01(\t\x12.\n\x08\x64\x65\x63ision\x18\x02 \x01(\x0b\x32\x1c.pilothouse.v1.JudgeDecision*^\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x0f\n\x0bVERDICT_RUN\x10\x01\x12\x10\n\x0cVERDICT_WAIT\x10\x02\x12\x17\n\x13VERDICT_NOT_VISIBLE\x10\x03*\xa1\x01\n\rBodyOrderKind\x12\x1f\n\x1b\x42ODY_ORDER_KIND_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x42ODY_ORDER_KIND_CONTINUE\x10\x01\x12\x1a\n\x16\x42ODY_ORDER_KIND_REPORT\x10\x02\x12\x19\n\x15\x42ODY_ORDER_KIND_ABORT\x10\x03\x12\x1a\n\x16\x42ODY_ORDER_KIND_FORGET\x10\x04\x32o\n\rWorkerService\x12^\n\x06\x41ttach\x12\x1c.pilothouse.v1.AttachRequest\x1a\x1d.pilothouse.v1.AttachResponse\"\x13\xaa\xe5#\x0f\x12\x06runner\x12\x05tools(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apilothouse/v1/worker.proto\x12\rpilothouse.v1\x1a\x1apilothouse/v1/access.proto\x1a\x1bpilothouse/v1/crashes.proto\x1a\x1apilothouse/v1/errors.proto\x1a\x1apilothouse/v1/events.proto\x1a\x1apilothouse/v1/pacing.proto\"P\n\rAttachRequest\x12+\n\x05items\x18\x01 \x03(\x0b\x32\x1c.pilothouse.v1.WorkerRequest\x12\x12\n\nfree_slots\x18\x02 \x01(\r\";\n\x0e\x41ttachResponse\x12)\n\x05items\x18\x01 \x03(\x0b\x32\x1a.pilothouse.v1.WorkerReply\"\xc3\x05\n\rWorkerRequest\x12\n\n\x02id\x18\x01 \x01(\r\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\'\n\x06\x61ppend\x18\x03 \x01(\x0b\x32\x15.pilothouse.v1.AppendH\x00\x12,\n\trenew_run\x18\x04 \x01(\x0b\x32\x17.pilothouse.v1.RenewRunH\x00\x12,\n\tread_tail\x18\x05 \x01(\x0b\x32\x17.pilothouse.v1.ReadTailH\x00\x12+\n\x08\x64ispatch\x18\x06 \x01(\x0b\x32\x17.pilothouse.v1.DispatchH\x00\x12.\n\nrenew_body\x18\x07 \x01(\x0b\x32\x18.pilothouse.v1.RenewBodyH\x00\x12\x30\n\x0b\x66inish_body\x18\x08 \x01(\x0b\x32\x19.pilothouse.v1.FinishBodyH\x00\x12=\n\x12read_guard_context\x18\t \x01(\x0b\x32\x1f.pilothouse.v1.ReadGuardContextH\x00\x12\x34\n\rrecord_shadow\x18\n \x01(\x0b\x32\x1b.pilothouse.v1.RecordShadowH\x00\x12\x39\n\x10read_client_tool\x18\x0b \x01(\x0b\x32\x1d.pilothouse.v1.ReadClientToolH\x00\x12.\n\nread_owner\x18\x0c \x01(\x0b\x32\x18.pilothouse.v1.ReadOwnerH\x00\x12)\n\x07isolate\x18\r \x01(\x0b\x32\x16.pilothouse.v1.IsolateH\x00\x12\x34\n\racquire_model\x18\x14 \x01(\x0b\x32\x1b.pilothouse.v1.AcquireModelH\x00\x12\x32\n\x0cmodel_report\x18\x15 \x01(\x0b\x32\x1a.pilothouse.v1.ModelReportH\x00\x42\t\n\x07request\"\xb5\x04\n\x0bWorkerReply\x12\n\n\x02id\x18\x01 \x01(\r\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\'\n\x07refusal\x18\x03 \x01(\x0b\x32\x16.pilothouse.v1.Refusal\x12\r\n\x05\x62\x61tch\x18\x04 \x01(\x0c\x12\x10\n\x08last_seq\x18\x05 \x01(\r\x12/\n\nassignment\x18\x06 \x01(\x0b\x32\x19.pilothouse.v1.AssignmentH\x00\x12\x17\n\rrevoked_epoch\x18\x07 \x01(\rH\x00\x12)\n\x07verdict\x18\x08 \x01(\x0e\x32\x16.pilothouse.v1.VerdictH\x00\x12.\n\nbody_order\x18\t \x01(\x0b\x32\x18.pilothouse.v1.BodyOrderH\x00\x12\x34\n\rguard_context\x18\n \x01(\x0b\x32\x1b.pilothouse.v1.GuardContextH\x00\x12\x30\n\x0b\x63lient_tool\x18\x0b \x01(\x0b\x32\x19.pilothouse.v1.ToolSchemaH\x00\x12%\n\x05owner\x18\x0c \x01(\x0b\x32\x14.pilothouse.v1.OwnerH\x00\x12-\n\tsuspicion\x18\r \x01(\x0b\x32\x18.pilothouse.v1.SuspicionH\x00\x12\x17\n\rcleared_epoch\x18\x0e \x01(\rH\x00\x12\x36\n\x0emodel_standing\x18\x14 \x01(\x0b\x32\x1c.pilothouse.v1.ModelStandingH\x00\x42\x08\n\x06\x64\x65tail\"\xc1\x02\n\nAssignment\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x0e\n\x06run_id\x18\x03 \x01(\t\x12\r\n\x05\x65poch\x18\x04 \x01(\r\x12\x0e\n\x06tenant\x18\x05 \x01(\t\x12+\n\tsuspicion\x18\x06 \x01(\x0b\x32\x18.pilothouse.v1.Suspicion\x12\x46\n\x0fsuspected_calls\x18\x07 \x03(\x0b\x32-.pilothouse.v1.Assignment.SuspectedCallsEntry\x12\x0c\n\x04user\x18\x08 \x01(\t\x12\x10\n\x08metadata\x18\t \x01(\x0c\x1aO\n\x13SuspectedCallsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.pilothouse.v1.Suspicion:\x02\x38\x01\"\x82\x02\n\x06\x41ppend\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\r\x12$\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x14.pilothouse.v1.Event\x12$\n\x06steers\x18\x04 \x03(\x0b\x32\x14.pilothouse.v1.Input\x12.\n\nbegin_step\x18\x05 \x01(\x0b\x32\x18.pilothouse.v1.BeginStepH\x00\x12(\n\x07\x65nd_run\x18\x06 \x01(\x0b\x32\x15.pilothouse.v1.EndRunH\x00\x12+\n\rattempt_usage\x18\x07 \x01(\x0b\x32\x14.pilothouse.v1.UsageB\x06\n\x04then\"\x92\x01\n\tBeginStep\x12\x14\n\x0c\x63laimed_seqs\x18\x01 \x03(\r\x12%\n\x07\x63ontext\x18\x02 \x03(\x0b\x32\x14.pilothouse.v1.Input\x12,\n\x06header\x18\x03 \x01(\x0b\x32\x1c.pilothouse.v1.RequestHeader\x12\x1a\n\x12\x61pproved_arguments\x18\x04 \x01(\x0c\"\xaf\x01\n\x06\x45ndRun\x12*\n\x07outcome\x18\x01 \x01(\x0e\x32\x19.pilothouse.v1.RunOutcome\x12\'\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x16.pilothouse.v1.Failure\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x15\n\rrejected_seqs\x18\x04 \x03(\r\x12)\n\x04wait\x18\n \x01(\x0b\x32\x1b.pilothouse.v1.WaitForModel\"r\n\x0cWaitForModel\x12&\n\x04wait\x18\x01 \x01(\x0b\x32\x18.pilothouse.v1.ModelWait\x12\x10\n\x08\x64\x65lay_ms\x18\x02 \x01(\r\x12\x13\n\x0bmax_wait_ms\x18\x03 \x01(\x04\x12\x13\n\x0b\x61nswered_ms\x18\x04 \x01(\x03\"\x19\n\x08RenewRun\x12\r\n\x05\x65poch\x18\x01 \x01(\r\"\x1d\n\x08ReadTail\x12\x11\n\tafter_seq\x18\x01 \x01(\r\"\x81\x03\n\x08\x44ispatch\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_hash\x18\x04 \x01(\t\x12-\n\x08\x64ispatch\x18\x05 \x01(\x0b\x32\x1b.pilothouse.v1.ToolDispatch\x12\x17\n\x0f\x61pproval_reason\x18\x06 \x01(\t\x12\x17\n\x0f\x61pproval_ttl_ms\x18\x07 \x01(\r\x12\x12\n\ncheck_only\x18\x08 \x01(\x08\x12\x10\n\x08\x65xternal\x18\t \x01(\x08\x12+\n\x05guard\x18\n \x01(\x0b\x32\x1c.pilothouse.v1.JudgeDecision\x12\x0e\n\x06tenant\x18\x0b \x01(\t\x12(\n\x05\x63hild\x18\x0c \x01(\x0b\x32\x19.pilothouse.v1.ChildStart\x12\x18\n\x10\x61pproval_summary\x18\r \x01(\t\x12\x12\n\nbackground\x18\x0e \x01(\x08\x12\x15\n\rarguments_key\x18\x0f \x01(\t\"\x1f\n\tRenewBody\x12\x12\n\nattempt_id\x18\x01 \x01(\t\"\x8b\x01\n\nFinishBody\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12)\n\x06result\x18\x02 \x01(\x0b\x32\x19.pilothouse.v1.ToolResult\x12\x15\n\rstill_running\x18\x03 \x01(\x08\x12\'\n\x05\x63\x61use\x18\x04 \x01(\x0e\x32\x18.pilothouse.v1.LossCause\"v\n\tBodyOrder\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12*\n\x04kind\x18\x02 \x01(\x0e\x32\x1c.pilothouse.v1.BodyOrderKind\x12)\n\x06source\x18\x03 \x01(\x0e\x32\x19.pilothouse.v1.StopSource\"#\n\x10ReadGuardContext\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"6\n\x0cGuardContext\x12\x15\n\ruser_messages\x18\x01 \x03(\t\x12\x0f\n\x07verdict\x18\x02 \x01(\t\"\x1e\n\x0eReadClientTool\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x0b\n\tReadOwner\"s\n\x05Owner\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12+\n\x06parent\x18\x03 \x01(\x0b\x32\x1b.pilothouse.v1.ParentLinked\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x10\n\x08metadata\x18\x05 \x01(\x0c\"O\n\x0cRecordShadow\x12\x0f\n\x07turn_id\x18\x01 \x01(\t\x12.\n\x08\x64\x65\x63ision\x18\x02 \x01(\x0b\x32\x1c.pilothouse.v1.JudgeDecision*^\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x0f\n\x0bVERDICT_RUN\x10\x01\x12\x10\n\x0cVERDICT_WAIT\x10\x02\x12\x17\n\x13VERDICT_NOT_VISIBLE\x10\x03*\xa1\x01\n\rBodyOrderKind\x12\x1f\n\x1b\x42ODY_ORDER_KIND_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x42ODY_ORDER_KIND_CONTINUE\x10\x01\x12\x1a\n\x16\x42ODY_ORDER_KIND_REPORT\x10\x02\x12\x19\n\x15\x42ODY_ORDER_KIND_ABORT\x10\x03\x12\x1a\n\x16\x42ODY_ORDER_KIND_FORGET\x10\x04\x32o\n\rWorkerService\x12^\n\x06\x41ttach\x12\x1c.pilothouse.v1.AttachRequest\x1a\x1d.pilothouse.v1.AttachResponse\"\x13\xaa\xe5#\x0f\x12\x06runner\x12\x05tools(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,10 +40,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ASSIGNMENT_SUSPECTEDCALLSENTRY']._serialized_options = b'8\001'
   _globals['_WORKERSERVICE'].methods_by_name['Attach']._loaded_options = None
   _globals['_WORKERSERVICE'].methods_by_name['Attach']._serialized_options = b'\252\345#\017\022\006runner\022\005tools'
-  _globals['_VERDICT']._serialized_start=3640
-  _globals['_VERDICT']._serialized_end=3734
-  _globals['_BODYORDERKIND']._serialized_start=3737
-  _globals['_BODYORDERKIND']._serialized_end=3898
+  _globals['_VERDICT']._serialized_start=3712
+  _globals['_VERDICT']._serialized_end=3806
+  _globals['_BODYORDERKIND']._serialized_start=3809
+  _globals['_BODYORDERKIND']._serialized_end=3970
   _globals['_ATTACHREQUEST']._serialized_start=186
   _globals['_ATTACHREQUEST']._serialized_end=266
   _globals['_ATTACHRESPONSE']._serialized_start=268
@@ -58,36 +58,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ASSIGNMENT_SUSPECTEDCALLSENTRY']._serialized_end=1929
   _globals['_APPEND']._serialized_start=1932
   _globals['_APPEND']._serialized_end=2190
-  _globals['_BEGINSTEP']._serialized_start=2192
-  _globals['_BEGINSTEP']._serialized_end=2310
-  _globals['_ENDRUN']._serialized_start=2313
-  _globals['_ENDRUN']._serialized_end=2488
-  _globals['_WAITFORMODEL']._serialized_start=2490
-  _globals['_WAITFORMODEL']._serialized_end=2604
-  _globals['_RENEWRUN']._serialized_start=2606
-  _globals['_RENEWRUN']._serialized_end=2631
-  _globals['_READTAIL']._serialized_start=2633
-  _globals['_READTAIL']._serialized_end=2662
-  _globals['_DISPATCH']._serialized_start=2665
-  _globals['_DISPATCH']._serialized_end=3007
-  _globals['_RENEWBODY']._serialized_start=3009
-  _globals['_RENEWBODY']._serialized_end=3040
-  _globals['_FINISHBODY']._serialized_start=3043
-  _globals['_FINISHBODY']._serialized_end=3182
-  _globals['_BODYORDER']._serialized_start=3184
-  _globals['_BODYORDER']._serialized_end=3302
-  _globals['_READGUARDCONTEXT']._serialized_start=3304
-  _globals['_READGUARDCONTEXT']._serialized_end=3339
-  _globals['_GUARDCONTEXT']._serialized_start=3341
-  _globals['_GUARDCONTEXT']._serialized_end=3395
-  _globals['_READCLIENTTOOL']._serialized_start=3397
-  _globals['_READCLIENTTOOL']._serialized_end=3427
-  _globals['_READOWNER']._serialized_start=3429
-  _globals['_READOWNER']._serialized_end=3440
-  _globals['_OWNER']._serialized_start=3442
-  _globals['_OWNER']._serialized_end=3557
-  _globals['_RECORDSHADOW']._serialized_start=3559
-  _globals['_RECORDSHADOW']._serialized_end=3638
-  _globals['_WORKERSERVICE']._serialized_start=3900
-  _globals['_WORKERSERVICE']._serialized_end=4011
+  _globals['_BEGINSTEP']._serialized_start=2193
+  _globals['_BEGINSTEP']._serialized_end=2339
+  _globals['_ENDRUN']._serialized_start=2342
+  _globals['_ENDRUN']._serialized_end=2517
+  _globals['_WAITFORMODEL']._serialized_start=2519
+  _globals['_WAITFORMODEL']._serialized_end=2633
+  _globals['_RENEWRUN']._serialized_start=2635
+  _globals['_RENEWRUN']._serialized_end=2660
+  _globals['_READTAIL']._serialized_start=2662
+  _globals['_READTAIL']._serialized_end=2691
+  _globals['_DISPATCH']._serialized_start=2694
+  _globals['_DISPATCH']._serialized_end=3079
+  _globals['_RENEWBODY']._serialized_start=3081
+  _globals['_RENEWBODY']._serialized_end=3112
+  _globals['_FINISHBODY']._serialized_start=3115
+  _globals['_FINISHBODY']._serialized_end=3254
+  _globals['_BODYORDER']._serialized_start=3256
+  _globals['_BODYORDER']._serialized_end=3374
+  _globals['_READGUARDCONTEXT']._serialized_start=3376
+  _globals['_READGUARDCONTEXT']._serialized_end=3411
+  _globals['_GUARDCONTEXT']._serialized_start=3413
+  _globals['_GUARDCONTEXT']._serialized_end=3467
+  _globals['_READCLIENTTOOL']._serialized_start=3469
+  _globals['_READCLIENTTOOL']._serialized_end=3499
+  _globals['_READOWNER']._serialized_start=3501
+  _globals['_READOWNER']._serialized_end=3512
+  _globals['_OWNER']._serialized_start=3514
+  _globals['_OWNER']._serialized_end=3629
+  _globals['_RECORDSHADOW']._serialized_start=3631
+  _globals['_RECORDSHADOW']._serialized_end=3710
+  _globals['_WORKERSERVICE']._serialized_start=3972
+  _globals['_WORKERSERVICE']._serialized_end=4083
 # @@protoc_insertion_point(module_scope)

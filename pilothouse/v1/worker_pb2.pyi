@@ -370,7 +370,7 @@ class Append(_message.Message):
     def events(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Event]:
         """The runner sets only each event's `body`, and the session service fills in its other fields. A
         tool/dispatch is accepted only as the tools service returned it for a read-only call. A guard's
-        decision is never accepted.
+        decision is never accepted, and an approval/decided only to withdraw a parked call.
         """
 
     @_builtins.property
@@ -417,6 +417,11 @@ class BeginStep(_message.Message):
     CLAIMED_SEQS_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     HEADER_FIELD_NUMBER: _builtins.int
+    APPROVED_ARGUMENTS_FIELD_NUMBER: _builtins.int
+    approved_arguments: _builtins.bytes
+    """If a claimed input says that a parked call was approved: the approved arguments, read from the log. The
+    session service checks them against their hash, and logs the call.
+    """
     @_builtins.property
     def claimed_seqs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The waiting inputs that the step takes, each named by the seq of the event that accepted it."""
@@ -435,10 +440,11 @@ class BeginStep(_message.Message):
         claimed_seqs: _abc.Iterable[_builtins.int] | None = ...,
         context: _abc.Iterable[_events_pb2.Input] | None = ...,
         header: _events_pb2.RequestHeader | None = ...,
+        approved_arguments: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["header", b"header"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimed_seqs", b"claimed_seqs", "context", b"context", "header", b"header"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved_arguments", b"approved_arguments", "claimed_seqs", b"claimed_seqs", "context", b"context", "header", b"header"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -584,6 +590,8 @@ class Dispatch(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     CHILD_FIELD_NUMBER: _builtins.int
     APPROVAL_SUMMARY_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_KEY_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     agent: _builtins.str
     name: _builtins.str
@@ -600,6 +608,10 @@ class Dispatch(_message.Message):
     """Must be the session's own, like `agent`."""
     approval_summary: _builtins.str
     """With `approval_reason`: the tool's own wording of what the call would do."""
+    background: _builtins.bool
+    """If it needs an approval, park it and let the turn go on. A child session's call is never parked."""
+    arguments_key: _builtins.str
+    """With `approval_reason` or `background`: as in ApprovalAsked."""
     @_builtins.property
     def dispatch(self) -> _events_pb2.ToolDispatch:
         """The event to log."""
@@ -628,10 +640,12 @@ class Dispatch(_message.Message):
         tenant: _builtins.str = ...,
         child: _events_pb2.ChildStart | None = ...,
         approval_summary: _builtins.str = ...,
+        background: _builtins.bool = ...,
+        arguments_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["child", b"child", "dispatch", b"dispatch", "guard", b"guard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approval_reason", b"approval_reason", "approval_summary", b"approval_summary", "approval_ttl_ms", b"approval_ttl_ms", "arguments_hash", b"arguments_hash", "check_only", b"check_only", "child", b"child", "dispatch", b"dispatch", "epoch", b"epoch", "external", b"external", "guard", b"guard", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approval_reason", b"approval_reason", "approval_summary", b"approval_summary", "approval_ttl_ms", b"approval_ttl_ms", "arguments_hash", b"arguments_hash", "arguments_key", b"arguments_key", "background", b"background", "check_only", b"check_only", "child", b"child", "dispatch", b"dispatch", "epoch", b"epoch", "external", b"external", "guard", b"guard", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

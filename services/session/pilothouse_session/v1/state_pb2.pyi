@@ -147,6 +147,7 @@ class State(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     GAPS_FIELD_NUMBER: _builtins.int
     GOAL_RESTORED_FIELD_NUMBER: _builtins.int
+    PARKED_CALLS_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     agent: _builtins.str
     name: _builtins.str
@@ -251,6 +252,8 @@ class State(_message.Message):
 
     @_builtins.property
     def gaps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gap]: ...
+    @_builtins.property
+    def parked_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ParkedCall]: ...
     def __init__(
         self,
         *,
@@ -302,14 +305,60 @@ class State(_message.Message):
         generation: _builtins.int = ...,
         gaps: _abc.Iterable[Global___Gap] | None = ...,
         goal_restored: _builtins.bool = ...,
+        parked_calls: _abc.Iterable[Global___ParkedCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agenda", b"agenda", "attempt_usage", b"attempt_usage", "budget", b"budget", "copied", b"copied", "ended_turn", b"ended_turn", "goal", b"goal", "parent", b"parent", "run_usage", b"run_usage", "spent_before", b"spent_before", "suspect", b"suspect", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "attempt_usage", b"attempt_usage", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "gaps", b"gaps", "generation", b"generation", "goal", b"goal", "goal_restored", b"goal_restored", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "metadata", b"metadata", "name", b"name", "parent", b"parent", "parked", b"parked", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "suspect", b"suspect", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user", b"user", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "wait_start_ms", b"wait_start_ms", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "attempt_usage", b"attempt_usage", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "gaps", b"gaps", "generation", b"generation", "goal", b"goal", "goal_restored", b"goal_restored", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "metadata", b"metadata", "name", b"name", "parent", b"parent", "parked", b"parked", "parked_calls", b"parked_calls", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "suspect", b"suspect", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user", b"user", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "wait_start_ms", b"wait_start_ms", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___State: _TypeAlias = State  # noqa: Y015
+
+@_typing.final
+class ParkedCall(_message.Message):
+    """A call that waits for an approval in the background. It is kept until its later turn takes its first step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: _builtins.int
+    ASKED_MS_FIELD_NUMBER: _builtins.int
+    LATER_CALL_ID_FIELD_NUMBER: _builtins.int
+    LATER_TURN_ID_FIELD_NUMBER: _builtins.int
+    SAID_SEQS_FIELD_NUMBER: _builtins.int
+    RESTORED_FIELD_NUMBER: _builtins.int
+    asked_ms: _builtins.int
+    later_call_id: _builtins.str
+    """As in ApprovalAsked."""
+    later_turn_id: _builtins.str
+    """Once it is answered or has expired: the turn that is queued to run it, or to tell the model."""
+    restored: _builtins.bool
+    """It was parked in a backup that was restored, so it may have been approved and run since."""
+    @_builtins.property
+    def call(self) -> Global___OpenCall:
+        """As it stood when it was parked. Its `request_id` stays after the answer."""
+
+    @_builtins.property
+    def said_seqs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The seqs of the user's latest messages that steps have applied since it was parked."""
+
+    def __init__(
+        self,
+        *,
+        call: Global___OpenCall | None = ...,
+        asked_ms: _builtins.int = ...,
+        later_call_id: _builtins.str = ...,
+        later_turn_id: _builtins.str = ...,
+        said_seqs: _abc.Iterable[_builtins.int] | None = ...,
+        restored: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_ms", b"asked_ms", "call", b"call", "later_call_id", b"later_call_id", "later_turn_id", b"later_turn_id", "restored", b"restored", "said_seqs", b"said_seqs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ParkedCall: _TypeAlias = ParkedCall  # noqa: Y015
 
 @_typing.final
 class Gap(_message.Message):
@@ -490,6 +539,7 @@ class WaitingInput(_message.Message):
     GOAL_ROUND_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
+    PARKED_CALL_ID_FIELD_NUMBER: _builtins.int
     RESTORED_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     kind: _events_pb2.InputKind.ValueType
@@ -500,6 +550,8 @@ class WaitingInput(_message.Message):
     priority: _builtins.int
     """Set for a request that goes first: the seq at which it was accepted. The highest leads the queue."""
     batch: _builtins.bool
+    parked_call_id: _builtins.str
+    """It tells the model what became of this parked call."""
     restored: _builtins.bool
     """Its turn may already have run in the time that a restore from backup lost, so it is held as it starts."""
     def __init__(
@@ -513,11 +565,12 @@ class WaitingInput(_message.Message):
         goal_round: _builtins.int = ...,
         priority: _builtins.int = ...,
         batch: _builtins.bool = ...,
+        parked_call_id: _builtins.str = ...,
         restored: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "priority", b"priority", "restored", b"restored", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "parked_call_id", b"parked_call_id", "priority", b"priority", "restored", b"restored", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -547,6 +600,9 @@ class OpenCall(_message.Message):
     GUARD_VERDICT_FIELD_NUMBER: _builtins.int
     YIELDS_TO_STEERS_FIELD_NUMBER: _builtins.int
     ASKED_SEQ_FIELD_NUMBER: _builtins.int
+    EDITED_SEQ_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_KEY_FIELD_NUMBER: _builtins.int
+    WAS_PARKED_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     turn_id: _builtins.str
     seq: _builtins.int
@@ -569,6 +625,12 @@ class OpenCall(_message.Message):
     yields_to_steers: _builtins.bool
     asked_seq: _builtins.int
     """The seq of its approval/asked event."""
+    edited_seq: _builtins.int
+    """The seq of the approval/decided that changed its arguments. `arguments_hash` is then of those."""
+    arguments_key: _builtins.str
+    """As in ApprovalAsked."""
+    was_parked: _builtins.bool
+    """It carries out a parked call."""
     @_builtins.property
     def dispatch(self) -> _events_pb2.ToolDispatch:
         """Its latest tool/dispatch event, and the run that logged it."""
@@ -596,10 +658,13 @@ class OpenCall(_message.Message):
         guard_verdict: _builtins.str = ...,
         yields_to_steers: _builtins.bool = ...,
         asked_seq: _builtins.int = ...,
+        edited_seq: _builtins.int = ...,
+        arguments_key: _builtins.str = ...,
+        was_parked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "suspect", b"suspect"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "arguments_hash", b"arguments_hash", "asked_seq", b"asked_seq", "call_id", b"call_id", "dispatch", b"dispatch", "epoch", b"epoch", "expires_ms", b"expires_ms", "guard_verdict", b"guard_verdict", "lease_until_ms", b"lease_until_ms", "losses", b"losses", "name", b"name", "request_id", b"request_id", "seq", b"seq", "stage", b"stage", "stopped_by", b"stopped_by", "suspect", b"suspect", "turn_id", b"turn_id", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "arguments_hash", b"arguments_hash", "arguments_key", b"arguments_key", "asked_seq", b"asked_seq", "call_id", b"call_id", "dispatch", b"dispatch", "edited_seq", b"edited_seq", "epoch", b"epoch", "expires_ms", b"expires_ms", "guard_verdict", b"guard_verdict", "lease_until_ms", b"lease_until_ms", "losses", b"losses", "name", b"name", "request_id", b"request_id", "seq", b"seq", "stage", b"stage", "stopped_by", b"stopped_by", "suspect", b"suspect", "turn_id", b"turn_id", "was_parked", b"was_parked", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

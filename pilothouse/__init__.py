@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pilothouse.client import parse_answer as parse_answer
     from pilothouse.config import Action as Action
     from pilothouse.config import ActionSpace as ActionSpace
+    from pilothouse.config import Agent as Agent
     from pilothouse.config import AgentConfig as AgentConfig
     from pilothouse.config import Config as Config
     from pilothouse.config import ModelConfig as ModelConfig
@@ -46,7 +47,16 @@ if TYPE_CHECKING:
 # Each is imported on first use, so that `pilothouse --help` loads none of them.
 _EXPORTS = {
     "client": ["AsyncClient", "BudgetLimits", "Client", "Sent", "parse_answer"],
-    "config": ["Action", "ActionSpace", "AgentConfig", "Config", "ModelConfig", "Parameter", "Wording"],
+    "config": [
+        "Action",
+        "ActionSpace",
+        "Agent",
+        "AgentConfig",
+        "Config",
+        "ModelConfig",
+        "Parameter",
+        "Wording",
+    ],
     "errors": ["ConfigError", "PilothouseError", "Refused", "StartupError"],
     "_log.events": ["UnreadableLog", "event_type", "readable"],
     "_log.transcript": ["Transcript"],

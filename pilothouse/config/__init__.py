@@ -13,6 +13,7 @@ from pilothouse.config._agents import (
     RouterConfig,
     ToolSelectionConfig,
 )
+from pilothouse.config._declarations import Agent
 from pilothouse.config._deployment import (
     AccessConfig,
     ClusterConfig,
@@ -34,6 +35,7 @@ __all__ = [
     "AccessConfig",
     "Action",
     "ActionSpace",
+    "Agent",
     "AgentConfig",
     "AllowanceConfig",
     "BudgetConfig",

@@ -1,5 +1,6 @@
 """[agents.NAME] and the tables within it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +20,7 @@ from pydantic import (
 from pilothouse._common.decoding import UTF8, UnknownEncoding, codec_name
 from pilothouse._common.limits import KIB, MAX_CALLS_PER_STEP, MAX_RESULT_BYTES
 from pilothouse.config._actions import ActionSpace
+from pilothouse.config._code import AgentCode
 from pilothouse.config._imports import import_space
 from pilothouse.config._kinds import AgentKind, DecisionKind, ModelKind
 from pilothouse.config._section import Probability, Seconds, Section
@@ -228,10 +230,18 @@ PluginEntry = Annotated[
 ]
 
 
+# Holds the `AgentCode` in the input of an `AgentConfig`.
+CODE_KEY = "_code"
+_NO_CODE = AgentCode()
+
+
 class AgentConfig(Delegation):
     """The first agent is the default one."""
 
-    # A name under `[models]`. By default, the first.
+    # A `pilothouse.Agent`, as `"app.py:agent"`. Keys beside it replace the agent's own, but `ask`, `deny` and
+    # `plugins` add to them.
+    python: str = ""
+    # A name under `[models]`, or one such as `"openai:gpt-6-luna"`. By default, the first model.
     model: str = ""
     # The system prompt.
     instructions: str = ""
@@ -256,7 +266,8 @@ class AgentConfig(Delegation):
     settings: dict[str, JsonValue] = {}
     # Its plugins, each as `"module:Class"` or `{ class = "module:Class", options = {} }`.
     plugins: list[PluginEntry] = []
-    # For one call of a plugin's hook, without the tool or the model that it wraps.
+    # For one call of a plugin's hook, without the tool or the model that it wraps, or of the agent's own
+    # `instructions` or `validate`.
     hook_timeout: Seconds = 120
     router: RouterConfig = RouterConfig()
     tool_selection: ToolSelectionConfig = ToolSelectionConfig()
@@ -269,6 +280,7 @@ class AgentConfig(Delegation):
     decision: ActionSpace | None = None
 
     _decision_target: str = PrivateAttr("")
+    _code: AgentCode | None = PrivateAttr(None)
 
     @field_validator("decision", mode="before")
     @classmethod
@@ -277,11 +289,29 @@ class AgentConfig(Delegation):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _keep_the_target(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
-        agent = validate(given)
-        if isinstance(given, dict) and isinstance(given.get("decision"), str):
+    def _keep_the_code(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        if not isinstance(given, dict):
+            return validate(given)
+        code = given[CODE_KEY] if isinstance(given.get(CODE_KEY), AgentCode) else None
+        agent = validate({key: given[key] for key in given if key != CODE_KEY} if code else given)
+        agent._code = code
+        if isinstance(given.get("decision"), str):
             agent._decision_target = given["decision"]
         return agent
+
+    # A private attribute is slow to read, and each step reads this.
+    @functools.cached_property
+    def code(self) -> AgentCode:
+        return self._code or _NO_CODE
+
+    @property
+    def is_from_code(self) -> bool:
+        return self._code is not None
+
+    @property
+    def imports(self) -> list[str]:
+        """The `module:name` of each piece of the user's code that defines it."""
+        return [*filter(None, [self.python]), *self.kind.imports]
 
     @property
     def kind(self) -> AgentKind:
@@ -298,7 +328,8 @@ class AgentConfig(Delegation):
 
     @property
     def needs_tools_service(self) -> bool:
-        return bool(self.tools or self.subagents or self.calls or self.context.skills or self.kind.actions)
+        has_tools = self.tools or self.code.tools
+        return bool(has_tools or self.subagents or self.calls or self.context.skills or self.kind.actions)
 
     @property
     def takes_client_tools(self) -> bool:

@@ -73,6 +73,29 @@ def import_class(target: str, base: type[T], folder: Path, key: str) -> type[T]:
     return found
 
 
+def import_object(target: str, folder: Path, key: str) -> object:
+    """Imports `module:name`. Raises ValueError, since it is part of a config's validation."""
+    module_name, _, name = target.rpartition(":")
+    if not (module_name and name):
+        raise ValueError(f'{key} is {target!r}; name a module and a variable in it, as in "app.py:agent"')
+    try:
+        module = _running(module_name, folder) or import_module(module_name, folder, key)
+    except ConfigError as error:
+        raise ValueError(str(error)) from error
+    if not hasattr(module, name):
+        raise ValueError(f"{key}: {module_name} has no {name}; define it at the module's top level")
+    return getattr(module, name)
+
+
+def _running(name: str, folder: Path) -> ModuleType | None:
+    """The program itself may be the module. Importing it would run it twice, or wait for its own import."""
+    file = module_file(name if name.endswith(".py") else f"{name.replace('.', '/')}.py", folder).resolve()
+    for module in map(sys.modules.get, (file.stem if name.endswith(".py") else name, "__main__")):
+        if Path(getattr(module, "__file__", None) or "").resolve() == file:
+            return module
+    return None
+
+
 def import_space(target: str, folder: Path) -> ActionSpace:
     """Imports `module:name`. Raises ValueError, since it is part of a config's validation."""
     module_name, _, name = target.rpartition(":")

@@ -10,6 +10,7 @@ from pydantic import JsonValue
 
 from pilothouse.config._actions import Action, ActionSpace
 from pilothouse.config._models import ModelConfig
+from pilothouse.config._vendors import VENDORS
 
 
 class AgentKind(ABC):
@@ -78,6 +79,7 @@ class ModelKind(AgentKind):
     def check(self, key: str, models: Mapping[str, ModelConfig]) -> None:
         if self.model and self.model not in models:
             others = f", or use one of: {', '.join(models)}" if models else ""
+            others += f", or put its vendor first ({', '.join(f'{vendor}:' for vendor in VENDORS)})"
             raise ValueError(
                 f"{key}.model names {self.model!r}, which is not defined; add [models.{self.model}]{others}"
             )
@@ -95,7 +97,7 @@ class DecisionKind(AgentKind):
     name = "decision"
     unused_keys = (
         *("model", "instructions", "settings", "router", "tool_selection"),
-        *("compaction", "context", "repeats"),
+        *("compaction", "context", "repeats", "output_type", "validate"),
     )
     sees_images = pursues_goals = compacts = takes_client_tools = False
 

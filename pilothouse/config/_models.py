@@ -10,6 +10,8 @@ from pilothouse.config._section import HeaderName, HeaderValue, HttpUrl, Seconds
 if TYPE_CHECKING:
     from pilothouse.v1.events_pb2 import Usage
 
+# The name of the model that is found in the environment.
+FOUND_MODEL = "main"
 _HOUR = 3600
 _WEEK = 7 * 24 * _HOUR
 _OPENAI_URL = "https://api.openai.com/v1"

@@ -4,18 +4,17 @@ import difflib
 import json
 import re
 import tomllib
-import typing
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, PrivateAttr, ValidationError, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
 from pilothouse._common.decoding import NotText, decode
 from pilothouse._common.limits import MAX_SCHEMA_BYTES, TOOL_NAME
-from pilothouse.config._actions import ActionSpace
-from pilothouse.config._agents import CALL_PREFIX, AgentConfig, Delegation, descendants
+from pilothouse.config._agents import CALL_PREFIX, SKILL_TOOL, AgentConfig, Delegation, descendants
+from pilothouse.config._assembly import Agents, assemble, by_name
 from pilothouse.config._deployment import (
     AccessConfig,
     ClusterConfig,
@@ -30,11 +29,14 @@ from pilothouse.config._deployment import (
 from pilothouse.config._imports import lasting_path
 from pilothouse.config._judge import JudgeConfig
 from pilothouse.config._models import ModelConfig
+from pilothouse.config._problems import describe
 from pilothouse.config._section import Section
 from pilothouse.config._tools import MAX_SERVER_NAME, SERVER_NAME, McpConfig, SandboxConfig, ToolsConfig
 from pilothouse.errors import ConfigError
 
 DEFAULT_AGENT = "assistant"
+# Holds the program's own agents in the input of a `Config`. No file can have this key.
+_PASSED: Any = object()
 
 
 class Config(Section):
@@ -62,6 +64,20 @@ class Config(Section):
     telemetry: TelemetryConfig = TelemetryConfig()
 
     _path: Path | None = PrivateAttr(None)
+    # The models that agents bring. They come last, and are no other agent's default while there is a choice.
+    _agents_models: frozenset[str] = PrivateAttr(frozenset())
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _add_python_agents(cls, given: Any, validate: Callable[[Any], Self], info: ValidationInfo) -> Self:
+        if not isinstance(given, dict):
+            return validate(given)
+        given = dict(given)
+        passed = given.pop(_PASSED, {})
+        given, models = assemble(given, passed, info.context or Path.cwd())
+        config = validate(given)
+        config._agents_models = frozenset(models)
+        return config
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
@@ -82,6 +98,17 @@ class Config(Section):
         return any(agent.needs_model for agent in self.agents.values())
 
     @property
+    def lacks_default_model(self) -> bool:
+        """An agent names no model, and the only ones here, if any, are those that other agents bring."""
+        return self._agents_models.issuperset(self.models) and any(
+            agent.needs_model and not agent.model for agent in self.agents.values()
+        )
+
+    def with_models(self, added: Mapping[str, ModelConfig]) -> Self:
+        models = sorted({**self.models, **added}.items(), key=lambda each: each[0] in self._agents_models)
+        return self.model_copy(update={"models": dict(models)})
+
+    @property
     def path(self) -> Path | None:
         """The file that this was read from."""
         return self._path
@@ -100,9 +127,13 @@ def _check_agents(config: Config) -> None:
     for name, agent in config.agents.items():
         kind = agent.kind
         for key in kind.unused_keys:
-            if getattr(agent, key) != AgentConfig.model_fields[key].default:
+            field = AgentConfig.model_fields.get(key)
+            if getattr(agent.code, key, None) or (field and getattr(agent, key) != field.default):
                 raise ValueError(f"agents.{name}.{key} has no effect on a {kind.name} agent; remove it")
         kind.check(f"agents.{name}", config.models)
+        for tool in agent.code.tools:
+            if tool.name in (*agent.calling_tools, *[SKILL_TOOL] * bool(agent.context.skills)):
+                raise ValueError(f"agents.{name} needs the name {tool.name} for itself; rename that tool")
 
 
 def _check_budgets(config: Config) -> None:
@@ -180,6 +211,7 @@ def _check_callable(key: str, name: str, callee: Delegation) -> None:
 def _check_handlers_pass(key: str, caller: AgentConfig, name: str, callee: AgentConfig) -> None:
     handlers = callee.handlers
     passed = [*caller.tools_and_handlers, *caller.calling_tools, *caller.lends]
+    passed += [tool.name for tool in caller.code.tools]
     if handlers and not any(fnmatchcase(handler, pattern) for handler in handlers for pattern in passed):
         raise ValueError(
             f"{key} calls {name}, which could use none of its handlers, since a child has only tools that "
@@ -235,20 +267,31 @@ def _check_webhooks(config: Config) -> None:
 DEFAULT_FILE = Path("pilothouse.toml")
 
 
-def find_config(source: Config | Path | str | None) -> Config:
-    """The given config, else ./pilothouse.toml, else the defaults."""
-    if isinstance(source, Config):
-        return source
-    if source is not None:
-        return load_config(source)
-    return load_config(DEFAULT_FILE) if DEFAULT_FILE.exists() else Config()
+def find_config(source: Config | Path | str | None, agents: Agents = ()) -> Config:
+    """The given config, else ./pilothouse.toml, else the defaults. The first of `agents` is its default."""
+    if source is None and DEFAULT_FILE.exists():
+        source = DEFAULT_FILE
+    if not isinstance(source, Config | None):
+        return load_config(source, agents)
+    base = source or Config()
+    if not (passed := by_name(agents)):
+        return base
+    given = {key: getattr(base, key) for key in base.model_fields_set}
+    try:
+        config = Config.model_validate(given | {_PASSED: passed}, context=base.folder)
+    except ValidationError as error:
+        raise ConfigError(describe(error, Config)) from None
+    config._path = base.path
+    config._agents_models |= base._agents_models
+    return config
 
 
-def load_config(path: Path | str) -> Config:
+def load_config(path: Path | str, agents: Agents = ()) -> Config:
     path = Path(path).expanduser()
     try:
         text = decode(path.read_bytes())
-        config = Config.model_validate(tomllib.loads(text), context=lasting_path(path).parent)
+        given = tomllib.loads(text) | {_PASSED: by_name(agents)}
+        config = Config.model_validate(given, context=lasting_path(path).parent)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}; check the path given as --config") from None
     except NotText as error:
@@ -256,9 +299,7 @@ def load_config(path: Path | str) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}; {_toml_fix(error, text)}") from None
     except ValidationError as error:
-        # A misspelt key also shows up as a missing one, and the misspelling is the cause.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise ConfigError(f"{path}: {_describe(first)}") from None
+        raise ConfigError(f"{path}: {describe(error, Config)}") from None
     config._path = lasting_path(path)
     return config
 
@@ -275,37 +316,3 @@ def _toml_fix(error: tomllib.TOMLDecodeError, text: str) -> str:
     if "Invalid value" in str(error):
         return 'put text in "straight quotes", and write true and false in lower case'
     return "correct that line"
-
-
-def _describe(problem: ErrorDetails) -> str:
-    location = [part for part in problem["loc"] if part != "[key]"]
-    key = ".".join(str(part) if str(part).isprintable() else repr(part) for part in location)
-    match problem["type"]:
-        case "extra_forbidden" if location[:-2] == ["agents"] and location[-1] in ActionSpace.model_fields:
-            return f"unknown key {key}; did you mean {key.rpartition('.')[0]}.decision.{location[-1]}?"
-        case "extra_forbidden":
-            known = _keys_at(location[:-1])
-            close = difflib.get_close_matches(str(location[-1]).lower(), known, n=1)
-            fix = f"did you mean {close[0]}?" if close else f"remove it, or use one of: {', '.join(known)}"
-            return f"unknown key {key}; {fix}"
-        case "missing":
-            return f"{key} is missing; add it"
-        case "list_type":
-            return f'{key} must be a list; write it as ["..."]'
-        case "model_type" | "dict_type":
-            return f"{key} must be a table; write it as [{key}]"
-    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    return f"{key} is not valid; {message}" if key else message
-
-
-def _keys_at(location: list[int | str]) -> list[str]:
-    """The keys of the section that a validation error points into."""
-    section: typing.Any = Config
-    for part in location:
-        if isinstance(section, type) and issubclass(section, BaseModel):
-            section = typing.get_type_hints(section)[str(part)]
-        else:
-            section = typing.get_args(section)[-1]
-        if type(None) in typing.get_args(section):
-            section = typing.get_args(section)[0]
-    return [field.alias or name for name, field in section.model_fields.items()]

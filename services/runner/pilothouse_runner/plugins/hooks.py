@@ -120,9 +120,9 @@ def _inputs(plugin: BuiltinPlugin | UserPlugin, text: str | None) -> list[ev.Inp
 
 
 def make_plugins(config: Config, agent: str, extra: Sequence[Plugin]) -> list[UserPlugin]:
-    """Those that the config names, then the program's own."""
+    """The agent's own instances, those that the config names, and then the program's."""
     key = f"agents.{agent}.plugins"
-    plugins = []
+    plugins = list(config.agents[agent].code.plugins)
     for entry in config.agents[agent].plugins:
         plugin_class = import_class(entry.target, Plugin, config.folder, key)
         try:

@@ -29,6 +29,8 @@ _PROTOCOLS: dict[str, type[HttpProvider]] = {
 
 def make_providers(config: Config, given: Mapping[str, Provider]) -> dict[str, Provider]:
     """By model name. A program's own providers take the place of those in the config."""
+    own = [(agent.model, agent.code.provider) for agent in config.agents.values()]
+    given = {name: each for name, each in own if isinstance(each, Provider)} | dict(given)
     providers: dict[str, Provider] = {}
     for name, model in config.models.items():
         key = f"models.{name}.protocol"

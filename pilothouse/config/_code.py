@@ -1,0 +1,84 @@
+"""The parts of an agent that are Python objects, and so have no key in the config."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from pydantic import TypeAdapter
+
+from pilothouse.config._models import ModelConfig
+from pilothouse.tools import Tool
+
+_CONTEXT_NAMES = ("context", "ctx")
+
+
+class ModelProvider(Protocol):
+    """A `pilothouse.Provider`, whose module imports this package."""
+
+    config: ModelConfig
+
+
+@dataclass(frozen=True)
+class Callback:
+    """A user's function, sync or async, which may leave the context out or take it in any place."""
+
+    function: Callable[..., Any]
+    # Where the context goes among the arguments, or its keyword. None if the function does not take it.
+    context_at: int | str | None
+
+    @classmethod
+    def of(cls, function: object, values: int, usage: str) -> "Callback":
+        """`values` counts its arguments besides the context. Raises ValueError, which ends in `usage`."""
+        if not callable(function) or inspect.isclass(function):
+            raise ValueError(f"is {function!r:.80}, not a function; {usage}")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ValueError(f"is a generator; {usage}")
+        try:
+            signature = inspect.signature(function)
+        except ValueError:
+            # Some built-in functions do not tell theirs.
+            return cls(function, None)
+        parameters = list(signature.parameters.values())
+        places: list[int | str | None] = [None, 0]
+        for index, parameter in enumerate(parameters):
+            if parameter.name in _CONTEXT_NAMES or "StepContext" in str(parameter.annotation):
+                places = [parameter.name if parameter.kind is parameter.KEYWORD_ONLY else index]
+                break
+        for place in places:
+            arguments, keywords = cls(function, place).arguments(None, [None] * values)
+            try:
+                signature.bind(*arguments, **keywords)
+            except TypeError:
+                continue
+            return cls(function, place)
+        raise ValueError(f"takes ({', '.join(each.name for each in parameters)}); {usage}")
+
+    def arguments(self, context: object, values: Sequence[object]) -> tuple[list[object], dict[str, object]]:
+        match self.context_at:
+            case int(index) if index <= len(values):
+                return [*values[:index], context, *values[index:]], {}
+            case int(index):
+                return list(values), {list(inspect.signature(self.function).parameters)[index]: context}
+            case str(keyword):
+                return list(values), {keyword: context}
+        return list(values), {}
+
+
+@dataclass(frozen=True)
+class AgentCode:
+    # Those that no other agent sees, unless it lists them too.
+    tools: Sequence[Tool] = ()
+    instructions: Callback | None = None
+    output_type: TypeAdapter[Any] | None = None
+    validate: Callback | None = None
+    # Instances of `pilothouse.Plugin`.
+    plugins: Sequence[Any] = ()
+    # Serves the agent's `model`.
+    provider: ModelProvider | None = None
+    # The keys that the config sets beside it.
+    table: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def checks_answers(self) -> bool:
+        return self.output_type is not None or self.validate is not None

@@ -1762,6 +1762,12 @@ export interface ToolSummary {
   guarded?: boolean;
   /** The policy comes from one of the agent's own lists. The guard then never turns an `ask` into an `allow`. */
   policyIsExplicit?: boolean;
+  /** Which of `check`, `ask_if` and `summary` the application gave it. With `ask_if`, each call decides whether it asks, unless the policy is an explicit `ask` or a `deny`. */
+  hooks?: string[];
+  /** Its earlier names. It takes calls that were logged under them. */
+  aliases?: string[];
+  /** Why a session that has a user is not offered it, and the way out. Empty if it is. */
+  notForUsers?: string;
 }
 
 /** One request, and all the work to answer it. */

@@ -4,13 +4,15 @@ import functools
 import inspect
 import json
 import math
+import re
+import string
 import tempfile
 import typing
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 from pilothouse._common.identity import DEFAULT_TENANT
 from pilothouse._common.limits import TOOL_NAME
@@ -24,6 +26,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _SHOWN_PROBLEMS = 5
+# In the order in which they run.
+HOOKS = ("check", "ask_if", "summary")
 
 
 class ToolError(Exception):
@@ -32,6 +36,11 @@ class ToolError(Exception):
 
 class InvalidArguments(ToolError):
     """The arguments fit the schema but not the function's types, so it was not called."""
+
+    def __init__(self, message: str, problem: str = "") -> None:
+        super().__init__(message)
+        # What is wrong, without the advice to the model.
+        self.problem = problem or message
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,9 @@ class ToolContext:
         return Path(self._temp_folder())
 
 
+Hook: TypeAlias = Callable[[ToolContext, dict[str, Any]], R | Awaitable[R]]
+
+
 @dataclass(eq=False, kw_only=True)
 class Tool:
     name: str
@@ -75,8 +87,13 @@ class Tool:
     starts_child: bool = False
     # The function that runs a call. None if a child session, a server or the application answers it.
     body: Callable[[dict[str, Any], ToolContext], Awaitable[object]] | None = None
-    # Says why these arguments need an approval whatever policy allows, or gives "". It runs on a thread.
-    approval_reason: Callable[[dict[str, Any], ToolContext], str] | None = None
+    # Gives the values that the function would get for these arguments. Raises InvalidArguments.
+    convert: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    # See `tool` for these four.
+    check: Hook[bool | str | None] | None = None
+    ask_if: Hook[bool | str | None] | None = None
+    summary: Hook[str] | str | None = None
+    aliases: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and TOOL_NAME.fullmatch(self.name)):
@@ -92,10 +109,66 @@ class Tool:
             isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf
         ):
             raise ConfigError(f"tool {self.name}: its timeout is {self.timeout!r}; give seconds, above 0")
+        self._validate_aliases()
+        for name in HOOKS:
+            if name == "summary" and isinstance(self.summary, str):
+                self._validate_template(self.summary)
+            elif (hook := getattr(self, name)) is not None and not _takes_two_arguments(hook):
+                raise ConfigError(
+                    f"tool {self.name}: its {name} cannot be called as {name}(context, arguments); "
+                    "give a function with those two parameters"
+                )
+
+    def _validate_aliases(self) -> None:
+        if not isinstance(self.aliases, list | tuple) or not all(
+            isinstance(alias, str) and TOOL_NAME.fullmatch(alias) for alias in self.aliases
+        ):
+            raise ConfigError(
+                f"tool {self.name}: its aliases are {self.aliases!r}; give a list of its earlier names"
+            )
+        if len(set(self.names)) < len(self.names):
+            raise ConfigError(f"tool {self.name}: its aliases repeat a name; give each earlier name once")
+
+    def _validate_template(self, template: str) -> None:
+        known = self.parameters.get("properties", {})
+        try:
+            fields = [part[1] for part in string.Formatter().parse(template) if part[1] is not None]
+        except ValueError as error:
+            raise ConfigError(f"tool {self.name}: its summary has {error}; double a literal brace") from None
+        for each in fields:
+            if re.split(r"[.\[]", each)[0] not in known:
+                raise ConfigError(
+                    f"tool {self.name}: its summary has {{{each}}}, which is not a parameter; "
+                    f"use one of: {', '.join(known) or 'none'}"
+                )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    @property
+    def hooks(self) -> tuple[str, ...]:
+        """Those of HOOKS that it has."""
+        return tuple(name for name in HOOKS if getattr(self, name) is not None)
+
+    @property
+    def uses_threads(self) -> bool:
+        return not self.stoppable or any(
+            callable(hook) and not inspect.iscoroutinefunction(hook)
+            for hook in (self.check, self.ask_if, self.summary)
+        )
 
     def schema(self) -> ToolSchema:
         parameters = json.dumps(self.parameters, separators=(",", ":")).encode()
         return ToolSchema(name=self.name, description=storable(self.description), parameters=parameters)
+
+
+def _takes_two_arguments(hook: Any) -> bool:
+    try:
+        inspect.signature(hook).bind(None, None)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def external_tool(
@@ -105,14 +178,25 @@ def external_tool(
     *,
     read_only: bool = False,
     parallel_safe: bool = False,
+    check: Hook[bool | str | None] | None = None,
+    ask_if: Hook[bool | str | None] | None = None,
+    summary: Hook[str] | str | None = None,
+    aliases: Sequence[str] = (),
 ) -> Tool:
-    """A tool with no body. A call suspends the turn until the application responds with its result."""
+    """A tool with no body. A call suspends the turn until the application responds with its result.
+
+    The options are those of `tool`. A client tool cannot have the last four.
+    """
     return Tool(
         name=name,
         description=description,
         parameters=parameters,
         read_only=read_only,
         parallel_safe=parallel_safe,
+        check=check,
+        ask_if=ask_if,
+        summary=summary,
+        aliases=aliases,
     )
 
 
@@ -156,6 +240,10 @@ def tool(
     idempotent: bool = False,
     parallel_safe: bool = False,
     timeout: float | None = None,
+    check: Hook[bool | str | None] | None = None,
+    ask_if: Hook[bool | str | None] | None = None,
+    summary: Hook[str] | str | None = None,
+    aliases: Sequence[str] = (),
 ) -> FunctionTool[P, R]: ...
 
 
@@ -168,6 +256,10 @@ def tool(
     idempotent: bool = False,
     parallel_safe: bool = False,
     timeout: float | None = None,
+    check: Hook[bool | str | None] | None = None,
+    ask_if: Hook[bool | str | None] | None = None,
+    summary: Hook[str] | str | None = None,
+    aliases: Sequence[str] = (),
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 
 
@@ -181,12 +273,24 @@ def tool(
     idempotent: bool = False,
     parallel_safe: bool = False,
     timeout: float | None = None,
+    check: Hook[bool | str | None] | None = None,
+    ask_if: Hook[bool | str | None] | None = None,
+    summary: Hook[str] | str | None = None,
+    aliases: Sequence[str] = (),
 ) -> object:
     """Makes a tool of a sync or async function. Its signature is the schema, its docstring the description.
 
     `read_only`: it changes nothing, so it needs no approval and may run again after a crash.
     `idempotent`: repeating it with the same `ToolContext.call_id` is harmless, so it too may run again.
     `parallel_safe`: it may overlap other such calls of the same step.
+    `aliases`: its earlier names, so that it takes the calls that were logged under them.
+
+    Three hooks, sync or async, get `(context, arguments)`, with the values that the function would get:
+    `check` refuses a call before anyone is asked, and again before it starts, by raising ToolError or by
+    returning a message or False. None and True let it pass.
+    `ask_if` returns True or a reason to ask for an approval, False to run unasked, or None to leave it to
+    the agent's policy. The agent's `deny` and `ask` lists and its guard still win.
+    `summary` words the request for the approver. It may be a format string, such as "Refund {amount}".
     """
 
     def define(function: Callable[P, R]) -> FunctionTool[P, R]:
@@ -221,6 +325,11 @@ def tool(
             timeout=timeout,
             stoppable=is_async,
             body=body,
+            convert=signature.convert,
+            check=check,
+            ask_if=ask_if,
+            summary=summary,
+            aliases=aliases,
             function=function,
         )
         functools.update_wrapper(made, function, updated=())
@@ -273,18 +382,22 @@ class _Signature:
 
     def bind(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
         """The keyword arguments to call the function with."""
+        return self.convert(arguments) | dict.fromkeys(self._context_names, context)
+
+    def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """In the parameters' own types, and with their defaults."""
         from pydantic_core import ValidationError, to_json
 
         try:
             # As JSON, since a strict model takes a string for a date or an enum only from JSON.
-            values = self._adapter.validate_json(to_json(arguments))
+            return self._adapter.validate_json(to_json(arguments))
         except ValidationError as error:
             problems = "; ".join(
                 f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
                 for problem in error.errors()[:_SHOWN_PROBLEMS]
             )
-            raise InvalidArguments(f"Invalid arguments: {problems}. Correct them and call again.") from None
-        return values | dict.fromkeys(self._context_names, context)
+            message = f"Invalid arguments: {problems}. Correct them and call again."
+            raise InvalidArguments(message, problems) from None
 
 
 def _typed(

@@ -208,6 +208,9 @@ class ToolSummary(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     GUARDED_FIELD_NUMBER: _builtins.int
     POLICY_IS_EXPLICIT_FIELD_NUMBER: _builtins.int
+    HOOKS_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    NOT_FOR_USERS_FIELD_NUMBER: _builtins.int
     origin: Global___ToolOrigin.ValueType
     server: _builtins.str
     """For an MCP tool: its server's name in the config."""
@@ -220,8 +223,20 @@ class ToolSummary(_message.Message):
     """The policy comes from one of the agent's own lists. The guard then never turns an `ask` into an
     `allow`.
     """
+    not_for_users: _builtins.str
+    """Why a session that has a user is not offered it, and the way out. Empty if it is."""
     @_builtins.property
     def schema(self) -> _events_pb2.ToolSchema: ...
+    @_builtins.property
+    def hooks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Which of `check`, `ask_if` and `summary` the application gave it. With `ask_if`, each call decides
+        whether it asks, unless the policy is an explicit `ask` or a `deny`.
+        """
+
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its earlier names. It takes calls that were logged under them."""
+
     def __init__(
         self,
         *,
@@ -232,10 +247,13 @@ class ToolSummary(_message.Message):
         policy: Global___ToolPolicy.ValueType = ...,
         guarded: _builtins.bool = ...,
         policy_is_explicit: _builtins.bool = ...,
+        hooks: _abc.Iterable[_builtins.str] | None = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        not_for_users: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["guarded", b"guarded", "origin", b"origin", "policy", b"policy", "policy_is_explicit", b"policy_is_explicit", "read_only", b"read_only", "schema", b"schema", "server", b"server"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "guarded", b"guarded", "hooks", b"hooks", "not_for_users", b"not_for_users", "origin", b"origin", "policy", b"policy", "policy_is_explicit", b"policy_is_explicit", "read_only", b"read_only", "schema", b"schema", "server", b"server"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from pilothouse.v1 import crashes_pb2 as _crashes_pb2
 from pilothouse.v1 import errors_pb2 as _errors_pb2
 from pilothouse.v1 import events_pb2 as _events_pb2
+from pilothouse.v1 import worker_pb2 as _worker_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -20,6 +21,61 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+@_typing.final
+class CheckCallRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    CALL_FIELD_NUMBER: _builtins.int
+    EDITED_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    edited: _builtins.bool
+    """They did, so the guard judges the call afresh."""
+    @_builtins.property
+    def owner(self) -> _worker_pb2.Owner: ...
+    @_builtins.property
+    def call(self) -> _events_pb2.ToolCall:
+        """With the approver's arguments, if they changed them."""
+
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        owner: _worker_pb2.Owner | None = ...,
+        call: _events_pb2.ToolCall | None = ...,
+        edited: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "owner", b"owner"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "edited", b"edited", "owner", b"owner", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckCallRequest: _TypeAlias = CheckCallRequest  # noqa: Y015
+
+@_typing.final
+class CheckCallResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def refusal(self) -> _errors_pb2.Refusal:
+        """CANNOT_RUN, with the cause and the way out. Unset if the call could run."""
+
+    def __init__(
+        self,
+        *,
+        refusal: _errors_pb2.Refusal | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckCallResponse: _TypeAlias = CheckCallResponse  # noqa: Y015
 
 @_typing.final
 class ExchangeRequest(_message.Message):
@@ -212,6 +268,8 @@ class Execute(_message.Message):
     HAS_RESULT_HOOKS_FIELD_NUMBER: _builtins.int
     SUSPICION_FIELD_NUMBER: _builtins.int
     BREAKS_FIELD_NUMBER: _builtins.int
+    ANONYMOUS_FIELD_NUMBER: _builtins.int
+    APPROVED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     epoch: _builtins.int
     hidden: _builtins.bool
@@ -237,6 +295,14 @@ class Execute(_message.Message):
     """How often the stream broke while this request was open. For a call with no tool/dispatch in the log,
     that is the only sign of a crash.
     """
+    anonymous: _builtins.bool
+    """The session has no user and no metadata, so its Owner need not be read. The session service confirms it
+    before any tool with side effects runs.
+    """
+    approved: _builtins.bool
+    """The log has an approval for the call, which the session service confirms. If the call cannot run as the
+    tools and the config stand, it is refused with CANNOT_RUN and gets no result, so the approval is kept.
+    """
     @_builtins.property
     def call(self) -> _events_pb2.ToolCall: ...
     @_builtins.property
@@ -259,10 +325,12 @@ class Execute(_message.Message):
         has_result_hooks: _builtins.bool = ...,
         suspicion: _crashes_pb2.Suspicion | None = ...,
         breaks: _builtins.int = ...,
+        anonymous: _builtins.bool = ...,
+        approved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["breaks", b"breaks", "call", b"call", "check_only", b"check_only", "epoch", b"epoch", "has_parent", b"has_parent", "has_result_hooks", b"has_result_hooks", "hidden", b"hidden", "run_id", b"run_id", "session_id", b"session_id", "step", b"step", "suspicion", b"suspicion", "tenant", b"tenant", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anonymous", b"anonymous", "approved", b"approved", "breaks", b"breaks", "call", b"call", "check_only", b"check_only", "epoch", b"epoch", "has_parent", b"has_parent", "has_result_hooks", b"has_result_hooks", "hidden", b"hidden", "run_id", b"run_id", "session_id", b"session_id", "step", b"step", "suspicion", b"suspicion", "tenant", b"tenant", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -274,7 +342,10 @@ class VisibleTool(_message.Message):
 
     SCHEMA_FIELD_NUMBER: _builtins.int
     PARALLEL_SAFE_FIELD_NUMBER: _builtins.int
+    NOT_FOR_USERS_FIELD_NUMBER: _builtins.int
     parallel_safe: _builtins.bool
+    not_for_users: _builtins.bool
+    """It could reach every user's files, so a session that has a user is not offered it."""
     @_builtins.property
     def schema(self) -> _events_pb2.ToolSchema: ...
     def __init__(
@@ -282,10 +353,11 @@ class VisibleTool(_message.Message):
         *,
         schema: _events_pb2.ToolSchema | None = ...,
         parallel_safe: _builtins.bool = ...,
+        not_for_users: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["parallel_safe", b"parallel_safe", "schema", b"schema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["not_for_users", b"not_for_users", "parallel_safe", b"parallel_safe", "schema", b"schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,11 @@ class ToolsServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_tools__pb2.ExchangeRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_tools__pb2.ExchangeResponse.FromString,
                 _registered_method=True)
+        self.CheckCall = channel.unary_unary(
+                '/pilothouse.v1.ToolsService/CheckCall',
+                request_serializer=pilothouse_dot_v1_dot_tools__pb2.CheckCallRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_tools__pb2.CheckCallResponse.FromString,
+                _registered_method=True)
 
 
 class ToolsServiceServicer:
@@ -58,6 +63,15 @@ class ToolsServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckCall(self, request, context):
+        """Tells the session service whether a call could run if it were approved. It runs the tool's `check`, and
+        nothing else of the tool's.
+        Preconditions: none. Errors: BAD_KEY; UNAVAILABLE if it cannot tell. Retry: safe.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ToolsServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -65,6 +79,11 @@ def add_ToolsServiceServicer_to_server(servicer, server):
                     servicer.Exchange,
                     request_deserializer=pilothouse_dot_v1_dot_tools__pb2.ExchangeRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_tools__pb2.ExchangeResponse.SerializeToString,
+            ),
+            'CheckCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckCall,
+                    request_deserializer=pilothouse_dot_v1_dot_tools__pb2.CheckCallRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_tools__pb2.CheckCallResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -95,6 +114,33 @@ class ToolsService:
             '/pilothouse.v1.ToolsService/Exchange',
             pilothouse_dot_v1_dot_tools__pb2.ExchangeRequest.SerializeToString,
             pilothouse_dot_v1_dot_tools__pb2.ExchangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.ToolsService/CheckCall',
+            pilothouse_dot_v1_dot_tools__pb2.CheckCallRequest.SerializeToString,
+            pilothouse_dot_v1_dot_tools__pb2.CheckCallResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,11 @@ class ToolsServiceStub:
     Retry: every request may be repeated, on any replica. A tool with side effects starts only after the
     log records that it is about to run (tool/dispatch), and only for the request that recorded it.
     """
+    CheckCall: _grpc.UnaryUnaryMultiCallable[_tools_pb2.CheckCallRequest, _tools_pb2.CheckCallResponse]
+    """Tells the session service whether a call could run if it were approved. It runs the tool's `check`, and
+    nothing else of the tool's.
+    Preconditions: none. Errors: BAD_KEY; UNAVAILABLE if it cannot tell. Retry: safe.
+    """
 
 @_typing.type_check_only
 class ToolsServiceAsyncStub(ToolsServiceStub):
@@ -54,6 +59,11 @@ class ToolsServiceAsyncStub(ToolsServiceStub):
     Errors: BAD_KEY ends the stream; any other refusal comes in its request's reply.
     Retry: every request may be repeated, on any replica. A tool with side effects starts only after the
     log records that it is about to run (tool/dispatch), and only for the request that recorded it.
+    """
+    CheckCall: _aio.UnaryUnaryMultiCallable[_tools_pb2.CheckCallRequest, _tools_pb2.CheckCallResponse]  # type: ignore[assignment]
+    """Tells the session service whether a call could run if it were approved. It runs the tool's `check`, and
+    nothing else of the tool's.
+    Preconditions: none. Errors: BAD_KEY; UNAVAILABLE if it cannot tell. Retry: safe.
     """
 
 class ToolsServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -71,6 +81,17 @@ class ToolsServiceServicer(metaclass=_abc_1.ABCMeta):
         Errors: BAD_KEY ends the stream; any other refusal comes in its request's reply.
         Retry: every request may be repeated, on any replica. A tool with side effects starts only after the
         log records that it is about to run (tool/dispatch), and only for the request that recorded it.
+        """
+
+    @_abc_1.abstractmethod
+    def CheckCall(
+        self,
+        request: _tools_pb2.CheckCallRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tools_pb2.CheckCallResponse, _abc.Awaitable[_tools_pb2.CheckCallResponse]]:
+        """Tells the session service whether a call could run if it were approved. It runs the tool's `check`, and
+        nothing else of the tool's.
+        Preconditions: none. Errors: BAD_KEY; UNAVAILABLE if it cannot tell. Retry: safe.
         """
 
 def add_ToolsServiceServicer_to_server(servicer: ToolsServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -121,12 +121,12 @@ async def test_a_hung_approval_check_times_out_and_never_lets_the_body_run(rig, 
     async def checked() -> None:
         ran.append(1)
 
-    checked.approval_reason = stuck.wait
+    checked.ask_if = stuck.wait
     await rig.start(checked, tools={"max_threads": 2})
 
     first, second, third = await results(rig.client, "checked", 3)
 
-    assert first == second and "needs an approval took more than 0.2 seconds" in first
+    assert first == second and "the ask_if of checked took more than 0.2 seconds" in first
     assert third.startswith("Not run: checked is not responding")
     assert (len(stuck.entered), ran) == (2, [])
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing
-from fnmatch import fnmatchcase
 
 from pilothouse._common.channels import Outgoing, serve_stream
 from pilothouse._common.identity import DEFAULT_TENANT, checked_tenant
@@ -20,9 +19,10 @@ from pilothouse.v1.erasure_pb2_grpc import ToolsErasureServiceServicer
 from pilothouse.v1.events_pb2 import GATE_MODE_ENFORCE, GATE_MODE_SHADOW
 from pilothouse.v1.inventory_pb2_grpc import ToolsInventoryServiceServicer
 from pilothouse.v1.tools_pb2_grpc import ToolsServiceServicer
+from pilothouse_tools.approvals import ApprovalChecker
 from pilothouse_tools.attempts import Attempts, Requester
 from pilothouse_tools.executor import Executor
-from pilothouse_tools.policy import Ruling, permission_for
+from pilothouse_tools.policy import Ruling, matches, permission_for
 from pilothouse_tools.registry import Registered, Registry
 from pilothouse_tools.telemetry import ToolsObserver
 from pilothouse_tools.tenants import Folders, Tenants, WorkspaceReader
@@ -38,13 +38,14 @@ _POLICIES = {
 
 
 class ToolsApi(ToolsServiceServicer):
-    """The runners' streams, on which they list tools, make calls and read workspaces."""
+    """The runners' streams, on which they list tools, make calls and read workspaces; and CheckCall."""
 
     def __init__(
         self,
         config: Config,
         registry: Registry,
         executor: Executor,
+        approvals: ApprovalChecker,
         workspaces: WorkspaceReader,
         attempts: Attempts,
         observer: ToolsObserver,
@@ -52,6 +53,7 @@ class ToolsApi(ToolsServiceServicer):
         self._config = config
         self._registry = registry
         self._executor = executor
+        self._approvals = approvals
         self._workspaces = workspaces
         self._attempts = attempts
         self._observer = observer
@@ -78,6 +80,21 @@ class ToolsApi(ToolsServiceServicer):
             self._streams.remove(outgoing)
             for attempt in self._attempts:
                 attempt.wake()
+
+    async def CheckCall(self, request: pb.CheckCallRequest, _: Context) -> pb.CheckCallResponse:
+        agent = request.owner.agent
+        self._refuse_if_draining()
+        if agent not in self._config.agents:
+            gone = Refused(
+                errors_pb2.REFUSAL_REASON_CANNOT_RUN,
+                f"the agent {agent} has left the config",
+                "put it back and approve again, or cancel the turn",
+            )
+            return pb.CheckCallResponse(refusal=gone.to_proto())
+        await self._wait_for_backends(pb.ToolsRequest(agent=agent, execute=pb.Execute(call=request.call)))
+        self._refuse_if_draining()
+        obstacle = await self._approvals.obstacle(request)
+        return pb.CheckCallResponse(refusal=obstacle.to_proto() if obstacle else None)
 
     def announce_change(self) -> None:
         for outgoing in self._streams:
@@ -108,8 +125,7 @@ class ToolsApi(ToolsServiceServicer):
                 requester.answer(pb.ToolsReply(workspace=workspace))
             else:
                 visible = self._registry.visible(request.agent).values()
-                tools = [pb.VisibleTool(schema=t.schema(), parallel_safe=t.parallel_safe) for t, _ in visible]
-                requester.answer(pb.ToolsReply(tools=tools))
+                requester.answer(pb.ToolsReply(tools=[_visible_tool(each) for each in visible]))
         except Refused as refused:
             requester.answer(pb.ToolsReply(refusal=refused.to_proto()))
         except Exception:
@@ -136,6 +152,15 @@ class ToolsApi(ToolsServiceServicer):
     def _refuse_if_draining(self) -> None:
         if self.draining:
             raise unavailable("the tools service is stopping")
+
+
+def _visible_tool(registered: Registered) -> pb.VisibleTool:
+    tool, backend = registered
+    return pb.VisibleTool(
+        schema=tool.schema(),
+        parallel_safe=tool.parallel_safe,
+        not_for_users=bool(backend.not_for_users(tool)),
+    )
 
 
 class InventoryApi(ToolsInventoryServiceServicer):
@@ -178,13 +203,17 @@ def _describe_tools(
             read_only=tool.read_only,
             policy=_POLICIES[rule.ruling],
             policy_is_explicit=rule.explicit,
-            guarded=any(fnmatchcase(tool.name, pattern) for pattern in inventory.guard.tools),
+            guarded=matches(tool, inventory.guard.tools),
+            aliases=tool.aliases,
+            not_for_users=backend.not_for_users(tool),
         )
         backend.describe_tool(tool, summary)
+        if summary.origin != inventory_pb2.TOOL_ORIGIN_BUILT_IN:
+            summary.hooks.extend(tool.hooks)
 
 
 class ErasureApi(ToolsErasureServiceServicer):
-    """Removes a deleted session's files."""
+    """Removes a deleted session's or user's files."""
 
     def __init__(self, folders: Folders, tenants: Tenants) -> None:
         self._folders = folders
@@ -196,6 +225,9 @@ class ErasureApi(ToolsErasureServiceServicer):
             checked_tenant(tenant)
         except ValueError as error:
             raise invalid("the tenant is malformed", str(error)) from None
+        if request.user and not session_id:
+            await on_daemon_thread(lambda: self._folders.erase_user(tenant, request.user), "erase-files")
+            return EraseFilesResponse()
         if not is_session_id(session_id):
             raise invalid("the session id is malformed", "give that of a deleted session")
         self._tenants.forget(session_id)

@@ -21,6 +21,17 @@ from pilothouse.tools import Tool
 _WILDCARD = re.compile(r"[*?\[]")
 
 
+def check_aliases(tools: Collection[Tool]) -> list[str]:
+    """Returns them all. A call under a name that two tools claim could go to the wrong one."""
+    owners = {tool.name: tool.name for tool in tools}
+    for tool in tools:
+        for alias in tool.aliases:
+            if (other := owners.setdefault(alias, tool.name)) != tool.name:
+                clash = "is a tool's name" if other == alias else f"{other} has too"
+                raise ConfigError(f"the tool {tool.name} has the alias {alias}, which {clash}; remove it")
+    return [alias for tool in tools for alias in tool.aliases]
+
+
 def check_names(
     name: str,
     agent: AgentConfig,
@@ -28,6 +39,7 @@ def check_names(
     of_descendants: Collection[str],
     prefixes: Collection[str],
     prefix_tables: Collection[str],
+    aliases: Collection[str] = (),
 ) -> None:
     """A misspelt `deny` would otherwise deny nothing, silently.
 
@@ -35,6 +47,8 @@ def check_names(
     """
     for key, entries in tool_lists(agent).items():
         known = [*own, *(() if key in ("tools", "tool_selection.always") else of_descendants)]
+        if key not in ("lends", "tool_selection.always"):
+            known += aliases
         for entry in entries:
             if entry not in known and (fix := _suggestion(entry, known, prefixes, prefix_tables)):
                 raise ConfigError(f"agents.{name}.{key} names {entry!r}, which is not a tool; {fix}")

@@ -41,8 +41,8 @@ class Limits:
     def threads(
         self, tool: Tool | None, request: Execute
     ) -> "contextlib.AbstractAsyncContextManager[CallThreads | None]":
-        """Reserves a thread, if the tool is sync or has an approval check."""
-        if tool is None or (tool.stoppable and tool.approval_reason is None):
+        """Reserves a thread, if the tool or one of its hooks is sync."""
+        if tool is None or not tool.uses_threads:
             return contextlib.nullcontext()
         return self._threads(tool, request)
 

@@ -41,10 +41,15 @@ class Permission:
     explicit: bool = False
 
 
+def matches(tool: Tool, patterns: Iterable[str]) -> bool:
+    """By its name or an alias, so that renaming a tool takes it out of no rule."""
+    return any(fnmatchcase(name, pattern) for pattern in patterns for name in tool.names)
+
+
 def permission_for(agent: AgentConfig, tool: Tool) -> Permission:
     for ruling, patterns in ((Ruling.DENY, agent.deny), (Ruling.ASK, agent.ask), (Ruling.ALLOW, agent.allow)):
         for pattern in patterns:
-            if fnmatchcase(tool.name, pattern):
+            if matches(tool, [pattern]):
                 return Permission(ruling, f"the agent's {ruling.value} list has {pattern}", explicit=True)
     if tool.starts_child:
         return Permission(Ruling.ALLOW, "the child's own calls are checked")
@@ -59,6 +64,11 @@ def ancestor_permission(name: str, ancestor: AgentConfig, tool: Tool, *, sees_it
     if not (sees_it or rule.explicit):
         return Permission(Ruling.ALLOW, f"{name} lends {tool.name}")
     return replace(rule, reason=f"{rule.reason} (for {name}, which this session works for)")
+
+
+def unasked(rule: Permission, tool: Tool) -> Permission:
+    """For a call that the tool's `ask_if` lets through. That lifts only the default ask."""
+    return rule if rule.explicit else Permission(Ruling.ALLOW, f"{tool.name} does not ask for this call")
 
 
 def strictest(permissions: Iterable[Permission]) -> Permission:
@@ -89,18 +99,22 @@ class Guard:
         arguments: dict[str, Any],
         rules: Sequence[tuple[str, Permission]],
         workspace: Path | None,
+        *,
+        afresh: bool = False,
     ) -> tuple[Permission, ev.JudgeDecision | None]:
         """What holds for the call, and any decision that must be logged before it takes effect.
 
         `rules` has each agent's policy: that of the session's own, then those of its ancestors.
         `workspace` is where the tool's commands start, or None if they may run anywhere.
+        `afresh` ignores a verdict that the log has, which was on other arguments.
         """
         own = rules[0][0]
         guards = {agent: self._mode(agent, tool) for agent, _ in rules}
         enforcing = [agent for agent, mode in guards.items() if mode == "enforce"]
         decide = functools.partial(self._decide, request, tool, arguments, workspace)
         if not enforcing:
-            if guards[own] == "shadow":
+            # A call that is only checked for an approver belongs to no turn, and its verdict has no use.
+            if guards[own] == "shadow" and request.turn_id:
 
                 async def in_shadow() -> ev.JudgeDecision:
                     return await decide(own, await self._context(request, parent))
@@ -108,7 +122,7 @@ class Guard:
                 self._judge.shadow(request.session_id, request.turn_id, in_shadow)
             return strictest(rule for _, rule in rules), None
         context, decision = await self._context(request, parent), None
-        if context.verdict:
+        if context.verdict and not afresh:
             # Judged again after its approval, a call could be denied by a judge that is merely down.
             guard = Permission(Ruling(context.verdict), f"the guard said {context.verdict}")
         else:
@@ -124,7 +138,7 @@ class Guard:
 
     def _mode(self, agent: str, tool: Tool) -> str:
         config = self._config.agents[agent].guard
-        judged = config.mode != "off" and any(fnmatchcase(tool.name, pattern) for pattern in config.tools)
+        judged = config.mode != "off" and matches(tool, config.tools)
         return config.mode if judged else "off"
 
     async def _context(self, request: Execute, parent: ev.ParentLinked) -> wk.GuardContext:
@@ -152,11 +166,12 @@ class Guard:
         context: wk.GuardContext,
     ) -> ev.JudgeDecision:
         config = self._config.agents[agent].guard
+        as_shell = (name for name in tool.names for each in config.shell_tools if fnmatchcase(name, each))
         decide = functools.partial(
             judge_call,
             self._judge.decider(request.tenant, request.session_id),
             config,
-            tool.name,
+            next(as_shell, tool.name),
             tool.description,
             arguments,
             list(context.user_messages),

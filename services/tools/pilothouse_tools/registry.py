@@ -1,7 +1,6 @@
 """The tools of all backends, those of them that each agent sees, and the check of a call's arguments."""
 
 from collections.abc import Callable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +12,12 @@ from pilothouse._log.events import SEARCH_TOOL
 from pilothouse.config import Config
 from pilothouse.config._agents import descendants
 from pilothouse.errors import ConfigError, one_line
-from pilothouse.tools import Tool, ToolError
+from pilothouse.tools import Tool
+from pilothouse.tools._tool import InvalidArguments
 from pilothouse_tools.backends import BACKENDS
 from pilothouse_tools.backends.base import Backend, Setup, foreign_schema
 from pilothouse_tools.config_checks import (
+    check_aliases,
     check_guard,
     check_handlers,
     check_names,
@@ -24,6 +25,7 @@ from pilothouse_tools.config_checks import (
     prefix_of,
     unlisted_tool,
 )
+from pilothouse_tools.policy import matches
 
 _MAX_DEPTH = 64
 
@@ -95,8 +97,9 @@ class Registry:
         return self._visible[agent]
 
     def find(self, agent: str, name: str) -> Registered | None:
-        """A visible tool, or a placeholder for one that its backend cannot list now."""
-        if found := self.visible(agent).get(name):
+        """A visible tool, by its name or an alias, or a placeholder for one that cannot be listed now."""
+        visible = self.visible(agent)
+        if found := visible.get(name) or next((e for e in visible.values() if name in e.tool.aliases), None):
             return found
         for backend in self.backends_of(agent):
             if tool := backend.placeholder(agent, name):
@@ -132,9 +135,10 @@ class Registry:
                     raise ConfigError(
                         f"two tools are called {name}, one {sources[name]} and one {source}; rename one"
                     )
-                if (prefix := prefix_of(name)) in self._prefixes and prefix not in backend.prefixes:
-                    table = self._prefixes[prefix].prefix_table
-                    raise ConfigError(f"the tool {name} has the prefix of [{table}.{prefix}]; rename one")
+                for each in tool.names:
+                    if (prefix := prefix_of(each)) in self._prefixes and prefix not in backend.prefixes:
+                        table = self._prefixes[prefix].prefix_table
+                        raise ConfigError(f"the tool {each} has the prefix of [{table}.{prefix}]; rename one")
                 sources.setdefault(name, source)
         return tools
 
@@ -152,16 +156,14 @@ class Registry:
             raise ConfigError(f"agents.{name}.tool_selection needs the name {SEARCH_TOOL}; rename that tool")
         below = [tool for each in descendants(self._config.agents, name) for tool in own.get(each, ())]
         tables = [backend.prefix_table for backend in self.backends if backend.prefix_table]
-        check_names(name, agent, known, below, self._prefixes, tables)
+        aliases = check_aliases([each.tool for each in known.values()])
+        check_names(name, agent, known, below, self._prefixes, tables, aliases)
         patterns = agent.tools_and_handlers
-        picked = {
-            tool_name: each
-            for tool_name, each in self._shared.items()
-            if any(fnmatchcase(tool_name, pattern) for pattern in patterns)
-        }
+        picked = {tool_name: each for tool_name, each in self._shared.items() if matches(each.tool, patterns)}
         if taken := picked.keys() & own[name].keys():
             raise ConfigError(f"agents.{name} needs the name {min(taken)} for itself; rename that tool")
-        check_guard(name, agent, picked | own[name], self._prefixes)
+        names = [alias for each in (picked | own[name]).values() for alias in each.tool.names]
+        check_guard(name, agent, names, self._prefixes)
         later = {
             each: unlisted_tool(each) for each in handlers_of(agent) if prefix_of(each) in self._prefixes
         }
@@ -183,7 +185,7 @@ def _checked_schema(tool: Tool) -> Schema:
 
 
 async def parse_arguments(tool: Tool, schema: Schema, raw: bytes, tenant: str) -> dict[str, Any]:
-    """Raises ToolError, worded for the model, unless `raw` is a JSON object that fits."""
+    """Raises InvalidArguments, worded for the model, unless `raw` is a JSON object that fits."""
     document = raw if raw.strip() else b"{}"
     try:
         arguments = _decode(document)
@@ -203,8 +205,8 @@ def _decode(document: bytes) -> dict[str, Any]:
     return arguments
 
 
-def _refusal(tool: Tool, problem: str) -> ToolError:
+def _refusal(tool: Tool, problem: str) -> InvalidArguments:
     required = set(tool.parameters.get("required", []))
     keys = [key if key in required else f"{key} (optional)" for key in tool.parameters.get("properties", {})]
     usage = f"Call it again with one JSON object{' with the keys: ' + ', '.join(keys) if keys else ''}."
-    return ToolError(f"Invalid arguments for {tool.name}: {problem}. {usage}")
+    return InvalidArguments(f"Invalid arguments for {tool.name}: {problem}. {usage}", problem)

@@ -18,7 +18,9 @@ from pilothouse.v1.erasure_pb2_grpc import add_ToolsErasureServiceServicer_to_se
 from pilothouse.v1.inventory_pb2_grpc import add_ToolsInventoryServiceServicer_to_server
 from pilothouse.v1.tools_pb2_grpc import add_ToolsServiceServicer_to_server
 from pilothouse_tools.api import ErasureApi, InventoryApi, ToolsApi
+from pilothouse_tools.approvals import ApprovalChecker
 from pilothouse_tools.attempts import Attempts
+from pilothouse_tools.checks import Checker
 from pilothouse_tools.executor import Executor
 from pilothouse_tools.limits import Limits
 from pilothouse_tools.policy import Guard
@@ -59,11 +61,15 @@ class ToolsService:
         self._judge = Judge(config, service_key, self._session)
         guard = Guard(config, self._judge, self._session)
         tenants = Tenants(config, self._session)
+        checker = Checker(config, self._registry, folders, guard, self._session)
+        approvals = ApprovalChecker(self._registry, checker, limits)
         executor = Executor(
-            config, self._registry, folders, tenants, limits, guard, self._attempts, self._session, worker_id
+            config, self._registry, checker, tenants, limits, self._attempts, self._session, worker_id
         )
         workspaces = WorkspaceReader(config, folders, tenants, limits, protected)
-        self._api = ToolsApi(config, self._registry, executor, workspaces, self._attempts, self.observer)
+        self._api = ToolsApi(
+            config, self._registry, executor, approvals, workspaces, self._attempts, self.observer
+        )
         self._erasure = ErasureApi(folders, tenants)
         self._inventory = InventoryApi(config, self._registry)
         self._background = Tasks()

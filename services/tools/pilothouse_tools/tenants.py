@@ -1,7 +1,9 @@
 """Whose session a call is for, where its files are, and the instructions and skills among them."""
 
 import functools
+import hashlib
 import logging
+import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +23,6 @@ from pilothouse.errors import ConfigError, Refused, invalid, unavailable
 from pilothouse.tools import ToolError
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_INTERNAL
-from pilothouse.v1.events_pb2 import ParentLinked
 from pilothouse.v1.tools_pb2 import ReadWorkspace, WorkspaceContext
 from pilothouse_tools.backends.builtin.workspace import ImportedCode, Workspace
 from pilothouse_tools.backends.skills import find_skills
@@ -43,12 +44,11 @@ class Tenants:
         self._owners: LRUCache[str, wk.Owner] = LRUCache(_KNOWN_SESSIONS)
         self._callees = {callee for agent in config.agents.values() for callee in agent.callees}
 
-    async def confirm(
-        self, session_id: str, tenant: str, agent: str, *, has_parent: bool = False
-    ) -> ParentLinked:
+    async def confirm(self, session_id: str, tenant: str, agent: str, *, is_plain: bool) -> wk.Owner:
         """Raises Refused unless the runner has named the session's own tenant and agent.
 
-        Returns the session's link to its parent, which is empty if it has none.
+        `is_plain` is its word that the session has no parent, user or metadata. That spares a round trip, and
+        gets the runner no more than any such session has.
         """
         if not is_session_id(session_id):
             raise invalid("the call names no session", "run one version of all the services")
@@ -57,12 +57,12 @@ class Tenants:
                 "the call is for a tenant, but the tools service's config lacks multi_tenant",
                 "give every service the same config",
             )
-        if not (self._multi_tenant or has_parent or agent in self._callees):
-            return ParentLinked()
+        if is_plain and not (self._multi_tenant or agent in self._callees):
+            return wk.Owner(tenant=tenant, agent=agent)
         owner = await self._owner(session_id)
         if (owner.tenant, owner.agent) != (tenant, agent):
             raise invalid("the session has another tenant or agent", "name those of its assignment")
-        return owner.parent
+        return owner
 
     def forget(self, session_id: str) -> None:
         self._owners.pop(session_id, None)
@@ -75,7 +75,7 @@ class Tenants:
 
 
 class Folders:
-    """Where each tenant's and session's files are. The names that it is given must have been checked."""
+    """Where each tenant's, user's and session's files are. Tenants and sessions must have been checked."""
 
     def __init__(self, config: Config, root: Path, data_folder: Path) -> None:
         self._root = root = root.resolve()
@@ -102,11 +102,13 @@ class Folders:
                 "pass a --workspace that holds nothing else"
             )
 
-    def workspace(self, tenant: str, session_id: str) -> Path:
+    def workspace(self, tenant: str, session_id: str, user: str = "") -> Path:
         """Makes it if need be. Raises Refused."""
         try:
             if self._per_session:
                 return _make_folder(self._session_folder(tenant, session_id) / "workspace")
+            if user:
+                return _make_folder(self._user_folder(tenant, user))
             return _make_folder(self._root / tenant_file_name(tenant)) if self._per_tenant else self._root
         except ToolError as error:
             # Not a call's result: an earlier attempt at that call may be running on another replica.
@@ -117,13 +119,21 @@ class Folders:
         return _make_folder(self._session_folder(tenant, session_id) / "tmp")
 
     def erase(self, tenant: str, session_id: str) -> None:
-        """Blocks. Not rmtree, which a deep enough tree takes past the recursion limit."""
-        folder = self._session_folder(tenant, session_id)
-        if folder.exists() and _run("rm", "-rf", "--", folder):
-            # Some programs, such as Go, leave folders that their owner may not write.
-            _run("chmod", "-R", "u+rwX", "--", folder)
-            if _run("rm", "-rf", "--", folder):
-                raise unavailable(f"cannot remove {folder}", "check its permissions; it is tried again")
+        """Blocks."""
+        _remove(self._session_folder(tenant, session_id))
+
+    def erase_user(self, tenant: str, user: str) -> None:
+        """Blocks."""
+        _remove(self._user_folder(tenant, user))
+
+    def _user_folder(self, tenant: str, user: str) -> Path:
+        """Beside the sessions' folders, which no workspace shows and Python imports nothing from.
+
+        The digest keeps users apart, whatever the disk makes of case. The rest is for whoever looks there.
+        """
+        readable = "-".join(re.findall(r"[a-z0-9]+", user.lower()))[:40] or "user"
+        digest = hashlib.sha256(user.encode()).hexdigest()[:32]
+        return self._sessions / tenant_file_name(tenant) / "users" / f"{readable}-{digest}"
 
     def _session_folder(self, tenant: str, session_id: str) -> Path:
         return self._sessions / tenant_file_name(tenant) / session_id
@@ -137,6 +147,15 @@ def _make_folder(folder: Path) -> Path:
     if folder.is_symlink():
         raise ToolError(f"{folder} is a symbolic link, not a folder.")
     return folder
+
+
+def _remove(folder: Path) -> None:
+    """Not rmtree, which a deep enough tree takes past the recursion limit."""
+    if folder.exists() and _run("rm", "-rf", "--", folder):
+        # Some programs, such as Go, leave folders that their owner may not write.
+        _run("chmod", "-R", "u+rwX", "--", folder)
+        if _run("rm", "-rf", "--", folder):
+            raise unavailable(f"cannot remove {folder}", "check its permissions; it is tried again")
 
 
 def _run(*command: str | Path) -> int:
@@ -158,8 +177,9 @@ class WorkspaceReader:
 
     async def read(self, agent: str, request: ReadWorkspace) -> WorkspaceContext:
         tenant = request.tenant or DEFAULT_TENANT
-        parent = await self._tenants.confirm(request.session_id, tenant, agent)
-        root = self._folders.workspace(tenant, parent.root_session_id or request.session_id)
+        owner = await self._tenants.confirm(request.session_id, tenant, agent, is_plain=True)
+        # Never a user's own, where whoever chats with the agent could rewrite its instructions.
+        root = self._folders.workspace(tenant, owner.parent.root_session_id or request.session_id)
         config = self._config.agents[agent].context
         exempt = self._config.tools.not_credentials
         async with self._limits.tenant_slot(tenant):

@@ -9,6 +9,7 @@ from pilothouse._common.schemas.checking import Schema, schema_of
 from pilothouse._server.telemetry.observer import Observer
 from pilothouse.config import Config
 from pilothouse.tools import Tool, ToolContext
+from pilothouse.tools._hooks import Review, review
 from pilothouse.v1 import inventory_pb2 as pb
 from pilothouse.v1.events_pb2 import ChildStart, ParentLinked, ToolCall
 
@@ -49,6 +50,8 @@ class Backend:
     prefixes: Collection[str] = ()
     # Set it with `prefixes`: the config declares each as [TABLE.PREFIX], and error messages say so.
     prefix_table = ""
+    # Its tools only read the project's files, so in a user's session they get the shared workspace.
+    reads_project = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -70,7 +73,21 @@ class Backend:
         """The tools that this agent sees besides the shared ones. Read again after `tools_changed`."""
         return ()
 
+    def not_for_users(self, tool: Tool) -> str:
+        """Why a session that has a user must not have the tool, then "; " and the way out. Or else ""."""
+        return ""
+
     # Running a call.
+
+    async def review(
+        self, tool: Tool, arguments: dict[str, Any], context: ToolContext, hooks: Collection[str]
+    ) -> Review:
+        """Checks the arguments' types, and runs these of `tool.hooks`, where the tool's code is.
+
+        `hooks` is empty if only the types matter. The tool's timeout cancels the task. Raises Refused, as
+        UNAVAILABLE, if that code cannot be reached.
+        """
+        return await review(tool, arguments, context, hooks)
 
     def runs(self, tool: Tool) -> bool:
         """False if a child session or the application gives the result, so that `run` is never called."""

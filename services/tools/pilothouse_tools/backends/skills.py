@@ -77,6 +77,7 @@ class SkillCatalog:
 
 class SkillsBackend(Backend):
     origin = TOOL_ORIGIN_BUILT_IN
+    reads_project = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -124,14 +125,14 @@ def skill_tool(
             )
         return page(io.StringIO(text), start_line, 0, limit)
 
-    def reason(arguments: dict[str, Any], context: ToolContext) -> str:
+    def reason(context: ToolContext, arguments: dict[str, Any]) -> str:
         if (path := arguments.get("path", "")) in ("", SKILL_FILE):
             return ""
         return approval_reason(
             lambda: _SkillFolder(*find(context, arguments["name"]), protected).resolve_file(path)
         )
 
-    read_skill.approval_reason = reason
+    read_skill.ask_if = reason
     return read_skill
 
 

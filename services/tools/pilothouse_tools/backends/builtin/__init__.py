@@ -2,6 +2,7 @@
 
 import logging
 
+from pilothouse._server.user_isolation import unsandboxed_bash
 from pilothouse.config import Config
 from pilothouse.config._secrets import is_secret_variable
 from pilothouse.errors import ConfigError
@@ -46,6 +47,9 @@ class BuiltinBackend(Backend):
             )
         log.warning("agents.%s is not offered bash, as multi_tenant is on; %s to offer it", agent, fix)
         return False
+
+    def not_for_users(self, tool: Tool) -> str:
+        return unsandboxed_bash(self.setup.config) if tool.name == "bash" else ""
 
     def is_workspace_shell(self, tool: Tool) -> bool:
         return tool.name == "bash"

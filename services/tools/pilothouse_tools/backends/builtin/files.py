@@ -220,11 +220,11 @@ class FileTools:
     def _guard_credentials(self, file_tool: Tool) -> Tool:
         """Makes a call need an approval if its `path` leads to a credential file."""
 
-        def reason(arguments: dict[str, Any], context: ToolContext) -> str:
+        def reason(context: ToolContext, arguments: dict[str, Any]) -> str:
             workspace = self._workspace(context)
             return approval_reason(lambda: workspace.resolve_file(arguments.get("path", ".")))
 
-        file_tool.approval_reason = reason
+        file_tool.ask_if = reason
         return file_tool
 
 

@@ -18,6 +18,7 @@ from pilothouse._common.limits import TOOL_NAME
 from pilothouse._common.redaction import keep_credentials, keep_secret, keep_url_secret, redact
 from pilothouse._common.tasks import Tasks
 from pilothouse._server.telemetry.observer import Observer
+from pilothouse._server.user_isolation import unshared_server
 from pilothouse.config import AgentConfig, Config
 from pilothouse.config._agents import descendants
 from pilothouse.errors import ConfigError
@@ -89,6 +90,9 @@ class McpBackend(Backend):
             for name, tool in (server.tools or {}).items()
             if self._is_wanted(agent, name)
         ]
+
+    def not_for_users(self, tool: Tool) -> str:
+        return unshared_server(self._config, prefix_of(tool.name))
 
     async def run(self, tool: Tool, arguments: dict[str, Any], context: ToolContext) -> object:
         if isinstance(tool, _Placeholder):

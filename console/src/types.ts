@@ -299,7 +299,7 @@ export interface ChildReport {
   status?: TurnStatus;
   spent?: Spending;
   actions?: ChildAction[];
-  /** Set while it, or a descendant, waits out a rate limit or an outage. */
+  /** Set while it, or a descendant, waits out a rate limit or an outage, or waits for a tool worker. */
   wait?: ModelWait;
 }
 
@@ -1087,7 +1087,7 @@ export interface McpServer {
   unresponsive?: boolean;
 }
 
-/** A running turn has given up its runner until a model can take its request. */
+/** A running turn has given up its runner until a model can take its request, or a tool worker its call. */
 export interface ModelWait {
   /** By their names in the config. Any one of them will do. */
   models?: string[];
@@ -1101,6 +1101,12 @@ export interface ModelWait {
   /** By model: the attempts that have failed, and those of them that no outage explains. */
   failedAttempts?: Record<string, number>;
   unexplainedAttempts?: Record<string, number>;
+  /** Set in place of `models`: the remote tools that it needs a worker for. Such a wait has no deadline. */
+  tools?: string[];
+  /** No worker has ever declared those tools, so the model cannot be told of them. */
+  undeclared?: boolean;
+  /** Their workers are all busy. */
+  busy?: boolean;
 }
 
 export interface NoulAnswer {

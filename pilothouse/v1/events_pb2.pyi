@@ -329,7 +329,7 @@ class _LossCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LossCause.V
     LOSS_CAUSE_TIMEOUT: _LossCause.ValueType  # 4
     """It passed its timeout, and may have gone on."""
     LOSS_CAUSE_DISCONNECTED: _LossCause.ValueType  # 5
-    """The connection to its MCP server broke."""
+    """The connection to its MCP server broke, or its tool worker fell silent."""
     LOSS_CAUSE_RESTORE: _LossCause.ValueType  # 10
     """It was under way in a backup that was restored."""
 
@@ -345,7 +345,7 @@ LOSS_CAUSE_SHUTDOWN: LossCause.ValueType  # 3
 LOSS_CAUSE_TIMEOUT: LossCause.ValueType  # 4
 """It passed its timeout, and may have gone on."""
 LOSS_CAUSE_DISCONNECTED: LossCause.ValueType  # 5
-"""The connection to its MCP server broke."""
+"""The connection to its MCP server broke, or its tool worker fell silent."""
 LOSS_CAUSE_RESTORE: LossCause.ValueType  # 10
 """It was under way in a backup that was restored."""
 Global___LossCause: _TypeAlias = LossCause  # noqa: Y015
@@ -1242,7 +1242,7 @@ Global___RunEnd: _TypeAlias = RunEnd  # noqa: Y015
 
 @_typing.final
 class ModelWait(_message.Message):
-    """A running turn has given up its runner until a model can take its request."""
+    """A running turn has given up its runner until a model can take its request, or a tool worker its call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1293,6 +1293,13 @@ class ModelWait(_message.Message):
     DEADLINE_FIELD_NUMBER: _builtins.int
     FAILED_ATTEMPTS_FIELD_NUMBER: _builtins.int
     UNEXPLAINED_ATTEMPTS_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    UNDECLARED_FIELD_NUMBER: _builtins.int
+    BUSY_FIELD_NUMBER: _builtins.int
+    undeclared: _builtins.bool
+    """No worker has ever declared those tools, so the model cannot be told of them."""
+    busy: _builtins.bool
+    """Their workers are all busy."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """By their names in the config. Any one of them will do."""
@@ -1317,6 +1324,10 @@ class ModelWait(_message.Message):
 
     @_builtins.property
     def unexplained_attempts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Set in place of `models`: the remote tools that it needs a worker for. Such a wait has no deadline."""
+
     def __init__(
         self,
         *,
@@ -1327,10 +1338,13 @@ class ModelWait(_message.Message):
         deadline: _timestamp_pb2.Timestamp | None = ...,
         failed_attempts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         unexplained_attempts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        tools: _abc.Iterable[_builtins.str] | None = ...,
+        undeclared: _builtins.bool = ...,
+        busy: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "failure", b"failure", "retry_time", b"retry_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "failed_attempts", b"failed_attempts", "failure", b"failure", "models", b"models", "retry_time", b"retry_time", "start_time", b"start_time", "unexplained_attempts", b"unexplained_attempts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "deadline", b"deadline", "failed_attempts", b"failed_attempts", "failure", b"failure", "models", b"models", "retry_time", b"retry_time", "start_time", b"start_time", "tools", b"tools", "undeclared", b"undeclared", "unexplained_attempts", b"unexplained_attempts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2503,7 +2517,7 @@ class ChildReport(_message.Message):
     def actions(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChildAction]: ...
     @_builtins.property
     def wait(self) -> Global___ModelWait:
-        """Set while it, or a descendant, waits out a rate limit or an outage."""
+        """Set while it, or a descendant, waits out a rate limit or an outage, or waits for a tool worker."""
 
     def __init__(
         self,

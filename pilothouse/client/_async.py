@@ -614,14 +614,15 @@ class AsyncClient(JudgeClient):
     async def user_token(self, user: str, expires_in: int = 900, *, agents: Sequence[str] = ()) -> str:
         """A credential for a user's browser or phone, which reaches only that user's sessions.
 
-        It lasts `expires_in` seconds. `agents` are those for which it may create sessions.
+        It lasts `expires_in` seconds. `agents` are those for which it may create sessions: by default
+        the default agent, and `support`.
         """
         if not (isinstance(expires_in, int) and 0 < expires_in < 2**32):
             raise invalid(f"expires_in is {expires_in!r}", "give a whole number of seconds, above 0")
         if isinstance(agents, str):
             raise invalid("agents is not a list", "write agents=[...], even for one")
         request = CreateUserTokenRequest(user=checked_user(user), expires_in=expires_in, agents=agents)
-        return (await self._call(AccessServiceStub(self._connection.channel).CreateUserToken, request)).token
+        return (await self._call(self._sessions.CreateUserToken, request)).token
 
     async def delete_user(self, user: str) -> int:
         """Deletes a user's sessions, files, labels and tokens. Returns how many sessions there were."""

@@ -246,6 +246,7 @@ export type BudgetScope =
 export interface CallEntry {
   call: ToolCall;
   dispatched?: boolean;
+  /** The latest answer, with the arguments of any earlier one that changed them. */
   approval?: ApprovalDecided;
   result?: ToolResult;
   /** Set when a child session works on it. */
@@ -1158,6 +1159,7 @@ export interface PendingAction {
   turnId: string;
   callId: string;
   tool: string;
+  /** The model's, or the approver's once an approval has changed them. */
   arguments?: unknown;
   expireTime?: string;
   /** The session that made the call: this one, or a descendant. Either takes the answer. */
@@ -1170,7 +1172,7 @@ export interface PendingAction {
   lossCause?: LossCause;
   /** For an approval: the tool's own wording of what the call would do, if it has one. */
   summary?: string;
-  /** For an approval: what the user has sent since the model made the call, oldest first. The latest 20, each cut to 2 KiB. */
+  /** For an approval: the user's messages that the model had not read when it made the call, oldest first. The latest 20, each cut to 2 KiB, or shorter if a session's actions would have over 1 MiB of them. */
   saidSince?: string[];
   /** The call is parked, and the conversation goes on without it. */
   background?: boolean;
@@ -1400,6 +1402,7 @@ export interface RequestHeader {
 }
 
 export interface RespondResponse {
+  /** The turn that goes on. For a parked call, the later turn that runs it or tells the model of its denial. */
   turnId?: string;
   status?: TurnStatus;
 }
@@ -1910,9 +1913,9 @@ export interface VersionReport {
 /** A session that has a pending action or a held turn. */
 export interface Waiting {
   session: Session;
-  /** The turn that is held, or whose calls wait. */
+  /** The turn that is held, or whose calls wait. If only parked calls wait, the turn of the first, which may have ended. */
   turn?: Turn;
-  /** In call order. */
+  /** In call order, parked calls first. */
   actions?: PendingAction[];
 }
 

@@ -455,6 +455,7 @@ class PendingAction(_message.Message):
     call_id: _builtins.str
     tool: _builtins.str
     arguments: _builtins.bytes
+    """The model's, or the approver's once an approval has changed them."""
     session_id: _builtins.str
     """The session that made the call: this one, or a descendant. Either takes the answer."""
     reason: _builtins.str
@@ -474,8 +475,8 @@ class PendingAction(_message.Message):
     def loss_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def said_since(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For an approval: what the user has sent since the model made the call, oldest first. The latest 20, each
-        cut to 2 KiB.
+        """For an approval: the user's messages that the model had not read when it made the call, oldest first.
+        The latest 20, each cut to 2 KiB, or shorter if a session's actions would have over 1 MiB of them.
         """
 
     def __init__(
@@ -658,7 +659,9 @@ class CallEntry(_message.Message):
     @_builtins.property
     def call(self) -> _events_pb2.ToolCall: ...
     @_builtins.property
-    def approval(self) -> _events_pb2.ApprovalDecided: ...
+    def approval(self) -> _events_pb2.ApprovalDecided:
+        """The latest answer, with the arguments of any earlier one that changed them."""
+
     @_builtins.property
     def result(self) -> _events_pb2.ToolResult: ...
     @_builtins.property
@@ -1005,11 +1008,13 @@ class Waiting(_message.Message):
     def session(self) -> Global___Session: ...
     @_builtins.property
     def turn(self) -> Global___Turn:
-        """The turn that is held, or whose calls wait."""
+        """The turn that is held, or whose calls wait. If only parked calls wait, the turn of the first, which may
+        have ended.
+        """
 
     @_builtins.property
     def actions(self) -> _containers.RepeatedCompositeFieldContainer[Global___PendingAction]:
-        """In call order."""
+        """In call order, parked calls first."""
 
     def __init__(
         self,
@@ -1719,6 +1724,7 @@ class RespondResponse(_message.Message):
     TURN_ID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     turn_id: _builtins.str
+    """The turn that goes on. For a parked call, the later turn that runs it or tells the model of its denial."""
     status: _events_pb2.TurnStatus.ValueType
     def __init__(
         self,
@@ -1744,6 +1750,7 @@ class ReconcileRequest(_message.Message):
     RUN_AGAIN_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     IS_ERROR_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     request_id: _builtins.str
@@ -1755,6 +1762,8 @@ class ReconcileRequest(_message.Message):
     """How the outcome is known."""
     is_error: _builtins.bool
     """It failed, and `result` says how."""
+    on_behalf_of: _builtins.str
+    """As in RespondRequest."""
     idempotency_key: _builtins.str
     def __init__(
         self,
@@ -1765,11 +1774,12 @@ class ReconcileRequest(_message.Message):
         run_again: _builtins.bool = ...,
         reason: _builtins.str = ...,
         is_error: _builtins.bool = ...,
+        on_behalf_of: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome", "result", b"result", "run_again", b"run_again"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "is_error", b"is_error", "outcome", b"outcome", "reason", b"reason", "request_id", b"request_id", "result", b"result", "run_again", b"run_again", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "is_error", b"is_error", "on_behalf_of", b"on_behalf_of", "outcome", b"outcome", "reason", b"reason", "request_id", b"request_id", "result", b"result", "run_again", b"run_again", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["result", "run_again"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015

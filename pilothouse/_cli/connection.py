@@ -1,7 +1,8 @@
 """Connects a command to a server, or to a runtime started in this process, and finds its session."""
 
+import json
 import shlex
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -259,7 +260,14 @@ async def existing_session(
 
 @asynccontextmanager
 async def find_or_create_session(
-    target: Target, name: str, agent: str, *, idempotency_key: str = "", run_turns: bool = False
+    target: Target,
+    name: str,
+    agent: str,
+    *,
+    user: str | None = None,
+    metadata: Mapping[str, object] | None = None,
+    idempotency_key: str = "",
+    run_turns: bool = False,
 ) -> AsyncIterator[OpenSession]:
     """The session with this id or name. A new name, or none, creates one."""
     if is_session_id(name):
@@ -268,6 +276,7 @@ async def find_or_create_session(
                 raise invalid(
                     f"session {name} belongs to the agent {session.initial.agent!r}", "leave --agent out"
                 )
+            _require_owner(session.initial, user, metadata)
             yield session
         return
     async with connect(target, run_turns=run_turns, needs_default=not agent) as deployment:
@@ -276,14 +285,24 @@ async def find_or_create_session(
         # With no name to find it by, only the key can lead a repeat to the same session.
         key = "" if name else idempotency_key
         is_new = not (name and await _find(deployment.client, name))
-        session_id = await deployment.client.create_session(agent, name=name, idempotency_key=key)
+        session_id = await deployment.client.create_session(
+            agent, name=name, user=user, metadata=metadata, idempotency_key=key
+        )
         session = OpenSession(target, deployment, await deployment.client.get_session(session_id))
+        _require_owner(session.initial, user, metadata)
         try:
             yield session
         except Refused as refused:
             if is_new and refused.reason == errors_pb2.REFUSAL_REASON_INVALID:
                 await _delete_if_unused(session)
             raise
+
+
+def _require_owner(found: api.Session, user: str | None, metadata: Mapping[str, object] | None) -> None:
+    if user not in (None, found.user):
+        raise invalid(f"session {found.session_id} is not this user's", "leave --user out")
+    if metadata not in (None, json.loads(found.metadata or "{}")):
+        raise invalid(f"session {found.session_id} has other metadata, for good", "leave --metadata out")
 
 
 async def _find(client: "AsyncClient", name: str) -> api.Session | None:

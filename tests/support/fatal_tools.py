@@ -41,5 +41,5 @@ die_in_check = Tool(
     description="Exits while its need for an approval is checked.",
     parameters={"type": "object"},
     body=survive.body,
-    approval_reason=lambda arguments, context: os._exit(1),
+    ask_if=lambda context, arguments: os._exit(1),
 )

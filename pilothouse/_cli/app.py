@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from pilothouse._cli import exits
-from pilothouse._cli.commands import agent, gates, inspect, judge, keys, servers, sessions, turns
+from pilothouse._cli.commands import agent, gates, inspect, judge, keys, servers, sessions, turns, users
 from pilothouse._cli.exits import Exit
 from pilothouse._cli.process import Command, bind
 from pilothouse._cli.render.output import Output
@@ -73,6 +73,7 @@ app = _group(
             ),
             **_named(inspect.explain, inspect.snapshot, inspect.log, inspect.watch),
             "await": inspect.wait,
+            "usage": users.usage,
         },
         "Tools and webhooks": _named(inspect.tools, inspect.deliveries, inspect.redeliver),
         _ACCESS: _named(keys.whoami),
@@ -90,6 +91,9 @@ _goal = _group(
 _keys = _group(
     {"": {"create": keys.create, "list": keys.list_keys, "revoke": keys.revoke, "service": keys.service}},
     "Create, list and revoke keys.",
+)
+_users = _group(
+    {"": _named(users.token, users.delete)}, "Make a token for one of your users, or delete them."
 )
 _judge = _group(
     {
@@ -114,6 +118,7 @@ _agent = _group(
 app.add_typer(_queue, name="queue", rich_help_panel=_CHANGE)
 app.add_typer(_goal, name="goal", rich_help_panel=_CHANGE)
 app.add_typer(_keys, name="keys", rich_help_panel=_ACCESS)
+app.add_typer(_users, name="users", rich_help_panel=_ACCESS)
 app.add_typer(_judge, name="judge", rich_help_panel="Ask and teach the judge")
 app.add_typer(_agent, name="agent", rich_help_panel="Manage a decision agent")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import assert_never
 
-from pilothouse._cli.render.describe import LOST_RUNS
+from pilothouse._cli.render.describe import LOST_RUNS, decider, edit
 from pilothouse._log.events import (
     FINAL,
     HELD,
@@ -415,10 +415,11 @@ def _approval(call: Call, unreached: str) -> tuple[str, int]:
             f"not yet: {asked.approval_asked.request_id} waits", asked.approval_asked.reason
         ), asked.seq
     decision = decided.approval_decided
+    who = decider(decision)
     if decision.outcome == ev.APPROVAL_OUTCOME_ALLOWED:
-        answer = f"yes, by {decision.decided_by}" if decision.decided_by else "yes"
+        answer = (f"yes, by {who}" if who else "yes") + edit(decision)
     else:
-        answer = _by(f"no: {enum_word(ev.ApprovalOutcome, decision.outcome)}", decision.decided_by)
+        answer = _by(f"no: {enum_word(ev.ApprovalOutcome, decision.outcome)}", who)
     return _because(answer, decision.reason), decided.seq
 
 

@@ -28,6 +28,7 @@ _NOT_FATAL = (
     errors_pb2.REFUSAL_REASON_UNKNOWN_REQUEST,
     errors_pb2.REFUSAL_REASON_BODY_RUNNING,
     errors_pb2.REFUSAL_REASON_TOO_LARGE,
+    errors_pb2.REFUSAL_REASON_CANNOT_RUN,
     # Someone else, who has the role, may still answer.
     errors_pb2.REFUSAL_REASON_FORBIDDEN,
 )

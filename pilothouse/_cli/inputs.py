@@ -95,6 +95,23 @@ class RequestOptions:
         return await self.read()
 
 
+@dataclass(frozen=True)
+class OwnerOptions:
+    """The options that say whose a new session is."""
+
+    user: Annotated[
+        str | None, Option("--user", metavar="USER", help="The user whose session it is, if it is new.")
+    ] = None
+    metadata: Annotated[
+        str | None, Option(metavar="JSON|FILE", help="A new session's metadata, as a JSON object.")
+    ] = None
+
+    def read(self) -> dict[str, Any]:
+        """The arguments of `create_session`."""
+        metadata = None if self.metadata is None else json_object("--metadata", self.metadata)
+        return {"user": self.user, "metadata": metadata}
+
+
 def json_object(option: str, argument: str, encoding: str = UTF8, *, inline: bool = False) -> dict[str, Any]:
     """The argument is the JSON itself, or names a file that holds it."""
     inline = inline or argument.lstrip()[:1] in ("{", "[", "")

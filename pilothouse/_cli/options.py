@@ -101,9 +101,17 @@ Since = Annotated[
         show_default=False,
     ),
 ]
+Until = Annotated[
+    str, Option(metavar="WHEN", help="Only before then: an age or an ISO date.", show_default=False)
+]
+OnlyUser = Annotated[str | None, Option("--user", metavar="USER", help="Only this user's.")]
+OnlyAgent = Annotated[str, Option("--agent", metavar="NAME", help="Only this agent's.", show_default=False)]
+OnBehalfOf = Annotated[
+    str, Option(metavar="NAME", help="The person who decided, for the log.", show_default=False)
+]
 
 
-def parse_since(when: str) -> datetime.datetime | None:
+def parse_time(when: str, option: str = "--since") -> datetime.datetime | None:
     if not when:
         return None
     try:
@@ -112,5 +120,5 @@ def parse_since(when: str) -> datetime.datetime | None:
         return datetime.datetime.fromisoformat(when).astimezone(datetime.UTC)
     except (ValueError, OverflowError):
         raise BadParameter(
-            f"{when!r} is neither an age such as 12h nor a date such as 2026-01-31", param_hint="--since"
+            f"{when!r} is neither an age such as 12h nor a date such as 2026-01-31", param_hint=option
         ) from None

@@ -12,7 +12,7 @@ from typer import Argument, BadParameter, Option
 from pilothouse._cli import process
 from pilothouse._cli.connection import judge_client
 from pilothouse._cli.inputs import LineReader, Purpose
-from pilothouse._cli.options import AsJson, Since, Target, parse_since
+from pilothouse._cli.options import AsJson, Since, Target, parse_time
 from pilothouse._cli.render.listings import local_time
 from pilothouse._cli.render.output import Output, ProgressLine, brief
 from pilothouse._log.events import enum_word
@@ -149,7 +149,7 @@ def _percent(share: float) -> str:
 
 async def report(target: Target, agent: AgentName, since: Since = "", as_json: AsJson = False) -> None:
     """Show each version's decisions, confidence, fallbacks and accuracy, by action."""
-    start, out = parse_since(since), Output()
+    start, out = parse_time(since), Output()
     async with judge_client(target) as client:
         found = await client.report_agent(agent, since=start)
     if as_json:
@@ -339,7 +339,7 @@ async def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare two versions: how each did in use, and how each does on the same texts."""
-    start, out = parse_since(since), Output()
+    start, out = parse_time(since), Output()
     async with judge_client(target) as client:
         found = await client.compare_versions(
             agent, first, second, since=start, on_progress=ProgressLine(out)

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from pilothouse._cli.connection import judge_client
 from pilothouse._cli.inputs import LineReader, Purpose, file_text
-from pilothouse._cli.options import AsJson, Encoding, Setup, Since, Target, parse_since
+from pilothouse._cli.options import AsJson, Encoding, Setup, Since, Target, parse_time
 from pilothouse._cli.render.output import Output, brief
 from pilothouse._common.data_folder import DataFolder
 from pilothouse._common.decoding import UTF8
@@ -187,7 +187,7 @@ async def report(
 ) -> None:
     """Show what the gates did or would have done, and what other thresholds would change."""
     out = Output()
-    start = parse_since(since)
+    start = parse_time(since)
     async with judge_client(target) as client:
         found = await client.report(
             gate=Gate[gate.name] if gate else Gate.UNSPECIFIED, agent=agent, since=start, top_k=top_k or 0

@@ -6,14 +6,25 @@ import dataclasses
 import itertools
 import re
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from typer import Argument, Option
 
 from pilothouse._cli import next_steps
 from pilothouse._cli.connection import OpenSession, connect, existing_session, is_empty
 from pilothouse._cli.exits import Exit
-from pilothouse._cli.options import AsEvents, AsJson, SessionName, Target, TurnId
+from pilothouse._cli.inputs import json_object
+from pilothouse._cli.options import (
+    AsEvents,
+    AsJson,
+    OnlyAgent,
+    OnlyUser,
+    SessionName,
+    Target,
+    TurnId,
+    Until,
+    parse_time,
+)
 from pilothouse._cli.render import describe, listings
 from pilothouse._cli.render.output import Output, brief
 from pilothouse._log.events import FINAL, readable
@@ -29,17 +40,55 @@ After = Annotated[int, Option(metavar="SEQ", min=0, max=2**32 - 1, help="Only th
 Limit = Annotated[int, Option(metavar="N", min=0, help="List at most this many; 0 lists all.")]
 
 
-async def sessions(target: Target, limit: Limit = 50, as_json: AsJson = False) -> None:
-    """List sessions, newest first."""
+_Status = Literal[
+    "queued", "running", "suspended", "interrupted", "failed", "completed", "cancelled", "rejected"
+]
+
+
+async def sessions(
+    target: Target,
+    text: Annotated[
+        str, Option(metavar="WORDS", help="Only conversations with all these words.", show_default=False)
+    ] = "",
+    user: OnlyUser = None,
+    agent: OnlyAgent = "",
+    status: Annotated[_Status | None, Option(help="Only those whose latest turn has this status.")] = None,
+    since: Annotated[
+        str,
+        Option(
+            metavar="WHEN",
+            help="Only those last active since then: an age such as 12h or 7d, or an ISO date.",
+            show_default=False,
+        ),
+    ] = "",
+    until: Until = "",
+    metadata: Annotated[
+        str | None, Option(metavar="JSON|FILE", help="Only those whose metadata has these values.")
+    ] = None,
+    limit: Limit = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List or search sessions, the most recently active first."""
     out = Output()
+    filters: dict[str, Any] = {
+        "text": text,
+        "user": user,
+        "agent": agent,
+        "status": status,
+        "since": parse_time(since),
+        "until": parse_time(until, "--until"),
+        "metadata": None if metadata is None else json_object("--metadata", metadata),
+    }
     found: list[api.Session] = []
     if not is_empty(target):
         async with connect(target) as deployment:
-            found = await _newest(out, deployment.client.list_sessions(), limit)
+            found = await _newest(out, deployment.client.list_sessions(**filters), limit)
     if as_json:
         out.json(readable(api.ListSessionsResponse(sessions=found)))
     elif found:
         listings.write_sessions(out, found)
+    elif any(filters.values()):
+        out.notice("No session matches.")
     else:
         out.notice("There are no sessions yet. `pilothouse run` and `pilothouse chat` start one.")
 

@@ -15,7 +15,7 @@ from pilothouse._cli.connection import (
     is_empty,
 )
 from pilothouse._cli.exits import Exit
-from pilothouse._cli.inputs import RequestOptions, message_from
+from pilothouse._cli.inputs import OwnerOptions, RequestOptions, message_from
 from pilothouse._cli.options import (
     Agent,
     AsJson,
@@ -52,6 +52,7 @@ async def submit(
     target: Target,
     name: SessionName,
     options: RequestOptions,
+    owner: OwnerOptions,
     text: Annotated[
         str | None, Argument(metavar="TEXT", help="The text, or - to read it from stdin.")
     ] = None,
@@ -66,7 +67,7 @@ async def submit(
     """
     given = await options.with_text(text)
     out = Output()
-    async with find_or_create_session(target, name, agent, idempotency_key=key) as session:
+    async with find_or_create_session(target, name, agent, **owner.read(), idempotency_key=key) as session:
         receipt = await session.client.submit(session.id, supersede=supersede, idempotency_key=key, **given)
         if as_json:
             out.json({"sessionId": session.id, **readable(receipt)})
@@ -99,6 +100,7 @@ async def steer(
 
 async def inject(
     target: Target,
+    owner: OwnerOptions,
     name: SessionName,
     text: Message,
     agent: Agent = "",
@@ -111,7 +113,7 @@ async def inject(
     A new name creates a session.
     """
     text = await message_from(text, encoding)
-    async with find_or_create_session(target, name, agent, idempotency_key=key) as session:
+    async with find_or_create_session(target, name, agent, **owner.read(), idempotency_key=key) as session:
         receipt = await session.client.inject(session.id, text, idempotency_key=key)
         if as_json:
             Output().json({"sessionId": session.id, **readable(receipt)})
@@ -235,6 +237,7 @@ async def remove_input(target: Target, name: SessionName, seq: Seq, key: Idempot
 
 async def set_goal(
     target: Target,
+    owner: OwnerOptions,
     name: SessionName,
     text: Message,
     max_rounds: MaxRounds = None,
@@ -248,7 +251,7 @@ async def set_goal(
     A server starts on the goal at once. Without --server, `start` does.
     """
     text = await message_from(text, encoding)
-    async with find_or_create_session(target, name, agent, idempotency_key=key) as session:
+    async with find_or_create_session(target, name, agent, **owner.read(), idempotency_key=key) as session:
         goal = await session.client.set_goal(
             session.id, text, max_rounds=max_rounds or 0, idempotency_key=key
         )

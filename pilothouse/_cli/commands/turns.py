@@ -10,13 +10,14 @@ from pilothouse._cli.budget import Limits
 from pilothouse._cli.connection import OpenSession, existing_session, find_or_create_session
 from pilothouse._cli.exits import Exit
 from pilothouse._cli.follow import TurnFollower
-from pilothouse._cli.inputs import RequestOptions, message_from, text_or_stdin
+from pilothouse._cli.inputs import OwnerOptions, RequestOptions, json_object, message_from, text_or_stdin
 from pilothouse._cli.options import (
     Agent,
     AsEvents,
     Encoding,
     IdempotencyKey,
     MaxRounds,
+    OnBehalfOf,
     SessionName,
     Supersede,
     Target,
@@ -56,6 +57,10 @@ DenialReason = Annotated[
     str,
     Option(metavar="TEXT", help="The reason. The model sees it if the call is denied.", show_default=False),
 ]
+Arguments = Annotated[
+    str | None,
+    Option(metavar="JSON|FILE", help="Approve the call with this JSON object in place of all its arguments."),
+]
 _OPENED_BY = {
     api.ACTION_KIND_APPROVAL: "approval_asked",
     api.ACTION_KIND_EXTERNAL: "tool_dispatch",
@@ -67,6 +72,7 @@ async def run(
     target: Target,
     options: RequestOptions,
     limits: Limits,
+    owner: OwnerOptions,
     prompt: Annotated[
         str | None, Argument(metavar="PROMPT", help="The request, or - to read it from stdin.")
     ] = None,
@@ -94,7 +100,9 @@ async def run(
     if only_goal and (supersede or options != RequestOptions()):
         raise invalid("--context, --image, --answer-schema and --supersede go with a prompt", "give one too")
     given = None if only_goal else await options.with_text(prompt)
-    async with find_or_create_session(target, name, agent, idempotency_key=key, run_turns=True) as session:
+    async with find_or_create_session(
+        target, name, agent, **owner.read(), idempotency_key=key, run_turns=True
+    ) as session:
         client, follower, turn_id = session.client, TurnFollower(session, as_json=as_json), ""
         await limits.apply(session, key=key and f"{key}:budget")
         if given:
@@ -115,6 +123,7 @@ async def chat(
     target: Target,
     options: RequestOptions,
     limits: Limits,
+    owner: OwnerOptions,
     agent: Agent = "",
     name: SessionOption = "",
     goal: Goal = None,
@@ -136,7 +145,7 @@ async def chat(
         max_rounds or 0,
         options.encoding,
     )
-    async with find_or_create_session(target, name, agent, run_turns=True) as session:
+    async with find_or_create_session(target, name, agent, **owner.read(), run_turns=True) as session:
         await limits.apply(session)
         return await run_chat(session, chat_options)
 
@@ -162,11 +171,24 @@ async def approve(
     target: Target,
     name: SessionName,
     request: RequestId = "",
+    arguments: Arguments = None,
+    on_behalf_of: OnBehalfOf = "",
     as_json: AsEvents = False,
     key: IdempotencyKey = "",
+    encoding: Encoding = UTF8,
 ) -> Exit:
     """Approve a tool call, and continue its turn."""
-    return await respond(target, name, request, approved=True, as_json=as_json, key=key)
+    return await respond(
+        target,
+        name,
+        request,
+        approved=True,
+        arguments=arguments,
+        on_behalf_of=on_behalf_of,
+        as_json=as_json,
+        key=key,
+        encoding=encoding,
+    )
 
 
 async def deny(
@@ -174,11 +196,21 @@ async def deny(
     name: SessionName,
     request: RequestId = "",
     reason: DenialReason = "",
+    on_behalf_of: OnBehalfOf = "",
     as_json: AsEvents = False,
     key: IdempotencyKey = "",
 ) -> Exit:
     """Deny a tool call, and continue its turn."""
-    return await respond(target, name, request, approved=False, reason=reason, as_json=as_json, key=key)
+    return await respond(
+        target,
+        name,
+        request,
+        approved=False,
+        reason=reason,
+        on_behalf_of=on_behalf_of,
+        as_json=as_json,
+        key=key,
+    )
 
 
 async def respond(
@@ -188,6 +220,8 @@ async def respond(
     result: Result = None,
     is_error: IsError = False,
     approved: Annotated[bool | None, Option("--approve/--deny", help="Answer an approval.")] = None,
+    arguments: Arguments = None,
+    on_behalf_of: OnBehalfOf = "",
     reason: DenialReason = "",
     as_json: AsEvents = False,
     key: IdempotencyKey = "",
@@ -196,6 +230,7 @@ async def respond(
     """Give an external tool's result or answer an approval, and continue the turn."""
     if (approved is None) == (result is None):
         raise invalid("respond needs exactly one answer", "give --result, --approve or --deny")
+    edited = None if arguments is None else json_object("--arguments", arguments, encoding)
     text = result and await text_or_stdin(result, encoding)
     async with existing_session(target, name, run_turns=True) as session:
         kind = api.ACTION_KIND_EXTERNAL if approved is None else api.ACTION_KIND_APPROVAL
@@ -207,6 +242,8 @@ async def respond(
             session.id,
             request,
             approved=approved,
+            arguments=edited,
+            on_behalf_of=on_behalf_of,
             result=text,
             reason=reason,
             is_error=is_error,

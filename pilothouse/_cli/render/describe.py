@@ -145,7 +145,23 @@ def action(pending: api.PendingAction, child_agent: str = "") -> str:
             lines += [f"{name}:", *(f"    {line}" for line in value.split("\n"))]
         else:
             lines.append(f"{name}: {value if isinstance(value, str) and value else _as_json(value)}")
-    return "\n".join([heading, *(f"  │ {escape_invisible(line)}" for line in lines)])
+    shown = [heading, *_quoted(pending.summary.splitlines()), *_quoted(lines)]
+    if pending.said_since:
+        shown += ["  The user has said since:", *_quoted("\n".join(pending.said_since).splitlines())]
+    return "\n".join(shown)
+
+
+def _quoted(lines: Sequence[str]) -> list[str]:
+    return [f"  │ {escape_invisible(line)}" for line in lines]
+
+
+def decider(decided: ev.ApprovalDecided) -> str:
+    name = brief(decided.decided_by)
+    return f"{name} for {brief(decided.on_behalf_of)}" if decided.on_behalf_of else name
+
+
+def edit(decided: ev.ApprovalDecided) -> str:
+    return f", changed to {brief(_as_json(payload(decided.arguments)), 400)}" if decided.arguments else ""
 
 
 def ending(stop: ev.TurnHold | ev.TurnEnd | api.Turn) -> str:

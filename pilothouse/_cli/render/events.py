@@ -173,7 +173,10 @@ class EventPrinter:
             case "goal_end":
                 met = event.goal_end.status == ev.GOAL_STATUS_MET
                 out.notice(describe.goal_status(event.goal_end), "green" if met else "yellow")
-            case "approval_asked" | "approval_decided" | "tool_lost" | "tool_reconciled":
+            case "approval_decided":
+                if (decided := event.approval_decided).arguments:
+                    out.notice(f"Approved by {describe.decider(decided)}{describe.edit(decided)}", "cyan")
+            case "approval_asked" | "tool_lost" | "tool_reconciled":
                 pass  # `ActionPrompt` and `next_steps` show pending actions.
             case "turn_resume" | "run_start" | "step_end" | "llm_answer" | "tool_late" | "child_late":
                 pass

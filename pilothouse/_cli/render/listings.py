@@ -44,7 +44,7 @@ def write_entry(write: Write, entry: api.Entry) -> None:
             write(describe.call(entry.call.call), "cyan")
             if (approval := entry.call.approval).decided_by:
                 verb = "approved" if approval.outcome == ev.APPROVAL_OUTCOME_ALLOWED else "denied"
-                write(f"  ({verb} by {brief(approval.decided_by)})", "dim")
+                write(f"  ({verb} by {describe.decider(approval)}{describe.edit(approval)})", "dim")
             if entry.call.child_session_id:
                 write(f"  (in the child {entry.call.child_session_id})", "dim")
             if entry.call.HasField("result"):
@@ -94,6 +94,8 @@ def session_summary(session: api.Session) -> str:
     facts = {
         "Session": f"{session.session_id} {session.name}".strip(),
         "Agent": session.agent,
+        "User": session.user,
+        "Metadata": brief(session.metadata.decode(), 1000),
         "Phase": enum_word(api.Phase, session.phase),
         "Turn": turn,
         "Waits": brief(awaited(session.wait), 1000) if session.HasField("wait") else "",
@@ -113,17 +115,42 @@ def session_summary(session: api.Session) -> str:
     return "\n".join(f"{label:<10} {fact}" for label, fact in facts.items() if fact)
 
 
-def write_sessions(out: Output, sessions: Iterable[api.Session]) -> None:
+def write_sessions(out: Output, sessions: Sequence[api.Session]) -> None:
+    has_users = any(session.user for session in sessions)
     rows = [
         (
             brief(session.name, 200) or session.session_id,
+            *[brief(session.user, 40)] * has_users,
             _status(session),
             f"{local_time(session.update_time):%m-%d %H:%M}",
             brief(session.preview, 60),
         )
         for session in sessions
     ]
-    out.table(("SESSION", "STATUS", "UPDATED", "PREVIEW"), rows, unwrapped=3)
+    headings = ("SESSION", *["USER"] * has_users, "STATUS", "UPDATED", "PREVIEW")
+    out.table(headings, rows, unwrapped=len(headings) - 1)
+
+
+def write_usage(out: Output, group_by: str, groups: Sequence[api.UsageRow]) -> None:
+    if not groups:
+        out.notice("No model request matches.")
+        return
+
+    def row(name: str, of: Sequence[api.UsageRow]) -> tuple[str | int, ...]:
+        return (
+            name,
+            sum(each.requests for each in of),
+            sum(each.usage.input_tokens for each in of),
+            sum(each.usage.cached_tokens for each in of),
+            sum(each.usage.output_tokens for each in of),
+            describe.amount(sum(each.usage.cost for each in of)),
+        )
+
+    rows = [row(brief(group.key, 200) or "(none)", [group]) for group in groups]
+    total = [row("Total", groups)] if len(groups) > 1 else []
+    out.table((group_by.upper(), "REQUESTS", "INPUT", "CACHED", "OUTPUT", "COST"), rows + total, unwrapped=1)
+    if any(group.usage.estimated for group in groups):
+        out.notice("Some tokens are estimated, since a provider reported none.")
 
 
 def _status(session: api.Session) -> str:

@@ -1,9 +1,8 @@
 """Whether a call could run if it were approved, which the session service asks before it logs an approval."""
 
 from pilothouse.errors import Refused, unavailable
-from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.tools_pb2 import CheckCallRequest, Execute
-from pilothouse_tools.checks import Call, CallRefused, Checker, RefusedByTool, denied_by_guard
+from pilothouse_tools.checks import Call, CallRefused, Checker, denied_by_guard
 from pilothouse_tools.limits import Limits
 from pilothouse_tools.policy import Ruling
 from pilothouse_tools.registry import Registry
@@ -20,12 +19,7 @@ class ApprovalChecker:
         try:
             await self._check(request)
         except CallRefused as refused:
-            if refused.status == ev.RESULT_STATUS_INVALID_ARGUMENTS:
-                other = "approve it with arguments that fit"
-                refused.fix = other if request.edited else f"{refused.fix}, or {other}"
-            elif not isinstance(refused, RefusedByTool):
-                refused.fix += " and approve again"
-            return refused.for_person(", or deny the request, which is still pending")
+            return refused.for_approver(edited=request.edited)
         return None
 
     async def _check(self, request: CheckCallRequest) -> None:

@@ -17,14 +17,13 @@ from pilothouse._server.links import SessionLinks
 from pilothouse.errors import Refused
 from pilothouse.tools import ToolContext, ToolError
 from pilothouse.tools._json import NotSerializable
-from pilothouse.tools._tool import InvalidArguments
+from pilothouse.tools._results import result_of, result_of_error
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
 from pilothouse.v1.tools_pb2 import ToolsReply
 from pilothouse_tools.backends.base import OutcomeUnknown
 from pilothouse_tools.registry import Registered
-from pilothouse_tools.results import result_of
 
 log = logging.getLogger(__name__)
 log.addFilter(redact_record)
@@ -126,29 +125,20 @@ class RunningCall:
         try:
             value = await self._backend.run(self._tool, arguments, self._context)
             result = result_of(value, self._result_limit)
-            result.call_id = self._context.call_id
-            return result
         except OutcomeUnknown as error:
             self._is_lost = True
             effect = "" if self._tool.read_only else " It may have taken effect."
             return self._result(
                 ev.RESULT_STATUS_ERROR, f"Error: its server gave no answer ({error}).{effect}"
             )
-        except NotSerializable as error:
-            text = (
-                f"Error: the tool ran, and any effect stands, but what it returned cannot be shown: {error}."
-            )
-            return self._result(ev.RESULT_STATUS_ERROR, text, unexpected=True)
-        except ToolError as error:
-            unexpected = isinstance(error, InvalidArguments)
-            return self._result(ev.RESULT_STATUS_ERROR, f"Error: {error}", unexpected=unexpected)
         except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
             raise
         except BaseException as error:
-            log.info("the tool %s raised", self._tool.name, exc_info=error)
-            return self._result(
-                ev.RESULT_STATUS_ERROR, f"Error: {type(error).__name__}: {error}", unexpected=True
-            )
+            if not isinstance(error, ToolError | NotSerializable):
+                log.info("the tool %s raised", self._tool.name, exc_info=error)
+            result = result_of_error(error, self._result_limit)
+        result.call_id = self._context.call_id
+        return result
 
     def _result(
         self, status: ev.ResultStatus.ValueType, text: str, *, unexpected: bool = False

@@ -50,10 +50,16 @@ class CallRefused(Exception):
         # The result that the model reads.
         self.text = text or f"Not run: {cause}."
 
-    def for_person(self, then: str = "") -> Refused:
-        """`then` continues the fix."""
+    def for_approver(self, *, edited: bool = False) -> Refused:
+        other = "approve it with other arguments"
+        if self.status == ev.RESULT_STATUS_INVALID_ARGUMENTS and not edited:
+            ways = f"{self.fix}, or {other}"
+        elif isinstance(self, RefusedByTool) or self.status == ev.RESULT_STATUS_INVALID_ARGUMENTS:
+            ways = other
+        else:
+            ways = f"{self.fix}, and approve again"
         cause = loggable(self.cause, MAX_REASON_BYTES)
-        return Refused(REFUSAL_REASON_CANNOT_RUN, cause, self.fix + then)
+        return Refused(REFUSAL_REASON_CANNOT_RUN, cause, f"{ways}, or deny it")
 
 
 class RefusedByTool(CallRefused):
@@ -250,7 +256,7 @@ async def _review(call: Call, checked: Checked, hooks: Sequence[str]) -> Review:
     if review.refusal:
         cause = f"{tool.name} refuses the call: {review.refusal.rstrip('.')}"
         text = f"Not run: {review.refusal}"
-        raise RefusedByTool(ev.RESULT_STATUS_FORBIDDEN, cause, "approve it with other arguments", text)
+        raise RefusedByTool(ev.RESULT_STATUS_FORBIDDEN, cause, "", text)
     return review
 
 

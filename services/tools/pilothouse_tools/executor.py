@@ -87,24 +87,28 @@ class Executor:
             else:
                 await self._execute(call)
         except CallRefused as refused:
-            requester.answer(ToolsReply(result=self._result_of(call, refused)))
+            requester.answer(self._reply_to(call, refused))
         finally:
             self._open_calls -= 1
         requester.answer(ToolsReply())
 
-    def _result_of(self, call: Call, refused: CallRefused) -> ev.ToolResult:
-        """Raises Refused where a result would close a call that has to stay open."""
+    def _reply_to(self, call: Call, refused: CallRefused) -> ToolsReply:
+        """A result for the model, unless that would close a call that has to stay open."""
         request = call.request
-        if isinstance(refused, FaultHere) and request.breaks:
-            # Another replica may not have this fault, and may be running a request that was sent twice.
-            found = self._registry.find(call.owner.agent, request.call.name)
-            if found and found.has_effects:
+        found = self._registry.find(call.owner.agent, request.call.name)
+        # A request that was sent twice may be running on another replica.
+        if request.breaks and found and found.runs and not found.tool.read_only:
+            if isinstance(refused, RefusedByTool):
+                # Its check may be seeing that attempt's effect. The next run waits for the attempt.
+                return ToolsReply()
+            if isinstance(refused, FaultHere) and found.has_effects:
                 raise Refused(REFUSAL_REASON_INTERNAL, refused.cause, "resume the turn")
         if request.approved and not isinstance(refused, RefusedByTool):
-            refused.cause = f"an approved call cannot run, since {refused.cause}"
-            raise refused.for_person(", then resume the turn; or cancel it")
+            raise refused.for_approver()
         text = loggable(refused.text, self._config.tools.max_result_bytes)
-        return ev.ToolResult(call_id=request.call.call_id, status=refused.status, text=text)
+        result = ev.ToolResult(call_id=request.call.call_id, status=refused.status, text=text)
+        result.unexpected = isinstance(refused, FaultHere) and refused.status == ev.RESULT_STATUS_ERROR
+        return ToolsReply(result=result)
 
     async def _execute(self, call: _Call) -> None:
         request = call.request

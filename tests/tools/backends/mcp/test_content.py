@@ -6,8 +6,8 @@ import pytest
 from pilothouse._common import redaction
 from pilothouse._common.limits import MAX_ATTACHMENT_BYTES, MAX_ATTACHMENTS
 from pilothouse.tools import Attachment, ToolOutput, tool
+from pilothouse.tools import _results as results
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_tools import results
 from tests.support.model_replies import call, say
 from tests.tools.backends.mcp.harness import use
 

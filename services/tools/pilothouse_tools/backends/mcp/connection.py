@@ -155,6 +155,8 @@ class Connection:
         """Raises NotSent, OutcomeUnknown, or ToolError for the server's refusal."""
         assert self._client
         meta = {"pilothouse/call_id": context.call_id, "pilothouse/tenant": context.tenant}
+        if context.user:
+            meta["pilothouse/user"] = context.user
         self._calls += 1
         try:
             result = await self._client.call_tool(tool, arguments, meta=cast(types.RequestParamsMeta, meta))

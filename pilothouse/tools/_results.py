@@ -1,4 +1,4 @@
-"""Turns whatever a tool returned into the result that the log stores and the model reads."""
+"""Turns whatever a tool returned or raised into the result that the log stores and the model reads."""
 
 import base64
 import json
@@ -9,8 +9,8 @@ from pilothouse._common.limits import MAX_ATTACHMENT_BYTES, MAX_ATTACHMENTS, MAX
 from pilothouse._common.redaction import loggable, redact
 from pilothouse._common.text import storable
 from pilothouse.errors import one_line
-from pilothouse.tools import Attachment, ToolOutput
 from pilothouse.tools._json import NotSerializable, to_json_data
+from pilothouse.tools._tool import Attachment, InvalidArguments, ToolError, ToolOutput
 from pilothouse.v1 import events_pb2 as ev
 
 
@@ -38,6 +38,19 @@ def result_of(value: object, limit: int) -> ev.ToolResult:
         text=loggable(text, limit),
         attachments=attachments,
         structured=structured,
+    )
+
+
+def result_of_error(error: BaseException, limit: int) -> ev.ToolResult:
+    """For what the tool, or `result_of`, raised. Only a ToolError of the tool's own is expected."""
+    if isinstance(error, NotSerializable):
+        cause = f"the tool ran, and any effect stands, but what it returned cannot be shown: {error}."
+    else:
+        cause = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
+    return ev.ToolResult(
+        status=ev.RESULT_STATUS_ERROR,
+        text=loggable(f"Error: {cause}", limit),
+        unexpected=isinstance(error, InvalidArguments) or not isinstance(error, ToolError),
     )
 
 

@@ -614,8 +614,8 @@ class AsyncClient(JudgeClient):
     async def user_token(self, user: str, expires_in: int = 900, *, agents: Sequence[str] = ()) -> str:
         """A credential for a user's browser or phone, which reaches only that user's sessions.
 
-        It lasts `expires_in` seconds. `agents` are those for which it may create sessions: by default
-        the default agent, and `support`.
+        It lasts `expires_in` seconds. `agents` are those for which it may create sessions: without any,
+        only the default agent.
         """
         if not (isinstance(expires_in, int) and 0 < expires_in < 2**32):
             raise invalid(f"expires_in is {expires_in!r}", "give a whole number of seconds, above 0")

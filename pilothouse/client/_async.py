@@ -52,7 +52,7 @@ from pilothouse.v1.webhooks_pb2_grpc import WebhookServiceStub
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from pilothouse.config import Config
+    from pilothouse.config import Agent, Config
     from pilothouse.plugin import Plugin
     from pilothouse.provider import Provider
     from pilothouse.tools import Tool
@@ -129,14 +129,16 @@ class AsyncClient(JudgeClient):
         *,
         data_dir: Path | str | None = None,
         workspace: Path | str | None = None,
+        agents: "Sequence[Agent] | Mapping[str, Agent]" = (),
         tools: "Sequence[Tool]" = (),
         plugins: "Sequence[Plugin]" = (),
         providers: "Mapping[str, Provider] | None" = None,
     ) -> AsyncIterator[Self]:
         """Runs all of Pilothouse inside your program, on SQLite, until the `with` block ends.
 
-        `config` is a file or a `Config`. An agent sees those `tools` that its config names, and the default
-        agent sees all. `plugins` apply to every agent, and `providers` add or replace models by name.
+        `config` is a file or a `Config`. `agents` are added to its own, and the first of them is the default.
+        An agent sees those `tools` that it names; with no agent declared, the built-in one sees all.
+        `plugins` apply to every agent, and `providers` add or replace models by name.
         Unfinished turns go on at the next start, so pass the same tools each time. One program at a time can
         use a `data_dir`.
         """
@@ -145,7 +147,9 @@ class AsyncClient(JudgeClient):
                 "pilothouse-client only connects to a server; to embed one, install the full package instead"
             )
         from pilothouse._launcher.embedded import embedded
+        from pilothouse.config import find_config
 
+        config = find_config(config, agents)
         runtime = embedded(
             config, data_dir=data_dir, workspace=workspace, tools=tools, plugins=plugins, providers=providers
         )

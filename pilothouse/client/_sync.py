@@ -15,7 +15,7 @@ from pilothouse.client._async import DEFAULT_ADDRESS, AsyncClient
 from pilothouse.client._connection import ApiKey
 
 if TYPE_CHECKING:
-    from pilothouse.config import Config
+    from pilothouse.config import Agent, Config
     from pilothouse.plugin import Plugin
     from pilothouse.provider import Provider
     from pilothouse.tools import Tool
@@ -106,13 +106,20 @@ class Client:
         *,
         data_dir: Path | str | None = None,
         workspace: Path | str | None = None,
+        agents: "Sequence[Agent] | Mapping[str, Agent]" = (),
         tools: "Sequence[Tool]" = (),
         plugins: "Sequence[Plugin]" = (),
         providers: "Mapping[str, Provider] | None" = None,
     ) -> Iterator[Self]:
         """Runs all of Pilothouse on a background thread. Unfinished turns go on at the next start."""
         runtime = AsyncClient.embedded(
-            config, data_dir=data_dir, workspace=workspace, tools=tools, plugins=plugins, providers=providers
+            config,
+            data_dir=data_dir,
+            workspace=workspace,
+            agents=agents,
+            tools=tools,
+            plugins=plugins,
+            providers=providers,
         )
         connected = _block_on(runtime.__aenter__)
         try:

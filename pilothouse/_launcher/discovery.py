@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import ValidationError
-
 from pilothouse._launcher.support import SUPPORT_AGENT, with_support
 from pilothouse.config import Config, ModelConfig
+from pilothouse.config._models import FOUND_MODEL
+from pilothouse.config._vendors import vendor_model
 from pilothouse.errors import ConfigError, one_line
 from pilothouse.provider import Provider
 
@@ -30,7 +30,6 @@ OPENAI_MODELS = (
 ANTHROPIC_MODELS = (ANTHROPIC_DEFAULT_MODEL, "claude-sonnet-5-6", "claude-haiku-5-5", "claude-opus-5-6")
 # For an account that has none of them: a general model, with no date or speciality in its name.
 _GENERAL = re.compile(r"gpt-[\d.]+(-(luna|terra|sol|astra|mini))?|claude-(sonnet|haiku|opus)-\d+(-\d)?")
-_OLLAMA_PORT = 11434
 _LIST_SECONDS = 5
 _ADD_A_MODEL = (
     "set OPENAI_API_KEY, ANTHROPIC_API_KEY or OPENAI_BASE_URL, start Ollama and pull a model, "
@@ -69,12 +68,15 @@ async def resolve_config(
     """With `may_fall_back`, `support` is the default if no model is found and no agent is declared."""
     may_fall_back = may_fall_back and "agents" not in config.model_fields_set
     given = {name: provider.config for name, provider in providers.items()}
-    config = with_support(config.model_copy(update={"models": config.models | given}))
-    if config.models or not config.needs_model:
+    config = with_support(config.with_models(given))
+    if not config.lacks_default_model:
         return ResolvedConfig(config)
     try:
         return ResolvedConfig(await _with_discovered_model(config))
     except _NoModel as error:
+        if config.models:
+            # Those that other agents bring.
+            return ResolvedConfig(config)
         if may_fall_back:
             agents = {SUPPORT_AGENT: config.agents[SUPPORT_AGENT]} | config.agents
             config = config.model_copy(update={"agents": agents})
@@ -96,11 +98,11 @@ class _NoModel(ConfigError):
 async def _with_discovered_model(config: Config) -> Config:
     """OPENAI_BASE_URL, else OpenAI, Anthropic or Azure if there is a key for it, else a local Ollama."""
     base_url, key, name = _variables("OPENAI")
-    anthropic_url, anthropic_key, anthropic_name = _variables("ANTHROPIC")
+    _, anthropic_key, anthropic_name = _variables("ANTHROPIC")
     azure_url, azure_key, deployment = _variables("AZURE_OPENAI", "ENDPOINT", "DEPLOYMENT")
     bearer = {"authorization": f"Bearer {key}"} if key else {}
     if base_url or key:
-        model = _model("OPENAI_BASE_URL", base_url, "OPENAI_API_KEY" if key else None)
+        model = vendor_model("openai", "unknown")
         if model.is_at_its_maker:
             name = name or await _preferred_model(model, bearer, OPENAI_MODELS, "OPENAI_MODEL")
         try:
@@ -108,7 +110,7 @@ async def _with_discovered_model(config: Config) -> Config:
         except _NoModel as error:
             raise ConfigError(f"{error}; check OPENAI_BASE_URL, or set OPENAI_MODEL") from None
     elif anthropic_key:
-        model = _model("ANTHROPIC_BASE_URL", anthropic_url, "ANTHROPIC_API_KEY", protocol="anthropic")
+        model = vendor_model("anthropic", "unknown")
         if model.is_at_its_maker and not anthropic_name:
             from pilothouse._common.http_client import anthropic_headers
 
@@ -116,36 +118,17 @@ async def _with_discovered_model(config: Config) -> Config:
             anthropic_name = await _preferred_model(model, headers, ANTHROPIC_MODELS, "ANTHROPIC_MODEL")
         name = anthropic_name or ANTHROPIC_DEFAULT_MODEL
     elif azure_url and azure_key and deployment:
-        model = _model(
-            "AZURE_OPENAI_ENDPOINT", azure_url, "AZURE_OPENAI_API_KEY", protocol="openai-responses"
-        )
+        model = vendor_model("azure", deployment)
         name = deployment
     else:
-        model = _model("OLLAMA_HOST", _ollama_url(), None)
+        model = vendor_model("ollama", "unknown")
         listed = await _first_model(model, {})
         name = name or listed
-    return config.model_copy(update={"models": {"main": model.model_copy(update={"model": name})}})
+    return config.with_models({FOUND_MODEL: model.model_copy(update={"model": name})})
 
 
 def _variables(vendor: str, address: str = "BASE_URL", model: str = "MODEL") -> list[str]:
     return [os.environ.get(f"{vendor}_{part}", "").strip() for part in (address, "API_KEY", model)]
-
-
-def _ollama_url() -> str:
-    host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/") or "127.0.0.1"
-    if "://" not in host:
-        host = f"http://{host}" if ":" in host else f"http://{host}:{_OLLAMA_PORT}"
-    return f"{host}/v1"
-
-
-def _model(variable: str, base_url: str, api_key_env: str | None, **keys: str) -> ModelConfig:
-    address = {"base_url": base_url} if base_url else {}
-    try:
-        return ModelConfig.model_validate({"model": "unknown", "api_key_env": api_key_env, **address, **keys})
-    except ValidationError:
-        raise ConfigError(
-            f"{variable} is not a URL; write one such as http://127.0.0.1:{_OLLAMA_PORT}"
-        ) from None
 
 
 async def _preferred_model(

@@ -160,6 +160,9 @@ class Registry:
         check_names(name, agent, known, below, self._prefixes, tables, aliases)
         patterns = agent.tools_and_handlers
         picked = {tool_name: each for tool_name, each in self._shared.items() if matches(each.tool, patterns)}
+        # A pattern does not reach past an agent's own tool to another of the same name.
+        for tool in agent.code.tools:
+            picked.pop(tool.name, None)
         if taken := picked.keys() & own[name].keys():
             raise ConfigError(f"agents.{name} needs the name {min(taken)} for itself; rename that tool")
         names = [alias for each in (picked | own[name]).values() for alias in each.tool.names]

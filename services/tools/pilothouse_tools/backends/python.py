@@ -1,6 +1,6 @@
 """The application's own tools: its `@tool` functions, and external tools, whose result it supplies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pilothouse.config._imports import import_module
 from pilothouse.errors import ConfigError
@@ -40,6 +40,9 @@ class PythonBackend(Backend):
                     f"{getattr(tool, '__name__', tool)!r} is not a tool; decorate it with @tool"
                 )
             yield tool, "among the program's tools"
+
+    def agent_tools(self, agent: str) -> Iterable[Tool]:
+        return self.setup.config.agents[agent].code.tools
 
     def runs(self, tool: Tool) -> bool:
         return tool.body is not None

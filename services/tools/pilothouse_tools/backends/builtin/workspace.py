@@ -250,7 +250,7 @@ class ImportedCode:
 def _named_modules(config: Config) -> Iterator[str]:
     yield from config.tools.python
     classes = [plugin.target for agent in config.agents.values() for plugin in agent.plugins]
-    agents = [target for agent in config.agents.values() for target in agent.kind.imports]
+    agents = [target for agent in config.agents.values() for target in agent.imports]
     for target in (*classes, *agents, *(model.protocol for model in config.models.values())):
         if module := target.rpartition(":")[0]:
             yield module

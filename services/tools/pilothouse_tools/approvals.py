@@ -1,5 +1,7 @@
 """Whether a call could run if it were approved, which the session service asks before it logs an approval."""
 
+from collections.abc import Callable
+
 from pilothouse.errors import Refused, unavailable
 from pilothouse.v1.tools_pb2 import CheckCallRequest, Execute
 from pilothouse_tools.checks import Call, CallRefused, Checker, denied_by_guard
@@ -9,13 +11,18 @@ from pilothouse_tools.registry import Registry
 
 
 class ApprovalChecker:
-    def __init__(self, registry: Registry, checker: Checker, limits: Limits) -> None:
+    def __init__(
+        self, registry: Registry, checker: Checker, limits: Limits, connect: Callable[[], None]
+    ) -> None:
+        """`connect` opens the stream to the session service, unless it is open."""
+        self._connect = connect
         self._registry = registry
         self._checker = checker
         self._limits = limits
 
     async def obstacle(self, request: CheckCallRequest) -> Refused | None:
         """CANNOT_RUN, or None if nothing is in the way. Raises Refused if it cannot tell."""
+        self._connect()
         try:
             await self._check(request)
         except CallRefused as refused:

@@ -1,6 +1,7 @@
 """Puts the tools service together, renews the leases of its running calls, and drains it at shutdown."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -58,11 +59,13 @@ class ToolsService:
         self._attempts = Attempts()
         worker_id = mint("tools")
         self._session = session_links(config, service_key, worker_id, self._attempts.on_notice)
+        # An approval may have to be checked before the service is started.
+        self._connect = functools.cache(self._session.start)
         self._judge = Judge(config, service_key, self._session)
         guard = Guard(config, self._judge, self._session)
         tenants = Tenants(config, self._session)
         checker = Checker(config, self._registry, folders, guard, self._session)
-        approvals = ApprovalChecker(self._registry, checker, limits)
+        approvals = ApprovalChecker(self._registry, checker, limits, self._connect)
         executor = Executor(
             config, self._registry, checker, tenants, limits, self._attempts, self._session, worker_id
         )
@@ -86,7 +89,7 @@ class ToolsService:
         ]
 
     async def start(self) -> None:
-        self._session.start()
+        self._connect()
         for backend in self._registry.backends:
             backend.start()
         self._background.spawn(self._heartbeat_forever())
@@ -126,14 +129,14 @@ class ToolsService:
         await self._api.calls.cancel()
         await self._background.cancel()
         await self.close_backends()
-        await self._judge.close()
-        await self._session.close()
         self._api.close_streams()
 
     async def close_backends(self) -> None:
-        """`stop` does this too. A request for the inventory starts them even without `start`."""
+        """And the other connections. `stop` does this too, but a request opens them even without `start`."""
         for backend in self._registry.backends:
             await backend.close()
+        await self._judge.close()
+        await self._session.close()
 
     def _announce_change(self) -> None:
         self._api.announce_change()

@@ -30,6 +30,16 @@ class Setup:
             rich_help_panel=_PANEL,
         ),
     ] = None
+    database_url: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            help="A PostgreSQL database for the sessions, or sqlite:// for the data folder. "
+            "Put one with a password in PILOTHOUSE_DATABASE_URL instead.",
+            show_default="the one that the data folder was last served with",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
     workspace: Annotated[
         Path | None,
         Option(

@@ -20,6 +20,7 @@ from pilothouse_session.api.webhooks import WebhookApi
 from pilothouse_session.api.worker import WorkerApi, WorkerPool
 from pilothouse_session.delivery.children import AnswerForwarder, ChildRelay
 from pilothouse_session.delivery.local_relay import LocalRelay, Subscriber
+from pilothouse_session.delivery.peers import Peers
 from pilothouse_session.delivery.webhooks import Webhooks
 from pilothouse_session.jobs.fair_share import FairShare
 from pilothouse_session.jobs.indexer import Indexer
@@ -44,12 +45,17 @@ class SessionService:
         reclaim: bool,
         service_key: str,
         subscriber: Subscriber | None = None,
+        shared: bool = False,
+        runs_jobs: bool = True,
     ) -> None:
         """`reclaim` says that no runner or tools process can have outlived the last one to use this data.
 
         `service_key` is what the judge and tools get when they are asked to erase.
         `subscriber` gets every committed event, in a process with no JetStream.
+        `shared` says that other processes, each with its own runner and tools, use this PostgreSQL store.
+        Without `runs_jobs` it only answers requests, and leaves all that follows from them to those others.
         """
+        self._runs_jobs = runs_jobs
         self._reclaim = reclaim
         self._database = Database(database)
         self.observer = SessionObserver(config, self._database, lambda: self._workers.free_slots)
@@ -65,7 +71,7 @@ class SessionService:
             self._stream = StreamPositions(self._database, self._bus)
             self._detector.seq_sources["the event stream"] = self._stream.last_seqs
         self._local_relay = LocalRelay(self._database, subscriber) if subscriber else None
-        outbox = bool(nats_url or subscriber)
+        outbox = bool(nats_url or subscriber or shared)
         self._eraser: Eraser = Eraser(
             self._database, erase_functions(config.cluster, service_key, self._relay)
         )
@@ -123,6 +129,16 @@ class SessionService:
         self._worker_api = WorkerApi(self._workers, self._committer, reader, self._pacer)
         self._webhook_api = WebhookApi(self._database, config.webhooks, self._webhooks.wake)
         self._inventory_api = InventoryApi(config, service_key)
+        self._peers: Peers | None = None
+        if shared:
+            self._peers = Peers(
+                self._database,
+                self._committer,
+                self._subscriptions,
+                on_hint=self._on_hint,
+                tell_workers=self._workers.on_commit,
+                on_waiting_turn=self._sweeper.runner_has_room,
+            )
         self._tasks = Tasks()
         self._started = False
 
@@ -146,11 +162,20 @@ class SessionService:
             self._tasks.spawn(self._stream.ask_again_forever(self._detector))
         await self._restore_monitor.start()
         self._tasks.spawn(self._restore_monitor.check_forever())
+        if self._peers:
+            self._peers.start()
+        if self._runs_jobs:
+            await self._start_jobs()
+        self._started = self.observer.may_read = True
+
+    async def _start_jobs(self) -> None:
         if self._reclaim:
             await self._sweeper.reclaim()
         if self._local_relay:
             await self._local_relay.settle()
             self._tasks.spawn(self._local_relay.settle_forever())
+            if self._peers:
+                self._tasks.spawn(self._local_relay.adopt_forever())
         self._tasks.spawn(self._sweeper.sweep_forever())
         self._tasks.spawn(self._sweeper.dispatch_forever())
         self._tasks.spawn(self._pacer.sweep_forever())
@@ -162,7 +187,6 @@ class SessionService:
         if self._bus and self._relay:
             self._tasks.spawn(self._bus.announce_forever())
             self._tasks.spawn(self._relay.relay_forever())
-        self._started = self.observer.may_read = True
 
     @property
     def ready(self) -> bool:
@@ -189,6 +213,8 @@ class SessionService:
         await self._worker_api.close()
         await self._tasks.cancel()
         await self._child_relay.close()
+        if self._peers:
+            await self._peers.finish()
         await self._restore_monitor.finish()
         await self._eraser.finish()
         await self._webhooks.finish()
@@ -200,6 +226,8 @@ class SessionService:
         await self._database.close()
 
     def _on_commit(self, commit: Commit) -> None:
+        if self._peers:
+            self._peers.on_commit(commit)
         self._workers.on_commit(commit)
         self._pacer.on_commit(commit)
         self._child_relay.deliver_soon(commit.state)
@@ -217,5 +245,7 @@ class SessionService:
         if cached and cached.seq < seq:
             self._committer.forget(session_id)
         self._subscriptions.hint(session_id, seq)
+        if self._peers:
+            self._peers.on_hint(session_id, seq)
         if self._relay:
             self._relay.wake()

@@ -832,6 +832,8 @@ export interface Input {
   request?: unknown;
   /** Counted from 1, for a request that the session made itself toward its goal. */
   goalRound?: number;
+  /** It was sent with a user token, and not by the application. */
+  fromUser?: boolean;
   /** A request to compact the history and do nothing else. Its text says what the summary should keep. */
   compacts?: boolean;
   /** A request that replaced a held turn, and so goes ahead of those that were queued before it. */
@@ -1700,6 +1702,10 @@ export interface ToolDispatch {
   requestId?: string;
   /** The crashes that this call was under way in before. */
   crashes?: number;
+  /** The tool is one that the turn's request brought, and not one of the agent's. */
+  clientTool?: boolean;
+  /** The tool has no side effects. */
+  readOnly?: boolean;
 }
 
 /** A tool that had been dispatched stopped reporting. */

@@ -961,6 +961,7 @@ class Input(_message.Message):
     ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
     GOAL_ROUND_FIELD_NUMBER: _builtins.int
+    FROM_USER_FIELD_NUMBER: _builtins.int
     COMPACTS_FIELD_NUMBER: _builtins.int
     GOES_FIRST_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
@@ -981,6 +982,8 @@ class Input(_message.Message):
     """A typed request: a JSON object that fits the agent's request schema. It stands in for the text."""
     goal_round: _builtins.int
     """Counted from 1, for a request that the session made itself toward its goal."""
+    from_user: _builtins.bool
+    """It was sent with a user token, and not by the application."""
     compacts: _builtins.bool
     """A request to compact the history and do nothing else. Its text says what the summary should keep."""
     goes_first: _builtins.bool
@@ -1013,6 +1016,7 @@ class Input(_message.Message):
         answer_schema: _builtins.bytes = ...,
         request: _builtins.bytes = ...,
         goal_round: _builtins.int = ...,
+        from_user: _builtins.bool = ...,
         compacts: _builtins.bool = ...,
         goes_first: _builtins.bool = ...,
         priority: _builtins.str = ...,
@@ -1020,7 +1024,7 @@ class Input(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "approval", b"approval", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "goal_round", b"goal_round", "goes_first", b"goes_first", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "priority", b"priority", "request", b"request", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "approval", b"approval", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "from_user", b"from_user", "goal_round", b"goal_round", "goes_first", b"goes_first", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "priority", b"priority", "request", b"request", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1792,6 +1796,8 @@ class ToolDispatch(_message.Message):
     REPEATABLE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CRASHES_FIELD_NUMBER: _builtins.int
+    CLIENT_TOOL_FIELD_NUMBER: _builtins.int
+    READ_ONLY_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     attempt_id: _builtins.str
     """Identifies this one execution of the tool."""
@@ -1802,6 +1808,10 @@ class ToolDispatch(_message.Message):
     """Set for an external tool: the application supplies the result under this id."""
     crashes: _builtins.int
     """The crashes that this call was under way in before."""
+    client_tool: _builtins.bool
+    """The tool is one that the turn's request brought, and not one of the agent's."""
+    read_only: _builtins.bool
+    """The tool has no side effects."""
     def __init__(
         self,
         *,
@@ -1811,10 +1821,12 @@ class ToolDispatch(_message.Message):
         repeatable: _builtins.bool = ...,
         request_id: _builtins.str = ...,
         crashes: _builtins.int = ...,
+        client_tool: _builtins.bool = ...,
+        read_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "call_id", b"call_id", "crashes", b"crashes", "repeatable", b"repeatable", "request_id", b"request_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "call_id", b"call_id", "client_tool", b"client_tool", "crashes", b"crashes", "read_only", b"read_only", "repeatable", b"repeatable", "request_id", b"request_id", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -47,6 +47,8 @@ class DecisionContext:
     caller: str = ""
     max_waiting_inputs: int = MAX_WAITING_INPUTS
     limits: AgentLimits = NO_LIMITS
+    # The command came with a user token.
+    from_user: bool = False
 
     @property
     def lease_until_ms(self) -> int:

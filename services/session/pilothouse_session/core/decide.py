@@ -19,6 +19,7 @@ from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.crashes_pb2 import Isolate
 from pilothouse_session.core import budgets, children, goals, lifecycle, queries, recovery, restores, steering
 from pilothouse_session.core.change import Decision, DecisionContext, StateChange, convert, timestamp
+from pilothouse_session.core.end_users import check_for_end_user
 from pilothouse_session.core.lifecycle import accept_input, require_lease, require_status
 from pilothouse_session.core.recovery import Repair, repair
 from pilothouse_session.v1 import state_pb2 as st
@@ -57,6 +58,8 @@ def decide(state: State, command: Command, context: DecisionContext) -> Decision
     if state.HasField("parent") and _is_only_for_roots(command):
         raise children.not_for_a_child(state)
     reply = _handle(change, command)
+    if context.from_user:
+        check_for_end_user(state, change.batch.events)
     recovery.note_progress(change)
     lifecycle.advance(change)
     budgets.note_deadline(change)

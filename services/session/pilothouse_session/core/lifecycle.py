@@ -165,6 +165,7 @@ def accept_input(change: StateChange, turn_id: str, accepted: ev.Input) -> int:
             f"{waiting} {enum_word(ev.InputKind, accepted.kind)}s are already waiting",
             _HOW_TO_MAKE_ROOM[accepted.kind],
         )
+    accepted.from_user = change.context.from_user
     return change.emit_outside(turn_id, inbox_spliced=ev.InboxSpliced(accepted=accepted)).seq
 
 

@@ -947,6 +947,8 @@ export interface ListAgentToolsResponse {
   lends: string[];
   /** Its descendants' tools that these match. */
   lentTools: string[];
+  /** The connected workers of the caller's tenant that serve any of these tools. */
+  workers: ToolWorker[];
 }
 
 export interface ListAgentsResponse {
@@ -1723,7 +1725,8 @@ export type ToolOrigin =
   | "TOOL_ORIGIN_PYTHON"
   | "TOOL_ORIGIN_EXTERNAL"
   | "TOOL_ORIGIN_MCP"
-  | "TOOL_ORIGIN_AGENT";
+  | "TOOL_ORIGIN_AGENT"
+  | "TOOL_ORIGIN_REMOTE";
 
 export type ToolPolicy =
   | "TOOL_POLICY_ALLOW"
@@ -1783,6 +1786,17 @@ export interface ToolSummary {
   aliases?: string[];
   /** Why a session that has a user is not offered it, and the way out. Empty if it is. */
   notForUsers?: string;
+  /** For a remote tool: no worker has ever declared it, so only its name is known. */
+  undeclared?: boolean;
+}
+
+/** A worker that is connected. */
+export interface ToolWorker {
+  name?: string;
+  /** The names of those that it serves. */
+  tools?: string[];
+  maxCalls?: number;
+  connectTime?: string;
 }
 
 /** One request, and all the work to answer it. */

@@ -25,9 +25,10 @@ _sym_db = _symbol_database.Default()
 from pilothouse.v1 import access_pb2 as pilothouse_dot_v1_dot_access__pb2
 from pilothouse.v1 import events_pb2 as pilothouse_dot_v1_dot_events__pb2
 from pilothouse.v1 import http_pb2 as pilothouse_dot_v1_dot_http__pb2
+from pilothouse.v1 import remote_tools_pb2 as pilothouse_dot_v1_dot_remote__tools__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dpilothouse/v1/inventory.proto\x12\rpilothouse.v1\x1a\x1apilothouse/v1/access.proto\x1a\x1apilothouse/v1/events.proto\x1a\x18pilothouse/v1/http.proto\"%\n\x14ReadInventoryRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\"Q\n\x15ReadInventoryResponse\x12\x38\n\tinventory\x18\x01 \x01(\x0b\x32%.pilothouse.v1.ListAgentToolsResponse\"&\n\x15ListAgentToolsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\"\xbd\x01\n\x16ListAgentToolsResponse\x12)\n\x05tools\x18\x01 \x03(\x0b\x32\x1a.pilothouse.v1.ToolSummary\x12)\n\x07servers\x18\x02 \x03(\x0b\x32\x18.pilothouse.v1.McpServer\x12*\n\x05guard\x18\x03 \x01(\x0b\x32\x1b.pilothouse.v1.GuardSummary\x12\r\n\x05lends\x18\x04 \x03(\t\x12\x12\n\nlent_tools\x18\x05 \x03(\t\"m\n\x0cGuardSummary\x12%\n\x04mode\x18\x01 \x01(\x0e\x32\x17.pilothouse.v1.GateMode\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x13\n\x0b\x61llow_above\x18\x03 \x01(\x01\x12\x12\n\ndeny_below\x18\x04 \x01(\x01\"\x95\x02\n\x0bToolSummary\x12)\n\x06schema\x18\x01 \x01(\x0b\x32\x19.pilothouse.v1.ToolSchema\x12)\n\x06origin\x18\x02 \x01(\x0e\x32\x19.pilothouse.v1.ToolOrigin\x12\x0e\n\x06server\x18\x03 \x01(\t\x12\x11\n\tread_only\x18\x04 \x01(\x08\x12)\n\x06policy\x18\x05 \x01(\x0e\x32\x19.pilothouse.v1.ToolPolicy\x12\x0f\n\x07guarded\x18\x06 \x01(\x08\x12\x1a\n\x12policy_is_explicit\x18\x07 \x01(\x08\x12\r\n\x05hooks\x18\x08 \x03(\t\x12\x0f\n\x07\x61liases\x18\t \x03(\t\x12\x15\n\rnot_for_users\x18\n \x01(\t\"\x83\x01\n\tMcpServer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnected\x18\x02 \x01(\x08\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\r\n\x05tools\x18\x04 \x01(\r\x12\x0f\n\x07trusted\x18\x05 \x01(\x08\x12\x10\n\x08problems\x18\x06 \x03(\t\x12\x14\n\x0cunresponsive\x18\x07 \x01(\x08*\xa1\x01\n\nToolOrigin\x12\x1b\n\x17TOOL_ORIGIN_UNSPECIFIED\x10\x00\x12\x18\n\x14TOOL_ORIGIN_BUILT_IN\x10\x01\x12\x16\n\x12TOOL_ORIGIN_PYTHON\x10\x02\x12\x18\n\x14TOOL_ORIGIN_EXTERNAL\x10\x03\x12\x13\n\x0fTOOL_ORIGIN_MCP\x10\x04\x12\x15\n\x11TOOL_ORIGIN_AGENT\x10\x05*k\n\nToolPolicy\x12\x1b\n\x17TOOL_POLICY_UNSPECIFIED\x10\x00\x12\x15\n\x11TOOL_POLICY_ALLOW\x10\x01\x12\x13\n\x0fTOOL_POLICY_ASK\x10\x02\x12\x14\n\x10TOOL_POLICY_DENY\x10\x03\x32\x9c\x01\n\x10InventoryService\x12\x87\x01\n\x0eListAgentTools\x12$.pilothouse.v1.ListAgentToolsRequest\x1a%.pilothouse.v1.ListAgentToolsResponse\"(\xaa\xe5#\x02\x08\x01\xb2\xe5#\x1e\n\x1c/api/v1/agents/{agent}/tools2\x82\x01\n\x15ToolsInventoryService\x12i\n\rReadInventory\x12#.pilothouse.v1.ReadInventoryRequest\x1a$.pilothouse.v1.ReadInventoryResponse\"\r\xaa\xe5#\t\x12\x07sessionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dpilothouse/v1/inventory.proto\x12\rpilothouse.v1\x1a\x1apilothouse/v1/access.proto\x1a\x1apilothouse/v1/events.proto\x1a\x18pilothouse/v1/http.proto\x1a pilothouse/v1/remote_tools.proto\"5\n\x14ReadInventoryRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"Q\n\x15ReadInventoryResponse\x12\x38\n\tinventory\x18\x01 \x01(\x0b\x32%.pilothouse.v1.ListAgentToolsResponse\"&\n\x15ListAgentToolsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\"\xe9\x01\n\x16ListAgentToolsResponse\x12)\n\x05tools\x18\x01 \x03(\x0b\x32\x1a.pilothouse.v1.ToolSummary\x12)\n\x07servers\x18\x02 \x03(\x0b\x32\x18.pilothouse.v1.McpServer\x12*\n\x05guard\x18\x03 \x01(\x0b\x32\x1b.pilothouse.v1.GuardSummary\x12\r\n\x05lends\x18\x04 \x03(\t\x12\x12\n\nlent_tools\x18\x05 \x03(\t\x12*\n\x07workers\x18\x06 \x03(\x0b\x32\x19.pilothouse.v1.ToolWorker\"m\n\x0cGuardSummary\x12%\n\x04mode\x18\x01 \x01(\x0e\x32\x17.pilothouse.v1.GateMode\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x13\n\x0b\x61llow_above\x18\x03 \x01(\x01\x12\x12\n\ndeny_below\x18\x04 \x01(\x01\"\xa9\x02\n\x0bToolSummary\x12)\n\x06schema\x18\x01 \x01(\x0b\x32\x19.pilothouse.v1.ToolSchema\x12)\n\x06origin\x18\x02 \x01(\x0e\x32\x19.pilothouse.v1.ToolOrigin\x12\x0e\n\x06server\x18\x03 \x01(\t\x12\x11\n\tread_only\x18\x04 \x01(\x08\x12)\n\x06policy\x18\x05 \x01(\x0e\x32\x19.pilothouse.v1.ToolPolicy\x12\x0f\n\x07guarded\x18\x06 \x01(\x08\x12\x1a\n\x12policy_is_explicit\x18\x07 \x01(\x08\x12\r\n\x05hooks\x18\x08 \x03(\t\x12\x0f\n\x07\x61liases\x18\t \x03(\t\x12\x15\n\rnot_for_users\x18\n \x01(\t\x12\x12\n\nundeclared\x18\x0b \x01(\x08\"\x83\x01\n\tMcpServer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnected\x18\x02 \x01(\x08\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\r\n\x05tools\x18\x04 \x01(\r\x12\x0f\n\x07trusted\x18\x05 \x01(\x08\x12\x10\n\x08problems\x18\x06 \x03(\t\x12\x14\n\x0cunresponsive\x18\x07 \x01(\x08*\xb9\x01\n\nToolOrigin\x12\x1b\n\x17TOOL_ORIGIN_UNSPECIFIED\x10\x00\x12\x18\n\x14TOOL_ORIGIN_BUILT_IN\x10\x01\x12\x16\n\x12TOOL_ORIGIN_PYTHON\x10\x02\x12\x18\n\x14TOOL_ORIGIN_EXTERNAL\x10\x03\x12\x13\n\x0fTOOL_ORIGIN_MCP\x10\x04\x12\x15\n\x11TOOL_ORIGIN_AGENT\x10\x05\x12\x16\n\x12TOOL_ORIGIN_REMOTE\x10\x06*k\n\nToolPolicy\x12\x1b\n\x17TOOL_POLICY_UNSPECIFIED\x10\x00\x12\x15\n\x11TOOL_POLICY_ALLOW\x10\x01\x12\x13\n\x0fTOOL_POLICY_ASK\x10\x02\x12\x14\n\x10TOOL_POLICY_DENY\x10\x03\x32\x9c\x01\n\x10InventoryService\x12\x87\x01\n\x0eListAgentTools\x12$.pilothouse.v1.ListAgentToolsRequest\x1a%.pilothouse.v1.ListAgentToolsResponse\"(\xaa\xe5#\x02\x08\x01\xb2\xe5#\x1e\n\x1c/api/v1/agents/{agent}/tools2\x82\x01\n\x15ToolsInventoryService\x12i\n\rReadInventory\x12#.pilothouse.v1.ReadInventoryRequest\x1a$.pilothouse.v1.ReadInventoryResponse\"\r\xaa\xe5#\t\x12\x07sessionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,26 +39,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INVENTORYSERVICE'].methods_by_name['ListAgentTools']._serialized_options = b'\252\345#\002\010\001\262\345#\036\n\034/api/v1/agents/{agent}/tools'
   _globals['_TOOLSINVENTORYSERVICE'].methods_by_name['ReadInventory']._loaded_options = None
   _globals['_TOOLSINVENTORYSERVICE'].methods_by_name['ReadInventory']._serialized_options = b'\252\345#\t\022\007session'
-  _globals['_TOOLORIGIN']._serialized_start=1010
-  _globals['_TOOLORIGIN']._serialized_end=1171
-  _globals['_TOOLPOLICY']._serialized_start=1173
-  _globals['_TOOLPOLICY']._serialized_end=1280
-  _globals['_READINVENTORYREQUEST']._serialized_start=130
-  _globals['_READINVENTORYREQUEST']._serialized_end=167
-  _globals['_READINVENTORYRESPONSE']._serialized_start=169
-  _globals['_READINVENTORYRESPONSE']._serialized_end=250
-  _globals['_LISTAGENTTOOLSREQUEST']._serialized_start=252
-  _globals['_LISTAGENTTOOLSREQUEST']._serialized_end=290
-  _globals['_LISTAGENTTOOLSRESPONSE']._serialized_start=293
-  _globals['_LISTAGENTTOOLSRESPONSE']._serialized_end=482
-  _globals['_GUARDSUMMARY']._serialized_start=484
-  _globals['_GUARDSUMMARY']._serialized_end=593
-  _globals['_TOOLSUMMARY']._serialized_start=596
-  _globals['_TOOLSUMMARY']._serialized_end=873
-  _globals['_MCPSERVER']._serialized_start=876
-  _globals['_MCPSERVER']._serialized_end=1007
-  _globals['_INVENTORYSERVICE']._serialized_start=1283
-  _globals['_INVENTORYSERVICE']._serialized_end=1439
-  _globals['_TOOLSINVENTORYSERVICE']._serialized_start=1442
-  _globals['_TOOLSINVENTORYSERVICE']._serialized_end=1572
+  _globals['_TOOLORIGIN']._serialized_start=1124
+  _globals['_TOOLORIGIN']._serialized_end=1309
+  _globals['_TOOLPOLICY']._serialized_start=1311
+  _globals['_TOOLPOLICY']._serialized_end=1418
+  _globals['_READINVENTORYREQUEST']._serialized_start=164
+  _globals['_READINVENTORYREQUEST']._serialized_end=217
+  _globals['_READINVENTORYRESPONSE']._serialized_start=219
+  _globals['_READINVENTORYRESPONSE']._serialized_end=300
+  _globals['_LISTAGENTTOOLSREQUEST']._serialized_start=302
+  _globals['_LISTAGENTTOOLSREQUEST']._serialized_end=340
+  _globals['_LISTAGENTTOOLSRESPONSE']._serialized_start=343
+  _globals['_LISTAGENTTOOLSRESPONSE']._serialized_end=576
+  _globals['_GUARDSUMMARY']._serialized_start=578
+  _globals['_GUARDSUMMARY']._serialized_end=687
+  _globals['_TOOLSUMMARY']._serialized_start=690
+  _globals['_TOOLSUMMARY']._serialized_end=987
+  _globals['_MCPSERVER']._serialized_start=990
+  _globals['_MCPSERVER']._serialized_end=1121
+  _globals['_INVENTORYSERVICE']._serialized_start=1421
+  _globals['_INVENTORYSERVICE']._serialized_end=1577
+  _globals['_TOOLSINVENTORYSERVICE']._serialized_start=1580
+  _globals['_TOOLSINVENTORYSERVICE']._serialized_end=1710
 # @@protoc_insertion_point(module_scope)

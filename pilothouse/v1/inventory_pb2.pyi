@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from pilothouse.v1 import events_pb2 as _events_pb2
+from pilothouse.v1 import remote_tools_pb2 as _remote_tools_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -33,6 +34,8 @@ class _ToolOriginEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolOrigin
     TOOL_ORIGIN_MCP: _ToolOrigin.ValueType  # 4
     TOOL_ORIGIN_AGENT: _ToolOrigin.ValueType  # 5
     """It starts a child session."""
+    TOOL_ORIGIN_REMOTE: _ToolOrigin.ValueType  # 6
+    """A worker runs it in the application's process."""
 
 class ToolOrigin(_ToolOrigin, metaclass=_ToolOriginEnumTypeWrapper): ...
 
@@ -43,6 +46,8 @@ TOOL_ORIGIN_EXTERNAL: ToolOrigin.ValueType  # 3
 TOOL_ORIGIN_MCP: ToolOrigin.ValueType  # 4
 TOOL_ORIGIN_AGENT: ToolOrigin.ValueType  # 5
 """It starts a child session."""
+TOOL_ORIGIN_REMOTE: ToolOrigin.ValueType  # 6
+"""A worker runs it in the application's process."""
 Global___ToolOrigin: _TypeAlias = ToolOrigin  # noqa: Y015
 
 class _ToolPolicy:
@@ -69,15 +74,19 @@ class ReadInventoryRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     AGENT_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
+    tenant: _builtins.str
+    """Remote tools are described as its workers declared them."""
     def __init__(
         self,
         *,
         agent: _builtins.str = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -132,6 +141,7 @@ class ListAgentToolsResponse(_message.Message):
     GUARD_FIELD_NUMBER: _builtins.int
     LENDS_FIELD_NUMBER: _builtins.int
     LENT_TOOLS_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolSummary]: ...
     @_builtins.property
@@ -148,6 +158,10 @@ class ListAgentToolsResponse(_message.Message):
     def lent_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its descendants' tools that these match."""
 
+    @_builtins.property
+    def workers(self) -> _containers.RepeatedCompositeFieldContainer[_remote_tools_pb2.ToolWorker]:
+        """The connected workers of the caller's tenant that serve any of these tools."""
+
     def __init__(
         self,
         *,
@@ -156,10 +170,11 @@ class ListAgentToolsResponse(_message.Message):
         guard: Global___GuardSummary | None = ...,
         lends: _abc.Iterable[_builtins.str] | None = ...,
         lent_tools: _abc.Iterable[_builtins.str] | None = ...,
+        workers: _abc.Iterable[_remote_tools_pb2.ToolWorker] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["guard", b"guard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["guard", b"guard", "lends", b"lends", "lent_tools", b"lent_tools", "servers", b"servers", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guard", b"guard", "lends", b"lends", "lent_tools", b"lent_tools", "servers", b"servers", "tools", b"tools", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -211,6 +226,7 @@ class ToolSummary(_message.Message):
     HOOKS_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
     NOT_FOR_USERS_FIELD_NUMBER: _builtins.int
+    UNDECLARED_FIELD_NUMBER: _builtins.int
     origin: Global___ToolOrigin.ValueType
     server: _builtins.str
     """For an MCP tool: its server's name in the config."""
@@ -225,6 +241,8 @@ class ToolSummary(_message.Message):
     """
     not_for_users: _builtins.str
     """Why a session that has a user is not offered it, and the way out. Empty if it is."""
+    undeclared: _builtins.bool
+    """For a remote tool: no worker has ever declared it, so only its name is known."""
     @_builtins.property
     def schema(self) -> _events_pb2.ToolSchema: ...
     @_builtins.property
@@ -250,10 +268,11 @@ class ToolSummary(_message.Message):
         hooks: _abc.Iterable[_builtins.str] | None = ...,
         aliases: _abc.Iterable[_builtins.str] | None = ...,
         not_for_users: _builtins.str = ...,
+        undeclared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "guarded", b"guarded", "hooks", b"hooks", "not_for_users", b"not_for_users", "origin", b"origin", "policy", b"policy", "policy_is_explicit", b"policy_is_explicit", "read_only", b"read_only", "schema", b"schema", "server", b"server"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "guarded", b"guarded", "hooks", b"hooks", "not_for_users", b"not_for_users", "origin", b"origin", "policy", b"policy", "policy_is_explicit", b"policy_is_explicit", "read_only", b"read_only", "schema", b"schema", "server", b"server", "undeclared", b"undeclared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,7 +29,7 @@ from pilothouse.v1 import events_pb2 as pilothouse_dot_v1_dot_events__pb2
 from pilothouse.v1 import worker_pb2 as pilothouse_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pilothouse/v1/tools.proto\x12\rpilothouse.v1\x1a\x1apilothouse/v1/access.proto\x1a\x1bpilothouse/v1/crashes.proto\x1a\x1apilothouse/v1/errors.proto\x1a\x1apilothouse/v1/events.proto\x1a\x1apilothouse/v1/worker.proto\"\x82\x01\n\x10\x43heckCallRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12#\n\x05owner\x18\x02 \x01(\x0b\x32\x14.pilothouse.v1.Owner\x12%\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x17.pilothouse.v1.ToolCall\x12\x0e\n\x06\x65\x64ited\x18\x04 \x01(\x08\"<\n\x11\x43heckCallResponse\x12\'\n\x07refusal\x18\x01 \x01(\x0b\x32\x16.pilothouse.v1.Refusal\"=\n\x0f\x45xchangeRequest\x12*\n\x05items\x18\x01 \x03(\x0b\x32\x1b.pilothouse.v1.ToolsRequest\"<\n\x10\x45xchangeResponse\x12(\n\x05items\x18\x01 \x03(\x0b\x32\x19.pilothouse.v1.ToolsReply\"\xc7\x01\n\x0cToolsRequest\x12\n\n\x02id\x18\x01 \x01(\r\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12.\n\nlist_tools\x18\x03 \x01(\x0b\x32\x18.pilothouse.v1.ListToolsH\x00\x12)\n\x07\x65xecute\x18\x04 \x01(\x0b\x32\x16.pilothouse.v1.ExecuteH\x00\x12\x36\n\x0eread_workspace\x18\x05 \x01(\x0b\x32\x1c.pilothouse.v1.ReadWorkspaceH\x00\x42\t\n\x07request\"\x0b\n\tListTools\"3\n\rReadWorkspace\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"g\n\x10WorkspaceContext\x12\x14\n\x0cinstructions\x18\x01 \x01(\t\x12+\n\x06skills\x18\x02 \x03(\x0b\x32\x1b.pilothouse.v1.SkillSummary\x12\x10\n\x08problems\x18\x03 \x03(\t\"1\n\x0cSkillSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"\xc6\x02\n\x07\x45xecute\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12%\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x17.pilothouse.v1.ToolCall\x12\x0e\n\x06hidden\x18\x04 \x01(\x08\x12\x12\n\ncheck_only\x18\x05 \x01(\x08\x12\x0f\n\x07turn_id\x18\x06 \x01(\t\x12\x0c\n\x04step\x18\x07 \x01(\r\x12\x0e\n\x06tenant\x18\x08 \x01(\t\x12\x0e\n\x06run_id\x18\t \x01(\t\x12\x12\n\nhas_parent\x18\n \x01(\x08\x12\x18\n\x10has_result_hooks\x18\x0b \x01(\x08\x12+\n\tsuspicion\x18\x0c \x01(\x0b\x32\x18.pilothouse.v1.Suspicion\x12\x0e\n\x06\x62reaks\x18\r \x01(\r\x12\x11\n\tanonymous\x18\x0e \x01(\x08\x12\x10\n\x08\x61pproved\x18\x0f \x01(\x08\"f\n\x0bVisibleTool\x12)\n\x06schema\x18\x01 \x01(\x0b\x32\x19.pilothouse.v1.ToolSchema\x12\x15\n\rparallel_safe\x18\x02 \x01(\x08\x12\x15\n\rnot_for_users\x18\x03 \x01(\x08\"\x91\x02\n\nToolsReply\x12\n\n\x02id\x18\x01 \x01(\r\x12\'\n\x07refusal\x18\x02 \x01(\x0b\x32\x16.pilothouse.v1.Refusal\x12)\n\x05tools\x18\x03 \x03(\x0b\x32\x1a.pilothouse.v1.VisibleTool\x12)\n\x06result\x18\x04 \x01(\x0b\x32\x19.pilothouse.v1.ToolResult\x12-\n\x08\x64ispatch\x18\x05 \x01(\x0b\x32\x1b.pilothouse.v1.ToolDispatch\x12\x32\n\tworkspace\x18\x06 \x01(\x0b\x32\x1f.pilothouse.v1.WorkspaceContext\x12\x15\n\rtools_changed\x18\x07 \x01(\x08\x32\xcc\x01\n\x0cToolsService\x12]\n\x08\x45xchange\x12\x1e.pilothouse.v1.ExchangeRequest\x1a\x1f.pilothouse.v1.ExchangeResponse\"\x0c\xaa\xe5#\x08\x12\x06runner(\x01\x30\x01\x12]\n\tCheckCall\x12\x1f.pilothouse.v1.CheckCallRequest\x1a .pilothouse.v1.CheckCallResponse\"\r\xaa\xe5#\t\x12\x07sessionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19pilothouse/v1/tools.proto\x12\rpilothouse.v1\x1a\x1apilothouse/v1/access.proto\x1a\x1bpilothouse/v1/crashes.proto\x1a\x1apilothouse/v1/errors.proto\x1a\x1apilothouse/v1/events.proto\x1a\x1apilothouse/v1/worker.proto\"\x82\x01\n\x10\x43heckCallRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12#\n\x05owner\x18\x02 \x01(\x0b\x32\x14.pilothouse.v1.Owner\x12%\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x17.pilothouse.v1.ToolCall\x12\x0e\n\x06\x65\x64ited\x18\x04 \x01(\x08\"<\n\x11\x43heckCallResponse\x12\'\n\x07refusal\x18\x01 \x01(\x0b\x32\x16.pilothouse.v1.Refusal\"=\n\x0f\x45xchangeRequest\x12*\n\x05items\x18\x01 \x03(\x0b\x32\x1b.pilothouse.v1.ToolsRequest\"<\n\x10\x45xchangeResponse\x12(\n\x05items\x18\x01 \x03(\x0b\x32\x19.pilothouse.v1.ToolsReply\"\xc7\x01\n\x0cToolsRequest\x12\n\n\x02id\x18\x01 \x01(\r\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12.\n\nlist_tools\x18\x03 \x01(\x0b\x32\x18.pilothouse.v1.ListToolsH\x00\x12)\n\x07\x65xecute\x18\x04 \x01(\x0b\x32\x16.pilothouse.v1.ExecuteH\x00\x12\x36\n\x0eread_workspace\x18\x05 \x01(\x0b\x32\x1c.pilothouse.v1.ReadWorkspaceH\x00\x42\t\n\x07request\"\x1b\n\tListTools\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"3\n\rReadWorkspace\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"g\n\x10WorkspaceContext\x12\x14\n\x0cinstructions\x18\x01 \x01(\t\x12+\n\x06skills\x18\x02 \x03(\x0b\x32\x1b.pilothouse.v1.SkillSummary\x12\x10\n\x08problems\x18\x03 \x03(\t\"1\n\x0cSkillSummary\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"\xc6\x02\n\x07\x45xecute\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12%\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x17.pilothouse.v1.ToolCall\x12\x0e\n\x06hidden\x18\x04 \x01(\x08\x12\x12\n\ncheck_only\x18\x05 \x01(\x08\x12\x0f\n\x07turn_id\x18\x06 \x01(\t\x12\x0c\n\x04step\x18\x07 \x01(\r\x12\x0e\n\x06tenant\x18\x08 \x01(\t\x12\x0e\n\x06run_id\x18\t \x01(\t\x12\x12\n\nhas_parent\x18\n \x01(\x08\x12\x18\n\x10has_result_hooks\x18\x0b \x01(\x08\x12+\n\tsuspicion\x18\x0c \x01(\x0b\x32\x18.pilothouse.v1.Suspicion\x12\x0e\n\x06\x62reaks\x18\r \x01(\r\x12\x11\n\tanonymous\x18\x0e \x01(\x08\x12\x10\n\x08\x61pproved\x18\x0f \x01(\x08\"f\n\x0bVisibleTool\x12)\n\x06schema\x18\x01 \x01(\x0b\x32\x19.pilothouse.v1.ToolSchema\x12\x15\n\rparallel_safe\x18\x02 \x01(\x08\x12\x15\n\rnot_for_users\x18\x03 \x01(\x08\"\xcd\x02\n\nToolsReply\x12\n\n\x02id\x18\x01 \x01(\r\x12\'\n\x07refusal\x18\x02 \x01(\x0b\x32\x16.pilothouse.v1.Refusal\x12)\n\x05tools\x18\x03 \x03(\x0b\x32\x1a.pilothouse.v1.VisibleTool\x12)\n\x06result\x18\x04 \x01(\x0b\x32\x19.pilothouse.v1.ToolResult\x12-\n\x08\x64ispatch\x18\x05 \x01(\x0b\x32\x1b.pilothouse.v1.ToolDispatch\x12\x32\n\tworkspace\x18\x06 \x01(\x0b\x32\x1f.pilothouse.v1.WorkspaceContext\x12\x15\n\rtools_changed\x18\x07 \x01(\x08\x12\x12\n\nundeclared\x18\x14 \x03(\t\x12&\n\x04wait\x18\x15 \x01(\x0b\x32\x18.pilothouse.v1.ModelWait2\xcc\x01\n\x0cToolsService\x12]\n\x08\x45xchange\x12\x1e.pilothouse.v1.ExchangeRequest\x1a\x1f.pilothouse.v1.ExchangeResponse\"\x0c\xaa\xe5#\x08\x12\x06runner(\x01\x30\x01\x12]\n\tCheckCall\x12\x1f.pilothouse.v1.CheckCallRequest\x1a .pilothouse.v1.CheckCallResponse\"\r\xaa\xe5#\t\x12\x07sessionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -51,19 +51,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOLSREQUEST']._serialized_start=506
   _globals['_TOOLSREQUEST']._serialized_end=705
   _globals['_LISTTOOLS']._serialized_start=707
-  _globals['_LISTTOOLS']._serialized_end=718
-  _globals['_READWORKSPACE']._serialized_start=720
-  _globals['_READWORKSPACE']._serialized_end=771
-  _globals['_WORKSPACECONTEXT']._serialized_start=773
-  _globals['_WORKSPACECONTEXT']._serialized_end=876
-  _globals['_SKILLSUMMARY']._serialized_start=878
-  _globals['_SKILLSUMMARY']._serialized_end=927
-  _globals['_EXECUTE']._serialized_start=930
-  _globals['_EXECUTE']._serialized_end=1256
-  _globals['_VISIBLETOOL']._serialized_start=1258
-  _globals['_VISIBLETOOL']._serialized_end=1360
-  _globals['_TOOLSREPLY']._serialized_start=1363
-  _globals['_TOOLSREPLY']._serialized_end=1636
-  _globals['_TOOLSSERVICE']._serialized_start=1639
-  _globals['_TOOLSSERVICE']._serialized_end=1843
+  _globals['_LISTTOOLS']._serialized_end=734
+  _globals['_READWORKSPACE']._serialized_start=736
+  _globals['_READWORKSPACE']._serialized_end=787
+  _globals['_WORKSPACECONTEXT']._serialized_start=789
+  _globals['_WORKSPACECONTEXT']._serialized_end=892
+  _globals['_SKILLSUMMARY']._serialized_start=894
+  _globals['_SKILLSUMMARY']._serialized_end=943
+  _globals['_EXECUTE']._serialized_start=946
+  _globals['_EXECUTE']._serialized_end=1272
+  _globals['_VISIBLETOOL']._serialized_start=1274
+  _globals['_VISIBLETOOL']._serialized_end=1376
+  _globals['_TOOLSREPLY']._serialized_start=1379
+  _globals['_TOOLSREPLY']._serialized_end=1712
+  _globals['_TOOLSSERVICE']._serialized_start=1715
+  _globals['_TOOLSSERVICE']._serialized_end=1919
 # @@protoc_insertion_point(module_scope)

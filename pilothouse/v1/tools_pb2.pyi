@@ -160,12 +160,17 @@ class ListTools(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    TENANT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Remote tools are as its workers declared them."""
     def __init__(
         self,
+        *,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -374,6 +379,8 @@ class ToolsReply(_message.Message):
     DISPATCH_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
     TOOLS_CHANGED_FIELD_NUMBER: _builtins.int
+    UNDECLARED_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     tools_changed: _builtins.bool
     """A notice with no id, not a reply: an MCP server's tools have changed, so earlier lists are stale."""
@@ -391,6 +398,14 @@ class ToolsReply(_message.Message):
 
     @_builtins.property
     def workspace(self) -> Global___WorkspaceContext: ...
+    @_builtins.property
+    def undeclared(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For ListTools: the remote tools that no worker has declared yet, which `tools` lacks."""
+
+    @_builtins.property
+    def wait(self) -> _events_pb2.ModelWait:
+        """For Execute: the call waits for a worker of a remote tool."""
+
     def __init__(
         self,
         *,
@@ -401,10 +416,12 @@ class ToolsReply(_message.Message):
         dispatch: _events_pb2.ToolDispatch | None = ...,
         workspace: Global___WorkspaceContext | None = ...,
         tools_changed: _builtins.bool = ...,
+        undeclared: _abc.Iterable[_builtins.str] | None = ...,
+        wait: _events_pb2.ModelWait | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "refusal", b"refusal", "result", b"result", "workspace", b"workspace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "refusal", b"refusal", "result", b"result", "wait", b"wait", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "id", b"id", "refusal", b"refusal", "result", b"result", "tools", b"tools", "tools_changed", b"tools_changed", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "id", b"id", "refusal", b"refusal", "result", b"result", "tools", b"tools", "tools_changed", b"tools_changed", "undeclared", b"undeclared", "wait", b"wait", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

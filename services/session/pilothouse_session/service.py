@@ -13,12 +13,14 @@ from pilothouse.v1.inventory_pb2_grpc import add_InventoryServiceServicer_to_ser
 from pilothouse.v1.session_pb2_grpc import add_SessionServiceServicer_to_server
 from pilothouse.v1.webhooks_pb2_grpc import add_WebhookServiceServicer_to_server
 from pilothouse.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+from pilothouse_session.api.approvals import CheckingForwarder
 from pilothouse_session.api.catalog import Catalog
 from pilothouse_session.api.inventory import InventoryApi
 from pilothouse_session.api.public import PublicApi
+from pilothouse_session.api.tools_client import ToolsClient
 from pilothouse_session.api.webhooks import WebhookApi
 from pilothouse_session.api.worker import WorkerApi, WorkerPool
-from pilothouse_session.delivery.children import AnswerForwarder, ChildRelay
+from pilothouse_session.delivery.children import ChildRelay
 from pilothouse_session.delivery.local_relay import LocalRelay, Subscriber
 from pilothouse_session.delivery.peers import Peers
 from pilothouse_session.delivery.webhooks import Webhooks
@@ -119,7 +121,8 @@ class SessionService:
         copier = Copier(
             self._database, config, reader, outbox=outbox, on_commit=self._on_commit, detector=self._detector
         )
-        forwarder = AnswerForwarder(self._database, self._committer, self._child_relay)
+        tools = ToolsClient(config, service_key)
+        forwarder = CheckingForwarder(self._database, self._committer, self._child_relay, reader, tools)
         self._public_api = PublicApi(
             self._catalog, self._committer, reader, self._indexer, self._deleter, copier, config, forwarder
         )

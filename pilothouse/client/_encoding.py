@@ -63,6 +63,11 @@ def request_fields(
     """Those that Run and Submit share."""
     if any(tool.body for tool in client_tools):
         raise invalid("a client tool has a body, which nothing would run", "make it with external_tool")
+    if any(tool.hooks or tool.aliases for tool in client_tools):
+        raise invalid(
+            "a client tool has check, ask_if, summary or aliases, which a request cannot carry",
+            "leave them out, or give the tool to the server",
+        )
     # By their methods, so that a program with no such models never imports pydantic.
     if not isinstance(request, type) and (dump := getattr(request, "model_dump", None)):
         request = dump(mode="json", by_alias=True)

@@ -191,13 +191,18 @@ def write_tools(out: Output, inventory: inventory_pb2.ListAgentToolsResponse) ->
         (
             brief(tool.schema.name),
             brief(f"{enum_word(inventory_pb2.ToolOrigin, tool.origin).replace('_', '-')} {tool.server}"),
-            enum_word(inventory_pb2.ToolPolicy, tool.policy),
+            _policy(tool),
             "yes" if tool.read_only else "no",
             brief(tool.schema.description, 60),
         )
         for tool in inventory.tools
     ]
     _write(out, ("TOOL", "FROM", "POLICY", "READ-ONLY", "DESCRIPTION"), rows, "This agent has no tools.")
+    for tool in inventory.tools:
+        notes = [f"has {', '.join(tool.hooks)}"] if tool.hooks else []
+        notes += [f"takes calls to {', '.join(tool.aliases)}"] if tool.aliases else []
+        if notes:
+            out.line(f"{brief(tool.schema.name)} {brief(', and '.join(notes), 1000)}")
     if inventory.servers:
         out.line()
     for server in inventory.servers:
@@ -210,6 +215,12 @@ def write_tools(out: Output, inventory: inventory_pb2.ListAgentToolsResponse) ->
             out.line(f"MCP server {brief(server.name)}: not connected: {brief(server.error, 1000)}", "yellow")
         for problem in server.problems:
             out.line(f"  {brief(problem, 1000)}", "yellow")
+
+
+def _policy(tool: inventory_pb2.ToolSummary) -> str:
+    is_final = tool.policy_is_explicit and tool.policy != inventory_pb2.TOOL_POLICY_ALLOW
+    word = enum_word(inventory_pb2.ToolPolicy, tool.policy)
+    return "ask_if" if "ask_if" in tool.hooks and not is_final else word
 
 
 def write_deliveries(out: Output, deliveries: Iterable[webhooks_pb2.Delivery]) -> None:

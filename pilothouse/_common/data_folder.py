@@ -30,6 +30,9 @@ class DataFolder:
         self.judge_database = self.path / "judge.db"
         self.key_database = self.path / "keys.db"
         self.shop_database = self.path / "shop.db"
+        # Which database it was last served with, and the processes that are serving one on PostgreSQL.
+        self.store_record = self.path / "store.json"
+        self.processes = self.path / "processes"
         self._address = self.path / "address"
 
     @contextmanager
@@ -43,7 +46,9 @@ class DataFolder:
                 address = (self._address.exists() and self._address.read_text().strip()) or "ADDRESS"
                 raise FolderInUse(
                     f"the data folder {self.path} is in use by another Pilothouse; "
-                    f"use that one with --server {address}, stop it, or pass another --data-dir"
+                    f"use that one with --server {address}, stop it, or pass another --data-dir. "
+                    "SQLite serves one process: to run several, as with uvicorn --workers, give each a "
+                    "PostgreSQL URL as database_url= or --database-url"
                 ) from None
         try:
             yield

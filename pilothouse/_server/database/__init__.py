@@ -169,6 +169,18 @@ class Database:
             await self._on_loop.close()
         return await LoopConnection.open(self._url)
 
+    async def listen(
+        self, channel: str, on_listening: Callable[[], None], receive: Callable[[str], None]
+    ) -> None:
+        """Passes on PostgreSQL's notifications. Returns if there can be none. Raises Refused if cut off."""
+        from pilothouse._server.database import postgres
+
+        assert self._url
+        try:
+            await postgres.listen(self._url, channel, on_listening, receive)
+        except self._engine.dialect.loaded_dbapi.Error:
+            raise unavailable("the database is not available") from None
+
     def _require_open(self) -> None:
         # A request may still be under way when its service stops.
         if self._closed:

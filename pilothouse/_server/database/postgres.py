@@ -5,7 +5,7 @@ another server connection, which its other clients use too. There nothing is pre
 starts with settings that end with it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import psycopg
@@ -14,13 +14,12 @@ from psycopg import sql
 from psycopg.pq import TransactionStatus
 from psycopg.types.numeric import Int8BinaryDumper
 
+from pilothouse._server.database.postgres_schema import VERSION_TABLES, choice
 from pilothouse._server.database.postgres_url import PostgresUrl
 
 # Every statement goes by an index. A plan that was made while a table was small must not scan it later.
 _SETTINGS = ("enable_seqscan = off", "jit = off", "idle_in_transaction_session_timeout = '5s'")
-_SERVER_PROCESS = "SELECT pg_backend_pid()"
 _MIGRATION_LOCK = 0x70696C6F74
-_VERSION_TABLES = ["session_schema", "judge_schema", "access_schema"]
 SESSION_TABLES = [
     "commits",
     "turns",
@@ -40,15 +39,19 @@ _REFUSALS = (
 )
 
 
-def _settings(url: PostgresUrl, scope: str) -> str:
-    path = sql.SQL(", ").join(map(sql.Identifier, url.schemas)).as_string()
+def _search_path(url: PostgresUrl, chosen: str | None) -> str:
+    return sql.SQL(", ").join(map(sql.Identifier, [chosen] if chosen else url.schemas)).as_string()
+
+
+def _settings(url: PostgresUrl, chosen: str | None, scope: str) -> str:
+    path = _search_path(url, chosen)
     settings = (*_SETTINGS, f"search_path = {path}") if path else _SETTINGS
     return "".join(f"SET {scope} {setting}; " for setting in settings)
 
 
-def _is_pooled(connection: psycopg.BaseConnection[Any], server_process: Sequence[int] | None) -> bool:
+def _is_pooled(connection: psycopg.BaseConnection[Any], server_process: int) -> bool:
     """A pooler greets its clients with a made-up process id, since it has no server for them yet."""
-    return server_process != (connection.info.backend_pid,)
+    return server_process != connection.info.backend_pid
 
 
 class _PooledCursor(psycopg.ClientCursor[Any]):
@@ -76,13 +79,14 @@ class _PooledCursor(psycopg.ClientCursor[Any]):
 def connect(url: PostgresUrl) -> psycopg.Connection[Any]:
     connection = psycopg.connect(**url.parameters, autocommit=True)
     try:
-        if _is_pooled(connection, connection.execute(_SERVER_PROCESS).fetchone()):
+        [(process, schema)] = connection.execute(*choice(url.schemas)).fetchall()
+        if _is_pooled(connection, process):
             connection.prepare_threshold = None
             connection.cursor_factory = type(
-                "Cursor", (_PooledCursor,), {"settings": _settings(url, "LOCAL")}
+                "Cursor", (_PooledCursor,), {"settings": _settings(url, schema, "LOCAL")}
             )
         else:
-            connection.execute(_settings(url, "SESSION"))
+            connection.execute(_settings(url, schema, "SESSION"))
     except BaseException:
         connection.close()
         raise
@@ -102,9 +106,10 @@ class LoopConnection:
     async def open(cls, url: PostgresUrl) -> Self:
         connection = await psycopg.AsyncConnection.connect(**url.parameters, autocommit=True)
         try:
-            if _is_pooled(connection, await (await connection.execute(_SERVER_PROCESS)).fetchone()):
-                return cls(connection, _settings(url, "LOCAL").replace("%", "%%"))
-            await connection.execute(_settings(url, "SESSION"))
+            [(process, schema)] = await (await connection.execute(*choice(url.schemas))).fetchall()
+            if _is_pooled(connection, process):
+                return cls(connection, _settings(url, schema, "LOCAL").replace("%", "%%"))
+            await connection.execute(_settings(url, schema, "SESSION"))
         except BaseException:
             await connection.close()
             raise
@@ -126,19 +131,31 @@ class LoopConnection:
         await self._connection.close()
 
 
+async def listen(
+    url: PostgresUrl, channel: str, on_listening: Callable[[], None], receive: Callable[[str], None]
+) -> None:
+    """Returns only behind a pooler, where LISTEN would stay with a connection that others use."""
+    async with await psycopg.AsyncConnection.connect(**url.parameters, autocommit=True) as connection:
+        [(process,)] = await (await connection.execute("SELECT pg_backend_pid()")).fetchall()
+        if not _is_pooled(connection, process):
+            await connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
+            on_listening()
+            async for notification in connection.notifies():
+                receive(notification.payload)
+
+
 def begin_migration(connection: sa.Connection, url: PostgresUrl) -> None:
     """Call it first in the transaction. Replicas that start together take turns from here."""
     connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '60s'")
     connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
     # Unlike that lock, one on a table makes the server forget what it had looked up before the wait.
     connection.exec_driver_sql("SELECT FROM pg_catalog.pg_namespace LIMIT 1")
-    if url.schemas and connection.scalar(sa.select(sa.func.current_schema())) is None:
-        connection.execute(sa.schema.CreateSchema(sa.quoted_name(url.schemas[0], quote=True)))
+    _enter_schema(connection, url)
     # By name, whether each has Alembic's column.
     versioned = connection.exec_driver_sql(
         "SELECT name, EXISTS (SELECT FROM pg_attribute WHERE attrelid = oid AND attname = 'version_num')"
         " FROM unnest(%s::text[]) AS name, to_regclass(name) AS oid WHERE oid IS NOT NULL",
-        (_VERSION_TABLES,),
+        (VERSION_TABLES,),
     ).all()
     taken = [name for name, is_ours in versioned if not is_ours]
     if not versioned:
@@ -153,13 +170,33 @@ def begin_migration(connection: sa.Connection, url: PostgresUrl) -> None:
         raise sa.exc.ProgrammingError(None, None, error)
 
 
+def _enter_schema(connection: sa.Connection, url: PostgresUrl) -> None:
+    """Chooses again under the lock, since tables may have come while this connection was open."""
+
+    def search(path: str) -> str | None:
+        connection.execute(sa.select(sa.func.set_config("search_path", path, True)))
+        return connection.scalar(sa.select(sa.func.current_schema()))
+
+    own_path = connection.exec_driver_sql("SHOW search_path").scalar_one()
+    connection.exec_driver_sql("SET LOCAL search_path TO DEFAULT")
+    _, chosen = connection.exec_driver_sql(*choice(url.schemas)).one()
+    path = _search_path(url, chosen)
+    schema = search(path) if path else connection.scalar(sa.select(sa.func.current_schema()))
+    if path and schema is None:
+        schema = chosen or url.schemas[0]
+        connection.execute(sa.schema.CreateSchema(sa.quoted_name(schema, quote=True)))
+    if search(own_path) != schema:
+        # The next attempt has a new connection.
+        raise sa.exc.OperationalError(None, None, psycopg.OperationalError("its tables have just changed"))
+
+
 def way_out(error: BaseException | None, url: PostgresUrl) -> str | None:
     """Of a migration that failed. None means that the server may yet come up."""
     if isinstance(error, psycopg.errors.DuplicateTable | psycopg.errors.DuplicateObject):
-        schema = "pilothouse_2" if "pilothouse" in url.schemas else "pilothouse"
         return (
-            "Pilothouse needs that name and has changed nothing, so give it a schema of its own, which it"
-            f" creates: put options=-csearch_path%3D{schema} after a ? or & at the end of database_url"
+            "Pilothouse needs that name and has changed nothing, so give it a schema of its own: run"
+            " CREATE SCHEMA pilothouse AUTHORIZATION the user of database_url, or name an empty one by"
+            " putting options=-csearch_path%3DNAME after a ? or & at the end of database_url"
         )
     if "unsupported startup parameter" in str(error):
         return "this pooler takes no options in database_url but search_path, so set them with ALTER ROLE"

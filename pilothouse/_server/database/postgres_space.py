@@ -13,11 +13,11 @@ import psycopg
 import sqlalchemy as sa
 
 from pilothouse._server.database.postgres import SESSION_TABLES
+from pilothouse._server.database.postgres_schema import RESERVE_TABLE
 from pilothouse._server.database.transactions import transaction
 
 T = TypeVar("T")
 
-RESERVE_TABLE = "pilothouse_reserve"
 _FULL = ("No space left on device", "could not write init file")
 _RESERVE_LOCK = 0x70696C6F75
 _ROW_BYTES = 92

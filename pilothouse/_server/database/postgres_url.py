@@ -15,6 +15,9 @@ from pilothouse.errors import ConfigError
 _TIMEOUTS = {"connect_timeout": "5", "tcp_user_timeout": "10000", "keepalives_idle": "5"}
 # SQLAlchemy's URLs may name a driver.
 _SCHEME = re.compile(r"\Apostgres(?:ql)?(?:\+\w+)?://")
+# What a URL for asyncpg may hold.
+_LIBPQ_NAMES = {"ssl": "sslmode"}
+_DRIVERS_OWN = ("context", "prepared_statement_cache_size", "statement_cache_size", "async_fallback")
 _HOST = re.compile(r"[/@].*|[\w.-]*|[\da-fA-F.]*:[\da-fA-F.]*:[\da-fA-F.:]*(%[\w.-]+)?")
 _SEARCH_PATH = re.compile(r"(?:\A|\s)(?:-c[\s+]*|--)search[_-]path=((?:\\.|\S)*)")
 _SCHEMA = re.compile(r'"((?:[^"]|"")+)"|([^\s,"]+)')
@@ -42,6 +45,10 @@ class PostgresUrl:
         path = re.sub(r"\\(.)", r"\1", ["", *_SEARCH_PATH.findall(options)][-1])
         schemas = (quoted.replace('""', '"') or plain.lower() for quoted, plain in _SCHEMA.findall(path))
         return cls(parameters, tuple(schemas))
+
+    @property
+    def has_password(self) -> bool:
+        return any("password" in key or "secret" in key or key.endswith("_key") for key in self.parameters)
 
     def __str__(self) -> str:
         """For messages: the user, the hosts and the database."""
@@ -85,7 +92,9 @@ def _as_sqlalchemy(text: str) -> dict[str, str]:
         raise ValueError
     url = sa.make_url(text).set(drivername="postgresql+psycopg")
     _, parameters = url.get_dialect()().create_connect_args(url)
-    parameters = {key: value for key, value in parameters.items() if key != "context"}
+    parameters = {
+        _LIBPQ_NAMES.get(key, key): value for key, value in parameters.items() if key not in _DRIVERS_OWN
+    }
     return _as_libpq(make_conninfo(**parameters))
 
 

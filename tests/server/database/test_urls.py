@@ -1,7 +1,7 @@
 """database_url in the forms that people have, and a database that an application uses too."""
 
 import asyncio
-import re
+import secrets
 from urllib.parse import urlsplit
 
 import psycopg
@@ -31,6 +31,7 @@ TWO = {"host": "h1,h2", "port": "5432,5433", "dbname": "db", "target_session_att
         ("postgresql://u:hunter2%40%2F@h/db", {"password": "hunter2@/", "host": "h"}),
         ("postgresql://u:12/hunter2#%@h/db", {"password": "12/hunter2#%", "host": "h", "dbname": "db"}),
         ("postgresql://u@server:hunter2@h/db", {"user": "u@server", "password": "hunter2", "host": "h"}),
+        ("postgresql+asyncpg://u@h/db?ssl=require&prepared_statement_cache_size=0", {"sslmode": "require"}),
         ("postgresql://h/db?options=endpoint%3De%20-csearch_path%3Dx", {"options": "endpoint=e"}),
     ],
 )
@@ -115,42 +116,94 @@ def with_tables(server, *names):
     return url
 
 
-@pytest.mark.parametrize("store", ["postgres"])
-@pytest.mark.parametrize("pooled", [False, True])
-async def test_the_way_out_of_a_taken_name_works(pooler, drill, postgres, pooled):
-    rig, url = drill.rig, with_tables(postgres, "sessions", "alembic_version")
-    before = contents(url)
-    rig.database_url = pooler.url(url) if pooled else url
-    with pytest.raises(StartupError, match='"sessions" already exists') as refused:
-        await drill.start()
+def as_role(url, *, may_create_schemas):
+    """The tests' own role is called pilothouse, which an application's is not."""
+    role = f"shop_{secrets.token_hex(4)}"
+    with psycopg.connect(url) as admin:
+        admin.execute(f"CREATE ROLE {role} LOGIN PASSWORD 'hunter2'; GRANT ALL ON SCHEMA public TO {role}")
+        if may_create_schemas:
+            admin.execute(f"GRANT CREATE ON DATABASE {admin.info.dbname} TO {role}")
+    return f"{url}?user={role}&password=hunter2"
 
-    advice = "?" + re.search(r"options=\S+", str(refused.value))[0]
-    await rig._running.pop().stop()
-    rig.database_url, rig.database = rig.database_url + advice, url + advice
+
+def schemas_of_stores(url):
+    found = audit.query(url, "SELECT schemaname FROM pg_tables WHERE tablename = 'relay_lease'")
+    return [name for (name,) in found]
+
+
+THEIRS = ("sessions", "turns", "labels", "api_keys", "session_schema", "alembic_version")
+
+
+@pytest.mark.parametrize(
+    ("own_role", "more", "schema"),
+    [
+        (True, "", "pilothouse"),
+        (True, "&options=-csearch_path%3Dpublic", "public_pilothouse"),
+        # For this role, a schema called pilothouse would come before the application's.
+        (False, "", "public_pilothouse"),
+    ],
+)
+async def test_a_new_store_stays_out_of_an_applications_schema(
+    postgres, open_database, own_role, more, schema
+):
+    url = with_tables(postgres, *THEIRS)
+    before = contents(url)
+    theirs = as_role(url, may_create_schemas=True) if own_role else url
+    given = theirs + more
+
+    assert all(await asyncio.gather(*(open_database(given).migrate(each) for each in services.migrations())))
+
+    assert schemas_of_stores(url) == [schema]
+    assert contents(url) == before
+    assert audit.query(theirs, "SELECT current_schema()") == [("public",)]
+    assert await open_database(given).write_on_loop("SELECT count(*) FROM sessions", ()) == [(0,)]
+
+
+@pytest.mark.parametrize("store", ["postgres"])
+async def test_a_turn_runs_beside_an_applications_tables_through_a_pooler(pooler, drill, postgres):
+    rig, url = drill.rig, with_tables(postgres, *THEIRS)
+    before = contents(url)
+    rig.database_url, rig.database = pooler.url(url), f"{url}?options=-csearch_path%3Dpublic_pilothouse"
     await drill.start()
 
     assert await drill.status(await drill.begin()) == "completed"
     assert contents(url) == before
 
 
-@pytest.mark.parametrize("name", ["api_keys", "outbox", "session_schema", "sessions_name", "judge_labels"])
-async def test_any_taken_name_is_named(postgres, open_database, name):
-    url = with_tables(postgres, name)
-    session, judge, _ = services.migrations()
-
-    with pytest.raises(StartupError, match=f'"{name}" already exists; .* a schema of its own'):
-        await open_database(url).migrate(judge if name in ("outbox", "judge_labels") else session)
-
-    assert contents(url) == {name: [("theirs",)]}
-
-
-async def test_an_applications_own_migrations_are_no_obstacle(postgres, open_database):
-    url = with_tables(postgres, "alembic_version")
+async def test_a_store_in_the_default_schema_stays_there(postgres, open_database):
+    url = servers.new_database(postgres)
+    assert await open_database(f"{url}?options=-csearch_path%3Dpublic").migrate(MIGRATIONS)
+    with psycopg.connect(url) as application:
+        application.execute("CREATE TABLE orders (id int)")
 
     for scripts in services.migrations():
         assert await open_database(url).migrate(scripts)
 
-    assert contents(url)["alembic_version"] == [("theirs",)]
+    assert audit.query(url, "SELECT nspname FROM pg_namespace WHERE nspname ~ 'pilothouse'") == []
+
+
+async def test_tables_that_come_while_it_starts_do_not_split_the_store(postgres, open_database):
+    url = servers.new_database(postgres)
+    early = open_database(url)
+    await early.read(ask, "SELECT 1")
+    with psycopg.connect(url) as application:
+        application.execute("CREATE TABLE sessions (id int)")
+
+    assert [await early.migrate(MIGRATIONS) for _ in range(2)] == [False, True]
+
+    assert schemas_of_stores(url) == ["public_pilothouse"]
+
+
+@pytest.mark.parametrize("name", ["api_keys", "outbox", "session_schema", "sessions_name", "judge_labels"])
+async def test_a_role_that_may_create_no_schema_is_told_of_a_taken_name(postgres, open_database, name):
+    url = with_tables(postgres, name)
+    session, judge, _ = services.migrations()
+    database = open_database(as_role(url, may_create_schemas=False))
+
+    with pytest.raises(StartupError, match=f'"{name}" already exists; .* a schema of its own'):
+        await database.migrate(judge if name in ("outbox", "judge_labels") else session)
+
+    assert contents(url) == {name: [("theirs",)]}
 
 
 @pytest.mark.parametrize("store", ["postgres"])

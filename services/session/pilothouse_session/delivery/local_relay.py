@@ -1,6 +1,7 @@
 """Gives committed events to the judge in the same process, at least once, as the relay does in a cluster.
 
-A commit stays in the outbox until the judge has stored its events, so a kill loses none.
+A commit stays in the outbox until the judge has stored its events, so a kill loses none. Where
+processes share a store, each clears its own commits, and any of them takes on those that are left behind.
 """
 
 import asyncio
@@ -19,6 +20,8 @@ from pilothouse_session.store.outbox import Unrelayed
 
 # The commits of this long leave the outbox together.
 _LINGER_SECONDS = 1
+# A commit that waits this long is taken to have no process.
+_ABANDONED_SECONDS = 5
 
 
 class Subscriber(Protocol):
@@ -33,8 +36,8 @@ class LocalRelay:
     def __init__(self, database: Database, subscriber: Subscriber) -> None:
         self._database = database
         self._subscriber = subscriber
-        # The last seq of each session that the subscriber has been given since the outbox was cleared.
-        self._given: dict[str, int] = {}
+        # What the subscriber has been given since the outbox was cleared: by session and last seq, the first.
+        self._given: dict[tuple[str, int], int] = {}
         # The outbox may hold events that it has not been given.
         self._is_behind = True
         self._wake = asyncio.Event()
@@ -42,7 +45,8 @@ class LocalRelay:
     def on_commit(self, commit: Commit) -> None:
         if commit.events:
             self._subscriber.observe(EventBatch(events=commit.events, tenant=queries.tenant(commit.state)))
-            self._given[commit.state.session_id] = commit.state.seq
+            session_id, before = commit.state.session_id, commit.before.seq
+            self._given[session_id, commit.state.seq] = self._given.pop((session_id, before), before + 1)
         else:
             self._is_behind = True
         self._wake.set()
@@ -53,6 +57,17 @@ class LocalRelay:
             await asyncio.sleep(_LINGER_SECONDS)
             await self.settle()
 
+    async def adopt_forever(self) -> None:
+        """Looks for the commits of a process that was killed, or of a command's, which has no judge."""
+        waiting: set[tuple[str, int]] = set()
+        while True:
+            with contextlib.suppress(Refused):
+                earlier, waiting = waiting, await self._database.read(outbox.oldest)
+                if earlier & waiting:
+                    self._is_behind = True
+                    self._wake.set()
+            await asyncio.sleep(_ABANDONED_SECONDS)
+
     async def settle(self) -> None:
         """After a failure or a cancellation, the next call goes by the outbox."""
         self._wake.clear()
@@ -62,13 +77,13 @@ class LocalRelay:
             if was_behind:
                 while rows := await outbox.unrelayed(self._database, {}):
                     await _store(self._subscriber, rows)
-                    await self._database.write(outbox.mark_relayed, rows)
+                    await self._database.write(outbox.clear, [row[:3] for row in rows])
                     if not outbox.is_full_page(rows):
                         break
             elif given:
                 await self._subscriber.flush()
-                done = [Unrelayed(session_id, 0, seq, b"") for session_id, seq in given.items()]
-                await self._database.write(outbox.mark_relayed, done)
+                done = [(session_id, first, last) for (session_id, last), first in given.items()]
+                await self._database.write(outbox.clear, done)
         except BaseException as error:
             self._is_behind = True
             self._wake.set()

@@ -23,7 +23,7 @@ from nats.js.api import StreamConfig
 from nats.js.errors import NoStreamResponseError, NotFoundError
 
 from pilothouse._common.channels import pages
-from pilothouse._common.clock import now_ms, steady_ms, wait_for_event
+from pilothouse._common.clock import now_ms, wait_for_event
 from pilothouse._common.ids import mint
 from pilothouse._common.limits import MIB
 from pilothouse._common.retry import backoff
@@ -40,18 +40,14 @@ from pilothouse._server.nats_client import (
 from pilothouse.config import Config
 from pilothouse.errors import Refused
 from pilothouse.v1.events_pb2 import EventBatch
+from pilothouse_session.delivery.hints import Hints
 from pilothouse_session.store import deletion, outbox
 from pilothouse_session.store.committer import Commit
 from pilothouse_session.store.outbox import RelayLease, Unrelayed
-from pilothouse_session.store.reads import in_groups
 
 log = logging.getLogger(__name__)
 
 HINTS_SUBJECT = "pilothouse.hints"
-_HINT_LINGER_SECONDS = 0.01
-# Each replica says that it is there this often. One that has heard from no other sends no hints.
-_GREETING_SECONDS = 1
-_ALONE_AFTER_MS = 10_000
 
 _KEEP_SECONDS = 7 * 86400
 _LEASE_MS = 5000
@@ -365,15 +361,12 @@ def _split(row: Unrelayed, limit: int) -> Iterator[Unrelayed]:
         yield row._replace(first_seq=page[0].seq, last_seq=page[-1].seq, events=batch.SerializeToString())
 
 
-class Bus:
+class Bus(Hints):
     """The NATS connection, and the hints that replicas send each other over it."""
 
     def __init__(self, url: str, on_hint: Callable[[str, int], None], config: Config | None = None) -> None:
+        super().__init__(on_hint, linger=0.01, greet_every=1)
         self._settings = NatsSettings(url, config or Config())
-        self._on_hint = on_hint
-        self._unsent: dict[str, int] = {}
-        self._wake = asyncio.Event()
-        self._heard_ms = -_ALONE_AFTER_MS
         self._last_problem = ""
         self.client = NatsClient(self._settings)
 
@@ -406,32 +399,13 @@ class Bus:
             log.warning("NATS failed, so events wait in the outbox: %s", problem)
         self._last_problem = problem
 
-    def announce(self, session_id: str, seq: int) -> None:
-        if not self._is_alone():
-            self._unsent[session_id] = seq
-            self._wake.set()
-
-    def _is_alone(self) -> bool:
-        return steady_ms() - self._heard_ms > _ALONE_AFTER_MS
-
-    async def announce_forever(self) -> None:
-        while True:
-            await wait_for_event(self._wake, _GREETING_SECONDS)
-            await asyncio.sleep(_HINT_LINGER_SECONDS)
-            self._wake.clear()
-            hints, self._unsent = self._unsent, {}
-            if self.client.is_connected:
-                with contextlib.suppress(*NATS_ERRORS):
-                    for group in list(in_groups(hints.items())) or [[]]:
-                        await self.client.publish(HINTS_SUBJECT, json.dumps(group).encode())
+    async def _send(self, message: str) -> None:
+        if self.client.is_connected:
+            with contextlib.suppress(*NATS_ERRORS):
+                await self.client.publish(HINTS_SUBJECT, message.encode())
 
     async def _receive(self, message: Msg) -> None:
-        if self._is_alone():
-            # The sender may not know of this replica yet.
-            self._wake.set()
-        self._heard_ms = steady_ms()
-        for session_id, seq in json.loads(message.data):
-            self._on_hint(session_id, seq)
+        self._hear(message.data)
 
     async def close(self) -> None:
         await self.client.close_soon()

@@ -110,6 +110,29 @@ def mark_relayed(connection: sa.Connection, rows: Sequence[Unrelayed]) -> bool:
     return deleted.rowcount == len(rows)
 
 
+def clear(connection: sa.Connection, spans: Sequence[tuple[str, int, int]]) -> None:
+    """Removes each session's commits from a first seq to a last, and leaves those of other processes."""
+    if connection.dialect.name == "postgresql":
+        # A locked row is being removed already, and waiting for it could deadlock.
+        connection.exec_driver_sql(
+            "DELETE FROM outbox WHERE ctid = ANY(ARRAY("
+            "SELECT outbox.ctid FROM unnest(%b::text[], %b::int8[], %b::int8[]) AS done(id, first, last)"
+            " JOIN outbox ON session_id = id AND last_seq BETWEEN first AND last"
+            " FOR UPDATE OF outbox SKIP LOCKED))",
+            tuple(map(list, zip(*spans, strict=True))),
+        )
+    else:
+        connection.exec_driver_sql(
+            "DELETE FROM outbox WHERE session_id = ? AND last_seq BETWEEN ? AND ?", list(spans)
+        )
+
+
+def oldest(connection: sa.Connection) -> set[tuple[str, int]]:
+    """The sessions and last seqs of a page of waiting commits."""
+    query = sa.select(outbox.c.session_id, outbox.c.last_seq).order_by(*outbox.primary_key).limit(_ROWS)
+    return {(session_id, last_seq) for session_id, last_seq in connection.execute(query)}
+
+
 class RelayLease:
     """The right to relay, which one replica has at a time. It is timed as in jobs/sweeper.py's LeaseWatch."""
 

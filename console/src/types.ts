@@ -201,6 +201,8 @@ export interface AssistantMessage {
   isPart?: boolean;
   /** Set when the text is incomplete. */
   cut?: CutReason;
+  /** Why a final answer was not accepted: it does not fit its schema, or a validator refused it. Do not show it, and discard its chunks. The model is asked to correct it. */
+  rejection?: string;
 }
 
 /** An image, or any other part of an input or a result that is not plain text. */

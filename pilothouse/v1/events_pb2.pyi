@@ -1594,6 +1594,7 @@ class AssistantMessage(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     IS_PART_FIELD_NUMBER: _builtins.int
     CUT_FIELD_NUMBER: _builtins.int
+    REJECTION_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     finish_reason: _builtins.str
     """The provider's own word, for the record. The content decides what happens next.
@@ -1603,6 +1604,10 @@ class AssistantMessage(_message.Message):
     """A decision agent's: the turn's answer is all such messages together, and not only the last."""
     cut: Global___CutReason.ValueType
     """Set when the text is incomplete."""
+    rejection: _builtins.str
+    """Why a final answer was not accepted: it does not fit its schema, or a validator refused it. Do not show
+    it, and discard its chunks. The model is asked to correct it.
+    """
     @_builtins.property
     def reasoning(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reasoning]: ...
     @_builtins.property
@@ -1616,10 +1621,11 @@ class AssistantMessage(_message.Message):
         finish_reason: _builtins.str = ...,
         is_part: _builtins.bool = ...,
         cut: Global___CutReason.ValueType = ...,
+        rejection: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut", b"cut", "finish_reason", b"finish_reason", "is_part", b"is_part", "reasoning", b"reasoning", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut", b"cut", "finish_reason", b"finish_reason", "is_part", b"is_part", "reasoning", b"reasoning", "rejection", b"rejection", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pilothouse._cli.options import Target
+from pilothouse._cli.options import Setup, Target
 from pilothouse._cli.render.output import Output
 from pilothouse._common.data_folder import API_KEY_VARIABLE, DataFolder
 from pilothouse._common.ids import is_session_id
@@ -20,6 +20,7 @@ from pilothouse.v1 import session_pb2 as api
 if TYPE_CHECKING:
     from pilothouse._launcher.discovery import ResolvedConfig
     from pilothouse._launcher.embedded import Runtime
+    from pilothouse._launcher.stores import Store
     from pilothouse.client import AsyncClient
 
 
@@ -42,10 +43,11 @@ async def connect(
         return
 
     from pilothouse._launcher.embedded import open_runtime
+    from pilothouse.config import find_config
 
     opening = open_runtime(
-        target.config,
-        data_dir=target.data_dir,
+        find_config(target.config),
+        store_of(target, for_sessions=True),
         workspace=target.workspace,
         run_turns=run_turns,
         needs_default=needs_default,
@@ -68,21 +70,29 @@ async def judge_client(target: Target) -> AsyncIterator["AsyncClient"]:
         return
 
     from pilothouse._launcher.embedded import embedded_judge
-    from pilothouse._launcher.services import database_url
     from pilothouse.client import AsyncClient
     from pilothouse.config import find_config
 
     config = find_config(target.config)
-    if database_url(config):
-        Output().notice(
-            "This uses the data folder's judge. For the cluster's, pass --server with its address."
-        )
+    store = store_of(target, for_sessions=True)
     async with (
-        embedded_judge(config, data_dir=target.data_dir) as listening,
+        embedded_judge(config, data_dir=target.data_dir, database_url=store.url) as listening,
         # The judge is in this process, so retrying would not bring it back.
         AsyncClient(listening.address, listening.api_key, retry_for=0, tls=False) as client,
     ):
         yield client
+
+
+def store_of(setup: Setup, *, for_sessions: bool = False) -> "Store":
+    """It tells the person if their sessions may be elsewhere."""
+    from pilothouse._launcher.stores import find_store
+    from pilothouse.config import find_config
+
+    config, folder = find_config(setup.config), DataFolder(setup.data_dir)
+    store = find_store(config, folder, setup.database_url, for_sessions=for_sessions)
+    if store.notice:
+        Output().notice(store.notice, "yellow")
+    return store
 
 
 def server_client(target: Target, server: str) -> "AsyncClient":

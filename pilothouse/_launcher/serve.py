@@ -1,6 +1,5 @@
 """Runs one service of a cluster."""
 
-import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from pilothouse._common.identity import digest_of
 from pilothouse._launcher import services
 from pilothouse._launcher.discovery import resolve_config
 from pilothouse._launcher.hosting import Host, Listening, Ports
+from pilothouse._launcher.stores import find_store
 from pilothouse._launcher.support import with_support
 from pilothouse._server.grpc_server import Keys, Service
 from pilothouse.config import Config, find_config
@@ -25,6 +25,7 @@ async def serve(
     name: ServiceName,
     config: Config | Path | str | None = None,
     *,
+    database_url: str | None = None,
     data_dir: Path | str | None = None,
     workspace: Path | str | None = None,
     ports: Ports | None = None,
@@ -36,8 +37,8 @@ async def serve(
     keys = Keys(user=user_key, service=_service_key(name, config, folder))
     keep_secrets_of(config)
     async with AsyncExitStack() as stack:
-        database: str | Path | None = services.database_url(config)
-        nats_url = os.environ.get("PILOTHOUSE_NATS_URL") or config.cluster.nats_url
+        database = find_store(config, folder, database_url).url if user_key else None
+        nats_url = services.nats_url(config)
         if name == "session" and not database:
             stack.enter_context(folder.exclusively())
         if name == "judge" and not database:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pilothouse._common.data_folder import DataFolder
+from pilothouse._launcher.stores import find_store
 from pilothouse._launcher.support import support_tools
 from pilothouse.config import Config, find_config
 from pilothouse.config._root import DEFAULT_FILE
@@ -37,13 +38,24 @@ def session(
     key: str = "",
     runs_turns: bool = True,
     judge: "JudgeService | None" = None,
+    shared: bool = False,
+    runs_jobs: bool = True,
 ) -> "SessionService":
     from pilothouse_session.delivery.webhooks import require_secrets
     from pilothouse_session.service import SessionService
 
     if runs_turns:
         require_secrets(config)
-    return SessionService(config, database, nats_url, reclaim=reclaim, service_key=key, subscriber=judge)
+    return SessionService(
+        config,
+        database,
+        nats_url,
+        reclaim=reclaim,
+        service_key=key,
+        subscriber=judge,
+        shared=shared,
+        runs_jobs=runs_jobs,
+    )
 
 
 def runner(
@@ -87,23 +99,26 @@ async def catch_up(judge: "JudgeService", folder: DataFolder) -> None:
         await replay_outbox(folder.database, judge)
 
 
+def nats_url(config: Config) -> str | None:
+    return os.environ.get("PILOTHOUSE_NATS_URL") or config.cluster.nats_url
+
+
 def database_url(config: Config) -> str | None:
-    """None means the data folder's files."""
     return os.environ.get("PILOTHOUSE_DATABASE_URL") or config.cluster.database_url
 
 
-async def migrate_all(config: Config | Path | str | None, data_dir: Path | str | None) -> list[str]:
+async def migrate_all(
+    config: Config | Path | str | None, data_dir: Path | str | None, url: str | None = None
+) -> list[str]:
     """Returns the names of the databases, with no password."""
     from pilothouse._server.database import Database
 
-    url, folder = database_url(find_config(config)), DataFolder(data_dir)
-    files = (folder.database, folder.judge_database, folder.key_database)
-    names = []
+    store, names = find_store(find_config(config), DataFolder(data_dir), url), []
     with ExitStack() as stack:
-        if not url:
-            stack.enter_context(folder.exclusively())
-        for scripts, file in zip(migrations(), files, strict=True):
-            database = Database(url or file)
+        if not store.url:
+            stack.enter_context(store.folder.exclusively())
+        for scripts, location in zip(migrations(), (store.sessions, store.judge, store.keys), strict=True):
+            database = Database(location)
             try:
                 while not await database.migrate(scripts):
                     await asyncio.sleep(0.5)

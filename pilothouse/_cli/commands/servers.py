@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from pilothouse._cli.connection import store_of
 from pilothouse._cli.options import Setup
 from pilothouse._cli.render.output import Output
 from pilothouse._common.data_folder import API_KEY_VARIABLE, SERVICE_KEY_VARIABLE, DataFolder
@@ -84,6 +85,7 @@ async def up(
     ports = Ports(host, DEFAULT_PORTS["session"] if port is None else port, http_port, judge_http_port)
     server = embedded(
         _read_config(setup, "server"),
+        database_url=setup.database_url,
         data_dir=setup.data_dir,
         workspace=setup.workspace,
         ports=ports,
@@ -109,7 +111,12 @@ async def serve(
 
     ports = Ports(host, DEFAULT_PORTS[service] if port is None else port, http_port)
     server = serve(
-        service, _read_config(setup, service), data_dir=setup.data_dir, workspace=setup.workspace, ports=ports
+        service,
+        _read_config(setup, service),
+        database_url=setup.database_url,
+        data_dir=setup.data_dir,
+        workspace=setup.workspace,
+        ports=ports,
     )
     await _serve_until_stopped(
         f"The {service} service", server, host, DataFolder(setup.data_dir), _KEYS[service]
@@ -166,7 +173,7 @@ async def migrate(setup: Setup) -> None:
     """
     from pilothouse._launcher.services import migrate_all
 
-    for name in await migrate_all(setup.config, setup.data_dir):
+    for name in await migrate_all(setup.config, setup.data_dir, store_of(setup).url or "sqlite://"):
         Output().line(f"{name} is up to date.")
 
 
@@ -204,7 +211,5 @@ async def restore(
 
 
 def _store(setup: Setup) -> tuple[str | None, DataFolder]:
-    from pilothouse._launcher.services import database_url
-    from pilothouse.config import find_config
-
-    return database_url(find_config(setup.config)), DataFolder(setup.data_dir)
+    store = store_of(setup)
+    return store.url, store.folder

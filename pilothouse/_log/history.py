@@ -48,6 +48,8 @@ class History:
         self.header_in_run = False
         # The turn's applied request and steers.
         self.asked: list[ev.Input] = []
+        # Why the answer of the turn's latest step was not accepted, if it was not.
+        self.rejection = ""
         # The turn has made a call.
         self.has_called = False
         # The active goal, and a child's link.
@@ -106,7 +108,7 @@ class History:
             case "user_message":
                 self._apply_input(event)
             case "step_start":
-                self.step = OpenStep()
+                self.step, self.rejection = OpenStep(), ""
                 self.steps += 1
                 self.steps_toward_limit += 1
             case "request_header":
@@ -163,7 +165,7 @@ class History:
         self.turn_id = turn_id
         self.steps = self.steps_toward_limit = 0
         self.asked, self.gate_choices, self.fallbacks = [], GateChoices(), Fallbacks()
-        self.has_called = False
+        self.has_called, self.rejection = False, ""
         self.is_batch = any(item.priority for turn, item in self.inbox.values() if turn == turn_id)
         self.wait, self.waited_ms = None, 0
         self.conversation.asked.clear()
@@ -223,6 +225,7 @@ class History:
                 self.fallbacks = self.fallbacks.after(self.header.model, fallback)
             case "assistant_message" if answer := step.answer:
                 self.dialogue = self.dialogue.after_reply(answer)
+                self.rejection = answer.rejection
                 if (tokens := answer.usage.input_tokens) and not answer.usage.estimated:
                     self.measured = TokenCount(self.header.model, tokens, self.rough_tokens)
             case "tool_call":

@@ -44,6 +44,8 @@ class Transcript:
             case "assistant_chunk":
                 self._answer(event)
                 self._chunks.append(event.assistant_chunk)
+            case "assistant_message" if event.assistant_message.rejection:
+                self._stop_streaming(keep=False)
             case "assistant_message":
                 answer = self._answer(event)
                 self._join_chunks()

@@ -127,6 +127,7 @@ class AsyncClient(JudgeClient):
         cls,
         config: "Config | Path | str | None" = None,
         *,
+        database_url: str | None = None,
         data_dir: Path | str | None = None,
         workspace: Path | str | None = None,
         agents: "Sequence[Agent] | Mapping[str, Agent]" = (),
@@ -134,13 +135,14 @@ class AsyncClient(JudgeClient):
         plugins: "Sequence[Plugin]" = (),
         providers: "Mapping[str, Provider] | None" = None,
     ) -> AsyncIterator[Self]:
-        """Runs all of Pilothouse inside your program, on SQLite, until the `with` block ends.
+        """Runs all of Pilothouse inside your program, until the `with` block ends.
 
         `config` is a file or a `Config`. `agents` are added to its own, and the first of them is the default.
         An agent sees those `tools` that it names; with no agent declared, the built-in one sees all.
         `plugins` apply to every agent, and `providers` add or replace models by name.
-        Unfinished turns go on at the next start, so pass the same tools each time. One program at a time can
-        use a `data_dir`.
+        Unfinished turns go on at the next start, so pass the same tools each time.
+        With a PostgreSQL `database_url`, which may be your application's own, any number of processes can run
+        at once. Without one here or in the settings, one process at a time uses SQLite in `data_dir`.
         """
         if not importlib.util.find_spec("pilothouse._launcher"):
             raise StartupError(
@@ -151,7 +153,13 @@ class AsyncClient(JudgeClient):
 
         config = find_config(config, agents)
         runtime = embedded(
-            config, data_dir=data_dir, workspace=workspace, tools=tools, plugins=plugins, providers=providers
+            config,
+            database_url=database_url,
+            data_dir=data_dir,
+            workspace=workspace,
+            tools=tools,
+            plugins=plugins,
+            providers=providers,
         )
         async with runtime as listening, cls(listening.address, listening.api_key, tls=False) as client:
             yield client

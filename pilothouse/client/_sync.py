@@ -104,6 +104,7 @@ class Client:
         cls,
         config: "Config | Path | str | None" = None,
         *,
+        database_url: str | None = None,
         data_dir: Path | str | None = None,
         workspace: Path | str | None = None,
         agents: "Sequence[Agent] | Mapping[str, Agent]" = (),
@@ -114,6 +115,7 @@ class Client:
         """Runs all of Pilothouse on a background thread. Unfinished turns go on at the next start."""
         runtime = AsyncClient.embedded(
             config,
+            database_url=database_url,
             data_dir=data_dir,
             workspace=workspace,
             agents=agents,

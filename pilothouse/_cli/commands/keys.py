@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from pilothouse._cli.connection import server_client
+from pilothouse._cli.connection import server_client, store_of
 from pilothouse._cli.options import AsJson, Setup, Target
 from pilothouse._cli.render.output import Output, brief
 from pilothouse._common.clock import now_ms
-from pilothouse._common.data_folder import DataFolder
 from pilothouse._common.identity import DEFAULT_TENANT, STORED_KEY, Role, digest_of
 from pilothouse._log.events import readable
 from pilothouse.errors import ConfigError, invalid
@@ -148,14 +147,12 @@ async def whoami(target: Target, as_json: AsJson = False) -> None:
 
 @asynccontextmanager
 async def _store(setup: Setup) -> AsyncIterator["KeyStore"]:
-    from pilothouse._launcher.services import database_url
     from pilothouse._server.auth.key_store import KeyStore
-    from pilothouse.config import find_config
 
-    url, folder = database_url(find_config(setup.config)), DataFolder(setup.data_dir)
-    if not url:
-        folder.create()
-    async with aclosing(KeyStore(url or folder.key_database)) as store:
+    found = store_of(setup)
+    if not found.url:
+        found.folder.create()
+    async with aclosing(KeyStore(found.keys)) as store:
         yield store
 
 

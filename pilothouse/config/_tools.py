@@ -26,6 +26,10 @@ class ExternalToolConfig(Section):
     read_only: bool = False
     # It may overlap other such calls of the same step.
     parallel_safe: bool = False
+    # Words a request for the approver, with parameters in braces, such as `Refund {amount}`.
+    summary: str | None = None
+    # Its earlier names, so that it takes the calls that were logged under them.
+    aliases: list[Annotated[str, AfterValidator(_tool_name)]] = []
 
 
 class ToolsConfig(Section):
@@ -91,7 +95,7 @@ class McpConfig(Section):
 
     # Believe its hints that a tool is read-only or idempotent.
     trusted: bool = False
-    # Accept that sessions which are otherwise kept apart, such as those of tenants, all use this one server.
+    # Accept that sessions which are otherwise kept apart, as tenants and users are, all use this one server.
     shared: bool = False
     # Skip `server/discover`, for a server that fails on it.
     legacy: bool = False

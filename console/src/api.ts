@@ -37,13 +37,37 @@ export function refusal(body: { error: { reason: string; message: string; wayOut
   return new ApiError(reason.replace("REFUSAL_REASON_", ""), message, wayOut);
 }
 
-/** Keeps the digits of an integer that a double cannot hold: an approval must show the real arguments. */
-export function parseJson<T>(text: string): T {
+const { rawJSON } = JSON as { rawJSON?(text: string): unknown };
+/** Older browsers cannot keep a number as it was written. */
+export const KEEPS_NUMBERS = !!rawJSON;
+
+/** Writing the result as JSON gives each number as it was, be it `10.0` or too long for a double. */
+export function parseExactly(text: string): unknown {
   return JSON.parse(text, (_, value, context?: { source?: string }) =>
-    Number.isInteger(value) && !Number.isSafeInteger(value) && context?.source
-      ? (JSON as JSON & { rawJSON(text: string): unknown }).rawJSON(context.source)
+    typeof value === "number" && context?.source && context.source !== `${value}`
+      ? rawJSON!(context.source)
       : value,
   );
+}
+
+/** Keeps the digits of an integer that a double cannot hold, and every number of a call's arguments. */
+export function parseJson<T>(text: string): T {
+  // A value is revived before its parents, so only later is it known to be an argument.
+  const written = new Map<object, Map<string, string>>();
+  function asWritten(value: unknown): unknown {
+    if (!value || typeof value !== "object") return value;
+    for (const item of Object.values(value)) asWritten(item);
+    for (const [key, source] of written.get(value) ?? []) Reflect.set(value, key, rawJSON!(source));
+    return value;
+  }
+  return JSON.parse(text, function (this: object, key, value, context?: { source?: string }) {
+    if (key === "arguments") return asWritten(value);
+    if (typeof value !== "number" || !context?.source) return value;
+    if (Number.isInteger(value) && !Number.isSafeInteger(value)) return rawJSON!(context.source);
+    if (context.source !== `${value}`)
+      written.set(this, (written.get(this) ?? new Map()).set(key, context.source));
+    return value;
+  });
 }
 
 type Query = Record<string, string | number | boolean | undefined>;

@@ -1,41 +1,80 @@
-import { withQuery } from "./api";
+// All that says what a page shows is in its address, so that a link, a reload and Back keep it.
+import { newKey, withQuery } from "./api";
 import { Store } from "./store";
 
-export type Route =
-  | { page: "sessions" | "inbox" | "judge" | "missing" }
-  | { page: "agents"; agent?: string }
-  | { page: "webhooks"; sessionId?: string }
+type Target =
+  | { page: "sessions" | "inbox" | "usage" | "agents" | "webhooks" | "judge" | "missing" }
+  | { page: "user"; user: string }
   | { page: "chat" | "children"; sessionId: string }
   | { page: "trace"; sessionId: string; turnId: string };
 
+export type Route = Target & {
+  path: string;
+  query: URLSearchParams;
+  /** Names this entry of the tab's history. */
+  visit: string;
+};
+
+type Query = Record<string, string | number | undefined>;
+
 export const links = {
-  sessions: "#/sessions",
+  sessions: (filters: Query = {}) => withQuery("#/sessions", filters),
   inbox: "#/inbox",
   judge: "#/judge",
+  usage: (filters: Query = {}) => withQuery("#/usage", filters),
+  user: (user: string, filters: Query = {}) => withQuery(`#/users/${encodeURIComponent(user)}`, filters),
   agents: (agent?: string) => withQuery("#/agents", { agent }),
   webhooks: (session?: string) => withQuery("#/webhooks", { session }),
   children: (sessionId: string) => `#/sessions/${sessionId}/children`,
-  chat: (sessionId: string) => `#/sessions/${sessionId}`,
+  chat: (sessionId: string, sought: Query = {}) => withQuery(`#/sessions/${sessionId}`, sought),
   trace: (sessionId: string, turnId: string) => `#/sessions/${sessionId}/trace/${turnId}`,
 };
 
-function parse(hash: string): Route {
-  const [, sessionId, turnId] = hash.match(/^#\/sessions\/([\w-]+)(?:\/trace\/([\w-]+))?\/?$/) ?? [];
+function targetAt(path: string): Target {
+  const [, sessionId, turnId] = path.match(/^#\/sessions\/([\w-]+)(?:\/trace\/([\w-]+))?\/?$/) ?? [];
   if (sessionId) return turnId ? { page: "trace", sessionId, turnId } : { page: "chat", sessionId };
-  const [, parentId] = hash.match(/^#\/sessions\/([\w-]+)\/children\/?$/) ?? [];
+  const [, parentId] = path.match(/^#\/sessions\/([\w-]+)\/children\/?$/) ?? [];
   if (parentId) return { page: "children", sessionId: parentId };
-  const [, page, query] = hash.match(/^#\/(agents|webhooks)\/?(\?.*)?$/) ?? [];
-  const given = (name: string) => new URLSearchParams(query).get(name) ?? undefined;
-  if (page === "agents") return { page, agent: given("agent") };
-  if (page === "webhooks") return { page, sessionId: given("session") };
-  if (/^(#\/?|#\/sessions\/?|#code=.*)?$/.test(hash)) return { page: "sessions" };
-  if (/^#\/inbox\/?$/.test(hash)) return { page: "inbox" };
-  return { page: /^#\/judge([/?]|$)/.test(hash) ? "judge" : "missing" };
+  const [, user] = path.match(/^#\/users\/([^/]+)\/?$/) ?? [];
+  try {
+    if (user) return { page: "user", user: decodeURIComponent(user) };
+  } catch {
+    return { page: "missing" };
+  }
+  if (/^(#\/?|#\/sessions\/?|#code=.*)?$/.test(path)) return { page: "sessions" };
+  const page = (["inbox", "usage", "agents", "webhooks"] as const).find(
+    (name) => path.replace(/\/$/, "") === `#/${name}`,
+  );
+  return { page: page ?? (/^#\/judge(\/|$)/.test(path) ? "judge" : "missing") };
 }
 
-export const route = new Store(parse(location.hash));
-addEventListener("hashchange", () => route.set(parse(location.hash)));
+function present(): Route {
+  if (!history.state?.visit) history.replaceState({ visit: newKey() }, "");
+  const [path = "", query] = location.hash.split(/\?(.*)/);
+  return { ...targetAt(path), path, query: new URLSearchParams(query), visit: history.state.visit };
+}
+
+export const route = new Store(present());
+addEventListener("hashchange", () => route.set(present()));
 
 export function go(link: string): void {
   location.hash = link;
+}
+
+export const linkTo = ({ path, query }: Pick<Route, "path" | "query">) =>
+  (path.startsWith("#/") ? path : "#/") + (query.size ? `?${query}` : "");
+
+/** Changes the page's query, and starts its list from the first page. `replace` adds no step to Back. */
+export function changeQuery(changes: Record<string, string | string[]>, replace = false): void {
+  // The route follows the address only a moment later, and two changes may come within it.
+  const { path, query } = present();
+  query.delete("page");
+  for (const [name, values] of Object.entries(changes)) {
+    query.delete(name);
+    for (const value of [values].flat()) if (value) query.append(name, value);
+  }
+  const link = linkTo({ path, query });
+  if (replace) history.replaceState(history.state, "", link);
+  else go(link);
+  route.set(present());
 }

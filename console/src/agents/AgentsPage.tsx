@@ -1,9 +1,15 @@
-import { get } from "../api";
 import { Aside } from "../chat/marks";
 import { Remark } from "../judge/figures";
 import { percent } from "../judge/format";
 import { go, links } from "../router";
-import type { AgentSummary, GuardSummary, ListAgentToolsResponse, McpServer, ToolSummary } from "../types";
+import type {
+  AgentSummary,
+  GuardSummary,
+  ListAgentToolsResponse,
+  McpServer,
+  ToolSummary,
+  ToolWorker,
+} from "../types";
 import {
   asText,
   Badge,
@@ -15,10 +21,11 @@ import {
   Loading,
   Page,
   sentence,
+  Time,
   type Tone,
   useLoad,
 } from "../ui";
-import { useAgents } from "./useAgents";
+import { readTools, useAgents } from "./useAgents";
 
 const REFRESH_MS = 10_000;
 
@@ -28,12 +35,19 @@ const ORIGINS = {
   TOOL_ORIGIN_EXTERNAL: "External",
   TOOL_ORIGIN_MCP: "MCP",
   TOOL_ORIGIN_AGENT: "Another agent",
+  TOOL_ORIGIN_REMOTE: "Remote",
 };
 const POLICIES = {
   TOOL_POLICY_ALLOW: ["Allowed", "good"],
   TOOL_POLICY_ASK: ["Asks first", "warn"],
   TOOL_POLICY_DENY: ["Denied", "bad"],
 } satisfies Record<string, [string, Tone]>;
+
+const HOOKS: Record<string, string> = {
+  check: "may refuse a call before anyone is asked",
+  ask_if: "decides for each call whether to ask",
+  summary: "words the request for the approver",
+};
 
 /** It is `stale` when the latest try to read it failed. */
 function ServerItem({ stale, ...server }: McpServer & { stale: boolean }) {
@@ -64,12 +78,17 @@ function ServerItem({ stale, ...server }: McpServer & { stale: boolean }) {
 }
 
 /** An enforcing guard overrides all but a deny, except that it cannot lift an ask that a list gives. */
-function terms({ policy, policyIsExplicit, guarded }: ToolSummary, guard?: GuardSummary): [string, Tone] {
-  if (!guarded || guard?.mode !== "GATE_MODE_ENFORCE" || policy === "TOOL_POLICY_DENY")
-    return POLICIES[policy];
-  return policy === "TOOL_POLICY_ASK" && policyIsExplicit
-    ? ["Asks first, unless the guard denies", "warn"]
-    : ["The guard decides", "accent"];
+function terms(
+  { policy, policyIsExplicit, guarded, hooks }: ToolSummary,
+  guard?: GuardSummary,
+): [string, Tone] {
+  if (policy === "TOOL_POLICY_DENY") return POLICIES[policy];
+  const enforced = guarded && guard?.mode === "GATE_MODE_ENFORCE";
+  if (policy === "TOOL_POLICY_ASK" && policyIsExplicit)
+    return enforced ? ["Asks first, unless the guard denies", "warn"] : POLICIES[policy];
+  if (hooks?.includes("ask_if"))
+    return [`Asks for some calls${enforced ? ", and is guarded" : ""}`, "accent"];
+  return enforced ? ["The guard decides", "accent"] : POLICIES[policy];
 }
 
 function GuardView({ guard: { mode, tools = [], allowAbove, denyBelow } }: { guard: GuardSummary }) {
@@ -110,8 +129,34 @@ function Lending({ lends, lentTools }: ListAgentToolsResponse) {
   );
 }
 
-function ToolItem({ tool, guard }: { tool: ToolSummary; guard?: GuardSummary }) {
-  const { schema, origin, server, readOnly, guarded } = tool;
+function WorkerItem({ name, tools = [], maxCalls = 0, connectTime }: ToolWorker) {
+  return (
+    <li>
+      <div class="row">
+        <strong>
+          <bdi>{name}</bdi>
+        </strong>
+        <span class="muted">
+          Connected <Time time={connectTime!} />
+        </span>
+      </div>
+      <p class="muted">
+        Serves <code>{tools.join(", ")}</code> · at most {count(maxCalls, "call")} at once
+      </p>
+    </li>
+  );
+}
+
+function ToolItem({
+  tool,
+  inventory: { guard, workers },
+}: {
+  tool: ToolSummary;
+  inventory: ListAgentToolsResponse;
+}) {
+  const { schema, origin, server, readOnly, guarded, hooks, aliases, notForUsers, undeclared } = tool;
+  const remote = origin === "TOOL_ORIGIN_REMOTE";
+  const serving = workers.filter(({ tools }) => tools?.includes(schema.name)).length;
   const [word, tone] = terms(tool, guard);
   return (
     <li>
@@ -122,6 +167,7 @@ function ToolItem({ tool, guard }: { tool: ToolSummary; guard?: GuardSummary }) 
         <span class="muted">
           {ORIGINS[origin]}
           {server && ` server ${server}`}
+          {remote && serving > 0 && `, on ${count(serving, "worker")}`}
           {readOnly && " · read-only"}
           {guarded && guard?.mode === "GATE_MODE_SHADOW" && " · judged in shadow"}
         </span>
@@ -130,16 +176,38 @@ function ToolItem({ tool, guard }: { tool: ToolSummary; guard?: GuardSummary }) 
       <p class="muted truncate" dir="auto">
         {schema.description}
       </p>
-      <Aside label="What the model is told">
-        <Code label="Schema" text={asText(schema)} />
-      </Aside>
+      {hooks?.map((hook) => (
+        <p key={hook} class="muted">
+          Its <code>{hook}</code> {HOOKS[hook]}.
+        </p>
+      ))}
+      {aliases && (
+        <p class="muted">
+          It also takes calls that were made to <code>{aliases.join(", ")}</code>.
+        </p>
+      )}
+      {remote && !serving && (
+        <Remark tone="warn">
+          {undeclared
+            ? "No worker has connected yet, so this agent's turns wait"
+            : "No worker is connected, so its calls wait"}
+          . Start the application that calls <code>serve_tools</code>.
+        </Remark>
+      )}
+      {notForUsers && (
+        <Remark tone="warn">Sessions that have a user are not offered it. {sentence(notForUsers)}</Remark>
+      )}
+      {!undeclared && (
+        <Aside label="What the model is told">
+          <Code label="Schema" text={asText(schema)} />
+        </Aside>
+      )}
     </li>
   );
 }
 
 function Inventory({ agent }: { agent: AgentSummary }) {
-  const path = `/agents/${encodeURIComponent(agent.name)}/tools`;
-  const { data, error, reload } = useLoad(() => get<ListAgentToolsResponse>(path), [path], REFRESH_MS);
+  const { data, error, reload } = useLoad(() => readTools(agent.name), [agent.name], REFRESH_MS);
   return (
     <>
       <div class="stack tight">
@@ -172,6 +240,16 @@ function Inventory({ agent }: { agent: AgentSummary }) {
           </ul>
         </>
       )}
+      {!!data?.workers.length && !error && (
+        <>
+          <h2>Tool workers</h2>
+          <ul class="card items" aria-label="Tool workers">
+            {data.workers.map((worker, place) => (
+              <WorkerItem key={place} {...worker} />
+            ))}
+          </ul>
+        </>
+      )}
       {data?.tools.length === 0 && (
         <div class="card">
           <Empty icon="tool" title="This agent has no tools" />
@@ -182,7 +260,7 @@ function Inventory({ agent }: { agent: AgentSummary }) {
           <h2>Tools</h2>
           <ul class="card items" aria-label="Tools">
             {data.tools.map((tool) => (
-              <ToolItem key={tool.schema.name} tool={tool} guard={data.guard} />
+              <ToolItem key={tool.schema.name} tool={tool} inventory={data} />
             ))}
           </ul>
         </>

@@ -1,15 +1,15 @@
+import { isObject } from "../content/json";
 import { asText, Code } from "../ui";
+import { asValues, changedNames, valueIn } from "./edits";
 
 const SHORT = 600;
 // They reorder or hide text, so what a person approves could differ from what they read.
 const INVISIBLE = /(?![\n\t])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}]/gu;
 
-const revealed = (value: unknown) =>
+export const revealed = (value: unknown) =>
   asText(value).replace(INVISIBLE, (character) => `\\u{${character.codePointAt(0)!.toString(16)}}`);
 
-function fields(value: unknown): [string, unknown][] | undefined {
-  return value && typeof value === "object" && !Array.isArray(value) ? Object.entries(value) : undefined;
-}
+const fields = (value: unknown) => (isObject(value) ? Object.entries(value) : undefined);
 
 /** One line that says what a call is about. */
 export const summary = (value: unknown) =>
@@ -35,5 +35,26 @@ export function Arguments({ value = {}, whole }: { value: unknown; whole?: boole
         </div>
       ))}
     </dl>
+  );
+}
+
+/** Each argument that an approver changed, as JSON, so that `5` and `"5"` differ. */
+export function Changes({ label, ...both }: { before: unknown; after: unknown; label: string }) {
+  const [before, after] = [asValues(both.before), asValues(both.after)];
+  const shown = (value: unknown) => (value === undefined ? "(left out)" : revealed(JSON.stringify(value)));
+  return (
+    <div class="changes" role="group" aria-label={label}>
+      <p class="field-label">{label}</p>
+      <dl class="arguments">
+        {changedNames(before, after).map((name) => (
+          <div key={name}>
+            <dt>{revealed(name)}</dt>
+            <dd>
+              <del>{shown(valueIn(before, name))}</del> → <ins>{shown(valueIn(after, name))}</ins>
+            </dd>
+          </div>
+        ))}
+      </dl>
+    </div>
   );
 }

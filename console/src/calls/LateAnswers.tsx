@@ -8,6 +8,7 @@ import { useStore } from "../store";
 import type { CallEntry, Entry, ListPendingResponse, PendingAction } from "../types";
 import { Button, enumWord, Icon, sentence, useLoad } from "../ui";
 import { summary } from "./Arguments";
+import { decider } from "./deciders";
 
 const REFRESH_MS = 2000;
 
@@ -17,6 +18,8 @@ export interface Given {
   result?: string;
   reason?: string;
   runAgain?: boolean;
+  onBehalfOf?: string;
+  arguments?: object;
 }
 
 interface Notice {
@@ -53,7 +56,8 @@ function holds(entry: CallEntry, { kind, requestId }: PendingAction, given: Give
   );
   if (!decided || decided.decidedBy !== who) return false;
   return "outcome" in decided
-    ? (decided.outcome === "APPROVAL_OUTCOME_ALLOWED") === given.approved
+    ? (decided.outcome === "APPROVAL_OUTCOME_ALLOWED") === given.approved &&
+        (!given.arguments || decided.arguments !== undefined)
     : decided.reason === given.reason;
 }
 
@@ -87,19 +91,24 @@ function decision({ approval, reconciliations, result }: CallEntry, requestId: s
   const stated = reconciliations?.find((each) => each.requestId === requestId);
   if (stated) {
     const did = stated.runAgain ? "had it run again" : "stated its outcome";
-    return `${stated.decidedBy ?? "Someone"} ${did}${because(stated.reason)}.`;
+    return `${decider(stated) || "Someone"} ${did}${because(stated.reason)}.`;
   }
   if (approval?.requestId !== requestId)
     return !result ? "" : result.source ? "Its turn was cancelled." : "Another result came first.";
-  const { outcome, decidedBy = "Someone", reason } = approval;
-  if (outcome === "APPROVAL_OUTCOME_ALLOWED") return `${decidedBy} approved it${because(reason)}.`;
-  if (outcome === "APPROVAL_OUTCOME_DENIED") return `${decidedBy} denied it${because(reason)}.`;
+  const { outcome, reason } = approval;
+  const who = decider(approval) || "Someone";
+  const changed = approval.arguments === undefined ? "" : ` as (${summary(approval.arguments)})`;
+  if (outcome === "APPROVAL_OUTCOME_ALLOWED") return `${who} approved it${changed}${because(reason)}.`;
+  if (outcome === "APPROVAL_OUTCOME_DENIED") return `${who} denied it${because(reason)}.`;
+  if (outcome === "APPROVAL_OUTCOME_WITHDRAWN") return "The agent withdrew it.";
   return outcome === "APPROVAL_OUTCOME_EXPIRED" ? "The request expired." : "Its turn was stopped.";
 }
 
-function fate({ dispatched, result, late }: CallEntry): string {
+function fate({ approval, dispatched, result, late }: CallEntry): string {
   const status = enumWord((late ?? result)?.status, "RESULT_STATUS");
   if (!status) return dispatched ? "The call has started." : "The call has not started yet.";
+  if (status === "parked" && approval?.outcome === "APPROVAL_OUTCOME_ALLOWED")
+    return "A later turn carries it out.";
   if (!dispatched || status === "not started") return "The call did not run.";
   if (status === "ok") return "The call ran.";
   return status === "unknown"

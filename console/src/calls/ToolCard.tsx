@@ -1,10 +1,11 @@
+import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { get, sessionPath } from "../api";
 import { quantities } from "../budgets/format";
 import { ResultView } from "../content/ResultView";
 import type { TurnStop } from "../log/transcript";
 import { links } from "../router";
-import type { CallEntry, ChildReport, GetSessionResponse, PendingAction } from "../types";
+import type { ApprovalDecided, CallEntry, ChildReport, GetSessionResponse, PendingAction } from "../types";
 import {
   Badge,
   capitalised,
@@ -17,9 +18,18 @@ import {
   useLoad,
 } from "../ui";
 import { ActionForm, NEEDS } from "./ActionForm";
-import { Arguments, summary } from "./Arguments";
+import { Arguments, Changes, revealed, summary } from "./Arguments";
+import { decider, decisionInWords } from "./deciders";
 
 const isStated = ({ reconciliations }: CallEntry) => reconciliations?.some((each) => !each.runAgain);
+
+/** What became of a parked call. One that is approved is carried out by another call, in a later turn. */
+export function parkedState(approval?: ApprovalDecided): [string, Tone, IconName] {
+  const outcome = enumWord(approval?.outcome, "APPROVAL_OUTCOME");
+  if (!outcome) return ["Parked", "neutral", "clock"];
+  if (outcome === "allowed") return ["Approved", "good", "shield"];
+  return [capitalised(outcome), outcome === "denied" ? "bad" : "neutral", "ban"];
+}
 
 function describe(entry: CallEntry, action?: PendingAction): [string, Tone, IconName] {
   const { dispatched, late } = entry;
@@ -28,6 +38,7 @@ function describe(entry: CallEntry, action?: PendingAction): [string, Tone, Icon
     return [NEEDS[action.kind], "warn", action.kind === "ACTION_KIND_APPROVAL" ? "shield" : "alert"];
   if (!result) return dispatched ? ["Running", "accent", "spinner"] : ["Pending", "neutral", "clock"];
   const status = enumWord(result.status, "RESULT_STATUS");
+  if (status === "parked") return parkedState(entry.approval);
   const word = status === "ok" ? "Done" : capitalised(status);
   if (late) return [`${word}, reported late`, "warn", "alert"];
   // The result is a person's word, and not the tool's.
@@ -44,11 +55,11 @@ function Provenance({ entry: { reconciliations = [], late, result }, end }: Pick
   const canceller = end?.cancelledBy ?? (end?.source === "STOP_SOURCE_PARENT" && "its parent");
   return (
     <div class="tool-body">
-      {reconciliations.map(({ requestId, runAgain, decidedBy = "Someone", reason }) => (
+      {reconciliations.map(({ requestId, runAgain, reason, ...who }) => (
         <p key={requestId} class="tool-approval">
           <Icon name="shield" />
           <span>
-            Its outcome was unknown. <bdi>{decidedBy}</bdi> stated that{" "}
+            Its outcome was unknown. <bdi>{decider(who) || "Someone"}</bdi> stated that{" "}
             {runAgain ? "it never ran, and had it run again" : stated}: <bdi>{reason}</bdi>
           </span>
         </p>
@@ -78,6 +89,38 @@ function Provenance({ entry: { reconciliations = [], late, result }, end }: Pick
   );
 }
 
+/** It stands in the page while empty, so that a screen reader announces each new message. */
+function SaidSince({ said = [] }: { said?: string[] }) {
+  return (
+    <div aria-live="polite">
+      {said.length > 0 && (
+        <div class="note tone-warn said-since" role="group" aria-label="What the user has said since">
+          <p>
+            <Icon name="chat" />
+            <strong>The user has since said:</strong>
+          </p>
+          <ul>
+            {said.map((text, place) => (
+              <li key={place} dir="auto">
+                {text}
+              </li>
+            ))}
+          </ul>
+        </div>
+      )}
+    </div>
+  );
+}
+
+function Note({ icon, children }: { icon: IconName; children: ComponentChildren }) {
+  return (
+    <p class="tool-approval">
+      <Icon name={icon} />
+      <span>{children}</span>
+    </p>
+  );
+}
+
 interface Props {
   sessionId: string;
   entry: CallEntry;
@@ -88,19 +131,24 @@ interface Props {
   child?: ChildReport;
   /** What waits in that child and its descendants. */
   below?: PendingAction[];
+  /** A search has found it. */
+  sought?: boolean;
 }
 
 /** A call. It is open while it waits for a person, and stays so to show what came of the answer. */
-export function ToolCard({ sessionId, entry, end, action, child, below = [] }: Props) {
+export function ToolCard({ sessionId, entry, end, action, child, below = [], sought }: Props) {
   const { call, approval, result, late, childSessionId } = entry;
-  const [open, setOpen] = useState(false);
-  if (action && !open) setOpen(true);
+  const [chosen, setOpen] = useState<boolean>();
+  if (action && !chosen) setOpen(true);
+  const open = chosen ?? !!sought;
+  const changed = approval?.arguments;
   const [state, tone, icon] = describe(entry, action);
   const heading = (
     <>
       <Icon name={childSessionId ? "family" : "tool"} />
       <code class="tool-name truncate">{call.name}</code>
-      <span class="tool-summary truncate">{!open && summary(call.arguments)}</span>
+      <span class="tool-summary truncate">{!open && summary(changed ?? call.arguments)}</span>
+      {changed !== undefined && <Badge icon="edit">Changed</Badge>}
       {result?.attachments && (
         <span class="tool-attached">
           <Icon name="image" />
@@ -119,7 +167,7 @@ export function ToolCard({ sessionId, entry, end, action, child, below = [] }: P
   );
   return (
     <div
-      class={classes("tool card", action && "waits")}
+      class={classes("tool card", action && "waits", action?.background && "parked")}
       role="group"
       aria-label={`Call to ${call.name}`}
       tabIndex={-1}
@@ -136,30 +184,40 @@ export function ToolCard({ sessionId, entry, end, action, child, below = [] }: P
       {open && (
         <div class="tool-body">
           {action?.sessionId && action.sessionId !== sessionId && <Asker sessionId={action.sessionId} />}
-          <Arguments value={call.arguments} whole={!!action} />
-          {action?.reason && (
-            <p class="tool-approval">
-              <Icon name="info" />
-              Why it asks: {action.reason}
+          {action?.summary && (
+            <p class="tool-request" dir="auto">
+              {revealed(action.summary)}
             </p>
+          )}
+          <Arguments value={action?.arguments ?? changed ?? call.arguments} whole={!!action || sought} />
+          {changed !== undefined && (
+            <Changes before={call.arguments} after={changed} label="Changed from what the model asked" />
+          )}
+          {call.parkedCallId && (
+            <Note icon="shield">It was parked in an earlier turn, and then approved.</Note>
+          )}
+          {action?.reason && <Note icon="info">Why it asks: {action.reason}</Note>}
+          {action?.background && (
+            <Note icon="clock">
+              It is parked, and the conversation goes on. If approved, it runs in a later turn.
+            </Note>
           )}
           {approval && (
-            <p class="tool-approval">
-              <Icon name="shield" />
-              {approval.outcome === "APPROVAL_OUTCOME_ALLOWED"
-                ? "Approved"
-                : `Approval ${enumWord(approval.outcome, "APPROVAL_OUTCOME")}`}
-              {approval.decidedBy && ` by ${approval.decidedBy}`}
+            <Note icon="shield">
+              {decisionInWords(approval)}
               {approval.reason && `: ${approval.reason}`}
-            </p>
+            </Note>
           )}
-          {result && <ResultView result={result} />}
+          {result && result.status !== "RESULT_STATUS_PARKED" && (
+            <ResultView result={result} whole={sought} />
+          )}
           {late && (
             <>
               <p class="tool-approval">What it reported later, which no model saw:</p>
               <ResultView result={late} />
             </>
           )}
+          {action && <SaidSince said={action.saidSince} />}
           {action && <ActionForm sessionId={sessionId} action={action} />}
         </div>
       )}

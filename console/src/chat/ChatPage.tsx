@@ -5,16 +5,15 @@ import type { Conversation } from "../log/conversation";
 import { isQueued, withdrawnTurns } from "../log/transcript";
 import { links } from "../router";
 import { sessionTitle } from "../sessions/title";
+import { lastList } from "../shell/places";
 import { Badge, Empty, enumWord, ErrorNote, Loading, Page, PageHeader } from "../ui";
 import { Composer } from "./Composer";
 import { CUTS } from "./entries";
 import { SessionMenu } from "./SessionMenu";
 import { SessionStatus } from "./SessionStatus";
 import { Thread } from "./Thread";
-import { activity, TurnBar } from "./TurnBar";
+import { activity, ParkedBar, TurnBar } from "./TurnBar";
 import { useConversation } from "./useConversation";
-
-const BACK = { href: links.sessions, label: "All sessions" };
 
 /** For a screen reader: changes of state and whole answers, and not each chunk. */
 function announcement(conversation: Conversation): string {
@@ -29,15 +28,16 @@ function announcement(conversation: Conversation): string {
     : "";
 }
 
-export function ChatPage({ sessionId }: { sessionId: string }) {
+export function ChatPage({ sessionId, query }: { sessionId: string; query: URLSearchParams }) {
   const { conversation, link, error } = useConversation(sessionId);
   const agents = useAgents().data;
   const onlyReads = useLacksRole("ROLE_USER");
   const [sent, setSent] = useState(0);
+  const list = lastList.value;
 
   if (error?.reason === "UNKNOWN_SESSION") {
     return (
-      <Page title="Session" back={BACK}>
+      <Page title="Session" back={list}>
         <Empty icon="ban" title="There is no such session">
           <p>It was deleted, or the link is for another server.</p>
         </Empty>
@@ -46,7 +46,7 @@ export function ChatPage({ sessionId }: { sessionId: string }) {
   }
   if (error || !conversation) {
     return (
-      <Page title="Session" back={BACK} subtitle={!error && link === "reconnecting" && "Reconnecting…"}>
+      <Page title="Session" back={list} subtitle={!error && link === "reconnecting" && "Reconnecting…"}>
         {error ? <ErrorNote error={error} onRetry={() => location.reload()} /> : <Loading />}
       </Page>
     );
@@ -58,6 +58,7 @@ export function ChatPage({ sessionId }: { sessionId: string }) {
     ({ input }) =>
       input?.input.kind === "INPUT_KIND_REQUEST" &&
       !input.input.compacts &&
+      !input.input.approval &&
       input.state !== "INPUT_STATE_REPLACED",
   );
   const title = sessionTitle({ ...session, title: session.title ?? first?.input!.input.text?.slice(0, 120) });
@@ -65,7 +66,7 @@ export function ChatPage({ sessionId }: { sessionId: string }) {
     <div class="chat">
       <PageHeader
         title={title}
-        back={session.parent ? { href: links.chat(session.parent.sessionId), label: "Parent session" } : BACK}
+        back={session.parent ? { href: links.chat(session.parent.sessionId), label: "Parent session" } : list}
         subtitle={
           <span class="truncate">
             {session.agent} · {sessionId}
@@ -89,8 +90,9 @@ export function ChatPage({ sessionId }: { sessionId: string }) {
         }
       />
       <SessionStatus conversation={conversation} />
-      <Thread conversation={conversation} sent={sent} />
+      <Thread conversation={conversation} sent={sent} sought={query.get("find") ?? ""} />
       <div class="chat-foot">
+        <ParkedBar conversation={conversation} />
         <TurnBar conversation={conversation} />
         {onlyReads ? (
           <p class="muted">Sending a message needs the role user.</p>

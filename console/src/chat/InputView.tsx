@@ -4,7 +4,7 @@ import { ForRole } from "../caller";
 import { Attachments } from "../content/Attachments";
 import { isWaiting, type TurnStop } from "../log/transcript";
 import type { Entry, Input } from "../types";
-import { asText, Button, classes, Code, Dialog, enumWord, Field, Icon } from "../ui";
+import { asText, Button, classes, Clock, Code, Dialog, enumWord, Field, Icon } from "../ui";
 import { Aside } from "./marks";
 
 const KINDS = {
@@ -23,13 +23,17 @@ const STATES = {
 const LONG_INPUT = 1500;
 
 /** What stands for an input that nobody typed as a message. */
-function origin({ plugin, goalRound, compacts }: Input): string | undefined {
+function origin({ approval, plugin, goalRound, compacts }: Input): string | undefined {
+  if (approval) {
+    const outcome = enumWord(approval.outcome, "APPROVAL_OUTCOME").replace("allowed", "approved");
+    return `Pilothouse tells the agent of a parked call: ${outcome}`;
+  }
   if (goalRound) return `Round ${goalRound} of the goal, sent by the session itself`;
   if (compacts) return "Compaction requested";
   return plugin && `Context from the plugin ${plugin}`;
 }
 
-function Body({ input }: { input: Input }) {
+function Body({ input, whole }: { input: Input; whole?: boolean }) {
   const { text = "", request } = input;
   const label = origin(input);
   if (label)
@@ -40,8 +44,8 @@ function Body({ input }: { input: Input }) {
     ) : (
       <p class="origin">{label}</p>
     );
-  if (request !== undefined) return <Code label="Typed request" text={asText(request)} />;
-  if (text.length > LONG_INPUT) return <Code label="Text" text={text} />;
+  if (request !== undefined) return <Code label="Typed request" text={asText(request)} whole={whole} />;
+  if (text.length > LONG_INPUT) return <Code label="Text" text={text} whole={whole} />;
   return text ? (
     <p class="bubble" dir="auto">
       {text}
@@ -56,6 +60,8 @@ interface Props {
 
 interface InputProps extends Props {
   queued: boolean;
+  /** A search has found it. */
+  sought: boolean;
   /** The end of its turn, if that was cancelled before it began. */
   withdrawal?: TurnStop;
 }
@@ -66,7 +72,7 @@ function withdrawalInWords({ cancelledBy, reason }: TurnStop): string {
   return `Withdrawn${cancelledBy ? ` by ${cancelledBy}` : ""}${why}`;
 }
 
-export function InputView({ sessionId, entry, queued, withdrawal }: InputProps) {
+export function InputView({ sessionId, entry, queued, sought, withdrawal }: InputProps) {
   const { input, state } = entry.input!;
   const [editing, setEditing] = useState(false);
   const [withdrawing, setWithdrawing] = useState(false);
@@ -80,7 +86,7 @@ export function InputView({ sessionId, entry, queued, withdrawal }: InputProps) 
       aria-label="Input"
     >
       <Attachments parts={input.images} />
-      <Body input={input} />
+      <Body input={input} whole={sought} />
       {input.context !== undefined && (
         <Aside label="Context">
           <Code label="JSON" text={asText(input.context)} />
@@ -93,6 +99,7 @@ export function InputView({ sessionId, entry, queued, withdrawal }: InputProps) 
       )}
       {!(automatic && state === "INPUT_STATE_APPLIED") && (
         <div class="input-facts">
+          <Clock time={entry.time} />
           {kind && (
             <span class="input-kind">
               <Icon name={kind.icon} />

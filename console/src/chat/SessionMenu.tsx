@@ -6,6 +6,7 @@ import type { Conversation } from "../log/conversation";
 import { go, links } from "../router";
 import { ExportDialog, ForkDialog } from "../sessions/copies";
 import { DeleteSession } from "../sessions/dialogs";
+import { lastList } from "../shell/places";
 import type { AgentSummary, Goal } from "../types";
 import { Button, Dialog, Field, Icon, type IconName, Menu } from "../ui";
 
@@ -55,7 +56,9 @@ export function SessionMenu({
       {task === "fork" && <ForkDialog {...props} />}
       {task === "budget" && <BudgetDialog {...props} own={conversation.ownBudget ?? {}} />}
       {task === "export" && <ExportDialog {...props} />}
-      {task === "delete" && <DeleteSession {...props} title={title} onDeleted={() => go(links.sessions)} />}
+      {task === "delete" && (
+        <DeleteSession {...props} title={title} onDeleted={() => go(lastList.value.href)} />
+      )}
     </>
   );
 }

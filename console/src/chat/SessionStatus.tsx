@@ -1,20 +1,41 @@
 import { command, sessionPath } from "../api";
 import { Spending } from "../budgets/Spending";
 import { ForRole } from "../caller";
+import { isObject } from "../content/json";
 import type { Conversation } from "../log/conversation";
 import { links } from "../router";
 import { Source } from "../sessions/copies";
+import { UserLink } from "../sessions/UserLink";
 import type { Goal } from "../types";
-import { Badge, Button, count, ErrorNote, Icon, useAction } from "../ui";
+import { asText, Badge, Button, Code, count, ErrorNote, Icon, useAction } from "../ui";
 import { goalState } from "./marks";
 
-/** Where the session came from, what it works toward, and what it may still spend. */
+/** Whose the session is, where it came from, what it works toward, and what it may still spend. */
 export function SessionStatus({ conversation: { session, latestTurn } }: { conversation: Conversation }) {
-  const { sessionId, parent, copied, goal, budget, spent } = session;
-  if (!parent && !copied && !goal && !budget) return null;
+  const { sessionId, user, metadata, parent, copied, goal, budget, spent } = session;
+  if (!user && !metadata && !parent && !copied && !goal && !budget) return null;
   return (
     <section class="standing" aria-label="About this session">
       {goal && <GoalLine sessionId={sessionId} goal={goal} />}
+      {user && (
+        <p>
+          <UserLink user={user} />
+        </p>
+      )}
+      {isObject(metadata) && (
+        <details class="aside metadata">
+          <summary>
+            <Icon name="right" />
+            Metadata{" "}
+            <bdi class="truncate">
+              {Object.entries(metadata)
+                .map(([key, value]) => `${key}=${asText(value)}`)
+                .join(", ")}
+            </bdi>
+          </summary>
+          <Code label="JSON" text={asText(metadata)} />
+        </details>
+      )}
       {parent && (
         <p>
           <Icon name="family" />

@@ -1,11 +1,13 @@
+import { Fragment } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { useLacksRole } from "../caller";
-import { ToolCard } from "../calls/ToolCard";
+import { ActionCard, ToolCard } from "../calls/ToolCard";
 import type { Conversation } from "../log/conversation";
 import { isQueued, isWaiting, withdrawnTurns } from "../log/transcript";
 import type { Entry } from "../types";
-import { Button, Empty, ErrorNote, useAction } from "../ui";
-import { AnswerView, EndView, HoldView } from "./entries";
+import { Button, Clock, dayOf, Empty, ErrorNote, useAction } from "../ui";
+import { AnswerView, EndView, HoldView, isBlank } from "./entries";
+import { FindBar, useFinding, useShowing } from "./find";
 import { InputView } from "./InputView";
 import { MarkView } from "./marks";
 import { readEarlier } from "./useConversation";
@@ -44,60 +46,98 @@ function useFollowing(sent: number) {
 
   // What a reader unfolds must stay where they can see it.
   function onClick(event: MouseEvent) {
-    if (!(event.target as Element).closest("summary, [aria-expanded]")) return;
+    if ((event.target as Element).closest("summary, [aria-expanded]")) stay();
+  }
+
+  function stay() {
     following.current = false;
     requestAnimationFrame(onScroll);
   }
 
-  return { props: { ref: scroller, onScroll, onClick }, behind, toEnd };
+  return { props: { ref: scroller, onScroll, onClick }, behind, toEnd, stay };
 }
 
-export function Thread({ conversation, sent }: { conversation: Conversation; sent: number }) {
-  const { session, turn, actions, transcript } = conversation;
+/** A suspension is shown by the cards of the calls that wait. */
+const isShown = ({ answer, hold }: Entry) =>
+  !(answer && isBlank(answer)) && hold?.status !== "TURN_STATUS_SUSPENDED";
+
+/** The date, where it differs from that of the entry before. Both are in the reader's time zone. */
+function DayMark({ time, before }: { time?: string; before?: string }) {
+  const [day, dayBefore] = [time, before].map((each) => dayOf(Date.parse(each ?? ""), false));
+  if (!time || day === dayBefore) return null;
+  return (
+    <time class="day-mark" dateTime={day}>
+      {new Date(time).toLocaleDateString(undefined, { dateStyle: "full" })}
+    </time>
+  );
+}
+
+interface Props {
+  conversation: Conversation;
+  /** How many messages the reader has sent. Each brings the end into view. */
+  sent: number;
+  /** The words of the search that led here. */
+  sought: string;
+}
+
+export function Thread({ conversation, sent, sought }: Props) {
+  const finding = useFinding(conversation, sought);
+  const { session, turn, transcript } = conversation;
   const { sessionId } = session;
   const all = transcript.entries;
   const answers = new Map(all.filter((entry) => entry.answer).map((entry) => [entry.turnId, entry.answer!]));
   const ends = new Map(all.filter((entry) => entry.end).map((entry) => [entry.turnId, entry.end!]));
   // The end of such a turn is shown on its message. In the log's order, it would seem to end the running turn.
   const withdrawn = withdrawnTurns(all);
-  const past = all.filter((entry) => !isWaiting(entry) && !(entry.end && withdrawn.has(entry.turnId)));
+  const past = all.filter(
+    (entry) => isShown(entry) && !isWaiting(entry) && !(entry.end && withdrawn.has(entry.turnId)),
+  );
   const priority = ({ input, seq }: Entry) => (input!.input.goesFirst ? seq : 0);
   // Inputs that no model has seen yet stay in view, below what is happening now.
   const entries = [...past, ...all.filter(isWaiting).sort((one, other) => priority(other) - priority(one))];
   const earlier = useAction();
   const onlyReads = useLacksRole("ROLE_USER");
-  const { props, behind, toEnd } = useFollowing(sent);
+  const { props, behind, toEnd, stay } = useFollowing(sent);
+  useShowing(finding, stay);
+  const unread = conversation.parked.filter(
+    ({ callId }) => !all.some(({ call }) => call?.call.callId === callId),
+  );
 
   function view(entry: Entry) {
-    const key = entry.seq;
+    const found = entry.seq === finding.current;
     if (entry.input)
       return (
         <InputView
-          key={key}
           sessionId={sessionId}
           entry={entry}
+          sought={found}
           queued={isQueued(entry, turn?.turnId)}
           withdrawal={withdrawn.has(entry.turnId) ? ends.get(entry.turnId) : undefined}
         />
       );
-    if (entry.answer) return <AnswerView key={key} answer={entry.answer} />;
+    if (entry.answer)
+      return (
+        <>
+          <AnswerView answer={entry.answer} />
+          {entry.answer.text && <Clock time={entry.time} />}
+        </>
+      );
     if (entry.call)
       return (
         <ToolCard
-          key={key}
           sessionId={sessionId}
+          sought={found}
           entry={entry.call}
           end={ends.get(entry.turnId)}
-          action={actions.get(entry.call.call.callId)}
+          action={conversation.action(entry.call.call.callId)}
           child={conversation.children.get(entry.call.call.callId)}
           below={conversation.actionsBelow(entry.call.call.callId)}
         />
       );
-    if (entry.hold) return <HoldView key={key} hold={entry.hold} />;
-    if (!entry.end) return <MarkView key={key} entry={entry} />;
+    if (entry.hold) return <HoldView hold={entry.hold} />;
+    if (!entry.end) return <MarkView entry={entry} />;
     return (
       <EndView
-        key={key}
         sessionId={sessionId}
         entry={entry}
         stepped={answers.has(entry.turnId)}
@@ -108,6 +148,7 @@ export function Thread({ conversation, sent }: { conversation: Conversation; sen
 
   return (
     <div class="chat-view">
+      {sought && <FindBar {...finding} />}
       <div class="chat-scroll" role="region" aria-label="Conversation" tabIndex={0} {...props}>
         <div class="thread">
           {conversation.earlierPageToken && (
@@ -116,7 +157,17 @@ export function Thread({ conversation, sent }: { conversation: Conversation; sen
             </Button>
           )}
           <ErrorNote error={earlier.error} />
-          {entries.map(view)}
+          {unread.map(({ requestId, callId }) => (
+            <ActionCard key={requestId} sessionId={sessionId} action={conversation.action(callId)!} />
+          ))}
+          {entries.map((entry, place) => (
+            <Fragment key={entry.seq}>
+              <DayMark time={entry.time} before={entries[place - 1]?.time} />
+              <div class="entry" aria-current={entry.seq === finding.current || undefined}>
+                {view(entry)}
+              </div>
+            </Fragment>
+          ))}
           {entries.length === 0 && onlyReads && <Empty icon="chat" title="No messages yet" />}
           {entries.length === 0 && !onlyReads && (
             <Empty icon="chat" title={`Start with a message to ${session.agent}`}>

@@ -4,15 +4,27 @@ import { stopCause, TurnControls } from "../calls/TurnControls";
 import { type Conversation, isHeldByRestore } from "../log/conversation";
 import { isWaiting } from "../log/transcript";
 import type { ModelWait } from "../types";
-import { Button, classes, count, ErrorNote, StatusBadge, useAction } from "../ui";
+import { Badge, Button, classes, count, ErrorNote, StatusBadge, useAction } from "../ui";
 import { TraceLink } from "./entries";
 
-function waitingFor({ models = [], failure, retryTime, deadline }: ModelWait): string {
+function waitingFor({
+  models = [],
+  tools,
+  undeclared,
+  busy,
+  failure,
+  retryTime,
+  deadline,
+}: ModelWait): string {
+  if (tools) {
+    const why = undeclared ? "None has connected yet" : busy ? "All are busy" : "None is connected";
+    return `Waiting for a worker that serves ${tools.join(", ")}. ${why}`;
+  }
   const model = models.join(" or ");
   if (!failure) return `In the queue for ${model}, which is at its max_concurrency`;
   const at = (time: string) => new Date(time).toLocaleTimeString();
   const next = retryTime ? `until ${at(retryTime)}, and ` : "";
-  return `Waiting for ${model} ${next}at most until ${at(deadline)}. ${stopCause({ failure })}`;
+  return `Waiting for ${model} ${next}at most until ${at(deadline!)}. ${stopCause({ failure })}`;
 }
 
 export function activity({
@@ -72,6 +84,30 @@ export function TurnBar({ conversation }: { conversation: Conversation }) {
         hasChildren={conversation.children.size > 0}
         reached={failed?.hold!.failure?.budget}
       />
+    </div>
+  );
+}
+
+/** A parked call's card stays where the call was made, which may be far up. */
+export function ParkedBar({ conversation: { parked } }: { conversation: Conversation }) {
+  if (!parked.length) return null;
+  function show() {
+    const card = document.querySelector<HTMLElement>(".thread .tool.parked");
+    card?.scrollIntoView({ block: "center" });
+    card?.focus({ preventScroll: true });
+  }
+  return (
+    <div class="turn-bar" role="group" aria-label="Parked calls">
+      <Badge tone="warn" icon="shield">
+        Parked
+      </Badge>
+      <span class="turn-activity truncate" role="status">
+        {count(parked.length, "call")} {parked.length === 1 ? "needs" : "need"} approval:{" "}
+        {parked.map(({ tool }) => tool).join(", ")}
+      </span>
+      <Button small label="Show the parked call" onClick={show}>
+        Show
+      </Button>
     </div>
   );
 }

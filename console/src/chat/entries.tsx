@@ -14,9 +14,10 @@ export const CUTS: Record<CutReason, string> = {
   CUT_REASON_CONTENT_FILTER: "This answer is incomplete: the provider's content filter stopped it.",
 };
 
+export const isBlank = (answer: AnswerEntry) => !answer.text && !answer.reasoning && !answer.cut;
+
 export function AnswerView({ answer }: { answer: AnswerEntry }) {
   const streaming = answer.state === "ANSWER_STATE_STREAMING";
-  if (!answer.text && !answer.reasoning && !answer.cut) return null;
   const json = streaming ? undefined : jsonIn(answer.text);
   return (
     <article class={classes("answer", streaming && "streaming")} aria-label="Answer" aria-busy={streaming}>
@@ -52,8 +53,6 @@ export function TraceLink({ sessionId, turnId }: { sessionId: string; turnId: st
 }
 
 export function HoldView({ hold }: { hold: TurnStop }) {
-  // A suspension is shown by the cards of the calls that wait.
-  if (hold.status === "TURN_STATUS_SUSPENDED") return null;
   return (
     <div class="turn-mark">
       <StatusBadge status={hold.status} />

@@ -1,6 +1,7 @@
 import { useEffect, useState } from "preact/hooks";
 import { type ApiError, asApiError, get, pause, sessionPath } from "../api";
 import { Conversation } from "../log/conversation";
+import { visible } from "../store";
 import { type Link, watch } from "../stream";
 import type {
   Entry,
@@ -98,11 +99,18 @@ export function useConversation(sessionId: string): State {
   return state;
 }
 
-// What the log alone does not give: the limits in force, what was spent, and the actions of descendants.
+// What the log alone does not give: the limits in force, what was spent, the actions of descendants, and
+// what the user has said since a call was made.
 
 const BETWEEN_READS_MS = 500;
+const FAMILY_REFRESH_MS = 3000;
 
-function outdates({ session }: Conversation, event: LogEvent): boolean {
+const hasActions = ({ pending, parked }: Conversation) => pending + parked.length > 0;
+
+function outdates(conversation: Conversation, event: LogEvent): boolean {
+  const { session } = conversation;
+  if ((event.approvalAsked || event.inboxSpliced || event.userMessage) && hasActions(conversation))
+    return true;
   if (event.goalSet || event.goalEnd || event.budgetSet || event.inboxSpliced?.accepted?.goalRound)
     return true;
   const { turnStart, stepEnd, childReport, turnHold, turnEnd } = event;
@@ -122,8 +130,10 @@ function keepCurrent(conversation: Conversation, onRead: () => void, hasLeft: ()
   let reading = false;
 
   async function read(): Promise<void> {
-    if (conversation.lacksActions)
+    if (hasActions(conversation)) {
       conversation.learn((await get<ListPendingResponse>(sessionPath(sessionId, "actions"))).actions);
+      onRead();
+    }
     const { session, turn } = await readSpending(sessionId);
     conversation.session = session;
     conversation.latestTurn = turn;
@@ -140,6 +150,14 @@ function keepCurrent(conversation: Conversation, onRead: () => void, hasLeft: ()
     }
     reading = false;
   }
+
+  // What the user says in a parent or in a child is no event of this session's.
+  const timer = setInterval(() => {
+    if (hasLeft()) return clearInterval(timer);
+    const inFamily = !!conversation.session.parent || conversation.children.size > 0;
+    stale ||= inFamily && hasActions(conversation) && visible.value;
+    void readWhileStale();
+  }, FAMILY_REFRESH_MS);
 
   void readWhileStale();
   return (events: LogEvent[]) => {

@@ -1,4 +1,4 @@
-import { ApiError, parseJson } from "../api";
+import { ApiError, parseExactly, parseJson } from "../api";
 
 /** The object or list that a text is as a whole, if it is one. */
 export function jsonIn(text = ""): object | undefined {
@@ -13,7 +13,7 @@ export function jsonIn(text = ""): object | undefined {
 export function typedObject(text: string, what: string): object {
   let value: unknown;
   try {
-    value = parseJson(text.trim());
+    value = parseExactly(text.trim());
   } catch (error) {
     throw new ApiError("INVALID", `${what} is not JSON.`, (error as Error).message);
   }
@@ -21,3 +21,6 @@ export function typedObject(text: string, what: string): object {
     throw new ApiError("INVALID", `${what} is not a JSON object.`, "Write it as {…}.");
   return value as object;
 }
+
+export const isObject = (value: unknown): value is Record<string, unknown> =>
+  !!value && typeof value === "object" && !Array.isArray(value);

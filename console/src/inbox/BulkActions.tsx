@@ -96,12 +96,15 @@ function BulkDialog({
   const [{ held, agent, kind }, setChoice] = useState({ held: "HOLD_KIND_FAILED", agent: "", kind: "" });
   const [reason, setReason] = useState("");
   // One dry run lists every turn of this hold. The other filters only narrow it, so they need no request.
-  const { data, error, reload } = useLoad(async () => {
+  const {
+    data: found,
+    error,
+    reload,
+  } = useLoad(async () => {
     const send = (pageToken?: string) =>
       post<ResumeAllResponse>(path, { filter: { held }, dryRun: true, pageToken });
-    return { held, ...(await everyPage(send, nothing())) };
+    return everyPage(send, nothing());
   }, [held]);
-  const found = data?.held === held ? data : undefined;
   const matches = (turn: HeldTurn) =>
     (!agent || turn.agent === agent) && (!kind || turn.failureKind === kind);
   const taken = found?.turns.filter(matches).length ?? 0;

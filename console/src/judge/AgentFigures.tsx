@@ -103,7 +103,7 @@ function Versions({ agent, place }: { agent: string; place: Place }) {
             title={place.days ? "No decisions in this period" : `${agent} has not decided yet`}
           >
             <p>Talk to it, and its actions, fallbacks and retries are counted here by version.</p>
-            <a class="button" href={links.sessions}>
+            <a class="button" href={links.sessions()}>
               Go to sessions
             </a>
           </Empty>

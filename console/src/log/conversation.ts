@@ -1,6 +1,7 @@
 // A session as it stands: its transcript, its live turn, and what waits for a person.
 import type {
   ActionKind,
+  ApprovalAsked,
   Budget,
   ChildReport,
   GetSnapshotResponse,
@@ -61,7 +62,7 @@ export class Conversation {
   readonly actions: Map<string, PendingAction>;
   /** The children at work, by call id. */
   readonly children: Map<string, ChildReport>;
-  /** A report only names its actions. These have been read, by request id. */
+  /** As the server gave them, by request id. A report only names its actions, and no event has `saidSince`. */
   private read = new Map<string, PendingAction>();
   /** The turn that is running or held. */
   turn?: LiveTurn;
@@ -94,9 +95,20 @@ export class Conversation {
       this.turn.source = entries.findLast(({ hold }) => hold)?.hold!.source;
   }
 
-  /** How many calls wait for a person, here and in descendants. */
+  /** How many calls hold up the turn while they wait for a person, here and in descendants. */
   get pending(): number {
-    return this.actions.size + this.reported.length;
+    return this.actions.size - this.parked.length + this.reported.length;
+  }
+
+  /** The calls that wait for an approval while the conversation goes on. */
+  get parked(): PendingAction[] {
+    return [...this.actions.values()].filter((action) => action.background);
+  }
+
+  /** With what the user had said since, as last read. */
+  action(callId: string): PendingAction | undefined {
+    const action = this.actions.get(callId);
+    return action && { ...action, saidSince: this.read.get(action.requestId)?.saidSince };
   }
 
   /** Its own wait for a model, or a descendant's. */
@@ -194,7 +206,7 @@ export class Conversation {
         break;
       case "tool/result":
         this.children.delete(event.toolResult.callId);
-        this.actions.delete(event.toolResult.callId);
+        if (event.toolResult.status !== "RESULT_STATUS_PARKED") this.actions.delete(event.toolResult.callId);
         break;
       default:
         event.type satisfies ChangesNoStatus;
@@ -205,21 +217,23 @@ export class Conversation {
   private ask(
     kind: ActionKind,
     { sessionId, turnId = "" }: LogEvent,
-    asked: { callId: string; requestId?: string; expireTime?: string; reason?: string },
+    asked: Pick<ApprovalAsked, "callId"> & Partial<ApprovalAsked>,
   ): void {
     if (!asked.requestId) return;
-    const { callId, requestId, expireTime, reason } = asked;
-    const { call } = this.transcript.call(callId);
+    const { callId, requestId, expireTime, reason, summary, background } = asked;
+    const { call, approval } = this.transcript.call(callId);
     this.actions.set(callId, {
       requestId,
       kind,
       turnId,
       callId,
       tool: call.name ?? "",
-      arguments: call.arguments,
+      arguments: approval?.arguments ?? call.arguments,
       expireTime,
       sessionId,
       reason,
+      summary,
+      background,
     });
   }
 }

@@ -122,9 +122,13 @@ export class Transcript {
       case "tool/call":
         this.open(event, { call: { call: event.toolCall } });
         break;
-      case "approval/decided":
-        this.call(event.approvalDecided.callId).approval = event.approvalDecided;
+      case "approval/decided": {
+        const call = this.call(event.approvalDecided.callId);
+        // An approver's changes stand if the call is asked about again.
+        const changed = call.approval?.arguments;
+        call.approval = { ...(changed !== undefined && { arguments: changed }), ...event.approvalDecided };
         break;
+      }
       case "tool/dispatch":
         Object.assign(this.call(event.toolDispatch.callId), { dispatched: true, startTime: event.time });
         break;
@@ -190,8 +194,8 @@ export class Transcript {
     return entry;
   }
 
-  private open({ seq, turnId }: LogEvent, item: Partial<Entry>): Entry {
-    return this.add({ seq, turnId, ...item });
+  private open({ seq, turnId, time }: LogEvent, item: Partial<Entry>): Entry {
+    return this.add({ seq, turnId, time, ...item });
   }
 
   private answer(event: LogEvent): AnswerEntry {

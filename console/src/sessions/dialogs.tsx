@@ -6,19 +6,27 @@ import { Remark } from "../judge/figures";
 import { go, links } from "../router";
 import type { CreateSessionResponse, PreviewDeletionResponse } from "../types";
 import { count, Dialog, ErrorNote, Field, Loading, useLoad } from "../ui";
+import { METADATA_HINT, typedMetadata } from "./metadata";
 import { sessionTitle } from "./title";
 
-export function NewSession({ onClose }: { onClose(): void }) {
+export function NewSession({ onClose, ...given }: { user?: string; onClose(): void }) {
   const { data, error, reload } = useAgents();
   const [chosen, setChosen] = useState<string>();
   const [name, setName] = useState("");
+  const [user, setUser] = useState(given.user ?? "");
+  const [metadata, setMetadata] = useState("");
   const agent = chosen ?? data?.[0]?.name;
-  const key = useMemo(newKey, [agent, name]);
+  const key = useMemo(newKey, [agent, name, user, metadata]);
 
   async function create() {
     const { sessionId } = await command<CreateSessionResponse>(
       sessionPath(),
-      { agent, name: name.trim() },
+      {
+        agent,
+        name: name.trim(),
+        user: user === given.user ? user : user.trim(),
+        metadata: typedMetadata(metadata),
+      },
       key,
     );
     go(links.chat(sessionId));
@@ -32,6 +40,24 @@ export function NewSession({ onClose }: { onClose(): void }) {
           maxLength={200}
           value={name}
           onInput={(event) => setName(event.currentTarget.value)}
+        />
+      </Field>
+      <Field label="User" hint="Optional. Your application's id for the person.">
+        <input
+          autocomplete="off"
+          autocapitalize="off"
+          maxLength={200}
+          value={user}
+          onInput={(event) => setUser(event.currentTarget.value)}
+        />
+      </Field>
+      <Field label="Metadata" hint="Optional. Pairs, or a JSON object.">
+        <input
+          autocomplete="off"
+          autocapitalize="off"
+          placeholder={METADATA_HINT}
+          value={metadata}
+          onInput={(event) => setMetadata(event.currentTarget.value)}
         />
       </Field>
       <fieldset class="agents">

@@ -1,4 +1,4 @@
-import { useLayoutEffect, useRef } from "preact/hooks";
+import { useRef } from "preact/hooks";
 import { AgentsPage } from "../agents/AgentsPage";
 import { apiKey, get, signInProblem } from "../api";
 import { SignedIn } from "../caller";
@@ -13,21 +13,29 @@ import { remembered, useStore } from "../store";
 import { TracePage } from "../trace/TracePage";
 import type { WhoAmIResponse } from "../types";
 import { Button, Empty, enumWord, ErrorNote, Icon, type IconName, Loading, Page, useLoad } from "../ui";
+import { UsagePage } from "../usage/UsagePage";
+import { UserPage } from "../users/UserPage";
 import { WebhooksPage } from "../webhooks/WebhooksPage";
+import { usePlaces } from "./places";
 import { SignIn } from "./SignIn";
 
 function pageAt(at: Route, inbox: Inbox) {
+  const { query } = at;
   switch (at.page) {
     case "sessions":
-      return <SessionsPage />;
+      return <SessionsPage query={query} />;
     case "children":
-      return <SessionsPage key={at.sessionId} parentSessionId={at.sessionId} />;
+      return <SessionsPage key={at.sessionId} query={query} parentSessionId={at.sessionId} />;
+    case "user":
+      return <UserPage key={at.user} user={at.user} query={query} />;
+    case "usage":
+      return <UsagePage query={query} />;
     case "agents":
-      return <AgentsPage name={at.agent} />;
+      return <AgentsPage name={query.get("agent") ?? undefined} />;
     case "webhooks":
-      return <WebhooksPage key={at.sessionId} sessionId={at.sessionId} />;
+      return <WebhooksPage query={query} />;
     case "chat":
-      return <ChatPage key={at.sessionId} sessionId={at.sessionId} />;
+      return <ChatPage key={at.sessionId} sessionId={at.sessionId} query={query} />;
     case "trace":
       return <TracePage key={at.turnId} sessionId={at.sessionId} turnId={at.turnId} />;
     case "inbox":
@@ -38,7 +46,7 @@ function pageAt(at: Route, inbox: Inbox) {
       return (
         <Page title="Not found">
           <Empty icon="ban" title="There is no such page">
-            <a class="button" href={links.sessions}>
+            <a class="button" href={links.sessions()}>
               Go to sessions
             </a>
           </Empty>
@@ -47,30 +55,27 @@ function pageAt(at: Route, inbox: Inbox) {
   }
 }
 
-async function readCaller(): Promise<WhoAmIResponse> {
+async function readCaller(): Promise<WhoAmIResponse | undefined> {
   const key = apiKey.value;
   const caller = await get<WhoAmIResponse>("/whoami");
-  if (key === apiKey.value) keepOnlyFor(caller, key);
+  if (key !== apiKey.value) return undefined;
+  if (caller.user) {
+    signOut(
+      `That token is for ${caller.user}, a user of your application, and the console is for your own staff. ` +
+        "Sign in with an API key, or with a token that names no user.",
+    );
+    return undefined;
+  }
+  keepOnlyFor(caller, key);
   return caller;
 }
 
 function Shell() {
   const at = useStore(route);
-  const inbox = useInbox();
+  const inbox = useInbox(at);
   const { data: caller, error, reload } = useLoad(readCaller, [], (read) => (read ? 60_000 : 1000));
   const main = useRef<HTMLElement>(null);
-  // The choice of an agent must keep the focus.
-  const place = at.page === "agents" ? at.page : JSON.stringify(at);
-  const firstPlace = useRef<string | undefined>(place);
-
-  // Another page starts at its top, for the keyboard too.
-  useLayoutEffect(() => {
-    if (place === firstPlace.current) return;
-    firstPlace.current = undefined;
-    main.current!.scrollTop = 0;
-    main.current!.focus();
-    if (at.page === "inbox") inbox.reload();
-  }, [place]);
+  usePlaces(main, at, !!caller);
 
   return (
     <div class="shell">
@@ -112,9 +117,9 @@ function ThemeButton() {
   );
 }
 
-function signOut() {
+function signOut(problem = "") {
   forgetEverything();
-  signInProblem.set("");
+  signInProblem.set(problem);
   apiKey.set("");
 }
 
@@ -151,8 +156,14 @@ function Navigation({
         <span>Pilothouse</span>
       </div>
       <nav aria-label="Main">
-        {item(links.sessions, "chat", "Sessions", ["sessions", "children", "chat", "trace"].includes(page))}
+        {item(
+          links.sessions(),
+          "chat",
+          "Sessions",
+          ["sessions", "user", "children", "chat", "trace"].includes(page),
+        )}
         {item(links.inbox, "inbox", "Inbox", page === "inbox", waiting)}
+        {item(links.usage(), "chart", "Usage", page === "usage")}
         {item(links.agents(), "tool", "Agents", page === "agents")}
         {item(links.webhooks(), "bell", "Webhooks", page === "webhooks")}
         {item(links.judge, "scales", "Judge", page === "judge")}
@@ -168,7 +179,7 @@ function Navigation({
       </div>
       <div class="sidebar-tools">
         <ThemeButton />
-        <Button kind="quiet" icon="exit" label="Sign out" onClick={signOut} />
+        <Button kind="quiet" icon="exit" label="Sign out" onClick={() => signOut()} />
       </div>
     </header>
   );

@@ -8,7 +8,7 @@ import { Button, ErrorNote, Field, Icon, useAction } from "../ui";
 export async function redeemCode(): Promise<void> {
   const code = location.hash.match(/^#code=(.*)/)?.[1];
   if (code === undefined) return;
-  history.replaceState(null, "", links.sessions);
+  history.replaceState(history.state, "", links.sessions());
   try {
     const options = {
       method: "POST",

@@ -174,7 +174,7 @@ function Answer({ span, turn }: { span: AnswerSpan; turn: TurnRef }) {
   );
 }
 
-function Call({ span: { call, history, result, late, start, child } }: { span: CallSpan }) {
+function Call({ span: { call, history, result, late, start, child, changed } }: { span: CallSpan }) {
   return (
     <>
       <ol class="call-history" aria-label="History">
@@ -193,7 +193,11 @@ function Call({ span: { call, history, result, late, start, child } }: { span: C
           }}
         />
       )}
-      <Code label="Arguments" text={asText(call.arguments ?? "")} />
+      <Code
+        label={changed === undefined ? "Arguments" : "The model's arguments"}
+        text={asText(call.arguments ?? "")}
+      />
+      {changed !== undefined && <Code label="Approved arguments" text={asText(changed)} />}
       {result && <ResultView result={result} />}
       {late && <Code label="Late result, which no model saw" text={late.text ?? ""} />}
     </>

@@ -23,7 +23,7 @@ import {
 } from "../ui";
 import type { TurnRef } from "./Details";
 import { TraceFold } from "./fold";
-import { lengthOf, ofKind, type Trace, used } from "./spans";
+import { hasFailed, lengthOf, ofKind, type Trace, used } from "./spans";
 import { Waterfall } from "./Waterfall";
 
 const TICK_MS = 250;
@@ -145,7 +145,7 @@ function Totals({ trace: { whole, idle, spans }, now }: { trace: Trace; now: num
   const answers = ofKind(spans, "answer");
   const calls = ofKind(spans, "call");
   const decisions = ofKind(spans, "judgement").map((span) => span.decision);
-  const failedCalls = calls.filter(({ result }) => result && result.status !== "RESULT_STATUS_OK").length;
+  const failedCalls = calls.filter(hasFailed).length;
   // A choice has counted the requests for its parameters itself.
   const retries =
     answers.filter((span) => span.retryDelayMs !== undefined && span.apart?.purpose !== "parameters").length +

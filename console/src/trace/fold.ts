@@ -1,6 +1,7 @@
 // Folds a turn's events, and any of the session's others, into the trace of that turn.
 import { ownLimits } from "../budgets/format";
 import { lossInWords } from "../calls/ActionForm";
+import { decider, decisionInWords } from "../calls/deciders";
 import { goalState } from "../chat/marks";
 import { lossCause } from "../log/conversation";
 import type { Failure, LogEvent, OmittedTool, Usage } from "../types";
@@ -264,7 +265,11 @@ export class TraceFold implements Trace {
 
   private followCalls({ seq, step = 0, ...event }: LogEvent, time: number): void {
     if (event.toolCall) {
-      const history = [{ time, text: "Called" }];
+      const { parkedCallId } = event.toolCall;
+      // Its step asks no model.
+      if (parkedCallId && this.answer) this.spans.splice(this.spans.indexOf(this.answer), 1);
+      if (parkedCallId) [this.answer, this.unanswered] = [undefined, false];
+      const history = [{ time, text: parkedCallId ? "Called, as approved while it was parked" : "Called" }];
       const span: CallSpan = {
         kind: "call",
         seq,
@@ -298,13 +303,14 @@ export class TraceFold implements Trace {
       if (awaiting) span.waits.push({ start: time });
       span.awaiting = awaiting;
     };
-    const by = ({ decidedBy }: { decidedBy?: string }) => (decidedBy ? ` by ${decidedBy}` : "");
-    if (approvalAsked) note("Approval asked", approvalAsked.reason, "Needs approval");
-    if (approvalDecided)
-      note(
-        `Approval ${enumWord(approvalDecided.outcome, "APPROVAL_OUTCOME")}${by(approvalDecided)}`,
-        approvalDecided.reason,
-      );
+    if (approvalAsked) {
+      const { summary, reason } = approvalAsked;
+      note(`Approval asked${summary ? ` for “${summary}”` : ""}`, reason, "Needs approval");
+    }
+    if (approvalDecided) {
+      note(decisionInWords(approvalDecided), approvalDecided.reason);
+      Object.assign(span, { approval: approvalDecided, changed: approvalDecided.arguments ?? span.changed });
+    }
     if (toolDispatch?.requestId) note("Handed to the application", "", "Needs a result");
     else if (toolDispatch) note("Started");
     if (toolLost)
@@ -315,7 +321,7 @@ export class TraceFold implements Trace {
       );
     if (toolReconciled)
       note(
-        `Reconciled${by(toolReconciled)}${toolReconciled.runAgain ? ", to run again" : ""}`,
+        `Reconciled${decider(toolReconciled) && ` by ${decider(toolReconciled)}`}${toolReconciled.runAgain ? ", to run again" : ""}`,
         toolReconciled.reason,
       );
     if (toolReconciled) span.reconciled = !toolReconciled.runAgain;
@@ -329,7 +335,8 @@ export class TraceFold implements Trace {
     if (childEnd)
       note(`The child ended as ${enumWord(childEnd.status, "TURN_STATUS")}`, childEnd.failure?.message);
     if (toolResult) {
-      note("Ended", enumWord(toolResult.status, "RESULT_STATUS"));
+      if (toolResult.status === "RESULT_STATUS_PARKED") note("Parked, while the conversation goes on");
+      else note("Ended", enumWord(toolResult.status, "RESULT_STATUS"));
       Object.assign(span, { end: time, result: toolResult });
     }
     if (toolLate) {

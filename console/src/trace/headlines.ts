@@ -1,9 +1,17 @@
 // The one line that stands for each span.
+import { parkedState } from "../calls/ToolCard";
 import { shrinkage } from "../chat/marks";
 import { amount, gateName, likeliestFirst, percent, verdict } from "../judge/format";
 import type { JudgeDecision } from "../types";
 import { capitalised, count, enumWord, type IconName, type Tone } from "../ui";
-import type { AnswerSpan, CallSpan, CompactionSpan, InputSpan, Span } from "./spans";
+import {
+  type AnswerSpan,
+  type CallSpan,
+  type CompactionSpan,
+  hasFailed,
+  type InputSpan,
+  type Span,
+} from "./spans";
 
 export interface Headline {
   icon: IconName;
@@ -68,12 +76,18 @@ export function headline(span: Span): Headline {
 }
 
 function ofInput({ input, dropped, end }: InputSpan): Headline {
-  const { kind, text, request, images, plugin, goalRound, compacts } = input;
+  const { kind, text, request, images, plugin, goalRound, compacts, approval } = input;
   const [icon, name] = INPUTS[kind];
   const state = dropped ?? (!end && "Not applied yet");
   return {
-    icon: goalRound ? "flag" : compacts ? "shrink" : icon,
-    name: goalRound ? `Goal round ${goalRound}` : compacts ? "Request to compact" : name,
+    icon: approval ? "shield" : goalRound ? "flag" : compacts ? "shrink" : icon,
+    name: goalRound
+      ? `Goal round ${goalRound}`
+      : compacts
+        ? "Request to compact"
+        : approval
+          ? "News of a parked call"
+          : name,
     gist: [plugin, images && count(images.length, "image"), text ?? JSON.stringify(request)]
       .filter(Boolean)
       .join(" · "),
@@ -131,14 +145,16 @@ function ofAnswer(span: AnswerSpan): Headline {
   };
 }
 
-function ofCall({ call, result, late, reconciled, awaiting, child }: CallSpan): Headline {
+function ofCall(span: CallSpan): Headline {
+  const { call, result, late, reconciled, awaiting, child, approval, changed } = span;
   const status = enumWord(result?.status, "RESULT_STATUS");
-  const failed = result && status !== "ok";
+  const failed = hasFailed(span);
+  const [fate, tone] = parkedState(approval);
   return {
     icon: child ? "family" : "tool",
     name: call.name ?? "Unnamed tool",
-    gist: JSON.stringify(call.arguments),
-    tone: failed ? "bad" : "good",
+    gist: JSON.stringify(changed ?? call.arguments),
+    tone: failed ? "bad" : status === "parked" ? "warn" : "good",
     badge: late
       ? ["Reported late", "warn"]
       : reconciled
@@ -147,7 +163,11 @@ function ofCall({ call, result, late, reconciled, awaiting, child }: CallSpan): 
           ? [capitalised(status), "bad"]
           : awaiting
             ? [awaiting, "warn"]
-            : undefined,
+            : status === "parked"
+              ? [fate, tone]
+              : changed === undefined
+                ? undefined
+                : ["Changed", "neutral"],
   };
 }
 

@@ -2,6 +2,7 @@
 import type { TurnStop } from "../log/transcript";
 import type {
   Allowance,
+  ApprovalDecided,
   CompactionEnd,
   CompactionStart,
   CutReason,
@@ -87,6 +88,9 @@ export interface CallSpan extends Placed {
   waits: Period[];
   awaiting?: string;
   history: { time: number; text: string }[];
+  approval?: ApprovalDecided;
+  /** The approver's arguments, if they changed the model's. */
+  changed?: unknown;
   result?: ToolResult;
   late?: ToolResult;
   /** A person stated its result. */
@@ -144,6 +148,8 @@ export interface Trace {
 
 export const ofKind = <K extends Span["kind"]>(spans: Span[], kind: K) =>
   spans.filter((span): span is Extract<Span, { kind: K }> => span.kind === kind);
+
+export const hasFailed = ({ result }: CallSpan) => !!result && !/_(OK|PARKED)$/.test(result.status);
 
 export const lengthOf = ({ start, end }: Period, now: number) => Math.max(0, (end ?? now) - start);
 

@@ -15,6 +15,8 @@ const PLACES_KEPT = 200;
 export interface Aim {
   verb: string;
   subject: string;
+  /** What should be read before it is used. When that changes, the button waits as if it had moved. */
+  news?: string;
   /** It must work as soon as it appears, unless another button was just there. */
   urgent?: boolean;
 }
@@ -74,9 +76,10 @@ function measure(): void {
   const arrived: Target[] = [];
   for (const target of targets) {
     const [before, box] = [target.place, target.element.getBoundingClientRect()];
-    if (before && sameAim(before, target.aim) && isNear(before.box, box)) continue;
+    const same = before && sameAim(before, target.aim) && before.news === target.aim.news;
+    if (same && isNear(before.box, box)) continue;
     if (before) vacate(before);
-    target.changed ||= before && !sameAim(before, target.aim);
+    target.changed ||= before && !same;
     target.place = { ...target.aim, box };
     arrived.push(target);
   }
@@ -112,10 +115,11 @@ document.addEventListener("load", measureUntilSettled, true);
 document.addEventListener("scroll", followScroll, { capture: true, passive: true });
 document.addEventListener("submit", () => expectChange(COMMAND_MS), true);
 addEventListener("hashchange", () => expectChange(REACTION_MS));
-// Another page of a list, or another filter.
+// Another page of a list, another filter, or a form that grows.
 document.addEventListener(
   "click",
-  ({ target }) => (target as Element).closest("nav, [role=radiogroup]") && expectChange(REACTION_MS),
+  ({ target }) =>
+    (target as Element).closest("nav, [role=radiogroup], .action-form") && expectChange(REACTION_MS),
   true,
 );
 
@@ -141,7 +145,7 @@ export function useAim(aim?: Aim) {
     if (!aim) return;
     target.current!.aim = aim;
     measureUntilSettled();
-  }, [aim?.verb, aim?.subject]);
+  }, [aim?.verb, aim?.subject, aim?.news]);
 
   /** Why the click may have been meant for something else, if it may. */
   function doubt(click: MouseEvent): string | undefined {

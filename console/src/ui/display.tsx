@@ -3,7 +3,7 @@ import { useEffect, useState } from "preact/hooks";
 import type { ApiError } from "../api";
 import type { TurnStatus } from "../types";
 import { Button, classes, CopyButton } from "./controls";
-import { ago, count, sentence } from "./format";
+import { ago, count, moment, sentence, timeOfDay } from "./format";
 import { Icon, type IconName } from "./Icon";
 
 export type Tone = "neutral" | "accent" | "good" | "warn" | "bad";
@@ -25,7 +25,7 @@ export function Badge({
   );
 }
 
-const STATUSES: Record<TurnStatus, [string, Tone, IconName]> = {
+export const STATUSES: Record<TurnStatus, [string, Tone, IconName]> = {
   TURN_STATUS_QUEUED: ["Queued", "neutral", "clock"],
   TURN_STATUS_RUNNING: ["Running", "accent", "spinner"],
   TURN_STATUS_SUSPENDED: ["Waiting", "warn", "clock"],
@@ -50,6 +50,16 @@ export function Time({ time }: { time: string }) {
   return (
     <time dateTime={time} title={new Date(time).toLocaleString()}>
       {ago(time)}
+    </time>
+  );
+}
+
+/** The time of day, where the date is shown nearby. */
+export function Clock({ time }: { time?: string }) {
+  if (!time) return null;
+  return (
+    <time class="clock" dateTime={time} title={moment(time)}>
+      {timeOfDay(time)}
     </time>
   );
 }

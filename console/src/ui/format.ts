@@ -34,3 +34,11 @@ export const money = (cost: number) =>
 
 /** Marks a figure that rests on an estimate. */
 export const roughly = (figure: string, estimated?: boolean) => (estimated ? `about ${figure}` : figure);
+
+// Making a format takes far longer than using one, and a chat has a time on each message.
+const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "short" });
+const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
+
+/** Both are in the reader's time zone. */
+export const timeOfDay = (time: string) => CLOCK.format(new Date(time));
+export const moment = (time: string) => MOMENT.format(new Date(time));

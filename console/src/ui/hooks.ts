@@ -1,4 +1,4 @@
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 import { type ApiError, asApiError, commandsSent } from "../api";
 import { visible } from "../store";
 
@@ -14,7 +14,9 @@ export function useLoad<T>(
   inputs: unknown[],
   everyMs?: number | ((data?: T) => number),
 ): Loaded<T> {
-  const [state, setState] = useState<{ data?: T; error?: ApiError }>({});
+  const [state, setState] = useState<{ data?: T; error?: ApiError; asked?: object }>({});
+  // An answer to other inputs is never shown, not even for the one render before the effect runs.
+  const asked = useMemo(() => ({}), inputs);
   const reload = useRef(() => {});
   useEffect(() => {
     let latest = 0;
@@ -27,7 +29,7 @@ export function useLoad<T>(
         (error) => ({ error: asApiError(error) }),
       );
       if (mine !== latest) return;
-      setState((before) => ({ ...before, ...outcome }));
+      setState((before) => ({ ...(before.asked === asked && before), ...outcome, asked }));
       const period = typeof everyMs === "function" ? everyMs(outcome.data) : everyMs;
       if (period) timer = setTimeout(refreshIfVisible, period);
     }
@@ -36,15 +38,15 @@ export function useLoad<T>(
       ? [visible, commandsSent].map((store) => store.subscribe(refreshIfVisible))
       : [];
     reload.current = refresh;
-    setState({});
     void refresh();
     return () => {
       latest++;
       clearTimeout(timer);
       for (const unsubscribe of subscriptions) unsubscribe();
     };
-  }, inputs);
-  return { ...state, reload: () => reload.current() };
+  }, [asked]);
+  const { data, error } = state.asked === asked ? state : {};
+  return { data, error, reload: () => reload.current() };
 }
 
 /** Runs one piece of work at a time, and keeps its error for display. */

@@ -1,6 +1,7 @@
 export * from "./controls";
 export * from "./Dialog";
 export * from "./display";
+export * from "./filters";
 export * from "./format";
 export * from "./hooks";
 export * from "./Icon";

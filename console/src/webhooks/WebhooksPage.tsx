@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 import { get, post } from "../api";
 import { ForRole } from "../caller";
-import { links } from "../router";
+import { changeQuery, links } from "../router";
 import type { Delivery, ListDeliveriesResponse, RedeliverResponse } from "../types";
 import {
   Badge,
@@ -12,6 +12,7 @@ import {
   Loading,
   Page,
   Pager,
+  pageTokenIn,
   Segments,
   sentence,
   Time,
@@ -115,13 +116,12 @@ function Item({ delivery: listed, sendable, onSent }: ItemProps) {
 }
 
 /** With a session, only its deliveries. */
-export function WebhooksPage({ sessionId }: { sessionId?: string }) {
-  const [status, setStatus] = useState("");
-  const [trail, setTrail] = useState<string[]>([]);
-  const pageToken = trail.at(-1);
+export function WebhooksPage({ query }: { query: URLSearchParams }) {
+  const [sessionId, status] = [query.get("session") ?? "", query.get("status") ?? ""];
+  const pageToken = pageTokenIn(query);
   const { data, error, reload } = useLoad(
     () => get<ListDeliveriesResponse>("/deliveries", { sessionId, status, pageSize: PAGE_SIZE, pageToken }),
-    [status, pageToken],
+    [sessionId, status, pageToken],
     (read) => (read?.deliveries.some(({ sending }) => sending) ? SENDING_REFRESH_MS : REFRESH_MS),
   );
   return (
@@ -134,10 +134,7 @@ export function WebhooksPage({ sessionId }: { sessionId?: string }) {
         label="Status"
         value={status}
         options={FILTERS}
-        onChange={(chosen) => {
-          setStatus(chosen);
-          setTrail([]);
-        }}
+        onChange={(status) => changeQuery({ status })}
       />
       <ErrorNote error={error} onRetry={reload} />
       {!data && !error && <Loading />}
@@ -165,7 +162,7 @@ export function WebhooksPage({ sessionId }: { sessionId?: string }) {
           ))}
         </ul>
       )}
-      <Pager trail={trail} older={data?.nextPageToken} onChange={setTrail} />
+      <Pager query={query} nextToken={data?.nextPageToken} />
     </Page>
   );
 }

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import TypeVar
 
 from pilothouse.config._actions import ActionSpace
+from pilothouse.config._sources import noting_import
 from pilothouse.errors import ConfigError, one_line
 
 T = TypeVar("T")
@@ -48,7 +49,8 @@ def import_module(name: str, folder: Path, key: str) -> ModuleType:
         sys.path.append(search)
     importlib.invalidate_caches()
     try:
-        module = importlib.import_module(file.stem if file else name)
+        with noting_import(module_name := file.stem if file else name, folder):
+            module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         raise ConfigError(
             f"{key}: cannot import {name}: {type(error).__name__}: {one_line(error)}; "

@@ -31,6 +31,7 @@ from pilothouse.config._judge import JudgeConfig
 from pilothouse.config._models import ModelConfig
 from pilothouse.config._problems import describe
 from pilothouse.config._section import Section
+from pilothouse.config._sources import Sources, digest
 from pilothouse.config._tools import MAX_SERVER_NAME, SERVER_NAME, McpConfig, SandboxConfig, ToolsConfig
 from pilothouse.errors import ConfigError
 
@@ -64,6 +65,8 @@ class Config(Section):
     telemetry: TelemetryConfig = TelemetryConfig()
 
     _path: Path | None = PrivateAttr(None)
+    # The file by the name that it was given, and the digest of what was read.
+    _sources: Sources = PrivateAttr({})
     # The models that agents bring. They come last, and are no other agent's default while there is a choice.
     _agents_models: frozenset[str] = PrivateAttr(frozenset())
 
@@ -281,7 +284,7 @@ def find_config(source: Config | Path | str | None, agents: Agents = ()) -> Conf
         config = Config.model_validate(given | {_PASSED: passed}, context=base.folder)
     except ValidationError as error:
         raise ConfigError(describe(error, Config)) from None
-    config._path = base.path
+    config._path, config._sources = base.path, base._sources
     config._agents_models |= base._agents_models
     return config
 
@@ -289,7 +292,7 @@ def find_config(source: Config | Path | str | None, agents: Agents = ()) -> Conf
 def load_config(path: Path | str, agents: Agents = ()) -> Config:
     path = Path(path).expanduser()
     try:
-        text = decode(path.read_bytes())
+        text = decode(content := path.read_bytes())
         given = tomllib.loads(text) | {_PASSED: by_name(agents)}
         config = Config.model_validate(given, context=lasting_path(path).parent)
     except OSError as error:
@@ -300,7 +303,7 @@ def load_config(path: Path | str, agents: Agents = ()) -> Config:
         raise ConfigError(f"{path} is not valid TOML: {error}; {_toml_fix(error, text)}") from None
     except ValidationError as error:
         raise ConfigError(f"{path}: {describe(error, Config)}") from None
-    config._path = lasting_path(path)
+    config._path, config._sources = lasting_path(path), {path.absolute(): digest(content)}
     return config
 
 

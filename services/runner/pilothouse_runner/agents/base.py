@@ -128,10 +128,12 @@ class RunContext:
         )
 
     async def own_tools(self) -> Tools:
-        """Those that the config gives the agent, less any that a parent session withholds."""
+        """Those that the config gives the agent, less any that a parent withholds or a user must not have."""
         if not self.config.needs_tools_service:
             return {}
         tools, parent = await self.resources.tools.visible(self.assignment.agent), self.history.parent
+        if self.assignment.user:
+            tools = {name: tool for name, tool in tools.items() if not tool.not_for_users}
         return {name: tool for name, tool in tools.items() if name in parent.tools} if parent else tools
 
     def client_tools(self, own: Tools, inputs: Sequence[ev.Input] = ()) -> Tools:

@@ -761,8 +761,11 @@ class GuardContext(_message.Message):
 
     USER_MESSAGES_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
+    DISPATCHED_FIELD_NUMBER: _builtins.int
     verdict: _builtins.str
     """Set when a guard in enforce mode has judged this call before."""
+    dispatched: _builtins.bool
+    """The call has been dispatched before, so it may have taken effect."""
     @_builtins.property
     def user_messages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The latest requests and steers that clients sent, oldest first, each cut to 2 KiB with a marker."""
@@ -772,10 +775,11 @@ class GuardContext(_message.Message):
         *,
         user_messages: _abc.Iterable[_builtins.str] | None = ...,
         verdict: _builtins.str = ...,
+        dispatched: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["user_messages", b"user_messages", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dispatched", b"dispatched", "user_messages", b"user_messages", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -208,6 +208,7 @@ class Reader:
                 clip(event.inbox_spliced.accepted.text, _GUARD_MESSAGE_BYTES) for event in accepted
             ],
             verdict=call.guard_verdict if call else "",
+            dispatched=bool(call and call.HasField("dispatch")),
         )
 
     async def client_tool(self, session_id: str, name: str) -> ev.ToolSchema | None:

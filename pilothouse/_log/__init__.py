@@ -3,6 +3,7 @@
 - `events`: helpers for single events, and their JSON form.
 - `history`: the fold into what a model sees, with `conversation` (its messages) and `dialogue` (a decision
   agent's state).
+- `approvals`: edited arguments and parked calls.
 - `requests`: every model request, rebuilt from the log.
 - `transcript`: the fold into what a person sees.
 """

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, assert_never
 
 from pilothouse._common.text import byte_length
+from pilothouse._log.approvals import latest_answer, with_arguments, with_edit_note
 from pilothouse._log.events import detached
 from pilothouse.model import AssistantReply, Message, Summary, ToolReply, UserText
 from pilothouse.v1 import events_pb2 as ev
@@ -40,6 +41,8 @@ BYTES_PER_TOKEN = 4
 IMAGE_TOKENS = 1600
 # The roles, ids and punctuation around a message, a call or a tool.
 _FRAME_TOKENS = 8
+
+_NO_APPROVAL = ev.ApprovalDecided()
 
 
 class Cut(NamedTuple):
@@ -157,12 +160,22 @@ class OpenStep:
     calls: list[ev.ToolCall] = field(default_factory=list)
     results: dict[str, ev.ToolResult] = field(default_factory=dict)
     result_seqs: dict[str, int] = field(default_factory=dict)
+    # By call, for those that waited in this step.
+    approvals: dict[str, ev.ApprovalDecided] = field(default_factory=dict)
     # The models that failed in this step, after which a fallback took over.
     failed_models: tuple[str, ...] = ()
 
     @property
     def open_calls(self) -> list[ev.ToolCall]:
-        return [call for call in self.calls if call.call_id not in self.results]
+        """As they run: with the approver's arguments, if those were changed."""
+        calls = [call for call in self.calls if call.call_id not in self.results]
+        return [with_arguments(c, self._approval(c).arguments) for c in calls] if self.approvals else calls
+
+    def _approval(self, call: ev.ToolCall) -> ev.ApprovalDecided:
+        return self.approvals.get(call.call_id, _NO_APPROVAL)
+
+    def is_approved(self, call: ev.ToolCall) -> bool:
+        return bool(call.parked_call_id) or self._approval(call).outcome == ev.APPROVAL_OUTCOME_ALLOWED
 
     def apply(self, kind: str | None, event: ev.Event, seq: int) -> None:
         """`kind` names the event's body."""
@@ -173,15 +186,26 @@ class OpenStep:
                 self.answer = detached(event.assistant_message)
             case "tool_call":
                 self.calls.append(detached(event.tool_call))
+                if event.tool_call.parked_call_id:
+                    self.answer = ev.AssistantMessage()
             case "tool_result":
                 result = detached(event.tool_result)
                 self.results[result.call_id], self.result_seqs[result.call_id] = result, seq
             case "llm_retry":
                 self.chunks.clear()
+            case "approval_decided":
+                decided = event.approval_decided
+                # A parked call has its result, and its answer belongs to a later turn.
+                if decided.call_id not in self.results:
+                    self.approvals[decided.call_id] = latest_answer(
+                        self.approvals.get(decided.call_id), decided
+                    )
 
     def add_to(self, conversation: Conversation, header: ev.RequestHeader, *, partial: bool) -> None:
         if (answer := self.answer) is not None:
-            made_by = (header.model, header.provider_model)
+            # No model wrote the step of a parked call, so a provider must not look for its reasoning.
+            is_parked = self.calls and self.calls[0].parked_call_id
+            made_by = ("", "") if is_parked else (header.model, header.provider_model)
             calls, reasoning = tuple(self.calls), tuple(answer.reasoning)
             conversation.add(AssistantReply(answer.text, calls, reasoning, made_by, answer.cut))
             if self.calls:
@@ -196,6 +220,8 @@ class OpenStep:
             if limit and byte_length(result.text) > limit:
                 result = excerpt(result, seq, limit)
                 conversation.note_output(seq, call.name)
+            if self.approvals and (approval := self._approval(call)).arguments:
+                result = with_edit_note(result, approval)
             conversation.add(ToolReply(result))
 
     def copy(self) -> "OpenStep":
@@ -205,6 +231,7 @@ class OpenStep:
             calls=list(self.calls),
             results=dict(self.results),
             result_seqs=dict(self.result_seqs),
+            approvals=dict(self.approvals),
         )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import JsonValue
 
+from pilothouse._log.events import payload
 from pilothouse.v1 import events_pb2 as ev
 
 KEPT_MESSAGES = 10
@@ -21,6 +22,8 @@ class TakenAction:
     before: "Dialogue | None" = None
     result: ev.ToolResult | None = None
     denial_reason: str = ""
+    # The arguments that its call ran with, if an approver changed them.
+    edited: Mapping[str, JsonValue] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +79,16 @@ class Dialogue:
         )
 
     def after_approval(self, decided: ev.ApprovalDecided) -> "Dialogue":
-        return replace(self, taken=replace(self.taken, denial_reason=decided.reason)) if self.taken else self
+        if self.taken is None:
+            return self
+        taken = replace(self.taken, denial_reason=decided.reason)
+        if not isinstance(edited := payload(decided.arguments), dict):
+            return replace(self, taken=taken)
+        # A later "it" means what the user was told of.
+        chosen = json.loads(taken.choice.parameters or b"{}")
+        remembered = {name: value for name, value in self.remembered.items() if name not in chosen}
+        remembered |= {name: edited[name] for name in chosen if edited.get(name) is not None}
+        return replace(self, taken=replace(taken, edited=edited), remembered=remembered)
 
     def after_result(self, result: ev.ToolResult) -> "Dialogue":
         """A choice whose call never started is made again, with whatever has been said since."""

@@ -7,6 +7,7 @@ from typing import assert_never
 
 from pydantic import JsonValue
 
+from pilothouse._log.approvals import TAKEN_BACK, ParkedCall, canonical_arguments
 from pilothouse._log.conversation import (
     IMAGE_TOKENS,
     Conversation,
@@ -55,6 +56,8 @@ class History:
         # The active goal, and a child's link.
         self.goal: ev.GoalSet | None = None
         self.parent: ev.ParentLinked | None = None
+        # By call id. A history that starts from a checkpoint lacks earlier ones, so no message depends on it.
+        self.parked: dict[str, ParkedCall] = {}
         self.gate_choices = GateChoices()
         self.dialogue = Dialogue()
         self.repeats = Repeats()
@@ -128,8 +131,11 @@ class History:
                     self.dialogue = self.dialogue.after_decision(event.judge_decision)
                 else:
                     self.gate_choices = self.gate_choices.after(event.judge_decision)
+            case "approval_asked":
+                if event.approval_asked.background:
+                    self._park(event.approval_asked)
             case "approval_decided":
-                self.dialogue = self.dialogue.after_approval(event.approval_decided)
+                self._decide_approval(event)
             case "compaction_start":
                 self.windows = self.windows.after(self.header, event.compaction_start)
             case "compaction_end":
@@ -143,7 +149,8 @@ class History:
             case "session_copied":
                 copied = event.session_copied
                 self.parent = detached(copied.bounds) if copied.HasField("bounds") else None
-            case "tool_dispatch" | "tool_lost" | "tool_reconciled" | "tool_late" | "approval_asked":
+                self.parked.clear()
+            case "tool_dispatch" | "tool_lost" | "tool_reconciled" | "tool_late":
                 pass  # A model sees only a call and its result.
             case "child_start" | "child_report" | "child_end" | "child_late":
                 pass
@@ -195,6 +202,29 @@ class History:
             self.conversation.time_note, self.time_told_ms = len(self.messages), event.time.ToMilliseconds()
         self.conversation.add(input_message(applied))
         self.repeats = self.repeats.after_input(applied)
+        if self.parked:
+            self.parked.pop(applied.approval.call_id, None)
+
+    def _park(self, asked: ev.ApprovalAsked) -> None:
+        for call in self.step.open_calls if self.step else ():
+            if call.call_id == asked.call_id:
+                self.parked[call.call_id] = ParkedCall(call, asked.request_id, self.seq)
+
+    def _decide_approval(self, event: ev.Event) -> None:
+        decided = event.approval_decided
+        if decided.call_id not in self.parked:
+            self.dialogue = self.dialogue.after_approval(decided)
+            if self.step:
+                self.step.apply("approval_decided", event, self.seq)
+        elif decided.outcome in TAKEN_BACK:
+            del self.parked[decided.call_id]
+        else:
+            self.parked[decided.call_id] = self.parked[decided.call_id].after(decided)
+
+    def parked_call_in(self, inputs: Iterable[ev.Input]) -> ParkedCall | None:
+        """The one whose answer the request among these inputs brings."""
+        requests = (item for item in inputs if item.kind == ev.INPUT_KIND_REQUEST)
+        return next((self.parked.get(item.approval.call_id) for item in requests), None)
 
     def _compact(self, end: ev.CompactionEnd) -> None:
         if end.input_seq:
@@ -380,22 +410,10 @@ def is_new_request(item: ev.Input) -> bool:
 
 
 def _call_key(call: ev.ToolCall) -> int:
-    try:
-        arguments = _DECODER.decode(call.arguments.decode().strip() or "{}")
-        return hash((call.name, _ENCODER.encode(arguments)))
-    except (ValueError, RecursionError):
-        return hash((call.name, call.arguments))
+    return hash((call.name, canonical_arguments(call.arguments)))
 
 
 def _result_key(result: ev.ToolResult) -> int:
     return hash(
         (result.status, result.text, result.structured, *(a.data or a.uri for a in result.attachments))
     )
-
-
-def _number(text: str) -> float:
-    return int(number) if (number := float(text)).is_integer() else number
-
-
-_DECODER = json.JSONDecoder(parse_float=_number)
-_ENCODER = json.JSONEncoder(sort_keys=True)

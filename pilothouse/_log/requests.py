@@ -72,7 +72,7 @@ def model_requests(events: Iterable[ev.Event], before: History | None = None) ->
         kind = event.WhichOneof("body")
         if kind == "compaction_end" and not (due and due.HasField("compaction_start")):
             due = None
-        if event.llm_retry.not_sent or event.run_end.HasField("wait"):
+        if event.llm_retry.not_sent or event.run_end.HasField("wait") or event.tool_call.parked_call_id:
             due = None
         answered = kind in _ANSWERS
         if answered or kind in ("step_end", "run_end"):

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import assert_never
 
+from pilothouse._log.approvals import latest_answer
 from pilothouse._log.events import check_order, unknown_event
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
@@ -63,7 +64,7 @@ class Transcript:
                 call = self._calls[event.tool_call.call_id] = self._open(event).call
                 call.call.CopyFrom(event.tool_call)
             case "approval_decided":
-                self._calls[event.approval_decided.call_id].approval.CopyFrom(event.approval_decided)
+                self.apply_answer(event.approval_decided)
             case "tool_dispatch":
                 call = self._calls[event.tool_dispatch.call_id]
                 call.dispatched = True
@@ -105,6 +106,11 @@ class Transcript:
                 unknown_event(event)
             case _:
                 assert_never(kind)
+
+    def apply_answer(self, decided: ev.ApprovalDecided) -> None:
+        """A parked call may be answered long after, when a snapshot of the latest entries lacks it."""
+        if call := self._calls.get(decided.call_id):
+            call.approval.CopyFrom(latest_answer(call.approval, decided))
 
     def _open(self, event: ev.Event) -> api.Entry:
         entry = self._entries[event.seq] = api.Entry(seq=event.seq, turn_id=event.turn_id, time=event.time)

@@ -370,7 +370,8 @@ class Append(_message.Message):
     def events(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Event]:
         """The runner sets only each event's `body`, and the session service fills in its other fields. A
         tool/dispatch is accepted only as the tools service returned it for a read-only call. A guard's
-        decision is never accepted, and an approval/decided only to withdraw a parked call.
+        decision is never accepted. An approval/decided may only withdraw a parked call, and an approval/asked
+        may only give the `reason` why an approved call cannot run.
         """
 
     @_builtins.property
@@ -592,6 +593,7 @@ class Dispatch(_message.Message):
     APPROVAL_SUMMARY_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
     ARGUMENTS_KEY_FIELD_NUMBER: _builtins.int
+    ANONYMOUS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     agent: _builtins.str
     name: _builtins.str
@@ -612,6 +614,8 @@ class Dispatch(_message.Message):
     """If it needs an approval, park it and let the turn go on. A child session's call is never parked."""
     arguments_key: _builtins.str
     """With `approval_reason` or `background`: as in ApprovalAsked."""
+    anonymous: _builtins.bool
+    """It was checked as a call of a session with no user and no metadata. INVALID if the session has either."""
     @_builtins.property
     def dispatch(self) -> _events_pb2.ToolDispatch:
         """The event to log."""
@@ -642,10 +646,11 @@ class Dispatch(_message.Message):
         approval_summary: _builtins.str = ...,
         background: _builtins.bool = ...,
         arguments_key: _builtins.str = ...,
+        anonymous: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["child", b"child", "dispatch", b"dispatch", "guard", b"guard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approval_reason", b"approval_reason", "approval_summary", b"approval_summary", "approval_ttl_ms", b"approval_ttl_ms", "arguments_hash", b"arguments_hash", "arguments_key", b"arguments_key", "background", b"background", "check_only", b"check_only", "child", b"child", "dispatch", b"dispatch", "epoch", b"epoch", "external", b"external", "guard", b"guard", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "anonymous", b"anonymous", "approval_reason", b"approval_reason", "approval_summary", b"approval_summary", "approval_ttl_ms", b"approval_ttl_ms", "arguments_hash", b"arguments_hash", "arguments_key", b"arguments_key", "background", b"background", "check_only", b"check_only", "child", b"child", "dispatch", b"dispatch", "epoch", b"epoch", "external", b"external", "guard", b"guard", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,6 +20,7 @@ from pilothouse.model import AssistantReply
 from pilothouse.plugin import Reject, StepContext
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
+from pilothouse.v1.errors_pb2 import REFUSAL_REASON_CANNOT_RUN
 from pilothouse.v1.tools_pb2 import Execute, ToolsReply
 from pilothouse_runner.agents.base import Agent, RunContext, repeat_header
 from pilothouse_runner.stopping import RunDrain, RunStopped, failed, stopped
@@ -71,9 +72,10 @@ class Loop:
                 rejection.end.rejected_seqs.extend(claimed)
                 raise rejection
             header = await self._agent.plan(context, [*claimed.values(), *added])
-        await self._journal.commit(
-            begin_step=wk.BeginStep(claimed_seqs=claimed, context=added, header=header)
-        )
+        begin = wk.BeginStep(claimed_seqs=claimed, context=added, header=header)
+        if history.parked and (parked := history.parked_call_in(claimed.values())) and parked.may_run:
+            begin.approved_arguments = parked.call.arguments
+        await self._journal.commit(begin_step=begin)
         return history.step is not None
 
     async def _finish_step(self, context: StepContext) -> bool:
@@ -190,12 +192,14 @@ class _StepCalls:
         return result is not None
 
     def _request(self, call: ev.ToolCall, check_only: bool) -> Execute:
-        context, assignment = self._context, self._run.assignment
+        context, assignment, step = self._context, self._run.assignment, self._run.history.step
         return Execute(
             session_id=context.session_id,
             epoch=assignment.epoch,
             call=call,
-            hidden=call.name not in self._shown,
+            hidden=call.name not in self._shown and not call.parked_call_id,
+            approved=step is not None and step.is_approved(call),
+            anonymous=not (assignment.user or assignment.metadata),
             check_only=check_only,
             turn_id=context.turn_id,
             step=context.step,
@@ -213,6 +217,13 @@ class _StepCalls:
         try:
             reply = await self._send(request, is_served)
         except Refused as refused:
+            if refused.reason == REFUSAL_REASON_CANNOT_RUN:
+                # It stays pending, as if the approval had been refused.
+                cause = loggable(refused.message, MAX_REASON_BYTES)
+                self._run.journal.add(
+                    approval_asked=ev.ApprovalAsked(call_id=request.call.call_id, reason=cause)
+                )
+                return None
             outcome.refusal = refused
             raise
         if reply.HasField("result"):
@@ -224,7 +235,8 @@ class _StepCalls:
     async def _send(self, request: Execute, is_served: bool) -> ToolsReply:
         """To the agent, for a tool that only it knows, and otherwise to the tools service."""
         call = request.call
-        if not request.hidden and (not is_served or call.name in self._agent.reserved_tools):
+        is_agents = not is_served or call.name in self._agent.reserved_tools
+        if is_agents and not (request.hidden or request.approved):
             if request.check_only:
                 return ToolsReply()
             if result := await self._agent.answer_call(self._context, call):

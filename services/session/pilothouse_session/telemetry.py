@@ -208,7 +208,7 @@ def _pending_stages(connection: sa.Connection) -> list[int]:
     below = {a.session_id for state in states for child in state.children for a in child.report.actions}
     for ids in reads.in_groups(below):
         states += (stored.state for stored in reads.load(connection, ids)[0].values())
-    return [call.stage for state in states for call in state.calls if call.request_id]
+    return [call.stage for state in states for call in queries.unanswered_calls(state)]
 
 
 def _ids_of(state: State, event: ev.Event, call_id: str = "") -> Ids:

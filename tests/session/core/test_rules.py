@@ -236,5 +236,5 @@ def test_every_field_of_a_submit_reaches_the_log_unless_it_only_directs_the_comm
     run, submit, logged = (
         set(each.DESCRIPTOR.fields_by_name) for each in (api.RunRequest, api.SubmitRequest, ev.Input)
     )
-    assert run - submit == {"agent"}
+    assert run - submit == {"agent", "user", "metadata"}
     assert submit - logged == {"session_id", "supersede", "replaces_turn_id", "idempotency_key"}

@@ -21,6 +21,7 @@ from pilothouse_session.core.index_rows import (
     HEADER,
     NOTE,
     REQUEST,
+    answer_key,
     late_key,
     message_key,
     step_key,
@@ -118,12 +119,12 @@ async def _segment(log: IndexedLog, start: int, end: int, *, ahead: bool = False
         for event in events:
             part.apply(event)
     if end < log.watermark:
-        await _amend(log, part)
+        await _amend(log, part, end)
     return part.entries
 
 
-async def _amend(log: IndexedLog, part: PartialTranscript) -> None:
-    """Applies the later events that change the part: what became of its inputs, and its late results."""
+async def _amend(log: IndexedLog, part: PartialTranscript, end: int) -> None:
+    """Applies the events after `end` that change the part: its inputs' fates, late results and answers."""
     entries = part.entries
     waiting = [entry.seq for entry in entries if _waits(entry)]
     # An edit is a new input, with a fate of its own.
@@ -137,6 +138,13 @@ async def _amend(log: IndexedLog, part: PartialTranscript) -> None:
     for entry in calls:
         if row := await log.first_after(late_key(entry.call.call.call_id), entry.seq):
             entry.call.late.CopyFrom((await log.events_at([row.number]))[row.number].tool_late)
+    parked = [entry.call for entry in entries if entry.call.result.status == ev.RESULT_STATUS_PARKED]
+    # At most an approval, and then a withdrawal or a cancel.
+    searches = [Search(answer_key(each.call.call_id), end + 1, log.watermark, 2) for each in parked]
+    if seqs := sorted(row.number for rows in (await log.search(*searches) if parked else ()) for row in rows):
+        answers = await log.events_at(seqs)
+        for seq in seqs:
+            part.apply_answer(answers[seq].approval_decided)
 
 
 async def _fate(log: IndexedLog, input_seq: int) -> ev.Event | None:

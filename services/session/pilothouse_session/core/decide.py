@@ -17,8 +17,19 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.crashes_pb2 import Isolate
-from pilothouse_session.core import budgets, children, goals, lifecycle, queries, recovery, restores, steering
-from pilothouse_session.core.change import Decision, DecisionContext, StateChange, convert, timestamp
+from pilothouse_session.core import (
+    approvals,
+    budgets,
+    children,
+    goals,
+    lifecycle,
+    parking,
+    queries,
+    recovery,
+    restores,
+    steering,
+)
+from pilothouse_session.core.change import Decision, DecisionContext, StateChange, convert
 from pilothouse_session.core.end_users import check_for_end_user
 from pilothouse_session.core.lifecycle import accept_input, require_lease, require_status
 from pilothouse_session.core.recovery import Repair, repair
@@ -223,6 +234,7 @@ def _append_event(change: StateChange, event: ev.Event) -> None:
             follows = change.batch.events[-1].WhichOneof("body") if change.batch.events else None
             _expect(follows in ("assistant_message", "tool_call"), kind)
             _expect(queries.find_call(state, event.tool_call.call_id) is None, kind)
+            _expect(not event.tool_call.parked_call_id, kind)
         case "tool_dispatch":
             call = queries.find_call(state, event.tool_dispatch.call_id)
             if call is None or call.stage != st.CALL_STAGE_READY:
@@ -233,6 +245,17 @@ def _append_event(change: StateChange, event: ev.Event) -> None:
             # Tools may have committed the result already.
             if call := queries.find_call(state, event.tool_result.call_id):
                 lifecycle.close_call(change, call, event.tool_result)
+            return
+        case "approval_asked":
+            call = queries.find_call(state, event.approval_asked.call_id)
+            # Another tools replica may have dispatched it.
+            if call and call.stage == st.CALL_STAGE_READY:
+                _expect(call.approved, kind)
+                approvals.ask_again(change, call, event.approval_asked.reason)
+            return
+        case "approval_decided":
+            _expect(event.approval_decided.outcome == ev.APPROVAL_OUTCOME_WITHDRAWN, kind)
+            parking.withdraw(change, event.approval_decided.call_id)
             return
         case "judge_decision":
             _expect(event.judge_decision.gate != ev.GATE_GUARD, "a guard's decision")
@@ -265,6 +288,8 @@ def _begin_step(change: StateChange, begin: wk.BeginStep) -> None:
         change.emit(user_message=ev.UserMessage(input_seq=seq))
     if begin.HasField("header"):
         change.emit(request_header=begin.header)
+    if change.state.parked_calls:
+        parking.make_approved_call(change, begin.approved_arguments)
 
 
 def _accept_from_hook(
@@ -350,6 +375,8 @@ def dispatch(change: StateChange, request: wk.Dispatch) -> wk.WorkerReply:
         raise invalid(
             "the session is not of the tenant that the call names", "send the tenant of its assignment"
         )
+    if request.anonymous and (state.user or state.metadata):
+        raise invalid("the call was checked without the session's user", "send those of its assignment")
     call = queries.find_call(state, request.dispatch.call_id)
     if (
         call
@@ -362,12 +389,18 @@ def dispatch(change: StateChange, request: wk.Dispatch) -> wk.WorkerReply:
     require_lease(change, request.epoch)
     if call is None or call.stage != st.CALL_STAGE_READY:
         return wk.WorkerReply(verdict=wk.VERDICT_WAIT)
+    if call.edited_seq and request.arguments_hash != call.arguments_hash:
+        # It was sent before the approver changed the arguments. The next run sends those.
+        return wk.WorkerReply(verdict=wk.VERDICT_WAIT)
     if (request.agent, request.name, request.arguments_hash) != (state.agent, call.name, call.arguments_hash):
         raise invalid(
             f"call {call.call_id} differs from the one in the log", "send the call as it was logged"
         )
-    if not queries.may_call(state, call.name):
+    # The model was offered a parked call's tool when it made the call, whatever this step shows.
+    if not (call.was_parked or queries.may_call(state, call.name)):
         return wk.WorkerReply(verdict=wk.VERDICT_NOT_VISIBLE)
+    if state.parked_calls and approvals.close_if_parked_already(change, call, request.arguments_key):
+        return wk.WorkerReply(verdict=wk.VERDICT_WAIT)
     if call.yields_to_steers and not call.HasField("dispatch") and queries.is_steered(state):
         text = "Not run: a steer arrived before this call started."
         result = ev.ToolResult(status=ev.RESULT_STATUS_NOT_STARTED, text=text, source=ev.STOP_SOURCE_USER)
@@ -378,7 +411,7 @@ def dispatch(change: StateChange, request: wk.Dispatch) -> wk.WorkerReply:
     if call.guard_verdict == "deny":
         return wk.WorkerReply(verdict=wk.VERDICT_WAIT)
     if request.approval_reason and not call.approved:
-        _ask_approval(change, call, request)
+        approvals.ask(change, call, request)
     elif not request.check_only:
         dispatched = ev.ToolDispatch()
         dispatched.CopyFrom(request.dispatch)
@@ -438,16 +471,3 @@ def _log_guard_verdict(change: StateChange, call: st.OpenCall, decision: ev.Judg
     ):
         raise invalid(f"the decision is not an enforcing guard's on {call.call_id}", "send the call's own")
     change.emit(ignorable=True, judge_decision=decision)
-
-
-def _ask_approval(change: StateChange, call: st.OpenCall, request: wk.Dispatch) -> None:
-    ttl_ms = request.approval_ttl_ms
-    asked = ev.ApprovalAsked(
-        request_id=change.context.mint("req"),
-        call_id=call.call_id,
-        arguments_hash=call.arguments_hash,
-        reason=request.approval_reason,
-        summary=request.approval_summary,
-        expire_time=timestamp(change.context.now_ms + ttl_ms) if ttl_ms else None,
-    )
-    change.emit(approval_asked=asked)

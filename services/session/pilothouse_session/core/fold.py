@@ -1,15 +1,14 @@
 """Applies events to a session's state. Folding a whole log gives the state that is stored beside it."""
 
-import hashlib
 from typing import assert_never
 
 from pilothouse._log.events import unknown_event
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.session_pb2 import Goal
-from pilothouse_session.core import queries
+from pilothouse_session.core import fold_calls, queries
 from pilothouse_session.core.queries import SUMMED_MEASURES, add_spending
 from pilothouse_session.v1 import state_pb2 as st
-from pilothouse_session.v1.state_pb2 import OpenCall, State, WaitingInput
+from pilothouse_session.v1.state_pb2 import State, WaitingInput
 
 _ANSWER_PARTS = 50
 _SHADOW_IDS = 16
@@ -49,24 +48,16 @@ def _apply_kind(state: State, event: ev.Event) -> None:
             _answer(state, event)
         case "tool_call":
             state.answered = False
-            state.calls.add(
-                call_id=event.tool_call.call_id,
-                turn_id=event.turn_id,
-                seq=event.seq,
-                name=event.tool_call.name,
-                arguments_hash=hashlib.sha256(event.tool_call.arguments).hexdigest(),
-                stage=st.CALL_STAGE_READY,
-                yields_to_steers=event.tool_call.yields_to_steers,
-            )
+            fold_calls.open_call(state, event)
         case "tool_dispatch":
             dispatch = event.tool_dispatch
             stage = st.CALL_STAGE_EXTERNAL if dispatch.request_id else st.CALL_STAGE_RUNNING
-            call = _set_call_stage(state, dispatch.call_id, stage, dispatch.request_id)
+            call = fold_calls.set_stage(state, dispatch.call_id, stage, dispatch.request_id)
             call.dispatch.CopyFrom(dispatch)
             call.epoch = state.epoch
             call.stopped_by = ev.STOP_SOURCE_UNSPECIFIED
         case "tool_result":
-            _close_call(state, event.tool_result)
+            fold_calls.close_call(state, event.tool_result)
         case "step_end":
             state.step_stage = st.STEP_STAGE_UNSPECIFIED
         case "inbox_spliced":
@@ -130,7 +121,7 @@ def _apply_kind(state: State, event: ev.Event) -> None:
             _restore(state, event)
         case "session_copied":
             state.copied.CopyFrom(event.session_copied)
-            for field in ("parent", "children", "agenda"):
+            for field in ("parent", "children", "agenda", "parked_calls"):
                 state.ClearField(field)
         case "budget_set":
             state.budget.CopyFrom(event.budget_set)
@@ -141,21 +132,18 @@ def _apply_kind(state: State, event: ev.Event) -> None:
         case "child_late":
             _count_late(state, event)
         case "approval_asked":
-            asked = event.approval_asked
-            call = _set_call_stage(state, asked.call_id, st.CALL_STAGE_ASKED, asked.request_id)
-            call.asked_seq = event.seq
-            call.expires_ms = asked.expire_time.ToMilliseconds()
+            fold_calls.ask_approval(state, event)
         case "approval_decided":
-            call = _set_call_stage(state, event.approval_decided.call_id, st.CALL_STAGE_READY)
-            call.approved = event.approval_decided.outcome == ev.APPROVAL_OUTCOME_ALLOWED
-            state.stalled = False
+            fold_calls.decide_approval(state, event)
         case "tool_lost":
             lost = event.tool_lost
             stage = st.CALL_STAGE_UNKNOWN if lost.request_id else st.CALL_STAGE_READY
-            _set_call_stage(state, lost.call_id, stage, lost.request_id)
+            fold_calls.set_stage(state, lost.call_id, stage, lost.request_id)
         case "tool_reconciled":
             # The old dispatch is void, or a tools process that learns of it late would run the tool too.
-            _set_call_stage(state, event.tool_reconciled.call_id, st.CALL_STAGE_READY).ClearField("dispatch")
+            fold_calls.set_stage(state, event.tool_reconciled.call_id, st.CALL_STAGE_READY).ClearField(
+                "dispatch"
+            )
         case "tool_late":
             del state.abandoned[[call.call_id for call in state.abandoned].index(event.tool_late.call_id)]
         case "judge_decision":
@@ -173,12 +161,14 @@ def _restore(state: State, event: ev.Event) -> None:
     state.goal_restored = state.goal.status == ev.GOAL_STATUS_ACTIVE
     for item in state.inbox:
         item.restored = item.kind == ev.INPUT_KIND_REQUEST
+    for parked in state.parked_calls:
+        parked.restored = True
 
 
 def _follow_child(state: State, event: ev.Event) -> None:
     if event.HasField("child_start"):
         start = event.child_start
-        _set_call_stage(state, start.call_id, st.CALL_STAGE_CHILD)
+        fold_calls.set_stage(state, start.call_id, st.CALL_STAGE_CHILD)
         report = ev.ChildReport(
             call_id=start.call_id, session_id=start.session_id, status=ev.TURN_STATUS_RUNNING
         )
@@ -271,30 +261,6 @@ def _answer(state: State, event: ev.Event) -> None:
     _count_usage(state, message.usage)
 
 
-def _set_call_stage(
-    state: State, call_id: str, stage: st.CallStage.ValueType, request_id: str = ""
-) -> OpenCall:
-    call = next(call for call in state.calls if call.call_id == call_id)
-    call.stage = stage
-    call.request_id = request_id
-    call.expires_ms = call.lease_until_ms = 0
-    return call
-
-
-def _close_call(state: State, result: ev.ToolResult) -> None:
-    index = [call.call_id for call in state.calls].index(result.call_id)
-    call = state.calls[index]
-    cancelled = result.status == ev.RESULT_STATUS_UNKNOWN and result.source
-    if cancelled and call.stage in (st.CALL_STAGE_RUNNING, st.CALL_STAGE_UNKNOWN):
-        if state.abandoned and state.abandoned[0].turn_id != call.turn_id:
-            state.ClearField("abandoned")
-        state.abandoned.add(
-            call_id=call.call_id, turn_id=call.turn_id, dispatch=call.dispatch, stopped_by=result.source
-        )
-    del state.calls[index]
-    state.crashes = 0
-
-
 # The inbox, and the goal that feeds it.
 
 
@@ -320,6 +286,8 @@ def _apply_input(state: State, seq: int) -> None:
     # The user stated the goal once. Later rounds must not crowd out what they have said since.
     if item.kind != ev.INPUT_KIND_INJECT and not item.from_plugin and item.goal_round <= 1:
         state.user_seqs[:] = [*state.user_seqs, seq][-_USER_MESSAGES:]
+    if state.parked_calls:
+        fold_calls.apply_input(state, item)
     _take_input(state, seq)
 
 
@@ -360,10 +328,12 @@ def _accept_input(state: State, event: ev.Event) -> None:
         priority=event.seq if accepted.goes_first else 0,
         batch=bool(accepted.priority),
     )
+    if accepted.HasField("approval"):
+        fold_calls.accept_outcome(state, state.inbox[-1], accepted.approval.call_id)
 
 
 def _replace_input(state: State, seq: int, event: ev.Event) -> None:
-    requests = [i.seq for i in state.inbox if i.kind == ev.INPUT_KIND_REQUEST and not i.goal_round]
+    requests = [i.seq for i in state.inbox if i.kind == ev.INPUT_KIND_REQUEST and queries.is_users_message(i)]
     if seq in requests and (preview := _preview(event.inbox_spliced.accepted)):
         if seq == requests[0] and not state.user_seqs:
             state.title = preview
@@ -375,7 +345,9 @@ def _replace_input(state: State, seq: int, event: ev.Event) -> None:
 
 
 def _preview(request: ev.Input) -> str:
-    return "" if request.compacts else (request.text or request.request.decode())[:_PREVIEW_LENGTH]
+    if request.compacts or request.plugin:
+        return ""
+    return (request.text or request.request.decode())[:_PREVIEW_LENGTH]
 
 
 def _is_queued(state: State, item: WaitingInput) -> bool:

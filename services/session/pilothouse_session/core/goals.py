@@ -17,6 +17,9 @@ def pursue(change: StateChange) -> None:
     end_with_its_round(change)
     if goal.status != ev.GOAL_STATUS_ACTIVE or state.turn.turn_id or queries.queue(state):
         return
+    if state.parked_calls:
+        # Further rounds would be used up in waiting for the answer.
+        return
     if goal.rounds >= goal.max_rounds:
         _end(change, ev.GOAL_STATUS_OUT_OF_ROUNDS, f"it was not met by round {goal.rounds}")
         return

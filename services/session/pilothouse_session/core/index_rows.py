@@ -12,6 +12,8 @@ Checkpoints divide the log into segments. A row has a key, a number and a value:
     fate          an input                   the event that took it from the inbox, if it was
                                              discarded, an edit, or from an earlier segment
     late/HASH     a tool/late of that call
+    answer/HASH   an approval/decided of that
+                  call, from outside its step
     message/HASH  an input with that id
     note          an input that a client injected
     header        a request/header that      the header that holds its tools
@@ -54,6 +56,10 @@ def step_key(turn_id: str) -> str:
 
 def late_key(call_id: str) -> str:
     return f"late/{_digest(call_id)}"
+
+
+def answer_key(call_id: str) -> str:
+    return f"answer/{_digest(call_id)}"
 
 
 def message_key(message_id: str) -> str:
@@ -181,6 +187,8 @@ class SegmentFold:
                     now.summarised_seq = max(now.summarised_seq, history.conversation.through_seq, 1)
             case "tool_late":
                 self.rows[late_key(event.tool_late.call_id), seq] = 0
+            case "approval_decided" if not event.step:
+                self.rows[answer_key(event.approval_decided.call_id), seq] = 0
             case "parent_linked":
                 now.is_child = True
             case "session_copied":

@@ -12,7 +12,7 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1 import worker_pb2 as wk
-from pilothouse_session.core import budgets, goals, queries, views
+from pilothouse_session.core import budgets, goals, parking, queries, views
 from pilothouse_session.core.change import StateChange, timestamp
 from pilothouse_session.core.refusals import TurnNotLive, stale_lease, wrong_status
 from pilothouse_session.v1 import state_pb2 as st
@@ -33,6 +33,8 @@ _RESTORED = (
 def advance(change: StateChange) -> None:
     """Suspends, resumes or starts a turn if the state calls for it, so that no further command is needed."""
     state, turn = change.state, change.state.turn
+    if state.parked_calls:
+        parking.drop_with_ended_turns(change)
     if turn.run_id:
         return
     wish = state.agenda.obeyed.wish
@@ -176,7 +178,10 @@ def discard(change: StateChange, seqs: Sequence[int], reason: str) -> None:
 
 def close_call(change: StateChange, call: OpenCall, result: ev.ToolResult) -> None:
     if call.stage == st.CALL_STAGE_ASKED:
-        decide_approval(change, call, ev.APPROVAL_OUTCOME_CANCELLED)
+        cancelled = ev.ApprovalDecided(
+            request_id=call.request_id, call_id=call.call_id, outcome=ev.APPROVAL_OUTCOME_CANCELLED
+        )
+        change.emit(approval_decided=cancelled)
     for report in [child.report for child in change.state.children if child.report.call_id == call.call_id]:
         end = ev.ChildEnd(
             call_id=call.call_id,
@@ -194,30 +199,6 @@ def result_for(call: OpenCall, result: ev.ToolResult) -> ev.ToolResult:
     named.CopyFrom(result)
     named.call_id = call.call_id
     return named
-
-
-def decide_approval(
-    change: StateChange,
-    call: OpenCall,
-    outcome: ev.ApprovalOutcome.ValueType,
-    reason: str = "",
-    decided_by: str = "",
-    on_behalf_of: str = "",
-) -> None:
-    decided = ev.ApprovalDecided(
-        request_id=call.request_id,
-        call_id=call.call_id,
-        outcome=outcome,
-        reason=reason,
-        decided_by=decided_by,
-        on_behalf_of=on_behalf_of,
-    )
-    change.emit(approval_decided=decided)
-    if outcome in (ev.APPROVAL_OUTCOME_DENIED, ev.APPROVAL_OUTCOME_EXPIRED):
-        text = f"Not run: the approval for this call was {enum_word(ev.ApprovalOutcome, outcome)}."
-        if reason:
-            text += f" Reason: {reason}"
-        close_call(change, call, ev.ToolResult(status=ev.RESULT_STATUS_DENIED, text=text))
 
 
 def lose_call(change: StateChange, call: OpenCall, cause: ev.LossCause.ValueType) -> None:

@@ -18,6 +18,9 @@ BATCH_RANK = 2**50
 # A request that the model has refused goes back a little, so that the same one is not always the probe.
 _REFUSED_RANK = 30_000
 
+# How many of the user's messages a pending approval shows.
+SAID_SINCE = 20
+
 _HOLD_KINDS = {
     ev.TURN_STATUS_FAILED: api.HOLD_KIND_FAILED,
     ev.TURN_STATUS_INTERRUPTED: api.HOLD_KIND_INTERRUPTED,
@@ -76,12 +79,31 @@ def next_step_inputs(state: State) -> list[int]:
     return [item.seq for item in state.inbox if item.turn_id in ("", state.turn.turn_id)]
 
 
+def is_users_message(item: WaitingInput) -> bool:
+    """Or a request to compact, which only its event tells apart."""
+    return item.kind != ev.INPUT_KIND_INJECT and not (item.from_plugin or item.goal_round)
+
+
 def pending_calls(state: State) -> list[OpenCall]:
+    """Those that keep the turn waiting."""
     return [call for call in state.calls if call.request_id]
 
 
+def unanswered_parked(state: State) -> list[st.ParkedCall]:
+    return [parked for parked in state.parked_calls if not parked.later_turn_id]
+
+
+def unanswered_calls(state: State) -> list[OpenCall]:
+    """All of its own that wait for a client, the parked ones first."""
+    return [*(parked.call for parked in unanswered_parked(state)), *pending_calls(state)]
+
+
+def find_parked(state: State, call_id: str) -> st.ParkedCall | None:
+    return next((parked for parked in state.parked_calls if parked.call.call_id == call_id), None)
+
+
 def pending_actions(state: State) -> list[ev.ChildAction]:
-    """Its own and its descendants', in call order."""
+    """Those that keep the turn waiting: its own and its descendants', in call order."""
     below = {child.report.call_id: child.report.actions for child in state.children}
     actions: list[ev.ChildAction] = []
     for call in state.calls:
@@ -95,7 +117,16 @@ def pending_actions(state: State) -> list[ev.ChildAction]:
 
 def is_waiting(state: State) -> bool:
     """For a person or an application. A child waits through its root."""
-    return not state.HasField("parent") and (state.turn.status in HELD or bool(pending_calls(state)))
+    return waiting_since_ms(state) is not None
+
+
+def waiting_since_ms(state: State) -> int | None:
+    """Later messages do not put a session with a parked call at the end of the list again."""
+    if state.HasField("parent"):
+        return None
+    if state.turn.status in HELD or pending_calls(state):
+        return state.updated_ms
+    return next((parked.asked_ms for parked in state.parked_calls if not parked.later_turn_id), None)
 
 
 def bounds(state: State) -> ev.ParentLinked | None:
@@ -208,7 +239,7 @@ def activity(state: State) -> Activity:
     at_work = any(child.report.status == ev.TURN_STATUS_RUNNING for child in state.children)
     if at_work or state.parked or wants_runner(state) or running_calls(state):
         return Activity.BUSY
-    return Activity.HELD if state.turn.turn_id or queue(state) else Activity.IDLE
+    return Activity.HELD if state.turn.turn_id or state.parked_calls or queue(state) else Activity.IDLE
 
 
 def last_active_ms(state: State) -> int:
@@ -219,6 +250,8 @@ def next_deadline_ms(state: State) -> int | None:
     """When a lease, an approval, a wait or the turn's time next runs out, or a delivery is overdue."""
     deadlines = [call.lease_until_ms for call in leased_calls(state)]
     deadlines += [call.expires_ms for call in state.calls if call.expires_ms]
+    if state.parked_calls:
+        deadlines += [parked.call.expires_ms for parked in state.parked_calls if parked.call.expires_ms]
     if state.turn.run_id:
         deadlines.append(state.lease_until_ms)
     if state.parked:

@@ -12,7 +12,7 @@ from pilothouse._common.limits import ISOLATED_FROM_LEVEL
 from pilothouse.v1 import crashes_pb2 as cr
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
-from pilothouse_session.core import budgets, lifecycle, queries
+from pilothouse_session.core import approvals, budgets, lifecycle, queries
 from pilothouse_session.core.change import StateChange
 from pilothouse_session.core.lifecycle import require_lease
 from pilothouse_session.v1 import state_pb2 as st
@@ -42,9 +42,7 @@ class Repair:
 def repair(change: StateChange, command: Repair) -> None:
     state = change.state
     crashed = _end_lapsed_leases(change, command)
-    for call in queries.pending_calls(state):
-        if 0 < call.expires_ms <= change.context.now_ms:
-            lifecycle.decide_approval(change, call, ev.APPROVAL_OUTCOME_EXPIRED)
+    approvals.expire(change)
     if crashed:
         _fail_culprit(change)
     if state.turn.status == ev.TURN_STATUS_RUNNING and budgets.time_is_up(change):

@@ -9,7 +9,7 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_INPUT
-from pilothouse_session.core import budgets, goals, lifecycle, queries, restores
+from pilothouse_session.core import approvals, budgets, goals, lifecycle, queries, restores
 from pilothouse_session.core.change import StateChange, cancel_queued
 from pilothouse_session.core.lifecycle import accept_input, require_live_turn, require_status
 from pilothouse_session.core.queries import hold_kind
@@ -109,17 +109,17 @@ def _require_hold(state: State, request: api.ResumeRequest | api.CancelRequest) 
 def respond(change: StateChange, request: api.RespondRequest) -> api.RespondResponse:
     if request.HasField("approved"):
         call = _pending_call(change, request.request_id, st.CALL_STAGE_ASKED)
-        if request.approved and queries.is_held_by_restore(change.state):
+        # A parked call's later turn is held instead, as it starts.
+        is_parked = queries.find_parked(change.state, call.call_id) is not None
+        if request.approved and queries.is_held_by_restore(change.state) and not is_parked:
             raise restores.ApprovalHeld(change.state)
-        outcome = ev.APPROVAL_OUTCOME_ALLOWED if request.approved else ev.APPROVAL_OUTCOME_DENIED
-        lifecycle.decide_approval(
-            change, call, outcome, request.reason, change.context.caller, request.on_behalf_of
-        )
+        turn_id = approvals.answer(change, call, request)
     else:
         call = _pending_call(change, request.request_id, st.CALL_STAGE_EXTERNAL)
         lifecycle.close_call(change, call, _stated_result(request))
+        turn_id = change.state.turn.turn_id
     lifecycle.advance(change)
-    return api.RespondResponse(turn_id=change.state.turn.turn_id, status=change.state.turn.status)
+    return api.RespondResponse(turn_id=turn_id, status=require_live_turn(change, turn_id).status)
 
 
 def reconcile(change: StateChange, request: api.ReconcileRequest) -> api.ReconcileResponse:
@@ -131,6 +131,7 @@ def reconcile(change: StateChange, request: api.ReconcileRequest) -> api.Reconci
         run_again=request.run_again,
         reason=request.reason,
         decided_by=change.context.caller,
+        on_behalf_of=request.on_behalf_of,
     )
     change.emit(tool_reconciled=reconciled)
     if not request.run_again:
@@ -155,7 +156,9 @@ def _pending_call(change: StateChange, request_id: str, stage: st.CallStage.Valu
         for action in child.report.actions:
             if action.request_id == request_id:
                 raise AskedByDescendant(request_id, action.session_id)
-    call = next((call for call in queries.pending_calls(change.state) if call.request_id == request_id), None)
+    call = next(
+        (call for call in queries.unanswered_calls(change.state) if call.request_id == request_id), None
+    )
     if call is None or 0 < call.expires_ms <= change.context.now_ms:
         raise Refused(
             errors_pb2.REFUSAL_REASON_UNKNOWN_REQUEST,

@@ -46,7 +46,7 @@ def session(state: State, limits: AgentLimits = NO_LIMITS) -> api.Session:
         turn_id=turn_id,
         turn_status=status,
         queued_turn_ids=queued,
-        pending_actions=len(queries.pending_actions(state)),
+        pending_actions=len(queries.pending_actions(state)) + len(queries.unanswered_parked(state)),
         usage=state.usage,
         parent=state.parent if state.HasField("parent") else None,
         children=[child.report for child in state.children],
@@ -87,6 +87,7 @@ def pending_action(
         session_id=session_id,
         reason=asked.reason if asked else "",
         summary=asked.summary if asked else "",
+        background=asked.background if asked else False,
         expire_time=timestamp(call.expires_ms) if call.expires_ms else None,
     )
 

@@ -25,7 +25,8 @@ from pilothouse_session.core.refusals import TurnNotLive, unknown_session
 from pilothouse_session.store import reads
 from pilothouse_session.store.batcher import stopping
 from pilothouse_session.store.committer import Commit, Committer
-from pilothouse_session.v1.state_pb2 import CALL_STAGE_ASKED, State
+from pilothouse_session.store.pending import logged_events, read_pending
+from pilothouse_session.v1.state_pb2 import State
 
 # A watcher that falls further behind reads from the store, so it costs a run nothing.
 _KEPT_COMMITS = 32
@@ -162,37 +163,7 @@ class Reader:
                         return state, events
 
     async def pending(self, state: State) -> list[api.PendingAction]:
-        """With its descendants', but for those that were settled since their last report."""
-        listed = queries.pending_actions(state)
-        askers = [state]
-        if below := {action.session_id for action in listed} - {state.session_id}:
-            askers += (stored.state for stored in (await self._database.read(reads.load, below))[0].values())
-        found = {action.request_id: action for asker in askers for action in await self._own_pending(asker)}
-        return [found[action.request_id] for action in listed if action.request_id in found]
-
-    async def _own_pending(self, state: State) -> list[api.PendingAction]:
-        calls = queries.pending_calls(state)
-        asked = {call.call_id: call.asked_seq for call in calls if call.stage == CALL_STAGE_ASKED}
-        seqs = [seq for seq in (*(call.seq for call in calls), *asked.values()) if seq]
-        events = {event.seq: event for event in await self.events_at(state, seqs)} if calls else {}
-        actions = [
-            views.pending_action(
-                call,
-                events[call.seq].tool_call.arguments,
-                state.session_id,
-                events[seq].approval_asked if (seq := asked.get(call.call_id)) else None,
-            )
-            for call in calls
-        ]
-        if lost := [action for action in actions if action.kind == api.ACTION_KIND_RECONCILE]:
-            await self._describe_losses(state.session_id, lost, calls[0].seq)
-        return actions
-
-    async def _describe_losses(self, session_id: str, lost: list[api.PendingAction], after: int) -> None:
-        """It reads no further than the last loss, which is within the calls' own step."""
-        while lost and (events := await reads.events_after(self._database, session_id, after)):
-            lost = [action for action in lost if not views.describe_loss(action, events)]
-            after = events[-1].seq
+        return await read_pending(self._database, state)
 
     async def longest_waiting(
         self, tenant: str, after: tuple[int, str], limit: int
@@ -219,10 +190,7 @@ class Reader:
         return next((tool for tool in event.inbox_spliced.accepted.client_tools if tool.name == name), None)
 
     async def events_at(self, state: State, seqs: list[int]) -> list[ev.Event]:
-        found = await self._database.read(reads.events_at, state.session_id, seqs)
-        if not found.keys() >= set(seqs):
-            raise unknown_session(state.session_id)
-        return [found[seq] for seq in seqs]
+        return await logged_events(self._database, state, seqs)
 
 
 class Subscriptions:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from pilothouse._common.ids import mint
 from pilothouse._common.limits import KIB
-from pilothouse._log.events import seq_before
+from pilothouse._log.events import detached, seq_before
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.events_pb2 import Event, EventBatch
 from pilothouse.v1.session_pb2 import Turn
-from pilothouse_session.core import lifecycle, queries
+from pilothouse_session.core import lifecycle, parking, queries
 from pilothouse_session.core.change import DecisionContext, StateChange
 from pilothouse_session.core.fold import apply
 from pilothouse_session.store.tables import Row, commit_row
@@ -90,7 +90,8 @@ class CopyBuilder:
 def _close_open_work(change: StateChange, *, imported: bool) -> None:
     """Ends a copied log so that nothing in it is open, approved or about to start.
 
-    An import keeps the waiting inputs that start nothing by themselves. A fork keeps none.
+    An import keeps the waiting inputs that start nothing by themselves. A fork keeps none. In both, the
+    model is told that the parked calls will not run.
     """
     state = change.state
     reason = f"the session was {'imported' if imported else 'forked'}"
@@ -102,6 +103,8 @@ def _close_open_work(change: StateChange, *, imported: bool) -> None:
         change.emit_outside(turn_id, turn_end=end)
     if not imported:
         lifecycle.discard(change, [item.seq for item in state.inbox], reason)
+    for parked in list(map(detached, state.parked_calls)):
+        parking.drop(change, parked, reason)
     for call in list(state.calls):
         if call.HasField("dispatch"):
             result = ev.ToolResult(status=ev.RESULT_STATUS_UNKNOWN, text=_UNKNOWN, source=_SOURCE)

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 
 from pilothouse._common.ids import is_session_id
 from pilothouse._common.limits import MAX_CALLS_PER_STEP, MIB
+from pilothouse._log.approvals import MAX_PARKED_CALLS
 from pilothouse._log.events import FINAL, HELD, event_type, seq_before
 from pilothouse._log.history import History
 from pilothouse._log.transcript import Transcript
@@ -19,6 +20,7 @@ from pilothouse.errors import Refused, invalid, unavailable
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE
 from pilothouse.v1.session_pb2 import ImportSessionRequest
+from pilothouse_session.core.queries import find_parked
 from pilothouse_session.core.restores import LAST_GAP_END
 from pilothouse_session.transfer.copy_builder import CopyBuilder, FinishedCopy
 from pilothouse_session.transfer.export_format import BadLine, Header, read_event, read_header
@@ -242,7 +244,11 @@ class EventValidator:
                 return stage in (st.STEP_STAGE_ASKING, st.STEP_STAGE_STREAMING)
             case "tool_call":
                 is_new = all(call.call_id != event.tool_call.call_id for call in state.calls)
-                return stage == st.STEP_STAGE_ANSWERED and is_new and len(state.calls) < MAX_CALLS_PER_STEP
+                due = st.STEP_STAGE_ASKING if event.tool_call.parked_call_id else st.STEP_STAGE_ANSWERED
+                return stage == due and is_new and len(state.calls) < MAX_CALLS_PER_STEP
+            case "approval_asked" if event.approval_asked.background:
+                is_new = find_parked(state, event.approval_asked.call_id) is None
+                return is_new and len(state.parked_calls) < MAX_PARKED_CALLS
             case "session_restored":
                 in_range = state.seq < event.seq <= max(LAST_GAP_END, state.seq + 1)
                 return in_range and len(state.gaps) < _MAX_RESTORES

@@ -327,6 +327,7 @@ class ParkedCall(_message.Message):
     LATER_TURN_ID_FIELD_NUMBER: _builtins.int
     SAID_SEQS_FIELD_NUMBER: _builtins.int
     RESTORED_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_KEY_FIELD_NUMBER: _builtins.int
     asked_ms: _builtins.int
     later_call_id: _builtins.str
     """As in ApprovalAsked."""
@@ -334,6 +335,8 @@ class ParkedCall(_message.Message):
     """Once it is answered or has expired: the turn that is queued to run it, or to tell the model."""
     restored: _builtins.bool
     """It was parked in a backup that was restored, so it may have been approved and run since."""
+    arguments_key: _builtins.str
+    """Of the model's own arguments. An edit changes only the one in `call`."""
     @_builtins.property
     def call(self) -> Global___OpenCall:
         """As it stood when it was parked. Its `request_id` stays after the answer."""
@@ -351,10 +354,11 @@ class ParkedCall(_message.Message):
         later_turn_id: _builtins.str = ...,
         said_seqs: _abc.Iterable[_builtins.int] | None = ...,
         restored: _builtins.bool = ...,
+        arguments_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_ms", b"asked_ms", "call", b"call", "later_call_id", b"later_call_id", "later_turn_id", b"later_turn_id", "restored", b"restored", "said_seqs", b"said_seqs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_key", b"arguments_key", "asked_ms", b"asked_ms", "call", b"call", "later_call_id", b"later_call_id", "later_turn_id", b"later_turn_id", "restored", b"restored", "said_seqs", b"said_seqs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -539,7 +543,6 @@ class WaitingInput(_message.Message):
     GOAL_ROUND_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
-    PARKED_CALL_ID_FIELD_NUMBER: _builtins.int
     RESTORED_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     kind: _events_pb2.InputKind.ValueType
@@ -550,8 +553,6 @@ class WaitingInput(_message.Message):
     priority: _builtins.int
     """Set for a request that goes first: the seq at which it was accepted. The highest leads the queue."""
     batch: _builtins.bool
-    parked_call_id: _builtins.str
-    """It tells the model what became of this parked call."""
     restored: _builtins.bool
     """Its turn may already have run in the time that a restore from backup lost, so it is held as it starts."""
     def __init__(
@@ -565,12 +566,11 @@ class WaitingInput(_message.Message):
         goal_round: _builtins.int = ...,
         priority: _builtins.int = ...,
         batch: _builtins.bool = ...,
-        parked_call_id: _builtins.str = ...,
         restored: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "parked_call_id", b"parked_call_id", "priority", b"priority", "restored", b"restored", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "priority", b"priority", "restored", b"restored", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -628,7 +628,7 @@ class OpenCall(_message.Message):
     edited_seq: _builtins.int
     """The seq of the approval/decided that changed its arguments. `arguments_hash` is then of those."""
     arguments_key: _builtins.str
-    """As in ApprovalAsked."""
+    """Once an approval is asked for: as in ApprovalAsked, but of the edited arguments if there are any."""
     was_parked: _builtins.bool
     """It carries out a parked call."""
     @_builtins.property

@@ -42,12 +42,8 @@ async def review(
     tool: Tool, arguments: dict[str, Any], context: ToolContext, hooks: Collection[str]
 ) -> Review:
     """Checks the arguments' types, then runs those of `hooks` that it has. The caller bounds the time."""
-    try:
-        values = tool.convert(arguments) if tool.convert else _with_defaults(tool, arguments)
-    except InvalidArguments as error:
-        return Review(invalid=error.problem)
-    except Exception as error:
-        return Review(failure=_fault(tool, "validation", error))
+    if isinstance(values := values_of(tool, arguments), Review):
+        return values
     if tool.check and "check" in hooks and (refused := await _check(tool, tool.check, context, values)):
         return refused
     ask, reason, summary = None, "", ""
@@ -56,6 +52,16 @@ async def review(
     if tool.summary and "summary" in hooks:
         summary = await _summary(tool, tool.summary, context, values)
     return Review(ask=ask, reason=reason, summary=summary)
+
+
+def values_of(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any] | Review:
+    """The values that the function would get, or else why it would get none."""
+    try:
+        return tool.convert(arguments) if tool.convert else _with_defaults(tool, arguments)
+    except InvalidArguments as error:
+        return Review(invalid=error.problem)
+    except Exception as error:
+        return Review(failure=_fault(tool, "validation", error))
 
 
 async def _check(

@@ -19,7 +19,7 @@ from pilothouse.config import Config
 from pilothouse.errors import Refused
 from pilothouse.tools import Tool, ToolContext, ToolError
 from pilothouse.tools._client_tools import client_tool
-from pilothouse.tools._hooks import Review
+from pilothouse.tools._hooks import Review, values_of
 from pilothouse.tools._tool import InvalidArguments
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
@@ -184,6 +184,19 @@ class Checker:
             raise CallRefused(ev.RESULT_STATUS_FORBIDDEN, str(error), "change the config") from None
         return Admitted(registered, arguments, rules, child)
 
+    async def rehearse(self, owner: wk.Owner, call: ev.ToolCall) -> bool:
+        """For a service that is not started. Raises CallRefused if the call could not run once it is.
+
+        False if only another process knows what arguments the tool takes.
+        """
+        if (registered := self._registry.find(owner.agent, call.name)) is None:
+            raise not_visible(owner.agent, call.name)
+        tool, backend = registered
+        arguments = (await self.admit(owner, call, registered)).arguments
+        if isinstance(values := values_of(tool, arguments), Review):
+            _raise_if_stopped(tool, values)
+        return not backend.is_remote
+
     async def _find(self, call: Call) -> Registered:
         """The agent's own tool comes first. A client's is read from the log, not taken from the runner."""
         request, owner, name = call.request, call.owner, call.request.call.name
@@ -247,7 +260,11 @@ async def _review(call: Call, checked: Checked, hooks: Sequence[str]) -> Review:
         task.cancel()
     if task.cancelled():
         raise FaultHere(ev.RESULT_STATUS_ERROR, f"a hook of {tool.name} was cancelled")
-    review = task.result()
+    _raise_if_stopped(tool, task.result())
+    return task.result()
+
+
+def _raise_if_stopped(tool: Tool, review: Review) -> None:
     if review.invalid:
         text = f"Not run: Invalid arguments: {review.invalid}. Correct them and call again."
         raise misfit(tool, review.invalid, text)
@@ -257,7 +274,6 @@ async def _review(call: Call, checked: Checked, hooks: Sequence[str]) -> Review:
         cause = f"{tool.name} refuses the call: {review.refusal.rstrip('.')}"
         text = f"Not run: {review.refusal}"
         raise RefusedByTool(ev.RESULT_STATUS_FORBIDDEN, cause, "", text)
-    return review
 
 
 async def _summary(call: Call, checked: Checked) -> str:

@@ -8,20 +8,24 @@ from pathlib import Path
 import grpc
 
 from pilothouse._common.ids import mint
-from pilothouse._common.redaction import keep_secret
+from pilothouse._common.redaction import keep_secret, redact
 from pilothouse._common.tasks import Tasks
 from pilothouse._gates.judge_client import Judge
 from pilothouse._server.links import HEARTBEATS_PER_LEASE, session_links
 from pilothouse.config import Config
 from pilothouse.config._secrets import keep_secrets_of
+from pilothouse.errors import Refused
 from pilothouse.tools import Tool
 from pilothouse.v1.erasure_pb2_grpc import add_ToolsErasureServiceServicer_to_server
+from pilothouse.v1.errors_pb2 import REFUSAL_REASON_CANNOT_RUN
+from pilothouse.v1.events_pb2 import ToolCall
 from pilothouse.v1.inventory_pb2_grpc import add_ToolsInventoryServiceServicer_to_server
 from pilothouse.v1.tools_pb2_grpc import add_ToolsServiceServicer_to_server
+from pilothouse.v1.worker_pb2 import Owner
 from pilothouse_tools.api import ErasureApi, InventoryApi, ToolsApi
 from pilothouse_tools.approvals import ApprovalChecker
 from pilothouse_tools.attempts import Attempts
-from pilothouse_tools.checks import Checker
+from pilothouse_tools.checks import CallRefused, Checker
 from pilothouse_tools.executor import Executor
 from pilothouse_tools.limits import Limits
 from pilothouse_tools.policy import Guard
@@ -64,7 +68,7 @@ class ToolsService:
         self._judge = Judge(config, service_key, self._session)
         guard = Guard(config, self._judge, self._session)
         tenants = Tenants(config, self._session)
-        checker = Checker(config, self._registry, folders, guard, self._session)
+        checker = self._checker = Checker(config, self._registry, folders, guard, self._session)
         approvals = ApprovalChecker(self._registry, checker, limits, self._connect)
         executor = Executor(
             config, self._registry, checker, tenants, limits, self._attempts, self._session, worker_id
@@ -100,6 +104,13 @@ class ToolsService:
 
     def offers(self, agent: str, tool: str) -> bool:
         return agent in self._config.agents and self._registry.find(agent, tool) is not None
+
+    async def rehearse(self, owner: Owner, call: ToolCall) -> bool:
+        """As Checker.rehearse, but it raises Refused."""
+        try:
+            return await self._checker.rehearse(owner, call)
+        except CallRefused as refused:
+            raise Refused(REFUSAL_REASON_CANNOT_RUN, redact(refused.cause), refused.fix) from None
 
     async def listed_descriptions(self, agent: str) -> dict[str, str]:
         """For a service that is not started. Its backends run just long enough to list their tools."""

@@ -28,6 +28,8 @@ class PythonBackend(Backend):
                 entry.parameters,
                 read_only=entry.read_only,
                 parallel_safe=entry.parallel_safe,
+                summary=entry.summary,
+                aliases=entry.aliases,
             )
             yield tool, "in [tools.external]"
         for name, agent in config.agents.items():

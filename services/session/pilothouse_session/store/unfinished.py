@@ -1,0 +1,128 @@
+"""What the unfinished turns of all tenants still need from a config. It only reads.
+
+It names only columns that every release has, so a store need not be migrated first.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from pilothouse._server.database import Database
+from pilothouse.v1 import events_pb2 as ev
+from pilothouse.v1.worker_pb2 import Owner
+from pilothouse_session.core import queries
+from pilothouse_session.store import reads
+from pilothouse_session.store.tables import sessions
+from pilothouse_session.v1 import state_pb2 as st
+
+_SESSIONS_PER_READ = 200
+
+
+@dataclass
+class UnfinishedCall:
+    # With the approver's arguments, if they changed them.
+    call: ev.ToolCall
+    # Set while a person has to answer.
+    request_id: str
+
+
+@dataclass
+class UnfinishedTurn:
+    session_id: str
+    session_name: str
+    owner: Owner
+    turn_id: str
+    # Unspecified for a parked call, whose turn may have ended.
+    status: ev.TurnStatus.ValueType
+    # Those that the tools service has yet to start.
+    calls: list[UnfinishedCall] = field(default_factory=list)
+    # Those of its calls' tools that its request brought.
+    client_tools: set[str] = field(default_factory=set)
+    # The model of a request that is logged and unanswered, which will be sent again.
+    model: str = ""
+
+
+async def has_sessions_table(database: Database) -> bool:
+    return await database.read(lambda connection: sa.inspect(connection).has_table(sessions.name))
+
+
+async def unfinished_turns(database: Database) -> AsyncIterator[UnfinishedTurn]:
+    ids = await database.read(_not_idle)
+    for start in range(0, len(ids), _SESSIONS_PER_READ):
+        for state, turn in await database.read(_load, ids[start : start + _SESSIONS_PER_READ]):
+            if turn.turn_id == state.turn.turn_id and turn.status and _awaits_answer(state):
+                turn.model = await _latest_model(database, state)
+            yield turn
+
+
+def _not_idle(connection: sa.Connection) -> list[str]:
+    query = sa.select(sessions.c.id).where(sessions.c.activity > int(queries.Activity.IDLE))
+    return sorted(connection.scalars(query))
+
+
+def _load(connection: sa.Connection, ids: list[str]) -> list[tuple[st.State, UnfinishedTurn]]:
+    stored, _ = reads.load(connection, ids)
+    states = [stored[each].state for each in ids if each in stored]
+    return [(state, turn) for state in states for turn in _turns_of(connection, state)]
+
+
+def _turns_of(connection: sa.Connection, state: st.State) -> Iterator[UnfinishedTurn]:
+    owner = Owner(
+        tenant=queries.tenant(state), agent=state.agent, parent=queries.bounds(state), user=state.user
+    )
+
+    def turn(
+        turn_id: str, status: ev.TurnStatus.ValueType, calls: list[UnfinishedCall] | None = None
+    ) -> UnfinishedTurn:
+        return UnfinishedTurn(state.session_id, state.name, owner, turn_id, status, calls or [])
+
+    if state.turn.turn_id:
+        to_start = [
+            call for call in state.calls if _has_to_start(call) and queries.may_call(state, call.name)
+        ]
+        current = turn(state.turn.turn_id, state.turn.status, _calls(connection, state, to_start))
+        seq = state.turn.input_seq
+        if to_start and (asked := reads.events_at(connection, state.session_id, [seq]).get(seq)):
+            current.client_tools = {tool.name for tool in asked.inbox_spliced.accepted.client_tools}
+        yield current
+    for item in queries.queue(state):
+        yield turn(item.turn_id, ev.TURN_STATUS_QUEUED)
+    for parked in state.parked_calls:
+        if parked.call.approved or not parked.later_turn_id:
+            calls = _calls(connection, state, [parked.call])
+            yield turn(parked.call.turn_id, ev.TURN_STATUS_UNSPECIFIED, calls)
+
+
+def _has_to_start(call: st.OpenCall) -> bool:
+    """A call whose outcome is unknown may be told to run again. An external one needs only its result."""
+    if call.stage == st.CALL_STAGE_RUNNING:
+        return call.dispatch.repeatable
+    return call.stage in (st.CALL_STAGE_READY, st.CALL_STAGE_ASKED, st.CALL_STAGE_UNKNOWN)
+
+
+def _calls(connection: sa.Connection, state: st.State, calls: list[st.OpenCall]) -> list[UnfinishedCall]:
+    seqs = {seq for call in calls for seq in (call.seq, call.edited_seq) if seq}
+    events = reads.events_at(connection, state.session_id, seqs)
+    if not events.keys() >= seqs:  # The session has just been deleted.
+        return []
+    found = []
+    for call in calls:
+        made = events[call.seq].tool_call
+        if call.edited_seq:
+            made.arguments = events[call.edited_seq].approval_decided.arguments
+        if not made.cut_off:
+            found.append(UnfinishedCall(made, "" if call.approved else call.request_id))
+    return found
+
+
+def _awaits_answer(state: st.State) -> bool:
+    return state.step_stage in (st.STEP_STAGE_ASKING, st.STEP_STAGE_STREAMING)
+
+
+async def _latest_model(database: Database, state: st.State) -> str:
+    model, after = "", state.turn.input_seq
+    while after < state.seq and (events := await reads.events_after(database, state.session_id, after)):
+        headers = [event.request_header for event in events if event.HasField("request_header")]
+        model, after = headers[-1].model if headers else model, events[-1].seq
+    return model

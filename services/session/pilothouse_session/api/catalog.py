@@ -9,6 +9,7 @@ from pilothouse._common.identity import current_principal
 from pilothouse._common.ids import is_session_id, mint_session_id
 from pilothouse._common.limits import PAGE_BYTES, page_size
 from pilothouse._server.database import Database
+from pilothouse._server.user_isolation import check_serves_users
 from pilothouse.config import Config
 from pilothouse.errors import Refused
 from pilothouse.v1 import errors_pb2
@@ -46,6 +47,8 @@ class Catalog:
         agent = request.agent or self._config.default_agent
         while True:
             if agent in self._config.agents:
+                if request.user:
+                    check_serves_users(self._config, agent)
                 state = State(
                     session_id=mint_session_id(),
                     tenant=current_principal().tenant,

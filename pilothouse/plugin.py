@@ -24,7 +24,7 @@ class StepContext:
     step: int
     _messages: Callable[[], Sequence[Message]] = field(repr=False)
     tenant: str = DEFAULT_TENANT
-    # As the application gave them when it created the session.
+    # As the application gave them when it created the session. Each hook gets its own copy.
     user: str = ""
     metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
 

@@ -1,6 +1,6 @@
 """Python types as the form of an answer. The runner and the clients read an answer the same way."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_origin
 
 from pilothouse._common.text import clip
 
@@ -19,6 +19,11 @@ def adapter_for(answer_type: Any) -> "TypeAdapter[Any]":
     from pydantic import TypeAdapter
 
     return TypeAdapter(answer_type)
+
+
+def is_type(given: object) -> bool:
+    """Such as a class, `list[Order]` or `Order | None`, as opposed to a JSON Schema."""
+    return isinstance(given, type) or get_origin(given) is not None
 
 
 def problem_in(error: Exception) -> str:

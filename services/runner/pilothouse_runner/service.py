@@ -78,7 +78,16 @@ class RunnerService(RunnerServiceServicer):
         self._background.spawn(self._histories.expire_forever())
         plugins = [each.plugin for of_agent in self._resources.plugins.values() for each in of_agent]
         providers = [each for each in self._resources.providers.values() if is_user_defined(each, "stream")]
-        self._background.spawn(watch_for_blocking([*plugins, *providers]))
+        functions = {
+            f"agents.{name}.{key}": callback.function
+            for name, agent in self._resources.config.agents.items()
+            for key, callback in (
+                ("instructions", agent.code.instructions),
+                ("validate", agent.code.validate),
+            )
+            if callback
+        }
+        self._background.spawn(watch_for_blocking([*plugins, *providers], functions))
 
     @property
     def ready(self) -> bool:

@@ -1,20 +1,26 @@
-"""Contains the faults of a user's plugin or provider: its exceptions, its hangs, and a blocked event loop."""
+"""Contains the faults of a user's plugin, provider or function: exceptions, hangs and a blocked loop."""
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import logging
 import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pilothouse._common.redaction import redact_record
+from pilothouse._common.tasks import on_daemon_thread
+from pilothouse.config._code import Callback
 from pilothouse.errors import one_line
-from pilothouse.plugin import Interrupt
+from pilothouse.plugin import Interrupt, StepContext
 from pilothouse.provider import StreamItem
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.stopping import RunStopped, failed, stopped
@@ -29,6 +35,9 @@ T = TypeVar("T")
 _CLEAN_UP_SECONDS = 2.0
 
 BLOCKED_SECONDS = 2.0
+
+# A thread cannot be stopped, so this bounds those of one plugin or function that outlive their calls.
+_MAX_HUNG_THREADS = 32
 
 
 class ContractViolation(Exception):
@@ -48,7 +57,7 @@ def blaming(owner: object, method: str) -> Iterator[None]:
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
             raise
-        where = f"{type(owner).__name__}.{method}"
+        where = _name_of(owner, method)
         log.info("%s failed", where, exc_info=error)
         did = (
             error
@@ -56,6 +65,11 @@ def blaming(owner: object, method: str) -> Iterator[None]:
             else f"raised {type(error).__name__}: {one_line(error)}"
         )
         raise failed(ev.FAILURE_KIND_PLUGIN, f"{where} {did}; fix it, then resume") from None
+
+
+def _name_of(owner: object, method: str) -> str:
+    """An owner is a plugin or a provider, or the name of an agent's table."""
+    return f"{owner if isinstance(owner, str) else type(owner).__name__}.{method}"
 
 
 def _is_being_cancelled() -> bool:
@@ -71,7 +85,7 @@ class TimeLimit:
     """
 
     def __init__(self, owner: object, method: str, seconds: float, setting: str) -> None:
-        self._name = f"{type(owner).__name__}.{method}"
+        self._name = _name_of(owner, method)
         self._seconds = self._left = seconds
         self._setting = setting
         self._loop = asyncio.get_running_loop()
@@ -219,13 +233,104 @@ def _adds_to_the_answer(item: StreamItem) -> bool:
     return isinstance(item, ev.AssistantChunk) and bool(item.text or item.reasoning)
 
 
-async def watch_for_blocking(owners: Iterable[object]) -> None:
-    """Until cancelled, logs which plugin or provider blocks the event loop. Only a thread can see that."""
-    names = {
-        code: f"{type(owner).__name__}.{name}"
+def own_copy(context: StepContext) -> StepContext:
+    """What one hook or function does to its context then reaches no other, and not the loop."""
+    return replace(context, metadata=deepcopy(context.metadata))
+
+
+class Threads:
+    """Calls a user's functions: a plain one on a thread, since a hang on the loop would hold every turn."""
+
+    def __init__(self, of: str) -> None:
+        self._of = of
+        self._hung: set[threading.Event] = set()
+
+    async def call(self, function: Callable[..., Any], /, *arguments: object, **keywords: object) -> Any:
+        bound = functools.partial(function, *arguments, **keywords)
+        if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inspect.unwrap(function)):
+            outcome = bound()
+        else:
+            outcome = await self._on_a_thread(bound)
+        return await outcome if inspect.isawaitable(outcome) else outcome
+
+    async def _on_a_thread(self, call: Callable[[], object]) -> object:
+        self._hung = {ended for ended in self._hung if not ended.is_set()}
+        if len(self._hung) >= _MAX_HUNG_THREADS:
+            raise ContractViolation(f"was not called, as {_MAX_HUNG_THREADS} calls of {self._of} still hang")
+        ended = threading.Event()
+
+        def run() -> tuple[object, BaseException | None]:
+            try:
+                return call(), None
+            except BaseException as error:
+                return None, error
+            finally:
+                ended.set()
+
+        try:
+            outcome, error = await on_daemon_thread(run, "hook")
+        except asyncio.CancelledError:
+            self._hung.add(ended)
+            raise
+        if error:
+            raise error
+        return outcome
+
+
+def source_line(error: Exception) -> str:
+    """The line that it came from, in the function that `Threads` called."""
+    frames = traceback.extract_tb(error.__traceback__)
+    # Below the last call that this file makes, whether on the loop or on a thread.
+    ours = max(
+        (
+            index
+            for index, frame in enumerate(frames)
+            if frame.name in ("call", "run") and frame.filename == __file__
+        ),
+        default=0,
+    )
+    frame = frames[: ours + 2][-1]
+    return f"line {frame.lineno} of {Path(frame.filename).name}"
+
+
+class UserFunction:
+    """An agent's own function, held to the same limits as a plugin's hook."""
+
+    def __init__(self, owner: str, key: str, callback: Callback, timeout: float) -> None:
+        self.owner = owner
+        self.key = key
+        self._callback = callback
+        self._timeout = timeout
+        self._threads = Threads("it")
+
+    async def call(
+        self, context: StepContext, *values: object, passing: tuple[type[Exception], ...] = ()
+    ) -> object:
+        """An exception stops the run, unless it is among `passing`."""
+        arguments, keywords = self._callback.arguments(own_copy(context), values)
+
+        async def checked() -> object:
+            with blaming(self.owner, self.key):
+                try:
+                    return await self._threads.call(self._callback.function, *arguments, **keywords)
+                except passing as error:
+                    passed = error
+            raise passed
+
+        return await TimeLimit(self.owner, self.key, self._timeout, "hook_timeout").call(checked)
+
+
+async def watch_for_blocking(owners: Iterable[object], functions: Mapping[str, Callable[..., Any]]) -> None:
+    """Until cancelled, logs which of the user's code blocks the event loop. Only a thread can see that."""
+    methods = [
+        (_name_of(owner, name), method)
         for owner in owners
         for name, method in inspect.getmembers_static(type(owner), inspect.isfunction)
-        if (code := getattr(inspect.unwrap(method), "__code__", None))
+    ]
+    names = {
+        code: name
+        for name, function in (*methods, *functions.items())
+        if (code := getattr(inspect.unwrap(function), "__code__", None))
     }
     if not names:
         return

@@ -133,7 +133,7 @@ async def test_a_hook_that_ignores_its_cancellation_is_left_behind_and_runs_no_t
 
 
 async def test_plain_functions_hang_on_threads_of_which_there_are_only_so_many(rig, monkeypatch):
-    monkeypatch.setattr(hooks, "_MAX_HUNG_THREADS", 2)
+    monkeypatch.setattr(user_code, "_MAX_HUNG_THREADS", 2)
     released = threading.Event()
 
     class Plain(Plugin):

@@ -2,9 +2,7 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing
-from copy import deepcopy
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -15,17 +13,13 @@ from pilothouse._common.limits import KIB, MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable, redact
 from pilothouse._common.strict_json import read_json
 from pilothouse._log.conversation import READ_TOOL, result_limit
-from pilothouse._log.events import cut_cause
 from pilothouse._log.history import is_new_request
 from pilothouse.config import AgentConfig
 from pilothouse.config._agents import SKILL_TOOL
-from pilothouse.model import AssistantReply, ModelRequest
 from pilothouse.plugin import Plugin, RequestPlan, StepContext
-from pilothouse.provider import Completion, StreamItem
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.tools_pb2 import ReadWorkspace, ToolsRequest, WorkspaceContext
 from pilothouse_runner.journal import Journal
-from pilothouse_runner.providers.answer_format import tools_prevent_native_schema
 from pilothouse_runner.stopping import failed
 from pilothouse_runner.tools_client import ToolsClient
 
@@ -59,22 +53,15 @@ _READ_USAGE = (
 _NOTE_BYTES = 128
 _AROUND_A_MATCH = 100
 
-MAX_CORRECTIONS = 3
-_CORRECTION = "[Your answer does not fit its JSON Schema: {}. Answer again, with only JSON that fits.]"
-_FENCED = re.compile(r"\s*```(?:json)?[ \t]*\r?\n(.*)\n[ \t]*```\s*", re.DOTALL | re.IGNORECASE)
-
 
 def builtin_plugins(agent: AgentConfig, journal: Journal, tools: ToolsClient) -> list["BuiltinPlugin"]:
     """Those that this run needs, in the order in which their hooks are called."""
-    history = journal.history
-    has_schema = answer_schema(agent, [*history.asked, *history.next_step_inputs().values()])
     needed: dict[type[BuiltinPlugin], object] = {
         RepeatDetector: agent.repeats.enabled,
         WorkspaceInstructions: agent.context.instructions or agent.context.skills,
         CurrentTime: agent.context.time,
         GoalTool: True,
         ReadOutputTool: True,
-        AnswerValidator: has_schema,
     }
     return [plugin(agent, journal, tools) for plugin, is_needed in needed.items() if is_needed]
 
@@ -330,70 +317,6 @@ def _parse_read_request(call: ev.ToolCall) -> _ReadRequest | None:
 
 def _invalid_arguments(text: str) -> ev.ToolResult:
     return ev.ToolResult(status=ev.RESULT_STATUS_INVALID_ARGUMENTS, text=text)
-
-
-class AnswerValidator(BuiltinPlugin):
-    """Holds a final answer to its schema, and asks the model to correct one that does not fit."""
-
-    name = "AnswerCheck"
-    _hides_tools = False
-
-    async def request(self, context: StepContext, plan: RequestPlan) -> RequestPlan:
-        """Where tools keep the server from enforcing the schema, a model that fails twice goes without."""
-        return replace(plan, tools=()) if self._hides_tools else plan
-
-    async def llm_stream(
-        self,
-        context: StepContext,
-        request: ModelRequest,
-        proceed: Callable[[], AsyncGenerator[StreamItem, None]],
-    ) -> AsyncGenerator[StreamItem, None]:
-        async with aclosing(proceed()) as items:
-            async for item in items:
-                if isinstance(item, Completion) and not item.calls:
-                    item = await self._without_fence(item, context)
-                yield item
-
-    async def turn_stopping(self, context: StepContext) -> str | None:
-        history = self.history
-        # A turn that only compacts has no step, and no answer.
-        if not history.steps:
-            return None
-        last = context.messages[-1]
-        problem = await self._schema_error(last.text if isinstance(last, AssistantReply) else "", context)
-        # What is left of a number may well fit.
-        if isinstance(last, AssistantReply) and last.cut:
-            problem = f"it was cut short {cut_cause(last.cut)}"
-        if problem is None:
-            self._hides_tools = False
-            return None
-        # A resume sets the count of steps back, and with it this one.
-        made = sum(item.plugin == self.name for item in history.asked)
-        corrections = min(made, history.steps_toward_limit)
-        if corrections >= MAX_CORRECTIONS:
-            message = (
-                f"the answer still does not fit its schema after {MAX_CORRECTIONS} corrections: {problem}; "
-                "resume to try again, or use a simpler schema or another model"
-            )
-            raise failed(ev.FAILURE_KIND_INVALID_ANSWER, message)
-        if corrections and not self._hides_tools:
-            self._hides_tools = tools_prevent_native_schema(history.request())
-        return _CORRECTION.format(problem)
-
-    async def _without_fence(self, completion: Completion, context: StepContext) -> Completion:
-        """A code fence around an answer that fits is not worth another step."""
-        fenced = _FENCED.fullmatch(completion.message.text)
-        if not fenced or await self._schema_error(fenced[1], context):
-            return completion
-        message = deepcopy(completion.message)
-        message.text = fenced[1].strip()
-        return Completion(message)
-
-    async def _schema_error(self, text: str, context: StepContext) -> str | None:
-        # Imported late, so that other runs never load the validator.
-        from pilothouse._common.schemas.checking import schema_of
-
-        return await schema_of(self.history.header.answer_schema).misfit(text.encode(), context.tenant)
 
 
 def answer_schema(agent: AgentConfig, inputs: Iterable[ev.Input]) -> bytes:

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
-import inspect
 import json
-import threading
-import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
 from types import NoneType
 from typing import Any
 
 from pilothouse._common.limits import MAX_INPUT_BYTES, MAX_RESULT_BYTES
 from pilothouse._common.redaction import loggable, redact
-from pilothouse._common.tasks import on_daemon_thread
 from pilothouse.config import Config
 from pilothouse.config._imports import import_class
 from pilothouse.errors import ConfigError, one_line
@@ -29,14 +23,11 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.plugins.builtin import BuiltinPlugin
 from pilothouse_runner.providers.attempt import Stream, checked_stream
 from pilothouse_runner.stopping import RunStopped
-from pilothouse_runner.user_code import ContractViolation, TimeLimit, blaming
+from pilothouse_runner.user_code import ContractViolation, Threads, TimeLimit, blaming, own_copy, source_line
 
 _HOOKS = ("pre_step", "request", "llm_stream", "pre_execute", "execute", "post_execute", "turn_stopping")
 
 Execution = Callable[[], Awaitable[ev.ToolResult | None]]
-
-# A thread cannot be stopped, so this bounds those of one plugin that outlive their calls.
-_MAX_HUNG_THREADS = 32
 
 
 class Hooks:
@@ -146,7 +137,7 @@ class UserPlugin(Plugin):
         self.plugin = plugin
         self.name = type(plugin).__name__
         self._timeout = timeout
-        self._hung_threads: set[threading.Event] = set()
+        self._threads = Threads("its plugin")
 
     async def pre_step(self, context: StepContext, inputs: Sequence[ev.Input]) -> str | Reject | None:
         outcome: str | Reject | None = await self._call("pre_step", (str, Reject, NoneType), context, inputs)
@@ -170,7 +161,7 @@ class UserPlugin(Plugin):
                 return items
 
             given = replace(deepcopy(replace(request, messages=())), messages=MessageCopies(request.messages))
-            hook = functools.partial(self.plugin.llm_stream, context, given, proceed_and_close)
+            hook = functools.partial(self.plugin.llm_stream, own_copy(context), given, proceed_and_close)
             async with aclosing(limit.stream(checked_stream(self.plugin, "llm_stream", hook))) as items:
                 async for item in items:
                     yield item
@@ -232,7 +223,8 @@ class UserPlugin(Plugin):
         saw_result: Callable[[], bool] = bool,
         limit: TimeLimit | None = None,
     ) -> Any:
-        checked = functools.partial(self._checked, hook, returns, (context, *deepcopy(arguments)), saw_result)
+        copies = (own_copy(context), *deepcopy(arguments))
+        checked = functools.partial(self._checked, hook, returns, copies, saw_result)
         return await (limit or self._limit(hook)).call(checked)
 
     async def _checked(
@@ -244,19 +236,14 @@ class UserPlugin(Plugin):
     ) -> Any:
         with blaming(self.plugin, hook):
             try:
-                method = getattr(self.plugin, hook)
-                if inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(inspect.unwrap(method)):
-                    outcome = method(*arguments)
-                else:
-                    outcome = await self._on_a_thread(functools.partial(method, *arguments))
-                outcome = await outcome if inspect.isawaitable(outcome) else outcome
+                outcome = await self._threads.call(getattr(self.plugin, hook), *arguments)
             except (Interrupt, RunStopped, ContractViolation):
                 raise
             except Exception as error:
                 if not (self.plugin.redacts_results and saw_result()):
                     raise
                 # Its message may quote the result, as a KeyError's or a failed validation's does.
-                raise ContractViolation(f"raised {type(error).__name__} at {_source_line(error)}") from None
+                raise ContractViolation(f"raised {type(error).__name__} at {source_line(error)}") from None
             if not isinstance(outcome, returns):
                 expected = " or ".join(kind.__name__ for kind in returns)
                 raise ContractViolation(f"returned {type(outcome).__name__}, not {expected}")
@@ -264,48 +251,11 @@ class UserPlugin(Plugin):
                 raise ContractViolation("returned a Reject whose reason is not text")
             return outcome
 
-    async def _on_a_thread(self, call: Callable[[], object]) -> object:
-        """A plain function that hung on the event loop would hold every turn."""
-        self._hung_threads = {ended for ended in self._hung_threads if not ended.is_set()}
-        if len(self._hung_threads) >= _MAX_HUNG_THREADS:
-            raise ContractViolation(f"was not called, as {_MAX_HUNG_THREADS} calls of its plugin still hang")
-        ended = threading.Event()
-
-        def run() -> tuple[object, BaseException | None]:
-            try:
-                return call(), None
-            except BaseException as error:
-                return None, error
-            finally:
-                ended.set()
-
-        try:
-            outcome, error = await on_daemon_thread(run, "hook")
-        except asyncio.CancelledError:
-            self._hung_threads.add(ended)
-            raise
-        if error:
-            raise error
-        return outcome
-
 
 async def _close(items: AsyncGenerator[StreamItem, None]) -> None:
     # A task that the hook left behind may still be reading it.
     with suppress(RuntimeError):
         await items.aclose()
-
-
-def _source_line(error: Exception) -> str:
-    """The line of the hook that it came from."""
-    frames = traceback.extract_tb(error.__traceback__)
-    # Below the last call that this file makes, whether on the loop or on a thread.
-    ours = max(
-        index
-        for index, frame in enumerate(frames)
-        if frame.name in ("_checked", "run") and frame.filename == __file__
-    )
-    frame = frames[: ours + 2][-1]
-    return f"line {frame.lineno} of {Path(frame.filename).name}"
 
 
 def _checked_plan(plan: RequestPlan) -> RequestPlan:

@@ -27,6 +27,7 @@ from pilothouse_runner.agents.base import (
 from pilothouse_runner.agents.model import sizing
 from pilothouse_runner.agents.model.compaction import Compactor
 from pilothouse_runner.agents.model.gates import Gates
+from pilothouse_runner.plugins.agent_code import AgentFunctions, AnswerValidator, Instructions
 from pilothouse_runner.plugins.builtin import FINISH_TOOL, answer_schema, builtin_plugins
 from pilothouse_runner.providers.adaptations import SERVER_WIDE, AdaptableFailure, adaptations_in, adapted
 from pilothouse_runner.providers.attempt import Attempt, Outcome, refresh_server_limits
@@ -49,9 +50,16 @@ _MCP_SEPARATOR = "__"
 
 
 class ModelAgent(Agent):
-    def __init__(self, run: RunContext) -> None:
+    def __init__(self, run: RunContext, functions: AgentFunctions) -> None:
         resources = run.resources
-        self._plugins = builtin_plugins(run.config, run.journal, resources.tools)
+        parts = (run.config, run.journal, resources.tools)
+        self._plugins = builtin_plugins(*parts)
+        if functions.instructions:
+            self._plugins.insert(0, Instructions(*parts, functions.instructions))
+        self._validator: AnswerValidator | None = None
+        if AnswerValidator.is_needed(run.config, run.journal):
+            self._validator = AnswerValidator(*parts, functions)
+            self._plugins.append(self._validator)
         super().__init__(run, self._plugins)
         self._providers = resources.providers
         self._history = run.history
@@ -66,7 +74,7 @@ class ModelAgent(Agent):
         if resources.config.agents[name].router.mode != "off":
             # A mistake in its candidates stops the start, and not each turn.
             router.question(resources.config, name)
-        return cls
+        return functools.partial(cls, functions=AgentFunctions(name, resources.config.agents[name]))
 
     async def plan(self, context: StepContext, inputs: Sequence[ev.Input]) -> ev.RequestHeader | None:
         """Selects the tools, routes to a model, and lets the request hooks change either."""
@@ -112,7 +120,7 @@ class ModelAgent(Agent):
                 # A provider's own ids are not trusted to be unique.
                 for call in outcome.calls:
                     call.call_id = mint("call")
-                return outcome
+                return await self._validator.review(context, outcome) if self._validator else outcome
             if not allows_fallback(outcome):
                 raise self._failed(outcome)
             retry = retry_event(outcome, attempts, fallback=fallback or "")
@@ -143,7 +151,8 @@ class ModelAgent(Agent):
             request = history.request()
             through_hooks = functools.partial(self.hooks.llm_stream, context, request)
             attempt = Attempt(provider, request, journal, permit, sizing.estimate(history))
-            outcome = await attempt.make(through_hooks, logs_chunks=True)
+            # Nobody may read an answer before its validators have.
+            outcome = await attempt.make(through_hooks, logs_chunks=not self.run.config.code.checks_answers)
             if isinstance(outcome, Completion):
                 break
             if outcome.kind == ev.FAILURE_KIND_CONTEXT_OVERFLOW and overflows < MAX_OVERFLOWS:

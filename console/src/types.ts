@@ -1182,6 +1182,8 @@ export interface PendingAction {
   saidSince?: string[];
   /** The call is parked, and the conversation goes on without it. */
   background?: boolean;
+  /** Only for a user token: it may answer this, since its own request brought the tool. */
+  forUser?: boolean;
 }
 
 export type Phase =

@@ -46,7 +46,7 @@ class Principal:
     key_id: str = field(default="", compare=False)
     # Set for an end user: one of the application's users, who reaches only their own sessions.
     user: str = ""
-    # The agents that an end user may start. Empty stands for the default ones.
+    # The agents that an end user may start. Empty stands for the default agent.
     agents: tuple[str, ...] = ()
     # When an end user's credential ends, in Unix seconds.
     expiry: float = math.inf

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from starlette import routing
 from starlette.datastructures import Headers, MutableHeaders
@@ -28,7 +28,8 @@ from pilothouse._http.errors import error_response, internal
 from pilothouse._http.grpc_client import GrpcClient
 from pilothouse._http.openapi import document
 from pilothouse._http.rest import answer
-from pilothouse._http.routes import API, ROUTES
+from pilothouse._http.routes import API, ROUTES, Route
+from pilothouse._server.auth.rules import rule_of
 from pilothouse._server.http_bodies import (
     UNCHECKED_BYTES,
     HttpRefused,
@@ -74,19 +75,29 @@ def make_app(client: GrpcClient, config: Config, sign_in: SignIn | None = None) 
     console = GZipMiddleware(
         _ConsoleFiles(directory=CONSOLE_FOLDER, html=True, check_dir=False), compresslevel=6
     )
-    router = routing.Router(_routes(client, config, sign_in), redirect_slashes=False, default=console)
+    routes = [
+        _route(f"{API}/openapi.json", {"GET": _openapi}),
+        _route(f"{API}/sign-in", {"POST": functools.partial(_exchange_code, sign_in)}),
+        *_api_routes(client, config, ROUTES),
+    ]
+    router = routing.Router(routes, redirect_slashes=False, default=console)
     return _with_browser_headers(functools.partial(_serve, router), config.http.allowed_origins)
 
 
-def _routes(client: GrpcClient, config: Config, sign_in: SignIn | None) -> list[routing.Route]:
+def make_end_user_app(client: GrpcClient) -> ASGIApp:
+    """For an application's public port, so it has only the routes that are open to end users."""
+    served = [route for route in ROUTES if rule_of(route.rpc).end_users]
+    router = routing.Router(_api_routes(client, Config(), served), redirect_slashes=False)
+    return _with_browser_headers(functools.partial(_serve, router), ())
+
+
+def _api_routes(client: GrpcClient, config: Config, served: Sequence[Route]) -> list[routing.Route]:
     settings = (client, config.http, config.limits.json_depth)
     handlers: dict[str, dict[str, Handler]] = {
-        f"{API}/openapi.json": {"GET": _openapi},
-        f"{API}/sign-in": {"POST": functools.partial(_exchange_code, sign_in)},
-        f"{API}/ag-ui": {"POST": functools.partial(run_agent, *settings)},
+        f"{API}/ag-ui": {"POST": functools.partial(run_agent, *settings)}
     }
     # The first match wins, so /inputs/inject must come before /inputs/{inputSeq}.
-    for route in sorted(ROUTES, key=lambda route: len(route.path_fields)):
+    for route in sorted(served, key=lambda route: len(route.path_fields)):
         handler = functools.partial(answer, *settings, route)
         handlers.setdefault(route.path, {})[route.verb] = handler
     return [_route(path, by_verb) for path, by_verb in handlers.items()]
@@ -121,7 +132,9 @@ async def _exchange_code(sign_in: SignIn | None, request: Request) -> Response:
 
 async def _serve(router: routing.Router, scope: Scope, receive: Receive, send: Send) -> None:
     # With `app` set, the router raises its 404 and 405 and does not write them.
-    scope = {**scope, "app": router, "path": _routed_path(scope["raw_path"])}
+    scope = {**scope, "app": router, "path": _routed_path(scope), "root_path": ""}
+    # Those of an application that mounts this one would give our errors another shape.
+    scope.pop("starlette.exception_handlers", None)
     has_more = True
 
     async def receive_and_note() -> Message:
@@ -148,10 +161,15 @@ async def _serve(router: routing.Router, scope: Scope, receive: Receive, send: S
         await send({"type": "http.response.body"})
 
 
-def _routed_path(raw: bytes) -> str:
+def _routed_path(scope: Scope) -> str:
     """Keeps an escaped slash, as in a session's name, escaped, so that the router does not split there."""
+    raw = scope.get("raw_path") or quote(scope["path"]).encode()
     parts = (unquote(part).replace("%", "%25").replace("/", "%2F") for part in raw.split(b"/"))
-    return "/".join(parts).rstrip("/") or "/"
+    path, root = "/".join(parts), scope.get("root_path", "")
+    if not path.startswith(root):
+        # A proxy has stripped the application's own prefix, which leaves that of the mount.
+        root = root.removeprefix(scope.get("app_root_path", ""))
+    return path.removeprefix(root).rstrip("/") or "/"
 
 
 def _refusal(error: Exception, scope: Scope) -> Refused:
@@ -163,7 +181,9 @@ def _refusal(error: Exception, scope: Scope) -> Refused:
             message = f"{scope['path']} does not take {scope['method']}"
             return HttpRefused(405, message, f"use one of: {verbs}", {"allow": verbs})
         case HTTPException():
-            return HttpRefused(404, f"there is no route {scope['path']}", f"see {API}/openapi.json")
+            return HttpRefused(
+                404, f"there is no route {scope['path']}", f"see the server's {API}/openapi.json"
+            )
     log.error("%s %r failed", scope["method"], scope["path"], exc_info=error)
     return internal()
 

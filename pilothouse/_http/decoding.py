@@ -21,6 +21,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from starlette.requests import Request
 
 from pilothouse._common.channels import pages
+from pilothouse._common.limits import MAX_CONTEXT_DEPTH
 from pilothouse._common.strict_json import nests_deeper
 from pilothouse._common.text import compact_json
 from pilothouse._http.routes import Route
@@ -83,7 +84,7 @@ def query_fields(route: Route) -> dict[str, FieldPath]:
 
 def _field_paths(message: Descriptor, depth: int) -> Iterator[FieldPath]:
     for field in message.fields:
-        if field.is_repeated or field.type == field.TYPE_BYTES:
+        if field.is_repeated:
             continue
         if not field.message_type or is_time(field):
             yield (field,)
@@ -106,10 +107,18 @@ def _read_query(message: Any, route: Route, request: Request) -> None:
         if text:
             *parents, field = path
             part = functools.reduce(getattr, (parent.name for parent in parents), message)
-            _assign(part, field, _from_query(field, text), name)
+            _assign(part, field, _from_query(field, text, name), name)
+        elif name == "user":
+            raise invalid("the query's user is empty", "name one, or leave it out to match every user")
 
 
-def _from_query(field: Field, text: str) -> object:
+def _from_query(field: Field, text: str, name: str) -> object:
+    if field.type == field.TYPE_BYTES:
+        try:
+            return parse_object(text.encode(), MAX_CONTEXT_DEPTH)
+        except Refused as refused:
+            way_out = 'give a JSON object such as {"plan": "gold"}, escaped for a URL'
+            raise invalid(refused.message.replace("the body", name, 1), way_out) from None
     if field.type == field.TYPE_BOOL:
         return _BOOLEANS.get(text.lower(), text)
     # The + of an offset that was not escaped arrives as a space.

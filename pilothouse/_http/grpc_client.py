@@ -38,10 +38,14 @@ def bearer_key(request: Request) -> str:
 class GrpcClient:
     """Calls the session service and any of the judge's replicas. Its methods raise Refused."""
 
-    def __init__(self, session: str, judges: Sequence[str]) -> None:
+    def __init__(self, session: str, judges: Sequence[str], channel: grpc.aio.Channel | None = None) -> None:
+        """`channel` is one to the session service that is open already."""
         self._session = session
         self._judges = judges
-        self._channels = {address: open_channel(address, round_robin=True) for address in {session, *judges}}
+        self._channels = {
+            address: channel if channel and address == session else open_channel(address, round_robin=True)
+            for address in {session, *judges}
+        }
         self._calls: set[grpc.aio.Call] = set()
         self._detached = Tasks()
         self._closed = False
@@ -114,11 +118,14 @@ class GrpcClient:
         self._detached.spawn(collect())
         return replay()
 
-    async def close(self) -> None:
-        """Ends every call that is still open."""
-        self._closed = True
+    def end_calls(self) -> None:
+        """Their callers are told that the server is stopping."""
         for call in list(self._calls):
             call.cancel()
+
+    async def close(self) -> None:
+        self._closed = True
+        self.end_calls()
         for channel in self._channels.values():
             await channel.close()
 
@@ -141,7 +148,11 @@ class GrpcClient:
     ) -> Iterator[Any]:
         if self._closed:
             raise _stopping()
-        call = _start_call(self._channels[address], rpc, requests, key)
+        try:
+            call = _start_call(self._channels[address], rpc, requests, key)
+        except grpc.aio.UsageError:
+            # The client that lent the channel has closed it.
+            raise _stopping() from None
         self._calls.add(call)
         try:
             yield call

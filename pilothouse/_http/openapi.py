@@ -23,7 +23,7 @@ from pilothouse.v1.events_pb2 import Event
 _ERRORS = {
     400: "The request is not valid.",
     401: "The key is missing or wrong.",
-    403: "The caller's role does not allow this.",
+    403: "The caller's role, or a user token, does not allow this.",
     404: "Something that the request names is unknown.",
     409: "A precondition failed, or the idempotency key or the name belongs to something else.",
     413: "The body, or a field of it, is past its limit.",
@@ -76,11 +76,14 @@ def _operation(route: Route, schemas: "_Schemas") -> Schema:
     rpc = route.rpc
     # In the protos, each of these starts a line.
     text = re.sub(r"\s+((?:Preconditions|Limits|Errors|Retry):)", r"\n\n\1", comment(rpc.full_name))
-    role = rule_of(rpc).role
+    rule = rule_of(rpc)
+    callers = f"Role: {rule.role.label}." if rule.role else ""
+    if rule.end_users:
+        callers += " A user token may call it too."
     written: Schema = {
         "operationId": rpc.name,
         "tags": [rpc.containing_service.name],
-        "description": f"{text}\n\nRole: {role.label}." if role else text,
+        "description": f"{text}\n\n{callers}".strip(),
         "parameters": _parameters(route, schemas),
         "responses": {"200": _success(route, schemas), **_errors(*_ERRORS)},
     }
@@ -106,8 +109,15 @@ def _parameters(route: Route, schemas: "_Schemas") -> list[Schema]:
 
     fields = [("path", field.json_name, field) for field in route.path_fields]
     fields += [("query", name, path[-1]) for name, path in query_fields(route).items()]
+    # A generated client would otherwise spread an object over several parameters.
+    json_text = {"type": "string", "contentMediaType": "application/json"}
     found = [
-        parameter(place, name, schemas.of_field(field), comment(field.full_name))
+        parameter(
+            place,
+            name,
+            json_text if field.type == Field.TYPE_BYTES else schemas.of_field(field),
+            comment(field.full_name),
+        )
         for place, name, field in fields
     ]
     if route.takes_idempotency_key:

@@ -3,8 +3,9 @@
 import asyncio
 import functools
 import socket
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -23,6 +24,7 @@ from pilothouse._common.identity import (
     current_principal,
 )
 from pilothouse._server.auth.authenticator import Authenticator, Keys
+from pilothouse._server.auth.key_cache import ended_token
 from pilothouse._server.auth.rules import Rule, require_role, rule_of
 from pilothouse._server.telemetry.process import ProcessObserver
 from pilothouse.errors import Refused, StartupError, unavailable
@@ -34,6 +36,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 # A client that leaves its stream unread for this long is dropped. Links between services never are.
 UNREAD_SECONDS: float = 90
 _NEED_NO_KEY = (health.SERVICE_NAME, reflection.SERVICE_NAME)
+_WHO_AM_I = "/pilothouse.v1.AccessService/WhoAmI"
 _RESPOND = "/pilothouse.v1.SessionService/Respond"
 
 
@@ -52,6 +55,14 @@ class Service(Protocol):
     @property
     def ready(self) -> bool:
         """Whether it can reach all that it needs."""
+
+
+class EndUserGuard(Protocol):
+    """Stands between an end user and a servicer, which has it as `end_users` if any RPC is open to them."""
+
+    async def answer(self, handler: Callable[[Any], Awaitable[Any]], request: Any) -> Any: ...
+
+    def stream(self, handler: Callable[[Any], Any], request: Any) -> AsyncGenerator[Any, None]: ...
 
 
 class RpcServer:
@@ -127,7 +138,7 @@ class _AccessApi(access_pb2_grpc.AccessServiceServicer):
     async def WhoAmI(self, request: access_pb2.WhoAmIRequest, context: Context) -> access_pb2.WhoAmIResponse:
         caller = current_principal()
         role = access_pb2.Role.Value(f"ROLE_{caller.role.name}")
-        return access_pb2.WhoAmIResponse(name=caller.name, tenant=caller.tenant, role=role)
+        return access_pb2.WhoAmIResponse(name=caller.name, tenant=caller.tenant, role=role, user=caller.user)
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):
@@ -137,7 +148,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
     """
 
     def __init__(self, authenticator: Authenticator, observer: ProcessObserver) -> None:
-        self._authenticator = authenticator
+        self.authenticator = authenticator
         self._observer = observer
         self._handlers: dict[str, Any] = {}
 
@@ -157,11 +168,10 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
         )
         rule, observer = _rule_at(method), self._observer
-        # A viewer's stream may never end, so its key is checked again before each response.
-        rechecks_key = rule.role is Role.VIEWER and not rule.carries_calls
         must_be_read = handler.unary_stream or rule.carries_calls
 
         async def respond(request: Any, context: Context) -> Any:
+            current_interceptor.set(self)
             try:
                 return await self.answer(method, behaviour, request, context)
             except Refused as refused:
@@ -172,10 +182,14 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             try:
                 principal, authorization = await self._admit(method, request, context)
                 with acting_as(principal), observer.serving(method, request, context, principal):
-                    async with aclosing(behaviour(request, context)) as responses:
+                    if principal.user and not rule.carries_calls:
+                        source = _guard_of(behaviour).stream(lambda given: behaviour(given, context), request)
+                    else:
+                        source = behaviour(request, context)
+                    async with _until_expiry(principal), aclosing(source) as responses:
                         async for response in responses:
-                            if rechecks_key:
-                                await self._authenticator.identify_user(authorization)
+                            if rule.endless:
+                                await self.authenticator.identify_user(authorization)
                             await _write(context, response, UNREAD_SECONDS if must_be_read else None)
             except Refused as refused:
                 observer.refused(method, refused)
@@ -195,12 +209,20 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
     ) -> Any:
         """Checks the caller of an RPC that has one response, and calls its handler. Raises Refused."""
         try:
-            principal, _ = await self._admit(method, request, context)
+            principal, authorization = await self._admit(method, request, context)
             with (
                 acting_as(principal),
                 self._observer.serving(method, request, context, principal),
                 self._observer.timing(method),
             ):
+                if principal.user and method != _WHO_AM_I:
+                    answer = _guard_of(behaviour).answer(lambda given: behaviour(given, context), request)
+                    if not _rule_at(method).waits:
+                        return await answer
+                    async with _until_expiry(principal):
+                        response = await answer
+                    await self.authenticator.identify_user(authorization)
+                    return response
                 return await behaviour(request, context)
         except Refused as refused:
             self._observer.refused(method, refused)
@@ -210,7 +232,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         """The caller, and the Authorization header that it sent."""
         metadata = dict(context.invocation_metadata() or ())
         authorization = str(metadata.get("authorization", ""))
-        principal = await self._authenticator.admit(
+        principal = await self.authenticator.admit(
             _rule_at(method), method.rpartition("/")[2], authorization, str(metadata.get(TENANT_HEADER, ""))
         )
         # The one rule that depends on the request: a user may supply a tool's result, but not approve.
@@ -219,8 +241,26 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         return principal, authorization
 
 
-# The one that admitted the stream that is being served. It also checks each call that the stream carries.
+# The one that admitted the call that is being served. It also checks each call that a stream carries.
 current_interceptor = ContextVar[AuthInterceptor]("interceptor")
+
+
+def _guard_of(handler: Any) -> EndUserGuard:
+    """It fails for a servicer that has none, so that no option in a proto can open an unguarded RPC."""
+    guard: EndUserGuard = handler.__self__.end_users
+    return guard
+
+
+@asynccontextmanager
+async def _until_expiry(principal: Principal) -> AsyncIterator[None]:
+    """Ends an end user's call when their credential does, even if it has nothing to send."""
+    try:
+        async with asyncio.timeout(principal.expiry - time.time() if principal.user else None) as limit:
+            yield
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise ended_token() from None
 
 
 @functools.cache

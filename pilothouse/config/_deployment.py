@@ -148,11 +148,23 @@ class OidcConfig(Section):
     roles: dict[str, RoleName] = {}
     # For a token whose claim gives no role. Without it, such a token is refused.
     default_role: RoleName | None = None
+    # Names one of your application's users. A token with no value in `roles` then acts as their user token.
+    user_claim: Text | None = None
+    # The agents that such a token may start. Without any, only the default agent.
+    user_agents: list[Text] = []
 
     @model_validator(mode="after")
     def _has_one_source_of_tenants(self) -> Self:
         if self.tenant and self.tenant_claim:
             raise ValueError("set tenant or tenant_claim, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _tells_users_from_staff(self) -> Self:
+        if self.user_claim and self.default_role:
+            raise ValueError("set user_claim or default_role, not both; list your staff's roles under roles")
+        if self.user_agents and not self.user_claim:
+            raise ValueError("user_agents needs user_claim")
         return self
 
 
@@ -204,6 +216,10 @@ class LimitsConfig(Section):
     requests_per_second: float = Field(default=5000, gt=0)
     # Open streams and waits, for each tenant on each replica.
     watchers: int = Field(default=2000, gt=0)
+    # For each user's tokens, on each replica. Never over half of the tenant's.
+    user_requests_per_second: float = Field(default=50, gt=0)
+    # Likewise.
+    user_watchers: int = Field(default=20, gt=0)
     # Commands not yet committed, for each tenant on each replica.
     pending_commands: int = Field(default=10_000, gt=0)
     # For each tenant, on all replicas together.

@@ -27,7 +27,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from pilothouse.v1 import http_pb2 as pilothouse_dot_v1_dot_http__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apilothouse/v1/access.proto\x12\rpilothouse.v1\x1a google/protobuf/descriptor.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18pilothouse/v1/http.proto\"\x0f\n\rWhoAmIRequest\"_\n\x0eWhoAmIResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12!\n\x04role\x18\x03 \x01(\x0e\x32\x13.pilothouse.v1.Role\x12\x0c\n\x04user\x18\x04 \x01(\t\"J\n\x16\x43reateUserTokenRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x12\n\nexpires_in\x18\x02 \x01(\r\x12\x0e\n\x06\x61gents\x18\x03 \x03(\t\"Y\n\x17\x43reateUserTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"k\n\nAccessRule\x12!\n\x04role\x18\x01 \x01(\x0e\x32\x13.pilothouse.v1.Role\x12\x10\n\x08services\x18\x02 \x03(\t\x12\x15\n\rcarries_calls\x18\x03 \x01(\x08\x12\x11\n\tend_users\x18\x04 \x01(\x08*_\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_VIEWER\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x11\n\rROLE_APPROVER\x10\x03\x12\x0e\n\nROLE_ADMIN\x10\x04\x32t\n\rAccessService\x12\x63\n\x06WhoAmI\x12\x1c.pilothouse.v1.WhoAmIRequest\x1a\x1d.pilothouse.v1.WhoAmIResponse\"\x1c\xaa\xe5#\x04\x08\x01 \x01\xb2\xe5#\x10\n\x0e/api/v1/whoami:K\n\x06\x61\x63\x63\x65ss\x12\x1e.google.protobuf.MethodOptions\x18\xd5\xbc\x04 \x01(\x0b\x32\x19.pilothouse.v1.AccessRuleb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apilothouse/v1/access.proto\x12\rpilothouse.v1\x1a google/protobuf/descriptor.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18pilothouse/v1/http.proto\"\x0f\n\rWhoAmIRequest\"_\n\x0eWhoAmIResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12!\n\x04role\x18\x03 \x01(\x0e\x32\x13.pilothouse.v1.Role\x12\x0c\n\x04user\x18\x04 \x01(\t\"J\n\x16\x43reateUserTokenRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x12\n\nexpires_in\x18\x02 \x01(\r\x12\x0e\n\x06\x61gents\x18\x03 \x03(\t\"Y\n\x17\x43reateUserTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x8f\x01\n\nAccessRule\x12!\n\x04role\x18\x01 \x01(\x0e\x32\x13.pilothouse.v1.Role\x12\x10\n\x08services\x18\x02 \x03(\t\x12\x15\n\rcarries_calls\x18\x03 \x01(\x08\x12\x11\n\tend_users\x18\x04 \x01(\x08\x12\x11\n\tuncounted\x18\x05 \x01(\x08\x12\x0f\n\x07\x65ndless\x18\x06 \x01(\x08*_\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_VIEWER\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x11\n\rROLE_APPROVER\x10\x03\x12\x0e\n\nROLE_ADMIN\x10\x04\x32t\n\rAccessService\x12\x63\n\x06WhoAmI\x12\x1c.pilothouse.v1.WhoAmIRequest\x1a\x1d.pilothouse.v1.WhoAmIResponse\"\x1c\xaa\xe5#\x04\x08\x01 \x01\xb2\xe5#\x10\n\x0e/api/v1/whoami:K\n\x06\x61\x63\x63\x65ss\x12\x1e.google.protobuf.MethodOptions\x18\xd5\xbc\x04 \x01(\x0b\x32\x19.pilothouse.v1.AccessRuleb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ACCESSSERVICE'].methods_by_name['WhoAmI']._loaded_options = None
   _globals['_ACCESSSERVICE'].methods_by_name['WhoAmI']._serialized_options = b'\252\345#\004\010\001 \001\262\345#\020\n\016/api/v1/whoami'
-  _globals['_ROLE']._serialized_start=528
-  _globals['_ROLE']._serialized_end=623
+  _globals['_ROLE']._serialized_start=565
+  _globals['_ROLE']._serialized_end=660
   _globals['_WHOAMIREQUEST']._serialized_start=138
   _globals['_WHOAMIREQUEST']._serialized_end=153
   _globals['_WHOAMIRESPONSE']._serialized_start=155
@@ -46,8 +46,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATEUSERTOKENREQUEST']._serialized_end=326
   _globals['_CREATEUSERTOKENRESPONSE']._serialized_start=328
   _globals['_CREATEUSERTOKENRESPONSE']._serialized_end=417
-  _globals['_ACCESSRULE']._serialized_start=419
-  _globals['_ACCESSRULE']._serialized_end=526
-  _globals['_ACCESSSERVICE']._serialized_start=625
-  _globals['_ACCESSSERVICE']._serialized_end=741
+  _globals['_ACCESSRULE']._serialized_start=420
+  _globals['_ACCESSRULE']._serialized_end=563
+  _globals['_ACCESSSERVICE']._serialized_start=662
+  _globals['_ACCESSSERVICE']._serialized_end=778
 # @@protoc_insertion_point(module_scope)

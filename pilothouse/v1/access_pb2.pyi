@@ -110,7 +110,7 @@ class CreateUserTokenRequest(_message.Message):
     """In seconds: 900 by default, and at most a day."""
     @_builtins.property
     def agents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The agents for which it may create sessions. Without any: the default agent, and `support`."""
+        """The agents for which it may create sessions. Without any, only the default agent."""
 
     def __init__(
         self,
@@ -160,6 +160,8 @@ class AccessRule(_message.Message):
     SERVICES_FIELD_NUMBER: _builtins.int
     CARRIES_CALLS_FIELD_NUMBER: _builtins.int
     END_USERS_FIELD_NUMBER: _builtins.int
+    UNCOUNTED_FIELD_NUMBER: _builtins.int
+    ENDLESS_FIELD_NUMBER: _builtins.int
     role: Global___Role.ValueType
     """The lowest role that a user needs. If it is not set, no user may call the RPC."""
     carries_calls: _builtins.bool
@@ -168,6 +170,10 @@ class AccessRule(_message.Message):
     """
     end_users: _builtins.bool
     """A user token may call it, for that user's own sessions. Its reply then has only what is meant for them."""
+    uncounted: _builtins.bool
+    """It does not count against the rate limit, since a refusal would lose work that is under way."""
+    endless: _builtins.bool
+    """Its stream stays open, so the caller's key is checked again before each response. A viewer's always is."""
     @_builtins.property
     def services(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The Pilothouse services that may call it with a service key: "session", "runner" or "tools"."""
@@ -179,10 +185,12 @@ class AccessRule(_message.Message):
         services: _abc.Iterable[_builtins.str] | None = ...,
         carries_calls: _builtins.bool = ...,
         end_users: _builtins.bool = ...,
+        uncounted: _builtins.bool = ...,
+        endless: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["carries_calls", b"carries_calls", "end_users", b"end_users", "role", b"role", "services", b"services"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["carries_calls", b"carries_calls", "end_users", b"end_users", "endless", b"endless", "role", b"role", "services", b"services", "uncounted", b"uncounted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

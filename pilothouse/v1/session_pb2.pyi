@@ -448,6 +448,7 @@ class PendingAction(_message.Message):
     SUMMARY_FIELD_NUMBER: _builtins.int
     SAID_SINCE_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
+    FOR_USER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Pass this to Respond or Reconcile."""
     kind: Global___ActionKind.ValueType
@@ -465,6 +466,8 @@ class PendingAction(_message.Message):
     """For an approval: the tool's own wording of what the call would do, if it has one."""
     background: _builtins.bool
     """The call is parked, and the conversation goes on without it."""
+    for_user: _builtins.bool
+    """Only for a user token: it may answer this, since its own request brought the tool."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -497,10 +500,11 @@ class PendingAction(_message.Message):
         summary: _builtins.str = ...,
         said_since: _abc.Iterable[_builtins.str] | None = ...,
         background: _builtins.bool = ...,
+        for_user: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "loss_time", b"loss_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "background", b"background", "call_id", b"call_id", "expire_time", b"expire_time", "kind", b"kind", "loss_cause", b"loss_cause", "loss_time", b"loss_time", "reason", b"reason", "request_id", b"request_id", "said_since", b"said_since", "session_id", b"session_id", "start_time", b"start_time", "summary", b"summary", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "background", b"background", "call_id", b"call_id", "expire_time", b"expire_time", "for_user", b"for_user", "kind", b"kind", "loss_cause", b"loss_cause", "loss_time", b"loss_time", "reason", b"reason", "request_id", b"request_id", "said_since", b"said_since", "session_id", b"session_id", "start_time", b"start_time", "summary", b"summary", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -99,12 +99,17 @@ class StoredMessages:
         return next((self._latest[name] for name in names if name in self._latest), None)
 
     def commands(
-        self, request: ag.RunAgentInput, message: ag.UserMessage
+        self, request: ag.RunAgentInput, message: ag.UserMessage, *, from_user: bool
     ) -> list[api.InjectRequest | api.SubmitRequest]:
-        """The commands that store a new message. Their keys make two racing requests store it once."""
+        """The commands that store a new message. Their keys make two racing requests store it once.
+
+        An end user's page cannot speak for the application, so its notes and context are left out.
+        """
         check_parts(message)
         text, images = request_in(message)
-        notes = [clip(note, MAX_INPUT_BYTES) for note in self._notes(request.messages, message)]
+        notes = (
+            [] if from_user else [clip(n, MAX_INPUT_BYTES) for n in self._notes(request.messages, message)]
+        )
         return [
             *(
                 api.InjectRequest(text=note, idempotency_key=_key("note", message.id, text, note))
@@ -114,9 +119,9 @@ class StoredMessages:
                 text=text,
                 images=images,
                 message_id=_stored_id(message),
-                context=context_of(request),
+                context=b"" if from_user else context_of(request),
                 client_tools=tools_of(request),
-                supersede=True,
+                supersede=not from_user,
                 idempotency_key=_key("message", message.id, text, *(image.data for image in images)),
             ),
         ]
@@ -312,14 +317,16 @@ def interrupt_for(action: api.PendingAction, session: api.Session, child_agent: 
     )
 
 
-def answers(request: ag.RunAgentInput, snapshot: api.GetSnapshotResponse) -> Iterator[Command]:
+def answers(
+    request: ag.RunAgentInput, snapshot: api.GetSnapshotResponse, *, from_user: bool
+) -> Iterator[Command]:
     """The commands for a request's answers. One to an action that no longer waits is a repeat or is late."""
     entries = {entry.interrupt_id: entry for entry in request.resume or ()}
     results = {each.tool_call_id: each for each in request.messages if isinstance(each, ag.ToolMessage)}
     gave_up = all(entry.status == "cancelled" for entry in entries.values())
     for action in snapshot.actions:
         if action.kind == api.ACTION_KIND_EXTERNAL:
-            if message := results.get(action.call_id):
+            if (message := results.get(action.call_id)) and (action.for_user or not from_user):
                 text = "\n\n".join(filter(None, [only_text(message), message.error]))
                 yield api.RespondRequest(
                     request_id=action.request_id, result=text, is_error=bool(message.error)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, AsyncIterable, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Container, Sequence
 from contextlib import aclosing, suppress
 
 from ag_ui import core as ag
@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pilothouse._common.limits import MIB
-from pilothouse._http.agui.commands import StoredMessages, answers, interrupt_for
+from pilothouse._http.agui.commands import StoredMessages, answers, interrupt_for, seq_in_id
 from pilothouse._http.agui.thread import Thread
 from pilothouse._http.agui.view import View
 from pilothouse._http.decoding import parse_object
@@ -45,6 +45,7 @@ _HTTP_REFUSALS = (
     errors_pb2.REFUSAL_REASON_FORBIDDEN,
     errors_pb2.REFUSAL_REASON_RATE_LIMITED,
 )
+_RESTORED = "the conversation is paused until the application has looked at it"
 
 
 async def run_agent(client: GrpcClient, config: HttpConfig, json_depth: int, request: Request) -> Response:
@@ -113,10 +114,11 @@ class Run:
             yield _error(self._refused) if self._refused else self._finished(ag.RunFinishedSuccessOutcome())
             return
         view, snapshot = self._opening
+        counts_usage = not (self._only_reads or self._thread.for_end_user)
         try:
             async with aclosing(self._follow(view, snapshot)) as events:
                 async for event in events:
-                    if isinstance(event, ag.RunFinishedEvent | ag.RunErrorEvent) and not self._only_reads:
+                    if isinstance(event, ag.RunFinishedEvent | ag.RunErrorEvent) and counts_usage:
                         # The outcome matters more than its count.
                         with suppress(Refused):
                             logged = self._thread.events(self._began_after)
@@ -133,7 +135,7 @@ class Run:
         entry = stored.find(message) if message else None
         self._began_after = before.watermark
         if message and not entry:
-            commands = stored.commands(request, message)
+            commands = stored.commands(request, message, from_user=self._thread.for_end_user)
             try:
                 await self._send_answers(before)
             except Refused as refused:
@@ -143,7 +145,7 @@ class Run:
             # The notes of a message that is refused must not be left for the next one.
             await asyncio.to_thread(check_fields, commands[-1])
             if commands[1:] and request.tools:
-                await check_documents(commands[-1], await self._thread.tenant())
+                await check_documents(commands[-1], (await self._thread.caller()).tenant)
             for command in commands:
                 await self._thread.send(command)
             entry = (await StoredMessages.look_up(self._thread, [message])).find(message)
@@ -153,7 +155,7 @@ class Run:
             snapshot = await self._thread.snapshot()
             self._turn_id = [snapshot.session.turn_id, *snapshot.session.queued_turn_ids][-1]
             turns = {each.turn_id for each in snapshot.entries}
-            self._opening = View(request.messages, snapshot, turns, 0, range(2**32)), snapshot
+            self._opening = self._view(snapshot, turns, 0, range(2**32)), snapshot
             return
         self._turn_id = entry.turn_id if entry else (await self._thread.status()).session.turn_id
         turns, since = {self._turn_id}, 0 if entry else before.watermark
@@ -170,8 +172,36 @@ class Run:
             self._turns_read |= turns
         elif self._had_failed(before) and not (await self._thread.status()).actions:
             await self._thread.send(api.ResumeRequest(turn_id=self._turn_id))
+        if missed := await self._missed_turns(stored, before):
+            turns |= missed
+            self._turns_read |= missed
+            since = min(since, self._last_seen())
         snapshot, covered = await self._thread.snapshot_of(self._turns_read)
-        self._opening = View(request.messages, snapshot, turns, since, covered), snapshot
+        self._opening = self._view(snapshot, turns, since, covered), snapshot
+
+    def _view(
+        self, snapshot: api.GetSnapshotResponse, turns: set[str], since: int, covered: Container[int]
+    ) -> View:
+        hides_unchecked = self._thread.for_end_user
+        return View(self._request.messages, snapshot, turns, since, covered, hides_unchecked=hides_unchecked)
+
+    async def _missed_turns(self, stored: StoredMessages, before: api.GetSnapshotResponse) -> set[str]:
+        """Those that went on after the client's last run had ended, as they do when a supervisor answers."""
+        followed = stored.latest_of(reversed(self._request.messages))
+        for_end_user, last_seen = self._thread.for_end_user, self._last_seen()
+        if not (followed and last_seen) or (followed.turn_id == before.session.turn_id and not for_end_user):
+            return set()
+        return {
+            event.turn_id
+            async for event in self._thread.events(last_seen)
+            if event.turn_id and (for_end_user or event.inbox_spliced.accepted.HasField("approval"))
+        }
+
+    def _last_seen(self) -> int:
+        """The seq of the latest answer that the client has. It is 0 if the client renames them."""
+        return max(
+            (seq_in_id(self._thread.session_id, each.id) for each in self._request.messages), default=0
+        )
 
     async def _snapshot(self) -> api.GetSnapshotResponse:
         if self._only_reads:
@@ -183,7 +213,7 @@ class Run:
 
     async def _send_answers(self, snapshot: api.GetSnapshotResponse) -> bool:
         """Reads every answer before it sends any. False if there was none."""
-        commands = list(answers(self._request, snapshot))
+        commands = list(answers(self._request, snapshot, from_user=self._thread.for_end_user))
         for command in commands:
             await self._thread.send(command)
         return bool(commands)
@@ -210,7 +240,7 @@ class Run:
                 if ending := self._final_event(transcript.entries):
                     yield ending
                     return
-            elif session.turn_id != self._turn_id and not self._only_reads:
+            elif session.turn_id != self._turn_id and not (self._only_reads or self._of_others(snapshot)):
                 reason = f"superseded by {self._turn_id}"
                 await self._thread.send(api.CancelRequest(turn_id=session.turn_id, reason=reason))
             # A client may have sent a result before its call came up.
@@ -245,7 +275,7 @@ class Run:
         if end is None:
             return None
         if end.status == ev.TURN_STATUS_REJECTED:
-            message = f"the message was rejected: {end.reason}; send another"
+            message = f"the message was rejected{end.reason and ': '}{end.reason}; send another"
             return ag.RunErrorEvent(code="TURN_STATUS_REJECTED", message=message)
         if end.status == ev.TURN_STATUS_CANCELLED:
             return self._finished(ag.RunFinishedCancelledOutcome())
@@ -254,7 +284,15 @@ class Run:
             finished.metadata = {"answerCut": enum_word(ev.CutReason, end.answer_cut)}
         return finished
 
+    def _of_others(self, snapshot: api.GetSnapshotResponse) -> list[api.PendingAction]:
+        """The actions that are not this caller's to answer."""
+        return [each for each in snapshot.actions if self._thread.for_end_user and not each.for_user]
+
     async def _hold_events(self, view: View, snapshot: api.GetSnapshotResponse) -> list[ag.BaseEvent]:
+        if others := self._of_others(snapshot):
+            own = [each.call_id for each in snapshot.actions if each.for_user]
+            outcome = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=own or None)
+            return [*view.show(snapshot.entries, own), _waiting_event(others), self._finished(outcome)]
         calls = [each.call_id for each in snapshot.actions if each.kind == api.ACTION_KIND_EXTERNAL]
         of_children = [
             each for each in snapshot.actions if each.session_id not in ("", self._thread.session_id)
@@ -272,10 +310,10 @@ class Run:
         hold = next(entry.hold for entry in reversed(snapshot.entries) if entry.HasField("hold"))
         if hold.status == ev.TURN_STATUS_FAILED:
             way_out = "send a message" if self._only_reads else _RESUME_ADVICE
-            message = f"{hold.failure.message.rstrip('.')}. To go on, {way_out}."
+            message = f"{hold.failure.message.rstrip('.') or 'The turn failed'}. To go on, {way_out}."
             return [ag.RunErrorEvent(code=ev.FailureKind.Name(hold.failure.kind), message=message)]
         if hold.source == ev.STOP_SOURCE_RESTORE:
-            return [ag.RunErrorEvent(code=ev.StopSource.Name(hold.source), message=hold.reason)]
+            return [ag.RunErrorEvent(code=ev.StopSource.Name(hold.source), message=hold.reason or _RESTORED)]
         return [self._finished(ag.RunFinishedCancelledOutcome())]
 
     def _finished(self, outcome: ag.RunFinishedOutcome) -> ag.RunFinishedEvent:
@@ -290,6 +328,12 @@ def _wait_event(wait: ev.ModelWait) -> ag.CustomEvent:
         if time.seconds and wait.HasField("failure"):
             value[name] = time.ToJsonString()
     return ag.CustomEvent(name="pilothouse.modelWait", value=value)
+
+
+def _waiting_event(actions: Sequence[api.PendingAction]) -> ag.CustomEvent:
+    """Not an interrupt, which a client must answer or cancel before it can send another message."""
+    value = [{"kind": enum_word(api.ActionKind, each.kind), "tool": each.tool} for each in actions]
+    return ag.CustomEvent(name="pilothouse.waiting", value=value)
 
 
 def _error(refused: Refused) -> ag.RunErrorEvent:

@@ -14,7 +14,7 @@ from pilothouse._log.transcript import PartialTranscript
 from pilothouse.errors import Refused, invalid
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import session_pb2 as api
-from pilothouse.v1.access_pb2 import WhoAmIRequest
+from pilothouse.v1.access_pb2 import WhoAmIRequest, WhoAmIResponse
 from pilothouse.v1.events_pb2 import Event
 
 Command = (
@@ -37,6 +37,9 @@ _LOST_A_RACE = (
 class Thread:
     def __init__(self, client: GrpcClient, key: str) -> None:
         self.session_id = ""
+        # The caller has a user token. It is known once the status has been read.
+        self.for_end_user = False
+        self._caller: WhoAmIResponse | None = None
         self._client = client
         self._key = key
 
@@ -65,10 +68,20 @@ class Thread:
 
     async def status(self) -> api.GetSnapshotResponse:
         """A snapshot with no entries."""
-        snapshot: api.GetSnapshotResponse = await self._call(
-            api.GetSnapshotRequest(session_id=self.session_id, latest=1)
-        )
+        snapshot = await self._first_page(latest=1)
         snapshot.ClearField("entries")
+        return snapshot
+
+    async def _first_page(self, latest: int = 0) -> api.GetSnapshotResponse:
+        """Its actions are only those that hold the turn: a parked call interrupts no run."""
+        snapshot: api.GetSnapshotResponse = await self._call(
+            api.GetSnapshotRequest(session_id=self.session_id, latest=latest)
+        )
+        self.for_end_user = bool(snapshot.session.user and (await self.caller()).user)
+        if any(action.background for action in snapshot.actions):
+            holding = [action for action in snapshot.actions if not action.background]
+            snapshot.ClearField("actions")
+            snapshot.actions.extend(holding)
         return snapshot
 
     async def snapshot_of(self, turn_ids: Collection[str]) -> tuple[api.GetSnapshotResponse, set[int]]:
@@ -86,9 +99,7 @@ class Thread:
 
     async def snapshot(self) -> api.GetSnapshotResponse:
         """A snapshot with every entry."""
-        snapshot: api.GetSnapshotResponse = await self._call(
-            api.GetSnapshotRequest(session_id=self.session_id)
-        )
+        snapshot = await self._first_page()
         while snapshot.next_page_token:
             rest = api.GetTranscriptRequest(session_id=self.session_id, page_token=snapshot.next_page_token)
             page = await self._call(rest)
@@ -127,9 +138,12 @@ class Thread:
             async for reply in replies:
                 yield reply.events
 
-    async def tenant(self) -> str:
-        caller = await self._client.call(ACCESS.methods_by_name["WhoAmI"], WhoAmIRequest(), self._key)
-        return str(caller.tenant)
+    async def caller(self) -> WhoAmIResponse:
+        caller: WhoAmIResponse = self._caller or await self._client.call(
+            ACCESS.methods_by_name["WhoAmI"], WhoAmIRequest(), self._key
+        )
+        self._caller = caller
+        return caller
 
     async def _pages(self, request: api.GetTurnEventsRequest | api.FindInputsRequest) -> AsyncIterator[Any]:
         request.session_id = self.session_id

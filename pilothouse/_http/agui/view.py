@@ -29,11 +29,15 @@ class View:
         turns: Collection[str],
         since: int,
         covered: Container[int],
+        *,
+        hides_unchecked: bool = False,
     ) -> None:
         """Shows these turns. Of their entries up to `since`, it only completes those that the client has.
 
-        `covered` has the seqs of the events that the snapshot was folded from.
+        `covered` has the seqs of the events that the snapshot was folded from. With `hides_unchecked`, no
+        call is shown while it may wait for an approval: a client takes an unanswered call for one of its own.
         """
+        self._hides_unchecked = hides_unchecked
         self.turns = turns
         self.client = ClientMessages(messages)
         self._session_id = snapshot.session.session_id
@@ -73,6 +77,9 @@ class View:
                     parent_id = self._id(entry)
                     yield from self._answer(entry)
                 case "call":
+                    if entry.call.call.parked_call_id:
+                        # Its step has no answer.
+                        parent_id = self._id(entry)
                     if entry.call.call.call_id in pending_calls:
                         yield from self.client.call(entry.call.call, parent_id)
                     yield from self._call(
@@ -137,12 +144,15 @@ class View:
         if (
             call.call_id not in self.client.calls
             and entry.seq > self._since
-            and (is_checked or not is_client_tool)
+            and (is_checked or not (is_client_tool or self._hides_unchecked))
         ):
             yield from self.client.call(call, parent_id)
         if call.call_id in self.client.calls and entry.call.HasField("result"):
+            status = enum_word(ev.ResultStatus, result.status)
             text = _UNEXPECTED if result.unexpected else result.text
-            yield from self.client.result(call.call_id, text, enum_word(ev.ResultStatus, result.status))
+            if not text and result.status != ev.RESULT_STATUS_OK:
+                text = status.replace("_", " ")
+            yield from self.client.result(call.call_id, text, status)
 
     def _own(self, entries: Sequence[api.Entry]) -> list[api.Entry]:
         return [entry for entry in entries if entry.turn_id in self.turns]

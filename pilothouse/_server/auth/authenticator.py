@@ -10,6 +10,7 @@ from pilothouse._common.identity import (
     DEFAULT_TENANT,
     OWNER,
     STORED_KEY,
+    USER_TOKEN,
     Principal,
     Role,
     checked_tenant,
@@ -19,13 +20,15 @@ from pilothouse._common.identity import (
 )
 from pilothouse._common.redaction import keep_secret
 from pilothouse._server.auth.key_cache import KeyCache
-from pilothouse._server.auth.rules import Rule, require_role
+from pilothouse._server.auth.rules import Rule, not_for_end_users, require_role
 from pilothouse.config import Config
-from pilothouse.errors import ConfigError, Refused, invalid
+from pilothouse.errors import ConfigError, Refused, invalid, unavailable
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_RATE_LIMITED
 
 if TYPE_CHECKING:
     from pilothouse._server.auth.oidc import TokenVerifier
+
+_MIN_PRUNED_BUCKETS = 1000
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,19 @@ class Authenticator:
     def __init__(
         self, keys: Keys, config: Config | None = None, key_database: str | Path | None = None
     ) -> None:
-        """Without `key_database`, it accepts neither stored keys nor OIDC tokens."""
+        """Without `key_database`, it accepts no stored keys, user tokens or OIDC tokens."""
         if keys.user and keys.user == keys.service:
             raise ConfigError("PILOTHOUSE_API_KEY and PILOTHOUSE_SERVICE_KEY are the same; make them differ")
         keep_secret(keys.user, keys.service)
         config = config or Config()
         self._multi_tenant = config.access.multi_tenant
-        self._rate_limiter = RateLimiter(config.limits.requests_per_second)
+        limits = config.limits
+        self._tenant_rates = RateLimiter(limits.requests_per_second, "the tenant", "requests_per_second")
+        self._user_rates = RateLimiter(
+            min(limits.user_requests_per_second, limits.requests_per_second / 2),
+            "the user",
+            "user_requests_per_second",
+        )
         self._stored_keys = KeyCache(key_database) if key_database else None
         self._tokens: TokenVerifier | None = None
         if key_database and config.access.oidc:
@@ -76,24 +85,44 @@ class Authenticator:
         if rule.role is None:
             raise wrong_key(of_user=False)
         user = await self.identify_user(authorization)
-        if not rule.carries_calls:
-            self._rate_limiter.count(user.tenant)
+        if user.user:
+            await self._admit_end_user(user, rule, doing, authorization)
+        if not rule.uncounted:
+            self._tenant_rates.count(user.tenant)
         require_role(user, rule.role, doing)
         return user
 
-    async def identify_user(self, authorization: str) -> Principal:
+    async def _admit_end_user(self, user: Principal, rule: Rule, doing: str, authorization: str) -> None:
+        """What it refuses costs the tenant none of its rate."""
+        if not rule.uncounted:
+            self._user_rates.count(f"{user.user} of {user.tenant}")
+        if not rule.end_users:
+            raise not_for_end_users(doing)
+        if rule.role is not Role.VIEWER:
+            # Or a user who was just deleted could leave a new session behind.
+            await self.identify_user(authorization, fresh=True)
+
+    async def identify_user(self, authorization: str, *, fresh: bool = False) -> Principal:
         credential = _credential(authorization)
         digest = digest_of(credential)
         if digest == self._owner:
             return Principal(DEFAULT_TENANT, Role.ADMIN, OWNER)
         if self._stored_keys and STORED_KEY.fullmatch(credential):
             user = await self._stored_keys.identify(digest)
+        elif self._stored_keys and USER_TOKEN.fullmatch(credential):
+            user = await self._stored_keys.identify_token(digest, fresh=fresh)
         elif self._tokens:
             user = await self._tokens.identify(credential, digest)
         else:
             raise wrong_key()
         self._require_tenant(user.tenant)
         return user
+
+    @property
+    def stored_keys(self) -> KeyCache:
+        if not self._stored_keys:
+            raise unavailable("this server has no database for user tokens", "call the session service")
+        return self._stored_keys
 
     async def close(self) -> None:
         if self._stored_keys:
@@ -117,24 +146,31 @@ class Authenticator:
 
 
 class RateLimiter:
-    """A token bucket for each tenant, which holds one second's worth of requests."""
+    """A token bucket for each tenant or user, which holds one second's worth of requests."""
 
-    def __init__(self, per_second: float) -> None:
+    def __init__(self, per_second: float, kind: str, config_key: str) -> None:
         self._per_second = per_second
         self._capacity = max(per_second, 1)
+        self._kind = kind
+        self._config_key = config_key
         self._buckets: dict[str, tuple[float, float]] = {}
+        self._prune_at = _MIN_PRUNED_BUCKETS
 
-    def count(self, tenant: str) -> None:
+    def count(self, name: str) -> None:
         now = time.monotonic()
-        left, then = self._buckets.get(tenant, (self._capacity, now))
+        left, then = self._buckets.get(name, (self._capacity, now))
         left = min(self._capacity, left + (now - then) * self._per_second)
         if left < 1:
             raise Refused(
                 REFUSAL_REASON_RATE_LIMITED,
-                f"the tenant {tenant} is past its {self._per_second:g} requests a second",
-                "wait and repeat it, or raise [limits] requests_per_second",
+                f"{self._kind} {name} is past its {self._per_second:g} requests a second",
+                f"wait and repeat it, or raise [limits] {self._config_key}",
             )
-        self._buckets[tenant] = (left - 1, now)
+        self._buckets[name] = (left - 1, now)
+        if len(self._buckets) > self._prune_at:
+            full_since = now - self._capacity / self._per_second
+            self._buckets = {key: bucket for key, bucket in self._buckets.items() if bucket[1] > full_since}
+            self._prune_at = max(_MIN_PRUNED_BUCKETS, 2 * len(self._buckets))
 
 
 def _credential(authorization: str) -> str:

@@ -1,5 +1,6 @@
-"""The table of API keys. It holds their digests, so a key can be shown only when it is made."""
+"""The tables of API keys and user tokens. They hold digests, so each can be shown only when it is made."""
 
+import json
 import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Literal, TypeVar
 import sqlalchemy as sa
 
 from pilothouse._common.clock import now_ms
-from pilothouse._common.identity import OWNER, Role, checked_tenant, digest_of
+from pilothouse._common.identity import OWNER, Principal, Role, checked_tenant, digest_of, end_user
 from pilothouse._server.database import Database
 from pilothouse.errors import invalid, unavailable
 
@@ -19,6 +20,15 @@ MIGRATIONS = Path(__file__).parent / "migrations"
 _MAX_NAME_LENGTH = 128
 _COLUMNS = ("id", "digest", "name", "tenant", "role", "created_ms", "expires_ms", "revoked_ms")
 _keys = sa.table("api_keys", *map(sa.column, _COLUMNS))
+_TOKEN_COLUMNS = ("digest", "tenant", "user_name", "agents", "key_id", "expires_ms")
+_tokens = sa.table("access_user_tokens", *map(sa.column, _TOKEN_COLUMNS))
+# A token ends with the stored key that made it.
+_LIVE_TOKENS = (
+    sa.select(_tokens, _keys.c.expires_ms.label("key_expires_ms"))
+    .outerjoin(_keys, _keys.c.id == _tokens.c.key_id)
+    .where(_tokens.c.digest.in_(sa.bindparam("digests", expanding=True)), _keys.c.revoked_ms.is_(None))
+)
+_PURGE_EVERY_MS = 10_000
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,7 @@ class KeyStore:
     def __init__(self, location: str | Path) -> None:
         self._database = Database(location)
         self._migrated = False
+        self._purged_ms = 0
         self.name = str(self._database.name)
 
     async def create(
@@ -67,16 +78,47 @@ class KeyStore:
 
     async def revoke(self, key_id: str) -> None:
         update = _keys.update().where(_keys.c.id == key_id, _keys.c.revoked_ms.is_(None))
-        await self._open()
-        await self._database.free(
-            lambda connection: connection.execute(update.values(revoked_ms=now_ms())).close()
-        )
+        await self._free(update.values(revoked_ms=now_ms()))
 
     async def all(self) -> list[StoredKey]:
         return await self._select(sa.true())
 
     async def find(self, digests: Collection[str]) -> list[StoredKey]:
         return await self._select(_keys.c.digest.in_(digests))
+
+    async def add_token(self, digest: str, holder: Principal, key_id: str) -> None:
+        """It also removes those that have expired, so that no job has to."""
+        row = (
+            digest,
+            holder.tenant,
+            holder.user,
+            json.dumps(holder.agents),
+            key_id,
+            round(holder.expiry * 1000),
+        )
+        values = dict(zip(_TOKEN_COLUMNS, row, strict=True))
+        await self._run(lambda connection: connection.execute(_tokens.insert(), values).close())
+        if (now := now_ms()) >= self._purged_ms + _PURGE_EVERY_MS:
+            self._purged_ms = now
+            await self._free(_tokens.delete().where(_tokens.c.expires_ms <= now))
+
+    async def find_tokens(self, digests: Collection[str]) -> dict[str, Principal]:
+        await self._open()
+        rows = await self._database.read(
+            lambda connection: connection.execute(_LIVE_TOKENS, {"digests": list(digests)}).all()
+        )
+        return {
+            row.digest: end_user(
+                row.tenant,
+                row.user_name,
+                json.loads(row.agents),
+                min(row.expires_ms, row.key_expires_ms or row.expires_ms) / 1000,
+            )
+            for row in rows
+        }
+
+    async def delete_tokens(self, tenant: str, user: str) -> None:
+        await self._free(_tokens.delete().where(_tokens.c.tenant == tenant, _tokens.c.user_name == user))
 
     async def aclose(self) -> None:
         await self._database.close()
@@ -89,6 +131,10 @@ class KeyStore:
     async def _run(self, work: Callable[[sa.Connection], T]) -> T:
         await self._open()
         return await self._database.write(work)
+
+    async def _free(self, statement: sa.Update | sa.Delete) -> None:
+        await self._open()
+        await self._database.free(lambda connection: connection.execute(statement).close())
 
     async def _open(self) -> None:
         self._migrated = self._migrated or await self._database.migrate(MIGRATIONS)

@@ -23,10 +23,11 @@ from pilothouse._common.identity import (
     bad_key,
     check_length,
     checked_tenant,
+    end_user,
     forbidden,
     wrong_key,
 )
-from pilothouse._common.limits import MIB
+from pilothouse._common.limits import MAX_NAME_LENGTH, MIB
 from pilothouse._server.auth.shared_lookup import SharedLookup
 from pilothouse.config._deployment import OidcConfig, trusted_url
 from pilothouse.errors import Refused, one_line, unavailable
@@ -191,11 +192,24 @@ class Issuer:
 
 
 def principal_from(claims: Mapping[str, Any], config: OidcConfig) -> Principal:
-    name = _claim(claims, config.name_claim)
-    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
-        raise _missing_claim("name", config.name_claim)
-    tenant = _tenant(claims, config.tenant_claim) if config.tenant_claim else config.tenant or DEFAULT_TENANT
-    return Principal(tenant, _role(claims, config), name)
+    if config.user_claim and not _roles(claims, config):
+        user = _claim(claims, config.user_claim)
+        # An issuer may give a customer's number as a number.
+        user = _name(str(user) if type(user) is int else user, MAX_NAME_LENGTH, "user", config.user_claim)
+        expiry = int(claims["exp"]) + LEEWAY_SECONDS
+        return end_user(_tenant_of(claims, config), user, config.user_agents, expiry)
+    name = _name(_claim(claims, config.name_claim), _MAX_NAME_LENGTH, "name", config.name_claim)
+    return Principal(_tenant_of(claims, config), _role(claims, config), name)
+
+
+def _name(given: object, max_length: int, what: str, claim: str) -> str:
+    if not isinstance(given, str) or not 0 < len(given) <= max_length or not given.isprintable():
+        raise _missing_claim(what, claim)
+    return given
+
+
+def _tenant_of(claims: Mapping[str, Any], config: OidcConfig) -> str:
+    return _tenant(claims, config.tenant_claim) if config.tenant_claim else config.tenant or DEFAULT_TENANT
 
 
 def _tenant(claims: Mapping[str, Any], claim: str) -> str:
@@ -218,18 +232,25 @@ def _tenant(claims: Mapping[str, Any], claim: str) -> str:
         raise _missing_claim("tenant", claim) from None
 
 
-def _role(claims: Mapping[str, Any], config: OidcConfig) -> Role:
-    """The highest that the claim gives."""
+def _role_names(config: OidcConfig) -> Mapping[str, str]:
+    """Issuers often give customers a role called `user`, so beside end users only listed values count."""
+    return config.roles if config.roles or config.user_claim else {role.label: role.label for role in Role}
+
+
+def _roles(claims: Mapping[str, Any], config: OidcConfig) -> list[str]:
     given = _claim(claims, config.role_claim)
     if isinstance(given, str):
         # Only scopes are lists with spaces. A group's name may have spaces of its own.
         given = given.split() if config.role_claim in ("scope", "scp") else [given]
-    own_names = {role.label: role.label for role in Role}
-    names: Mapping[str, str] = config.roles if config.roles else own_names
-    found = [name for value, name in names.items() if isinstance(given, list) and value in given]
-    if given is None and _is_left_out(claims, config.role_claim):
+    return [name for value, name in _role_names(config).items() if isinstance(given, list) and value in given]
+
+
+def _role(claims: Mapping[str, Any], config: OidcConfig) -> Role:
+    """The highest that the claim gives."""
+    found = _roles(claims, config)
+    if _claim(claims, config.role_claim) is None and _is_left_out(claims, config.role_claim):
         # The groups that are left out might give less than the default.
-        lowest = min(Role[name.upper()] for name in names.values())
+        lowest = min(Role[name.upper()] for name in _role_names(config).values())
         if not config.default_role or Role[config.default_role.upper()] > lowest:
             raise forbidden(
                 f"the issuer left the claim {config.role_claim} out of the token, as it has too many values",

@@ -12,24 +12,28 @@ from typing import TypeVar, cast
 
 from google.protobuf.message import Message
 
+from pilothouse._common.clock import now_ms
 from pilothouse._common.identity import current_principal
 from pilothouse._log.events import FINAL
-from pilothouse._server.grpc_server import Context
+from pilothouse._server.grpc_server import Context, current_interceptor
 from pilothouse._server.packed_calls import serve_calls
 from pilothouse._server.request_checks import check_documents
 from pilothouse.config import Config
-from pilothouse.errors import Refused
+from pilothouse.config._deployment import LimitsConfig
+from pilothouse.errors import Refused, invalid
 from pilothouse.v1 import session_pb2 as api
+from pilothouse.v1.access_pb2 import CreateUserTokenRequest, CreateUserTokenResponse
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_RATE_LIMITED
 from pilothouse.v1.session_pb2_grpc import SessionServiceServicer
 from pilothouse_session.api import catalog, history, model_requests
 from pilothouse_session.api.bulk import BulkCommands
 from pilothouse_session.api.catalog import Catalog
+from pilothouse_session.api.end_users import EndUserGuard
 from pilothouse_session.api.validation import check_for_agent, depends_on_agent, validate
 from pilothouse_session.core import queries
-from pilothouse_session.core.change import convert
+from pilothouse_session.core.change import convert, timestamp
 from pilothouse_session.core.decide import ClientCommand
-from pilothouse_session.core.refusals import TurnNotLive, wrong_status
+from pilothouse_session.core.refusals import TurnNotLive, unknown_agent, wrong_status
 from pilothouse_session.delivery.children import AnswerForwarder
 from pilothouse_session.jobs.indexer import Indexer
 from pilothouse_session.jobs.retention import Deleter
@@ -40,6 +44,8 @@ from pilothouse_session.v1.state_pb2 import State
 
 Reply = TypeVar("Reply", bound=Message)
 _ABORT_WAIT_SECONDS = 1
+_TOKEN_SECONDS = 900
+_MAX_TOKEN_SECONDS = 86_400
 
 
 class PublicApi(SessionServiceServicer):
@@ -63,8 +69,9 @@ class PublicApi(SessionServiceServicer):
         self._config = config
         self._forwarder = forwarder
         self._limits = config.limits
-        self._watchers = WatcherLimit(config.limits.watchers)
+        self._watchers = WatcherLimit(config.limits)
         self._bulk = BulkCommands(catalog, committer, config)
+        self.end_users = EndUserGuard(catalog, reader, config)
 
     # Starting a turn, and following it.
 
@@ -255,6 +262,26 @@ class PublicApi(SessionServiceServicer):
     ) -> api.ImportSessionResponse:
         return api.ImportSessionResponse(session_id=await self._copier.import_session(pieces))
 
+    # The application's users.
+
+    async def CreateUserToken(self, request: CreateUserTokenRequest, _: Context) -> CreateUserTokenResponse:
+        validate(request, self._limits)
+        if not request.user:
+            raise invalid("the user is blank", "name the user that the token is for")
+        if request.expires_in > _MAX_TOKEN_SECONDS:
+            raise invalid(
+                f"expires_in is {request.expires_in}",
+                f"ask for at most {_MAX_TOKEN_SECONDS} seconds, and make another token when it ends",
+            )
+        for agent in request.agents:
+            if agent not in self._config.agents:
+                raise unknown_agent(agent, self._config.agents)
+        expires_ms = now_ms() + (request.expires_in or _TOKEN_SECONDS) * 1000
+        token = await current_interceptor.get().authenticator.stored_keys.create_token(
+            current_principal(), request.user, list(dict.fromkeys(request.agents)), expires_ms
+        )
+        return CreateUserTokenResponse(token=token, expire_time=timestamp(expires_ms))
+
     # Other reads.
 
     async def ListInputs(self, request: api.ListInputsRequest, _: Context) -> api.ListInputsResponse:
@@ -302,25 +329,39 @@ class PublicApi(SessionServiceServicer):
 
 
 class WatcherLimit:
-    """Limits each tenant's calls that stay open to follow a session."""
+    """Limits the calls that stay open to follow a session, for each tenant and each end user."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._open: Counter[str] = Counter()
+    def __init__(self, limits: LimitsConfig) -> None:
+        self._for_tenant = limits.watchers
+        self._for_user = max(1, min(limits.user_watchers, limits.watchers // 2))
+        self._open: Counter[tuple[str, str]] = Counter()
 
     @contextmanager
     def slot(self, tenant: str) -> Iterator[None]:
-        if self._open[tenant] >= self._limit:
-            raise Refused(
-                REFUSAL_REASON_RATE_LIMITED,
-                f"this tenant already has {self._limit} watchers (open Watch, Await and Run calls)",
-                "close some and repeat it, or raise [limits] watchers",
-            )
-        self._open[tenant] += 1
+        holders = [(tenant, "")]
+        if user := current_principal().user:
+            holders.append((tenant, user))
+            if self._open[tenant, user] >= self._for_user:
+                raise _too_many_watchers("user", self._for_user, "user_watchers")
+        if self._open[tenant, ""] >= self._for_tenant:
+            raise _too_many_watchers("tenant", self._for_tenant, "watchers")
+        for holder in holders:
+            self._open[holder] += 1
         try:
             yield
         finally:
-            self._open[tenant] -= 1
+            for holder in holders:
+                self._open[holder] -= 1
+                if not self._open[holder]:
+                    del self._open[holder]
+
+
+def _too_many_watchers(holder: str, limit: int, config_key: str) -> Refused:
+    return Refused(
+        REFUSAL_REASON_RATE_LIMITED,
+        f"this {holder} already has {limit} watchers (open Watch, Await and Run calls)",
+        f"close some and repeat it, or raise [limits] {config_key}",
+    )
 
 
 def _tenant() -> str:

@@ -17,6 +17,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar
 
 import grpc
 
+from pilothouse._common.answers import is_type
 from pilothouse._common.channels import from_rpc_error
 from pilothouse._common.data_folder import API_KEY_VARIABLE, DataFolder
 from pilothouse._common.text import storable
@@ -24,6 +25,7 @@ from pilothouse._common.tls import Tls
 from pilothouse._common.uploads import PIECE_BYTES, check_export_size, pieces, upload
 from pilothouse._log.events import FINAL, HELD, unknown_event
 from pilothouse.client._connection import ApiKey, Connection, new_idempotency_key
+from pilothouse.client._corrections import corrected
 from pilothouse.client._encoding import (
     Image,
     Priority,
@@ -190,13 +192,17 @@ class AsyncClient(JudgeClient):
         metadata: Mapping[str, object] | None = None,
         request: "Mapping[str, object] | BaseModel | None" = None,
         images: Sequence[Image] = (),
-        answer_schema: "Mapping[str, object] | type[BaseModel] | None" = None,
+        answer_schema: Mapping[str, object] | type | None = None,
         context: Mapping[str, object] | None = None,
         client_tools: "Sequence[Tool]" = (),
         priority: Priority = "normal",
         idempotency_key: str = "",
     ) -> api.Turn:
-        """Submits a request, in a new session unless one is given, and waits as `wait` does."""
+        """Submits a request, in a new session unless one is given, and waits as `wait` does.
+
+        If `answer_schema` is a type, an answer that fails its validators is sent back in a new turn, up to
+        three times, and then raises `Refused`.
+        """
         if session_id and (agent or user is not None or metadata):
             named = "agent" if agent else "metadata" if user is None else "user"
             raise invalid(
@@ -206,7 +212,23 @@ class AsyncClient(JudgeClient):
         fields["idempotency_key"] = idempotency_key
         if not session_id:
             fields |= owner_fields(user, metadata)
-            return (await self._call(self._sessions.Run, api.RunRequest(agent=agent, **fields))).turn
+            turn = (await self._call(self._sessions.Run, api.RunRequest(agent=agent, **fields))).turn
+        else:
+            turn = await self._submit_and_wait(session_id, fields)
+        if answer_schema is str or not is_type(answer_schema):
+            return turn
+
+        async def ask_again(correction: str, key: str) -> api.Turn | None:
+            name = (await self.get_session(turn.session_id)).agent
+            # A decision agent would take it for a new request, and might act on it.
+            if any(each.decides for each in await self.list_agents() if each.name == name):
+                return None
+            again = request_fields(correction, None, (), answer_schema, None, client_tools, priority)
+            return await self._submit_and_wait(turn.session_id, again | {"idempotency_key": key})
+
+        return await corrected(turn, answer_schema, ask_again)
+
+    async def _submit_and_wait(self, session_id: str, fields: Mapping[str, Any]) -> api.Turn:
         receipt = await self._call(self._sessions.Submit, api.SubmitRequest(session_id=session_id, **fields))
         return await self.wait(session_id, receipt.turn_id)
 
@@ -217,7 +239,7 @@ class AsyncClient(JudgeClient):
         *,
         request: "Mapping[str, object] | BaseModel | None" = None,
         images: Sequence[Image] = (),
-        answer_schema: "Mapping[str, object] | type[BaseModel] | None" = None,
+        answer_schema: Mapping[str, object] | type | None = None,
         context: Mapping[str, object] | None = None,
         client_tools: "Sequence[Tool]" = (),
         message_id: str = "",

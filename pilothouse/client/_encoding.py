@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from pilothouse._common.answers import adapter_for, is_type
 from pilothouse._common.images import check_images, image_type
 from pilothouse._common.limits import KIB, MAX_ATTACHMENT_BYTES, MAX_NAME_LENGTH
 from pilothouse._common.text import storable
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
     from pilothouse.tools import Tool
 
-Model = TypeVar("Model", bound="BaseModel")
+Model = TypeVar("Model")
 
 Priority = Literal["normal", "batch"]
 # Its bytes, or the path of its file.
@@ -36,26 +37,30 @@ Image = bytes | str | os.PathLike[str] | Attachment
 def parse_answer(turn: Turn) -> Any: ...
 @overload
 def parse_answer(turn: Turn, model: type[Model]) -> Model: ...
-def parse_answer(turn: Turn, model: "type[BaseModel] | None" = None) -> Any:
-    """The answer of a turn that had a schema: plain JSON values, or an instance of the pydantic model."""
+@overload
+def parse_answer(turn: Turn, model: object) -> Any: ...
+def parse_answer(turn: Turn, model: object = None) -> Any:
+    """The answer of a turn that had a schema: plain JSON values, or else a `model`, which may be any type."""
     if turn.status != ev.TURN_STATUS_COMPLETED:
         cause = f" ({why})" if (why := turn.failure.message or turn.reason) else ""
         message = f"turn {turn.turn_id} is {enum_word(ev.TurnStatus, turn.status)}{cause}, and has no answer"
         raise Refused(REFUSAL_REASON_WRONG_STATUS, message, "parse only a turn that has completed")
+    if model is str:
+        return turn.answer
     try:
         document = json.loads(turn.answer)
     except ValueError:
         raise invalid(
             f"the answer of turn {turn.turn_id} is not JSON", "submit with an answer_schema"
         ) from None
-    return document if model is None else model.model_validate_json(turn.answer)
+    return document if model is None else adapter_for(model).validate_json(turn.answer)
 
 
 def request_fields(
     text: str,
     request: "Mapping[str, object] | BaseModel | None",
     images: Sequence[Image],
-    answer_schema: "Mapping[str, object] | type[BaseModel] | None",
+    answer_schema: Mapping[str, object] | type | None,
     context: Mapping[str, object] | None,
     client_tools: "Sequence[Tool]",
     priority: Priority,
@@ -73,6 +78,8 @@ def request_fields(
         request = dump(mode="json", by_alias=True)
     if describe := getattr(answer_schema, "model_json_schema", None):
         answer_schema = describe()
+    elif is_type(answer_schema):
+        answer_schema = None if answer_schema is str else adapter_for(answer_schema).json_schema()
     facts = json_object(context, "context", 'a dict such as {"customer": "c-17"}')
     return {
         "text": storable(text),

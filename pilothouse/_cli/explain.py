@@ -338,6 +338,8 @@ def _explain_step(step: Step) -> Iterator[Finding]:
             case "assistant_message" if not step.asks_a_model:
                 answer = _because(f"yes: calls {len(step.calls)}", event.assistant_message.finish_reason)
                 finish = Finding(question, answer, event.seq)
+            case "assistant_message" if rejection := event.assistant_message.rejection:
+                finish = Finding(question, f"yes, but the answer was rejected: {rejection}", event.seq)
             case "assistant_message" if cut := event.assistant_message.cut:
                 answer = f"no: it was cut short {cut_cause(cut)}, calls {len(step.calls)}"
                 finish = Finding(question, answer, event.seq)

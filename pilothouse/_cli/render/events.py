@@ -88,6 +88,9 @@ class EventPrinter:
                 else:
                     out.notice(self._withheld)
                 self._withheld = ""
+            case "assistant_message" if event.assistant_message.rejection and not self._is_typed:
+                self._retract("it was rejected")
+                out.notice(f"An answer was rejected: {brief(event.assistant_message.rejection)}")
             case "assistant_message" if not self._is_typed:
                 text, written = event.assistant_message.text, "".join(self._written)
                 if not text.startswith(written):

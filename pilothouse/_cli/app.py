@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from pilothouse._cli import exits
-from pilothouse._cli.commands import agent, gates, inspect, judge, keys, servers, sessions, turns, users
+from pilothouse._cli.commands import agent, gates, init, inspect, judge, keys, servers, sessions, turns, users
 from pilothouse._cli.exits import Exit
 from pilothouse._cli.process import Command, bind
 from pilothouse._cli.render.output import Output
@@ -56,6 +56,7 @@ def _named(*commands: Command) -> dict[str, Command]:
 
 app = _group(
     {
+        "Start a project": _named(init.init),
         "Talk to an agent": _named(turns.run, turns.chat),
         _SERVE: _named(servers.up, servers.serve, servers.migrate),
         "Back up and restore": _named(servers.backup, servers.restore),

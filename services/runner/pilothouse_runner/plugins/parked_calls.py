@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from pilothouse._log.approvals import WITHDRAW_TOOL, quoted_arguments
 from pilothouse._log.events import payload
+from pilothouse._log.history import History
+from pilothouse.config import AgentConfig
 from pilothouse.plugin import StepContext
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.plugins.builtin import BuiltinPlugin
@@ -28,6 +30,11 @@ class ParkedCalls(BuiltinPlugin):
     """Lets the model withdraw a parked call, and reminds it of one that a summary has replaced."""
 
     name = "ParkedCalls"
+
+    @staticmethod
+    def is_needed(agent: AgentConfig, history: History) -> bool:
+        """A child's calls are never parked. Calls that were parked before a change of config still wait."""
+        return bool(history.parked) or (agent.approvals == "background" and history.parent is None)
 
     def tools(self) -> Sequence[ev.ToolSchema]:
         return [_SCHEMA]

@@ -12,7 +12,7 @@ from pilothouse_session.core.change import StateChange, timestamp
 from pilothouse_session.v1 import state_pb2 as st
 
 _PARKED = (
-    "Not run yet: this call needs a person's approval, and is parked as request {}. Say that it waits, and "
+    "Not run yet: this call {}. It is parked as request {}. Say that it waits, and "
     "do not make it again: its outcome will reach you in a later turn. "
     f"If it is no longer wanted, call {WITHDRAW_TOOL}."
 )
@@ -64,7 +64,8 @@ def _ask(change: StateChange, call: st.OpenCall, asked: ev.ApprovalAsked) -> Non
         asked.later_call_id = change.context.mint("call")
     change.emit(approval_asked=asked)
     if asked.background:
-        _close_as_parked(change, call, _PARKED.format(asked.request_id))
+        why = "could not start, and needs approval again" if call.was_parked else "needs a person's approval"
+        _close_as_parked(change, call, _PARKED.format(why, asked.request_id))
 
 
 def close_if_parked_already(change: StateChange, call: st.OpenCall, key: str) -> bool:

@@ -257,7 +257,8 @@ def _answer(state: State, event: ev.Event) -> None:
     state.turn.answer_cut = message.cut
     if message.is_part and message.text:
         state.turn.answer_part_seqs[:] = [*state.turn.answer_part_seqs, event.seq][-_ANSWER_PARTS:]
-    state.preview = message.text[:_PREVIEW_LENGTH] or state.preview
+    if message.text and not message.rejection:
+        state.preview = message.text[:_PREVIEW_LENGTH]
     _count_usage(state, message.usage)
 
 

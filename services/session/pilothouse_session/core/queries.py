@@ -129,6 +129,12 @@ def waiting_since_ms(state: State) -> int | None:
     return next((parked.asked_ms for parked in state.parked_calls if not parked.later_turn_id), None)
 
 
+def waiting_turn_id(state: State) -> str:
+    """The turn that is held or whose calls wait, or else the one that made the first parked call."""
+    parked = [] if state.turn.status in HELD or pending_calls(state) else unanswered_parked(state)
+    return parked[0].call.turn_id if parked else state.turn.turn_id
+
+
 def bounds(state: State) -> ev.ParentLinked | None:
     """What a child's ancestors allow it. A copy of a child is no wider than the child."""
     if state.HasField("parent"):

@@ -52,6 +52,8 @@ def assert_state_is_the_fold(stored, events):
         tenant=stored.tenant,
         agent=stored.agent,
         name=stored.name,
+        user=stored.user,
+        metadata=stored.metadata,
         created_ms=stored.created_ms,
     )
     for event in events:

@@ -11,7 +11,14 @@ from pilothouse._cli import next_steps, process
 from pilothouse._cli.budget import Limits, raised_limits, write_budget
 from pilothouse._cli.connection import OpenSession, ignoring
 from pilothouse._cli.exits import Exit
-from pilothouse._cli.follow import STATUS_EVENTS, ActionPrompt, NotAnAnswer, catch_up, show_until
+from pilothouse._cli.follow import (
+    STATUS_EVENTS,
+    ActionPrompt,
+    NotAnAnswer,
+    catch_up,
+    holding_action,
+    show_until,
+)
 from pilothouse._cli.inputs import CtrlC, Keyboard, LineReader, Purpose, json_object, race
 from pilothouse._cli.render import describe, listings
 from pilothouse._cli.render.events import EventPrinter
@@ -126,7 +133,7 @@ class Chat:
         """Waits for a line, or for a change in what a line would mean."""
         state = await self._catch_up()
         try:
-            if state.turn_status in HELD and state.pending_actions:
+            if state.turn_status in HELD and state.pending_actions and await holding_action(self._session):
                 await self._ask(state)
             elif await self._is_running(state):
                 await self._follow(state)
@@ -179,7 +186,7 @@ class Chat:
         for line in self._keyboard.typed_ahead():
             await (self._run_command(line) if is_command(line) else self._submit(line))
         try:
-            for action in (await self._client.pending(self._session.id))[:1]:
+            for action in await holding_action(self._session):
                 await self._action_prompt.ask(action, state.last_seq)
         except _CommandTyped as typed:
             await self._run_command(typed.line)

@@ -260,6 +260,8 @@ def _origins(facts: _Facts) -> Iterator[Finding]:
     first = facts.inputs[min(facts.inputs)]
     if number := first.inbox_spliced.accepted.goal_round:
         yield Finding("Who asked for it?", f"the session itself, as round {number} of its goal", first.seq)
+    elif request_id := first.inbox_spliced.accepted.approval.request_id:
+        yield Finding("Who asked for it?", f"the session itself, for the answer to {request_id}", first.seq)
     elif facts.parent.seq and first.seq == facts.parent.seq + 1:
         link = facts.parent.parent_linked
         yield Finding(
@@ -335,6 +337,8 @@ def _explain_step(step: Step) -> Iterator[Finding]:
                 yield Finding(
                     "Did that model answer?", f"no: {_failure(event.llm_answer.failure)}", event.seq
                 )
+            case "tool_call" if event.tool_call.parked_call_id:
+                finish = Finding(question, "none was asked: the step runs an approved call", event.seq)
             case "assistant_message" if not step.asks_a_model:
                 answer = _because(f"yes: calls {len(step.calls)}", event.assistant_message.finish_reason)
                 finish = Finding(question, answer, event.seq)
@@ -410,6 +414,8 @@ def _explain_call(call: Call) -> CallExplanation:
 
 def _approval(call: Call, unreached: str) -> tuple[str, int]:
     asked, decided = call.events.get("approval_asked"), call.events.get("approval_decided")
+    if asked is None and (parked := call.made.tool_call.parked_call_id):
+        return f"yes, while it was parked as {parked}", call.made.seq
     if asked is None:
         return "no approval was needed" if "tool_dispatch" in call.events else unreached, 0
     if decided is None or decided.seq < asked.seq:

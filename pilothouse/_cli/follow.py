@@ -179,7 +179,7 @@ class TurnFollower:
             self._out.notice("Waiting for a runner.")
 
     async def _ask_next(self, seq: int) -> None:
-        for action in (await self._session.client.pending(self._session.id))[:1]:
+        for action in await holding_action(self._session):
             self._keyboard.typed_ahead()
             self._at_a_question = True
             with contextlib.suppress(NotAnAnswer):
@@ -194,6 +194,11 @@ class TurnFollower:
 
     async def _read_answer(self, prompt: str) -> str:
         return await self._keyboard.read(prompt, Purpose.ANSWER)
+
+
+async def holding_action(session: OpenSession) -> list[api.PendingAction]:
+    """The first that the turn waits for, if there is one. It does not wait for a parked call."""
+    return [action for action in await session.client.pending(session.id) if not action.background][:1]
 
 
 async def catch_up(session: OpenSession, after: int, show: Show) -> api.Session:

@@ -37,6 +37,9 @@ async def report(session: OpenSession, out: Output, turn: api.Turn) -> Exit:
         out.notice(f"Turn {turn.turn_id} {standing}. To {verb}: {moves[0]}", "yellow")
     elif turn.status != ev.TURN_STATUS_COMPLETED:
         out.error(describe.ending(turn))
+    elif (await session.state()).pending_actions:
+        # Parked calls, which outlast their turn.
+        await _list_actions(session, out)
     return exits.for_turn(turn, awaits_start=awaits_start)
 
 

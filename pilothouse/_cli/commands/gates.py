@@ -50,6 +50,7 @@ _ANSWERS = {
     ev.APPROVAL_OUTCOME_DENIED: "denied",
     ev.APPROVAL_OUTCOME_CANCELLED: "cancelled",
     ev.APPROVAL_OUTCOME_EXPIRED: "expired",
+    ev.APPROVAL_OUTCOME_WITHDRAWN: "withdrawn",
 }
 
 

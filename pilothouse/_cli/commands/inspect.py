@@ -27,7 +27,7 @@ from pilothouse._cli.options import (
 )
 from pilothouse._cli.render import describe, listings
 from pilothouse._cli.render.output import Output, brief
-from pilothouse._log.events import FINAL, readable
+from pilothouse._log.events import FINAL, HELD, readable
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1 import webhooks_pb2
@@ -123,6 +123,9 @@ async def _write_waiting(out: Output, session: OpenSession, item: api.Waiting) -
     # A restore's hold comes first, since no approval is taken before the resume.
     only_asks = item.actions and item.turn.source != ev.STOP_SOURCE_RESTORE
     standing = "the turn waits for an answer" if only_asks else describe.ending(item.turn)
+    if item.actions and all(action.background for action in item.actions):
+        only_asks = item.turn.status not in HELD
+        standing = "a parked call waits for an answer" if only_asks else describe.ending(item.turn)
     out.line(f"{brief(session.label, 200)}: {brief(standing, 400)}", "bold")
     for command in [] if only_asks else await next_steps.commands(session, item.turn):
         out.line(f"  {command}")

@@ -110,6 +110,8 @@ def result(tool: str, returned: ev.ToolResult) -> str:
     if returned.status == ev.RESULT_STATUS_OK:
         more = f" [{count(len(returned.attachments), 'attachment')}]" if returned.attachments else ""
         return f"✓ {brief(tool)}: {brief(returned.text) or 'done'}{more}"
+    if returned.status == ev.RESULT_STATUS_PARKED:
+        return f"… {brief(tool)} is parked until it is approved"
     outcome = enum_word(ev.ResultStatus, returned.status).replace("_", " ")
     return f"✗ {brief(tool)} ({outcome}): {brief(returned.text, 200)}"
 

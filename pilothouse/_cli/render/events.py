@@ -192,6 +192,9 @@ class EventPrinter:
         if given.goal_round:
             of_how_many = f" of {self.max_rounds}" if self.max_rounds else ""
             self._out.notice(f"Round {given.goal_round}{of_how_many}", "bold")
+        elif given.HasField("approval"):
+            outcome = enum_word(ev.ApprovalOutcome, given.approval.outcome)
+            self._out.notice(f"The parked request {given.approval.request_id}: {outcome}.")
         elif not given.compacts:
             self._out.notice(f"> {brief(describe.input_text(given))}")
 

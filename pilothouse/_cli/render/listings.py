@@ -70,6 +70,8 @@ def write_entry(write: Write, entry: api.Entry) -> None:
 
 
 def _mark(given: ev.Input) -> str:
+    if given.HasField("approval"):
+        return "approval>"
     if given.goal_round:
         return f"round {given.goal_round}>"
     return "compact>" if given.compacts else _INPUT_MARKS[given.kind]

@@ -126,10 +126,11 @@ def _notices(before: State, state: State, events: Sequence[ev.Event]) -> Iterato
                 yield _of_turn(event, event.turn_hold, {"failure": told})
             elif event.turn_hold.source in (ev.STOP_SOURCE_HOOK, ev.STOP_SOURCE_RESTORE):
                 yield _of_turn(event, event.turn_hold, {})
-    known = {call.request_id for call in before.calls}
-    for call in queries.pending_calls(state):
+    known = {call.request_id for call in queries.unanswered_calls(before)}
+    for call in queries.unanswered_calls(state):
         if call.request_id not in known:
-            yield Notice("action.pending", call.turn_id, {"seq": state.seq, "action": _action(call)})
+            parked = {"background": True} if queries.find_parked(state, call.call_id) else {}
+            yield Notice("action.pending", call.turn_id, {"seq": state.seq, "action": _action(call) | parked})
 
 
 def _root_agent(state: State) -> str:
@@ -161,7 +162,7 @@ def _of_turn(event: ev.Event, stop: ev.TurnEnd | ev.TurnHold, details: dict[str,
     return Notice(f"turn.{enum_word(ev.TurnStatus, stop.status)}", event.turn_id, details)
 
 
-def _action(call: OpenCall) -> dict[str, str]:
+def _action(call: OpenCall) -> dict[str, Any]:
     action = views.pending_action(call, b"")
     told = {
         "requestId": action.request_id,

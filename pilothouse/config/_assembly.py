@@ -50,10 +50,11 @@ def assemble(
     `passed` are the program's own agents. They come first, and stand in for what `python` names. Raises
     ValueError. What has the wrong shape is left for the validation that follows.
     """
-    tables, models = given.get("agents", {}), given.get("models", {})
-    if not (isinstance(tables, dict) and isinstance(models, dict)):
+    configured, models = given.get("agents", {}), given.get("models", {})
+    if not (isinstance(configured, dict) and isinstance(models, dict)):
         return given, []
-    declared, tables = dict(passed), {name: {} for name in passed} | tables
+    declared = dict(passed)
+    tables: dict[str, Any] = {name: configured.get(name, {}) for name in (*passed, *configured)}
     for name, entry in tables.items():
         if not isinstance(entry, dict | AgentConfig):
             if not isinstance(entry, str | int | float | list):

@@ -1,6 +1,7 @@
 """The parts of an agent that are Python objects, and so have no key in the config."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from pilothouse.config._models import ModelConfig
 from pilothouse.tools import Tool
 
 _CONTEXT_NAMES = ("context", "ctx")
+_CONTEXT_TYPE = re.compile(r"\b(Step|Tool|Run)Context\b")
+_ANSWER_NAMES = ("answer", "output", "result", "text")
 
 
 class ModelProvider(Protocol):
@@ -40,9 +43,10 @@ class Callback:
             # Some built-in functions do not tell theirs.
             return cls(function, None)
         parameters = list(signature.parameters.values())
-        places: list[int | str | None] = [None, 0]
+        is_answer_first = parameters and parameters[0].name in _ANSWER_NAMES
+        places: list[int | str | None] = [None, values if is_answer_first else 0]
         for index, parameter in enumerate(parameters):
-            if parameter.name in _CONTEXT_NAMES or "StepContext" in str(parameter.annotation):
+            if parameter.name in _CONTEXT_NAMES or _CONTEXT_TYPE.search(str(parameter.annotation)):
                 places = [parameter.name if parameter.kind is parameter.KEYWORD_ONLY else index]
                 break
         for place in places:

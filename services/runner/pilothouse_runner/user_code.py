@@ -322,7 +322,7 @@ class UserFunction:
 
 async def watch_for_blocking(owners: Iterable[object], functions: Mapping[str, Callable[..., Any]]) -> None:
     """Until cancelled, logs which of the user's code blocks the event loop. Only a thread can see that."""
-    methods = [
+    methods: list[tuple[str, Any]] = [
         (_name_of(owner, name), method)
         for owner in owners
         for name, method in inspect.getmembers_static(type(owner), inspect.isfunction)

@@ -37,7 +37,7 @@ class AgentFunctions:
 
     def __init__(self, name: str, agent: AgentConfig) -> None:
         def guarded(key: str, callback: Callback | None) -> UserFunction | None:
-            return callback and UserFunction(f"agents.{name}", key, callback, agent.hook_timeout)
+            return UserFunction(f"agents.{name}", key, callback, agent.hook_timeout) if callback else None
 
         code = agent.code
         self.instructions = guarded("instructions", code.instructions)

@@ -955,6 +955,8 @@ export interface ListAgentToolsResponse {
 
 export interface ListAgentsResponse {
   agents: AgentSummary[];
+  /** The names of the config file and its Python modules, if they have changed since this server loaded them. The changes are not applied yet. Empty for a user token. */
+  changedFiles: string[];
 }
 
 export interface ListDeliveriesResponse {

@@ -20,6 +20,7 @@ from pilothouse._server.packed_calls import serve_calls
 from pilothouse._server.request_checks import check_documents
 from pilothouse.config import Config
 from pilothouse.config._deployment import LimitsConfig
+from pilothouse.config._sources import changed_names
 from pilothouse.errors import Refused, invalid
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.access_pb2 import CreateUserTokenRequest, CreateUserTokenResponse
@@ -225,7 +226,8 @@ class PublicApi(SessionServiceServicer):
         return await self._catalog.page(request)
 
     async def ListAgents(self, request: api.ListAgentsRequest, _: Context) -> api.ListAgentsResponse:
-        return api.ListAgentsResponse(agents=self._catalog.agents())
+        changed = [] if current_principal().user else changed_names(self._config)
+        return api.ListAgentsResponse(agents=self._catalog.agents(), changed_files=changed)
 
     async def ListWaiting(self, request: api.ListWaitingRequest, _: Context) -> api.ListWaitingResponse:
         return await catalog.list_waiting(self._reader, self._catalog, _tenant(), request)

@@ -14,8 +14,6 @@ from pilothouse_session.core import queries
 from pilothouse_session.v1 import state_pb2 as st
 from pilothouse_session.v1.state_pb2 import State
 
-_AWAITED = (st.CALL_STAGE_EXTERNAL, st.CALL_STAGE_UNKNOWN)
-
 
 def check_for_end_user(before: State, events: Iterable[ev.Event]) -> None:
     """Goes by what a command does, since a cancel, a supersede and a removed request all end a turn."""
@@ -31,14 +29,14 @@ def check_for_end_user(before: State, events: Iterable[ev.Event]) -> None:
 def _check_stop(state: State) -> None:
     if queries.is_held_by_restore(state):
         raise _paused()
-    stages = {call.stage for call in state.calls if not call.dispatch.read_only}
-    if stages.intersection(_AWAITED):
+    stages = {call.stage for call in state.calls if call.HasField("dispatch") and not call.dispatch.read_only}
+    if stages - {st.CALL_STAGE_RUNNING, st.CALL_STAGE_CHILD}:
         raise Refused(
             REFUSAL_REASON_ACTIONS_PENDING,
             "a user token cannot stop a turn with a call that may have taken effect",
             "wait until the application has said how the call ended",
         )
-    if st.CALL_STAGE_RUNNING in stages or state.children:
+    if stages or state.children:
         raise Refused(
             REFUSAL_REASON_BODY_RUNNING,
             "a user token cannot stop a turn while a subagent or a tool with side effects is at work",

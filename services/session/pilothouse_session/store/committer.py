@@ -248,6 +248,7 @@ class Committer:
                     caller,
                     self._limits.waiting_inputs,
                     self.agent_limits(plan.state.agent),
+                    from_user=bool(job.work.caller and job.work.caller.user),
                 )
                 decision = decide(plan.state, command, context)
             except Exception as error:

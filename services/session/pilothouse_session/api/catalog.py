@@ -15,7 +15,7 @@ from pilothouse.errors import Refused
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
-from pilothouse_session.core import restores, views
+from pilothouse_session.core import queries, restores, views
 from pilothouse_session.core.change import convert
 from pilothouse_session.core.decide import Command
 from pilothouse_session.core.queries import queue_order
@@ -168,7 +168,7 @@ async def list_waiting(
             if refused.reason == REFUSAL_REASON_UNKNOWN_SESSION:
                 continue
             raise
-        turn = await reader.turn(state, state.turn.turn_id)
+        turn = await reader.turn(state, queries.waiting_turn_id(state))
         used += response.waiting.add(session=catalog.describe(state), turn=turn, actions=actions).ByteSize()
     return response
 

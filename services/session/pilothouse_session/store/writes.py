@@ -61,7 +61,7 @@ def write_of(state: State, version: int) -> Write:
         ready_ms=ready_ms,
         model_queue=model_queue,
         model_rank=model_rank,
-        waiting_ms=state.updated_ms if queries.is_waiting(state) else None,
+        waiting_ms=queries.waiting_since_ms(state),
         activity=activity.value,
         # It is indexed, and PostgreSQL updates a row in place only while no indexed column changes.
         active_ms=state.run_started_ms if leased else queries.last_active_ms(state),

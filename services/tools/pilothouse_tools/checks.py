@@ -135,10 +135,7 @@ class Checker:
             None,
             admitted.child,
         )
-        # Once a person has approved the call, whether to ask is settled.
-        wanted = ("check",) if request.approved else ("check", "ask_if")
-        hooks = [hook for hook in tool.hooks if hook in wanted]
-        review = await _review(call, checked, hooks) if hooks or request.approved else None
+        review = await self._run_hooks(call, checked)
         if review and review.ask is False:
             rules = [(agent, unasked(rule, tool)) for agent, rule in rules]
         workspace = checked.context.workspace if registered.backend.is_workspace_shell(tool) else None
@@ -157,6 +154,29 @@ class Checker:
                 await _review(call, checked, ())
             checked.summary = await _summary(call, checked)
         return checked
+
+    async def _run_hooks(self, call: Call, checked: Checked) -> Review | None:
+        """None if there was nothing to do."""
+        request, tool = call.request, checked.registered.tool
+        # Once a person has approved the call, whether to ask is settled.
+        wanted = ("check",) if request.approved else ("check", "ask_if")
+        hooks = [hook for hook in tool.hooks if hook in wanted]
+        if not (hooks or request.approved):
+            return None
+        try:
+            return await _review(call, checked, hooks)
+        except RefusedByTool:
+            # After a crash, the check may be seeing the call's own effect. The repeat gets the true result.
+            if tool.idempotent and request.epoch and await self._was_dispatched(request):
+                return await _review(call, checked, [hook for hook in hooks if hook != "check"])
+            raise
+
+    async def _was_dispatched(self, request: Execute) -> bool:
+        read = wk.ReadGuardContext(call_id=request.call.call_id)
+        reply = await self._session.call(
+            wk.WorkerRequest(session_id=request.session_id, read_guard_context=read)
+        )
+        return reply.guard_context.dispatched
 
     async def admit(self, owner: wk.Owner, call: ev.ToolCall, registered: Registered) -> Admitted:
         """The checks that need no other service, and run no hook. Raises CallRefused."""

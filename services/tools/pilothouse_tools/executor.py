@@ -14,6 +14,7 @@ from pilothouse._common.identity import DEFAULT_TENANT
 from pilothouse._common.ids import mint
 from pilothouse._common.limits import ISOLATED_FROM_LEVEL
 from pilothouse._common.redaction import loggable
+from pilothouse._log.approvals import arguments_key
 from pilothouse._server.crash_suspects import Retry, Suspects
 from pilothouse._server.links import SessionLinks
 from pilothouse.config import Config
@@ -130,6 +131,9 @@ class Executor:
         """A tool with side effects starts only after the log records that it is about to run."""
         request, registered, permission = call.request, checked.registered, checked.permission
         tool = registered.tool
+        if request.approved and checked.decision and checked.decision.failed:
+            # Logged, the denial would outlast the judge's outage.
+            raise FaultHere(ev.RESULT_STATUS_ERROR, permission.reason)
         needs_no_commit = permission.ruling is Ruling.ALLOW and checked.decision is None
         if request.check_only and needs_no_commit:
             return
@@ -177,6 +181,11 @@ class Executor:
             self._config.agents[name].approval_expiry
             for name in (call.owner.agent, *call.owner.parent.lineage)
         ]
+        asks, owner = permission.ruling is Ruling.ASK, call.owner
+        # A client's tool lasts only for its turn, so no later one could run it.
+        background = self._config.agents[owner.agent].approvals == "background" and bool(
+            self._registry.find(owner.agent, request.call.name)
+        )
         return wk.Dispatch(
             epoch=request.epoch,
             agent=call.owner.agent,
@@ -184,13 +193,16 @@ class Executor:
             name=request.call.name,
             arguments_hash=hashlib.sha256(request.call.arguments).hexdigest(),
             dispatch=dispatch,
-            approval_reason=permission.reason if permission.ruling is Ruling.ASK else "",
+            approval_reason=permission.reason if asks else "",
             approval_summary=checked.summary,
             approval_ttl_ms=math.ceil(min(filter(None, expiries), default=0) * 1000),
             check_only=request.check_only or permission.ruling is Ruling.DENY,
             guard=checked.decision,
             external=not checked.registered.runs and checked.child is None,
             child=checked.child,
+            background=background,
+            arguments_key=arguments_key(request.call.arguments) if asks or background else "",
+            anonymous=not (owner.user or owner.metadata),
         )
 
     async def _run_if_won(

@@ -3,6 +3,7 @@
 import logging
 
 from pilothouse._common.identity import Principal
+from pilothouse._log.approvals import arguments_key
 from pilothouse._server.database import Database
 from pilothouse.errors import Refused
 from pilothouse.v1 import session_pb2 as api
@@ -50,7 +51,7 @@ class CheckingForwarder(AnswerForwarder):
         )
 
     async def _check(self, action: api.PendingAction, arguments: bytes) -> None:
-        edited = arguments not in (b"", action.arguments)
+        edited = bool(arguments) and arguments_key(arguments) != arguments_key(action.arguments)
         request = CheckCallRequest(
             session_id=action.session_id,
             owner=await self._reader.owner(action.session_id),

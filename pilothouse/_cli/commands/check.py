@@ -1,0 +1,55 @@
+"""The command that says whether a config is safe to deploy."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from pilothouse._cli.connection import store_of
+from pilothouse._cli.exits import Exit
+from pilothouse._cli.options import AsJson, Setup
+from pilothouse._cli.render.output import Output, brief
+from pilothouse._common.identity import DEFAULT_TENANT
+
+if TYPE_CHECKING:
+    from pilothouse._launcher.deploy_check import Breakage, Report
+
+
+async def check(setup: Setup, as_json: AsJson = False) -> Exit:
+    """Validate a config, and name each unfinished turn that it would break.
+
+    It exits 1 if there is one, and 2 if the config cannot be loaded. It runs no turn and changes nothing,
+    so Pilothouse may be running.
+    """
+    from pilothouse._launcher.deploy_check import check_deploy
+    from pilothouse.config import find_config
+
+    report = await check_deploy(
+        find_config(setup.config), store_of(setup, for_sessions=True), setup.workspace
+    )
+    if as_json:
+        Output().json(dataclasses.asdict(report))
+    else:
+        _write(Output(), report)
+    return Exit.FAILED if report.broken else Exit.OK
+
+
+def _write(out: Output, report: "Report") -> None:
+    for each in report.broken:
+        out.line(_heading(each), "red")
+        out.line(f"  {brief(each.cause, 1000)}; {brief(each.way_out, 1000)}")
+    for gap in report.not_checked:
+        out.line(f"Not checked: {brief(gap, 1000)}.", "yellow")
+    broken = len({(each.turn_id, each.call_id if each.status == "parked" else "") for each in report.broken})
+    turns = f"{report.checked} unfinished {'turn' if report.checked == 1 else 'turns'}"
+    if broken:
+        out.line(f"The config is valid, but would break {broken} of {turns}.")
+    else:
+        out.line(
+            f"The config is valid, and breaks none of {turns}." if report.checked else "The config is valid."
+        )
+
+
+def _heading(breakage: "Breakage") -> str:
+    name = f" ({brief(breakage.session_name)})" if breakage.session_name else ""
+    tenant = f" of tenant {breakage.tenant}" if breakage.tenant != DEFAULT_TENANT else ""
+    call = f", call to {brief(breakage.tool)}" if breakage.tool else ""
+    return f"Session {breakage.session_id}{name}{tenant}, {breakage.turn_id} ({breakage.status}){call}:"

@@ -1,0 +1,153 @@
+"""`pilothouse check`: loads a config as a start would, and finds the unfinished turns that it would break.
+
+It builds the services and starts none, takes no lock, and only reads the store.
+"""
+
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pilothouse._common.identity import DEFAULT_TENANT
+from pilothouse._launcher import services
+from pilothouse._launcher.stores import Store
+from pilothouse._launcher.support import with_support
+from pilothouse._log.approvals import WITHDRAW_TOOL
+from pilothouse._log.conversation import READ_TOOL
+from pilothouse._log.events import SEARCH_TOOL, enum_word
+from pilothouse._server.database import Database
+from pilothouse.config import Config
+from pilothouse.config._models import FOUND_MODEL
+from pilothouse.config._secrets import keep_secrets_of
+from pilothouse.errors import Refused, StartupError
+from pilothouse.v1.events_pb2 import TurnStatus
+from pilothouse_runner.plugins.builtin import FINISH_TOOL
+from pilothouse_session.delivery.webhooks import require_secrets
+from pilothouse_session.store.unfinished import UnfinishedTurn, has_sessions_table, unfinished_turns
+from pilothouse_tools.service import ToolsService
+
+# The runner answers calls to these itself.
+_RUNNERS_TOOLS = (FINISH_TOOL, READ_TOOL, SEARCH_TOOL, WITHDRAW_TOOL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Breakage:
+    tenant: str
+    session_id: str
+    session_name: str
+    agent: str
+    turn_id: str
+    # The turn's, or `parked` for a parked call.
+    status: str
+    # These three are set if the trouble is with a call.
+    tool: str = ""
+    call_id: str = ""
+    request_id: str = ""
+    cause: str
+    way_out: str
+
+
+@dataclass
+class Report:
+    # With no password.
+    store: str
+    # Unfinished turns and parked calls.
+    checked: int = 0
+    broken: list[Breakage] = field(default_factory=list)
+    # A sentence for each thing that it could not check.
+    not_checked: list[str] = field(default_factory=list)
+
+
+async def check_deploy(config: Config, store: Store, workspace: Path | str | None) -> Report:
+    """Raises ConfigError or StartupError, as a start would."""
+    config, folder = with_support(config), store.folder
+    keep_secrets_of(config)
+    require_secrets(config)
+    key = secrets.token_urlsafe(32)
+    rehearsal = _Rehearsal(config, services.tools(config, key, folder, workspace))
+    services.runner(config, key)
+    database, report = Database(store.sessions), Report(store.name)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(database.close)
+        try:
+            # Opening a SQLite file would create it.
+            if (store.url or folder.database.exists()) and await has_sessions_table(database):
+                async for turn in unfinished_turns(database):
+                    report.checked += 1
+                    report.broken += [each async for each in rehearsal.breakages(turn)]
+            else:
+                report.not_checked.append(f"any turn, since {report.store} holds no sessions yet")
+        except Refused:
+            raise StartupError(
+                f"cannot read the database at {report.store}; check that it is up, and its URL"
+            ) from None
+    report.not_checked += rehearsal.gaps()
+    return report
+
+
+class _Rehearsal:
+    def __init__(self, config: Config, tools: ToolsService) -> None:
+        self._config = config
+        self._tools = tools
+        # By tool, the calls whose arguments only another process could judge.
+        self._unjudged = Counter[str]()
+
+    async def breakages(self, turn: UnfinishedTurn) -> AsyncIterator[Breakage]:
+        if fault := self._fault(turn):
+            yield _breakage(turn, *fault)
+            return
+        for each in turn.calls:
+            call, agent = each.call, turn.owner.agent
+            is_brought = call.name in turn.client_tools and self._config.agents[agent].takes_client_tools
+            if (is_brought or call.name in _RUNNERS_TOOLS) and not self._tools.offers(agent, call.name):
+                continue
+            try:
+                self._unjudged[call.name] += not await self._tools.rehearse(turn.owner, call)
+            except Refused as refused:
+                names = {"tool": call.name, "call_id": call.call_id, "request_id": each.request_id}
+                yield _breakage(turn, refused.message, refused.way_out, **names)
+
+    def _fault(self, turn: UnfinishedTurn) -> tuple[str, str] | None:
+        """The cause and the way out, if the turn could not go on whatever its calls."""
+        config, owner = self._config, turn.owner
+        for agent in (owner.agent, *owner.parent.lineage):
+            if agent not in config.agents:
+                return f"the config has no agent {agent}", "keep it until its turns have ended"
+        if owner.tenant != DEFAULT_TENANT and not config.access.multi_tenant:
+            return f"it belongs to the tenant {owner.tenant}", "keep [access] multi_tenant = true"
+        models = [*config.models, *([FOUND_MODEL] if config.lacks_default_model else [])]
+        if turn.model and turn.model not in models:
+            cause = f"it is asking the model {turn.model}, which the config lacks"
+            return cause, "keep that model until the turn has ended"
+        return None
+
+    def gaps(self) -> list[str]:
+        config = self._config
+        gaps = [
+            f"the arguments of {count} {'call' if count == 1 else 'calls'} to {tool}, which runs elsewhere"
+            for tool, count in sorted(self._unjudged.items())
+            if count
+        ]
+        if config.mcp:
+            gaps.append(f"which tools these MCP servers have: {', '.join(config.mcp)}")
+        if config.tools.remote:
+            gaps.append(f"what the workers will declare for: {', '.join(config.tools.remote)}")
+        if config.lacks_default_model:
+            gaps.append("whether a start would find a model, since the config names none")
+        return gaps
+
+
+def _breakage(turn: UnfinishedTurn, cause: str, way_out: str, **call: str) -> Breakage:
+    return Breakage(
+        tenant=turn.owner.tenant,
+        session_id=turn.session_id,
+        session_name=turn.session_name,
+        agent=turn.owner.agent,
+        turn_id=turn.turn_id,
+        status=enum_word(TurnStatus, turn.status) if turn.status else "parked",
+        cause=cause,
+        way_out=way_out,
+        **call,
+    )

@@ -104,6 +104,7 @@ export class Transcript {
         break;
       }
       case "assistant/message": {
+        if (event.assistantMessage.rejection) return this.stopStreaming(false);
         const answer = this.answer(event);
         const { text, reasoning, cut } = event.assistantMessage;
         answer.text = text;

@@ -146,6 +146,9 @@ function Answer({ span, turn }: { span: AnswerSpan; turn: TurnRef }) {
             : retryDelayMs !== undefined && `It was sent again after ${duration(retryDelayMs)}.`}
         </Remark>
       )}
+      {span.rejection && (
+        <Remark tone="warn">This answer was rejected, and is not in the chat: {span.rejection}</Remark>
+      )}
       {span.cut && <Remark tone="warn">{CUTS[span.cut]}</Remark>}
       {span.omittedTools?.map(({ name, reason }) => (
         <Remark key={name} tone="warn">

@@ -217,9 +217,9 @@ export class TraceFold implements Trace {
       });
       this.answer = Object.assign(begin(time + delayMs), { omittedTools: this.omittedTools });
     } else if (event.assistantMessage) {
-      const { text = "", reasoning = [], usage, finishReason, cut } = event.assistantMessage;
+      const { text = "", reasoning = [], usage, finishReason, cut, rejection } = event.assistantMessage;
       answer.reasoning = reasoning.map((part) => part.text ?? "").join("") || answer.reasoning;
-      Object.assign(answer, { end: time, endSeq: seq, text, usage, finishReason, cut });
+      Object.assign(answer, { end: time, endSeq: seq, text, usage, finishReason, cut, rejection });
       [this.answer, this.unanswered] = [undefined, false];
     } else if (event.llmRequest) {
       const before = this.apart;

@@ -135,13 +135,15 @@ function ofAnswer(span: AnswerSpan): Headline {
     name,
     gist: span.text,
     tone: "accent",
-    badge: span.unfinished
-      ? ["Unfinished", "warn"]
-      : span.cut
-        ? ["Cut short", "warn"]
-        : span.omittedTools
-          ? [`${count(span.omittedTools.length, "tool")} left out`, "warn"]
-          : undefined,
+    badge: span.rejection
+      ? ["Rejected", "warn"]
+      : span.unfinished
+        ? ["Unfinished", "warn"]
+        : span.cut
+          ? ["Cut short", "warn"]
+          : span.omittedTools
+            ? [`${count(span.omittedTools.length, "tool")} left out`, "warn"]
+            : undefined,
   };
 }
 

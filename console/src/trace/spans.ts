@@ -75,6 +75,8 @@ export interface AnswerSpan extends Placed {
   unfinished?: boolean;
   /** Why the provider ended its answer early. */
   cut?: CutReason;
+  /** Why its answer was sent back to the model. */
+  rejection?: string;
   /** The agent's tools that this model's server would have refused. */
   omittedTools?: OmittedTool[];
   /** Of the event that ended it. */

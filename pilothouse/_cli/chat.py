@@ -71,6 +71,7 @@ class Chat:
         self._action_prompt = ActionPrompt(session, out, self._read_answer)
         self._printer = EventPrinter(out, 0)
         self._last_notice = ""
+        self._shown_requests: set[str] = set()
         # The user replaced this turn with a new message, so its cancellation is not announced.
         self._replaced_turn_id = ""
 
@@ -175,12 +176,20 @@ class Chat:
             self._notice_once(state, f"{describe.sentence(describe.ending(turn))} {ways}")
         elif state.turn_status == ev.TURN_STATUS_QUEUED:
             self._notice_once(state, 'Your request is stored, and dispatch is "manual". /start runs it.')
+        if state.pending_actions:
+            await self._show_parked_calls()
         line = await race(self._keyboard.read("> ", Purpose.MESSAGE), self._show_until_status_changes())
         if line and is_command(line):
             await self._run_command(line)
         elif line and line.strip():
             await self._submit(line, supersede=held)
             self._replaced_turn_id = state.turn_id if held else ""
+
+    async def _show_parked_calls(self) -> None:
+        for action in await self._client.pending(self._session.id):
+            if action.background and action.request_id not in self._shown_requests:
+                self._shown_requests.add(action.request_id)
+                self._out.notice(f"{describe.action(action)}\n/approve or /deny answers it, at any time.", "")
 
     async def _ask(self, state: api.Session) -> None:
         for line in self._keyboard.typed_ahead():
@@ -263,6 +272,8 @@ COMMANDS = {
     "/inject": ("TEXT", "Add reference material for the next step"),
     "/image": ("FILE", "Send an image with the next turn"),
     "/request": ("JSON|FILE", "Send a typed request"),
+    "/approve": ("[ID] [JSON]", "Approve a call, with other arguments if you give them"),
+    "/deny": ("[ID] [REASON]", "Deny a call"),
     "/resume": ("[LIMITS]", "Continue an interrupted or failed turn"),
     "/cancel": ("", "End the current turn for good"),
     "/start": ("", 'Release the queue, under dispatch = "manual"'),
@@ -338,6 +349,27 @@ class SlashCommands:
 
     async def _request(self, text: str) -> None:
         await self._submit(request=json_object("/request", _path(text)))
+
+    async def _approve(self, text: str) -> None:
+        request_id, text = await self._approval_named(text)
+        arguments = json_object("/approve", text, inline=True) if text else None
+        await self._session.require_tool(request_id)
+        await self._client.respond(self._session.id, request_id, approved=True, arguments=arguments)
+
+    async def _deny(self, text: str) -> None:
+        request_id, reason = await self._approval_named(text)
+        await self._client.respond(self._session.id, request_id, approved=False, reason=reason)
+
+    async def _approval_named(self, text: str) -> tuple[str, str]:
+        """The request that the text starts with, or else the only one, and the rest of the text."""
+        if text.startswith("req_"):
+            return _first_word(text)
+        pending = await self._client.pending(self._session.id)
+        ids = [action.request_id for action in pending if action.kind == api.ACTION_KIND_APPROVAL]
+        if len(ids) != 1:
+            way_out = f"name one of {', '.join(ids)}" if ids else "just go on"
+            raise invalid(f"{len(ids) or 'no'} calls wait for approval", way_out)
+        return ids[0], text
 
     async def _resume(self, text: str) -> None:
         if turn_id := await self._turn_id():

@@ -78,6 +78,8 @@ class Call:
     request: Execute
     owner: wk.Owner
     threads: CallThreads | None = None
+    # Its tool was found among those that the request brought.
+    of_client: bool = False
 
     def watching_threads(self) -> AbstractContextManager[object]:
         """Goes around the start of the tool's own code."""
@@ -230,6 +232,7 @@ class Checker:
                 wk.WorkerRequest(session_id=request.session_id, read_client_tool=read)
             )
             if reply.HasField("client_tool"):
+                call.of_client = True
                 return self._registry.application_tool(client_tool(reply.client_tool))
         raise not_visible(owner.agent, name)
 

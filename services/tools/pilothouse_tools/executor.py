@@ -150,6 +150,8 @@ class Executor:
             attempt_id=mint("att"),
             worker_id=self._worker_id,
             repeatable=tool.read_only or tool.idempotent,
+            read_only=tool.read_only,
+            client_tool=call.of_client,
         )
         running = None
         # A read-only call may start before its dispatch. Not a suspect: another crash must leave a record.

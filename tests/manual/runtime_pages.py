@@ -15,14 +15,6 @@ ENTRIES = {
             "make test": "it runs this test",
         },
     ),
-    "docs/quick-start.md": Page(
-        replies=[
-            say(call("refund", {"order": "17", "cents": 500})),
-            say("I refunded 500 cents."),
-            say(call("refund", {"order": "18", "cents": 300})),
-            say("I refunded 300 cents."),
-        ]
-    ),
     "docs/guides/goals.md": Page(
         replies=[say(call("finish_goal", {"status": "met", "reason": "They are."})), say("All in order.")]
     ),

@@ -12,7 +12,19 @@ import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from pilothouse._cli import exits
-from pilothouse._cli.commands import agent, gates, init, inspect, judge, keys, servers, sessions, turns, users
+from pilothouse._cli.commands import (
+    agent,
+    check,
+    gates,
+    init,
+    inspect,
+    judge,
+    keys,
+    servers,
+    sessions,
+    turns,
+    users,
+)
 from pilothouse._cli.exits import Exit
 from pilothouse._cli.process import Command, bind
 from pilothouse._cli.render.output import Output
@@ -59,6 +71,7 @@ app = _group(
         "Start a project": _named(init.init),
         "Talk to an agent": _named(turns.run, turns.chat),
         _SERVE: _named(servers.up, servers.serve, servers.migrate),
+        "Deploy": _named(check.check),
         "Back up and restore": _named(servers.backup, servers.restore),
         "Continue a turn": _named(
             turns.approve, turns.deny, turns.respond, turns.reconcile, turns.resume, turns.start

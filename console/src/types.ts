@@ -736,6 +736,8 @@ export interface GetUsageResponse {
   rows: UsageRow[];
   /** Empty on the last page. */
   nextPageToken?: string;
+  /** Of all the pages. It has no key. */
+  total?: UsageRow;
 }
 
 export interface Goal {
@@ -1566,6 +1568,8 @@ export interface Session {
   /** As in CreateSessionRequest. */
   user?: string;
   metadata?: unknown;
+  /** Only in the results of a search for text. */
+  match?: TextMatch;
 }
 
 /** The events before this one are a copy of another session's. They tell what happened there: they authorise nothing here, and link this session to no parent or child. */
@@ -1664,6 +1668,14 @@ export interface TeachAgentResponse {
 export interface TeachResponse {
   progress?: Progress;
   lesson?: Lesson;
+}
+
+/** Where a session first has the longest word of a search. */
+export interface TextMatch {
+  /** The `seq` of that entry in its transcript, or 0 if it is the session's name. */
+  seq?: number;
+  /** One line of plain text from around the word. */
+  text?: string;
 }
 
 /** The answered decisions, replayed with one setting changed. */
@@ -1909,7 +1921,7 @@ export interface Usage {
 }
 
 export interface UsageRow {
-  /** The user, the agent, the model's name in the config, or a day such as `2027-01-31`. Empty for the sessions that have no user. */
+  /** The user, the agent, the model's name in the config, or a day such as `2027-01-31`. Empty for the sessions that have no user, and for users who were deleted. */
   key?: string;
   usage?: Usage;
   /** How many model requests used it. */

@@ -216,6 +216,7 @@ class Session(_message.Message):
     WAIT_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
+    MATCH_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     name: _builtins.str
     agent: _builtins.str
@@ -268,6 +269,10 @@ class Session(_message.Message):
     def wait(self) -> _events_pb2.ModelWait:
         """Set while its running turn, or a descendant, waits for a model."""
 
+    @_builtins.property
+    def match(self) -> Global___TextMatch:
+        """Only in the results of a search for text."""
+
     def __init__(
         self,
         *,
@@ -294,14 +299,41 @@ class Session(_message.Message):
         wait: _events_pb2.ModelWait | None = ...,
         user: _builtins.str = ...,
         metadata: _builtins.bytes = ...,
+        match: Global___TextMatch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "parent", b"parent", "spent", b"spent", "update_time", b"update_time", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "match", b"match", "parent", b"parent", "spent", b"spent", "update_time", b"update_time", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "children", b"children", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "last_seq", b"last_seq", "metadata", b"metadata", "name", b"name", "parent", b"parent", "pending_actions", b"pending_actions", "phase", b"phase", "preview", b"preview", "queued_turn_ids", b"queued_turn_ids", "session_id", b"session_id", "spent", b"spent", "title", b"title", "turn_id", b"turn_id", "turn_status", b"turn_status", "update_time", b"update_time", "usage", b"usage", "user", b"user", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "children", b"children", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "last_seq", b"last_seq", "match", b"match", "metadata", b"metadata", "name", b"name", "parent", b"parent", "pending_actions", b"pending_actions", "phase", b"phase", "preview", b"preview", "queued_turn_ids", b"queued_turn_ids", "session_id", b"session_id", "spent", b"spent", "title", b"title", "turn_id", b"turn_id", "turn_status", b"turn_status", "update_time", b"update_time", "usage", b"usage", "user", b"user", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Session: _TypeAlias = Session  # noqa: Y015
+
+@_typing.final
+class TextMatch(_message.Message):
+    """Where a session first has the longest word of a search."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQ_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    seq: _builtins.int
+    """The `seq` of that entry in its transcript, or 0 if it is the session's name."""
+    text: _builtins.str
+    """One line of plain text from around the word."""
+    def __init__(
+        self,
+        *,
+        seq: _builtins.int = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seq", b"seq", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TextMatch: _TypeAlias = TextMatch  # noqa: Y015
 
 @_typing.final
 class Goal(_message.Message):
@@ -819,18 +851,23 @@ class ListSessionsRequest(_message.Message):
     """50 by default, and at most 200."""
     page_token: _builtins.str
     parent_session_id: _builtins.str
-    """Lists the children of this session. Without it, children are left out."""
+    """Lists the children of this session, newest first. Without it, children are left out."""
     user: _builtins.str
     agent: _builtins.str
     status: _events_pb2.TurnStatus.ValueType
     """As in the session's `turn_status`."""
     metadata: _builtins.bytes
-    """A JSON object. The session's metadata has each of its keys, with an equal value."""
+    """A JSON object of at most 20 keys. The session's metadata has each of its keys, with an equal value."""
     text: _builtins.str
-    """Words that the conversation must all contain."""
+    """Whole words that the session must all contain, in at most 500 characters. Case, accents and
+    punctuation are ignored, and there are no operators. It searches users' messages, answers, calls'
+    arguments, goals and the session's name; for a user token, only the first two.
+    """
     @_builtins.property
     def since(self) -> _timestamp_pb2.Timestamp:
-        """Its latest activity, `update_time`, is at or after `since`, and before `until`."""
+        """Its latest activity, `update_time`, is at or after `since`, and before `until`. A run that is under
+        way counts as active now, and keeps the place in the list at which it started.
+        """
 
     @_builtins.property
     def until(self) -> _timestamp_pb2.Timestamp: ...
@@ -1136,7 +1173,7 @@ class GetUsageRequest(_message.Message):
     """Counts only this user's requests, or this agent's."""
     agent: _builtins.str
     page_size: _builtins.int
-    """50 by default, and at most 200."""
+    """50 by default, and at most 4,000."""
     page_token: _builtins.str
     @_builtins.property
     def since(self) -> _timestamp_pb2.Timestamp:
@@ -1169,21 +1206,27 @@ class GetUsageResponse(_message.Message):
 
     ROWS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Empty on the last page."""
     @_builtins.property
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageRow]:
         """Days come in order, and other groups with the most tokens first."""
 
+    @_builtins.property
+    def total(self) -> Global___UsageRow:
+        """Of all the pages. It has no key."""
+
     def __init__(
         self,
         *,
         rows: _abc.Iterable[Global___UsageRow] | None = ...,
         next_page_token: _builtins.str = ...,
+        total: Global___UsageRow | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "rows", b"rows", "total", b"total"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1198,7 +1241,7 @@ class UsageRow(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """The user, the agent, the model's name in the config, or a day such as `2027-01-31`. Empty for the
-    sessions that have no user.
+    sessions that have no user, and for users who were deleted.
     """
     requests: _builtins.int
     """How many model requests used it."""

@@ -79,6 +79,11 @@ export interface AgentSummary {
   /** JSON Schemas, for an agent that takes typed requests or gives typed answers. */
   requestSchema?: unknown;
   answerSchema?: unknown;
+  /** It is a `pilothouse.Agent`. `hooks` says which of `instructions` and `validate` it has as functions. */
+  declaredInPython?: boolean;
+  hooks?: string[];
+  /** Its calls that need an approval are parked, and the conversation goes on. */
+  backgroundApprovals?: boolean;
 }
 
 export interface AgentVersion {

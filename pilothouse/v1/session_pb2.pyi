@@ -970,6 +970,9 @@ class AgentSummary(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     REQUEST_SCHEMA_FIELD_NUMBER: _builtins.int
     ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
+    DECLARED_IN_PYTHON_FIELD_NUMBER: _builtins.int
+    HOOKS_FIELD_NUMBER: _builtins.int
+    BACKGROUND_APPROVALS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     decides: _builtins.bool
     """It picks among declared actions, and has no model of its own to talk to."""
@@ -979,6 +982,12 @@ class AgentSummary(_message.Message):
     request_schema: _builtins.bytes
     """JSON Schemas, for an agent that takes typed requests or gives typed answers."""
     answer_schema: _builtins.bytes
+    declared_in_python: _builtins.bool
+    """It is a `pilothouse.Agent`. `hooks` says which of `instructions` and `validate` it has as functions."""
+    background_approvals: _builtins.bool
+    """Its calls that need an approval are parked, and the conversation goes on."""
+    @_builtins.property
+    def hooks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -988,10 +997,13 @@ class AgentSummary(_message.Message):
         description: _builtins.str = ...,
         request_schema: _builtins.bytes = ...,
         answer_schema: _builtins.bytes = ...,
+        declared_in_python: _builtins.bool = ...,
+        hooks: _abc.Iterable[_builtins.str] | None = ...,
+        background_approvals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "decides", b"decides", "description", b"description", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "background_approvals", b"background_approvals", "decides", b"decides", "declared_in_python", b"declared_in_python", "description", b"description", "hooks", b"hooks", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -258,7 +258,7 @@ class AgentConfig(Delegation):
     # An approval that nobody answers in this time counts as denied.
     approval_expiry: Seconds | None = None
     # With `hold`, later messages wait until an approval is answered. With `background`, the call is parked
-    # and the conversation goes on.
+    # and the conversation goes on. A subagent's calls and a client's tools always hold.
     approvals: Literal["hold", "background"] = "hold"
     # The turn fails here. A resume allows as many again.
     max_steps: int = Field(default=50, gt=0)

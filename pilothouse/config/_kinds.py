@@ -97,7 +97,7 @@ class DecisionKind(AgentKind):
     name = "decision"
     unused_keys = (
         *("model", "instructions", "settings", "router", "tool_selection"),
-        *("compaction", "context", "repeats", "output_type", "validate"),
+        *("compaction", "context", "repeats", "approvals", "output_type", "validate"),
     )
     sees_images = pursues_goals = compacts = takes_client_tools = False
 

@@ -10,6 +10,7 @@ from pilothouse._common.ids import mint
 from pilothouse._common.limits import MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable
 from pilothouse._log.dialogue import Dialogue, TakenAction
+from pilothouse._log.events import detached
 from pilothouse.errors import Refused
 from pilothouse.plugin import StepContext
 from pilothouse.provider import Completion
@@ -140,7 +141,7 @@ class Step:
 
     async def _say(self, version: Version, taken: TakenAction) -> None:
         choice = taken.choice
-        renderer = self._renderer(version, choice)
+        renderer = self._renderer(version, _as_run(version, taken))
         if self._request is not None:
             await self._reply(version, taken, renderer)
             return
@@ -183,6 +184,17 @@ def _call_for(version: Version, choice: ev.ActionChoice) -> ev.ToolCall | None:
         arguments=json.dumps(arguments, ensure_ascii=False).encode(),
         yields_to_steers=not choice.after_failure,
     )
+
+
+def _as_run(version: Version, taken: TakenAction) -> ev.ActionChoice:
+    """The choice with the parameters that its handler really got, which an approver may have changed."""
+    action = version.space.actions.get(taken.choice.action)
+    if taken.edited is None or action is None:
+        return taken.choice
+    choice = detached(taken.choice)
+    values = {name: value for name, value in taken.edited.items() if name in action.parameters}
+    choice.parameters = json.dumps(values, ensure_ascii=False).encode()
+    return choice
 
 
 def _with_stops_as_retractions(dialogue: Dialogue) -> Dialogue:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pilothouse._common.ids import mint
 from pilothouse._common.text import storable
 from pilothouse._gates import router
+from pilothouse._log.approvals import WITHDRAW_TOOL
 from pilothouse._log.conversation import READ_TOOL, input_message
 from pilothouse._log.events import SEARCH_TOOL, omissions
 from pilothouse.plugin import RequestPlan, StepContext
@@ -29,6 +30,7 @@ from pilothouse_runner.agents.model.compaction import Compactor
 from pilothouse_runner.agents.model.gates import Gates
 from pilothouse_runner.plugins.agent_code import AgentFunctions, AnswerValidator, Instructions
 from pilothouse_runner.plugins.builtin import FINISH_TOOL, answer_schema, builtin_plugins
+from pilothouse_runner.plugins.parked_calls import ParkedCalls
 from pilothouse_runner.providers.adaptations import SERVER_WIDE, AdaptableFailure, adaptations_in, adapted
 from pilothouse_runner.providers.attempt import Attempt, Outcome, refresh_server_limits
 from pilothouse_runner.providers.retries import allows_fallback, fallback_chain, provider_of, retry_event
@@ -44,7 +46,7 @@ MAX_OVERFLOWS = 4
 # A server names one fault at a time, and an MCP server may have dozens of tools that it refuses.
 MAX_ADAPTATIONS = 64
 # The runtime tells the model to call these, so they are the last to be left out.
-_RUNTIME_TOOLS = (READ_TOOL, SEARCH_TOOL, FINISH_TOOL)
+_RUNTIME_TOOLS = (READ_TOOL, SEARCH_TOOL, FINISH_TOOL, WITHDRAW_TOOL)
 # Between an MCP server's name and its tool's.
 _MCP_SEPARATOR = "__"
 
@@ -60,6 +62,8 @@ class ModelAgent(Agent):
         if AnswerValidator.is_needed(run.config, run.journal):
             self._validator = AnswerValidator(*parts, functions)
             self._plugins.append(self._validator)
+        if ParkedCalls.is_needed(run.config, run.history):
+            self._plugins.append(ParkedCalls(*parts))
         super().__init__(run, self._plugins)
         self._providers = resources.providers
         self._history = run.history

@@ -34,7 +34,7 @@ async def check(setup: Setup, as_json: AsJson = False) -> Exit:
 
 def _write(out: Output, report: "Report") -> None:
     for each in report.broken:
-        out.line(_heading(each), "red")
+        out.line(heading(each), "red")
         out.line(f"  {brief(each.cause, 1000)}; {brief(each.way_out, 1000)}")
     for gap in report.not_checked:
         out.line(f"Not checked: {brief(gap, 1000)}.", "yellow")
@@ -48,7 +48,7 @@ def _write(out: Output, report: "Report") -> None:
         )
 
 
-def _heading(breakage: "Breakage") -> str:
+def heading(breakage: "Breakage") -> str:
     name = f" ({brief(breakage.session_name)})" if breakage.session_name else ""
     tenant = f" of tenant {breakage.tenant}" if breakage.tenant != DEFAULT_TENANT else ""
     call = f", call to {brief(breakage.tool)}" if breakage.tool else ""

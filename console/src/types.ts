@@ -330,12 +330,10 @@ export interface ChoiceAnswer {
 }
 
 export interface ClaimToolCallResponse {
-  /** If false, forget the call. */
+  /** If false, forget the call. If true, run it. An idempotent call that is run again after a crash is granted despite a `refusal`, since the check may be seeing the call's own effect. */
   granted?: boolean;
   /** Start the tool only within this many milliseconds of sending the claim. If more have passed, as when the process was paused, the call may have been given up: claim it again. */
   startWithinMs?: number;
-  /** The call needed an approval, and has it. */
-  approved?: boolean;
 }
 
 export interface ClearGoalResponse {
@@ -1130,7 +1128,7 @@ export interface NoulAnswer {
   noul?: number;
 }
 
-/** A call that a worker may claim. It must not run before the claim is granted. */
+/** A call that a worker may claim. It must not run before the claim is granted. One call is offered several times: before it is asked about, when it is approved, and before it runs. */
 export interface OfferedCall {
   /** Names this offer in the worker's requests. */
   ticket?: string;
@@ -1146,6 +1144,8 @@ export interface OfferedCall {
   /** The session's, as in CreateSessionRequest. */
   user?: string;
   metadata?: unknown;
+  /** The call needed an approval, and has it by the time that it may run. */
+  approved?: boolean;
 }
 
 export interface OmittedTool {

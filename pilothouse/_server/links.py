@@ -17,13 +17,14 @@ from pilothouse._common.tasks import Tasks
 from pilothouse._server.grpc_server import join_address
 from pilothouse.config import Config
 from pilothouse.errors import Refused
+from pilothouse.v1.tool_relay_pb2 import RelayQuestion, RelayReply
 from pilothouse.v1.tools_pb2 import ToolsReply, ToolsRequest
 from pilothouse.v1.worker_pb2 import AttachRequest, WorkerReply, WorkerRequest
 from pilothouse.v1.worker_pb2_grpc import WorkerServiceStub
 
 log = logging.getLogger(__name__)
-Request = TypeVar("Request", bound=WorkerRequest | ToolsRequest)
-Reply = TypeVar("Reply", bound=WorkerReply | ToolsReply)
+Request = TypeVar("Request", bound=WorkerRequest | ToolsRequest | RelayQuestion)
+Reply = TypeVar("Reply", bound=WorkerReply | ToolsReply | RelayReply)
 
 WORKER_HEADER = "pilothouse-worker"
 _RESOLVE_EVERY_SECONDS = 5
@@ -47,7 +48,7 @@ class Peer(Generic[Request, Reply]):
     patience: float | None = None
 
 
-class _LinkDown(Exception):
+class LinkDown(Exception):
     """The stream broke or stalled. The request may or may not have been carried out."""
 
 
@@ -75,7 +76,7 @@ class _Link(Generic[Request, Reply]):
     def give_up(self) -> None:
         for answer in self.waiting.values():
             if not answer.done():
-                answer.set_exception(_LinkDown())
+                answer.set_exception(LinkDown())
 
 
 class Links(Generic[Request, Reply]):
@@ -101,6 +102,22 @@ class Links(Generic[Request, Reply]):
     def connected(self) -> bool:
         return bool(self._up)
 
+    @property
+    def addresses(self) -> list[str]:
+        """Of the replicas that are connected, and have not stalled."""
+        return [address for address, link in self._up.items() if not link.stalled]
+
+    async def ask(self, address: str, request: Request) -> Reply:
+        """Asks one replica, once. Raises LinkDown."""
+        if (link := self._up.get(address)) is None:
+            raise LinkDown
+        return await link.ask(next(self._ids), request)
+
+    def tell(self, address: str, request: Request) -> None:
+        """Sends one replica a request that gets no reply, unless its stream has ended."""
+        if link := self._up.get(address):
+            link.outgoing.put(request)
+
     def nudge(self) -> None:
         for link in self._up.values():
             link.outgoing.nudge()
@@ -114,7 +131,7 @@ class Links(Generic[Request, Reply]):
                 await self._any_up.wait()
             try:
                 reply = await self._choose(prefer).ask(next(self._ids), request)
-            except _LinkDown:
+            except LinkDown:
                 if on_break:
                     on_break()
                 continue
@@ -130,9 +147,8 @@ class Links(Generic[Request, Reply]):
         """Returns once each replica has answered a request, with whatever answer, or has gone."""
 
         async def ask(address: str) -> None:
-            if link := self._up.get(address):
-                with contextlib.suppress(_LinkDown):
-                    await link.ask(next(self._ids), make())
+            with contextlib.suppress(LinkDown):
+                await self.ask(address, make())
 
         await asyncio.gather(*map(ask, self._up))
 

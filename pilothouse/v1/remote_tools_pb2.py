@@ -28,7 +28,7 @@ from pilothouse.v1 import events_pb2 as pilothouse_dot_v1_dot_events__pb2
 from pilothouse.v1 import http_pb2 as pilothouse_dot_v1_dot_http__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n pilothouse/v1/remote_tools.proto\x12\rpilothouse.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1apilothouse/v1/access.proto\x1a\x1apilothouse/v1/events.proto\x1a\x18pilothouse/v1/http.proto\"^\n\x11ServeToolsRequest\x12(\n\x05tools\x18\x01 \x03(\x0b\x32\x19.pilothouse.v1.RemoteTool\x12\x11\n\tmax_calls\x18\x02 \x01(\r\x12\x0c\n\x04name\x18\x03 \x01(\t\"\xb1\x01\n\nRemoteTool\x12)\n\x06schema\x18\x01 \x01(\x0b\x32\x19.pilothouse.v1.ToolSchema\x12\x11\n\tread_only\x18\x02 \x01(\x08\x12\x12\n\nidempotent\x18\x03 \x01(\x08\x12\x15\n\rparallel_safe\x18\x04 \x01(\x08\x12\x0f\n\x07timeout\x18\x05 \x01(\x01\x12\x0f\n\x07\x61liases\x18\x06 \x03(\t\x12\x18\n\x10\x64\x65\x63ides_approval\x18\x07 \x01(\x08\">\n\x12ServeToolsResponse\x12(\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x1a.pilothouse.v1.OfferedCall\"\xa2\x01\n\x0bOfferedCall\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\x0c\x12\x0f\n\x07\x63\x61ll_id\x18\x04 \x01(\t\x12\x12\n\nsession_id\x18\x05 \x01(\t\x12\r\n\x05\x61gent\x18\x06 \x01(\t\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\x0c\n\x04user\x18\x08 \x01(\t\x12\x10\n\x08metadata\x18\t \x01(\x0c\"&\n\x14RenewToolCallRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\"%\n\x15RenewToolCallResponse\x12\x0c\n\x04stop\x18\x01 \x01(\x08\"w\n\x14\x43laimToolCallRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0f\n\x07refusal\x18\x02 \x01(\t\x12\x12\n\nunexpected\x18\x03 \x01(\x08\x12\x0b\n\x03\x61sk\x18\x04 \x01(\x08\x12\x0f\n\x07summary\x18\x05 \x01(\t\x12\x0c\n\x04\x62usy\x18\x06 \x01(\x08\"S\n\x15\x43laimToolCallResponse\x12\x0f\n\x07granted\x18\x01 \x01(\x08\x12\x17\n\x0fstart_within_ms\x18\x02 \x01(\r\x12\x10\n\x08\x61pproved\x18\x03 \x01(\x08\"R\n\x15\x46inishToolCallRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12)\n\x06result\x18\x02 \x01(\x0b\x32\x19.pilothouse.v1.ToolResult\"\x18\n\x16\x46inishToolCallResponse\"n\n\nToolWorker\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x11\n\tmax_calls\x18\x03 \x01(\r\x12\x30\n\x0c\x63onnect_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xa5\x04\n\x11RemoteToolService\x12{\n\nServeTools\x12 .pilothouse.v1.ServeToolsRequest\x1a!.pilothouse.v1.ServeToolsResponse\"&\xaa\xe5#\x02\x08\x04\xb2\xe5#\x1c\x12\x1a/api/v1/remote-tools/serve0\x01\x12\x84\x01\n\rRenewToolCall\x12#.pilothouse.v1.RenewToolCallRequest\x1a$.pilothouse.v1.RenewToolCallResponse\"(\xaa\xe5#\x02\x08\x04\xb2\xe5#\x1e\x12\x1a/api/v1/remote-tools/renew(\x01\x12\x82\x01\n\rClaimToolCall\x12#.pilothouse.v1.ClaimToolCallRequest\x1a$.pilothouse.v1.ClaimToolCallResponse\"&\xaa\xe5#\x02\x08\x04\xb2\xe5#\x1c\x12\x1a/api/v1/remote-tools/claim\x12\x86\x01\n\x0e\x46inishToolCall\x12$.pilothouse.v1.FinishToolCallRequest\x1a%.pilothouse.v1.FinishToolCallResponse\"\'\xaa\xe5#\x02\x08\x04\xb2\xe5#\x1d\x12\x1b/api/v1/remote-tools/finishb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n pilothouse/v1/remote_tools.proto\x12\rpilothouse.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1apilothouse/v1/access.proto\x1a\x1apilothouse/v1/events.proto\x1a\x18pilothouse/v1/http.proto\"^\n\x11ServeToolsRequest\x12(\n\x05tools\x18\x01 \x03(\x0b\x32\x19.pilothouse.v1.RemoteTool\x12\x11\n\tmax_calls\x18\x02 \x01(\r\x12\x0c\n\x04name\x18\x03 \x01(\t\"\xa6\x01\n\nRemoteTool\x12)\n\x06schema\x18\x01 \x01(\x0b\x32\x19.pilothouse.v1.ToolSchema\x12\x11\n\tread_only\x18\x02 \x01(\x08\x12\x12\n\nidempotent\x18\x03 \x01(\x08\x12\x15\n\rparallel_safe\x18\x04 \x01(\x08\x12\x0f\n\x07timeout\x18\x05 \x01(\x01\x12\x0f\n\x07\x61liases\x18\x06 \x03(\t\x12\r\n\x05hooks\x18\x07 \x03(\t\">\n\x12ServeToolsResponse\x12(\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x1a.pilothouse.v1.OfferedCall\"\xb4\x01\n\x0bOfferedCall\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0c\n\x04tool\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\x0c\x12\x0f\n\x07\x63\x61ll_id\x18\x04 \x01(\t\x12\x12\n\nsession_id\x18\x05 \x01(\t\x12\r\n\x05\x61gent\x18\x06 \x01(\t\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\x0c\n\x04user\x18\x08 \x01(\t\x12\x10\n\x08metadata\x18\t \x01(\x0c\x12\x10\n\x08\x61pproved\x18\n \x01(\x08\"&\n\x14RenewToolCallRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\"%\n\x15RenewToolCallResponse\x12\x0c\n\x04stop\x18\x01 \x01(\x08\"\xa2\x01\n\x14\x43laimToolCallRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0f\n\x07refusal\x18\x02 \x01(\t\x12\x0f\n\x07invalid\x18\x03 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12\x10\n\x03\x61sk\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\x0f\n\x07summary\x18\x07 \x01(\t\x12\x0c\n\x04\x62usy\x18\x08 \x01(\x08\x42\x06\n\x04_ask\"A\n\x15\x43laimToolCallResponse\x12\x0f\n\x07granted\x18\x01 \x01(\x08\x12\x17\n\x0fstart_within_ms\x18\x02 \x01(\r\"R\n\x15\x46inishToolCallRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12)\n\x06result\x18\x02 \x01(\x0b\x32\x19.pilothouse.v1.ToolResult\"\x18\n\x16\x46inishToolCallResponse\"n\n\nToolWorker\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05tools\x18\x02 \x03(\t\x12\x11\n\tmax_calls\x18\x03 \x01(\r\x12\x30\n\x0c\x63onnect_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xad\x04\n\x11RemoteToolService\x12}\n\nServeTools\x12 .pilothouse.v1.ServeToolsRequest\x1a!.pilothouse.v1.ServeToolsResponse\"(\xaa\xe5#\x04\x08\x04\x30\x01\xb2\xe5#\x1c\x12\x1a/api/v1/remote-tools/serve0\x01\x12\x86\x01\n\rRenewToolCall\x12#.pilothouse.v1.RenewToolCallRequest\x1a$.pilothouse.v1.RenewToolCallResponse\"*\xaa\xe5#\x04\x08\x04(\x01\xb2\xe5#\x1e\x12\x1a/api/v1/remote-tools/renew(\x01\x12\x84\x01\n\rClaimToolCall\x12#.pilothouse.v1.ClaimToolCallRequest\x1a$.pilothouse.v1.ClaimToolCallResponse\"(\xaa\xe5#\x04\x08\x04(\x01\xb2\xe5#\x1c\x12\x1a/api/v1/remote-tools/claim\x12\x88\x01\n\x0e\x46inishToolCall\x12$.pilothouse.v1.FinishToolCallRequest\x1a%.pilothouse.v1.FinishToolCallResponse\")\xaa\xe5#\x04\x08\x04(\x01\xb2\xe5#\x1d\x12\x1b/api/v1/remote-tools/finishb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,35 +36,35 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pilothouse.v1.remote_tools_
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REMOTETOOLSERVICE'].methods_by_name['ServeTools']._loaded_options = None
-  _globals['_REMOTETOOLSERVICE'].methods_by_name['ServeTools']._serialized_options = b'\252\345#\002\010\004\262\345#\034\022\032/api/v1/remote-tools/serve'
+  _globals['_REMOTETOOLSERVICE'].methods_by_name['ServeTools']._serialized_options = b'\252\345#\004\010\0040\001\262\345#\034\022\032/api/v1/remote-tools/serve'
   _globals['_REMOTETOOLSERVICE'].methods_by_name['RenewToolCall']._loaded_options = None
-  _globals['_REMOTETOOLSERVICE'].methods_by_name['RenewToolCall']._serialized_options = b'\252\345#\002\010\004\262\345#\036\022\032/api/v1/remote-tools/renew(\001'
+  _globals['_REMOTETOOLSERVICE'].methods_by_name['RenewToolCall']._serialized_options = b'\252\345#\004\010\004(\001\262\345#\036\022\032/api/v1/remote-tools/renew(\001'
   _globals['_REMOTETOOLSERVICE'].methods_by_name['ClaimToolCall']._loaded_options = None
-  _globals['_REMOTETOOLSERVICE'].methods_by_name['ClaimToolCall']._serialized_options = b'\252\345#\002\010\004\262\345#\034\022\032/api/v1/remote-tools/claim'
+  _globals['_REMOTETOOLSERVICE'].methods_by_name['ClaimToolCall']._serialized_options = b'\252\345#\004\010\004(\001\262\345#\034\022\032/api/v1/remote-tools/claim'
   _globals['_REMOTETOOLSERVICE'].methods_by_name['FinishToolCall']._loaded_options = None
-  _globals['_REMOTETOOLSERVICE'].methods_by_name['FinishToolCall']._serialized_options = b'\252\345#\002\010\004\262\345#\035\022\033/api/v1/remote-tools/finish'
+  _globals['_REMOTETOOLSERVICE'].methods_by_name['FinishToolCall']._serialized_options = b'\252\345#\004\010\004(\001\262\345#\035\022\033/api/v1/remote-tools/finish'
   _globals['_SERVETOOLSREQUEST']._serialized_start=166
   _globals['_SERVETOOLSREQUEST']._serialized_end=260
   _globals['_REMOTETOOL']._serialized_start=263
-  _globals['_REMOTETOOL']._serialized_end=440
-  _globals['_SERVETOOLSRESPONSE']._serialized_start=442
-  _globals['_SERVETOOLSRESPONSE']._serialized_end=504
-  _globals['_OFFEREDCALL']._serialized_start=507
-  _globals['_OFFEREDCALL']._serialized_end=669
-  _globals['_RENEWTOOLCALLREQUEST']._serialized_start=671
-  _globals['_RENEWTOOLCALLREQUEST']._serialized_end=709
-  _globals['_RENEWTOOLCALLRESPONSE']._serialized_start=711
-  _globals['_RENEWTOOLCALLRESPONSE']._serialized_end=748
-  _globals['_CLAIMTOOLCALLREQUEST']._serialized_start=750
-  _globals['_CLAIMTOOLCALLREQUEST']._serialized_end=869
-  _globals['_CLAIMTOOLCALLRESPONSE']._serialized_start=871
-  _globals['_CLAIMTOOLCALLRESPONSE']._serialized_end=954
-  _globals['_FINISHTOOLCALLREQUEST']._serialized_start=956
-  _globals['_FINISHTOOLCALLREQUEST']._serialized_end=1038
-  _globals['_FINISHTOOLCALLRESPONSE']._serialized_start=1040
-  _globals['_FINISHTOOLCALLRESPONSE']._serialized_end=1064
-  _globals['_TOOLWORKER']._serialized_start=1066
-  _globals['_TOOLWORKER']._serialized_end=1176
-  _globals['_REMOTETOOLSERVICE']._serialized_start=1179
-  _globals['_REMOTETOOLSERVICE']._serialized_end=1728
+  _globals['_REMOTETOOL']._serialized_end=429
+  _globals['_SERVETOOLSRESPONSE']._serialized_start=431
+  _globals['_SERVETOOLSRESPONSE']._serialized_end=493
+  _globals['_OFFEREDCALL']._serialized_start=496
+  _globals['_OFFEREDCALL']._serialized_end=676
+  _globals['_RENEWTOOLCALLREQUEST']._serialized_start=678
+  _globals['_RENEWTOOLCALLREQUEST']._serialized_end=716
+  _globals['_RENEWTOOLCALLRESPONSE']._serialized_start=718
+  _globals['_RENEWTOOLCALLRESPONSE']._serialized_end=755
+  _globals['_CLAIMTOOLCALLREQUEST']._serialized_start=758
+  _globals['_CLAIMTOOLCALLREQUEST']._serialized_end=920
+  _globals['_CLAIMTOOLCALLRESPONSE']._serialized_start=922
+  _globals['_CLAIMTOOLCALLRESPONSE']._serialized_end=987
+  _globals['_FINISHTOOLCALLREQUEST']._serialized_start=989
+  _globals['_FINISHTOOLCALLREQUEST']._serialized_end=1071
+  _globals['_FINISHTOOLCALLRESPONSE']._serialized_start=1073
+  _globals['_FINISHTOOLCALLRESPONSE']._serialized_end=1097
+  _globals['_TOOLWORKER']._serialized_start=1099
+  _globals['_TOOLWORKER']._serialized_end=1209
+  _globals['_REMOTETOOLSERVICE']._serialized_start=1212
+  _globals['_REMOTETOOLSERVICE']._serialized_end=1769
 # @@protoc_insertion_point(module_scope)

@@ -62,7 +62,7 @@ class RemoteTool(_message.Message):
     PARALLEL_SAFE_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
-    DECIDES_APPROVAL_FIELD_NUMBER: _builtins.int
+    HOOKS_FIELD_NUMBER: _builtins.int
     read_only: _builtins.bool
     """It changes nothing, so it needs no approval and may run again after a crash."""
     idempotent: _builtins.bool
@@ -71,15 +71,15 @@ class RemoteTool(_message.Message):
     """It may overlap other such calls of the same step."""
     timeout: _builtins.float
     """In seconds. 0 means `[tools] timeout`."""
-    decides_approval: _builtins.bool
-    """Its claims say whether a call needs an approval. Otherwise every call does, unless the tool is
-    read-only. The agent's `allow`, `ask` and `deny` lists apply as for `ask_if`.
-    """
     @_builtins.property
     def schema(self) -> _events_pb2.ToolSchema: ...
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its earlier names. It takes the calls that were made under them."""
+
+    @_builtins.property
+    def hooks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Which of `check`, `ask_if` and `summary` it has, for the inventory."""
 
     def __init__(
         self,
@@ -90,11 +90,11 @@ class RemoteTool(_message.Message):
         parallel_safe: _builtins.bool = ...,
         timeout: _builtins.float = ...,
         aliases: _abc.Iterable[_builtins.str] | None = ...,
-        decides_approval: _builtins.bool = ...,
+        hooks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "decides_approval", b"decides_approval", "idempotent", b"idempotent", "parallel_safe", b"parallel_safe", "read_only", b"read_only", "schema", b"schema", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "hooks", b"hooks", "idempotent", b"idempotent", "parallel_safe", b"parallel_safe", "read_only", b"read_only", "schema", b"schema", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -122,7 +122,9 @@ Global___ServeToolsResponse: _TypeAlias = ServeToolsResponse  # noqa: Y015
 
 @_typing.final
 class OfferedCall(_message.Message):
-    """A call that a worker may claim. It must not run before the claim is granted."""
+    """A call that a worker may claim. It must not run before the claim is granted. One call is offered several
+    times: before it is asked about, when it is approved, and before it runs.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -135,6 +137,7 @@ class OfferedCall(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
+    APPROVED_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     """Names this offer in the worker's requests."""
     tool: _builtins.str
@@ -149,6 +152,8 @@ class OfferedCall(_message.Message):
     user: _builtins.str
     """The session's, as in CreateSessionRequest."""
     metadata: _builtins.bytes
+    approved: _builtins.bool
+    """The call needed an approval, and has it by the time that it may run."""
     def __init__(
         self,
         *,
@@ -161,10 +166,11 @@ class OfferedCall(_message.Message):
         tenant: _builtins.str = ...,
         user: _builtins.str = ...,
         metadata: _builtins.bytes = ...,
+        approved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "arguments", b"arguments", "call_id", b"call_id", "metadata", b"metadata", "session_id", b"session_id", "tenant", b"tenant", "ticket", b"ticket", "tool", b"tool", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approved", b"approved", "arguments", b"arguments", "call_id", b"call_id", "metadata", b"metadata", "session_id", b"session_id", "tenant", b"tenant", "ticket", b"ticket", "tool", b"tool", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -215,19 +221,26 @@ class ClaimToolCallRequest(_message.Message):
 
     TICKET_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
-    UNEXPECTED_FIELD_NUMBER: _builtins.int
+    INVALID_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
     ASK_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
     BUSY_FIELD_NUMBER: _builtins.int
     ticket: _builtins.str
     refusal: _builtins.str
-    """Refuses the call before anyone is asked about it. The model reads this."""
-    unexpected: _builtins.bool
-    """With `refusal`: the check broke, so the text is not for an end user."""
+    """Each of these three refuses the call before anyone is asked about it, and the model reads it: why the
+    tool says no, how the arguments do not fit, and why the check itself broke.
+    """
+    invalid: _builtins.str
+    failure: _builtins.str
     ask: _builtins.bool
-    """For a tool with `decides_approval`: this call needs one."""
+    """Whether this call needs an approval. Unset leaves it to the agent's policy, whose `deny` and `ask` lists
+    win in any case.
+    """
+    reason: _builtins.str
+    """For the approver: why it asks, and what the call would do."""
     summary: _builtins.str
-    """What the call would do, in words for the approver."""
     busy: _builtins.bool
     """The worker cannot take the call now, so it is offered again, perhaps to another."""
     def __init__(
@@ -235,16 +248,20 @@ class ClaimToolCallRequest(_message.Message):
         *,
         ticket: _builtins.str = ...,
         refusal: _builtins.str = ...,
-        unexpected: _builtins.bool = ...,
-        ask: _builtins.bool = ...,
+        invalid: _builtins.str = ...,
+        failure: _builtins.str = ...,
+        ask: _builtins.bool | None = ...,
+        reason: _builtins.str = ...,
         summary: _builtins.str = ...,
         busy: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ask", b"_ask", "ask", b"ask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "busy", b"busy", "refusal", b"refusal", "summary", b"summary", "ticket", b"ticket", "unexpected", b"unexpected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ask", b"_ask", "ask", b"ask", "busy", b"busy", "failure", b"failure", "invalid", b"invalid", "reason", b"reason", "refusal", b"refusal", "summary", b"summary", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__ask: _TypeAlias = _typing.Literal["ask"]  # noqa: Y015
+    _WhichOneofArgType__ask: _TypeAlias = _typing.Literal["_ask", b"_ask"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ask) -> _WhichOneofReturnType__ask | None: ...
 
 Global___ClaimToolCallRequest: _TypeAlias = ClaimToolCallRequest  # noqa: Y015
 
@@ -254,25 +271,23 @@ class ClaimToolCallResponse(_message.Message):
 
     GRANTED_FIELD_NUMBER: _builtins.int
     START_WITHIN_MS_FIELD_NUMBER: _builtins.int
-    APPROVED_FIELD_NUMBER: _builtins.int
     granted: _builtins.bool
-    """If false, forget the call."""
+    """If false, forget the call. If true, run it. An idempotent call that is run again after a crash is
+    granted despite a `refusal`, since the check may be seeing the call's own effect.
+    """
     start_within_ms: _builtins.int
     """Start the tool only within this many milliseconds of sending the claim. If more have passed, as when
     the process was paused, the call may have been given up: claim it again.
     """
-    approved: _builtins.bool
-    """The call needed an approval, and has it."""
     def __init__(
         self,
         *,
         granted: _builtins.bool = ...,
         start_within_ms: _builtins.int = ...,
-        approved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "granted", b"granted", "start_within_ms", b"start_within_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted", "start_within_ms", b"start_within_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -287,8 +302,9 @@ class FinishToolCallRequest(_message.Message):
     ticket: _builtins.str
     @_builtins.property
     def result(self) -> _events_pb2.ToolResult:
-        """Its status is OK (the default), ERROR, or ABORTED for a tool that obeyed `stop`. With ABORTED, the text
-        is any output so far. `call_id` and `source` are ignored.
+        """Its status is OK (the default), ERROR, ABORTED for a tool that was stopped, or NOT_STARTED if a claim
+        was granted too late or got no answer. With ABORTED, the text is any output so far. `call_id` and
+        `source` are ignored.
         """
 
     def __init__(

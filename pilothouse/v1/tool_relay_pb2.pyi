@@ -246,12 +246,15 @@ class ReportAnswer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NUMBER_FIELD_NUMBER: _builtins.int
-    REFUSAL_FIELD_NUMBER: _builtins.int
+    IS_HELD_FIELD_NUMBER: _builtins.int
     RENEW_FIELD_NUMBER: _builtins.int
     CLAIM_FIELD_NUMBER: _builtins.int
+    NEEDS_CONFIRMING_FIELD_NUMBER: _builtins.int
     number: _builtins.int
-    @_builtins.property
-    def refusal(self) -> _errors_pb2.Refusal: ...
+    is_held: _builtins.bool
+    """The replica still has the offer."""
+    needs_confirming: _builtins.bool
+    """The claim was granted some time ago, so only the log can say whether it still holds."""
     @_builtins.property
     def renew(self) -> _remote_tools_pb2.RenewToolCallResponse: ...
     @_builtins.property
@@ -260,13 +263,14 @@ class ReportAnswer(_message.Message):
         self,
         *,
         number: _builtins.int = ...,
-        refusal: _errors_pb2.Refusal | None = ...,
+        is_held: _builtins.bool = ...,
         renew: _remote_tools_pb2.RenewToolCallResponse | None = ...,
         claim: _remote_tools_pb2.ClaimToolCallResponse | None = ...,
+        needs_confirming: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "refusal", b"refusal", "renew", b"renew"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "renew", b"renew"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "number", b"number", "refusal", b"refusal", "renew", b"renew"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "is_held", b"is_held", "needs_confirming", b"needs_confirming", "number", b"number", "renew", b"renew"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,3 +1,4 @@
+import { get } from "../api";
 import { Aside } from "../chat/marks";
 import { Remark } from "../judge/figures";
 import { percent } from "../judge/format";
@@ -5,6 +6,7 @@ import { go, links } from "../router";
 import type {
   AgentSummary,
   GuardSummary,
+  ListAgentsResponse,
   ListAgentToolsResponse,
   McpServer,
   ToolSummary,
@@ -25,7 +27,7 @@ import {
   type Tone,
   useLoad,
 } from "../ui";
-import { readTools, useAgents } from "./useAgents";
+import { readTools } from "./useAgents";
 
 const REFRESH_MS = 10_000;
 
@@ -270,12 +272,22 @@ function Inventory({ agent }: { agent: AgentSummary }) {
 }
 
 export function AgentsPage({ name }: { name?: string }) {
-  const { data, error, reload } = useAgents();
+  const { data: listed, error, reload } = useLoad(() => get<ListAgentsResponse>("/agents"), [], REFRESH_MS);
+  const { agents: data, changedFiles = [] } = listed ?? {};
   const agent = name ? data?.find((each) => each.name === name) : data?.[0];
   return (
     <Page title="Agents" subtitle="What each can call, and on what terms">
       <ErrorNote error={error} onRetry={reload} />
       {!data && !error && <Loading />}
+      {changedFiles.length > 0 && (
+        <Remark tone="warn">
+          <strong>
+            {changedFiles.join(", ")} {changedFiles.length === 1 ? "has" : "have"} changed, but this server
+            still runs the earlier version.
+          </strong>{" "}
+          Restart it, or run <code>pilothouse up --reload</code>.
+        </Remark>
+      )}
       {data && (
         <Field label="Agent">
           <select value={agent?.name ?? ""} onChange={(event) => go(links.agents(event.currentTarget.value))}>

@@ -6,6 +6,7 @@ import type { ActionKind, LossCause } from "../types";
 import { Button, Field, Segments } from "../ui";
 import { Answer, type FormProps, OnBehalfOf } from "./Answer";
 import { ApprovalForm } from "./ApprovalForm";
+import { SaidSince } from "./SaidSince";
 
 export const NEEDS: Record<ActionKind, string> = {
   ACTION_KIND_APPROVAL: "Needs approval",
@@ -16,7 +17,12 @@ export const NEEDS: Record<ActionKind, string> = {
 export function ActionForm(props: FormProps) {
   const isResult = props.action.kind === "ACTION_KIND_EXTERNAL";
   if (useLacksRole(isResult ? "ROLE_USER" : "ROLE_APPROVER"))
-    return <p class="muted">This waits for someone with the role {isResult ? "user" : "approver"}.</p>;
+    return (
+      <>
+        <SaidSince said={props.action.saidSince} />
+        <p class="muted">This waits for someone with the role {isResult ? "user" : "approver"}.</p>
+      </>
+    );
   const Form = {
     ACTION_KIND_APPROVAL: ApprovalForm,
     ACTION_KIND_EXTERNAL: Result,
@@ -96,7 +102,7 @@ function Reconcile(props: FormProps) {
               <textarea name="result" rows={2} required />
             </Field>
           )}
-          <div class="answer-notes">
+          <div class="field-columns">
             <Field label="How you know" hint="Kept in the log.">
               <input name="reason" autocomplete="off" required />
             </Field>

@@ -6,6 +6,7 @@ import { Answer, type FormProps, OnBehalfOf } from "./Answer";
 import { ArgumentEditor } from "./ArgumentEditor";
 import { Changes } from "./Arguments";
 import { asValues, changedNames, type Edit, edited, type Values } from "./edits";
+import { SaidSince } from "./SaidSince";
 
 /** The arguments to send: nothing if they are the model's, and null while the edit cannot be read. */
 function changedBy(given: Values, edit: Edit | null): Values | null | undefined {
@@ -68,7 +69,7 @@ export function ApprovalForm(props: FormProps) {
                   onChange={(made) => keep(() => made)}
                 />
               )}
-              <div class="answer-notes">
+              <div class="field-columns">
                 <Field
                   label="Reason"
                   hint={`Optional. ${denying ? "The agent reads it." : "Kept in the log."}`}
@@ -80,6 +81,7 @@ export function ApprovalForm(props: FormProps) {
               {changed && !denying && <Changes before={given} after={changed} label="Your changes" />}
             </div>
           )}
+          <SaidSince said={saidSince} />
           {refusal}
           <div class="row">
             <Button

@@ -127,7 +127,7 @@ export function ArgumentEditor({ sessionId, action, edit, takesFocus, onChange }
         />
       )}
       <ErrorNote error={switching.error} />
-      {fields && parameters.map(field)}
+      {fields && <div class="field-columns">{parameters.map(field)}</div>}
       {ready && !fields && (
         <Field label="Arguments" hint="A JSON object">
           <textarea

@@ -89,29 +89,6 @@ function Provenance({ entry: { reconciliations = [], late, result }, end }: Pick
   );
 }
 
-/** It stands in the page while empty, so that a screen reader announces each new message. */
-function SaidSince({ said = [] }: { said?: string[] }) {
-  return (
-    <div aria-live="polite">
-      {said.length > 0 && (
-        <div class="note tone-warn said-since" role="group" aria-label="What the user has said since">
-          <p>
-            <Icon name="chat" />
-            <strong>The user has since said:</strong>
-          </p>
-          <ul>
-            {said.map((text, place) => (
-              <li key={place} dir="auto">
-                {text}
-              </li>
-            ))}
-          </ul>
-        </div>
-      )}
-    </div>
-  );
-}
-
 function Note({ icon, children }: { icon: IconName; children: ComponentChildren }) {
   return (
     <p class="tool-approval">
@@ -217,7 +194,6 @@ export function ToolCard({ sessionId, entry, end, action, child, below = [], sou
               <ResultView result={late} />
             </>
           )}
-          {action && <SaidSince said={action.saidSince} />}
           {action && <ActionForm sessionId={sessionId} action={action} />}
         </div>
       )}

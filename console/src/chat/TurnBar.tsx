@@ -1,3 +1,4 @@
+import { useRef } from "preact/hooks";
 import { command, sessionPath } from "../api";
 import { ForRole } from "../caller";
 import { stopCause, TurnControls } from "../calls/TurnControls";
@@ -90,9 +91,11 @@ export function TurnBar({ conversation }: { conversation: Conversation }) {
 
 /** A parked call's card stays where the call was made, which may be far up. */
 export function ParkedBar({ conversation: { parked } }: { conversation: Conversation }) {
+  const shown = useRef(0);
   if (!parked.length) return null;
   function show() {
-    const card = document.querySelector<HTMLElement>(".thread .tool.parked");
+    const cards = document.querySelectorAll<HTMLElement>(".thread .tool.parked");
+    const card = cards[shown.current++ % cards.length];
     card?.scrollIntoView({ block: "center" });
     card?.focus({ preventScroll: true });
   }
@@ -105,7 +108,7 @@ export function ParkedBar({ conversation: { parked } }: { conversation: Conversa
         {count(parked.length, "call")} {parked.length === 1 ? "needs" : "need"} approval:{" "}
         {parked.map(({ tool }) => tool).join(", ")}
       </span>
-      <Button small label="Show the parked call" onClick={show}>
+      <Button small label="Show a parked call" onClick={show}>
         Show
       </Button>
     </div>

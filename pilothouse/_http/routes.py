@@ -14,6 +14,7 @@ from pilothouse.v1 import (
     http_pb2,
     inventory_pb2,
     judge_pb2,
+    remote_tools_pb2,
     session_pb2,
     webhooks_pb2,
 )
@@ -33,6 +34,7 @@ SESSION_SERVICES = (
     SESSION,
     inventory_pb2.DESCRIPTOR.services_by_name["InventoryService"],
     webhooks_pb2.DESCRIPTOR.services_by_name["WebhookService"],
+    remote_tools_pb2.DESCRIPTOR.services_by_name["RemoteToolService"],
     ACCESS,
 )
 JUDGE_SERVICES = (

@@ -9,6 +9,7 @@ from typing import assert_never
 from ag_ui import core as ag
 
 from pilothouse._http.agui.commands import StoredMessages, logged_id, seq_in_id, shown_text
+from pilothouse._log.approvals import with_arguments
 from pilothouse._log.events import enum_word
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
@@ -81,7 +82,7 @@ class View:
                         # Its step has no answer.
                         parent_id = self._id(entry)
                     if entry.call.call.call_id in pending_calls:
-                        yield from self.client.call(entry.call.call, parent_id)
+                        yield from self.client.call(_as_run(entry.call), parent_id)
                     yield from self._call(
                         entry, parent_id, (entry.turn_id, entry.call.call.name) in client_tools
                     )
@@ -138,7 +139,7 @@ class View:
             yield from self.client.write(ag.AssistantMessage, name, entry.answer.text)
 
     def _call(self, entry: api.Entry, parent_id: str, is_client_tool: bool) -> Events:
-        call, result = entry.call.call, entry.call.result
+        call, result = _as_run(entry.call), entry.call.result
         # A front end runs its tool as soon as it sees the call, so the checks and any approval come first.
         is_checked = entry.call.dispatched or entry.call.HasField("result")
         if (
@@ -159,6 +160,11 @@ class View:
 
     def _id(self, entry: api.Entry) -> str:
         return logged_id(self._session_id, entry.seq)
+
+
+def _as_run(entry: api.CallEntry) -> ToolCall:
+    """A front end runs its own tool with what it is sent, so that must be what was approved."""
+    return with_arguments(entry.call, entry.approval.arguments)
 
 
 def _without_queued(entries: Sequence[api.Entry]) -> list[api.Entry]:

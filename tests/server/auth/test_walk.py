@@ -1,6 +1,7 @@
-"""Every RPC and every route: none is open, none gives a role more than its due, and none crosses tenants."""
+"""Every RPC and every route: none is open, none gives a role too much, and none crosses tenants or users."""
 
 import asyncio
+import hashlib
 import io
 import json
 import re
@@ -21,7 +22,9 @@ from tests.http.rest.harness import DESK_AGENT
 from tests.judge.tickets import PARCEL
 from tests.server.auth.deployment import TENANTS
 from tests.server.auth.walking import (
+    ACTION,
     FILTERS,
+    FOR_END_USERS,
     OF_SERVICES,
     OF_USERS,
     PUBLIC,
@@ -29,8 +32,10 @@ from tests.server.auth.walking import (
     aimed,
     every_rpc,
     fetch,
+    is_packable,
     over_grpc,
     over_http,
+    over_packed,
     reflected,
     verdict,
 )
@@ -52,6 +57,9 @@ SYSTEM_ONE = {
 OPEN_ROUTES = {("GET", f"{API}/openapi.json"), ("POST", f"{API}/sign-in")}
 OTHER_ROUTES = {("POST", f"{API}/ag-ui"), ("POST", "/v1/systemone"), ("GET", "/v1/models")}
 UNKNOWN_STORED_KEY = f"phk_{'0' * 12}_{'0' * 64}"
+UNKNOWN_USER_TOKEN = f"phu_{'0' * 64}"
+# A walk makes its calls all at once.
+UNHURRIED = {"limits": {"user_requests_per_second": 1000}}
 
 
 def ag_ui(thread, *texts, **more):
@@ -64,10 +72,12 @@ async def channel_to(deployment):
 
 
 async def test_each_rpc_admits_the_roles_that_it_should_and_nobody_else(deployment):
-    await deployment.start(**TENANTS)
+    await deployment.start(**TENANTS, **UNHURRIED)
     keys = {role: await deployment.key("acme", role) for role in Role}
     admin, owner = keys[Role.ADMIN], deployment.listening.api_key
     wrong = [None, "", "Bearer", "Bearer ", "Bearer wrong", admin, f"Basic {admin}", f"Bearer {owner}x"]
+    token = await deployment.client(admin).user_token("grace")
+    wrong += [f"Bearer {UNKNOWN_USER_TOKEN}", f"Bearer {digest_of(token)}"]
     channel = await channel_to(deployment)
     rpcs = await reflected(channel)
 
@@ -83,6 +93,8 @@ async def test_each_rpc_admits_the_roles_that_it_should_and_nobody_else(deployme
                 else "FORBIDDEN"
             )
             assert verdict(await over_grpc(channel, rpc, {}, f"Bearer {key}")) == due, (name, role)
+        due = "admitted" if name in FOR_END_USERS else "FORBIDDEN" if name in OF_USERS else "BAD_KEY"
+        assert verdict(await over_grpc(channel, rpc, {}, f"Bearer {token}")) == due, name
 
     await asyncio.gather(*(check(name, rpc) for name, rpc in rpcs.items()))
     assert rpcs.keys() == OF_USERS.keys() | OF_SERVICES.keys() == {rpc.name for rpc in every_rpc()}
@@ -93,14 +105,17 @@ async def test_each_route_admits_the_roles_that_it_should_and_nobody_else(deploy
     monkeypatch.setattr(
         Router, "__init__", lambda self, *a, **k: routers.append(self) or build(self, *a, **k)
     )
-    await deployment.start(**TENANTS)
+    await deployment.start(**TENANTS, **UNHURRIED)
     served = {(verb, r.path) for router in routers for r in router.routes for verb in r.methods - {"HEAD"}}
     assert (
         served == {(ROUTE_OF[name].verb, ROUTE_OF[name].path) for name in PUBLIC} | OTHER_ROUTES | OPEN_ROUTES
     )
 
     keys = [(role, await deployment.key("acme", role)) for role in Role]
-    for role, key in [(None, None), (None, "wrong"), (None, UNKNOWN_STORED_KEY), *keys]:
+    token = await deployment.client().user_token("grace")
+    for_end_users = FOR_END_USERS | {"AG-UI, reading", "AG-UI, talking"}
+    wrong = [(None, key) for key in (None, "wrong", UNKNOWN_STORED_KEY, UNKNOWN_USER_TOKEN)]
+    for role, key in [*wrong, *keys, (Role.USER, token)]:
         http, judge = deployment.http(key), deployment.http(key, judge=True)
         calls = {name: (needed, over_http(http, name, {})) for name, (needed, _) in PUBLIC.items()} | {
             "AG-UI, reading": (Role.VIEWER, fetch(http, "POST", f"{API}/ag-ui", json=ag_ui("unread"))),
@@ -110,7 +125,11 @@ async def test_each_route_admits_the_roles_that_it_should_and_nobody_else(deploy
         }
         answers = await asyncio.gather(*(pending for _, pending in calls.values()))
         assert dict(zip(calls, map(verdict, answers), strict=True)) == {
-            name: "BAD_KEY" if not role else "admitted" if role >= needed else "FORBIDDEN"
+            name: "BAD_KEY"
+            if not role
+            else "admitted"
+            if role >= needed and (key != token or name in for_end_users)
+            else "FORBIDDEN"
             for name, (needed, _) in calls.items()
         }, role
 
@@ -232,6 +251,7 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
         answers |= {f"{name}, filtered": await ask(tenant, name, ids, by) for name, by in FILTERS.items()}
         answers |= {name: await ask(tenant, name, ids) for name in PUBLIC}
         assert answers["WhoAmI"].pop("tenant") == tenant
+        assert answers["CreateUserToken"].pop("token")
         return comparable(answers)
 
     # A question's key comes from its text, so all tenants have the same one.
@@ -243,7 +263,8 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
     alone = await walk("first", unknown | {"delivery": mint("msg"), "export": export.getvalue().decode()})
 
     acme = deployment.client(keys["acme"])
-    session = await acme.create_session(name="ledger", idempotency_key="same")
+    session = await acme.create_session(name="ledger", user="ada", idempotency_key="same")
+    ada = deployment.client(await acme.user_token("ada"))
     await acme.run("Something else.", idempotency_key="same-run")
     model.script(say(call("delegate", {"agent": "desk", "task": "Where are you?"})))
     await acme.run("Ask the desk.", session_id=session)
@@ -279,3 +300,83 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
 
     assert beside_acme == alone
     assert {name: await ask("acme", name, ids) for name in reads} == before
+    assert (await ada.get_session("ledger")).session_id == session
+
+
+@pytest.mark.parametrize("transport", ["grpc", "packed", "http"])
+async def test_a_user_token_gets_the_answers_that_it_would_get_if_no_other_user_existed(
+    deployment, model, transport
+):
+    assistant = {"tools": ["send"], "subagents": ["helper"]}
+    await deployment.start(agents={"assistant": assistant, "helper": {}}, **UNHURRIED)
+    owner, channel = deployment.client(), await channel_to(deployment)
+    rpcs = await reflected(channel)
+    tokens = {user: await owner.user_token(user) for user in ("first", "ada", "rival")}
+    http_of = {user: deployment.http(token) for user, token in tokens.items()}
+    requests = [(name, document) for name, (_, document) in PUBLIC.items()]
+    requests[:0] = [
+        ("ListSessions", {"parentSessionId": "$session"}),
+        ("ListSessions", {"text": "ledger private"}),
+        ("ListSessions", {"user": "ada"}),
+        *(("GetSession", {"sessionId": name}) for name in ("$session", "$child", "$fork", "$stored", "mine")),
+        *(("GetSnapshot", {"sessionId": name}) for name in ("$child", "$fork", "$nobodys")),
+        ("Respond", ACTION | {"result": "Paid."}),
+    ]
+    requests.append(("CreateSession", {"name": "mine", "idempotencyKey": "her-key"}))
+
+    async def ask(user, name, document, ids):
+        if transport == "http":
+            return await over_http(http_of[user], name, aimed(document, ids))
+        send = over_packed if transport == "packed" and is_packable(rpcs[name]) else over_grpc
+        return await send(channel, rpcs[name], aimed(document, ids), f"Bearer {tokens[user]}")
+
+    async def walk(user, ids):
+        answers = [await ask(user, name, document, ids) for name, document in requests]
+        if transport == "http":
+            resume = [{"interruptId": ids["request"], "status": "cancelled"}]
+            for body in (
+                ag_ui(ids["session"], "Mine now."),
+                ag_ui(ids["session"], resume=resume),
+                ag_ui("hers"),
+            ):
+                answers.append((await http_of[user].post(f"{API}/ag-ui", json=body)).text)
+        return json.dumps(comparable(answers)).replace(user, "USER")
+
+    kinds = {"turn": "turn", "request": "req", "decision": "dec", "delivery": "msg"}
+    kinds |= dict.fromkeys(("session", "child", "fork", "nobodys"), "ses")
+    stored = "mine~" + hashlib.sha256(b'["ada"]').hexdigest()[:16]
+    unknown = {name: mint(kind) for name, kind in kinds.items()}
+    unknown |= {"question": "q", "input": "1", "export": "", "stored": stored}
+    alone = await walk("first", unknown)
+
+    ada = deployment.client(tokens["ada"])
+    session = await owner.create_session(name="ledger", user="ada", idempotency_key="same")
+    for name in ("mine", "hers"):
+        await ada.run(
+            "Private.", session_id=await ada.create_session(name=name, idempotency_key=f"her-{name}")
+        )
+    await ada.create_session(idempotency_key="her-key")
+    await ada.run("Something else.", idempotency_key="same-run")
+    model.script(say(call("delegate", {"agent": "helper", "task": "Look."})))
+    await ada.run("Ask the helper.", session_id=session)
+    fork = await owner.fork_session(session)
+    model.script(say(call("send", {"label": "private"})))
+    turn = await ada.run("Send the private ledger.", session_id=session)
+    ids = unknown | {
+        "session": session,
+        "fork": fork,
+        "child": (await anext(owner.list_children(session))).session_id,
+        "nobodys": await owner.create_session(),
+        "turn": turn.turn_id,
+        "request": (await ada.pending(session))[0].request_id,
+        "input": str((await ada.submit(session, "And then this.")).input_seq),
+    }
+    assert (await owner.get_session(stored)).user == "ada"
+    reads = [
+        (n, document) for n, (role, document) in PUBLIC.items() if n in FOR_END_USERS and role is Role.VIEWER
+    ]
+    before = [await ask("ada", *read, ids) for read in reads]
+    assert [answer for answer in before if "refused" in answer] == []
+
+    assert await walk("rival", ids) == alone
+    assert [await ask("ada", *read, ids) for read in reads] == before

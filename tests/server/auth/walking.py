@@ -5,6 +5,7 @@ import re
 from contextlib import aclosing
 from importlib import import_module
 from importlib.resources import files
+from urllib.parse import quote
 
 import grpc
 from google.protobuf import descriptor_pool
@@ -17,6 +18,8 @@ from pilothouse._common.identity import Role
 from pilothouse._http.decoding import fill
 from pilothouse._http.routes import NDJSON, ROUTES
 from pilothouse._log.events import readable
+from pilothouse.v1.session_pb2 import SessionCallsRequest
+from pilothouse.v1.session_pb2_grpc import SessionServiceStub
 from tests.http.rest.harness import DESK_SPACE
 from tests.judge.tickets import PARCEL, ROWS
 from tests.server.auth.deployment import reason_of
@@ -46,6 +49,7 @@ PUBLIC = {
     "ListAgents": (VIEWER, {}),
     "ListSessions": (VIEWER, {}),
     "ListWaiting": (VIEWER, {}),
+    "GetUsage": (VIEWER, {"groupBy": "user"}),
     "GetSession": (VIEWER, {"sessionId": "ledger"}),
     "GetTurn": (VIEWER, TURN),
     "Await": (VIEWER, TURN),
@@ -89,6 +93,8 @@ PUBLIC = {
     "CancelAll": (USER, {"filter": {"held": "HOLD_KIND_SUSPENDED"}}),
     "PreviewDeletion": (ADMIN, SESSION),
     "DeleteSession": (ADMIN, SESSION),
+    "DeleteUser": (ADMIN, {"user": "ada"}),
+    "CreateUserToken": (USER, {"user": "ada"}),
     "Feedback": (APPROVER, {"decisionId": "$decision", "label": "address"}),
     "Promote": (ADMIN, BY_KEY | {"version": "v1"}),
     "Rollback": (ADMIN, BY_KEY | {"fromVersion": "v1"}),
@@ -108,6 +114,13 @@ PUBLIC = {
 # Any user may open these. test_packed_calls.py has what becomes of the calls that they carry.
 CARRIERS = dict.fromkeys(("SessionCalls", "JudgeCalls"), (VIEWER, {}))
 OF_USERS = PUBLIC | CARRIERS
+# What a user token may call.
+FOR_END_USERS = {
+    *("WhoAmI", "ListAgents", "ListSessions", "GetSession", "CreateSession", "Run", "SessionCalls"),
+    *("GetTurn", "Await", "ListPending", "GetTranscript", "GetSnapshot", "GetTurnEvents", "FindInputs"),
+    *("ReadEvents", "Watch", "ListInputs", "EditInput", "RemoveInput"),
+    *("Submit", "Steer", "Interrupt", "Resume", "Respond", "Cancel"),
+}
 # Which services may call what. Only Decide and its carrier are open to users as well.
 OF_SERVICES = {
     "Decide": {"runner", "tools"},
@@ -177,9 +190,26 @@ async def over_grpc(channel, rpc, document, authorization, *metadata):
     return readable(GetMessageClass(rpc.output_type).FromString(last))
 
 
+def is_packable(rpc):
+    return rpc.containing_service.name == "SessionService" and not (
+        rpc.client_streaming or rpc.server_streaming
+    )
+
+
+async def over_packed(channel, rpc, document, authorization):
+    """As `over_grpc`, but carried by SessionCalls."""
+    fill(request := GetMessageClass(rpc.input_type)(), document)
+    frame = SessionCallsRequest(calls=[{"id": 1, "method": rpc.name, "request": request.SerializeToString()}])
+    frames = SessionServiceStub(channel).SessionCalls([frame], metadata=[("authorization", authorization)])
+    [reply] = [reply async for frame in frames for reply in frame.replies]
+    if reply.HasField("refusal"):
+        return {"refused": reason_of(reply.refusal), "message": reply.refusal.message}
+    return readable(GetMessageClass(rpc.output_type).FromString(reply.response))
+
+
 async def over_http(http, name, document):
     route, rest = ROUTE_OF[name], dict(document)
-    path = re.sub(r"{(\w+)}", lambda field: str(rest.pop(field[1], 1)), route.path)
+    path = re.sub(r"{(\w+)}", lambda field: quote(str(rest.pop(field[1], 1)), safe=""), route.path)
     if route.is_import:
         text, key = rest.pop("text", ""), {"idempotency-key": rest.pop("idempotencyKey", "")}
         return await fetch(http, route.verb, path, key, content=text, params=rest)

@@ -35,7 +35,8 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
     api.WatchResponse: "events",
     api.AgentSummary: "name decides answer_schema",
     api.Session: """session_id name agent user phase create_time update_time last_seq title preview turn_id
-        turn_status queued_turn_ids pending_actions wait""",
+        turn_status queued_turn_ids pending_actions wait match""",
+    api.TextMatch: "seq text",
     api.Turn: """turn_id session_id status run_id steps failure source answer answer_seq answer_part_seqs
         answer_cut input_seq held_turn_id wait priority""",
     api.PendingAction: """request_id kind session_id turn_id call_id tool arguments expire_time background

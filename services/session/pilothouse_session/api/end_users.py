@@ -73,7 +73,9 @@ class EndUserGuard:
         user = current_principal()
         response = await self._admit(user, request) or await handler(request)
         if isinstance(response, api.ListSessionsResponse):
-            keep_only(response.sessions, lambda session: not session.copied.HasField("bounds"))
+            keep_only(
+                response.sessions, lambda each: each.user == user.user and not each.copied.HasField("bounds")
+            )
         elif isinstance(response, api.ListAgentsResponse):
             keep_only(response.agents, lambda agent: agent.name in self._agents_of(user))
         elif external := [a for a in getattr(response, "actions", ()) if a.kind == api.ACTION_KIND_EXTERNAL]:

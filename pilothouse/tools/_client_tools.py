@@ -12,19 +12,19 @@ from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE
 from pilothouse.v1.events_pb2 import ToolSchema
 
 
-def check_client_tools(schemas: Sequence[ToolSchema]) -> None:
+def check_client_tools(schemas: Sequence[ToolSchema], kind: str = "client") -> None:
     """All but whether their parameters are valid schemas."""
     size = sum(schema.ByteSize() for schema in schemas)
     if len(schemas) > MAX_CLIENT_TOOLS or size > MAX_CLIENT_TOOL_BYTES:
         raise Refused(
             REFUSAL_REASON_TOO_LARGE,
-            f"the request has {len(schemas)} client tools in {size} bytes",
+            f"the request has {len(schemas)} {kind} tools in {size} bytes",
             f"send at most {MAX_CLIENT_TOOLS}, within {MAX_CLIENT_TOOL_BYTES // KIB} KiB together",
         )
     taken = {SEARCH_TOOL}
     for schema in schemas:
         if schema.name in taken:
-            raise invalid(f"the client tool name {schema.name} is reserved or given twice", "rename the tool")
+            raise invalid(f"the {kind} tool name {schema.name} is reserved or given twice", "rename the tool")
         taken.add(schema.name)
         try:
             client_tool(schema)

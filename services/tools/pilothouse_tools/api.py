@@ -124,8 +124,10 @@ class ToolsApi(ToolsServiceServicer):
                 workspace = await self._workspaces.read(request.agent, request.read_workspace)
                 requester.answer(pb.ToolsReply(workspace=workspace))
             else:
-                visible = self._registry.visible(request.agent).values()
-                requester.answer(pb.ToolsReply(tools=[_visible_tool(each) for each in visible]))
+                tenant = request.list_tools.tenant or DEFAULT_TENANT
+                visible, undeclared = await self._registry.declared(request.agent, tenant)
+                tools = [_visible_tool(each) for name, each in visible.items() if name not in undeclared]
+                requester.answer(pb.ToolsReply(tools=tools, undeclared=undeclared))
         except Refused as refused:
             requester.answer(pb.ToolsReply(refusal=refused.to_proto()))
         except Exception:
@@ -180,7 +182,8 @@ class InventoryApi(ToolsInventoryServiceServicer):
         inventory = inventory_pb2.ListAgentToolsResponse(lends=settings.lends)
         for backend in self._registry.backends_of(agent):
             await backend.describe(agent, inventory)
-        _describe_tools(settings, self._registry.visible(agent).values(), inventory)
+        visible, _names = await self._registry.declared(agent, request.tenant or DEFAULT_TENANT)
+        _describe_tools(settings, visible.values(), inventory)
         return inventory_pb2.ReadInventoryResponse(inventory=inventory)
 
 

@@ -39,7 +39,8 @@ class ApprovalChecker:
             self._limits.threads(found.tool if found else None, execute) as call.threads,
             self._limits.tenant_slot(owner.tenant),
         ):
-            checked = await self._checker.check(call, edited=request.edited)
+            with call.cleanup:
+                checked = await self._checker.check(call, edited=request.edited)
         if checked.decision and checked.decision.failed:
             raise unavailable(f"the guard could not judge the call: {checked.decision.reason}")
         if checked.permission.ruling is Ruling.DENY:

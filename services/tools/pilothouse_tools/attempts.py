@@ -17,7 +17,7 @@ from pilothouse._server.links import SessionLinks
 from pilothouse.errors import Refused
 from pilothouse.tools import ToolContext, ToolError
 from pilothouse.tools._json import NotSerializable
-from pilothouse.tools._results import result_of, result_of_error
+from pilothouse.tools._results import result_of_error
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
@@ -64,7 +64,7 @@ class RunningCall:
         self._timeout = timeout
         self._result_limit = result_limit
         self._stopped_as: ev.ToolResult | None = None
-        self._is_lost = False
+        self._is_lost = self._runs_again = False
         self.deadline = asyncio.get_running_loop().time() + timeout
         self.task = asyncio.create_task(self._run(arguments))
 
@@ -94,7 +94,12 @@ class RunningCall:
             self.task.cancel()
 
     def outcome(self) -> ev.ToolResult | None:
-        """None if it may have had its effect in another process, unseen, so that a person must say."""
+        """None if it may have had its effect in another process, unseen, so that a person must say.
+
+        Also None for a repeatable call that is to run again.
+        """
+        if self._runs_again and self.repeatable:
+            return None
         result = self.result()
         timed_out_elsewhere = self._backend.is_remote and result.status == ev.RESULT_STATUS_TIMED_OUT
         if (self._is_lost or timed_out_elsewhere) and not self.repeatable:
@@ -124,9 +129,9 @@ class RunningCall:
     async def _run(self, arguments: dict[str, Any]) -> ev.ToolResult:
         try:
             value = await self._backend.run(self._tool, arguments, self._context)
-            result = result_of(value, self._result_limit)
+            result = self._backend.result_of(value, self._result_limit)
         except OutcomeUnknown as error:
-            self._is_lost = True
+            self._is_lost, self._runs_again = True, error.runs_again
             effect = "" if self._tool.read_only else " It may have taken effect."
             return self._result(
                 ev.RESULT_STATUS_ERROR, f"Error: its server gave no answer ({error}).{effect}"

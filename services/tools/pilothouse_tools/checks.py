@@ -8,10 +8,11 @@ import asyncio
 import functools
 import json
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
+from pilothouse._common.ids import mint
 from pilothouse._common.limits import MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable
 from pilothouse._server.links import SessionLinks
@@ -80,6 +81,11 @@ class Call:
     threads: CallThreads | None = None
     # Its tool was found among those that the request brought.
     of_client: bool = False
+    # Set once its tool is found.
+    registered: Registered | None = None
+    attempt_id: str = field(default_factory=lambda: mint("att"))
+    # Closed when the call is over.
+    cleanup: ExitStack = field(default_factory=ExitStack)
 
     def watching_threads(self) -> AbstractContextManager[object]:
         """Goes around the start of the tool's own code."""
@@ -123,7 +129,8 @@ class Checker:
     async def check(self, call: Call, *, edited: bool = False) -> Checked:
         """Raises CallRefused, except for the guard's denial, which has to be logged first."""
         request, owner = call.request, call.owner
-        admitted = await self.admit(owner, request.call, await self._find(call))
+        call.registered = await self._find(call)
+        admitted = await self.admit(owner, request.call, call.registered)
         registered, rules = admitted.registered, admitted.rules
         tool = registered.tool
         if call.threads and call.threads.refusal:
@@ -137,6 +144,7 @@ class Checker:
             None,
             admitted.child,
         )
+        await registered.backend.reserve(tool, checked.arguments, checked.context)
         review = await self._run_hooks(call, checked)
         if review and review.ask is False:
             rules = [(agent, unasked(rule, tool)) for agent, rule in rules]
@@ -224,8 +232,12 @@ class Checker:
         request, owner, name = call.request, call.owner, call.request.call.name
         if request.hidden or (owner.parent.lineage and name not in owner.parent.tools):
             raise not_visible(owner.agent, name)
-        if found := self._registry.find(owner.agent, name):
+        found = self._registry.find(owner.agent, name)
+        if found and not found.backend.varies_by_tenant:
             return found
+        for backend, tools in self._registry.varying(owner.agent):
+            if tool := await backend.open_call(tools, request, call.attempt_id, call.cleanup):
+                return Registered(tool, backend)
         if self._config.agents[owner.agent].takes_client_tools:
             read = wk.ReadClientTool(name=name)
             reply = await self._session.call(

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pilothouse._common.identity import DEFAULT_TENANT
-from pilothouse._common.ids import mint
 from pilothouse._common.limits import ISOLATED_FROM_LEVEL
 from pilothouse._common.redaction import loggable
 from pilothouse._log.approvals import arguments_key
@@ -25,6 +24,7 @@ from pilothouse.v1.crashes_pb2 import Isolate
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_INTERNAL
 from pilothouse.v1.tools_pb2 import Execute, ToolsReply
 from pilothouse_tools.attempts import Attempt, Attempts, Requester, RunningCall
+from pilothouse_tools.backends.base import NoWorker
 from pilothouse_tools.checks import (
     Call,
     CallRefused,
@@ -89,14 +89,16 @@ class Executor:
                 await self._execute(call)
         except CallRefused as refused:
             requester.answer(self._reply_to(call, refused))
+        except NoWorker as absent:
+            requester.answer(ToolsReply(wait=absent.wait))
         finally:
+            call.cleanup.close()
             self._open_calls -= 1
         requester.answer(ToolsReply())
 
     def _reply_to(self, call: Call, refused: CallRefused) -> ToolsReply:
         """A result for the model, unless that would close a call that has to stay open."""
-        request = call.request
-        found = self._registry.find(call.owner.agent, request.call.name)
+        request, found = call.request, call.registered
         # A request that was sent twice may be running on another replica.
         if request.breaks and found and found.runs and not found.tool.read_only:
             if isinstance(refused, RefusedByTool):
@@ -147,7 +149,7 @@ class Executor:
 
         dispatch = ev.ToolDispatch(
             call_id=request.call.call_id,
-            attempt_id=mint("att"),
+            attempt_id=call.attempt_id,
             worker_id=self._worker_id,
             repeatable=tool.read_only or tool.idempotent,
             read_only=tool.read_only,

@@ -1,6 +1,6 @@
 """The tools of all backends, those of them that each agent sees, and the check of a call's arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +55,7 @@ class Registry:
         workspace: Path = Path(),
         on_change: Callable[[], None] = lambda: None,
         report: Callable[[str], None] = lambda _: None,
+        service_key: str = "",
     ) -> None:
         """Raises ConfigError. `protected` names the files and folders that tools must not touch.
 
@@ -68,10 +69,20 @@ class Registry:
         # By agent. It is filled on demand, and cleared when a backend's tools change.
         self._visible: dict[str, dict[str, Registered]] = {}
         protected = [path.resolve() for path in protected]
-        setup = Setup(config, workspace, protected, program_tools, self.visible, self._tools_changed, report)
+        setup = Setup(
+            config,
+            workspace,
+            protected,
+            program_tools,
+            self.visible,
+            self._tools_changed,
+            report,
+            service_key,
+        )
         backends = {name: kind(setup) for name, kind in BACKENDS.items()}
         self.backends = list(backends.values())
         self._application = backends["python"]
+        self._varying = [backend for backend in self.backends if backend.varies_by_tenant]
         self._prefixes = {prefix: backend for backend in self.backends for prefix in backend.prefixes}
         self._shared = self._gather_shared()
         own = {agent: self._own_tools(agent) for agent in config.agents}
@@ -105,6 +116,21 @@ class Registry:
             if tool := backend.placeholder(agent, name):
                 return Registered(tool, backend)
         return None
+
+    async def declared(self, agent: str, tenant: str) -> tuple[Mapping[str, Registered], list[str]]:
+        """The visible tools as they are for this tenant, and those of them that are still only names."""
+        visible, undeclared = dict(self.visible(agent)), []
+        for backend, tools in self.varying(agent):
+            known = await backend.declared(tools, tenant)
+            visible |= {name: Registered(tool, backend) for name, tool in known.items()}
+            undeclared += [tool.name for tool in tools if tool.name not in known]
+        return visible, undeclared
+
+    def varying(self, agent: str) -> Iterator[tuple[Backend, list[Tool]]]:
+        """The agent's tools that vary by tenant, with their backend."""
+        for backend in self._varying:
+            if tools := [each.tool for each in self.visible(agent).values() if each.backend is backend]:
+                yield backend, tools
 
     def application_tool(self, tool: Tool) -> Registered:
         """For a tool that no backend lists, such as one that a client sends with a request."""

@@ -56,7 +56,14 @@ class ToolsService:
             protected.append(config.folder / config.tls.key.expanduser())
         self._listeners: list[Callable[[str], None]] = []
         self._registry = Registry(
-            config, extra_tools, protected, private_tools, workspace, self._announce_change, self._report
+            config,
+            extra_tools,
+            protected,
+            private_tools,
+            workspace,
+            self._announce_change,
+            self._report,
+            service_key,
         )
         limits = Limits(config)
         self.observer = ToolsObserver(config, self._registry, limits)

@@ -1,17 +1,22 @@
 """The interface between the tools service and a kind of tool."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pilothouse._common.schemas.checking import Schema, schema_of
 from pilothouse._server.telemetry.observer import Observer
 from pilothouse.config import Config
+from pilothouse.errors import Refused
 from pilothouse.tools import Tool, ToolContext
 from pilothouse.tools._hooks import Review, review
+from pilothouse.tools._results import result_of
 from pilothouse.v1 import inventory_pb2 as pb
-from pilothouse.v1.events_pb2 import ChildStart, ParentLinked, ToolCall
+from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNAVAILABLE
+from pilothouse.v1.events_pb2 import ChildStart, ModelWait, ParentLinked, ToolCall, ToolResult
+from pilothouse.v1.tools_pb2 import Execute
 
 
 @dataclass(frozen=True)
@@ -30,10 +35,26 @@ class Setup:
     tools_changed: Callable[[], None]
     # Tells the operator about a problem, in one line.
     report: Callable[[str], None]
+    # For calls to the other services.
+    service_key: str = field(default="", repr=False)
 
 
 class OutcomeUnknown(Exception):
     """The call may have been carried out, and no answer will come."""
+
+    def __init__(self, cause: str, *, runs_again: bool = False) -> None:
+        """With `runs_again`, a read-only or idempotent call is made again, where it would otherwise fail."""
+        super().__init__(cause)
+        self.runs_again = runs_again
+
+
+class NoWorker(Refused):
+    """Nothing can run the call now. It has not been dispatched, and its turn waits without a runner."""
+
+    def __init__(self, wait: ModelWait) -> None:
+        cause = f"no worker of {' or '.join(wait.tools)} is {'free' if wait.busy else 'connected'}"
+        super().__init__(REFUSAL_REASON_UNAVAILABLE, cause, "start one, and try again")
+        self.wait = wait
 
 
 class Backend:
@@ -52,6 +73,8 @@ class Backend:
     prefix_table = ""
     # Its tools only read the project's files, so in a user's session they get the shared workspace.
     reads_project = False
+    # Its shared tools are only names. `declared` and `open_call` say what they are for one tenant.
+    varies_by_tenant = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -77,7 +100,20 @@ class Backend:
         """Why a session that has a user must not have the tool, then "; " and the way out. Or else ""."""
         return ""
 
+    async def declared(self, tools: Collection[Tool], tenant: str) -> dict[str, Tool]:
+        """With `varies_by_tenant`: what these tools of its own are, by name, less any not known yet."""
+        return {}
+
     # Running a call.
+
+    async def open_call(
+        self, tools: Collection[Tool], request: Execute, attempt_id: str, cleanup: ExitStack
+    ) -> Tool | None:
+        """With `varies_by_tenant`: which of these takes the call, as declared. It may raise NoWorker."""
+        return None
+
+    async def reserve(self, tool: Tool, arguments: dict[str, Any], context: ToolContext) -> None:
+        """Finds a place for a call that no rule denies, before its review. It may raise NoWorker."""
 
     async def review(
         self, tool: Tool, arguments: dict[str, Any], context: ToolContext, hooks: Collection[str]
@@ -104,6 +140,10 @@ class Backend:
         """
         assert tool.body is not None
         return await tool.body(arguments, context)
+
+    def result_of(self, value: object, limit: int) -> ToolResult:
+        """For what `run` returned."""
+        return result_of(value, limit)
 
     def child_session(
         self, agent: str, parent: ParentLinked, call: ToolCall, arguments: dict[str, Any]

@@ -108,6 +108,7 @@ async def _summary(tool: Tool, hook: Hook[object] | str, context: ToolContext, v
 
 
 async def _call(hook: Hook[object], context: ToolContext, values: dict[str, Any]) -> object:
+    answer: object
     if inspect.iscoroutinefunction(hook):
         answer = hook(context, values)
     else:

@@ -66,13 +66,24 @@ def cut_cause(cut: ev.CutReason.ValueType) -> str:
 
 
 def wait_in(event: ev.Event) -> ev.ModelWait | None:
-    """The wait for a model that this event begins, in the turn or in a descendant."""
+    """The wait for a model or a tool worker that this event begins, in the turn or in a descendant."""
     body = event.child_report if event.HasField("child_report") else event.run_end
     return body.wait if body.HasField("wait") else None
 
 
+def is_stuck(wait: ev.ModelWait) -> bool:
+    """Whether it waits for something that is down, and not just in a queue that moves."""
+    return wait.HasField("failure") or (bool(wait.tools) and not wait.busy)
+
+
 def awaited(wait: ev.ModelWait) -> str:
     """Follows "the turn waits"."""
+    if tools := ", ".join(wait.tools):
+        if wait.busy:
+            return f"in the queue for the tool {tools}, whose workers are all busy"
+        return (
+            f"for a worker to {'declare' if wait.undeclared else 'run'} {tools}; start one with serve_tools"
+        )
     models = f"the model {' or '.join(wait.models)}"
     if not wait.HasField("failure"):
         return f"in the queue for {models}, which is at its max_concurrency"

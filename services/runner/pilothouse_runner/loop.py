@@ -25,7 +25,7 @@ from pilothouse.v1.tools_pb2 import Execute, ToolsReply
 from pilothouse_runner.agents.base import Agent, RunContext, repeat_header
 from pilothouse_runner.stopping import RunDrain, RunStopped, failed, stopped
 from pilothouse_runner.telemetry import step_ended
-from pilothouse_runner.tools_client import Tools
+from pilothouse_runner.tools_client import Tools, waiting_for_worker
 
 MAX_PARALLEL_CALLS = 10
 
@@ -108,10 +108,11 @@ class Loop:
 
     async def _run_calls(self, context: StepContext, calls: Sequence[ev.ToolCall]) -> None:
         with self._drain.interruptible(after_grace=True):
-            all_answered = await _StepCalls(self._run, self._agent, context, self._drain).run(calls)
+            step_calls = _StepCalls(self._run, self._agent, context, self._drain)
+            all_answered = await step_calls.run(calls)
         if not all_answered:
             self._drain.check()
-            raise stopped(ev.RUN_OUTCOME_WAITING)
+            raise waiting_for_worker(step_calls.wait) if step_calls.wait else stopped(ev.RUN_OUTCOME_WAITING)
 
     async def _try_to_complete(self) -> None:
         """The session service completes the turn only if no steer is waiting."""
@@ -145,6 +146,8 @@ class _StepCalls:
         self._context = context
         self._drain = drain
         self._shown = {tool.name for tool in run.history.header.tools}
+        # Set once a call has found no worker for its remote tool.
+        self.wait: ev.ModelWait | None = None
 
     async def run(self, calls: Sequence[ev.ToolCall]) -> bool:
         """Whether every call now has its result.
@@ -162,6 +165,8 @@ class _StepCalls:
             each = [self._run_one(call, call.name in served, check_only=not all_answered) for call in group]
             answered = [await each[0]] if len(each) == 1 else await _in_parallel(each)
             all_answered = all_answered and all(answered)
+            if self.wait:
+                break
         return all_answered
 
     async def _run_one(self, call: ev.ToolCall, is_served: bool, *, check_only: bool) -> bool:
@@ -226,6 +231,8 @@ class _StepCalls:
                 return None
             outcome.refusal = refused
             raise
+        if reply.HasField("wait") and not request.check_only:
+            self.wait = self.wait or reply.wait
         if reply.HasField("result"):
             outcome.result = reply.result
             _redact_result(outcome.result)

@@ -25,7 +25,7 @@ from pilothouse.v1.events_pb2 import Event, EventBatch
 from pilothouse.v1.session_pb2 import InjectRequest, SubmitRequest
 from pilothouse.v1.worker_pb2 import Append, RecordShadow, RenewBody, RenewRun
 from pilothouse_session.core import queries
-from pilothouse_session.core.queries import BATCH_RANK
+from pilothouse_session.core.queries import BATCH_RANK, FIRST_MODEL_QUEUE
 from pilothouse_session.store import reads
 from pilothouse_session.store.committer import Commit, Outcome
 from pilothouse_session.store.tables import batch_in, commits, erasures, outbox, sessions
@@ -65,6 +65,7 @@ class QueueSize:
 class Backlog:
     ready: QueueSize
     queued_for_models: int
+    queued_for_workers: int
     waiting: QueueSize
     unrelayed: QueueSize
     # The OpenCall stage of each pending action.
@@ -143,6 +144,9 @@ def _gauges(found: Backlog) -> Iterator[Metric]:
         "model_queue_depth", "Turns that queue for a busy or failing model.", found.queued_for_models
     )
     yield _gauge(
+        "tool_worker_queue_depth", "Turns that wait for a worker of a remote tool.", found.queued_for_workers
+    )
+    yield _gauge(
         "sessions_waiting", "Sessions that wait for a person or an application.", found.waiting.count
     )
     yield _gauge("sessions_waiting_oldest_seconds", "The longest of those waits.", age(found.waiting))
@@ -172,15 +176,18 @@ def _read_backlog(connection: sa.Connection, now_ms: int) -> Backlog:
     unrelayed = connection.execute(sa.select(sa.func.count()).select_from(outbox)).scalar_one()
     # An erasure that has just failed is due from a moment later than `now_ms`, and still counts.
     is_due = erasures.c.due_ms <= now_ms + _RETRIED_WITHIN_MS
+
+    def count(condition: sa.ColumnElement[bool]) -> int:
+        return connection.execute(sa.select(sa.func.count()).where(condition)).scalar_one()
+
     return Backlog(
         queue(sessions.c.ready_ms),
-        connection.execute(
-            sa.select(sa.func.count()).where(sessions.c.model_queue.is_not(None))
-        ).scalar_one(),
+        count(sessions.c.model_queue >= FIRST_MODEL_QUEUE),
+        count(sessions.c.model_queue < FIRST_MODEL_QUEUE),
         queue(sessions.c.waiting_ms),
         QueueSize(unrelayed, _oldest_unrelayed_ms(connection) if unrelayed else None),
         _pending_stages(connection),
-        connection.execute(sa.select(sa.func.count()).where(is_due)).scalar_one(),
+        count(is_due),
     )
 
 

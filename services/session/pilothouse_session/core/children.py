@@ -7,6 +7,7 @@ session has committed them. An order or a report replaces all earlier ones, so r
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pilothouse._log.events import is_stuck
 from pilothouse.errors import Refused
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
@@ -253,7 +254,7 @@ def make_report(state: State) -> ev.ChildReport:
         status=only_turn(state).status,
         spent=queries.session_spending(state),
         actions=queries.pending_actions(state),
-        wait=wait if (wait := queries.model_wait(state)) and wait.HasField("failure") else None,
+        wait=wait if (wait := queries.model_wait(state)) and is_stuck(wait) else None,
     )
 
 

@@ -93,7 +93,7 @@ def _apply_kind(state: State, event: ev.Event) -> None:
             _begin_wait(state, event.run_end)
             if event.run_end.HasField("usage"):
                 _count_usage(state, event.run_end.usage)
-            state.stalled = event.run_end.outcome == ev.RUN_OUTCOME_WAITING
+            state.stalled = event.run_end.outcome == ev.RUN_OUTCOME_WAITING and not event.run_end.wait.tools
             state.lease_until_ms = state.appends = 0
             state.crashes += event.run_end.outcome == ev.RUN_OUTCOME_CRASHED
             if state.step_stage == st.STEP_STAGE_STREAMING:

@@ -259,18 +259,24 @@ def require_live_turn(change: StateChange, turn_id: str) -> api.Turn:
     return turn
 
 
-# A running turn that waits for a model, with no runner.
+# A running turn that waits for a model or a tool worker, with no runner.
 
 
 @dataclass(frozen=True, slots=True)
 class Wake:
-    """One of the models that the turn waits for has room."""
+    """One of the models that the turn waits for has room, or a worker of its tool has."""
 
 
 def park(change: StateChange, request: wk.WaitForModel) -> None:
     """Ends the run. The turn fails instead if it has waited long enough."""
     now_ms, wait = change.context.now_ms, ev.ModelWait()
     wait.CopyFrom(request.wait)
+    if wait.tools:
+        wait.start_time.CopyFrom(timestamp(now_ms))
+        # A call that was sent twice may have found a worker through another replica.
+        is_needed = wait.undeclared or any(call.stage == st.CALL_STAGE_READY for call in change.state.calls)
+        end_run(change, ev.RUN_OUTCOME_WAITING, wait if is_needed else None)
+        return
     start_ms = min(change.state.wait_start_ms or now_ms, now_ms)
     deadline_ms = max(start_ms, request.answered_ms) + request.max_wait_ms
     if not wait.HasField("failure"):
@@ -291,7 +297,8 @@ def park(change: StateChange, request: wk.WaitForModel) -> None:
 
 def wake_if_due(change: StateChange) -> None:
     """At the deadline too, since only a run can tell whether the model is still down."""
-    if change.state.parked and queries.wake_ms(change.state) <= change.context.now_ms:
+    state = change.state
+    if state.parked and not state.turn.wait.tools and queries.wake_ms(state) <= change.context.now_ms:
         wake(change)
 
 

@@ -13,6 +13,9 @@ from pilothouse_session.v1.state_pb2 import OpenCall, State, WaitingInput
 # The replica that committed a message to a parent or child gets this long before any other delivers it.
 DELIVERY_MS = 500
 MODEL_SEPARATOR = "\x1f"
+# Before a remote tool's name: the queue of calls for its workers, and that of turns for its declaration.
+# Both sort before the queue of any model.
+CALL_QUEUE, DECLARATION_QUEUE, FIRST_MODEL_QUEUE = "\x01", "\x02", "\x03"
 # Added to the time by which a queue is ordered.
 BATCH_RANK = 2**50
 # A request that the model has refused goes back a little, so that the same one is not always the probe.
@@ -224,7 +227,10 @@ def model_queue(state: State) -> tuple[str, int] | None:
     if not state.parked or (wait := state.turn.wait).HasField("retry_time"):
         return None
     since_ms = state.run_started_ms + _REFUSED_RANK * bool(wait.failed_attempts)
-    return MODEL_SEPARATOR.join(wait.models), queue_rank(since_ms, batch=is_batch(state))
+    name = MODEL_SEPARATOR.join(wait.models)
+    if wait.tools:
+        name = (DECLARATION_QUEUE if wait.undeclared else CALL_QUEUE) + wait.tools[0]
+    return name, queue_rank(since_ms, batch=is_batch(state))
 
 
 def model_wait(state: State) -> ev.ModelWait | None:
@@ -260,7 +266,7 @@ def next_deadline_ms(state: State) -> int | None:
         deadlines += [parked.call.expires_ms for parked in state.parked_calls if parked.call.expires_ms]
     if state.turn.run_id:
         deadlines.append(state.lease_until_ms)
-    if state.parked:
+    if state.parked and not state.turn.wait.tools:
         deadlines.append(wake_ms(state))
     if state.HasField("agenda"):
         if state.agenda.time_up_ms:

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from pilothouse._log.approvals import arguments_key
 from pilothouse.model import AssistantReply
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
@@ -62,6 +63,18 @@ class FakeWorkers:
     def end_run(self, outcome, **details):
         return self.send(self.append(end_run=wk.EndRun(outcome=outcome, **details)))
 
+    def withdraw(self, call_id):
+        withdrawn = ev.ApprovalDecided(call_id=call_id, outcome=ev.APPROVAL_OUTCOME_WITHDRAWN)
+        return self.send(self.append(ev.Event(approval_decided=withdrawn)))
+
+    def cannot_run(self, call_id):
+        """The tools service has refused an approved call."""
+        command = self.append(
+            ev.Event(approval_asked=ev.ApprovalAsked(call_id=call_id, reason="It is gone."))
+        )
+        self._tried.add(call_id)
+        return self.send(command)
+
     def plan(self, calls=()):
         self._join_run()
         history = self.world.history
@@ -92,7 +105,10 @@ class FakeWorkers:
         if answered and all(item.kind == ev.INPUT_KIND_INJECT for item in inputs.values()):
             return self.append(end_run=wk.EndRun(outcome=ev.RUN_OUTCOME_COMPLETED))
         header = None if history.header_in_run else self._header()
-        return self.append(begin_step=wk.BeginStep(claimed_seqs=inputs, header=header))
+        begin = wk.BeginStep(claimed_seqs=inputs, header=header)
+        if parked := history.parked_call_in(inputs.values()):
+            begin.approved_arguments = parked.call.arguments
+        return self.append(begin_step=begin)
 
     def _header(self):
         header = ev.RequestHeader(model="main", provider_model="scripted")
@@ -117,7 +133,7 @@ class FakeWorkers:
             ev.ToolCall(
                 call_id=self.world.mint("call"),
                 name=name,
-                arguments=b"{}",
+                arguments=b'{"n":%d}' % (history.seq % 3) if self.world.background else b"{}",
                 provider_id="reused",
                 yields_to_steers=name in YIELDING,
             )
@@ -151,6 +167,8 @@ class FakeWorkers:
             ),
             approval_reason="policy" if call.name in NEEDS_APPROVAL else "",
             approval_ttl_ms=APPROVAL_TTL_MS if call.name == "peek" else 0,
+            background=self.world.background,
+            arguments_key=arguments_key(call.arguments) if call.name in NEEDS_APPROVAL else "",
             external=call.name == "ask",
             child=_CHILD if call.name == SPAWN else None,
         )

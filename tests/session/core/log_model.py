@@ -1,6 +1,7 @@
 """What a log promises, checked from its events alone. It shares no code with the core."""
 
 import copy
+import json
 from dataclasses import dataclass, field
 
 from pilothouse.v1 import errors_pb2 as errors
@@ -21,6 +22,12 @@ OF_A_RUN = {
 class Call:
     name: str
     yields: bool = False
+    # The approver's, once they have changed them.
+    arguments: bytes = b""
+    turn_id: str = ""
+    # For a parked call: the id under which it will run, and the turn that its answer has queued.
+    later_call_id: str = ""
+    later_turn_id: str = ""
     approved: bool = False
     may_run: bool = True
     dispatch: ev.ToolDispatch | None = None
@@ -51,6 +58,8 @@ class LogModel:
     shown: set[str] = field(default_factory=set)
     # Those that have no result.
     calls: dict[str, Call] = field(default_factory=dict)
+    # Those whose outcome the model has not been given.
+    parked: dict[str, Call] = field(default_factory=dict)
     closed: dict[str, int] = field(default_factory=dict)
     ended: dict[str, int] = field(default_factory=dict)
     parent: ev.ParentLinked | None = None
@@ -66,7 +75,12 @@ class LogModel:
     def copy(self):
         twin = LogModel(**{name: copy.copy(value) for name, value in vars(self).items()})
         twin.calls = {call_id: copy.copy(call) for call_id, call in self.calls.items()}
+        twin.parked = {call_id: copy.copy(call) for call_id, call in self.parked.items()}
         return twin
+
+    @property
+    def unanswered(self):
+        return {call.request_id: call for call in self.parked.values() if call.request_id} | self.pending
 
     @property
     def pending(self):
@@ -127,7 +141,7 @@ class LogModel:
         return None if status in allowed else errors.REFUSAL_REASON_WRONG_STATUS
 
     def _unless_pending(self, request_id, kind, now_ms):
-        call = self.pending.get(request_id)
+        call = self.unanswered.get(request_id)
         if call is None or 0 < call.expires_ms <= now_ms:
             return errors.REFUSAL_REASON_UNKNOWN_REQUEST
         return None if call.needs == kind else errors.REFUSAL_REASON_WRONG_ANSWER
@@ -143,6 +157,7 @@ class LogModel:
         elif splice.HasField("accepted"):
             if splice.accepted.goal_round:
                 assert self.rounds_left and not (self.turn_id or self.queue), "a round that was not due"
+                assert not self.parked, "a round while a call is parked"
                 self.rounds_left -= 1
                 self.rounds.add(event.turn_id)
             self.waiting[event.seq] = event.turn_id
@@ -151,6 +166,11 @@ class LogModel:
                 self.queue.sort(key=self.rounds.__contains__)
             if splice.accepted.kind == ev.INPUT_KIND_STEER and not splice.accepted.plugin:
                 self.steers.add(event.seq)
+            if splice.accepted.approval.call_id in self.parked:
+                assert splice.accepted.plugin, "it would pass for the user's words"
+                self.parked[splice.accepted.approval.call_id].later_turn_id = event.turn_id
+                if not event.turn_id:
+                    assert not self.parked.pop(splice.accepted.approval.call_id).may_run
             if splice.accepted.manual:
                 self.unreleased[event.seq] = event.turn_id
         for seq in splice.discarded_seqs:
@@ -163,6 +183,11 @@ class LogModel:
     def _user_message(self, message, _):
         assert self.in_step
         assert self.waiting.pop(message.input_seq) in ("", self.turn_id)
+        self.parked = {
+            call_id: call
+            for call_id, call in self.parked.items()
+            if call.approved or call.later_turn_id != self.turn_id
+        }
 
     def _turn_start(self, _, event):
         assert not self.turn_id, "two turns at once"
@@ -216,6 +241,9 @@ class LogModel:
 
     def _assistant_chunk(self, *_):
         assert self.in_step and not self.calls
+        assert all(call.later_turn_id != self.turn_id for call in self.parked.values()), (
+            "an approval is unused"
+        )
 
     _assistant_message = _llm_retry = _judge_progress = _llm_request = _llm_answer = _assistant_chunk
 
@@ -224,19 +252,50 @@ class LogModel:
         if decision.gate in (ev.GATE_ACTION, ev.GATE_PARAMETER):
             assert self.in_step and not self.calls
 
-    def _tool_call(self, call, _):
+    def _tool_call(self, call, event):
         assert self.in_step and call.call_id not in self.calls and call.call_id not in self.closed
-        self.calls[call.call_id] = Call(call.name, call.yields_to_steers)
+        self.calls[call.call_id] = Call(call.name, call.yields_to_steers, call.arguments, event.turn_id)
+        if call.parked_call_id:
+            parked = self.parked.pop(call.parked_call_id)
+            assert parked.approved and parked.later_turn_id == self.turn_id
+            assert (call.call_id, call.name, call.arguments) == (
+                parked.later_call_id,
+                parked.name,
+                parked.arguments,
+            )
+            self.calls[call.call_id].approved = True
 
     def _approval_asked(self, asked, _):
         call = self.calls[asked.call_id]
-        assert not (call.approved or call.request_id), "asked again"
+        assert not call.request_id and call.may_run
+        assert call.approved == ("cannot run" in asked.reason), "asked again"
+        if asked.background:
+            twins = [
+                each
+                for each in self.parked.values()
+                if (each.name, each.arguments) == (call.name, call.arguments)
+            ]
+            assert call.approved or not twins, "one wish is parked twice"
+            assert not self.parent and not call.dispatch
+            self.parked[asked.call_id] = copy.copy(call)
+            call.may_run = False
+            call = self.parked[asked.call_id]
+            call.later_call_id = asked.later_call_id
+        call.approved = False
         call.waits(asked.request_id, api.ACTION_KIND_APPROVAL, asked.expire_time.ToMilliseconds())
 
-    def _approval_decided(self, decided, _):
-        call = self.calls[decided.call_id]
+    def _approval_decided(self, decided, event):
+        call = self.parked.get(decided.call_id) or self.calls[decided.call_id]
+        assert event.turn_id == call.turn_id
+        taken_back = decided.outcome in (ev.APPROVAL_OUTCOME_WITHDRAWN, ev.APPROVAL_OUTCOME_CANCELLED)
+        if taken_back and decided.call_id in self.parked:
+            assert self.parked.pop(decided.call_id).may_run, "a denial was overwritten"
+            return
         assert (call.request_id, call.needs) == (decided.request_id, api.ACTION_KIND_APPROVAL)
         call.approved = call.may_run = decided.outcome == ev.APPROVAL_OUTCOME_ALLOWED
+        if decided.arguments:
+            assert call.approved and json.loads(decided.arguments) != json.loads(call.arguments), "no edit"
+            call.arguments = decided.arguments
         call.waits()
 
     def _tool_dispatch(self, dispatch, _):

@@ -27,10 +27,12 @@ from pilothouse_session.core.recovery import Repair
 from pilothouse_session.v1.commands_pb2 import EditInputRequest
 from tests.session.core import unblocking
 from tests.session.core.fake_workers import APPROVAL_TTL_MS, SHOWN, FakeWorkers, result
+from tests.session.core.log_model import HELD
 from tests.session.core.world import LEASE_MS, World
 from tests.support.audit import assert_state_is_the_fold
 
 CALLS = st.lists(st.sampled_from([*SHOWN, "write", "hidden"]), max_size=3)
+EDITS = st.sampled_from([b"", b"{ }", b'{"n": 1.0}', b'{"n": 7}'])
 PICK = st.integers(0, 7)
 RACES = ("steer", "inject", "interrupt", "cancel", "lapse")
 TROUBLES = (
@@ -53,9 +55,14 @@ def pick(items, index):
 
 
 class Session(RuleBasedStateMachine):
-    @initialize(manual=st.sampled_from([False, False, False, True]), calls=CALLS, writes=st.integers(0, 7))
-    def begin(self, manual, calls, writes):
-        self.world = World(manual=manual)
+    @initialize(
+        manual=st.sampled_from([False, False, False, True]),
+        background=st.sampled_from([False, False, True]),
+        calls=CALLS,
+        writes=st.integers(0, 7),
+    )
+    def begin(self, manual, background, calls, writes):
+        self.world = World(manual=manual, background=background)
         self.workers = FakeWorkers(self.world)
         self.turns = [self.world.submit()]
         self.viewers = []
@@ -130,14 +137,67 @@ class Session(RuleBasedStateMachine):
         waiting = [turn_id for turn_id in model.queue if turn_id in model.unreleased.values()]
         assert self.world.send(api.StartRequest()).released_turn_ids == waiting
 
-    @precondition(lambda self: self.world.model.pending)
-    @rule(which=PICK, yes=st.booleans(), writes=st.integers(0, 3))
-    def answer(self, which, yes, writes):
-        request_id, call = pick(list(self.world.model.pending.items()), which)
+    @precondition(lambda self: self.world.model.unanswered)
+    @rule(which=PICK, yes=st.booleans(), writes=st.integers(0, 3), arguments=EDITS)
+    def answer(self, which, yes, writes, arguments=b""):
+        request_id, call = pick(list(self.world.model.unanswered.items()), which)
         for wrong_kind in set(api.ActionKind.values()[1:]) - {call.needs}:
             self.world.send(_answer(wrong_kind, request_id, yes))
-        self.world.send(_answer(call.needs, request_id, yes))
+        reply = self.world.send(_answer(call.needs, request_id, yes, arguments))
+        if call.later_call_id and isinstance(reply, api.RespondResponse):
+            assert reply.turn_id == call.later_turn_id
+            self.turns.append(reply.turn_id)
         self.work((), writes)
+
+    @rule(
+        arguments=EDITS,
+        then=st.sampled_from(["work", "stale", "cannot run", "withdraw", "cancel"]),
+        dice=st.integers(),
+    )
+    def approve_a_call_and_trouble_it(self, arguments, then, dice):
+        model, workers = self.world.model, self.workers
+        self._get_a_run()
+        for _ in range(12):
+            if not model.unanswered:
+                workers.work(["pay", "pay"])
+        if not model.unanswered:
+            return
+        self.answer(0, yes=True, writes=0, arguments=arguments)
+        if then == "withdraw":
+            self.withdraw(0)
+        elif then == "cancel":
+            self.cancel(5 + dice % 3)
+        for _ in range(12):
+            ready = [
+                i for i, call in model.calls.items() if call.approved and call.may_run and not call.request_id
+            ]
+            if not (ready and model.run_id):
+                workers.work()
+            elif then == "cannot run":
+                workers.cannot_run(ready[0])
+                break
+            elif then == "stale":
+                # As the model made it, whatever has been approved since.
+                claim = workers.claim(next(c for c in self.world.history.step.calls if c.call_id == ready[0]))
+                claim.epoch = model.epoch
+                reached["unedited dispatch"] += workers.send(claim).verdict == wk.VERDICT_WAIT
+                break
+        for trouble in random.Random(dice).choices(TROUBLES, k=2):
+            self._happen(trouble)
+
+    @precondition(lambda self: self.world.model.parked)
+    @rule(which=PICK)
+    def withdraw(self, which):
+        model = self.world.model
+        if others := [
+            i for i, call in model.parked.items() if model.run_id and call.later_turn_id != model.turn_id
+        ]:
+            call = model.parked[call_id := pick(others, which)]
+            self.workers.withdraw(call_id)
+            assert (call_id in model.parked) != call.may_run
+            if call.approved:
+                assert model.ended[call.later_turn_id] == ev.TURN_STATUS_CANCELLED
+                reached["withdrawn after its approval"] += 1
 
     @rule(which=PICK, kind=st.sampled_from(api.ActionKind.values()[1:]), yes=st.booleans())
     def answer_carelessly(self, which, kind, yes):
@@ -212,7 +272,7 @@ class Session(RuleBasedStateMachine):
     def answer_an_approval_late(self, calls, ms, swept):
         self._get_a_run()
         for _ in range(12):
-            if not self.world.model.pending:
+            if not self.world.model.unanswered:
                 self.workers.work(["peek", *calls])
         self.pass_time(ms, runner_lives=True, tools_live=True, sweep="sweep" if swept else "none")
         self._happen("yes")
@@ -231,7 +291,7 @@ class Session(RuleBasedStateMachine):
                 if self._running_tools():
                     self.finish_a_tool(0, what)
             case "yes" | "no":
-                if self.world.model.pending:
+                if self.world.model.unanswered:
                     self.answer(0, what == "yes", writes=2)
             case "resume":
                 self.resume(0, (), writes=1)
@@ -358,14 +418,15 @@ class Session(RuleBasedStateMachine):
         self._sweeps_see_what_is_due()
         model, state = self.world.model, self.world.state
         # The state does not grow with the log. It holds the calls of the open step and of one cancelled step.
-        sizes = [call.ByteSize() for call in (*state.calls, *state.abandoned)]
-        assert len(state.calls) <= 4 and len(state.abandoned) <= 4 and max(sizes, default=0) < 200
-        assert state.ByteSize() - sum(sizes) < 450 + 25 * len(model.waiting)
+        sizes = [call.ByteSize() for call in (*state.calls, *state.abandoned, *state.parked_calls)]
+        assert len(state.calls) <= 4 and len(state.abandoned) <= 4 and max(sizes, default=0) < 300
+        assert state.ByteSize() - sum(sizes) < 450 + 25 * (len(model.waiting) + len(model.parked))
         kind = (
             model.status,
             bool(model.run_id),
             state.step_stage,
             bool(model.unreleased),
+            any(call.approved for call in model.parked.values()),
             frozenset((call.stage, bool(call.lease_until_ms)) for call in state.calls),
             max([state.crashes, *(call.suspect.suspicion.crashes for call in state.calls)]) >= 2,
         )
@@ -383,8 +444,13 @@ class Session(RuleBasedStateMachine):
         assert {item.seq: item.turn_id for item in state.inbox} == model.waiting
         assert self.world.history.inbox.keys() == model.waiting.keys()
         assert (session.queued_turn_ids, session.last_seq) == (model.queue, model.seq)
-        actions = [views.pending_action(call, b"") for call in queries.pending_calls(state)]
-        assert [(a.request_id, a.kind) for a in actions] == [(r, c.needs) for r, c in model.pending.items()]
+        actions = [views.pending_action(call, b"") for call in queries.unanswered_calls(state)]
+        assert [(a.request_id, a.kind) for a in actions] == [
+            (r, c.needs) for r, c in model.unanswered.items()
+        ]
+        assert (queries.waiting_since_ms(state) is not None) == bool(model.unanswered or model.status in HELD)
+        for call in model.parked.values():
+            assert call.request_id or call.later_turn_id in (*model.queue, model.turn_id), "it is stranded"
         if model.turn_id:
             assert (session.turn_id, session.turn_status) == (model.turn_id, model.status)
         between_runs = self.world.status == "running" and not model.run_id
@@ -396,7 +462,7 @@ class Session(RuleBasedStateMachine):
 
     def _sweeps_see_what_is_due(self):
         model, state = self.world.model, self.world.state
-        expiries = [call.expires_ms for call in model.calls.values() if call.expires_ms]
+        expiries = [call.expires_ms for call in model.unanswered.values() if call.expires_ms]
         deadline = queries.next_deadline_ms(state)
         if model.run_id or model.tools_running or expiries:
             assert deadline and deadline <= min(expiries, default=self.world.now_ms + LEASE_MS)
@@ -425,9 +491,9 @@ class Session(RuleBasedStateMachine):
         reached.update({f"refused {enum_word(errors.RefusalReason, r)}" for r in self.world.refusals})
 
 
-def _answer(kind, request_id, yes):
+def _answer(kind, request_id, yes, arguments=b""):
     if kind == api.ACTION_KIND_APPROVAL:
-        return api.RespondRequest(request_id=request_id, approved=yes)
+        return api.RespondRequest(request_id=request_id, approved=yes, arguments=arguments if yes else b"")
     if kind == api.ACTION_KIND_EXTERNAL:
         return api.RespondRequest(request_id=request_id, result="Here.", is_error=not yes)
     outcome = {"run_again": True} if yes else {"result": "It ran."}
@@ -442,6 +508,16 @@ def _milestone(event):
             return "crash loop"
         case "turn_hold" | "turn_end":
             return f"turn {enum_word(ev.TurnStatus, getattr(event, kind).status)}"
+        case "approval_asked" if "cannot run" in event.approval_asked.reason:
+            return "parked again" if event.approval_asked.background else "asked again"
+        case "approval_decided" if event.approval_decided.arguments:
+            return "arguments edited" if event.step else "parked arguments edited"
+        case "tool_call" if event.tool_call.parked_call_id:
+            return "parked call made"
+        case "tool_result" if "already parked" in event.tool_result.text:
+            return "parked already"
+        case "inbox_spliced" if (note := event.inbox_spliced.accepted).HasField("approval"):
+            return f"parked call {enum_word(ev.ApprovalOutcome, note.approval.outcome)}"
         case "approval_decided":
             return f"approval {enum_word(ev.ApprovalOutcome, event.approval_decided.outcome)}"
         case "tool_result":
@@ -467,6 +543,9 @@ MUST_REACH = {
     *("lost unknown", "lost repeatable", "run again", "reconciled", "tool_late", "crash loop", "llm_retry"),
     *("edited", "partial text", "released", "superseded", "waits for a body", "waits for a runner"),
     *("steer at the end", "input as a step begins", "repeated append", "stale dispatch"),
+    *(f"parked call {outcome}" for outcome in ("made", "denied", "expired", "cancelled")),
+    *("arguments edited", "parked arguments edited", "unedited dispatch", "asked again", "parked again"),
+    *("parked already", "approval withdrawn", "withdrawn after its approval"),
 }
 
 

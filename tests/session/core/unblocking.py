@@ -21,9 +21,12 @@ def by_cancelling(world):
 
 def by_answering(world):
     """Nothing is given up on the way: every earlier turn completes too."""
+    for parked in queries.unanswered_parked(world.state):
+        world.send(api.RespondRequest(request_id=parked.call.request_id, approved=True))
     live = [turn_id for turn_id in (world.model.turn_id, *world.model.queue) if turn_id]
     _complete_a_new_turn(world, on_hold=_answer_or_resume)
     assert {world.model.ended[turn_id] for turn_id in live} <= {ev.TURN_STATUS_COMPLETED}
+    assert not any(call.later_turn_id in live for call in world.model.parked.values())
 
 
 def _answer_or_resume(world, turn_id):
@@ -42,7 +45,8 @@ def _complete_a_new_turn(world, on_hold):
     for _ in range(100 + 10 * len(world.model.queue)):
         if turn_id in world.model.ended:
             assert world.model.ended[turn_id] == ev.TURN_STATUS_COMPLETED
-            assert not world.model.waiting
+            # A parked call may have expired on the way, which queues a turn behind this one.
+            assert set(world.model.waiting.values()) <= {c.later_turn_id for c in world.model.parked.values()}
             return
         session = views.session(world.state)
         if session.phase == api.PHASE_RUNNING and world.model.epoch != dead_epoch:

@@ -1,6 +1,7 @@
 """One session with no service around it: a clock, a log, and the checks that every commit must pass."""
 
 import copy
+import hashlib
 
 from pilothouse._common.limits import ISOLATED_FROM_LEVEL
 from pilothouse._log.history import History, history
@@ -21,7 +22,7 @@ LEASE_MS = 10_000
 
 
 class World:
-    def __init__(self, *, manual=False, session_id="ses_1"):
+    def __init__(self, *, manual=False, background=False, session_id="ses_1"):
         self.state = State(session_id=session_id, agent="assistant", created_ms=1)
         self.log = []
         self.history = History()
@@ -29,6 +30,7 @@ class World:
         self.now_ms = 1_000_000
         self.runner = "runner-1"
         self.manual = manual
+        self.background = background
         self.refusals = []
         self._minted = 0
 
@@ -66,6 +68,11 @@ class World:
             isinstance(command, wk.Dispatch) and decision.batch.events
         ):
             assert self.holds_lease(command.epoch), "a write without the lease was let through"
+        if isinstance(command, wk.Dispatch) and any(
+            e.HasField("tool_dispatch") for e in decision.batch.events
+        ):
+            allowed = hashlib.sha256(self.model.calls[command.dispatch.call_id].arguments).hexdigest()
+            assert command.arguments_hash == allowed, "dispatched with other arguments than were approved"
         self.state = decision.state
         for event in decision.batch.events:
             self.model.record(event)

@@ -118,13 +118,11 @@ def pending_actions(state: State) -> list[ev.ChildAction]:
     return actions
 
 
-def is_waiting(state: State) -> bool:
-    """For a person or an application. A child waits through its root."""
-    return waiting_since_ms(state) is not None
-
-
 def waiting_since_ms(state: State) -> int | None:
-    """Later messages do not put a session with a parked call at the end of the list again."""
+    """Since when it waits for a person or an application, if it does. A child waits through its root.
+
+    Later messages do not put a session with a parked call at the end of the list again.
+    """
     if state.HasField("parent"):
         return None
     if state.turn.status in HELD or pending_calls(state):

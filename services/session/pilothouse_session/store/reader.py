@@ -173,7 +173,8 @@ class Reader:
     async def guard_context(self, session_id: str, call_id: str) -> GuardContext:
         state = await self.state(None, session_id)
         accepted = await self.events_at(state, list(state.user_seqs))
-        call = queries.find_call(state, call_id)
+        parked = queries.find_parked(state, call_id)
+        call = parked.call if parked else queries.find_call(state, call_id)
         return GuardContext(
             user_messages=[
                 clip(event.inbox_spliced.accepted.text, _GUARD_MESSAGE_BYTES) for event in accepted

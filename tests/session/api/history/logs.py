@@ -8,6 +8,7 @@ from pilothouse._log.events import detached
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1 import worker_pb2 as wk
+from pilothouse_session.core import queries
 from pilothouse_session.core.fold import apply
 from pilothouse_session.core.restores import Restored
 from pilothouse_session.store import writes
@@ -50,7 +51,7 @@ class RandomLog:
     def __init__(self, seed, restores=0):
         self.moves = _MOVES | {"restore": restores}
         self.dice = random.Random(seed)
-        self.world = World(manual=seed % 4 == 3)
+        self.world = World(manual=seed % 4 == 3, background=seed % 4 == 1)
         # The model checks the core, which has tests of its own, and knows only some of these moves.
         self.world.send = self._send
         self.workers = FakeWorkers(self.world)
@@ -161,12 +162,12 @@ class RandomLog:
             self.workers.send(self.workers.append(ev.Event(llm_retry=retry)))
 
     def answer(self):
-        for call in self.world.state.calls:
-            if request_id := call.request_id:
-                self._send(api.RespondRequest(request_id=request_id, approved=self.dice.random() < 0.8))
-                self._send(api.RespondRequest(request_id=request_id, result="Here."))
-                self._send(api.ReconcileRequest(request_id=request_id, result="It ran.", reason="Seen."))
-                return
+        for call in queries.unanswered_calls(self.world.state)[-1:]:
+            request_id, roll = call.request_id, self.dice.random()
+            edit = b'{"edit":%d}' % next(self._numbers) if roll < 0.4 else b""
+            self._send(api.RespondRequest(request_id=request_id, approved=roll < 0.8, arguments=edit))
+            self._send(api.RespondRequest(request_id=request_id, result="Here."))
+            self._send(api.ReconcileRequest(request_id=request_id, result="It ran.", reason="Seen."))
 
     def finish_a_tool(self):
         if running_tools := [

@@ -156,6 +156,8 @@ def test_the_random_logs_have_what_reaches_across_segments():
         seen["input applied far on"] += any(0 < e.user_message.input_seq < e.seq - 50 for e in log)
         seen["kept by a summary"] += any(e.compaction_end.kept_seqs for e in log)
         seen["released"] += any(e.inbox_spliced.released_seqs for e in log)
+        seen["parked call made"] += any(e.tool_call.parked_call_id for e in log)
+        seen["edited arguments"] += any(e.approval_decided.arguments and e.step for e in log)
     wanted = {"tool_late", "goal_end", "llm_retry", "turn_hold", "judge_decision", "compaction_end"}
     assert wanted <= seen.keys()
     assert min(seen.values()) > 0

@@ -30,13 +30,6 @@ ENTRIES = {
             say("I may not change that file."),
         ]
     ),
-    "docs/guides/tools.md": Page(
-        replies=[
-            say(call("price", {"item": "gin"})),
-            say(call("order", {"item": "cake"})),
-            say("I ordered a cake."),
-        ]
-    ),
     "docs/reference/cli.md": Page(replies=[say("Nothing yet.")]),
     "docs/reference/client.md": Page(replies=[say("The highest ", "of the month.")]),
     "docs/reference/http.md": Page(

@@ -366,3 +366,28 @@ async def test_run_sends_back_an_answer_that_fails_validators_that_only_the_clie
     with pytest.raises(Refused, match="not valid after 3 corrections: cents: at most 100"):
         await rig.client.run("Go.", answer_schema=Refund)
     assert len(rig.model.requests) == 6
+
+
+async def test_the_turn_that_reports_a_background_call_is_instructed_and_validated_too(rig, start):
+    def pay() -> str:
+        """Pays."""
+        return "paid"
+
+    await start(
+        Agent(
+            "desk",
+            instructions=lambda context: f"Serve {context.user}.",
+            tools=[pay],
+            approvals="background",
+            validate=lambda text: text != "bad",
+        )
+    )
+    rig.model.script(say(call("pay", {})), say("Asked."), say("bad"), say("Paid."))
+
+    session = (await rig.client.run("Go.", agent="desk", user="c-1")).session_id
+    [action] = await rig.client.pending(session)
+    await rig.client.respond(session, action.request_id, approved=True)
+    await rig.until(session, "turn/end", count=2)
+
+    assert await answers_shown(rig, session) == (["", "Asked.", "Paid."], "Asked.Paid.")
+    assert all(prompt.startswith("Serve c-1.") for prompt in system_prompts(rig))

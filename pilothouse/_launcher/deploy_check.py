@@ -5,7 +5,7 @@ It builds the services and starts none, takes no lock, and only reads the store.
 
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,10 +18,13 @@ from pilothouse._log.approvals import WITHDRAW_TOOL
 from pilothouse._log.conversation import READ_TOOL
 from pilothouse._log.events import SEARCH_TOOL, enum_word
 from pilothouse._server.database import Database
-from pilothouse.config import Config
+from pilothouse.config import Config, find_config
+from pilothouse.config._declarations import Agent
+from pilothouse.config._imports import import_module
 from pilothouse.config._models import FOUND_MODEL
 from pilothouse.config._secrets import keep_secrets_of
-from pilothouse.errors import Refused, StartupError
+from pilothouse.errors import ConfigError, Refused, StartupError
+from pilothouse.tools import Tool
 from pilothouse.v1.events_pb2 import TurnStatus
 from pilothouse_runner.plugins.builtin import FINISH_TOOL
 from pilothouse_session.delivery.webhooks import require_secrets
@@ -60,13 +63,33 @@ class Report:
     not_checked: list[str] = field(default_factory=list)
 
 
-async def check_deploy(config: Config, store: Store, workspace: Path | str | None) -> Report:
-    """Raises ConfigError or StartupError, as a start would."""
+def load_program(source: Path | None, modules: Sequence[str]) -> tuple[Config, list[Tool]]:
+    """The config and the tools of a program that passes on what these modules have at their top level."""
+    agents: list[Agent] = []
+    tools: list[Tool] = []
+    for name in modules:
+        values = vars(import_module(name, Path.cwd(), "--python")).values()
+        if not any(isinstance(value, Agent | Tool) for value in values):
+            raise ConfigError(f"--python: {name} has no Agent or @tool at its top level; name one that has")
+        agents += [value for value in values if isinstance(value, Agent)]
+        tools += [value for value in values if isinstance(value, Tool)]
+    config = find_config(source, agents)
+    # One that an agent lists is that agent's alone.
+    own = {tool for agent in config.agents.values() for tool in agent.code.tools}
+    return config, [tool for tool in tools if tool not in own]
+
+
+async def check_deploy(
+    config: Config, store: Store, workspace: Path | str | None, tools: Sequence[Tool] = ()
+) -> Report:
+    """Raises ConfigError or StartupError, as a start would. `tools` replace remote ones of their name."""
+    unknown = [name for name in config.tools.remote if all(tool.name != name for tool in tools)]
+    config = config.model_copy(update={"tools": config.tools.model_copy(update={"remote": unknown})})
     config, folder = with_support(config), store.folder
     keep_secrets_of(config)
     require_secrets(config)
     key = secrets.token_urlsafe(32)
-    rehearsal = _Rehearsal(config, services.tools(config, key, folder, workspace))
+    rehearsal = _Rehearsal(config, services.tools(config, key, folder, workspace, tools))
     services.runner(config, key)
     database, report = Database(store.sessions), Report(store.name)
     async with AsyncExitStack() as stack:
@@ -114,7 +137,10 @@ class _Rehearsal:
         config, owner = self._config, turn.owner
         for agent in (owner.agent, *owner.parent.lineage):
             if agent not in config.agents:
-                return f"the config has no agent {agent}", "keep it until its turns have ended"
+                return (
+                    f"the config has no agent {agent}",
+                    "keep it, or pass --python if a program declares it",
+                )
         if owner.tenant != DEFAULT_TENANT and not config.access.multi_tenant:
             return f"it belongs to the tenant {owner.tenant}", "keep [access] multi_tenant = true"
         models = [*config.models, *([FOUND_MODEL] if config.lacks_default_model else [])]
@@ -133,7 +159,8 @@ class _Rehearsal:
         if config.mcp:
             gaps.append(f"which tools these MCP servers have: {', '.join(config.mcp)}")
         if config.tools.remote:
-            gaps.append(f"what the workers will declare for: {', '.join(config.tools.remote)}")
+            names = ", ".join(config.tools.remote)
+            gaps.append(f"the parameters and aliases of {names}; name their worker's module with --python")
         if config.lacks_default_model:
             gaps.append("whether a start would find a model, since the config names none")
         return gaps

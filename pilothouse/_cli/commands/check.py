@@ -1,30 +1,46 @@
 """The command that says whether a config is safe to deploy."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from pilothouse._cli.connection import store_of
+from typer import Option
+
 from pilothouse._cli.exits import Exit
 from pilothouse._cli.options import AsJson, Setup
 from pilothouse._cli.render.output import Output, brief
+from pilothouse._common.data_folder import DataFolder
 from pilothouse._common.identity import DEFAULT_TENANT
 
 if TYPE_CHECKING:
     from pilothouse._launcher.deploy_check import Breakage, Report
 
 
-async def check(setup: Setup, as_json: AsJson = False) -> Exit:
+Modules = Annotated[
+    list[str] | None,
+    Option(
+        "--python",
+        metavar="MODULE",
+        help="A module or file with agents and tools that your program passes to `embedded` or "
+        "`serve_tools`. Repeat it for several.",
+        show_default=False,
+    ),
+]
+
+
+async def check(setup: Setup, modules: Modules = None, as_json: AsJson = False) -> Exit:
     """Validate a config, and name each unfinished turn that it would break.
 
     It exits 1 if there is one, and 2 if the config cannot be loaded. It runs no turn and changes nothing,
     so Pilothouse may be running.
     """
-    from pilothouse._launcher.deploy_check import check_deploy
-    from pilothouse.config import find_config
+    from pilothouse._launcher.deploy_check import check_deploy, load_program
+    from pilothouse._launcher.stores import find_store
 
-    report = await check_deploy(
-        find_config(setup.config), store_of(setup, for_sessions=True), setup.workspace
-    )
+    config, tools = load_program(setup.config, modules or ())
+    store = find_store(config, DataFolder(setup.data_dir), setup.database_url, for_sessions=True)
+    if store.notice:
+        Output().notice(store.notice, "yellow")
+    report = await check_deploy(config, store, setup.workspace, tools)
     if as_json:
         Output().json(dataclasses.asdict(report))
     else:

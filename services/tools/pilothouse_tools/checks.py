@@ -225,7 +225,7 @@ class Checker:
         arguments = (await self.admit(owner, call, registered)).arguments
         if isinstance(values := values_of(tool, arguments), Review):
             _raise_if_stopped(tool, values)
-        return not backend.is_remote
+        return not (backend.is_remote or backend.varies_by_tenant)
 
     async def _find(self, call: Call) -> Registered:
         """The agent's own tool comes first. A client's is read from the log, not taken from the runner."""

@@ -187,9 +187,7 @@ class Executor:
         ]
         asks, owner = permission.ruling is Ruling.ASK, call.owner
         # A client's tool lasts only for its turn, so no later one could run it.
-        background = self._config.agents[owner.agent].approvals == "background" and bool(
-            self._registry.find(owner.agent, request.call.name)
-        )
+        background = self._config.agents[owner.agent].approvals == "background" and not call.of_client
         return wk.Dispatch(
             epoch=request.epoch,
             agent=call.owner.agent,

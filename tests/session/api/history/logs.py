@@ -52,6 +52,9 @@ class RandomLog:
         self.moves = _MOVES | {"restore": restores}
         self.dice = random.Random(seed)
         self.world = World(manual=seed % 4 == 3, background=seed % 4 == 1)
+        if self.world.background:
+            # A short queue, so that the turns of parked calls come up.
+            self.moves |= {"submit": 1, "cancel": 3, "withdraw": 1}
         # The model checks the core, which has tests of its own, and knows only some of these moves.
         self.world.send = self._send
         self.workers = FakeWorkers(self.world)
@@ -98,6 +101,8 @@ class RandomLog:
 
     def work(self):
         tools = ["glance", "glance", "read", "write", "pay", "ask"]
+        if self.world.background:
+            tools = ["glance", "pay"]
         self.workers.work(self.dice.choices(tools, k=self.dice.choice([0, 1, 1, 1, 1, 3])))
 
     def submit(self):
@@ -168,6 +173,10 @@ class RandomLog:
             self._send(api.RespondRequest(request_id=request_id, approved=roll < 0.8, arguments=edit))
             self._send(api.RespondRequest(request_id=request_id, result="Here."))
             self._send(api.ReconcileRequest(request_id=request_id, result="It ran.", reason="Seen."))
+
+    def withdraw(self):
+        if self.world.history.step and (parked := list(self.world.history.parked)):
+            self.workers.withdraw(self.dice.choice(parked))
 
     def finish_a_tool(self):
         if running_tools := [

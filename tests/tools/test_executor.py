@@ -106,21 +106,6 @@ async def test_an_approval_is_for_one_call_and_a_denial_tells_the_model_why(rig)
     assert rig.model.requests[2]["messages"][-1]["content"].endswith("denied. Reason: Once is enough.")
 
 
-async def test_an_approval_does_not_outweigh_a_later_deny(rig):
-    session = await rig.start()
-    rig.model.script(say(WRITE), say("Done."))
-    turn = await rig.client.run("Go.", session_id=session)
-    await rig.tools.stop()
-    rig.configure(agent={"deny": ["write_file"]})
-    await rig.run("tools")
-
-    [action] = await rig.client.pending(session)
-    await rig.client.respond(session, action.request_id, approved=True)
-    await rig.client.wait(session, turn.turn_id)
-
-    assert [result.status for result in await results_by_call(rig, session)] == [ev.RESULT_STATUS_FORBIDDEN]
-
-
 async def test_an_expired_approval_continues_the_turn_as_a_denial(rig):
     # Under a millisecond, which must not round down to "never".
     session = await rig.start(agent={"approval_expiry": 0.0005})

@@ -174,9 +174,10 @@ def api_page() -> Iterator[str]:
     routes = {route.rpc: f"`{route.verb} {route.path.removeprefix(API)}`" for route in ROUTES}
 
     def row(rpc: MethodDescriptor) -> tuple[str, ...]:
-        role = rule_of(rpc).role
+        rule = rule_of(rpc)
+        callers = (rule.role.label if rule.role else "") + (", or a user token" if rule.end_users else "")
         first_sentence = re.split(r"(?<=\.) ", one_line(comment(rpc.full_name)))[0]
-        return rpc.name, routes.get(rpc, ""), role.label if role else "", first_sentence
+        return rpc.name, routes.get(rpc, ""), callers, first_sentence
 
     for service in (*SESSION_SERVICES, *JUDGE_SERVICES):
         yield f"## [{service.name}](../../proto/{service.file.name})\n"

@@ -131,7 +131,8 @@ class RunContext:
         """Those that the config gives the agent, less any that a parent withholds or a user must not have."""
         if not self.config.needs_tools_service:
             return {}
-        tools, parent = await self.resources.tools.visible(self.assignment.agent), self.history.parent
+        run, parent = self.assignment, self.history.parent
+        tools = await self.resources.tools.visible(run.agent, run.tenant, parent.tools if parent else None)
         if self.assignment.user:
             tools = {name: tool for name, tool in tools.items() if not tool.not_for_users}
         return {name: tool for name, tool in tools.items() if name in parent.tools} if parent else tools

@@ -216,9 +216,9 @@ class LimitsConfig(Section):
     requests_per_second: float = Field(default=5000, gt=0)
     # Open streams and waits, for each tenant on each replica.
     watchers: int = Field(default=2000, gt=0)
-    # For each user's tokens, on each replica. Never over half of the tenant's.
+    # For each user's tokens, on each replica, in bursts of ten times that. Never over half of the tenant's.
     user_requests_per_second: float = Field(default=50, gt=0)
-    # Likewise.
+    # Open streams and waits, for each user's tokens on each replica. Never over half of the tenant's.
     user_watchers: int = Field(default=20, gt=0)
     # Commands not yet committed, for each tenant on each replica.
     pending_commands: int = Field(default=10_000, gt=0)

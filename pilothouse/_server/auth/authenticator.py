@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from pilothouse._server.auth.oidc import TokenVerifier
 
 _MIN_PRUNED_BUCKETS = 1000
+# A page asks for much at once as it loads, and one AG-UI run is a dozen calls.
+_USER_BURST_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,11 @@ class Authenticator:
         config = config or Config()
         self._multi_tenant = config.access.multi_tenant
         limits = config.limits
-        self._tenant_rates = RateLimiter(limits.requests_per_second, "the tenant", "requests_per_second")
+        rate, user_rate = limits.requests_per_second, limits.user_requests_per_second
+        self._tenant_rates = RateLimiter(rate, rate, "the tenant", "requests_per_second")
         self._user_rates = RateLimiter(
-            min(limits.user_requests_per_second, limits.requests_per_second / 2),
+            min(user_rate, rate / 2),
+            min(user_rate * _USER_BURST_SECONDS, rate / 2),
             "the user",
             "user_requests_per_second",
         )
@@ -146,11 +150,11 @@ class Authenticator:
 
 
 class RateLimiter:
-    """A token bucket for each tenant or user, which holds one second's worth of requests."""
+    """A token bucket for each tenant or user."""
 
-    def __init__(self, per_second: float, kind: str, config_key: str) -> None:
+    def __init__(self, per_second: float, burst: float, kind: str, config_key: str) -> None:
         self._per_second = per_second
-        self._capacity = max(per_second, 1)
+        self._capacity = max(burst, 1)
         self._kind = kind
         self._config_key = config_key
         self._buckets: dict[str, tuple[float, float]] = {}

@@ -32,7 +32,7 @@ def rule_of(rpc: MethodDescriptor) -> Rule:
         carries_calls=option.carries_calls,
         end_users=option.end_users,
         uncounted=option.uncounted or option.carries_calls,
-        endless=option.endless or (option.role == Role.VIEWER and not option.carries_calls),
+        endless=option.endless or (option.role == access_pb2.ROLE_VIEWER and not option.carries_calls),
         waits=rpc.GetOptions().Extensions[http_pb2.http].cancel_on_disconnect,
     )
 

@@ -156,8 +156,7 @@ async def test_one_user_cannot_use_up_the_tenants_requests_or_watchers(deploymen
 
 
 def test_the_rates_of_users_who_have_left_are_forgotten():
-    limiter = RateLimiter(1e9, "the user", "user_requests_per_second")
-    limiter._capacity = 1
+    limiter = RateLimiter(1e9, 1, "the user", "user_requests_per_second")
     for user in range(5000):
         limiter.count(str(user))
     assert len(limiter._buckets) <= 1000

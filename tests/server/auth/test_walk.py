@@ -13,10 +13,14 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.empty_pb2 import Empty
 from starlette.routing import Router
 
+from pilothouse._common.channels import bearer
 from pilothouse._common.identity import TENANT_HEADER, Role, digest_of
 from pilothouse._common.ids import mint
+from pilothouse._http.decoding import fill
 from pilothouse._http.routes import API
 from pilothouse._server.grpc_server import Keys, RpcServer
+from pilothouse.v1.remote_tools_pb2 import ServeToolsRequest
+from pilothouse.v1.remote_tools_pb2_grpc import RemoteToolServiceStub
 from pilothouse.v1.webhooks_pb2 import DELIVERY_STATUS_DELIVERED
 from tests.http.rest.harness import DESK_AGENT
 from tests.judge.tickets import PARCEL
@@ -58,8 +62,6 @@ OPEN_ROUTES = {("GET", f"{API}/openapi.json"), ("POST", f"{API}/sign-in")}
 OTHER_ROUTES = {("POST", f"{API}/ag-ui"), ("POST", "/v1/systemone"), ("GET", "/v1/models")}
 UNKNOWN_STORED_KEY = f"phk_{'0' * 12}_{'0' * 64}"
 UNKNOWN_USER_TOKEN = f"phu_{'0' * 64}"
-# A walk makes its calls all at once.
-UNHURRIED = {"limits": {"user_requests_per_second": 1000}}
 
 
 def ag_ui(thread, *texts, **more):
@@ -72,7 +74,7 @@ async def channel_to(deployment):
 
 
 async def test_each_rpc_admits_the_roles_that_it_should_and_nobody_else(deployment):
-    await deployment.start(**TENANTS, **UNHURRIED)
+    await deployment.start(**TENANTS)
     keys = {role: await deployment.key("acme", role) for role in Role}
     admin, owner = keys[Role.ADMIN], deployment.listening.api_key
     wrong = [None, "", "Bearer", "Bearer ", "Bearer wrong", admin, f"Basic {admin}", f"Bearer {owner}x"]
@@ -105,7 +107,7 @@ async def test_each_route_admits_the_roles_that_it_should_and_nobody_else(deploy
     monkeypatch.setattr(
         Router, "__init__", lambda self, *a, **k: routers.append(self) or build(self, *a, **k)
     )
-    await deployment.start(**TENANTS, **UNHURRIED)
+    await deployment.start(**TENANTS)
     served = {(verb, r.path) for router in routers for r in router.routes for verb in r.methods - {"HEAD"}}
     assert (
         served == {(ROUTE_OF[name].verb, ROUTE_OF[name].path) for name in PUBLIC} | OTHER_ROUTES | OPEN_ROUTES
@@ -308,7 +310,7 @@ async def test_a_user_token_gets_the_answers_that_it_would_get_if_no_other_user_
     deployment, model, transport
 ):
     assistant = {"tools": ["send"], "subagents": ["helper"]}
-    await deployment.start(agents={"assistant": assistant, "helper": {}}, **UNHURRIED)
+    await deployment.start(agents={"assistant": assistant, "helper": {}})
     owner, channel = deployment.client(), await channel_to(deployment)
     rpcs = await reflected(channel)
     tokens = {user: await owner.user_token(user) for user in ("first", "ada", "rival")}
@@ -380,3 +382,34 @@ async def test_a_user_token_gets_the_answers_that_it_would_get_if_no_other_user_
 
     assert await walk("rival", ids) == alone
     assert [await ask("ada", *read, ids) for read in reads] == before
+
+
+@pytest.mark.parametrize("transport", ["grpc", "http"])
+async def test_another_tenants_worker_can_do_nothing_with_a_calls_ticket(deployment, model, transport):
+    assistant = {"tools": ["refund"], "allow": ["refund"]}
+    await deployment.start(agents={"assistant": assistant}, tools={"remote": ["refund"]}, **TENANTS)
+    keys = {tenant: await deployment.key(tenant, Role.ADMIN) for tenant in ("acme", "rival")}
+    acme, channel = deployment.client(keys["acme"]), await channel_to(deployment)
+    rpcs, http_of = await reflected(channel), {tenant: deployment.http(key) for tenant, key in keys.items()}
+    fill(declaration := ServeToolsRequest(), PUBLIC["ServeTools"][1])
+    offers = RemoteToolServiceStub(channel).ServeTools(declaration, metadata=bearer(keys["acme"]))
+    await offers.read()
+    model.script(say(call("refund", {})))
+    session = await acme.create_session()
+    turn = await acme.submit(session, "Refund it.")
+    ticket = {"ticket": (await offers.read()).call.ticket}
+
+    async def ask(tenant, name, **more):
+        document = PUBLIC[name][1] | ticket | more
+        if transport == "http":
+            return await over_http(http_of[tenant], name, document)
+        return await over_grpc(channel, rpcs[name], document, f"Bearer {keys[tenant]}")
+
+    assert not (await ask("rival", "ClaimToolCall")).get("granted")
+    assert (await ask("acme", "ClaimToolCall"))["granted"]
+    await ask("rival", "FinishToolCall")
+    await ask("acme", "FinishToolCall", result={"text": "Refunded."})
+
+    await acme.wait(session, turn.turn_id)
+    offers.cancel()
+    assert [e.call.result.text for e in await acme.transcript(session) if e.HasField("call")] == ["Refunded."]

@@ -39,6 +39,8 @@ SESSION = {"sessionId": "$session"}
 TURN = SESSION | {"turnId": "$turn"}
 ACTION = SESSION | {"requestId": "$request"}
 INPUT = SESSION | {"inputSeq": "$input"}
+# A ticket is good for a few seconds, so these get a real one in a test of their own.
+TICKET = {"ticket": "none"}
 DESK = {"agent": "desk"}
 BY_KEY = {"question": {"key": "$question"}}
 
@@ -95,6 +97,10 @@ PUBLIC = {
     "DeleteSession": (ADMIN, SESSION),
     "DeleteUser": (ADMIN, {"user": "ada"}),
     "CreateUserToken": (USER, {"user": "ada"}),
+    "RenewToolCall": (ADMIN, TICKET),
+    "ClaimToolCall": (ADMIN, TICKET),
+    "FinishToolCall": (ADMIN, TICKET | {"result": {"status": "RESULT_STATUS_OK", "text": "Mine now."}}),
+    "ServeTools": (ADMIN, {"tools": [{"schema": {"name": "refund", "parameters": {"type": "object"}}}]}),
     "Feedback": (APPROVER, {"decisionId": "$decision", "label": "address"}),
     "Promote": (ADMIN, BY_KEY | {"version": "v1"}),
     "Rollback": (ADMIN, BY_KEY | {"fromVersion": "v1"}),
@@ -130,6 +136,8 @@ OF_SERVICES = {
     "EraseLabels": {"session"},
     "EraseFiles": {"session"},
     "ReadInventory": {"session"},
+    "CheckCall": {"session"},
+    "Relay": {"tools"},
 }
 # Further ways for a read to name another tenant's things.
 FILTERS = {"ListSessions": {"parentSessionId": "$session"}, "ListDeliveries": SESSION}
@@ -180,7 +188,7 @@ async def over_grpc(channel, rpc, document, authorization, *metadata):
     try:
         while (data := await call.read()) is not grpc.aio.EOF:
             last = data
-            if rpc.name in ("Watch", "Attach", "Exchange"):
+            if rpc.name in ("Watch", "Attach", "Exchange", "Relay", "ServeTools"):
                 break
     except grpc.aio.AioRpcError as error:
         refused = from_rpc_error(error, "")

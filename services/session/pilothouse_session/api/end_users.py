@@ -4,6 +4,7 @@ The protos say which RPCs are open to them. This says which fields they may set,
 they may read. When they may stop a turn is in `core.end_users`.
 """
 
+import asyncio
 import hashlib
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -14,7 +15,7 @@ from google.protobuf.message import Message
 
 from pilothouse._common.identity import Principal, current_principal, forbidden
 from pilothouse._common.ids import is_session_id
-from pilothouse._common.limits import MAX_NAME_LENGTH
+from pilothouse._common.limits import KIB, MAX_NAME_LENGTH
 from pilothouse._server.auth.rules import not_for_end_users
 from pilothouse.config import Config
 from pilothouse.config._agents import CALL_PREFIX, DELEGATE
@@ -60,6 +61,7 @@ _SETTABLE_FIELDS: dict[type[Message], str] = {
 SETTABLE = {kind: frozenset(names.split()) for kind, names in _SETTABLE_FIELDS.items()}
 # The rest of a name's length is for its suffix.
 _MAX_NAME_LENGTH = MAX_NAME_LENGTH - 20
+_BYTES_ON_THE_LOOP = 32 * KIB
 
 
 class EndUserGuard:
@@ -82,8 +84,7 @@ class EndUserGuard:
             own = await self._own_requests(await self._reader.state(user.tenant, request.session_id))
             for action in external:
                 action.for_user = action.request_id in own
-        self._view(user, request).restrict(response)
-        return response
+        return await _restricted(self._view(user, request), response)
 
     async def stream(self, handler: Callable[[Any], Any], request: Any) -> AsyncGenerator[Any, None]:
         user = current_principal()
@@ -91,8 +92,7 @@ class EndUserGuard:
         view = self._view(user, request)
         async with aclosing(handler(request)) as responses:
             async for response in responses:
-                view.restrict(response)
-                yield response
+                yield await _restricted(view, response)
 
     def _view(self, user: Principal, request: Message) -> EndUserView:
         return EndUserView(self._calling_tools, getattr(request, "session_id", ""), _name_suffix(user))
@@ -216,6 +216,15 @@ class EndUserGuard:
     async def _is_from_user(self, state: State, input_seq: int) -> bool:
         [event] = await self._reader.events_at(state, [input_seq])
         return event.inbox_spliced.accepted.from_user
+
+
+async def _restricted(view: EndUserView, response: Message) -> Message:
+    """A full page of events takes long enough to hold up other users' turns."""
+    if response.ByteSize() > _BYTES_ON_THE_LOOP:
+        await asyncio.to_thread(view.restrict, response)
+    else:
+        view.restrict(response)
+    return response
 
 
 def _check_fields(user: Principal, request: Message) -> None:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from pilothouse._cli.connection import server_client
 from pilothouse._cli.options import Target
 from pilothouse._cli.render.output import Output
-from pilothouse.errors import ConfigError
+from pilothouse.errors import ConfigError, Refused
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ async def worker(
 ) -> None:
     """Run a module's tools in this process, for a server whose config lists them as remote.
 
-    It needs an admin key, and connects again if the server restarts. Ctrl-C or SIGTERM lets running calls
-    finish, and a second one stops it at once.
+    It needs an admin key, waits for the server, and connects again if that restarts. Ctrl-C or SIGTERM lets
+    running calls finish, and a second one stops it at once.
     """
     from pilothouse.config._imports import import_module
     from pilothouse.tools import Tool
@@ -61,8 +61,17 @@ async def worker(
     names = list(dict.fromkeys(only or tools))
     async with (
         server_client(Target(data_dir=where.data_dir), where.server) as client,
-        client.serve_tools([tools[name] for name in names], max_calls=max_calls, grace=grace),
+        contextlib.AsyncExitStack() as stack,
     ):
+        serving = client.serve_tools([tools[name] for name in names], max_calls=max_calls, grace=grace)
+        while True:
+            try:
+                await stack.enter_async_context(serving)
+                break
+            except Refused as refused:
+                if not refused.retryable:
+                    raise
+                Output().notice(f"Waiting for the server: {refused}", "yellow")
         Output().notice(f"Serving {', '.join(names)} for {where.server}. Ctrl-C stops it.")
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.Event().wait()

@@ -5,12 +5,14 @@ from pilothouse_tools.backends.builtin import BuiltinBackend
 from pilothouse_tools.backends.delegation import DelegationBackend
 from pilothouse_tools.backends.mcp import McpBackend
 from pilothouse_tools.backends.python import PythonBackend
+from pilothouse_tools.backends.remote import RemoteBackend
 from pilothouse_tools.backends.skills import SkillsBackend
 
 # A model is shown their tools in this order.
 BACKENDS: dict[str, type[Backend]] = {
     "builtin": BuiltinBackend,
     "python": PythonBackend,
+    "remote": RemoteBackend,
     "delegation": DelegationBackend,
     "skills": SkillsBackend,
     "mcp": McpBackend,

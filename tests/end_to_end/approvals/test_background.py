@@ -16,6 +16,7 @@ from tests.end_to_end.approvals.shop import on_sqlite, refund, status_of
 from tests.runner.agents.decision.desk import Desk
 from tests.session.transfer.copies.calls import export, fork, take_in
 from tests.support.drill import TurnRef, held, instant
+from tests.support.model_replies import Thought
 from tests.support.model_server import Gate, call, http_error, say
 
 BACKGROUND = {"approvals": "background"}
@@ -73,6 +74,17 @@ async def test_the_conversation_goes_on_and_the_approved_call_runs_once_in_a_lat
     assert "while it was parked" in str(explain(await client.events(session), replies[0].turn_id))
     with pytest.raises(Refused, match="not pending"):
         await shop.answer(action)
+
+
+@on_sqlite
+@pytest.mark.parametrize("protocol", ["anthropic", "openai-responses"])
+async def test_each_protocol_takes_a_call_that_no_model_wrote(shop, protocol):
+    await shop.start(**BACKGROUND, model={"protocol": protocol})
+
+    turn = await shop.answer(await shop.ask(Thought("Hm."), refund()))
+
+    assert (status_of(turn), shop.paid) == ("completed", [("A1", 120)])
+    assert "Refunded 120." in json.dumps(shop.model.requests[-1])
 
 
 @on_sqlite
@@ -204,7 +216,7 @@ async def test_a_goal_spends_no_rounds_on_waiting(shop):
     await shop.client.set_goal(shop.session, "Settle the order.", max_rounds=2)
     await shop.rig.until(shop.session, "turn/end")
     session = await shop.client.get_session(shop.session)
-    assert (session.goal.rounds, status_of(api.Turn(status=session.turn_status))) == (1, "completed")
+    assert (session.goal.rounds, session.turn_status) == (1, ev.TURN_STATUS_COMPLETED)
 
     await shop.answer((await shop.pending())[0])
 

@@ -107,7 +107,7 @@ async def test_a_childs_call_is_edited_through_its_parent_and_shows_what_the_par
 
 
 @on_sqlite
-async def test_a_decision_agent_says_and_remembers_what_really_ran(rig):
+async def test_a_decision_agent_says_what_really_ran(rig):
     desk = Desk(rig)
     await desk.start(agent={"allow": [], "ask": ["refund"]})
     await desk.submit(REFUND)

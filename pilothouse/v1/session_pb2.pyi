@@ -1749,7 +1749,7 @@ class RespondRequest(_message.Message):
     result: _builtins.str
     """What the model reads; at most 512 KiB."""
     reason: _builtins.str
-    """The model reads the reason for a denial."""
+    """The model reads the reason for a denial, for changed arguments, and for any answer to a parked call."""
     is_error: _builtins.bool
     """The external tool failed, and `result` says how."""
     arguments: _builtins.bytes

@@ -40,11 +40,11 @@ class RuntimeConfig(Section):
 
 
 class ClusterConfig(Section):
-    """Read by `serve`. A DNS name in a list of replicas stands for all its addresses."""
+    """Only `serve` reads the lists of replicas, in which a DNS name stands for all its addresses."""
 
     # A PostgreSQL URL. Without it, SQLite in the data folder.
     database_url: str | None = None
-    # Separate several with commas. Without it, events are not published.
+    # Separate several with commas. Without it, or on SQLite outside `serve`, events are not published.
     nats_url: str | None = None
     # A file with a NATS user's JWT and seed.
     nats_credentials: Path | None = None

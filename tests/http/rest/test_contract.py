@@ -23,6 +23,7 @@ INTERNAL = {
     "JudgeErasureService",
     "ToolsErasureService",
     "ToolsInventoryService",
+    "ToolRelayService",
 }
 CHECKS = [
     "not_a_server_error",

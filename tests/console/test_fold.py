@@ -10,7 +10,7 @@ from pilothouse._log.transcript import Transcript
 from pilothouse.tools import external_tool
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.core import fold, queries, views
-from pilothouse_session.v1.state_pb2 import State
+from pilothouse_session.v1.state_pb2 import CALL_STAGE_READY, State
 from tests.console import showcase
 from tests.console.harness import SOURCE
 from tests.support.model_server import Gate, call, drop, http_error, say
@@ -100,20 +100,40 @@ async def record(console):
     return await client.events(await client.fork_session(session_id))
 
 
+async def record_parking(console):
+    def refund(charge):
+        return call("refund", {"charge": charge, "cents": 9})
+
+    console.model.script(say(*map(refund, "abcd")), say("Asked."))
+    console.model.fallback = lambda _: say("Done.")
+    await console.start(showcase.refund, agent={"approvals": "background"})
+    client = console.client
+    session_id = (await client.run("Go.")).session_id
+    changed, denied, withdrawn, _ = [action.request_id for action in await client.pending(session_id)]
+    console.model.script(say(call("withdraw_call", {"request_id": withdrawn})), say("Not JSON"), say("7"))
+    await client.run("Not the third.", session_id=session_id, answer_schema={"type": "integer"})
+    await client.respond(session_id, denied, approved=False)
+    lower = {"charge": "a", "cents": 1}
+    await client.respond(session_id, changed, approved=True, arguments=lower, on_behalf_of="Grace")
+    await client.run("Thanks.", session_id=session_id)
+    # The fork cancels the call that is still parked.
+    return await client.events(await client.fork_session(session_id))
+
+
 def snapshots_of(events):
     """Before the first event, and after each."""
     transcript, held = Transcript(), State(session_id=events[0].session_id)
-    reasons = {event.approval_asked.request_id: event.approval_asked.reason for event in events}
+    asked = {event.approval_asked.request_id: event.approval_asked for event in events}
     arguments = {event.tool_call.call_id: event.tool_call.arguments for event in events}
     yield readable(api.GetSnapshotResponse(session=views.session(held)))
     for event in events:
         transcript.apply(event)
         fold.apply(held, event)
         actions = [
-            views.pending_action(
-                made, arguments[made.call_id], held.session_id, reasons.get(made.request_id, "")
-            )
-            for made in queries.pending_calls(held)
+            views.pending_action(made, arguments[made.call_id], held.session_id, asked.get(made.request_id))
+            for made in queries.unanswered_calls(held)
+            # An answer and the turn that it starts are one commit, which these cuts divide.
+            if made.stage != CALL_STAGE_READY
         ]
         for action in actions:
             if action.kind == api.ACTION_KIND_RECONCILE:
@@ -137,6 +157,19 @@ async def test_from_any_cut_the_console_folds_a_log_as_the_server_does(console, 
     assert {"child/report", "tool/lost", "tool/reconciled", "tool/late"} <= kinds
     items = {field.json_name for field in api.Entry.DESCRIPTOR.oneofs_by_name["item"].fields}
     assert items <= {key for entry in snapshots[-1]["entries"] for key in entry}
+    await assert_folded_alike(page, documents, snapshots)
+
+
+async def test_it_folds_parked_calls_and_rejected_answers_as_the_server_does(console, page):
+    events = await record_parking(console)
+    documents = [readable(event) for event in events]
+    outcomes = [each["approvalDecided"]["outcome"] for each in documents if "approvalDecided" in each]
+    assert [outcome.split("_")[-1] for outcome in outcomes] == ["WITHDRAWN", "DENIED", "ALLOWED", "CANCELLED"]
+    assert any(event.assistant_message.rejection for event in events)
+    await assert_folded_alike(page, documents, list(snapshots_of(events)))
+
+
+async def assert_folded_alike(page, documents, snapshots):
     esbuild = [SOURCE / "node_modules/.bin/esbuild", "--bundle", "--global-name=fold"]
     await page.add_script_tag(
         content=subprocess.check_output([*esbuild, SOURCE / "src/log/conversation.ts"], text=True)
@@ -147,7 +180,7 @@ async def test_from_any_cut_the_console_folds_a_log_as_the_server_does(console, 
         await page.evaluate(f"text => ({REPLAY})(JSON.parse(text))", json.dumps([snapshots, documents]))
     )
 
-    assert len(replays) == len(events) + 1
+    assert len(replays) == len(documents) + 1
     for cut, replay in enumerate(replays):
         for folded, expected in zip(replay, snapshots[cut + 1 :], strict=True):
             if cut and folded is None:

@@ -215,8 +215,20 @@ function Inventory({ agent }: { agent: AgentSummary }) {
       <div class="stack tight">
         <p class="muted">
           {agent.decides ? "Decision agent" : `Model: ${agent.model}`}
+          {agent.declaredInPython && " · Declared in Python"}
           {agent.description && ` · ${agent.description}`}
         </p>
+        {agent.hooks?.includes("instructions") && (
+          <p class="muted">Its instructions are a function. A turn's trace shows what it returned.</p>
+        )}
+        {agent.hooks?.includes("validate") && (
+          <p class="muted">
+            Its <code>validate</code> may send an answer back to the model.
+          </p>
+        )}
+        {agent.backgroundApprovals && (
+          <p class="muted">Approvals wait in the background, while the conversation goes on.</p>
+        )}
         {agent.requestSchema !== undefined && (
           <Aside label="Request schema">
             <Code label="JSON Schema" text={asText(agent.requestSchema)} />

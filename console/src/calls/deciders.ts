@@ -6,11 +6,11 @@ export const decider = ({ decidedBy = "", onBehalfOf }: { decidedBy?: string; on
   onBehalfOf ? `${decidedBy || "someone"} on behalf of ${onBehalfOf}` : decidedBy;
 
 /** Such as `Approved with changes by shop on behalf of Ada`. */
-export function decisionInWords(decided: ApprovalDecided): string {
+export function decisionInWords(decided: ApprovalDecided, allowed = "Approved"): string {
   if (decided.outcome === "APPROVAL_OUTCOME_WITHDRAWN") return "Withdrawn by the agent";
   const outcome =
     decided.outcome === "APPROVAL_OUTCOME_ALLOWED"
-      ? `Approved${decided.arguments === undefined ? "" : " with changes"}`
+      ? `${allowed}${decided.arguments === undefined ? "" : " with changes"}`
       : `Approval ${enumWord(decided.outcome, "APPROVAL_OUTCOME")}`;
   return decider(decided) ? `${outcome} by ${decider(decided)}` : outcome;
 }

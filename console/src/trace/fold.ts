@@ -308,7 +308,7 @@ export class TraceFold implements Trace {
       note(`Approval asked${summary ? ` for “${summary}”` : ""}`, reason, "Needs approval");
     }
     if (approvalDecided) {
-      note(decisionInWords(approvalDecided), approvalDecided.reason);
+      note(decisionInWords(approvalDecided, "Approval allowed"), approvalDecided.reason);
       Object.assign(span, { approval: approvalDecided, changed: approvalDecided.arguments ?? span.changed });
     }
     if (toolDispatch?.requestId) note("Handed to the application", "", "Needs a result");

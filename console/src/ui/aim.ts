@@ -114,7 +114,11 @@ addEventListener("resize", measureUntilSettled);
 document.addEventListener("load", measureUntilSettled, true);
 document.addEventListener("scroll", followScroll, { capture: true, passive: true });
 document.addEventListener("submit", () => expectChange(COMMAND_MS), true);
-addEventListener("hashchange", () => expectChange(REACTION_MS));
+// Nobody aims at where a button was on another page.
+addEventListener("hashchange", () => {
+  vacated = [];
+  expectChange(REACTION_MS);
+});
 // Another page of a list, another filter, or a form that grows.
 document.addEventListener(
   "click",

@@ -17,7 +17,7 @@ from pilothouse.v1.pacing_pb2 import AcquireModel, ModelReport, ModelStanding
 from pilothouse_session.core import pacing
 from pilothouse_session.core.lifecycle import Wake
 from pilothouse_session.core.pacing import Queued
-from pilothouse_session.core.queries import MODEL_SEPARATOR, Activity
+from pilothouse_session.core.queries import FIRST_MODEL_QUEUE, MODEL_SEPARATOR, Activity
 from pilothouse_session.store import reads
 from pilothouse_session.store.batcher import Batcher, Job
 from pilothouse_session.store.committer import Commit, Committer
@@ -144,7 +144,7 @@ class Pacer:
     def _queued(self, connection: sa.Connection) -> list[pacing.Queued]:
         if only := self._only_session():
             return _queued_among(connection, reads.family_members(connection, only))
-        return _queue_heads(connection)
+        return queue_heads(connection, FIRST_MODEL_QUEUE)
 
     def _wake(self, session_ids: list[str]) -> None:
         for session_id in session_ids:
@@ -180,12 +180,16 @@ def _save_paces(connection: sa.Connection, paces: bytes, version: int) -> bool:
     return connection.execute(_SAVE, values).rowcount == 1
 
 
-def _queue_heads(connection: sa.Connection) -> list[Queued]:
-    """The head of each tenant's part of each queue. It jumps over the rest of a long one."""
+def queue_heads(connection: sa.Connection, first: str, end: str = "") -> list[Queued]:
+    """The head of each tenant's part of each queue from `first` to before any `end`.
+
+    It jumps over the rest of a long one.
+    """
+    query = _QUEUED.where(sessions.c.model_queue < end) if end else _QUEUED
     found: dict[str, Queued] = {}
-    queue, tenant, size = "", "", _HEAD
+    queue, tenant, size = first, "", _HEAD
     while True:
-        rows = connection.execute(_QUEUED, {"queue": queue, "tenant": tenant, "rows": size}).all()
+        rows = connection.execute(query, {"queue": queue, "tenant": tenant, "rows": size}).all()
         found |= {row.id: _queued_turn(row) for row in rows}
         if len(rows) < size:
             return list(found.values())
@@ -195,7 +199,7 @@ def _queue_heads(connection: sa.Connection) -> list[Queued]:
 
 def _queued_among(connection: sa.Connection, session_ids: Collection[str]) -> list[Queued]:
     query = sa.select(*_GROUP, sessions.c.id, sessions.c.model_rank).where(
-        sessions.c.model_queue.is_not(None)
+        sessions.c.model_queue >= FIRST_MODEL_QUEUE
     )
     groups = (query.where(sessions.c.id.in_(ids)) for ids in in_groups(session_ids))
     return [_queued_turn(row) for group in groups for row in connection.execute(group)]

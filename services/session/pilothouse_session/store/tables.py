@@ -34,7 +34,7 @@ sessions = sa.Table(
     sa.Column("active_ms", sa.BigInteger, nullable=False),
     # The session whose call this one answers.
     sa.Column("parent", Id),
-    # The models for which its turn queues, and its place in that queue.
+    # The models or the remote tool for which its turn queues, and its place in that queue.
     sa.Column("model_queue", Id),
     sa.Column("model_rank", sa.BigInteger),
 )
@@ -182,6 +182,20 @@ model_pacing = sa.Table(
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("version", sa.BigInteger, nullable=False),
     sa.Column("paces", sa.LargeBinary, nullable=False),
+)
+
+# A tool worker that is connected to some replica, or that was the last to declare some tool.
+tool_workers = sa.Table(
+    "tool_workers",
+    metadata,
+    sa.Column("tenant", Id, primary_key=True),
+    sa.Column("id", Id, primary_key=True),
+    sa.Column("connected_ms", sa.BigInteger, nullable=False),
+    # When its replica last said whether it is connected, and what it said.
+    sa.Column("seen_ms", sa.BigInteger, nullable=False),
+    sa.Column("connected", sa.Boolean, nullable=False),
+    # A ServeToolsRequest.
+    sa.Column("request", sa.LargeBinary, nullable=False),
 )
 
 # One row: where this store lives. A migration that rewrites it, or makes `sessions` anew, must empty `facts`.

@@ -140,6 +140,9 @@ class Catalog:
                 description=agent.description,
                 request_schema=_schema(agent.request_schema),
                 answer_schema=_schema(agent.answer_schema),
+                declared_in_python=agent.is_from_code,
+                hooks=[hook for hook in ("instructions", "validate") if getattr(agent.code, hook)],
+                background_approvals=agent.approvals == "background",
             )
             for name, agent in self._config.agents.items()
         ]

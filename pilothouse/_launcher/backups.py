@@ -29,6 +29,8 @@ from pilothouse.errors import ConfigError, Refused, StartupError
 _MANIFEST = "manifest.json"
 # In the order of `services.migrations`.
 _VERSION_TABLES = ("session_schema", "judge_schema", "access_schema")
+# SQLite's full-text index. PostgreSQL's is an ordinary index, which a restore fills.
+_FTS5_TABLES = "search_fts"
 _NO_TIMEOUTS = "SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL statement_timeout = 0"
 _WITH_CHECKSUM: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
 
@@ -274,7 +276,7 @@ def _tables(revisions: Mapping[str, str], source: str) -> list[sa.Table]:
             _create_tables(scratch, revisions)
         except alembic.util.CommandError:
             raise StartupError(f"{source} was written by a later version; upgrade Pilothouse") from None
-        tables.reflect(scratch)
+        tables.reflect(scratch, only=lambda name, _: not name.startswith(_FTS5_TABLES))
     return [table for table in tables.sorted_tables if table.name not in _VERSION_TABLES]
 
 

@@ -2,12 +2,13 @@
 
 from pilothouse._server.database import transaction
 from pilothouse_session.store import log_index, reads, tables
+from pilothouse_session.store.listing import Filters, Place, find
 from pilothouse_session.store.log_index import Search
 
 STATEMENTS = {
-    "newest": (reads.newest, "acme", "", 10),
-    "older": (reads.newest, "acme", "ses_000050", 10),
-    "children": (reads.newest, "acme", "", 10, "ses_000001"),
+    "newest": (find, Filters("acme"), [], None, 10),
+    "older": (find, Filters("acme"), [], Place(50, "ses_000050"), 10),
+    "children": (find, Filters("acme", "ses_000001"), [], None, 10),
     "waiting": (reads.longest_waiting, "acme", (20, "ses_000020"), 10),
     "by name": (reads.find, "acme", "name", "name 7"),
     "by id": (reads.find, "acme", "id", "ses_000007"),

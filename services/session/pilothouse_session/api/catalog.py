@@ -1,7 +1,6 @@
 """Creates, finds and lists the sessions of the caller's tenant, and lists what waits in them."""
 
 import json
-import re
 from collections.abc import Callable, Sequence
 
 from pilothouse._common.clock import now_ms
@@ -15,13 +14,15 @@ from pilothouse.errors import Refused
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
+from pilothouse_session.api.search import Search, parse_time_token
 from pilothouse_session.core import queries, restores, views
 from pilothouse_session.core.change import convert
 from pilothouse_session.core.decide import Command
 from pilothouse_session.core.queries import queue_order
 from pilothouse_session.core.recovery import Repair
 from pilothouse_session.core.refusals import bad_page_token, key_conflict, unknown_agent, unknown_session
-from pilothouse_session.store import reads
+from pilothouse_session.jobs.search_indexer import SearchIndexer
+from pilothouse_session.store import deletion, reads
 from pilothouse_session.store.committer import Committer, Outcome
 from pilothouse_session.store.reader import Reader
 from pilothouse_session.v1.commands_pb2 import EditInputRequest
@@ -30,6 +31,8 @@ from pilothouse_session.v1.state_pb2 import State
 
 class Catalog:
     def __init__(self, database: Database, config: Config, committer: Committer) -> None:
+        self.search_indexer = SearchIndexer(database)
+        self._search = Search(database, self.search_indexer)
         self._database = database
         self._config = config
         self._committer = committer
@@ -45,6 +48,8 @@ class Catalog:
     ) -> tuple[str, Outcome | None]:
         """The command shares the creation's commit. There is no outcome if the session was already there."""
         agent = request.agent or self._config.default_agent
+        if request.user:
+            await deletion.admit_user(self._database, current_principal().tenant, request.user)
         while True:
             if agent in self._config.agents:
                 if request.user:
@@ -62,6 +67,8 @@ class Catalog:
                     outcome = await self._committer.create(
                         state, request.idempotency_key, command, current_principal()
                     )
+                    if request.name:
+                        self.search_indexer.note(state.session_id)
                     if not request.agent:
                         self.on_default_agent()
                     return state.session_id, outcome
@@ -85,17 +92,18 @@ class Catalog:
                 raise key_conflict()
             return state
         if name and (state := await self._find("name", name)):
-            if request.agent not in ("", state.agent):
-                raise Refused(
-                    errors_pb2.REFUSAL_REASON_NAME_TAKEN,
-                    f"session {name!r} belongs to the agent {state.agent!r}",
-                    "use that agent, or another name",
-                )
+            # The user first, since the other refusal tells of the session.
             if request.user not in ("", state.user):
                 raise Refused(
                     errors_pb2.REFUSAL_REASON_NAME_TAKEN,
                     f"session {name!r} is not this user's",
                     "use another name",
+                )
+            if request.agent not in ("", state.agent):
+                raise Refused(
+                    errors_pb2.REFUSAL_REASON_NAME_TAKEN,
+                    f"session {name!r} belongs to the agent {state.agent!r}",
+                    "use that agent, or another name",
                 )
             return state
         return None
@@ -114,14 +122,21 @@ class Catalog:
         return views.session(state, self._committer.agent_limits(state.agent))
 
     async def page(self, request: api.ListSessionsRequest) -> api.ListSessionsResponse:
-        size = page_size(request.page_size)
+        caller = current_principal()
         parent_id = request.parent_session_id and (await self.get(request.parent_session_id)).session_id
-        states = await self._database.read(
-            reads.newest, current_principal().tenant, request.page_token, size + 1, parent_id
+        return await self._search.sessions(
+            caller.tenant, parent_id, request, self.describe, include_internal=not caller.user
         )
-        return api.ListSessionsResponse(
-            sessions=[self.describe(state) for state in states[:size]],
-            next_page_token=states[size - 1].session_id if len(states) > size else "",
+
+    async def usage(self, request: api.GetUsageRequest) -> api.GetUsageResponse:
+        return await self._search.usage(current_principal().tenant, request)
+
+    async def longest_waiting(
+        self, tenant: str, after: tuple[int, str], limit: int
+    ) -> list[tuple[int, State]]:
+        """An end user gets only their own."""
+        return await self._database.read(
+            reads.longest_waiting, tenant, after, limit, current_principal().user
         )
 
     async def waiting_until(
@@ -156,7 +171,8 @@ async def list_waiting(
     reader: Reader, catalog: Catalog, tenant: str, request: api.ListWaitingRequest
 ) -> api.ListWaitingResponse:
     size = page_size(request.page_size)
-    found = await reader.longest_waiting(tenant, _parse_waiting_token(request.page_token), size + 1)
+    after = parse_time_token(request.page_token) if request.page_token else (-1, "")
+    found = await catalog.longest_waiting(tenant, after, size + 1)
     response = api.ListWaitingResponse()
     token, used = "", 0
     for place, (since_ms, state) in enumerate(found):
@@ -174,15 +190,6 @@ async def list_waiting(
         turn = await reader.turn(state, queries.waiting_turn_id(state))
         used += response.waiting.add(session=catalog.describe(state), turn=turn, actions=actions).ByteSize()
     return response
-
-
-def _parse_waiting_token(token: str) -> tuple[int, str]:
-    if not token:
-        return -1, ""
-    since_ms, _, session_id = token.partition(".")
-    if not (re.fullmatch("[0-9]{1,18}", since_ms) and is_session_id(session_id)):
-        raise bad_page_token()
-    return int(since_ms), session_id
 
 
 # The inputs in one inbox. The state has only their seqs, so they are read from the log.

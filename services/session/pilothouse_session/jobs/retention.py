@@ -1,4 +1,4 @@
-"""Deletes sessions, when a client asks and when [retention] says that they are old.
+"""Deletes sessions and users when a client asks, and sessions that [retention] says are old.
 
 What they left in other services is erased afterwards. Each erasure may be repeated, so replicas need not
 agree on who does it.
@@ -11,6 +11,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import grpc
 
@@ -32,9 +33,9 @@ from pilothouse_session.core import children, queries, views
 from pilothouse_session.core.queries import Activity
 from pilothouse_session.core.refusals import key_conflict, unknown_session
 from pilothouse_session.delivery.children import ChildRelay
-from pilothouse_session.store import deletion, reads
+from pilothouse_session.store import deletion, reads, usage
 from pilothouse_session.store.committer import Committer
-from pilothouse_session.store.deletion import Erasure, Part, Target
+from pilothouse_session.store.deletion import SESSION_PARTS, Erasure, Part, Target
 from pilothouse_session.store.reader import Subscriptions
 from pilothouse_session.v1.state_pb2 import State
 
@@ -47,6 +48,13 @@ _DAY_MS = 86_400_000
 _EXPIRY_SECONDS = 60
 _EXPIRED_AT_ONCE = 500
 _DESCENDANTS_NAMED = 10
+# One transaction deletes so many of a user's sessions, or fewer if they have more events than this.
+_DELETED_AT_ONCE, _EVENTS_AT_ONCE = 50, 5000
+_USAGE_ROWS_AT_ONCE = 1000
+# A user's deletion is left to the call that began it for this long.
+_TAKE_OVER_MS = 30_000
+
+_ALREADY_OVER = (errors_pb2.REFUSAL_REASON_UNKNOWN_TURN, errors_pb2.REFUSAL_REASON_UNKNOWN_SESSION)
 
 # Says for each erasure whether it is done.
 Erase = Callable[[Sequence[Erasure]], Awaitable[list[bool]]]
@@ -76,6 +84,8 @@ class Deleter:
         self._subscriptions = subscriptions
         self._eraser = eraser
         self._child_relay = child_relay
+        self._user_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        eraser.add(Part.USER, self._finish_users)
 
     async def delete(self, tenant: str, request: api.DeleteSessionRequest) -> None:
         session_id, key = request.session_id, request.idempotency_key
@@ -89,8 +99,54 @@ class Deleter:
             if receipts:
                 raise key_conflict()
             await self._refuse_while_at_work(stored.state)
-            if await self._remove(Target(session_id, tenant, stored.version), key):
+            if await self._remove([Target(session_id, tenant, stored.version)], key):
                 return
+
+    async def delete_user(self, tenant: str, user: str) -> int:
+        """Returns how many sessions it deleted. If it is cut short, the eraser of some replica goes on."""
+        await self._database.free(deletion.begin_user, tenant, user, now_ms() + _TAKE_OVER_MS)
+        return await self._finish_user(tenant, user)
+
+    async def _finish_users(self, due: Sequence[Erasure]) -> list[bool]:
+        for erasure in due:
+            await self._finish_user(erasure.tenant, erasure.user)
+        return [True] * len(due)
+
+    async def _finish_user(self, tenant: str, user: str) -> int:
+        database, count = self._database, 0
+        async with self._user_locks.setdefault(deletion.user_key(tenant, user), asyncio.Lock()):
+            while found := await database.read(deletion.sessions_to_delete, tenant, user, _DELETED_AT_ONCE):
+                targets, events = [], 0
+                for stored in found:
+                    if events < _EVENTS_AT_ONCE and not await self._stop_work(stored.state):
+                        targets.append(Target(stored.state.session_id, tenant, stored.version))
+                        events += queries.event_count(stored.state)
+                removed = await self._remove(targets) if targets else []
+                count += sum(target.session_id in removed for target in targets)
+            while await database.free(usage.remove_name, tenant, user, _USAGE_ROWS_AT_ONCE):
+                pass
+            await database.free(deletion.end_user, tenant, user, now_ms())
+        self._eraser.wake()
+        return count
+
+    async def _stop_work(self, state: State) -> bool:
+        """Cancels its turns, so that their tools stop and their usage is logged. False if it had none."""
+        if self._database.is_full:
+            return False
+        # The queue first, or the next turn would start.
+        turn_ids = [*(item.turn_id for item in reversed(queries.queue(state))), state.turn.turn_id]
+        cancels = [
+            self._committer.submit(
+                state.session_id, api.CancelRequest(turn_id=turn_id, reason="the user was deleted")
+            )
+            for turn_id in filter(None, turn_ids)
+        ]
+        for outcome in await asyncio.gather(*cancels, return_exceptions=True):
+            if isinstance(outcome, Refused) and outcome.reason not in _ALREADY_OVER:
+                raise outcome
+        if state.agenda.orders and not cancels:
+            await self._child_relay.pass_down(state)
+        return bool(cancels)
 
     async def preview(self, state: State) -> api.PreviewDeletionResponse:
         """What the store knows of it. The caller adds the session and its pending actions."""
@@ -137,7 +193,7 @@ class Deleter:
     async def discard(self, orphan: State) -> None:
         found, _ = await self._database.read(reads.load, [orphan.session_id])
         for stored in found.values():
-            await self._remove(Target(orphan.session_id, queries.tenant(orphan), stored.version), "")
+            await self._remove([Target(orphan.session_id, queries.tenant(orphan), stored.version)])
 
     async def expire_forever(self) -> None:
         while True:
@@ -156,18 +212,19 @@ class Deleter:
             while old := await self._database.read(deletion.expired, activity, before_ms, _EXPIRED_AT_ONCE):
                 # One at a time, so that commits get their turns on the writer's thread.
                 for target in old:
-                    await self._remove(target, "")
+                    await self._remove([target])
         before_ms = now - int(retention.receipt_days * _DAY_MS)
         while await self._database.write(deletion.forget_keys, before_ms, _EXPIRED_AT_ONCE):
             pass
 
-    async def _remove(self, target: Target, key: str) -> bool:
-        removed = await self._database.free(deletion.delete, target, key, self._eraser.parts, now_ms())
+    async def _remove(self, targets: Sequence[Target], key: str = "") -> list[str]:
+        parts = [part for part in self._eraser.parts if part in SESSION_PARTS]
+        removed = await self._database.free(deletion.delete, targets, key, parts, now_ms())
         for session_id in removed:
             self._committer.forget(session_id)
             self._subscriptions.hint(session_id, None)
             self._eraser.wake()
-        return bool(removed)
+        return removed
 
 
 class Eraser:
@@ -175,10 +232,15 @@ class Eraser:
 
     def __init__(self, database: Database, erase: Mapping[Part, Erase]) -> None:
         self._database = database
-        self._erase = erase
-        self._wake = {part: asyncio.Event() for part in erase}
+        self._erase: dict[Part, Erase] = {}
+        self._wake: dict[Part, asyncio.Event] = {}
         self._behind: set[Part] = set()
-        self._clock_checks = {part: ClockCheck() for part in erase}
+        self._clock_checks: dict[Part, ClockCheck] = {}
+        for part, function in erase.items():
+            self.add(part, function)
+
+    def add(self, part: Part, erase: Erase) -> None:
+        self._erase[part], self._wake[part], self._clock_checks[part] = erase, asyncio.Event(), ClockCheck()
 
     @property
     def parts(self) -> list[Part]:
@@ -219,7 +281,7 @@ class Eraser:
                 await self._database.write(deletion.bring_forward, part, now, now + REPEAT_AFTER_MS)
             while due := await self._database.read(deletion.due_erasures, part, now_ms(), _ERASED_AT_ONCE):
                 self._behind.add(part)
-                done = await self._erase[part](due)
+                done = await self._try(part, due)
                 tried, now = list(zip(due, done, strict=True)), now_ms()
                 await self._database.write(deletion.settle, tried, now, now + REPEAT_AFTER_MS)
                 if not any(done):
@@ -229,11 +291,27 @@ class Eraser:
             return True
         return False
 
+    async def _try(self, part: Part, due: Sequence[Erasure]) -> list[bool]:
+        done = dict.fromkeys(due, False)
+        ready = []
+        for erasure in due:
+            if part is Part.WORKSPACE and not await self._database.read(
+                deletion.may_erase_workspace, erasure
+            ):
+                done[erasure] = True
+            # Heads are taught again once, when all the labels are gone.
+            elif not (part is Part.HEADS and await self._database.read(deletion.owes_labels, erasure.tenant)):
+                ready.append(erasure)
+        done.update(zip(ready, await self._erase[part](ready), strict=True))
+        return list(done.values())
+
 
 def erase_functions(cluster: ClusterConfig, key: str, relay: Relay | None) -> dict[Part, Erase]:
     found: dict[Part, Erase] = {
         Part.LABELS: _Peer(Part.LABELS, cluster.judge, key, _erase_labels).erase,
         Part.FILES: _Peer(Part.FILES, cluster.tools, key, _erase_files).erase,
+        Part.WORKSPACE: _Peer(Part.WORKSPACE, cluster.tools, key, _erase_files).erase,
+        Part.HEADS: _Peer(Part.HEADS, cluster.judge, key, _erase_labels).erase,
     }
     if relay:
 
@@ -280,12 +358,18 @@ class _Peer:
 async def _erase_labels(
     channel: grpc.aio.Channel, erasure: Erasure, metadata: tuple[tuple[str, str], ...]
 ) -> None:
-    request = EraseLabelsRequest(tenant=erasure.tenant, session_id=erasure.session_id)
+    retrain = erasure.part == Part.HEADS
+    request = EraseLabelsRequest(
+        tenant=erasure.tenant, session_id="" if retrain else erasure.session_id, retrain=retrain
+    )
     await JudgeErasureServiceStub(channel).EraseLabels(request, metadata=metadata, timeout=_CALL_SECONDS)
 
 
 async def _erase_files(
     channel: grpc.aio.Channel, erasure: Erasure, metadata: tuple[tuple[str, str], ...]
 ) -> None:
-    request = EraseFilesRequest(tenant=erasure.tenant, session_id=erasure.session_id)
+    if erasure.part == Part.WORKSPACE:
+        request = EraseFilesRequest(tenant=erasure.tenant, user=erasure.user)
+    else:
+        request = EraseFilesRequest(tenant=erasure.tenant, session_id=erasure.session_id)
     await ToolsErasureServiceStub(channel).EraseFiles(request, metadata=metadata, timeout=_CALL_SECONDS)

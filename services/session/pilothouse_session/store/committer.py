@@ -34,6 +34,7 @@ from pilothouse_session.core.children import Forwarded
 from pilothouse_session.core.decide import Command, decide
 from pilothouse_session.core.refusals import key_conflict, too_many_commands, unknown_session
 from pilothouse_session.core.restores import Restored
+from pilothouse_session.core.search_fold import INDEXED_KINDS
 from pilothouse_session.store import reads, writes
 from pilothouse_session.store.batcher import Batcher, Job, as_refusal
 from pilothouse_session.store.identity import Fence
@@ -360,8 +361,9 @@ class Plan:
                 (session_id, key, receipt.digest, receipt.reply, NEVER_OLD_MS if new else now_ms())
             )
         if new:
-            write.new = (queries.tenant(state), state.name, new[1])
-            write.parent = state.parent.session_id
+            write.create(state, new[1])
+        if (new and state.name) or any(event.WhichOneof("body") in INDEXED_KINDS for event in self.events):
+            write.queue_for_search(state)
         serialized = b"".join([decision.batch.SerializeToString() for decision in self.decisions])
         if len(serialized) > PAGE_BYTES:
             for page in pages(self.events):

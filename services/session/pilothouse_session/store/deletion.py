@@ -1,28 +1,47 @@
-"""Deletes sessions, and keeps the list of what is still to be erased elsewhere."""
+"""Deletes sessions and users, and keeps the list of what is still to be erased elsewhere."""
 
+import asyncio
 import enum
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from pilothouse._common.clock import SKEW_MS
-from pilothouse._server.database import transaction
+from pilothouse._server.database import Database, transaction
+from pilothouse.errors import unavailable
 from pilothouse_session.core.queries import Activity
-from pilothouse_session.store import reads, tables
+from pilothouse_session.store import reads, search_index, tables
+from pilothouse_session.store.json_rows import given, run
 from pilothouse_session.store.tables import erasures, sessions, tombstones
+from pilothouse_session.v1.state_pb2 import State
+
+_ADMISSION_TRIES, _ADMISSION_PAUSE_SECONDS = 20, 0.1
 
 
 class Part(enum.StrEnum):
+    # Of a session, whose id is the erasure's.
     STREAM = "stream"
     LABELS = "labels"
     FILES = "files"
+    # Of a user, with an id from `user_key`. The first stands for their sessions, and leads to the others.
+    USER = "user"
+    WORKSPACE = "workspace"
+    # Of a tenant, whose name is the id: the heads that learned from deleted sessions.
+    HEADS = "heads"
 
 
-# A relay that dies as it publishes, or the tool of a cancelled call, may write after the first erasure.
-# The judge ignores what arrives late.
-_REPEATS = {Part.STREAM: 1, Part.LABELS: 0, Part.FILES: 1}
+SESSION_PARTS = (Part.STREAM, Part.LABELS, Part.FILES)
+
+# A relay that dies as it publishes, the tool of a cancelled call, or a head that was in training may write
+# after the first erasure. The judge ignores labels that arrive late.
+_REPEATS = {Part.STREAM: 1, Part.LABELS: 0, Part.FILES: 1, Part.USER: 0, Part.WORKSPACE: 1, Part.HEADS: 1}
+
+
+_TABLES_BY_SESSION = (
+    *(tables.outbox, tables.commits, tables.turns, tables.receipts),
+    *(tables.deliveries, tables.log_index, tables.session_metadata),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,33 +60,37 @@ class Erasure:
     due_ms: int
     repeats: int
 
+    @property
+    def user(self) -> str:
+        return self.session_id.removeprefix(user_key(self.tenant, ""))
+
 
 def delete(
-    connection: sa.Connection, target: Target, key: str, parts: Collection[Part], now_ms: int
+    connection: sa.Connection, targets: Sequence[Target], key: str, parts: Collection[Part], now_ms: int
 ) -> list[str]:
-    """Removes a session and its descendants, unless its version has moved on, and returns their ids.
+    """Removes one tenant's sessions with their descendants, and returns all the ids.
 
-    The same transaction schedules their erasures.
+    One whose version has moved on stays. The same transaction schedules the erasures.
     """
-    session_id, tenant = target.session_id, target.tenant
+    tenant, roots = targets[0].tenant, [target.session_id for target in targets]
     with transaction(connection):
-        if not connection.execute(
-            sessions.delete().filter_by(id=session_id, version=target.version)
-        ).rowcount:
-            return []
+        versions: dict[str, int] = {}
         # In the order in which a commit locks them.
-        below = sorted(connection.scalars(reads.descendants(session_id)))
-        for each in below:
-            connection.execute(sessions.delete().filter_by(id=each))
-        for each in (session_id, *below):
-            for table in (tables.outbox, tables.commits, tables.turns, tables.receipts, tables.deliveries):
-                connection.execute(table.delete().filter_by(session_id=each))
-            connection.execute(tables.log_index.delete().filter_by(session_id=each))
-            for part in parts:
-                _schedule_erasure(connection, each, tenant, part, now_ms)
-        if key:
+        for ids in reads.in_groups(sorted([*roots, *reads.ids_below(connection, *roots)])):
+            locked = sa.select(sessions.c.id, sessions.c.version).where(sessions.c.id.in_(ids))
+            rows = connection.execute(locked.order_by(sessions.c.id).with_for_update())
+            versions |= {row.id: row.version for row in rows}
+        roots = [each.session_id for each in targets if versions.get(each.session_id) == each.version]
+        removed = sorted([*roots, *reads.ids_below(connection, *roots)])
+        for ids in reads.in_groups(removed):
+            search_index.forget(connection, ids)
+            connection.execute(sessions.delete().where(sessions.c.id.in_(ids)))
+            for table in _TABLES_BY_SESSION:
+                connection.execute(table.delete().where(table.c.session_id.in_(ids)))
+            _schedule_erasures(connection, ids, tenant, parts, now_ms)
+        for session_id in roots if key else ():
             connection.execute(tombstones.insert().values((session_id, tenant, key, now_ms)))
-    return [session_id, *below]
+    return removed
 
 
 def was_deleted_with(connection: sa.Connection, tenant: str, session_id: str, key: str) -> bool:
@@ -78,20 +101,21 @@ def was_deleted_with(connection: sa.Connection, tenant: str, session_id: str, ke
 def purge_again_if_deleted(connection: sa.Connection, tenants: Mapping[str, str], now_ms: int) -> None:
     """`tenants` has the sessions whose messages may have reached the stream after a purge."""
     for session_id in tenants.keys() - reads.last_seqs(connection, tenants).keys():
-        _schedule_erasure(connection, session_id, tenants[session_id], Part.STREAM, now_ms)
+        _schedule_erasures(connection, [session_id], tenants[session_id], [Part.STREAM], now_ms)
 
 
-def _schedule_erasure(
-    connection: sa.Connection, session_id: str, tenant: str, part: Part, now_ms: int
+def _schedule_erasures(
+    connection: sa.Connection, ids: Collection[str], tenant: str, parts: Collection[Part], due_ms: int
 ) -> None:
-    insert = (postgresql if connection.dialect.name == "postgresql" else sqlite).insert(erasures)
-    # The time always changes, so that an erasure that is under way does not settle this one too.
-    renewed = {"due_ms": sa.case((erasures.c.due_ms > now_ms, now_ms), else_=erasures.c.due_ms - 1)}
-    connection.execute(
-        insert.values((session_id, part.value, tenant, now_ms, _REPEATS[part])).on_conflict_do_update(
-            index_elements=["session_id", "part"], set_=renewed | {"repeats": _REPEATS[part]}
-        )
+    statement = (
+        "INSERT INTO erasures SELECT id, part, :tenant, :due_ms, repeats"
+        f" FROM {given(connection, id=str, part=str, repeats=int)} WHERE true"
+        " ON CONFLICT (session_id, part) DO UPDATE SET repeats = excluded.repeats,"
+        # The time always changes, so that an erasure that is under way does not settle this one too.
+        " due_ms = CASE WHEN erasures.due_ms > :due_ms THEN :due_ms ELSE erasures.due_ms - 1 END"
     )
+    rows = [(each, part.value, _REPEATS[part]) for each in ids for part in parts]
+    run(connection, statement, rows, tenant=tenant, due_ms=due_ms)
 
 
 def due_erasures(connection: sa.Connection, part: Part, now_ms: int, limit: int) -> list[Erasure]:
@@ -146,3 +170,78 @@ def forget_keys(connection: sa.Connection, before_ms: int, limit: int) -> int:
         old = sa.select(*key).where(table.c.stored_ms < before_ms).order_by(table.c.stored_ms).limit(limit)
         forgotten += connection.execute(table.delete().where(sa.tuple_(*key).in_(old))).rowcount
     return forgotten
+
+
+# Users.
+
+
+def user_key(tenant: str, user: str) -> str:
+    """A tenant's name has no slash."""
+    return f"{tenant}/{user}"
+
+
+def begin_user(connection: sa.Connection, tenant: str, user: str, due_ms: int) -> None:
+    """From here on they get no new session, and some replica will finish the work."""
+    _schedule_erasures(connection, [user_key(tenant, user)], tenant, [Part.USER], due_ms)
+
+
+def sessions_to_delete(connection: sa.Connection, tenant: str, user: str, limit: int) -> list[reads.Stored]:
+    """None once the deletion is over, when a session of that name would be a new user's."""
+    under_way = (
+        sa.select(erasures).filter_by(session_id=user_key(tenant, user), part=Part.USER.value).exists()
+    )
+    query = sa.select(sessions.c.state, sessions.c.version).filter_by(
+        tenant=tenant, user_id=user, parent=None
+    )
+    rows = connection.execute(query.where(under_way).limit(limit))
+    return [reads.Stored(State.FromString(state), version) for state, version in rows]
+
+
+def end_user(connection: sa.Connection, tenant: str, user: str, now_ms: int) -> None:
+    """Once their sessions are gone."""
+    key = user_key(tenant, user)
+    with transaction(connection):
+        if connection.execute(erasures.delete().filter_by(session_id=key, part=Part.USER.value)).rowcount:
+            _schedule_erasures(connection, [key], tenant, [Part.WORKSPACE], now_ms)
+            _schedule_erasures(connection, [tenant], tenant, [Part.HEADS], now_ms)
+
+
+def owes_labels(connection: sa.Connection, tenant: str) -> bool:
+    query = sa.select(erasures.c.session_id).filter_by(part=Part.LABELS.value, tenant=tenant)
+    return connection.execute(query.limit(1)).first() is not None
+
+
+def may_erase_workspace(connection: sa.Connection, erasure: Erasure) -> bool:
+    """Not if another replica has done it since, or if it is a repeat and the name is in use again."""
+    same = sa.select(erasures).filter_by(
+        session_id=erasure.session_id, part=erasure.part, repeats=erasure.repeats
+    )
+    in_use = sa.select(sessions.c.id).filter_by(tenant=erasure.tenant, user_id=erasure.user, parent=None)
+    return bool(
+        connection.execute(same).first() and (erasure.repeats or not connection.scalar(in_use.limit(1)))
+    )
+
+
+def _owed_for_user(connection: sa.Connection, key: str) -> dict[str, int]:
+    rows = run(connection, "SELECT part, repeats FROM erasures WHERE session_id = :key", key=key)
+    return {row.part: row.repeats for row in rows}
+
+
+def _drop_repeat(connection: sa.Connection, key: str) -> None:
+    connection.execute(erasures.delete().filter_by(session_id=key, part=Part.WORKSPACE.value, repeats=0))
+
+
+async def admit_user(database: Database, tenant: str, user: str) -> None:
+    """Before a user gets a session. It must not see the files of a deleted namesake, or lose its own."""
+    key = user_key(tenant, user)
+    for _ in range(_ADMISSION_TRIES):
+        owed = await database.read(_owed_for_user, key)
+        if Part.USER not in owed and not owed.get(Part.WORKSPACE):
+            if owed:
+                await database.write(_drop_repeat, key)
+            return
+        await asyncio.sleep(_ADMISSION_PAUSE_SECONDS)
+    raise unavailable(
+        "this user is being deleted, and can have no new session until their files are erased",
+        "try again; if it lasts, check that the tools service is up",
+    )

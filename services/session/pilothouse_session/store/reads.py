@@ -77,19 +77,8 @@ def find(connection: sa.Connection, tenant: str | None, column: str, value: str)
     return None if state is None else State.FromString(state)
 
 
-def newest(
-    connection: sa.Connection, tenant: str, before_id: str, limit: int, parent_id: str = ""
-) -> list[State]:
-    """The children of a session, or else the sessions that have no parent."""
-    query = sa.select(sessions.c.state).filter_by(tenant=tenant, parent=parent_id or None)
-    query = query.order_by(sessions.c.id.desc()).limit(limit)
-    if before_id:
-        query = query.where(sessions.c.id < before_id)
-    return [State.FromString(state) for state in connection.scalars(query)]
-
-
 def longest_waiting(
-    connection: sa.Connection, tenant: str, after: tuple[int, str], limit: int
+    connection: sa.Connection, tenant: str, after: tuple[int, str], limit: int, user: str = ""
 ) -> list[tuple[int, State]]:
     """Each with the time since which it waits. `after` is such a time and a session's id."""
     since = sessions.c.waiting_ms
@@ -99,6 +88,9 @@ def longest_waiting(
         .order_by(since, sessions.c.id)
         .limit(limit)
     )
+    if user:
+        # In an order that no index has, or the planner may go through everyone's waiting sessions.
+        query = query.filter_by(user_id=user, parent=None).order_by(None).order_by(since + 0, sessions.c.id)
     return [(since_ms, State.FromString(state)) for since_ms, state in connection.execute(query)]
 
 
@@ -212,9 +204,9 @@ def descendants(session_id: str) -> sa.Select[str]:
     return sa.select(found.c.id)
 
 
-def _ids_below(connection: sa.Connection, ancestor_id: str) -> list[str]:
+def ids_below(connection: sa.Connection, *ancestor_ids: str) -> list[str]:
     """A level at a time. For the recursive query, PostgreSQL may read every session's children."""
-    found, level = [], [ancestor_id]
+    found, level = [], list(ancestor_ids)
     while level:
         queries = (sa.select(sessions.c.id).where(sessions.c.parent.in_(ids)) for ids in in_groups(level))
         level = [child for query in queries for child in connection.scalars(query)]
@@ -235,7 +227,7 @@ def family_members(connection: sa.Connection, root_id: str) -> list[str]:
 
 def oldest_descendants(connection: sa.Connection, ancestor_id: str, limit: int) -> tuple[int, list[State]]:
     """How many descendants there are, and the oldest of them."""
-    below = sorted(_ids_below(connection, ancestor_id))
+    below = sorted(ids_below(connection, ancestor_id))
     query = sa.select(sessions.c.state).where(sessions.c.id.in_(below[:limit])).order_by(sessions.c.id)
     return len(below), [State.FromString(state) for state in connection.scalars(query)] if below else []
 
@@ -243,7 +235,7 @@ def oldest_descendants(connection: sa.Connection, ancestor_id: str, limit: int) 
 def pending_deliveries(connection: sa.Connection, session_id: str) -> int:
     """Of the session and its descendants."""
     pending = sa.select(sa.func.count()).where(deliveries.c.due_ms.is_not(None))
-    groups = in_groups([session_id, *_ids_below(connection, session_id)])
+    groups = in_groups([session_id, *ids_below(connection, session_id)])
     return sum(connection.scalar(pending.where(deliveries.c.session_id.in_(ids))) or 0 for ids in groups)
 
 

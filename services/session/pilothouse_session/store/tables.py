@@ -37,9 +37,26 @@ sessions = sa.Table(
     # The models or the remote tool for which its turn queues, and its place in that queue.
     sa.Column("model_queue", Id),
     sa.Column("model_rank", sa.BigInteger),
+    # For listings: its user if it has one, its agent, and the TurnStatus of its current or last turn.
+    sa.Column("user_id", Id),
+    sa.Column("agent", Id),
+    sa.Column("status", sa.BigInteger),
 )
 _root = sessions.c.parent.is_(None)
-sa.Index("sessions_roots", sessions.c.tenant, sessions.c.id, postgresql_where=_root, sqlite_where=_root)
+_of_a_user = _root & sessions.c.user_id.is_not(None)
+# The last two columns let a filter pass over a session without reading its row.
+sa.Index(
+    "sessions_recent",
+    *sessions.c["tenant", "active_ms", "id", "status", "agent"],
+    postgresql_where=_root,
+    sqlite_where=_root,
+)
+sa.Index(
+    "sessions_user",
+    *sessions.c["tenant", "user_id", "active_ms", "id"],
+    postgresql_where=_of_a_user,
+    sqlite_where=_of_a_user,
+)
 sa.Index("sessions_activity", sessions.c.activity, sessions.c.active_ms)
 
 
@@ -82,6 +99,77 @@ log_index = sa.Table(
     sqlite_with_rowid=False,
 )
 
+# One row for each key of a session's metadata: a digest of the tenant, the key and its value.
+session_metadata = sa.Table(
+    "session_metadata",
+    metadata,
+    sa.Column("session_id", Id, primary_key=True),
+    sa.Column("digest", Id, primary_key=True),
+    sa.Index("session_metadata_digest", "digest", "session_id"),
+    sqlite_with_rowid=False,
+)
+
+# Commits whose text and usage are not indexed yet.
+search_queue = sa.Table(
+    "search_queue",
+    metadata,
+    sa.Column("session_id", Id, primary_key=True),
+    sa.Column("seq", sa.BigInteger, primary_key=True),
+    sa.Column("tenant", Id, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# How far each log is indexed, and what its SearchFold saved there.
+search_cursors = sa.Table(
+    "search_cursors",
+    metadata,
+    sa.Column("session_id", Id, primary_key=True),
+    sa.Column("seq", sa.BigInteger, nullable=False),
+    sa.Column("fold", sa.Text, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# Each piece of a Text, as its terms. The migration adds the full-text index, which the stores declare
+# differently: a GIN index on PostgreSQL, and on SQLite an FTS5 table whose rowids are in `fts_row`.
+FULL_TEXT_INDEX = "search_fts"
+search_texts = sa.Table(
+    "search_texts",
+    metadata,
+    sa.Column("session_id", Id, primary_key=True),
+    sa.Column("seq", sa.BigInteger, primary_key=True),
+    sa.Column("piece", sa.BigInteger, primary_key=True),
+    sa.Column("last_seq", sa.BigInteger, nullable=False),
+    sa.Column("internal", sa.BigInteger, nullable=False),
+    sa.Column("fts_row", sa.BigInteger),
+    sa.Column("terms", Id, nullable=False),
+)
+_in_fts5 = search_texts.c.fts_row.is_not(None)
+sa.Index(
+    "search_texts_fts_row",
+    *search_texts.c["fts_row", "session_id"],
+    postgresql_where=_in_fts5,
+    sqlite_where=_in_fts5,
+)
+
+# store/usage.py says what the levels are. Sums are doubles, which no provider's absurd count can overflow.
+USAGE_SUMS = (
+    *("requests", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens"),
+    *("cache_write_tokens", "cost", "estimated"),
+)
+usage_totals = sa.Table(
+    "usage_totals",
+    metadata,
+    sa.Column("tenant", Id, primary_key=True),
+    sa.Column("level", sa.BigInteger, primary_key=True),
+    sa.Column("user_id", Id, primary_key=True),
+    sa.Column("start_ms", sa.BigInteger, primary_key=True),
+    sa.Column("agent", Id, primary_key=True),
+    sa.Column("model", Id, primary_key=True),
+    *(sa.Column(name, sa.Double, nullable=False) for name in USAGE_SUMS),
+    sa.Index("usage_totals_time", "tenant", "level", "start_ms"),
+    sqlite_with_rowid=False,
+)
+
 # Turns that have ended, each a Turn. Live ones are in the state.
 turns = sa.Table(
     "turns",
@@ -113,7 +201,7 @@ tombstones = sa.Table(
     sa.Index("tombstones_stored_ms", "stored_ms"),
 )
 
-# What deleted sessions have left outside this database.
+# What is left to erase of deleted sessions and users. deletion.Part says what `session_id` holds.
 erasures = sa.Table(
     "erasures",
     metadata,

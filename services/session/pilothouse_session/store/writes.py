@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 
 from pilothouse._server.database import Database, transaction
+from pilothouse.v1.events_pb2 import TURN_STATUS_QUEUED
 from pilothouse_session.core import queries
+from pilothouse_session.core.search_terms import metadata_digests
 from pilothouse_session.store import identity, tables
 from pilothouse_session.store.identity import POSTGRES_TOKEN, Fence
 from pilothouse_session.store.tables import Row
@@ -29,6 +31,7 @@ class Write:
     waiting_ms: int | None = None
     activity: int = 0
     active_ms: int = 0
+    status: int = 0
     # Empty unless the turn queues for a model, which that of a new session never does.
     model_queue: str = ""
     model_rank: int | None = None
@@ -37,12 +40,25 @@ class Write:
     turns: list[Row] = field(default_factory=list)
     receipts: list[Row] = field(default_factory=list)
     deliveries: list[Row] = field(default_factory=list)
+    search_queue: list[Row] = field(default_factory=list)
+    session_metadata: list[Row] = field(default_factory=list)
     # For a session that this write creates: its tenant, and its name and idempotency key, which may be empty.
     new: tuple[str, str, str] | None = None
-    # Stored only at creation. Empty for a session that is nobody's child.
+    # Stored only at creation. The first two may be empty.
     parent: str = ""
+    user: str = ""
+    agent: str = ""
     # An effect may follow this write.
     has_open_calls: bool = False
+
+    def create(self, state: State, key: str) -> None:
+        self.new = (queries.tenant(state), state.name, key)
+        self.parent, self.user, self.agent = state.parent.session_id, state.user, state.agent
+        digests = metadata_digests(queries.tenant(state), state.metadata)
+        self.session_metadata = [(self.session_id, digest) for digest in digests]
+
+    def queue_for_search(self, state: State) -> None:
+        self.search_queue = [(self.session_id, self.seq, queries.tenant(state))]
 
 
 def write_of(state: State, version: int) -> Write:
@@ -65,8 +81,14 @@ def write_of(state: State, version: int) -> Write:
         activity=activity.value,
         # It is indexed, and PostgreSQL updates a row in place only while no indexed column changes.
         active_ms=state.run_started_ms if leased else queries.last_active_ms(state),
+        status=_turn_status(state),
         state=state.SerializeToString(),
     )
+
+
+def _turn_status(state: State) -> int:
+    """As in the API's Session."""
+    return state.turn.status or (TURN_STATUS_QUEUED if queries.queue(state) else state.ended_turn.status)
 
 
 async def commit(
@@ -106,6 +128,8 @@ def _rows_by_table(writes: Sequence[Write]) -> dict[str, list[Row]]:
         "turns": [row for write in writes for row in write.turns],
         "receipts": [row for write in writes for row in write.receipts],
         "deliveries": [row for write in writes for row in write.deliveries],
+        "search_queue": [row for write in writes for row in write.search_queue],
+        "session_metadata": [row for write in writes for row in write.session_metadata],
     }
     return {table: values for table, values in rows.items() if values}
 
@@ -120,13 +144,14 @@ _TYPES = {str: "text", int: "int8", bytes: "bytea"}
 _HEAD = {
     "id": str,
     **dict.fromkeys(("version", "seq", "due_ms", "ready_ms", "waiting_ms", "activity", "active_ms"), int),
+    "status": int,
     "state": bytes,
 }
 
 
 _COLUMNS: dict[str, Mapping[str, type]] = {
     "changed": _HEAD | {"model_queue": str, "model_rank": int},
-    "fresh": _HEAD | dict.fromkeys(("tenant", "name", "create_key", "parent"), str),
+    "fresh": _HEAD | dict.fromkeys(("tenant", "name", "create_key", "parent", "user_id", "agent"), str),
     **{
         name: {column.name: column.type.python_type for column in table.columns}
         for name, table in tables.metadata.tables.items()
@@ -135,7 +160,7 @@ _COLUMNS: dict[str, Mapping[str, type]] = {
 _UPDATE = (
     "UPDATE sessions SET version = head.version + 1, seq = head.seq, state = head.state,"
     " due_ms = nullif(head.due_ms, -1), ready_ms = nullif(head.ready_ms, -1),"
-    " activity = head.activity, active_ms = head.active_ms,"
+    " activity = head.activity, active_ms = head.active_ms, status = head.status,"
     " model_queue = nullif(head.model_queue, ''), model_rank = nullif(head.model_rank, 0),"
     " waiting_ms = CASE WHEN head.waiting_ms >= 0 THEN coalesce(sessions.waiting_ms, head.waiting_ms) END"
 )
@@ -143,10 +168,11 @@ _UPDATE = (
 
 _CREATE = (
     "INSERT INTO sessions"
-    " (id, version, seq, due_ms, ready_ms, waiting_ms, activity, active_ms, state,"
-    " tenant, name, create_key, parent)"
+    " (id, version, seq, due_ms, ready_ms, waiting_ms, activity, active_ms, status, state,"
+    " tenant, name, create_key, parent, user_id, agent)"
     " SELECT id, version + 1, seq, nullif(due_ms, -1), nullif(ready_ms, -1), nullif(waiting_ms, -1),"
-    " activity, active_ms, state, tenant, nullif(name, ''), nullif(create_key, ''), nullif(parent, '')"
+    " activity, active_ms, status, state, tenant, nullif(name, ''), nullif(create_key, ''),"
+    " nullif(parent, ''), nullif(user_id, ''), agent"
     " FROM new_fresh ORDER BY tenant, name, create_key ON CONFLICT DO NOTHING RETURNING id"
 )
 
@@ -156,7 +182,9 @@ def _postgres_statement(writes: Sequence[Write], outbox: bool, token: str | None
     rows = _rows_by_table(writes)
     for write in writes:
         if write.new:
-            rows.setdefault("fresh", []).append((*_head(write), *write.new, write.parent))
+            rows.setdefault("fresh", []).append(
+                (*_head(write), *write.new, write.parent, write.user, write.agent)
+            )
         else:
             rows.setdefault("changed", []).append((*_head(write), write.model_queue, write.model_rank or 0))
     if single := all(len(table) == 1 for table in rows.values()):
@@ -169,7 +197,8 @@ def _postgres_statement(writes: Sequence[Write], outbox: bool, token: str | None
 def _head(write: Write) -> Row:
     # An array of nothing but NULL has no type to be sent as. 0 is a time like any other.
     times = [-1 if ms is None else ms for ms in (write.due_ms, write.ready_ms, write.waiting_ms)]
-    return (write.session_id, write.version, write.seq, *times, write.activity, write.active_ms, write.state)
+    listed = (write.activity, write.active_ms, write.status)
+    return (write.session_id, write.version, write.seq, *times, *listed, write.state)
 
 
 @functools.cache
@@ -253,9 +282,9 @@ def _put_session(connection: sa.Connection, write: Write) -> bool:
     if write.new:
         inserted = connection.exec_driver_sql(
             "INSERT INTO sessions (id, version, seq, due_ms, ready_ms, waiting_ms, state,"
-            " activity, active_ms, tenant, name, create_key, parent)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, ''), nullif(?, ''))"
-            " ON CONFLICT DO NOTHING",
+            " activity, active_ms, status, tenant, name, create_key, parent, user_id, agent)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, ''), nullif(?, ''),"
+            " nullif(?, ''), ?) ON CONFLICT DO NOTHING",
             (
                 write.session_id,
                 write.version + 1,
@@ -266,8 +295,11 @@ def _put_session(connection: sa.Connection, write: Write) -> bool:
                 write.state,
                 write.activity,
                 write.active_ms,
+                write.status,
                 *write.new,
                 write.parent,
+                write.user,
+                write.agent,
             ),
         )
         return inserted.rowcount == 1
@@ -276,7 +308,7 @@ def _put_session(connection: sa.Connection, write: Write) -> bool:
         return False
     updated = connection.exec_driver_sql(
         "UPDATE sessions SET version = version + 1, seq = ?, due_ms = ?, ready_ms = ?, state = ?,"
-        " activity = ?, active_ms = ?, model_queue = nullif(?, ''), model_rank = ?,"
+        " activity = ?, active_ms = ?, status = ?, model_queue = nullif(?, ''), model_rank = ?,"
         " waiting_ms = CASE WHEN ? THEN coalesce(waiting_ms, ?) END WHERE id = ? AND version = ?",
         (
             write.seq,
@@ -285,6 +317,7 @@ def _put_session(connection: sa.Connection, write: Write) -> bool:
             write.state,
             write.activity,
             write.active_ms,
+            write.status,
             write.model_queue,
             write.model_rank,
             write.waiting_ms is not None,

@@ -13,6 +13,7 @@ from pilothouse._common.limits import MAX_IMPORT_BYTES, MIB, PAGE_BYTES
 from pilothouse._log.events import UnreadableLog
 from pilothouse._server.database import Database
 from pilothouse._server.request_checks import check_fields
+from pilothouse._server.user_isolation import check_serves_users
 from pilothouse.config import Config
 from pilothouse.errors import Refused, invalid
 from pilothouse.v1 import session_pb2 as api
@@ -23,7 +24,7 @@ from pilothouse.v1.errors_pb2 import (
 from pilothouse.v1.events_pb2 import Event, EventBatch
 from pilothouse_session.core import queries
 from pilothouse_session.core.refusals import key_conflict, unknown_agent, unknown_session
-from pilothouse_session.store import committer, reads, writes
+from pilothouse_session.store import committer, deletion, reads, writes
 from pilothouse_session.store.committer import Commit
 from pilothouse_session.store.reader import Reader
 from pilothouse_session.store.tables import commit_row
@@ -54,6 +55,7 @@ class Copier:
         detector: RestoreDetector,
     ) -> None:
         self._database = database
+        self._config = config
         self._agents = config.agents
         self._reader = reader
         self._store = CopyStore(database, on_commit, detector, outbox=outbox)
@@ -79,7 +81,7 @@ class Copier:
             point = ForkPoint(request.turn_id, request.step)
             async for events in self._pages(source, source.seq):
                 await asyncio.to_thread(point.scan, events)
-            copy = _empty_copy(tenant, source.agent, request.name)
+            copy = _empty_copy(tenant, source.agent, request.name, source)
             async for events in self._pages(source, point.last_seq):
                 await asyncio.to_thread(_add_all, copy, events)
                 if copy.size > self._max_stored:
@@ -123,7 +125,9 @@ class Copier:
         agent = request.agent or header.agent
         if agent not in self._agents:
             raise unknown_agent(agent, self._agents, "import for")
-        return _empty_copy(tenant, agent, request.name)
+        if header.user:
+            check_serves_users(self._config, agent)
+        return _empty_copy(tenant, agent, request.name, header)
 
     async def _pages(self, state: State, last_seq: int) -> AsyncIterator[list[Event]]:
         after = 0
@@ -139,10 +143,10 @@ def _check_names(request: CopyRequest) -> None:
     check_fields(api.CreateSessionRequest(name=request.name, idempotency_key=request.idempotency_key))
 
 
-def _empty_copy(tenant: str, agent: str, name: str) -> CopyBuilder:
-    return CopyBuilder(
-        State(session_id=mint_session_id(), tenant=tenant, agent=agent, name=name, created_ms=now_ms())
-    )
+def _empty_copy(tenant: str, agent: str, name: str, source: State | export_format.Header) -> CopyBuilder:
+    state = State(session_id=mint_session_id(), tenant=tenant, agent=agent, name=name, created_ms=now_ms())
+    state.user, state.metadata = source.user, source.metadata
+    return CopyBuilder(state)
 
 
 def _add_all(copy: CopyBuilder, events: Sequence[Event]) -> None:
@@ -250,6 +254,14 @@ class CopyStore:
         return session_id
 
     async def store(self, copy: FinishedCopy, request: CopyRequest, reply: Message) -> str:
+        if user := copy.state.user:
+            await deletion.admit_user(self._database, queries.tenant(copy.state), user)
+            copied = copy.state.copied
+            # The user may have been deleted while their session was read.
+            if not (
+                copied.imported or await self._database.read(reads.last_seqs, [copied.source_session_id])
+            ):
+                raise unknown_session(copied.source_session_id)
         copy.state.generation = (await self._detector.fence()).generation
         write = _first_write(copy, request, reply)
         # PostgreSQL takes writers side by side, so a long copy holds up no other write.
@@ -269,7 +281,8 @@ def _first_write(copy: FinishedCopy, request: CopyRequest, reply: Message) -> Wr
         commit_row(state.session_id, state.seq, state.seq, EventBatch(events=[copy.mark]).SerializeToString())
     ]
     write.turns = copy.turns
-    write.new = (queries.tenant(state), state.name, key)
+    write.create(state, key)
+    write.queue_for_search(state)
     if key:
         receipt = committer.make_receipt(request, reply)
         write.receipts.append((state.session_id, key, receipt.digest, receipt.reply, committer.NEVER_OLD_MS))

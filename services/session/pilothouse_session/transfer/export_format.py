@@ -15,7 +15,10 @@ from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
 from pilothouse._common.text import json_line
 from pilothouse._log.events import event_type, unknown_event
+from pilothouse._server.request_checks import check_fields
+from pilothouse.errors import Refused
 from pilothouse.v1.events_pb2 import Event
+from pilothouse.v1.session_pb2 import CreateSessionRequest
 from pilothouse_session.core.change import timestamp
 from pilothouse_session.core.queries import event_count
 from pilothouse_session.v1.state_pb2 import State
@@ -43,6 +46,8 @@ class Header:
     session_id: str
     agent: str
     events: int
+    user: str = ""
+    metadata: bytes = b""
 
 
 def header_line(state: State) -> str:
@@ -55,6 +60,10 @@ def header_line(state: State) -> str:
         "name": state.name,
         "createTime": timestamp(state.created_ms).ToJsonString(),
     }
+    if state.user:
+        header["user"] = state.user
+    if state.metadata:
+        header["metadata"] = state.metadata.decode()
     return json_line(header) + "\n"
 
 
@@ -75,8 +84,22 @@ def read_header(line: str) -> Header:
         raise BadLine(f"this release reads format version {VERSION}, not {header.get('version')!r}", _UPGRADE)
     match header:
         case {"sessionId": str(session_id), "agent": str(agent), "events": int(events)} if events >= 0:
-            return Header(session_id, agent, events)
+            return Header(session_id, agent, events, *_owner(header))
     raise BadLine("the header needs sessionId and agent as strings, and events as a whole number")
+
+
+def _owner(header: Document) -> tuple[str, bytes]:
+    user, metadata = header.get("user", ""), header.get("metadata", "")
+    if not (isinstance(user, str) and isinstance(metadata, str)):
+        raise BadLine("its user and metadata must be strings", "write the metadata's JSON as a string")
+    try:
+        owner = CreateSessionRequest(user=user, metadata=metadata.encode())
+        check_fields(owner)
+    except ValueError:
+        raise BadLine("its user or metadata has half a surrogate pair") from None
+    except Refused as refused:
+        raise BadLine(refused.message, refused.way_out) from None
+    return owner.user, owner.metadata
 
 
 def read_event(line: str) -> Event:

@@ -237,6 +237,14 @@ class PublicApi(SessionServiceServicer):
         await self._deleter.delete(_tenant(), request)
         return api.DeleteSessionResponse()
 
+    async def DeleteUser(self, request: api.DeleteUserRequest, _: Context) -> api.DeleteUserResponse:
+        validate(request, self._limits)
+        return api.DeleteUserResponse(sessions=await self._deleter.delete_user(_tenant(), request.user))
+
+    async def GetUsage(self, request: api.GetUsageRequest, _: Context) -> api.GetUsageResponse:
+        validate(request, self._limits)
+        return await self._catalog.usage(request)
+
     async def PreviewDeletion(
         self, request: api.PreviewDeletionRequest, _: Context
     ) -> api.PreviewDeletionResponse:

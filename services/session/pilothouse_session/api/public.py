@@ -239,6 +239,8 @@ class PublicApi(SessionServiceServicer):
 
     async def DeleteUser(self, request: api.DeleteUserRequest, _: Context) -> api.DeleteUserResponse:
         validate(request, self._limits)
+        # The tokens go first, so that none can start a session behind the deletion.
+        await current_interceptor.get().authenticator.stored_keys.revoke_tokens(_tenant(), request.user)
         return api.DeleteUserResponse(sessions=await self._deleter.delete_user(_tenant(), request.user))
 
     async def GetUsage(self, request: api.GetUsageRequest, _: Context) -> api.GetUsageResponse:

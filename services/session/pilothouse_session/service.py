@@ -184,6 +184,7 @@ class SessionService:
         self._tasks.spawn(self._pacer.sweep_forever())
         self._tasks.spawn(self._deleter.expire_forever())
         self._tasks.spawn(self._indexer.index_forever())
+        self._tasks.spawn(self._catalog.search_indexer.index_forever())
         self._tasks.spawn(self._webhooks.deliver_forever())
         for part in self._eraser.parts:
             self._tasks.spawn(self._eraser.erase_forever(part))
@@ -237,6 +238,7 @@ class SessionService:
         if commit.state.seq > commit.before.seq:
             self._subscriptions.publish(commit)
             self._indexer.on_commit(commit)
+            self._catalog.search_indexer.note(commit.state.session_id)
             if self._local_relay:
                 self._local_relay.on_commit(commit)
             if self._bus and self._relay:

@@ -101,6 +101,26 @@ async def test_it_finds_a_lost_model_and_passes_over_what_needs_no_config(rig, c
     await rig.until(asking, "turn/end")
 
 
+@pytest.mark.parametrize("store", ["sqlite"])
+async def test_it_takes_a_programs_agents_and_a_workers_tools_from_their_module(rig, check, cli):
+    await rig.start(refund, agents={"desk": {"tools": ["refund"]}})
+    plain, of_program = await waiting(rig, rig.client), await waiting(rig, rig.client, "desk")
+
+    async def with_module(remote, *flags, **shop):
+        agent = f"from pilothouse import Agent\ndesk = Agent('desk', tools=[{remote}])\n"
+        source = SHOP.format(**{"name": remote, "more": "", "options": ""} | shop)
+        (cli.folder / "app.py").write_text(source + agent)
+        return await check("--json", *flags, tools={"python": [], "remote": [remote]})
+
+    unseen = await with_module("refund", more=", reason: str")
+    assert causes(unseen) == {of_program: "the config has no agent desk"}
+    assert "1 call to refund" in unseen.documents[0]["not_checked"][0]
+    seen = causes(await with_module("refund", "--python", "app.py", more=", reason: str"))
+    assert "reason" in seen[plain] and "reason" in seen[of_program]
+    aliased = await with_module("pay", "--python", "app", options="aliases=['refund']")
+    assert (causes(aliased), aliased.documents[0]["not_checked"]) == ({}, [])
+
+
 async def test_with_no_store_it_validates_the_config_and_creates_nothing(cli):
     cli.configure()
     valid = await cli("check")

@@ -443,7 +443,7 @@ def _start(call: Call, otherwise: str) -> tuple[str, int]:
         answer += "; a run of its body was lost"
     if reconciled := call.events.get("tool_reconciled"):
         answer += _because(
-            _by(", and reconciled", reconciled.tool_reconciled.decided_by), reconciled.tool_reconciled.reason
+            _by(", and reconciled", decider(reconciled.tool_reconciled)), reconciled.tool_reconciled.reason
         )
     return answer, dispatch.seq
 

@@ -504,6 +504,7 @@ class AsyncClient(JudgeClient):
         result: object = None,
         run_again: bool = False,
         is_error: bool = False,
+        on_behalf_of: str = "",
         idempotency_key: str = "",
     ) -> api.ReconcileResponse:
         """Settles a call that a crash cut off: give its `result`, or `run_again` if it took no effect."""
@@ -514,6 +515,7 @@ class AsyncClient(JudgeClient):
             request_id=request_id,
             reason=storable(reason),
             is_error=is_error,
+            on_behalf_of=storable(on_behalf_of),
             idempotency_key=idempotency_key,
         )
         if run_again:

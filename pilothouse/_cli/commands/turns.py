@@ -262,6 +262,7 @@ async def reconcile(
     run_again: Annotated[
         bool, Option("--run-again", help="The call did not take effect, so run it again.")
     ] = False,
+    on_behalf_of: OnBehalfOf = "",
     as_json: AsEvents = False,
     key: IdempotencyKey = "",
     encoding: Encoding = UTF8,
@@ -284,6 +285,7 @@ async def reconcile(
             reason=reason,
             result=text,
             run_again=run_again,
+            on_behalf_of=on_behalf_of,
             is_error=is_error,
             idempotency_key=key,
         )

@@ -157,7 +157,7 @@ def _quoted(lines: Sequence[str]) -> list[str]:
     return [f"  │ {escape_invisible(line)}" for line in lines]
 
 
-def decider(decided: ev.ApprovalDecided) -> str:
+def decider(decided: ev.ApprovalDecided | ev.ToolReconciled) -> str:
     name = brief(decided.decided_by)
     return f"{name} for {brief(decided.on_behalf_of)}" if decided.on_behalf_of else name
 

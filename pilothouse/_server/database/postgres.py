@@ -29,6 +29,11 @@ SESSION_TABLES = [
     "outbox",
     "erasures",
     "tombstones",
+    "session_metadata",
+    "search_queue",
+    "search_cursors",
+    "search_texts",
+    "usage_totals",
 ]
 # Names that an application may well have, whichever service uses them.
 _COMMON_NAMES = [*SESSION_TABLES, "relay_lease", "api_keys"]

@@ -24,6 +24,7 @@ from pilothouse._cli.commands import (
     sessions,
     turns,
     users,
+    worker,
 )
 from pilothouse._cli.exits import Exit
 from pilothouse._cli.process import Command, bind
@@ -70,7 +71,7 @@ app = _group(
     {
         "Start a project": _named(init.init),
         "Talk to an agent": _named(turns.run, turns.chat),
-        _SERVE: _named(servers.up, servers.serve, servers.migrate),
+        _SERVE: _named(servers.up, servers.serve, worker.worker, servers.migrate),
         "Deploy": _named(check.check),
         "Back up and restore": _named(servers.backup, servers.restore),
         "Continue a turn": _named(

@@ -318,7 +318,8 @@ def _explain_step(step: Step) -> Iterator[Finding]:
                 yield Finding("Did a fallback model take over?", answer, event.seq)
             case "run_end" if event.run_end.HasField("wait") and not has_waited:
                 has_waited = True
-                yield Finding("Did it wait for a model?", f"yes: {awaited(event.run_end.wait)}", event.seq)
+                awaits = "a tool worker" if event.run_end.wait.tools else "a model"
+                yield Finding(f"Did it wait for {awaits}?", f"yes: {awaited(event.run_end.wait)}", event.seq)
             # An hour's wait has hundreds of them.
             case "llm_retry" if not has_waited:
                 answer = f"yes: {_failure(event.llm_retry.failure)}"

@@ -9,7 +9,14 @@ import shutil
 import tempfile
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, aclosing, asynccontextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    aclosing,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -38,6 +45,7 @@ from pilothouse.client._encoding import (
     turn_status,
 )
 from pilothouse.client._judge import JudgeClient
+from pilothouse.client._tool_worker import ToolWorker
 from pilothouse.errors import Refused, StartupError, invalid, one_line
 from pilothouse.types import DeliveryStatus, FailureKind, HoldKind, InputKind, RefusalReason, TurnStatus
 from pilothouse.v1 import events_pb2 as ev
@@ -899,6 +907,17 @@ class AsyncClient(JudgeClient):
     async def list_agents(self) -> list[api.AgentSummary]:
         """The server's agents, the default first."""
         return list((await self._call(self._sessions.ListAgents, api.ListAgentsRequest())).agents)
+
+    def serve_tools(
+        self, tools: "Sequence[Tool]", *, max_calls: int = 32, name: str = "", grace: float = 20
+    ) -> AbstractAsyncContextManager[None]:
+        """Runs the calls of these tools in your process, until the `with` block ends. It needs an admin key.
+
+        The server's config lists them in `[tools] remote`. Async tools run on this event loop, and sync ones
+        on threads, at most `max_calls` at once. `name` is for the inventory: by default, the host and process
+        id. On exit, running calls get `grace` seconds to finish.
+        """
+        return ToolWorker(self._connection, tools, max_calls, name, grace)
 
     async def agent_tools(self, agent: str = "") -> inventory_pb2.ListAgentToolsResponse:
         """An agent's `tools`, and the state of the MCP `servers` that some of them come from."""

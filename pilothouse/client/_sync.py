@@ -136,6 +136,18 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @contextmanager
+    def serve_tools(
+        self, tools: "Sequence[Tool]", *, max_calls: int = 32, name: str = "", grace: float = 20
+    ) -> Iterator[None]:
+        """Async tools run on the client's own event loop, not on yours."""
+        worker = self._client.serve_tools(tools, max_calls=max_calls, name=name, grace=grace)
+        _block_on(worker.__aenter__)
+        try:
+            yield
+        finally:
+            _block_on(lambda: worker.__aexit__(None, None, None))
+
     close = _blocking(AsyncClient.close)
     who_am_i = _blocking(AsyncClient.who_am_i)
     run = _blocking(AsyncClient.run)

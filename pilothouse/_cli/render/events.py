@@ -4,7 +4,7 @@ from typing import assert_never
 
 from pilothouse._cli.render import describe
 from pilothouse._cli.render.output import Output, ProgressLine, brief
-from pilothouse._log.events import awaited, enum_word, readable, wait_in
+from pilothouse._log.events import awaited, enum_word, is_stuck, readable, wait_in
 from pilothouse.v1 import events_pb2 as ev
 
 # A shorter wait for a retry is only a passing status, so that a turn that fails leaves one line.
@@ -214,7 +214,7 @@ class EventPrinter:
             self._out.notice(f"Model: {decision.verdict}{why}")
 
     def _show_wait(self, wait: ev.ModelWait) -> None:
-        if wait.HasField("failure") and self._wait_ms != wait.start_time.ToMilliseconds():
+        if is_stuck(wait) and self._wait_ms != wait.start_time.ToMilliseconds():
             self._wait_ms = wait.start_time.ToMilliseconds()
             self._out.notice(describe.wait(wait), "yellow")
         self._out.status(f"waiting {brief(awaited(wait), 400)}")

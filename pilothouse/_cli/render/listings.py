@@ -157,7 +157,8 @@ def write_usage(out: Output, group_by: str, groups: Sequence[api.UsageRow]) -> N
 
 def _status(session: api.Session) -> str:
     status = describe.status(session.turn_status) if session.turn_id else "new"
-    return f"{status}, waits for a model" if session.HasField("wait") else status
+    awaits = "a tool worker" if session.wait.tools else "a model"
+    return f"{status}, waits for {awaits}" if session.HasField("wait") else status
 
 
 def write_inputs(out: Output, inputs: Iterable[api.QueuedInput]) -> None:
@@ -205,6 +206,16 @@ def write_tools(out: Output, inventory: inventory_pb2.ListAgentToolsResponse) ->
         notes += [f"takes calls to {', '.join(tool.aliases)}"] if tool.aliases else []
         if notes:
             out.line(f"{brief(tool.schema.name)} {brief(', and '.join(notes), 1000)}")
+    served = {name for worker in inventory.workers for name in worker.tools}
+    for tool in inventory.tools:
+        if tool.origin == inventory_pb2.TOOL_ORIGIN_REMOTE and tool.schema.name not in served:
+            state = "has never been declared by a worker" if tool.undeclared else "has no worker connected"
+            out.line(f"{brief(tool.schema.name)} {state}; start one with serve_tools", "yellow")
+    for worker in inventory.workers:
+        tools = brief(", ".join(worker.tools), 1000)
+        out.line(
+            f"Worker {brief(worker.name)} serves {tools}, {describe.count(worker.max_calls, 'call')} at once"
+        )
     if inventory.servers:
         out.line()
     for server in inventory.servers:

@@ -10,13 +10,16 @@ from pilothouse._common.tasks import Tasks
 from pilothouse._server.database import Database
 from pilothouse.config import Config
 from pilothouse.v1.inventory_pb2_grpc import add_InventoryServiceServicer_to_server
+from pilothouse.v1.remote_tools_pb2_grpc import add_RemoteToolServiceServicer_to_server
 from pilothouse.v1.session_pb2_grpc import add_SessionServiceServicer_to_server
+from pilothouse.v1.tool_relay_pb2_grpc import add_ToolRelayServiceServicer_to_server
 from pilothouse.v1.webhooks_pb2_grpc import add_WebhookServiceServicer_to_server
 from pilothouse.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from pilothouse_session.api.approvals import CheckingForwarder
 from pilothouse_session.api.catalog import Catalog
 from pilothouse_session.api.inventory import InventoryApi
 from pilothouse_session.api.public import PublicApi
+from pilothouse_session.api.remote_tools import RemoteToolsApi
 from pilothouse_session.api.tools_client import ToolsClient
 from pilothouse_session.api.webhooks import WebhookApi
 from pilothouse_session.api.worker import WorkerApi, WorkerPool
@@ -131,7 +134,10 @@ class SessionService:
         )
         self._worker_api = WorkerApi(self._workers, self._committer, reader, self._pacer)
         self._webhook_api = WebhookApi(self._database, config.webhooks, self._webhooks.wake)
-        self._inventory_api = InventoryApi(config, service_key)
+        self._remote_tools = RemoteToolsApi(
+            config, self._database, self._committer, lambda: self._workers.free_slots
+        )
+        self._inventory_api = InventoryApi(config, service_key, self._remote_tools.connected_workers)
         self._peers: Peers | None = None
         if shared:
             self._peers = Peers(
@@ -150,11 +156,15 @@ class SessionService:
         add_WorkerServiceServicer_to_server(self._worker_api, server)
         add_WebhookServiceServicer_to_server(self._webhook_api, server)
         add_InventoryServiceServicer_to_server(self._inventory_api, server)
+        add_RemoteToolServiceServicer_to_server(self._remote_tools, server)
+        add_ToolRelayServiceServicer_to_server(self._remote_tools, server)
         return [
             "pilothouse.v1.SessionService",
             "pilothouse.v1.WebhookService",
             "pilothouse.v1.InventoryService",
+            "pilothouse.v1.RemoteToolService",
             "pilothouse.v1.WorkerService",
+            "pilothouse.v1.ToolRelayService",
         ]
 
     async def start(self) -> None:
@@ -179,6 +189,7 @@ class SessionService:
             self._tasks.spawn(self._local_relay.settle_forever())
             if self._peers:
                 self._tasks.spawn(self._local_relay.adopt_forever())
+        await self._remote_tools.start()
         self._tasks.spawn(self._sweeper.sweep_forever())
         self._tasks.spawn(self._sweeper.dispatch_forever())
         self._tasks.spawn(self._pacer.sweep_forever())
@@ -211,6 +222,7 @@ class SessionService:
     async def stop(self) -> None:
         was_started, self._started = self._started, False
         await self._child_relay.finish()
+        await self._remote_tools.close()
         await self._pacer.close()
         await self._committer.close()
         self._subscriptions.close()
@@ -234,6 +246,7 @@ class SessionService:
             self._peers.on_commit(commit)
         self._workers.on_commit(commit)
         self._pacer.on_commit(commit)
+        self._remote_tools.workers.on_commit(commit)
         self._child_relay.deliver_soon(commit.state)
         if commit.state.seq > commit.before.seq:
             self._subscriptions.publish(commit)

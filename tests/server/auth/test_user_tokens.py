@@ -63,7 +63,7 @@ async def test_deleting_a_user_ends_their_tokens_and_nobody_elses(rig, clock):  
         await refusal(far.create_session(), *ENDED)
     for other in (*others, await rig.client.user_token("ada")):
         async with AsyncClient(there.address, other) as client:
-            assert await client.create_session()
+            assert (await client.who_am_i()).user
 
 
 async def test_a_token_ends_with_the_key_that_made_it(rig, clock):  # noqa: F811

@@ -1,68 +1,61 @@
-"""A help desk's web backend. It keeps its data in the current folder, and survives being killed.
+"""The shop's web application. The customer's page talks to Pilothouse itself, under /agent."""
 
-    HELP_DESK_KEY=secret python examples/help_desk/app.py 8000
-
-    curl localhost:8000/tickets -d '{"order": "17"}'
-    curl -N localhost:8000/tickets/TICKET
-    curl localhost:8000/tickets/TICKET -d '{"text": "The kettle leaks. Please refund it."}'
-    curl localhost:8000/waiting --oauth2-bearer secret
-    curl localhost:8000/tickets/TICKET/refunds/REFUND --oauth2-bearer secret -d '{"approved": true}'
-
-Customers do not sign in. A real shop would check that the order and the ticket are theirs.
-"""
-
-import os
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
-import customers
 import shop
-import supervisors
-import uvicorn
-from pydantic import ValidationError
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from agent import help_desk
+from fastapi import FastAPI, Request
+from fastapi.responses import FileResponse, JSONResponse
+from pydantic import BaseModel, StrictBool
 
-from pilothouse import AsyncClient, Refused
-from pilothouse.types import RefusalReason
-
-CONFIG = Path(__file__).with_name("pilothouse.toml")
-STATUSES: dict[int, int] = {
-    RefusalReason.INVALID: 400,
-    RefusalReason.UNKNOWN_SESSION: 404,
-    RefusalReason.UNKNOWN_TURN: 404,
-    RefusalReason.UNKNOWN_REQUEST: 404,
-    RefusalReason.KEY_CONFLICT: 409,
-    RefusalReason.WRONG_STATUS: 409,
-    RefusalReason.ACTIONS_PENDING: 409,
-    RefusalReason.TOO_LARGE: 413,
-    RefusalReason.INBOX_FULL: 429,
-}
+from pilothouse import AsyncClient, Refused, readable
+from pilothouse.asgi import http_app
 
 
 @asynccontextmanager
-async def lifespan(app: Starlette) -> AsyncIterator[dict[str, AsyncClient]]:
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     shop.set_up()
-    async with AsyncClient.embedded(CONFIG, tools=[shop.look_at_order, shop.refund]) as client:
-        yield {"client": client}
+    async with AsyncClient.embedded(agents=[help_desk], database_url=shop.DATABASE_URL) as app.state.agent:
+        yield
 
 
-def refuse(request: Request, error: Exception) -> Response:
-    status = STATUSES.get(error.reason, 503) if isinstance(error, Refused) else 400
-    return PlainTextResponse(str(error), status)
+app = FastAPI(lifespan=lifespan)
+app.mount("/agent", http_app(lambda: app.state.agent))
 
 
-app = Starlette(
-    routes=[*customers.ROUTES, *supervisors.ROUTES],
-    lifespan=lifespan,
-    exception_handlers={Refused: refuse, ValidationError: refuse},
-)
+@app.get("/")
+def customers_page(_: shop.Customer) -> FileResponse:
+    return FileResponse(Path(__file__).with_name("customer.html"))
 
-if __name__ == "__main__":
-    if len(sys.argv) != 2 or not os.environ.get("HELP_DESK_KEY"):
-        sys.exit(__doc__)
-    # The customers' streams never end by themselves.
-    uvicorn.run(app, port=int(sys.argv[1]), timeout_graceful_shutdown=1)
+
+@app.post("/token")
+async def token(customer: shop.Customer) -> dict[str, str]:
+    return {"token": await app.state.agent.user_token(customer)}
+
+
+@app.get("/desk/")
+def supervisors_page(_: shop.Supervisor) -> FileResponse:
+    return FileResponse(Path(__file__).with_name("supervisor.html"))
+
+
+@app.get("/desk/waiting")
+async def waiting(_: shop.Supervisor) -> list[Any]:
+    return [readable(each) async for each in app.state.agent.list_waiting()]
+
+
+class Verdict(BaseModel):
+    approved: StrictBool
+    arguments: dict[str, Any] | None = None
+
+
+@app.post("/desk/{session}/{request}", status_code=204)
+async def decide(session: str, request: str, verdict: Verdict, supervisor: shop.Supervisor) -> None:
+    await app.state.agent.respond(session, request, **verdict.model_dump(), on_behalf_of=supervisor)
+
+
+@app.exception_handler(Refused)
+def refused(_: Request, error: Refused) -> JSONResponse:
+    return JSONResponse({"detail": error.message}, 409)

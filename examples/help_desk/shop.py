@@ -1,73 +1,68 @@
-"""The shop's own records, and the tools that the agent has for them."""
+"""The shop as it was before it had an agent: its tables, its payments and its sign-in."""
 
-import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Annotated, Any
+import os
+import secrets
+from typing import Annotated
 
-from pydantic import Field
+from fastapi import Depends, HTTPException
+from fastapi.security import HTTPBasic, HTTPBasicCredentials
+from sqlalchemy import ForeignKey, create_engine, select, text
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship, sessionmaker
 
-from pilothouse import ToolContext, ToolError, tool
+DATABASE_URL = os.environ["DATABASE_URL"]
+# A demonstration's accounts, which all have this password.
+PASSWORD = os.environ["SHOP_PASSWORD"]
+CUSTOMERS = ("customer-1", "customer-2")
+SUPERVISORS = ("supervisor-1",)
 
-TABLES = """
-CREATE TABLE IF NOT EXISTS orders (number TEXT PRIMARY KEY, item TEXT, cents INTEGER);
-CREATE TABLE IF NOT EXISTS tickets (ticket TEXT PRIMARY KEY, number TEXT);
-CREATE TABLE IF NOT EXISTS refunds (call_id TEXT PRIMARY KEY, number TEXT, cents INTEGER);
-INSERT OR IGNORE INTO orders VALUES ('17', 'kettle', 2500), ('18', 'toaster', 4000);
-"""
-ORDER_OF_TICKET = """
-SELECT *, (SELECT coalesce(sum(cents), 0) FROM refunds WHERE number = orders.number) AS refunded_cents
-FROM orders WHERE number = (SELECT number FROM tickets WHERE ticket = ?)
-"""
+engine = create_engine(DATABASE_URL, pool_pre_ping=True)
+Session = sessionmaker(engine)
 
 
-@contextmanager
-def transaction() -> Iterator[sqlite3.Connection]:
-    with closing(sqlite3.connect("shop.db")) as records, records:
-        records.row_factory = sqlite3.Row
-        yield records
+class Base(DeclarativeBase):
+    pass
+
+
+class Refund(Base):
+    __tablename__ = "refunds"
+    # A payment provider would take this as its idempotency key.
+    reference: Mapped[str] = mapped_column(primary_key=True)
+    order: Mapped[str] = mapped_column(ForeignKey("orders.number"))
+    cents: Mapped[int]
+
+
+class Order(Base):
+    __tablename__ = "orders"
+    number: Mapped[str] = mapped_column(primary_key=True)
+    customer: Mapped[str]
+    item: Mapped[str]
+    cents: Mapped[int]
+    refunds: Mapped[list[Refund]] = relationship()
+
+    def refunded(self, besides: str = "") -> int:
+        """In cents, leaving out the refund with that reference."""
+        return sum(refund.cents for refund in self.refunds if refund.reference != besides)
 
 
 def set_up() -> None:
-    with transaction() as records:
-        records.executescript(TABLES)
+    with Session.begin() as db:
+        # The workers start together.
+        db.execute(text("SELECT pg_advisory_xact_lock(1)"))
+        Base.metadata.create_all(db.connection())
+        if not db.scalar(select(Order)):
+            db.add(Order(number="17", customer="customer-1", item="kettle", cents=2500))
+            db.add(Order(number="18", customer="customer-1", item="espresso machine", cents=24000))
+            db.add(Order(number="19", customer="customer-2", item="toaster", cents=4000))
 
 
-def has_order(number: str) -> bool:
-    with transaction() as records:
-        return bool(records.execute("SELECT 1 FROM orders WHERE number = ?", [number]).fetchone())
+def _signed_in(accounts: tuple[str, ...]) -> object:
+    def account(given: Annotated[HTTPBasicCredentials, Depends(HTTPBasic())]) -> str:
+        if given.username in accounts and secrets.compare_digest(given.password.encode(), PASSWORD.encode()):
+            return given.username
+        raise HTTPException(401, "sign in", {"WWW-Authenticate": "Basic"})
+
+    return Depends(account)
 
 
-def file_ticket(ticket: str, number: str) -> None:
-    with transaction() as records:
-        records.execute("INSERT OR IGNORE INTO tickets VALUES (?, ?)", [ticket, number])
-
-
-def order_of(ticket: str) -> dict[str, Any]:
-    with transaction() as records:
-        return dict(records.execute(ORDER_OF_TICKET, [ticket]).fetchone())
-
-
-def pay_back(ticket: str, cents: int, call_id: str) -> None:
-    """Once for each `call_id`. A payment provider would take that as its idempotency key."""
-    number = order_of(ticket)["number"]
-    with transaction() as records:
-        records.execute("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", [call_id, number, cents])
-        order = records.execute(ORDER_OF_TICKET, [ticket]).fetchone()
-        if (excess := order["refunded_cents"] - order["cents"]) > 0:
-            raise ToolError(f"only {cents - excess} cents are left to refund")
-
-
-# The order comes from the session, so no customer can talk the model into using another.
-@tool(read_only=True)
-def look_at_order(context: ToolContext) -> dict[str, Any]:
-    """Gives the customer's order, and how much of it has been refunded."""
-    return order_of(context.session_id)
-
-
-# It is not read-only, so each call waits for approval. It is idempotent, so after a crash it runs again.
-@tool(idempotent=True)
-def refund(cents: Annotated[int, Field(gt=0)], context: ToolContext) -> str:
-    """Refunds part or all of the customer's order."""
-    pay_back(context.session_id, cents, context.call_id)
-    return f"refunded {cents} cents"
+Customer = Annotated[str, _signed_in(CUSTOMERS)]
+Supervisor = Annotated[str, _signed_in(SUPERVISORS)]

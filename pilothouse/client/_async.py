@@ -689,7 +689,7 @@ class AsyncClient(JudgeClient):
             until=timestamp(until, "until"),
             user="" if user is None else checked_user(user),
             agent=storable(agent),
-            page_size=200,
+            page_size=4000,
         )
         return [row async for row in self._each(self._sessions.GetUsage, request, "rows")]
 

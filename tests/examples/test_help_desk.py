@@ -1,179 +1,161 @@
-"""examples/help_desk, as a process of its own that is used over HTTP."""
+"""examples/help_desk under two uvicorn workers on PostgreSQL, used from a browser."""
 
 import asyncio
-import json
 import os
 import signal
-import sqlite3
 import sys
-from contextlib import closing
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import httpx
 import pytest
-from httpx_sse import aconnect_sse
+import sqlalchemy as sa
+from playwright.async_api import expect
 
+from tests.console.browser import chromium
 from tests.support import audit
-from tests.support.model_server import Gate, call, http_error, say
-from tests.support.public_api import user_texts
-from tests.support.servers import free_port
+from tests.support.model_server import Gate, call, say
+from tests.support.servers import free_port, new_database
 
 pytestmark = pytest.mark.slow
+expect.set_options(timeout=30_000)
 
 EXAMPLE = Path(__file__).parents[2] / "examples/help_desk"
-SUPERVISOR = {"Authorization": "Bearer secret"}
 HELD = "A supervisor will look at this."
 # The worst moment: the money has gone, and the log does not say so.
-DIE_AFTER_PAYING = f"""
-import os, runpy, signal, sys
-sys.path.insert(0, {str(EXAMPLE)!r})
-import shop
-pay_back = shop.pay_back
-shop.pay_back = lambda *given: (pay_back(*given), os.kill(os.getpid(), signal.SIGKILL))
-runpy.run_module("app", run_name="__main__")
+DYING_APP = """
+import os, pathlib, signal, shop, sqlalchemy
+from app import app
+
+@sqlalchemy.event.listens_for(shop.Session, "after_commit")
+def die(_):
+    if (order := pathlib.Path("die")).exists():
+        order.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
-class HelpDeskApp:
-    def __init__(self, folder, model):
-        self.folder, self.model, self.port = folder, model, free_port()
-        self.http = httpx.AsyncClient(
-            base_url=f"http://127.0.0.1:{self.port}", timeout=None, headers={"Connection": "close"}
+class Shop:
+    def __init__(self, stack, database_url):
+        self.stack, self.database_url, self.url = stack, database_url, f"http://127.0.0.1:{free_port()}"
+
+    async def page(self, account, path=""):
+        browser = chromium(http_credentials={"username": account, "password": "secret"})
+        page = await (await self.stack.enter_async_context(browser)).new_page()
+        await page.goto(f"{self.url}/{path}")
+        return page
+
+    def logs(self):
+        [(schema,)] = audit.query(
+            self.database_url, "SELECT schemaname FROM pg_tables WHERE tablename = 'commits'"
         )
-
-    async def start(self, *program):
-        self.process = await asyncio.create_subprocess_exec(
-            *(sys.executable, *(program or [EXAMPLE / "app.py"]), str(self.port)),
-            cwd=self.folder,
-            env=os.environ | {"OPENAI_BASE_URL": self.model.url, "HELP_DESK_KEY": "secret"},
-            stderr=asyncio.subprocess.PIPE,
-        )
-        await self.process.stderr.readuntil(b"Uvicorn running")
-
-    async def kill(self):
-        if self.process.returncode is None:
-            self.process.kill()
-        await self.process.wait()
-
-    async def open_ticket(self):
-        return "/tickets/" + (await self.http.post("/tickets", json={"order": "17"})).json()["ticket"]
-
-    async def write(self, ticket, text):
-        return (await self.http.post(ticket, json={"text": text}, headers={"Idempotency-Key": text})).json()
-
-    async def read_until(self, ticket, text):
-        async with aconnect_sse(self.http, "GET", ticket) as stream:
-            async for event in stream.aiter_sse():
-                if text in [line["text"] for line in event.json()]:
-                    return [(line["from"], line["text"]) for line in event.json()]
-        pytest.fail(f"the stream ended before {text!r}")
-
-    async def waiting(self):
-        return (await self.http.get("/waiting", headers=SUPERVISOR)).json()
-
-    async def decide(self, ticket, refund, headers=SUPERVISOR, **verdict):
-        return (await self.http.post(f"{ticket}/refunds/{refund}", json=verdict, headers=headers)).status_code
+        assert schema != "public"
+        return audit.stored_logs(f"{self.database_url}?options=-csearch_path%3D{schema}")
 
     def refunds(self):
-        with closing(sqlite3.connect(self.folder / "shop.db")) as records:
-            return records.execute("SELECT number, cents FROM refunds").fetchall()
+        statement = 'SELECT "order", cents FROM public.refunds ORDER BY cents'
+        return [tuple(row) for row in audit.query(self.database_url, statement)]
 
 
 @pytest.fixture
-async def desk(tmp_path, model):
-    made = HelpDeskApp(tmp_path, model)
-    async with made.http:
-        await made.start()
-        yield made
-        await made.kill()
-    audit.assert_requests_come_from_the_log(model, audit.stored_logs(tmp_path / ".pilothouse/pilothouse.db"))
+async def shop(tmp_path, model, postgres):
+    database_url = new_database(postgres)
+    (tmp_path / "dying.py").write_text(DYING_APP)
+    (tmp_path / "pilothouse.toml").write_text("[runtime]\nlease = 3\n")
+    variables = {
+        "DATABASE_URL": sa.make_url(database_url)
+        .set(drivername="postgresql+psycopg")
+        .render_as_string(hide_password=False),
+        "SHOP_PASSWORD": "secret",
+        "OPENAI_BASE_URL": model.url,
+        "PYTHONPATH": str(EXAMPLE),
+    }
+    async with AsyncExitStack() as stack:
+        made = Shop(stack, database_url)
+        server = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "uvicorn", "dying:app", "--workers", "2", "--no-access-log"),
+            *("--port", made.url.rpartition(":")[2]),
+            cwd=tmp_path,
+            env=os.environ | variables,
+            stderr=asyncio.subprocess.PIPE,
+            start_new_session=True,
+        )
+        try:
+            for _ in range(2):
+                await server.stderr.readuntil(b"Application startup complete")
+            yield made
+            # With the browsers' streams still open.
+            server.terminate()
+            assert (await server.stderr.read()).count(b"Application shutdown complete") == 2
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            await server.wait()
+    audit.assert_requests_come_from_the_log(model, made.logs())
 
 
-async def test_a_corrected_and_approved_refund_is_paid_once_across_two_kills(desk, model):
-    gate = Gate()
+async def write(page, text):
+    await expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    await page.get_by_label("Message").fill(text)
+    await page.keyboard.press("Enter")
+
+
+def last_result(model):
+    return [each for each in model.requests[-1]["messages"] if each["role"] == "tool"][-1]["content"]
+
+
+async def test_a_small_refund_is_paid_at_once_and_a_large_one_is_lowered_and_paid_once(shop, model, tmp_path):
+    customer, supervisor = await shop.page("customer-1"), await shop.page("supervisor-1", "desk/")
+    chat, gate = customer.get_by_role("log"), Gate()
+
     model.script(
-        say("Let me see", gate, " your order.", call("look_at_order", {})),
-        say(call("refund", {"cents": 500})),
+        say("Let me see", gate, " your orders.", call("my_orders", {})),
+        say(call("refund", {"order": "17", "cents": 500})),
         say("Five euros are on their way."),
     )
-    ticket = await desk.open_ticket()
-    assert await desk.write(ticket, "Refund my kettle.") == {"corrects": False}
-    await desk.read_until(ticket, "Let me see")
-    assert await desk.write(ticket, "Only the lid, I mean.") == {"corrects": True}
+    await write(customer, "The lid of my <b>kettle</b> is cracked.")
+    await expect(chat.locator("p")).to_have_text(["The lid of my <b>kettle</b> is cracked.", "Let me see"])
     gate.open()
-    await desk.read_until(ticket, HELD)
-    assert user_texts(model.requests[1]) == ["Refund my kettle.", "Only the lid, I mean."]
-    assert json.loads(model.requests[1]["messages"][-2]["content"])["item"] == "kettle"
+    await expect(chat).to_contain_text("Five euros are on their way.")
+    assert "toaster" not in str(model.requests[1]) and "espresso" in str(model.requests[1])
+    assert shop.refunds() == [("17", 500)]
 
-    await desk.kill()
-    await desk.start("-c", DIE_AFTER_PAYING)
-    assert await desk.write(ticket, "Only the lid, I mean.") == {"corrects": True}
-    (waiting,) = await desk.waiting()
-    ((refund, arguments),) = waiting["refunds"].items()
-    assert arguments == {"cents": 500}
-    assert await desk.decide(ticket, refund, headers={}, approved=True) == 401
-    assert desk.refunds() == []
+    model.script(say(call("refund", {"order": "19", "cents": 4000})), say("That is not yours."))
+    await write(customer, "Refund order 19.")
+    await expect(chat).to_contain_text("That is not yours.")
+    assert "no such order" in last_result(model)
 
-    # It may die before it answers.
-    await asyncio.gather(desk.decide(ticket, refund, approved=True), return_exceptions=True)
-    assert await desk.process.wait() == -signal.SIGKILL
-    assert desk.refunds() == [("17", 500)]
-    await desk.start()
-    assert await desk.decide(ticket, refund, approved=True) == 204
+    model.script(say(call("refund", {"order": "18", "cents": 24000})), say("I have asked."), say("Noted."))
+    await write(customer, "Refund the espresso machine.")
+    await expect(chat).to_contain_text("I have asked.")
+    await expect(customer.get_by_role("status")).to_have_text(HELD)
+    await write(customer, "It half works, so half will do.")
+    await expect(chat).to_contain_text("Noted.")
+    await expect(supervisor.get_by_role("heading", level=2)).to_have_text("Order 18 of customer-1")
+    await expect(supervisor.locator("blockquote")).to_contain_text("half will do")
 
-    assert await desk.read_until(ticket, "Five euros are on their way.") == [
-        ("customer", "Refund my kettle."),
-        ("agent", "Let me see your order."),
-        ("customer", "Only the lid, I mean."),
-        ("desk", HELD),
-        ("agent", "Five euros are on their way."),
+    await supervisor.get_by_label("Cents").fill("24001")
+    await supervisor.get_by_role("button", name="Approve").click()
+    await expect(supervisor.get_by_role("alert")).to_contain_text("only 24000 cents are left")
+    assert shop.refunds() == [("17", 500)]
+
+    model.script(say("Half has been refunded."))
+    (tmp_path / "die").touch()
+    await supervisor.get_by_label("Cents").fill("12000")
+    await supervisor.get_by_role("button", name="Approve").click()
+    await expect(chat).to_contain_text("Half has been refunded.")
+    await expect(customer.get_by_role("status")).to_be_empty()
+    assert not (tmp_path / "die").exists()
+    assert "refunded 12000 cents" in last_result(model)
+    assert shop.refunds() == [("17", 500), ("18", 12000)]
+    (log,) = shop.logs().values()
+    assert [each.approval_decided.on_behalf_of for each in log if each.HasField("approval_decided")] == [
+        "supervisor-1"
     ]
-    assert model.requests[-1]["messages"][-1]["content"] == "refunded 500 cents"
-    assert (desk.refunds(), await desk.waiting()) == ([("17", 500)], [])
 
-
-async def test_a_denied_or_excessive_refund_pays_nothing(desk, model):
-    model.script(say(call("refund", {"cents": 2500})), say("Not refunded."), say("Good."))
-    ticket = await desk.open_ticket()
-    await desk.write(ticket, "Refund my kettle.")
-    await desk.read_until(ticket, HELD)
-    await desk.write(ticket, "Never mind, it works.")
-    (waiting,) = await desk.waiting()
-    assert waiting["unread"] == ["Never mind, it works."]
-    (refund,) = waiting["refunds"]
-    assert await desk.decide(ticket, refund, approved=False, reason="withdrawn") == 204
-    assert await desk.decide(ticket, refund, approved=True) == 409
-    await desk.read_until(ticket, "Good.")
-    assert "withdrawn" in model.requests[1]["messages"][-1]["content"]
-
-    model.script(say(call("refund", {"cents": 2501})), say("Too much."))
-    ticket = await desk.open_ticket()
-    await desk.write(ticket, "Refund more than I paid.")
-    await desk.read_until(ticket, HELD)
-    (refund,) = (await desk.waiting())[0]["refunds"]
-    await desk.decide(ticket, refund, approved=True)
-    await desk.read_until(ticket, "Too much.")
-    assert "only 2500 cents are left" in model.requests[-1]["messages"][-1]["content"]
-    assert desk.refunds() == []
-
-
-async def test_mistakes_are_refused_a_failed_ticket_is_retried_and_it_stops_under_a_reader(desk, model):
-    model.script(http_error(401, "no key"), say("Hello."))
-    ticket = await desk.open_ticket()
-    mistakes = [
-        await desk.http.post("/tickets", json={"order": "99"}),
-        await desk.http.get("/tickets/unknown"),
-        await desk.http.post(ticket, content="{"),
-        await desk.http.post(ticket, json={"text": ""}),
-    ]
-    assert [answer.status_code for answer in mistakes] == [404, 404, 400, 400]
-
-    await desk.write(ticket, "Hi.")
-    assert await desk.read_until(ticket, HELD) == [("customer", "Hi."), ("desk", HELD)]
-    assert "401" in (await desk.waiting())[0]["failure"]
-    await desk.http.post(f"{ticket}/retry", headers=SUPERVISOR)
-    await desk.read_until(ticket, "Hello.")
-
-    async with desk.http.stream("GET", ticket):
-        desk.process.terminate()
-        assert b"Application shutdown complete" in await desk.process.stderr.read()
+    async with httpx.AsyncClient(base_url=shop.url, auth=("customer-2", "secret")) as other:
+        assert (await other.get("/desk/waiting")).status_code == 401
+        assert (await other.post("/token", auth=("customer-1", "wrong"))).status_code == 401
+        bearer = {"Authorization": f"Bearer {(await other.post('/token')).json()['token']}"}
+        theirs = f"/agent/api/v1/agent-sessions/{log[0].session_id}/snapshot"
+        assert (await other.get(theirs, headers=bearer, auth=None)).status_code == 404

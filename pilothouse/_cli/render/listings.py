@@ -125,7 +125,7 @@ def write_sessions(out: Output, sessions: Sequence[api.Session]) -> None:
             *[brief(session.user, 40)] * has_users,
             _status(session),
             f"{local_time(session.update_time):%m-%d %H:%M}",
-            brief(session.preview, 60),
+            brief(session.match.text, 120) or brief(session.preview, 60),
         )
         for session in sessions
     ]

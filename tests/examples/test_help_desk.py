@@ -14,7 +14,7 @@ from playwright.async_api import expect
 
 from tests.console.browser import chromium
 from tests.support import audit
-from tests.support.model_server import Gate, call, say
+from tests.support.model_server import Gate, call, http_error, say
 from tests.support.servers import free_port, new_database
 
 pytestmark = pytest.mark.slow
@@ -119,6 +119,10 @@ async def test_a_small_refund_is_paid_at_once_and_a_large_one_is_lowered_and_pai
     await expect(chat).to_contain_text("Five euros are on their way.")
     assert "toaster" not in str(model.requests[1]) and "espresso" in str(model.requests[1])
     assert shop.refunds() == [("17", 500)]
+
+    model.script(http_error(401, "no key"))
+    await write(customer, "Hello?")
+    await expect(customer.get_by_role("status")).to_contain_text("Please write again.")
 
     model.script(say(call("refund", {"order": "19", "cents": 4000})), say("That is not yours."))
     await write(customer, "Refund order 19.")

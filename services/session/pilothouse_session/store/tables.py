@@ -303,6 +303,14 @@ store_identity = sa.Table(
     sa.Column("written_by", sa.BigInteger, nullable=False),
 )
 
+# One row, for what the store was last served with.
+deployment = sa.Table(
+    "pilothouse_deployment",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("description", sa.Text, nullable=False),
+)
+
 # Making one costs more than compressing a row. It takes one thread at a time.
 _compressor = zstd.ZstdCompressor(level=1)
 

@@ -15,7 +15,9 @@ ENTRIES = {
         run_by={"agent teach desk": "tests/judge/versions/test_real_turns.py"}
     ),
     "docs/reference/judge.md": Page(run_by=dict.fromkeys(("serve judge", "TypeSafeClient"), SERVED)),
-    "docs/operations/operations.md": Page(run_by={"serve session": SERVED}),
+    "docs/operations/operations.md": Page(
+        run_by={"serve session": SERVED, "lifespan": "tests/launcher/processes/test_application.py"}
+    ),
     "docs/operations/backup.md": Page(
         run_by=dict.fromkeys(("backups/monday", "pilothouse waiting", "--mark"), BACKUP)
     ),

@@ -18,6 +18,7 @@ from nats.aio.client import Client
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
 from chaos.records import Command, Records, Visit
+from pilothouse.v1.access_pb2 import CreateUserTokenRequest
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse.v1.session_pb2 import CreateSessionRequest, WatchRequest, WatchResponse
 from pilothouse.v1.session_pb2_grpc import SessionServiceStub
@@ -47,12 +48,19 @@ _LEAVING_SHARE = 0.03
 
 
 class Api:
-    """One tenant's."""
+    """One tenant's, or with `user` one of its end users'."""
 
     def __init__(
-        self, addresses: Sequence[str], tenant: str, key: str, records: Records, draw: random.Random
+        self,
+        addresses: Sequence[str],
+        tenant: str,
+        key: str,
+        records: Records,
+        draw: random.Random,
+        user: str = "",
     ) -> None:
         self.tenant = tenant
+        self._user = user
         self._creations = itertools.count()
         self._channels = [grpc.aio.insecure_channel(address, _OPTIONS) for address in addresses]
         self._stubs = [SessionServiceStub(channel) for channel in self._channels]
@@ -66,6 +74,9 @@ class Api:
 
     async def read(self, request: Any) -> Any:
         return await self._send(Command(_method(request), request))
+
+    async def user_token(self, user: str) -> str:
+        return str((await self.read(CreateUserTokenRequest(user=user, expires_in=86_400))).token)
 
     async def command(self, request: Any) -> Any:
         """The receipt, or None after a refusal. A reason repeats the key, to name it in the log."""
@@ -83,7 +94,7 @@ class Api:
         return receipt
 
     async def visit(self, request: Any) -> None:
-        """One try at a request about the other tenant's session. A fault may leave it unanswered."""
+        """One try at a request about a session that is not the caller's. A fault may leave it unanswered."""
         method, code = _method(request), StatusCode.OK
         if "reason" in request.DESCRIPTOR.fields_by_name:
             request.reason = "stranger"
@@ -95,7 +106,7 @@ class Api:
         finally:
             call.cancel()
         if code not in _RETRYABLE:
-            self._records.visits.append(Visit(self.tenant, method, request.session_id, code.name))
+            self._records.visits.append(Visit(self.tenant, method, request.session_id, code.name, self._user))
 
     def watch(
         self, session_id: str, after_seq: int

@@ -1,4 +1,4 @@
-"""Two replicas of each service, with a proxy in every connection between processes."""
+"""Two replicas of each service and two tool workers for each tenant, with a proxy in every connection."""
 
 import asyncio
 import os
@@ -20,11 +20,13 @@ from chaos import servers
 from chaos.outside import FOLDER_VARIABLE, Outside
 from chaos.processes import Link, Process, Stalled, eventually, free_port
 from chaos.provider import WINDOW
-from chaos.records import CRASHING_TOOL, FRAGILE, PATIENT, TYPED
+from chaos.records import CRASHING_TOOL, FRAGILE, PARKING, PATIENT, REMOTE_TOOLS, TENANTS, TYPED
 from chaos.scenario import Settings
 
 SERVICES = ("session", "runner", "tools", "judge")
 _REPLICAS = 2
+# Few enough that calls sometimes queue.
+_CALLS_PER_WORKER = 3
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -75,9 +77,37 @@ class Cluster:
             if not await eventually(partial(is_ready, port), self._settings.patience):
                 raise Stalled(f"{process.name} did not become ready; see {process.log}")
 
-    async def create_key(self, tenant: str) -> str:
+    async def start_workers(self, stack: AsyncExitStack) -> None:
+        """A tenant's two dial different session replicas."""
+        workers = []
+        for tenant in TENANTS:
+            key = await self.create_key(tenant, "admin")
+            for number, link in enumerate(self.links["session"]):
+                command = [sys.executable, "-m", "pilothouse", "worker", "chaos.inside.remote_tools"]
+                command += ["--server", link.address, "--max-calls", str(_CALLS_PER_WORKER), "--grace", "1"]
+                name, environment = f"worker-{tenant}-{number + 1}", self._environment(number)
+                log = self._folder / f"{name}.log"
+                environment["PILOTHOUSE_API_KEY"] = key
+                workers.append(Process(name, command, "Serving", log, self._settings.patience, environment))
+        async with asyncio.TaskGroup() as starts:
+            for process in workers:
+                stack.callback(process.close)
+                starts.create_task(process.start())
+        self.processes["worker"] = workers
+
+    async def create_key(self, tenant: str, role: str = "approver") -> str:
         """As an operator would."""
-        command = ["-m", "pilothouse", "keys", "create", tenant, "--tenant", tenant, "--role", "approver"]
+        command = [
+            "-m",
+            "pilothouse",
+            "keys",
+            "create",
+            f"{tenant}-{role}",
+            "--tenant",
+            tenant,
+            "--role",
+            role,
+        ]
         process = await asyncio.create_subprocess_exec(
             sys.executable,
             *command,
@@ -135,11 +165,10 @@ class Cluster:
         model = {"base_url": self._model_urls["flaky"], "retries": 3, "first_retry_delay": 0.1}
         # The provider's real window lies between these, so compaction has both of its causes.
         small, large = ({"context_window": round(WINDOW * share)} for share in (0.9, 2))
-        tools = ["charge", "refund", "notify", "upsert", "lookup"]
+        tools = ["charge", "notify", "lookup", *REMOTE_TOOLS]
         agent = {
             "tools": tools,
-            "allow": ["charge", "notify", "upsert"],
-            "ask": ["refund"],
+            "allow": ["charge", "notify", "upsert", "ship"],
             "subagents": ["helper"],
             "plugins": ["chaos.inside.plugin:Signer"],
             "guard": {"mode": "enforce", "tools": ["notify"], "allow_above": 0.5},
@@ -161,9 +190,15 @@ class Cluster:
                 PATIENT: agent | {"model": PATIENT},
                 FRAGILE: agent | {"model": "steady", "tools": [*tools, CRASHING_TOOL]},
                 TYPED: {"model": TYPED},
+                PARKING: {
+                    "model": "general",
+                    "tools": ["refund"],
+                    "plugins": agent["plugins"],
+                    "approvals": "background",
+                },
             },
             "access": {"multi_tenant": True},
-            "tools": {"python": ["chaos.inside.tools"]},
+            "tools": {"python": ["chaos.inside.tools"], "remote": list(REMOTE_TOOLS)},
             "runtime": {"lease": self._settings.lease, "grace": 1},
             "cluster": {
                 name: [link.address for link in self.links[name]] for name in ("session", "tools", "judge")

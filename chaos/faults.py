@@ -33,6 +33,8 @@ _LEAST_PATIENT_TURNS = 24
 # Keeps the labels of one fault's turns apart from another's.
 _numbers = itertools.count()
 
+# The processes that run the product.
+_OURS = (*SERVICES, "worker")
 _FAULTS_AT_ONCE = 3
 # These take long, so they come only in the first round.
 _ONCE = ("provider-outage", "bad-schemas")
@@ -69,7 +71,7 @@ def _restart(name: str, signal_number: signal.Signals, context: FaultContext) ->
         process.send(signal_number)
         yield process.name
         code = await process.exited()
-        if name in SERVICES and code != (0 if signal_number == signal.SIGTERM else -signal_number):
+        if name in _OURS and code != (0 if signal_number == signal.SIGTERM else -signal_number):
             context.records.incidents.append(f"{process.name} ended with {code} on {signal_number.name}")
         await asyncio.sleep(context.draw.uniform(0, context.settings.lease))
         await process.start()
@@ -142,16 +144,21 @@ def _trap(name: str, point: str, signal_number: signal.Signals, context: FaultCo
             await process.exited()
             await process.start()
         else:
-            await _wake_once_replaced(context, process, caught["session_id"], caught["id"])
+            await _wake_once_replaced(context, process, caught["session_id"], caught["id"], point)
 
     return Plan([replica.lock for replica in replicas], strike(), is_trap=True)
 
 
-async def _wake_once_replaced(context: FaultContext, process: Process, session_id: str, held_id: str) -> None:
+async def _wake_once_replaced(
+    context: FaultContext, process: Process, session_id: str, held_id: str, point: str
+) -> None:
     """`held_id` is that of the run or the call that the process was paused with."""
 
     # A paused body wakes once its call is lost, or only after a person has said what it did.
     awaited = context.draw.choice(["tool_lost", "tool_reconciled"])
+    if point.endswith("check"):
+        # It has not claimed the call, so another worker runs that.
+        awaited = "tool_result"
 
     async def is_replaced() -> bool:
         events = (await context.load.owners[session_id].read(ReadEventsRequest(session_id=session_id))).events
@@ -167,16 +174,19 @@ async def _wake_once_replaced(context: FaultContext, process: Process, session_i
 
 
 OF_INFRASTRUCTURE: dict[str, Callable[[FaultContext], Plan]] = {
-    **{f"kill-{name}": partial(_restart, name, signal.SIGKILL) for name in (*SERVICES, "bus", "pooler")},
-    **{f"drain-{name}": partial(_restart, name, signal.SIGTERM) for name in SERVICES},
-    **{f"pause-{name}": partial(_pause, name) for name in SERVICES},
+    **{f"kill-{name}": partial(_restart, name, signal.SIGKILL) for name in (*_OURS, "bus", "pooler")},
+    **{f"drain-{name}": partial(_restart, name, signal.SIGTERM) for name in _OURS},
+    **{f"pause-{name}": partial(_pause, name) for name in _OURS},
     **{f"cut-{name}": partial(_cut, name) for name in ("session", "tools", "judge", "database", "bus")},
     "pause-runner-with-call": partial(_trap, "runner", "call", signal.SIGSTOP),
     "pause-runner-in-answer": partial(_trap, "runner", "answer", signal.SIGSTOP),
-    "kill-tools-before-effect": partial(_trap, "tools", "before-effect", signal.SIGKILL),
-    "kill-tools-after-effect": partial(_trap, "tools", "after-effect", signal.SIGKILL),
-    "pause-tools-before-effect": partial(_trap, "tools", "before-effect", signal.SIGSTOP),
-    "pause-tools-after-effect": partial(_trap, "tools", "after-effect", signal.SIGSTOP),
+    **{
+        f"{verb}-{name}-{point}": partial(_trap, name, f"{tool}-{point}", signal_number)
+        for verb, signal_number in (("kill", signal.SIGKILL), ("pause", signal.SIGSTOP))
+        for name, tool in (("tools", "charge"), ("worker", "ship"))
+        for point in ("before-effect", "after-effect")
+    },
+    "pause-worker-in-check": partial(_trap, "worker", "ship-check", signal.SIGSTOP),
     # PostgreSQL's fast and immediate shutdowns. After the second it recovers from its write-ahead log.
     "restart-database": partial(_restart, "database", signal.SIGINT),
     "crash-database": partial(_restart, "database", signal.SIGQUIT),
@@ -215,7 +225,7 @@ def _crashing_tool(context: FaultContext) -> Plan:
             for replica in replicas:
                 tasks.create_task(_restart_after_crashes(context, replica, stopping))
             scripts = [
-                Script(f"{name}by{number}", [["upsert"], ["lookup"]], _BYSTANDER_SECONDS)
+                Script(f"{name}by{number}", [["lookup"], ["upsert"], ["lookup"]], _BYSTANDER_SECONDS)
                 for number in range(_BYSTANDERS)
             ]
             bystanders = [tasks.create_task(load.take_turn(FRAGILE, script)) for script in scripts]

@@ -13,8 +13,8 @@ from tests.support.model_rules import assert_valid_request
 
 Failing = Literal["500", "429", "truncated"]
 
-# In tokens. A longer request is refused.
-WINDOW = 1600
+# In tokens. A longer request is refused. Half of it must hold the tools' schemas and a turn's request.
+WINDOW = 1800
 _BYTES_PER_TOKEN = 3
 _INTERVENTION_SECONDS = 10
 _SUMMARY_SECONDS = 0.2

@@ -13,7 +13,11 @@ from pilothouse.v1.session_pb2 import Session
 TENANTS = ("north", "south")
 # The agents whose turns meet the crashing tool, the provider's outage and the bad schemas.
 FRAGILE, PATIENT, TYPED = "fragile", "patient", "typed"
+# The agent whose approvals wait in the background.
+PARKING = "parking"
 CRASHING_TOOL = "scan"
+# Those that workers run.
+REMOTE_TOOLS = ("ship", "refund", "upsert")
 
 
 def now_ms() -> int:
@@ -48,6 +52,7 @@ class Effect:
     proof: str
     # As the tool was told.
     tenant: str = ""
+    user: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,13 +73,14 @@ class Fault:
 
 @dataclass(frozen=True)
 class Visit:
-    """A request with one tenant's key about the other's session."""
+    """A request with one tenant's key about the other's session, or a user's token about another user's."""
 
     tenant: str
     method: str
     session_id: str
     # The name of the status that it got.
     code: str
+    user: str = ""
 
 
 @dataclass
@@ -103,6 +109,8 @@ class Records:
     offers: dict[tuple[str, str], int] = field(default_factory=dict)
     fenced: set[FencedWrite] = field(default_factory=set)
     faults: list[Fault] = field(default_factory=list)
+    # By the signal's name and the trap's point: the calls in which a worker signalled itself.
+    trapped: defaultdict[tuple[str, str], set[str]] = field(default_factory=lambda: defaultdict(set))
     # By digest: the requests that the model got, those that the logs rebuild, and those they show answered.
     requests: Counter[str] = field(default_factory=Counter)
     rebuilt: Counter[str] = field(default_factory=Counter)

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import random
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -16,7 +17,7 @@ from chaos.cluster import ROOT, Cluster
 from chaos.faults import FaultContext, FaultScheduler
 from chaos.processes import Stalled, eventually
 from chaos.provider import Provider
-from chaos.records import PATIENT, TENANTS, Effect, FencedWrite, Records
+from chaos.records import PATIENT, REMOTE_TOOLS, TENANTS, Effect, FencedWrite, Records
 from chaos.scenario import Script, Settings, write_scripts
 from chaos.servers import share_the_pooler
 from chaos.users import Load
@@ -24,6 +25,8 @@ from pilothouse.v1 import session_pb2 as pb
 from pilothouse.v1.events_pb2 import EventBatch
 
 _FINAL_READS = 3
+# An end user who has no session.
+_OTHER_USER = "passer-by"
 
 
 async def run(settings: Settings, folder: Path) -> Records:
@@ -41,12 +44,19 @@ async def run(settings: Settings, folder: Path) -> Records:
             model_urls[name] = f"http://127.0.0.1:{model_server.sockets[0].getsockname()[1]}/v1"
         cluster = Cluster(settings, folder, model_urls)
         await cluster.start(stack)
+        await cluster.start_workers(stack)
         addresses = [link.address for link in cluster.links["session"]]
         apis = [Api(addresses, tenant, await cluster.create_key(tenant), records, draw) for tenant in TENANTS]
-        for api in apis:
+        tokens = {
+            api.tenant: Api(
+                addresses, api.tenant, await api.user_token(_OTHER_USER), records, draw, _OTHER_USER
+            )
+            for api in apis
+        }
+        for api in (*apis, *tokens.values()):
             stack.push_async_callback(api.close)
         stream = StreamReader(f"nats://{cluster.links['bus'][0].address}", records)
-        load = Load(settings, scripts, told, apis, cluster.outside, records)
+        load = Load(settings, scripts, told, apis, tokens, cluster.outside, records)
         async with asyncio.TaskGroup() as tasks:
             background = [tasks.create_task(stream.follow_forever()), tasks.create_task(_watch_over(cluster))]
             if settings.pooler:
@@ -71,6 +81,9 @@ async def run(settings: Settings, folder: Path) -> Records:
         (row["run_id"], row["call_id"]): row["ms"] for row in cluster.outside.offers.rows()[::-1]
     }
     records.fenced = {FencedWrite(**row) for row in cluster.outside.fenced.rows()}
+    for row in cluster.outside.sprung.rows():
+        if row["point"].startswith(REMOTE_TOOLS):
+            records.trapped[signal.Signals(row["signal"]).name, row["point"]].add(row["id"])
     records.crashes.update(row["call_id"] for row in cluster.outside.crashes.rows())
     await _rebuild_requests(records)
     return records

@@ -11,6 +11,7 @@ from chaos.outside import CALM
 Intervention = Literal["steer", "interrupt", "cancel"]
 
 _STEPS = [["charge"], ["refund"], ["refund", "charge"], ["notify", "lookup"], ["upsert"], ["lookup"]]
+_STEPS += [["ship"], ["refund", "ship"]]
 _DELEGATIONS = [["delegate"], ["delegate", "delegate"], ["delegate", "lookup", "delegate", "charge"]]
 _LONG_TURN_STEPS = 8
 _INTERVENTIONS: list[Intervention | None] = ["steer", None, "interrupt", None, "steer", None, "cancel", None]
@@ -45,6 +46,10 @@ class Script:
     # How long after the turn's start the user intervenes. With None, the model waits for it in mid-answer.
     intervenes_after: float | None = None
     approves: bool = True
+    # The approver changes the arguments.
+    edits: bool = False
+    # It is for the agent whose approvals wait in the background, in a session of its own.
+    parks: bool = False
     injects: bool = False
     intervened: asyncio.Event = field(default_factory=asyncio.Event, compare=False)
     # By the label of the call that gives each its task.
@@ -74,7 +79,20 @@ def write_scripts(seed: int, count: int, prefix: str = "") -> list[Script]:
         seconds = draw.choice([0.02, 0.1, 0.2, 0.4])
         # Every fourth turn can spring a trap.
         if number % 4 == 1:
-            scripts.append(Script(f"{prefix}{CALM}{number}", [["charge"]], seconds))
+            scripts.append(Script(f"{prefix}{CALM}{number}", [["charge"], ["ship"]], seconds))
+            continue
+        if number % 16 == 7:
+            steps, answer = [["refund"]], number // 16 % 3
+            scripts.append(
+                Script(
+                    f"{prefix}parks{number}",
+                    steps,
+                    seconds,
+                    approves=answer < 2,
+                    edits=answer == 1,
+                    parks=True,
+                )
+            )
             continue
         # Five and seven share no factor with the number of interventions, so each meets every one.
         delegates, is_long = number % 5 == 0, number % 7 == 0
@@ -90,6 +108,7 @@ def write_scripts(seed: int, count: int, prefix: str = "") -> list[Script]:
             intervention,
             intervenes_after,
             approves=draw.random() < 0.65,
+            edits=draw.random() < 0.4,
             injects=draw.random() < 0.1,
             intervenes_in_children=delegates,
         )

@@ -1,14 +1,15 @@
 """The load: two tenants' users, who submit turns, intervene in them, and answer whatever a turn waits for."""
 
 import asyncio
+import json
 import random
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from chaos.clients import Api, Viewer
 from chaos.outside import Outside
 from chaos.processes import eventually
-from chaos.records import Records
+from chaos.records import PARKING, Records
 from chaos.scenario import Script, Settings
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as pb
@@ -16,6 +17,9 @@ from pilothouse.v1 import session_pb2 as pb
 _RESUMABLE = (ev.TURN_STATUS_INTERRUPTED, ev.TURN_STATUS_FAILED)
 # Of turns and of pending actions: the share that the other tenant asks about too.
 _VISITED_SHARE = 0.3
+# The rest of the sessions have no user.
+_USERS_SHARE = 0.6
+_FOR_USERS = (pb.GetSessionRequest, pb.GetSnapshotRequest, pb.WatchRequest, pb.CancelRequest)
 
 
 class Load:
@@ -25,13 +29,18 @@ class Load:
         scripts: Sequence[Script],
         told: dict[str, Script],
         apis: Sequence[Api],
+        tokens: Mapping[str, Api],
         outside: Outside,
         records: Records,
     ) -> None:
-        """Each script goes into `told`, where the models look, before its turn is submitted."""
+        """Each script goes into `told`, where the models look, before its turn is submitted.
+
+        `tokens` has, by tenant, an end user who owns none of the sessions.
+        """
         self.settings = settings
         self.told = told
         self.apis = apis
+        self.tokens = tokens
         self.outside = outside
         self.records = records
         self.draw = random.Random(f"users {settings.seed}")
@@ -80,17 +89,28 @@ class Load:
                 while script:
                     queued = self._take_if_released() if self.draw.random() < 0.2 else None
                     scripts = [script, queued] if queued else [script]
-                    turn_ids = [await conversation.submit(each) for each in scripts]
+                    turns = [(await conversation.submit(each), each) for each in scripts if not each.parks]
                     self.submitted += len(scripts)
-                    for each, turn_id in zip(scripts, turn_ids, strict=True):
+                    for turn_id, each in turns:
                         await conversation.attend(turn_id, each)
+                    for each in (each for each in scripts if each.parks):
+                        await self._park_and_answer(each)
                     script = await self._take() if self.draw.random() < 0.7 else None
+
+    async def _park_and_answer(self, script: Script) -> None:
+        """The conversation goes on for a turn before the parked call is answered."""
+        async with self.conversation(PARKING) as conversation:
+            for each in (script, Script(f"{script.label}next", [], script.seconds)):
+                await conversation.attend(await conversation.submit(each), each)
+            await conversation.answer_parked_calls(script)
 
     @asynccontextmanager
     async def conversation(self, agent: str = "", *, silence: float = 0) -> AsyncIterator["Conversation"]:
         """A new session of either tenant, with a viewer. `silence` is added to the patience."""
         api, stranger = self.draw.sample(self.apis, 2)
-        session_id = (await api.command(pb.CreateSessionRequest(agent=agent))).session_id
+        # Both tenants have users of the same names.
+        user = f"customer-{self.draw.randrange(20)}" if self.draw.random() < _USERS_SHARE else ""
+        session_id = (await api.command(pb.CreateSessionRequest(agent=agent, user=user))).session_id
         self.owners[session_id] = api
         viewer = self.viewers[session_id] = Viewer(api, session_id, self.records, self.draw)
         async with asyncio.TaskGroup() as tasks:
@@ -143,6 +163,13 @@ class Conversation:
         finally:
             self._load.in_flight -= 1
 
+    async def answer_parked_calls(self, script: Script) -> None:
+        while actions := (await self._api.read(pb.ListPendingRequest(session_id=self._id))).actions:
+            if receipt := await self._api.command(self._answer(actions[0], script)):
+                await self.attend(receipt.turn_id, script)
+            else:
+                await asyncio.sleep(script.seconds)
+
     async def has_stopped(self, turn_id: str) -> bool:
         waiting = pb.AwaitRequest(session_id=self._id, turn_id=turn_id, timeout_ms=1500)
         reply = await self._api.read(waiting)
@@ -187,6 +214,9 @@ class Conversation:
             pb.CancelRequest(session_id=session_id, turn_id=turn_id),
         ]
         await stranger.visit(self._load.draw.choice(requests))
+        # So does another user of its own tenant.
+        token = self._load.tokens[self._api.tenant]
+        await token.visit(self._load.draw.choice([each for each in requests if isinstance(each, _FOR_USERS)]))
         for waiting in (await stranger.read(pb.ListWaitingRequest())).waiting:
             self._load.records.listed_for[waiting.session.session_id].add(stranger.tenant)
 
@@ -198,6 +228,8 @@ class Conversation:
             if reply.turn.HasField("wait"):
                 continue
             for action in (await self._api.read(pb.ListPendingRequest(session_id=self._id))).actions:
+                if action.background:
+                    continue
                 if self._load.draw.random() < _VISITED_SHARE:
                     await self._stranger.visit(self._answer(action, script))
                 await self._api.command(self._answer(action, script))
@@ -207,7 +239,11 @@ class Conversation:
     def _answer(self, action: pb.PendingAction, script: Script) -> pb.RespondRequest | pb.ReconcileRequest:
         session_id, request_id = self._id, action.request_id
         if action.kind == pb.ACTION_KIND_APPROVAL:
-            return pb.RespondRequest(session_id=session_id, request_id=request_id, approved=script.approves)
+            answer = pb.RespondRequest(session_id=session_id, request_id=request_id, approved=script.approves)
+            if script.approves and script.edits and action.tool == "refund":
+                asked = json.loads(action.arguments)
+                answer.arguments = json.dumps(asked | {"label": f"{asked['label']}-edited"}).encode()
+            return answer
         # As a person would, it looks at what really happened.
         for effect in self._load.outside.effects.rows():
             if effect["call_id"] == action.call_id:

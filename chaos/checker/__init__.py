@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from chaos.checker import clients, containment, effects, logs
+from chaos.checker import approvals, clients, containment, effects, logs
 from chaos.records import Records
 
 RULES: list[Callable[[Records], Iterator[str]]] = [
@@ -21,6 +21,8 @@ RULES: list[Callable[[Records], Iterator[str]]] = [
     logs.nothing_else_went_wrong,
     effects.no_effect_is_doubled,
     effects.effects_were_allowed,
+    approvals.effects_have_the_approved_arguments,
+    approvals.parked_calls_run_later_if_approved,
     effects.results_tell_the_truth,
     logs.calls_have_one_child,
     logs.children_are_reported_once,
@@ -32,6 +34,7 @@ RULES: list[Callable[[Records], Iterator[str]]] = [
     clients.stream_holds_the_log,
     clients.tenants_see_only_their_own,
     clients.work_carries_its_tenant,
+    clients.work_carries_its_user,
     containment.only_the_crashing_turn_fails,
     containment.bad_schemas_harm_only_their_turn,
     containment.nothing_leaks_through_the_pooler,

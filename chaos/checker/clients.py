@@ -10,6 +10,8 @@ from pilothouse.v1 import events_pb2 as ev
 
 _INPUTS = {"Submit": ev.INPUT_KIND_REQUEST, "Steer": ev.INPUT_KIND_STEER, "Inject": ev.INPUT_KIND_INJECT}
 _ANSWERS = {True: ev.APPROVAL_OUTCOME_ALLOWED, False: ev.APPROVAL_OUTCOME_DENIED}
+# Pilothouse itself asks for an answer that fits its schema, and says what became of a parked call.
+_OWN_INPUTS = ("AnswerCheck", "Approvals")
 # A command as both its request and its event tell it: the session, the method and what it said.
 _Mark = tuple[object, ...]
 
@@ -84,7 +86,11 @@ def inputs_reach_the_model(records: Records) -> Iterator[str]:
             owed = accepted.kind in (ev.INPUT_KIND_REQUEST, ev.INPUT_KIND_STEER) and event.turn_id in endings
             if accepted.kind and not int(owed) <= taken[event.seq] <= 1:
                 yield f"{place(event)} was applied or discarded {taken[event.seq]} times"
-            elif owed and endings[event.turn_id] == ev.TURN_STATUS_COMPLETED:
+            elif (
+                owed
+                and not accepted.HasField("approval")
+                and endings[event.turn_id] == ev.TURN_STATUS_COMPLETED
+            ):
                 heard = answers[event.turn_id].count(accepted.text.rpartition(" ")[2])
                 if heard != 1:
                     yield f"{place(event)} reached the model's last request {heard} times"
@@ -108,8 +114,7 @@ def _mark_of_command(command: Command) -> _Mark:
 
 def _mark_of_event(event: ev.Event, session_id: str) -> _Mark | None:
     decided, reconciled = event.approval_decided, event.tool_reconciled
-    # The runner itself asks for an answer that fits its schema.
-    if event.inbox_spliced.HasField("accepted") and event.inbox_spliced.accepted.plugin != "AnswerCheck":
+    if event.inbox_spliced.HasField("accepted") and event.inbox_spliced.accepted.plugin not in _OWN_INPUTS:
         return session_id, event.inbox_spliced.accepted.kind, event.inbox_spliced.accepted.text
     if decided.outcome in _ANSWERS.values():
         return session_id, "Respond", decided.request_id, decided.reason, decided.outcome
@@ -163,7 +168,8 @@ def tenants_see_only_their_own(records: Records) -> Iterator[str]:
             yield f"{session_id} was listed for {tenant}, whose it is not"
     for visit in records.visits:
         if visit.code != "NOT_FOUND":
-            yield f"{visit.method} by {visit.tenant} on the other's {visit.session_id} gave {visit.code}"
+            caller = f"{visit.user} of {visit.tenant}" if visit.user else visit.tenant
+            yield f"{visit.method} by {caller} on another's {visit.session_id} gave {visit.code}"
 
 
 def work_carries_its_tenant(records: Records) -> Iterator[str]:
@@ -176,6 +182,18 @@ def work_carries_its_tenant(records: Records) -> Iterator[str]:
     for session_id, tenant in {(subject.rpartition(".")[2], b.tenant) for subject, b in records.streamed}:
         if tenant != owners.get(session_id):
             yield f"the stream gives {session_id} to {tenant!r}, whose it is not"
+
+
+def work_carries_its_user(records: Records) -> Iterator[str]:
+    """A tool is told the user that its session, or that session's root, was created for."""
+    users = {c.receipts[0].session_id: c.request.user for c in sent(records, "CreateSession") if c.receipts}
+    users |= {
+        e.session_id: users.get(e.parent_linked.root_session_id) for e in logged(records, "parent_linked")
+    }
+    of_calls = {e.tool_call.call_id: users.get(e.session_id) for e in logged(records, "tool_call")}
+    for effect in records.effects:
+        if effect.user != of_calls.get(effect.call_id, effect.user):
+            yield f"{effect.tool} {effect.label} ran for the user {effect.user!r}, whose call it is not"
 
 
 def _owners(records: Records) -> dict[str, str]:

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from chaos.checker import containment
+from chaos.checker.approvals import later_calls
 from chaos.checker.effects import one_off_effects
 from chaos.checker.queries import failures, logged, parents, sent, sessions_of
-from chaos.records import FRAGILE, PATIENT, TENANTS, TYPED, Records
+from chaos.records import FRAGILE, PATIENT, REMOTE_TOOLS, TENANTS, TYPED, Records
 from pilothouse.v1 import events_pb2 as ev
 
 REQUIRED = (
@@ -39,12 +40,23 @@ REQUIRED = (
     "turns_of_the_smaller_tenant",
     "reads_across_tenants",
     "commands_across_tenants",
+    "requests_across_users",
+    "effects_for_users",
+    "effects_in_workers",
+    "effects_with_edits",
+    "effects_of_parked_calls",
+    "parked_calls_denied",
 )
 # Further, in a run that has this kind of fault or this part.
 REQUIRED_WITH = {
     "crashing-tool": ("crash_loops", "bystanders_of_crashes"),
     "bad-schemas": ("schemas_refused", "schemas_failed", "turns_beside_bad_schemas", "slowest_health_ms"),
     "provider-outage": ("outage_429s", "outage_503s", "turns_that_waited", "turns_begun_in_outage"),
+    "kill-worker-before-effect": ("workers_killed_in_a_call",),
+    "kill-worker-after-effect": ("workers_killed_in_a_call",),
+    "pause-worker-before-effect": ("workers_paused_in_a_call",),
+    "pause-worker-after-effect": ("workers_paused_in_a_call",),
+    "pause-worker-in-check": ("offers_left_in_paused_workers",),
     "pooler": ("pooler_checks",),
 }
 _COMMANDS = ("Inject", "Cancel", "Respond", "Reconcile")
@@ -97,6 +109,8 @@ def measure(records: Records) -> dict[str, int]:
         **_of_compactions(records),
         "model_requests": records.requests.total(),
         **_of_tenants(records),
+        **_of_approvals(records),
+        **_of_workers(records),
         **_of_containment(records),
         **_of_outages(records),
     }
@@ -104,11 +118,52 @@ def measure(records: Records) -> dict[str, int]:
 
 def _of_tenants(records: Records) -> dict[str, int]:
     turns = Counter(command.tenant for command in sent(records, "Submit") if command.receipts)
-    commands = sum(visit.method in _COMMANDS for visit in records.visits)
+    visits = [visit for visit in records.visits if not visit.user]
+    commands = sum(visit.method in _COMMANDS for visit in visits)
     return {
         "turns_of_the_smaller_tenant": min(turns[tenant] for tenant in TENANTS),
-        "reads_across_tenants": len(records.visits) - commands,
+        "reads_across_tenants": len(visits) - commands,
         "commands_across_tenants": commands,
+        "requests_across_users": len(records.visits) - len(visits),
+        "effects_for_users": sum(bool(effect.user) for effect in records.effects),
+    }
+
+
+def _of_approvals(records: Records) -> dict[str, int]:
+    later = later_calls(records)
+    answers = [event.approval_decided for event in logged(records, "approval_decided")]
+    edited = {later.get(answer.call_id, answer.call_id) for answer in answers if answer.arguments}
+    carried_out = set(later.values())
+    return {
+        "effects_with_edits": sum(effect.call_id in edited for effect in records.effects),
+        "effects_of_parked_calls": sum(effect.call_id in carried_out for effect in records.effects),
+        "parked_calls_denied": sum(
+            answer.call_id in later and answer.outcome == ev.APPROVAL_OUTCOME_DENIED for answer in answers
+        ),
+    }
+
+
+def _of_workers(records: Records) -> dict[str, int]:
+    """A trap has hit only if the log shows that its call was lost, or ran without it."""
+    remote = {e.tool_call.call_id for e in logged(records, "tool_call") if e.tool_call.name in REMOTE_TOOLS}
+    losses = [event.tool_lost for event in logged(records, "tool_lost") if event.tool_lost.call_id in remote]
+    unknown = {loss.call_id for loss in losses if loss.request_id}
+    effects = [effect.call_id for effect in records.effects if effect.tool in REMOTE_TOOLS]
+
+    def trapped(signal: str, place: str) -> set[str]:
+        found = (
+            ids for (name, point), ids in records.trapped.items() if name == signal and point.endswith(place)
+        )
+        return set[str]().union(*found)
+
+    return {
+        "effects_in_workers": len(effects),
+        "waits_for_workers": sum(bool(event.run_end.wait.tools) for event in logged(records, "run_end")),
+        "unknown_outcomes_in_workers": len(unknown),
+        "calls_run_again_in_workers": sum(not loss.request_id for loss in losses),
+        "workers_killed_in_a_call": len(trapped("SIGKILL", "effect") & unknown),
+        "workers_paused_in_a_call": len(trapped("SIGSTOP", "effect") & unknown),
+        "offers_left_in_paused_workers": len(trapped("SIGSTOP", "check").intersection(effects)),
     }
 
 

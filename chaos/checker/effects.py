@@ -31,7 +31,7 @@ def effects_were_allowed(records: Records) -> Iterator[str]:
         c.request.request_id for c in sent(records, "Respond") if c.request.approved and may_have_counted(c)
     }
     asked = [event.approval_asked for event in logged(records, "approval_asked")]
-    approved = {question.call_id for question in asked if question.request_id in yeses}
+    approved = {each.later_call_id or each.call_id for each in asked if each.request_id in yeses}
     needing = {question.call_id for question in asked}
     for effect in records.effects:
         if (effect.tool == "refund" or effect.call_id in needing) and effect.call_id not in approved:

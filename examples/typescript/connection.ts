@@ -1,5 +1,12 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import { type Client, Code, ConnectError, createClient, type Interceptor } from "@connectrpc/connect";
+import {
+  type Client,
+  Code,
+  ConnectError,
+  createClient,
+  type Interceptor,
+  type Transport,
+} from "@connectrpc/connect";
 import { createGrpcTransport } from "@connectrpc/connect-node";
 import { type Refusal, RefusalReasonSchema, RefusalSchema } from "./gen/pilothouse/v1/errors_pb.js";
 import type { Event } from "./gen/pilothouse/v1/events_pb.js";
@@ -13,13 +20,17 @@ const BROKEN = [Code.Unavailable, Code.Aborted, Code.Canceled, Code.Internal];
 export type Sessions = Client<typeof SessionService>;
 
 export function connect(address: string, key: string): Sessions {
+  return createClient(SessionService, transport(address, key));
+}
+
+export function transport(address: string, key: string): Transport {
   const bearer: Interceptor = (next) => (request) => {
     request.header.set("authorization", `Bearer ${key}`);
     return next(request);
   };
   // Pings find a connection that died without a word.
   const options = { baseUrl: `http://${address}`, interceptors: [bearer, retry], pingIntervalMs: 10_000 };
-  return createClient(SessionService, createGrpcTransport(options));
+  return createGrpcTransport(options);
 }
 
 /** Sends the same request again, so its idempotency key makes it count once. */
@@ -28,7 +39,7 @@ const retry: Interceptor = (next) => async (request) => {
     try {
       return await next(request);
     } catch (error) {
-      if (request.stream || !isOutage(error) || attempt === ATTEMPTS) throw error;
+      if (request.stream || request.signal.aborted || !isOutage(error) || attempt === ATTEMPTS) throw error;
       console.error(`trying again: ${explain(error)}`);
       await sleep(PAUSE_MS);
     }
@@ -68,7 +79,7 @@ export function explain(error: unknown): string {
   return `${reason}: ${refusal.message}; ${refusal.wayOut}`;
 }
 
-function isOutage(error: unknown): boolean {
+export function isOutage(error: unknown): boolean {
   const { code } = ConnectError.from(error);
   return refusalOf(error) ? code === Code.Unavailable : BROKEN.includes(code);
 }

@@ -292,7 +292,23 @@ def probe(times):
     return lambda records: records.outages[0].refused.extend((ms, "429") for ms in times)
 
 
+def edit_to(label):
+    return lambda records: setattr(
+        command(records, "Respond").request, "arguments", b'{"label":"%s"}' % label
+    )
+
+
+PARK = add(approval_asked={"call_id": "p", "background": True, "later_call_id": "l"})
 DOCTORED = {
+    "effects_have_the_approved_arguments": [
+        change("tool_call", arguments=b'{"label":"other"}'),
+        both(change("approval_decided", call_id="c"), edit_to(b"edited")),
+    ],
+    "parked_calls_run_later_if_approved": [
+        change("approval_asked", background=True, later_call_id="later"),
+        both(PARK, add(approval_decided={"call_id": "p", "outcome": ev.APPROVAL_OUTCOME_ALLOWED})),
+        both(PARK, add(tool_call={"call_id": "l", "parked_call_id": "p"})),
+    ],
     "one_answer_per_key": [lambda r: command(r, "Submit").receipts.append(pb.SubmitResponse(turn_id="u"))],
     "sessions_match_receipts": [lambda r: r.logs.clear(), refuse("CreateSession")],
     "inputs_are_where_receipts_say": [
@@ -371,6 +387,7 @@ DOCTORED_FAMILIES = {
     "no_effect_is_doubled": [happen()],
     "tenants_see_only_their_own": [lambda r: r.listed_for["a"].add("south")],
     "work_carries_its_tenant": [happen(tenant="south")],
+    "work_carries_its_user": [happen(user="customer-1")],
     "calls_have_one_child": [
         repeat("child_start"),
         drop("child_start"),
@@ -483,6 +500,9 @@ def test_coverage_asks_more_of_a_run_for_each_fault_that_it_has(trials):
         "schemas_refused",
         "turns_beside_bad_schemas",
         "outage_429s",
+        "workers_killed_in_a_call",
+        "workers_paused_in_a_call",
+        "offers_left_in_paused_workers",
         "pooler_checks",
     }
     assert (figures["outage_probes"], figures["slowest_return_ms"]) == (11, 11_000)
@@ -510,6 +530,14 @@ def test_a_command_that_went_unanswered_may_be_in_the_log_or_not(records):
     records.commands.append(Command("Cancel", pb.CancelRequest(**TURN), unanswered=1))
 
     assert check(records) == []
+
+
+def test_coverage_counts_a_trapped_worker_only_if_its_call_was_lost(records):
+    records.trapped["SIGKILL", "ship-after-effect"] = {"c", "unharmed"}
+
+    figures = coverage.measure(records)
+
+    assert (figures["workers_killed_in_a_call"], figures["workers_paused_in_a_call"]) == (1, 0)
 
 
 def test_coverage_counts_only_the_stale_writes_of_a_lapsed_run(records):

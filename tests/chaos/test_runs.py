@@ -19,6 +19,8 @@ SHORT_RUN = [
     "pause-runner-with-call",
     "pause-runner-in-answer",
     "kill-tools-after-effect",
+    "kill-worker-after-effect",
+    "pause-worker-in-check",
     "kill-session",
     "drain-runner",
     "cut-session",
@@ -50,7 +52,7 @@ def test_a_short_seeded_run_is_clean():
     code, summary = chaos("--seed", 1, "--turns", 120, "--faults", len(SHORT_RUN), "--kinds", *SHORT_RUN)
 
     assert (summary["violations"], summary["not_exercised"], code) == ({}, [], 0)
-    assert summary["turns"] == 120
+    assert summary["turns"] >= 120
     assert summary["fault_kinds"] == dict.fromkeys(SHORT_RUN, 1)
 
 
@@ -69,7 +71,7 @@ def test_a_crashing_tool_bad_schemas_and_an_outage_harm_no_other_turn():
     _, summary = chaos("--turns", 12, "--faults", 3, "--outage", 15, "--kinds", *kinds)
 
     assert summary["violations"] == {}
-    assert [name for names in REQUIRED_WITH.values() for name in names if not summary[name]] == []
+    assert [name for kind in (*kinds, "pooler") for name in REQUIRED_WITH[kind] if not summary[name]] == []
     assert (summary["crash_loops"], summary["schemas_refused"] + summary["schemas_failed"]) == (1, 9)
 
 

@@ -14,11 +14,10 @@ import uvloop
 
 from bench.reads import cases
 from bench.reads.cases import Reads
-from bench.reads.server import serving
+from bench.reads.server import STORES, serving
 from bench.report.markdown import Cell, table
 from tests.support.servers import postgres_server
 
-STORES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 25
 _SECONDS_A_READ = 1
 

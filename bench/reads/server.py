@@ -15,14 +15,18 @@ import tomli_w
 
 from bench.deployment import ROOT, clean_environment
 from pilothouse import AsyncClient
+from pilothouse._common.data_folder import DEFAULT_DATA_DIR, DataFolder
 from tests.support.rig import until_serving
 from tests.support.servers import free_port, nats_server, new_database
+
+STORES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
 
 
 @dataclass(frozen=True)
 class Server:
     client: AsyncClient
     http: httpx.AsyncClient
+    database: str | Path
 
 
 @asynccontextmanager
@@ -43,9 +47,10 @@ async def serving(postgres: str | None) -> AsyncIterator[Server]:
     }
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        database = new_database(postgres) if postgres else DataFolder(folder / DEFAULT_DATA_DIR).database
         if postgres:
             config["cluster"] = {
-                "database_url": new_database(postgres),
+                "database_url": database,
                 "nats_url": stack.enter_context(nats_server()),
                 **{name: [f"127.0.0.1:{ports[name]}"] for name in ("session", "tools")},
             }
@@ -69,7 +74,7 @@ async def serving(postgres: str | None) -> AsyncIterator[Server]:
                 timeout=None,
                 trust_env=False,
             )
-            yield Server(client, await stack.enter_async_context(http))
+            yield Server(client, await stack.enter_async_context(http), database)
         except Exception as error:
             error.add_note(f"the server last said: {(folder / 'log').read_text()[-1000:]}")
             raise

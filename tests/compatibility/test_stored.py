@@ -3,6 +3,7 @@
 import json
 import re
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from google.protobuf.json_format import ParseDict
 
 from pilothouse import AsyncClient, StartupError
 from pilothouse._launcher.services import migrate_all
+from pilothouse._log.events import usage_in
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.transfer.export_format import event_line, read_event
@@ -54,6 +56,26 @@ async def test_a_client_of_the_release_gets_the_replies_that_the_release_gave(st
 
     stored, logs = audit.stored_logs(stage.rig.database), recorded_logs(expected)
     assert {session_id: stored[session_id] for session_id in logs} == logs
+
+
+async def test_its_sessions_are_filtered_searched_and_counted(stage):
+    await stage.rig.run("session")
+    client = stage.client
+    sessions = [session async for session in client.list_sessions()]
+
+    for session in sessions:
+        filters = {"agent": session.agent, "status": session.turn_status or None, "text": session.title}
+        found = [each async for each in client.list_sessions(**filters)]
+        assert session.session_id in [each.session_id for each in found], session.name
+    assert [each.name async for each in client.list_sessions(status="failed")] == ["failed"]
+
+    spent = Counter()
+    for session in [*sessions, *[c for s in sessions async for c in client.list_children(s.session_id)]]:
+        events = await client.events(session.session_id)
+        copied_at = max((event.seq for event in events if event.HasField("session_copied")), default=0)
+        copied = sum(used.input_tokens for event in events[:copied_at] if (used := usage_in(event)))
+        spent[session.agent] += session.usage.input_tokens - copied
+    assert {row.key: row.usage.input_tokens for row in await client.usage("agent")} == +spent != {}
 
 
 async def test_every_unfinished_turn_goes_on_and_no_effect_is_repeated(stage, receiver):

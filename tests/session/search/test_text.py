@@ -70,7 +70,7 @@ async def test_what_is_searched_and_where_it_matched(rig):
     rig.model.script(say(Thought("pondering"), call("pay", {"cents": 90210})), say("It was ", "refunded."))
     await rig.client.run("My parcel is late.", session_id=session, context={"fact": "contextual"})
     await interrupted(rig, session)
-    entries = {entry.seq: entry.WhichOneof("body") for entry in await rig.client.transcript(session)}
+    entries = {entry.seq: entry.WhichOneof("item") for entry in await rig.client.transcript(session)}
 
     async def match(text):
         return [(entries.get(s.match.seq), s.match.text) async for s in rig.client.list_sessions(text=text)]

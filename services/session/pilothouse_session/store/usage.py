@@ -7,7 +7,7 @@ fits, and only the ends from finer ones, so it is exact to the millisecond and r
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from pilothouse._server.database import transaction
 from pilothouse_session.core import queries
 from pilothouse_session.core.search_fold import SearchFold
-from pilothouse_session.store.json_rows import given, run
+from pilothouse_session.store.json_rows import given, is_postgres, run
 from pilothouse_session.store.tables import USAGE_SUMS, usage_totals
 
 DAY_MS = 86_400_000
@@ -38,7 +38,12 @@ _LEVELS = (_REQUEST, _MINUTE, _DAY, _USER_DAY, _USER_EVER)
 _KEY = {column.name: column.type.python_type for column in usage_totals.primary_key}
 _GROUPS = {"user": "user_id", "agent": "agent", "model": "model", "day": f"start_ms / {DAY_MS}"}
 GROUPS = tuple(_GROUPS)
+_SUMS = ", ".join(USAGE_SUMS)
+_SUMMED = ", ".join(f"coalesce(sum({name}), 0)" for name in USAGE_SUMS)
+_TOKENS = "input_tokens + output_tokens"
+_MUCH = 0.2
 
+_Values = dict[str, str | int]
 # A row's primary key, and its USAGE_SUMS.
 _Rows = dict[tuple[str | int, ...], Sequence[float]]
 
@@ -105,43 +110,79 @@ class Group(NamedTuple):
 
 
 def total(connection: sa.Connection, query: Query) -> Sequence[float]:
-    source, values = _source(query, [_USER_EVER, _USER_DAY] if query.user else [_DAY, _MINUTE], USAGE_SUMS)
-    sums = ", ".join(f"coalesce(sum({name}), 0)" for name in USAGE_SUMS)
-    return tuple(run(connection, f"SELECT {sums} FROM {source}", **values).one())
+    parts, values = _parts(query, [_USER_EVER, _USER_DAY] if query.user else [_DAY, _MINUTE])
+    return tuple(run(connection, f"SELECT {_SUMMED} FROM {_union(parts, _SUMS)}", **values).one())
 
 
 def groups(connection: sa.Connection, query: Query, after: Group | None, limit: int) -> list[Group]:
-    if query.user or query.group_by == "user":
+    if query.group_by == "user" and not query.user:
+        return _users(connection, query, after, limit)
+    levels = [_DAY, _MINUTE]
+    if query.user:
         levels = [_USER_DAY] if query.group_by == "day" else [_USER_EVER, _USER_DAY]
+    parts, values = _parts(query, levels)
+    source = _union(parts, f"{_GROUPS[query.group_by]} AS name, {_SUMS}")
+    rank = "0" if query.group_by == "day" else f"-sum({_TOKENS})"
+    return _ranked(connection, f"SELECT name, {rank}, {_SUMMED} FROM {source}", rank, after, limit, values)
+
+
+def _users(connection: sa.Connection, query: Query, after: Group | None, limit: int) -> list[Group]:
+    """There may be very many, so they are ranked by one sum, and only a page of them gets the others."""
+    parts, values = _parts(query, [_USER_EVER, _USER_DAY])
+    names = f"SELECT name FROM {given(connection, name=str)}"
+    if is_postgres(connection):
+        source, named = _union(parts, f"user_id AS name, {_TOKENS} AS tokens"), f"= ANY (ARRAY({names}))"
     else:
-        levels = [_DAY, _MINUTE]
-    source, values = _source(query, levels, USAGE_SUMS)
-    rank = "0" if query.group_by == "day" else "-sum(input_tokens + output_tokens)"
-    sums = ", ".join(f"sum({name})" for name in USAGE_SUMS)
+        source, named = _tokens_on_sqlite(connection, query, parts), f"IN ({names})"
+    select = f"SELECT name, -sum(tokens) FROM {source}"
+    ranked = _ranked(connection, select, "-sum(tokens)", after, limit, values)
+    source = _union([(level, f"{rows} AND user_id {named}") for level, rows in parts], f"user_id, {_SUMS}")
+    statement = f"SELECT user_id, {_SUMMED} FROM {source} GROUP BY user_id"
+    sums = {user: sums for user, *sums in run(connection, statement, (row[:1] for row in ranked), **values)}
+    return [group._replace(sums=sums[group.key]) for group in ranked if group.key in sums]
+
+
+def _tokens_on_sqlite(connection: sa.Connection, query: Query, parts: Iterable[tuple[Level, str]]) -> str:
+    """It groups by sorting. So much of a level is quicker to read whole, by user, than to find by time."""
+    in_range = total(connection, replace(query, agent=""))[0]
+    ever = total(connection, replace(query, agent="", since_ms=0, until_ms=END_OF_TIME))[0]
+    selects = []
+    for level, rows in parts:
+        # A unary plus keeps a column from choosing the index.
+        if level is _USER_EVER or (level is _USER_DAY and in_range > ever * _MUCH):
+            user, rows = "user_id", rows.replace("start_ms", "+start_ms")
+        else:
+            user = "+user_id"
+        selects.append(f"SELECT {user} AS name, sum({_TOKENS}) AS tokens {rows} GROUP BY 1")
+    return f"({' UNION ALL '.join(selects)})"
+
+
+def _ranked(
+    connection: sa.Connection, select: str, rank: str, after: Group | None, limit: int, values: _Values
+) -> list[Group]:
     having = f"HAVING ({rank}, name) > (:rank, :name)" if after else ""
-    statement = (
-        f"SELECT name, {rank}, {sums} FROM {source} GROUP BY name {having} ORDER BY 2, 1 LIMIT {limit}"
-    )
+    statement = f"{select} GROUP BY name {having} ORDER BY 2, 1 LIMIT {limit}"
     rows = run(connection, statement, rank=after and after.rank, name=after and after.key, **values)
     return [Group(key, rank, sums) for key, rank, *sums in rows]
 
 
-def _source(
-    query: Query, levels: Sequence[Level], columns: Sequence[str]
-) -> tuple[str, dict[str, str | int]]:
-    """For a FROM clause: the rows that cover the query's range, each with its group as `name`."""
-    values: dict[str, str | int] = {"tenant": query.tenant, "user": query.user, "agent": query.agent}
+def _parts(query: Query, levels: Sequence[Level]) -> tuple[list[tuple[Level, str]], _Values]:
+    """The FROM and WHERE clauses that together cover the query's range, and their values."""
+    values: _Values = {"tenant": query.tenant, "user": query.user, "agent": query.agent}
     parts = []
     for n, (level, since_ms, until_ms) in enumerate(_cover(levels, query.since_ms, query.until_ms)):
         values |= {f"since_{n}": since_ms, f"until_{n}": until_ms}
-        parts.append(
-            f"SELECT {_GROUPS[query.group_by]} AS name, {', '.join(columns)} FROM usage_totals"
-            f" WHERE tenant = :tenant AND level = {level.number}"
-            + f" AND start_ms >= :since_{n} AND start_ms < :until_{n}" * (level is not _USER_EVER)
-            + " AND user_id = :user" * bool(query.user or not level.has_users)
-            + " AND agent = :agent" * bool(query.agent)
-        )
-    return f"({' UNION ALL '.join(parts)}) AS covering", values
+        rows = f"FROM usage_totals WHERE tenant = :tenant AND level = {level.number}"
+        if level is not _USER_EVER:
+            rows += f" AND start_ms >= :since_{n} AND start_ms < :until_{n}"
+        if query.user or not level.has_users:
+            rows += " AND user_id = :user"
+        parts.append((level, f"{rows} AND agent = :agent" if query.agent else rows))
+    return parts, values
+
+
+def _union(parts: Iterable[tuple[Level, str]], columns: str) -> str:
+    return f"({' UNION ALL '.join(f'SELECT {columns} {rows}' for _, rows in parts)}) AS covering"
 
 
 def _cover(levels: Sequence[Level], since_ms: int, until_ms: int) -> Iterator[tuple[Level, int, int]]:

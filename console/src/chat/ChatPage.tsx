@@ -90,7 +90,11 @@ export function ChatPage({ sessionId, query }: { sessionId: string; query: URLSe
         }
       />
       <SessionStatus conversation={conversation} />
-      <Thread conversation={conversation} sent={sent} sought={query.get("find") ?? ""} />
+      <Thread
+        conversation={conversation}
+        sent={sent}
+        sought={{ text: query.get("find") ?? "", seq: Number(query.get("at")) }}
+      />
       <div class="chat-foot">
         <ParkedBar conversation={conversation} />
         <TurnBar conversation={conversation} />

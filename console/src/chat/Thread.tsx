@@ -7,7 +7,7 @@ import { isQueued, isWaiting, withdrawnTurns } from "../log/transcript";
 import type { Entry } from "../types";
 import { Button, Clock, dayOf, Empty, ErrorNote, useAction } from "../ui";
 import { AnswerView, EndView, HoldView, isBlank } from "./entries";
-import { FindBar, useFinding, useShowing } from "./find";
+import { FindBar, type Sought, useFinding, useShowing } from "./find";
 import { InputView } from "./InputView";
 import { MarkView } from "./marks";
 import { readEarlier } from "./useConversation";
@@ -76,8 +76,8 @@ interface Props {
   conversation: Conversation;
   /** How many messages the reader has sent. Each brings the end into view. */
   sent: number;
-  /** The words of the search that led here. */
-  sought: string;
+  /** Its text is empty unless a search led here. */
+  sought: Sought;
 }
 
 export function Thread({ conversation, sent, sought }: Props) {
@@ -148,7 +148,7 @@ export function Thread({ conversation, sent, sought }: Props) {
 
   return (
     <div class="chat-view">
-      {sought && <FindBar {...finding} />}
+      {sought.text && <FindBar {...finding} />}
       <div class="chat-scroll" role="region" aria-label="Conversation" tabIndex={0} {...props}>
         <div class="thread">
           {conversation.earlierPageToken && (

@@ -1,61 +1,63 @@
 // Brings the words of a search into view, in a chat that was opened from its results.
-import { useEffect, useLayoutEffect, useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useMemo, useState } from "preact/hooks";
 import type { Conversation } from "../log/conversation";
 import { changeQuery } from "../router";
+import { spansOf, wordPatterns } from "../sessions/words";
 import type { Entry } from "../types";
 import { asText, Button, ErrorNote, Icon, useLoad } from "../ui";
 import { readEarlier } from "./useConversation";
 
-const folded = (text: string) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
+/** What a search looked for, and the seq of the entry in which it found that. */
+export interface Sought {
+  text: string;
+  seq: number;
+}
 
-const wordsOf = (text: string) => [...new Set(folded(text).match(/[\p{L}\p{N}]+/gu))];
+const folded = (text: string) => text.normalize("NFKD").replace(/\p{M}/gu, "").normalize();
 
-function textOf({ input, answer, call }: Entry): string {
-  const parts = [input?.input.text, input?.input.request, answer?.text];
+function textOf({ input, answer, call, goalSet }: Entry): string {
+  const parts = [input?.input.text, input?.input.request, answer?.text, goalSet?.objective];
   parts.push(call?.call.arguments, call?.approval?.arguments, call?.result?.text, call?.result?.structured);
   return folded(parts.map((part) => asText(part ?? "")).join("\n"));
 }
 
-/** The seqs of the entries that have the most of the words. */
-function bestMatches(entries: Entry[], words: string[]): number[] {
-  const scores = entries.map(textOf).map((text) => words.filter((word) => text.includes(word)).length);
+/** The seqs of the entry that the search found, and of those that have the most of its words. */
+function bestMatches(entries: Entry[], sought: Sought): number[] {
+  const words = wordPatterns(folded(sought.text)).map((word) => new RegExp(word, "iv"));
+  const scores = entries.map(textOf).map((text) => words.filter((word) => word.test(text)).length);
   const best = scores.reduce((most, score) => Math.max(most, score), 1);
-  return entries.filter((_, place) => scores[place] === best).map(({ seq }) => seq);
+  return entries
+    .filter(({ seq }, place) => scores[place] === best || seq === sought.seq)
+    .map(({ seq }) => seq);
 }
 
-/** Reads back until each word has appeared. */
-async function findMatches(conversation: Conversation, words: string[], wanted: () => boolean) {
-  const { transcript } = conversation;
-  const hasAll = () => words.every((word) => bestMatches(transcript.entries, [word]).length);
-  while (wanted() && conversation.earlierPageToken && !hasAll()) await readEarlier(conversation);
-  return bestMatches(transcript.entries, words);
-}
+export function useFinding(conversation: Conversation, sought: Sought) {
+  const { text, seq } = sought;
+  const search = useMemo(() => ({ dropped: false }), [conversation, text, seq]);
+  useEffect(() => () => void (search.dropped = true), [search]);
 
-export function useFinding(conversation: Conversation, text: string) {
-  const [search] = useState({ text });
-  search.text = text;
-  useEffect(() => () => void (search.text = ""), []);
-  const { data: matches, error } = useLoad(
-    () => findMatches(conversation, wordsOf(text), () => search.text === text),
-    [conversation, text],
-  );
-  const [chosen, choose] = useState<number>();
-  const current = matches?.find((seq) => seq === chosen) ?? matches?.[0];
+  async function readBack(): Promise<number[]> {
+    const { transcript } = conversation;
+    const lacksIt = () => seq > 0 && !transcript.entries.some((entry) => entry.seq === seq);
+    while (!search.dropped && conversation.earlierPageToken && lacksIt()) await readEarlier(conversation);
+    return bestMatches(transcript.entries, sought);
+  }
+
+  const { data: matches, error } = useLoad<number[]>(async () => (text ? readBack() : []), [search]);
+  const [chosen, choose] = useState(seq);
+  const current = matches?.includes(chosen) ? chosen : matches?.[0];
   return { text, matches, current, choose, error };
 }
 
 /** Where the words stand in the element. */
-function rangesOf(element: Element, text: string): Range[] {
-  const words = text.match(/[\p{L}\p{N}\p{M}]+/gu);
-  if (!words) return [];
-  const pattern = new RegExp(words.join("|"), "giu");
-  const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+function rangesOf(element: Element, search: string): Range[] {
+  const [spansIn, walker] = [spansOf(search), document.createTreeWalker(element, NodeFilter.SHOW_TEXT)];
   const ranges: Range[] = [];
   for (let node; (node = walker.nextNode());)
-    for (const { index, 0: word } of node.textContent!.matchAll(pattern)) {
+    for (const [start, end] of spansIn(node.textContent!)) {
       const range = new Range();
-      range.setStart(node, index);
-      range.setEnd(node, index + word.length);
+      range.setStart(node, start);
+      range.setEnd(node, end);
       ranges.push(range);
     }
   return ranges;
@@ -70,8 +72,11 @@ export function useShowing({ text, current }: ReturnType<typeof useFinding>, onM
     CSS.highlights?.set("sought", new Highlight(...marks.slice(0, 1000)));
     onMove();
     entry.scrollIntoView({ block: "center" });
-    // The entry may be taller than the screen.
-    marks[0]?.startContainer.parentElement!.scrollIntoView({ block: "nearest" });
+    // The entry, and even one paragraph of it, may be taller than the screen.
+    const scroller = entry.closest(".chat-scroll")!;
+    const [mark, view] = [marks[0]?.getBoundingClientRect(), scroller.getBoundingClientRect()];
+    if (mark?.height && (mark.top < view.top || mark.bottom > view.bottom))
+      scroller.scrollTop += mark.top - (view.top + view.bottom) / 2;
     return () => void CSS.highlights?.delete("sought");
   }, [text, current]);
 }
@@ -84,7 +89,7 @@ export function FindBar({ text, matches, current, choose, error }: ReturnType<ty
       kind="quiet"
       icon={icon}
       label={label}
-      onClick={() => choose(matches!.at((place + by) % matches!.length))}
+      onClick={() => choose(matches!.at((place + by) % matches!.length)!)}
     />
   );
   return (
@@ -107,7 +112,7 @@ export function FindBar({ text, matches, current, choose, error }: ReturnType<ty
         kind="quiet"
         icon="close"
         label="Close the search"
-        onClick={() => changeQuery({ find: "" }, true)}
+        onClick={() => changeQuery({ find: "", at: "" }, true)}
       />
       <ErrorNote error={error} />
     </div>

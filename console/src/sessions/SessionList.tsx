@@ -9,6 +9,7 @@ import {
   Badge,
   Button,
   ChoiceFilter,
+  classes,
   count,
   DayFilter,
   Empty,
@@ -27,28 +28,38 @@ import { DeleteSession } from "./dialogs";
 import { METADATA_HINT, typedMetadata } from "./metadata";
 import { plainPreview, sessionTitle } from "./title";
 import { UserLink } from "./UserLink";
+import { Marked } from "./words";
 
 const PAGE_SIZE = 25;
 const REFRESH_MS = 3000;
 const FILTERS = ["text", "user", "agent", "status", "since", "until", "metadata"];
 const STATUS_OPTIONS = Object.entries(STATUSES).map(([status, [word]]): [string, string] => [status, word]);
 
-function Row({ session, text, onDelete }: { session: Session; text?: string; onDelete(): void }) {
+function Row({ session, text, onDelete }: { session: Session; text: string; onDelete(): void }) {
   const title = sessionTitle(session);
   const queued = session.queuedTurnIds?.length ?? 0;
   return (
     <li class="session">
       <div class="session-text">
-        <a class="session-title truncate" href={links.chat(session.sessionId, { find: text })}>
+        <a
+          class="session-title truncate"
+          href={links.chat(session.sessionId, { find: text, at: session.match?.seq })}
+        >
           <bdi>{title}</bdi>
         </a>
-        <p class="truncate muted">
+        <p class={classes("muted", session.match ? "session-match" : "truncate")}>
           {session.copied && <Badge icon="fork">{session.copied.imported ? "Import" : "Fork"}</Badge>}
           {session.goal?.status === "GOAL_STATUS_ACTIVE" && <Badge icon="flag">Goal</Badge>}
           {session.children?.length ? (
             <Badge icon="family">{count(session.children.length, "child session")}</Badge>
           ) : null}
-          <bdi>{plainPreview(session.preview ?? "No messages yet")}</bdi>
+          <bdi>
+            {session.match?.text ? (
+              <Marked text={session.match.text} search={text} />
+            ) : (
+              plainPreview(session.preview ?? "No messages yet")
+            )}
+          </bdi>
         </p>
       </div>
       <div class="session-facts">
@@ -137,7 +148,7 @@ export function SessionList({ query, ...scope }: Props) {
         <div class="card">
           {filtered && !pageToken ? (
             <Empty icon="search" title="No session matches">
-              <p>A session must have every word, and pass every filter.</p>
+              <p>A session must have each word whole, and pass every filter.</p>
             </Empty>
           ) : (
             <Empty icon="chat" title={pageToken ? "No older sessions" : "No sessions yet"}>
@@ -156,7 +167,7 @@ export function SessionList({ query, ...scope }: Props) {
             <Row
               key={session.sessionId}
               session={session}
-              text={filters.text}
+              text={filters.text!}
               onDelete={() => setDeleting(session)}
             />
           ))}

@@ -1,5 +1,4 @@
 import { useAgentOptions, useAgents } from "../agents/useAgents";
-import { get } from "../api";
 import { Meter, Table } from "../judge/figures";
 import { amount } from "../judge/format";
 import { changeQuery, links } from "../router";
@@ -23,9 +22,10 @@ import {
   useLoad,
 } from "../ui";
 import { DayChart, dayInWords } from "./DayChart";
-import { readAllRows, readTotal, tokensOf, totalOf, type UsageQuery, UsageTotals } from "./totals";
+import { readUsage, tokensOf, type UsageQuery, UsageTotals } from "./totals";
 
 const PAGE_SIZE = 50;
+const LARGEST_PAGE = 4000;
 const GROUPS = ["day", "user", "agent", "model"];
 const PERIODS = [
   { value: "1", label: "Today" },
@@ -52,23 +52,24 @@ function usageQuery(query: URLSearchParams): UsageQuery {
   };
 }
 
-async function read(asked: UsageQuery, pageToken?: string) {
-  if (asked.groupBy === "day") {
-    const rows = await readAllRows(asked);
-    return { rows: rows.toReversed(), total: totalOf(rows), nextPageToken: undefined };
+/** The chart needs every day, so days are not paged. The latest comes first. */
+async function read(asked: UsageQuery, pageToken?: string): Promise<GetUsageResponse> {
+  if (asked.groupBy !== "day") return readUsage(asked, PAGE_SIZE, pageToken);
+  const all = await readUsage(asked, LARGEST_PAGE);
+  while (all.nextPageToken) {
+    const page = await readUsage(asked, LARGEST_PAGE, all.nextPageToken);
+    all.rows.push(...page.rows);
+    all.nextPageToken = page.nextPageToken;
   }
-  const [page, total] = await Promise.all([
-    get<GetUsageResponse>("/usage", { ...asked, pageSize: PAGE_SIZE, pageToken }),
-    readTotal(asked),
-  ]);
-  return { ...page, total };
+  all.rows.reverse();
+  return all;
 }
 
 /** A row's name, as a link to its sessions. Sessions are listed by their latest activity, and not by model. */
 function Group({ name, asked, agents }: { name?: string; asked: UsageQuery; agents: AgentSummary[] }) {
   // A session that was used in the period may have been used after it too.
   const { groupBy, since, user, agent } = asked;
-  if (!name) return <span class="muted">No {groupBy}</span>;
+  if (!name) return <span class="muted">{groupBy === "user" ? "No user, or a deleted one" : "Unknown"}</span>;
   if (groupBy === "day") {
     const day = { since: startOfDay(name, true), until: startOfDay(name, true, 1) };
     return <a href={links.sessions({ user, agent, ...day })}>{dayInWords(name)}</a>;
@@ -94,7 +95,7 @@ function Group({ name, asked, agents }: { name?: string; asked: UsageQuery; agen
   );
 }
 
-function Rows({ rows, total, asked }: { rows: UsageRow[]; total: UsageRow; asked: UsageQuery }) {
+function Rows({ rows, total = {}, asked }: { rows: UsageRow[]; total?: UsageRow; asked: UsageQuery }) {
   const agents = useAgents().data ?? [];
   return (
     <Table

@@ -9,7 +9,7 @@ import { NewSession } from "../sessions/dialogs";
 import { SessionList } from "../sessions/SessionList";
 import type { CreateUserTokenResponse, DeleteUserResponse } from "../types";
 import { Button, Code, count, Dialog, ErrorNote, Field, Icon, Loading, Page, useLoad } from "../ui";
-import { readTotal, UsageTotals } from "../usage/totals";
+import { readUsage, UsageTotals } from "../usage/totals";
 
 const REFRESH_MS = 10_000;
 const LIFETIMES = { 900: "15 minutes", 3600: "An hour", 86400: "A day" };
@@ -22,12 +22,19 @@ interface Props {
 function TokenDialog({ user, onClose, onMade }: Props & { onMade(token: CreateUserTokenResponse): void }) {
   const { data, error, reload } = useAgents();
   const [expiresIn, setExpiresIn] = useState("900");
-  const [agents, setAgents] = useState<string[]>([]);
+  const [chosen, setAgents] = useState<string[]>();
+  const agents = chosen ?? data?.slice(0, 1).map(({ name }) => name) ?? [];
   const make = () => post<CreateUserTokenResponse>("/user-tokens", { user, expiresIn, agents }).then(onMade);
   const toggle = (name: string) =>
     setAgents(agents.includes(name) ? agents.filter((other) => other !== name) : [...agents, name]);
   return (
-    <Dialog title="Make a token" confirm="Make token" onConfirm={make} onClose={onClose}>
+    <Dialog
+      title="Make a token"
+      confirm="Make token"
+      blocked={!agents.length}
+      onConfirm={make}
+      onClose={onClose}
+    >
       <p class="muted">
         Whoever holds it can read and continue the sessions of <bdi>{user}</bdi>, and no others. It cannot
         approve a call.
@@ -107,7 +114,7 @@ export function UserPage({ user, query }: { user: string; query: URLSearchParams
   const [task, setTask] = useState<"session" | "token" | "delete">();
   const [token, setToken] = useState<CreateUserTokenResponse>();
   const [deleted, setDeleted] = useState<number>();
-  const { data, error, reload } = useLoad(() => readTotal({ user }), [], REFRESH_MS);
+  const { data, error, reload } = useLoad(() => readUsage({ groupBy: "agent", user }, 1), [], REFRESH_MS);
   const props = { user, onClose: () => setTask(undefined) };
   return (
     <Page
@@ -143,7 +150,7 @@ export function UserPage({ user, query }: { user: string; query: URLSearchParams
       )}
       <h2>Usage so far</h2>
       <ErrorNote error={error} onRetry={reload} />
-      {data ? <UsageTotals total={data} /> : !error && <Loading />}
+      {data ? <UsageTotals total={data.total} /> : !error && <Loading />}
       <h2>Sessions</h2>
       <SessionList query={query} user={user} />
       {task === "session" && <NewSession {...props} />}

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Deployment:
     client: "AsyncClient"
-    # None with --server, where turns run no matter what this process does.
+    # None with a server, where turns run no matter what this process does.
     runtime: "Runtime | None"
 
 
@@ -37,17 +37,19 @@ async def connect(
 ) -> AsyncIterator[Deployment]:
     from pilothouse.client import AsyncClient
 
-    if target.server is not None:
-        async with server_client(target, target.server) as client:
+    if running := _running_client(target):
+        async with running as client:
+            await _warn_of_stale_config(client)
             yield Deployment(client, None)
         return
 
     from pilothouse._launcher.embedded import open_runtime
     from pilothouse.config import find_config
 
+    store = store_of(target, for_sessions=True)
     opening = open_runtime(
         find_config(target.config),
-        store_of(target, for_sessions=True),
+        store,
         workspace=target.workspace,
         run_turns=run_turns,
         needs_default=needs_default,
@@ -57,15 +59,18 @@ async def connect(
         opening as runtime,
         AsyncClient(runtime.listening.address, runtime.listening.api_key, tls=False) as client,
     ):
+        if runtime.notice:
+            Output().notice(runtime.notice, "yellow")
         runtime.on_mcp_problem(lambda text: Output().notice(text, "yellow"))
-        yield Deployment(client, runtime)
+        # On PostgreSQL, a command that runs no turn leaves them to the processes that do.
+        yield Deployment(client, None if store.url and not run_turns else runtime)
 
 
 @asynccontextmanager
 async def judge_client(target: Target) -> AsyncIterator["AsyncClient"]:
-    """Without --server it starts only the judge, which works while another process has the data folder."""
-    if target.server is not None:
-        async with server_client(target, target.server) as client:
+    """With no server it starts only the judge, which works while another process has the data folder."""
+    if running := _running_client(target):
+        async with running as client:
             yield client
         return
 
@@ -73,43 +78,76 @@ async def judge_client(target: Target) -> AsyncIterator["AsyncClient"]:
     from pilothouse.client import AsyncClient
     from pilothouse.config import find_config
 
-    config = find_config(target.config)
-    store = store_of(target, for_sessions=True)
+    url = store_of(target, for_sessions=True).url
     async with (
-        embedded_judge(config, data_dir=target.data_dir, database_url=store.url) as listening,
+        embedded_judge(find_config(target.config), data_dir=target.data_dir, database_url=url) as listening,
         # The judge is in this process, so retrying would not bring it back.
         AsyncClient(listening.address, listening.api_key, retry_for=0, tls=False) as client,
     ):
         yield client
 
 
-def store_of(setup: Setup, *, for_sessions: bool = False) -> "Store":
-    """It tells the person if their sessions may be elsewhere."""
-    from pilothouse._launcher.stores import find_store
+def _running_client(target: Target) -> "AsyncClient | None":
+    """For --server, or else for a process that serves the data folder's PostgreSQL store."""
+    if target.server is not None:
+        return server_client(target, target.server)
+    from pilothouse.client import AsyncClient
+
+    address = _running_address(target)
+    return AsyncClient(address, _key(target, address), tls=False) if address else None
+
+
+def _running_address(target: Target) -> str | None:
+    from pilothouse._launcher.stores import find_process
     from pilothouse.config import find_config
 
-    config, folder = find_config(setup.config), DataFolder(setup.data_dir)
-    store = find_store(config, folder, setup.database_url, for_sessions=for_sessions)
+    folder = DataFolder(target.data_dir)
+    return find_process(lambda: find_config(target.config), folder, target.database_url)
+
+
+async def _warn_of_stale_config(client: "AsyncClient") -> None:
+    try:
+        reply = await client._call(client._sessions.ListAgents, api.ListAgentsRequest())
+    except Refused as refused:
+        # The command would only wait as long again. Any other refusal is its own to meet.
+        if refused.retryable:
+            raise
+    else:
+        if names := ", ".join(reply.changed_files):
+            Output().notice(
+                f"{names} changed, but the server still runs the earlier version. "
+                "Restart it, or run `pilothouse up --reload`.",
+                "yellow",
+            )
+
+
+def store_of(setup: Setup, *, for_sessions: bool = False) -> "Store":
+    """It tells the person if their sessions may be elsewhere."""
+    store = _find_store(setup, for_sessions=for_sessions)
     if store.notice:
         Output().notice(store.notice, "yellow")
     return store
 
 
+def _find_store(setup: Setup, *, for_sessions: bool) -> "Store":
+    from pilothouse._launcher.stores import find_store
+    from pilothouse.config import find_config
+
+    config, folder = find_config(setup.config), DataFolder(setup.data_dir)
+    return find_store(config, folder, setup.database_url, for_sessions=for_sessions)
+
+
 def server_client(target: Target, server: str) -> "AsyncClient":
     from pilothouse.client import AsyncClient
 
-    return AsyncClient(_address(server), _key(target))
+    return AsyncClient(_address(server), _key(target, server))
 
 
 def is_empty(target: Target) -> bool:
     """Whether there can be no session, so that nothing need be started or created to say so."""
-    if target.server is not None or DataFolder(target.data_dir).database.exists():
+    if target.server is not None or DataFolder(target.data_dir).database.exists() or _running_address(target):
         return False
-    from pilothouse.config import find_config
-
-    # A mistake in the config is reported all the same.
-    find_config(target.config)
-    return True
+    return not _find_store(target, for_sessions=True).url
 
 
 def _address(server: str) -> str:
@@ -119,12 +157,19 @@ def _address(server: str) -> str:
         raise invalid(f"--server {server!r} is not an address", str(error)) from None
 
 
-def _key(target: Target) -> str:
+def _without_password(url: str) -> str:
+    from pilothouse._common.redaction import keep_url_secret, redact
+
+    keep_url_secret(url)
+    return redact(url)
+
+
+def _key(target: Target, server: str) -> str:
     folder = DataFolder(target.data_dir)
     if key := folder.find_key(API_KEY_VARIABLE):
         return key
     raise ConfigError(
-        f"there is no key for {target.server} in {folder.path}; "
+        f"there is no key for {server} in {folder.path}; "
         f"set {API_KEY_VARIABLE}, or pass the server's --data-dir"
     )
 
@@ -164,6 +209,7 @@ class OpenSession:
         given = {
             "--config": target.config,
             "--data-dir": target.data_dir,
+            "--database-url": target.database_url and _without_password(target.database_url),
             "--workspace": target.workspace,
             "--server": target.server,
         }

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pilothouse._common.data_folder import API_KEY_VARIABLE, DataFolder
+from pilothouse._common.redaction import keep_url_secret
 from pilothouse._launcher import services
 from pilothouse._launcher.discovery import (
     NO_MODEL_NOTICE,
@@ -22,8 +23,10 @@ from pilothouse._launcher.discovery import (
     resolve_without_turns,
 )
 from pilothouse._launcher.hosting import Host, Listening, Ports
-from pilothouse._launcher.stores import Store, find_store
+from pilothouse._launcher.stores import Role, Store, find_store
 from pilothouse._launcher.support import with_support
+from pilothouse._launcher.watching import warning_of_changes
+from pilothouse._server.crash_suspects import Suspects
 from pilothouse._server.grpc_server import Keys, Service
 from pilothouse.config import Config, find_config
 from pilothouse.config._deployment import TlsConfig
@@ -45,8 +48,12 @@ class Runtime:
 
     listening: Listening
     resolved: ResolvedConfig
+    # For a command that changes something, if its config is not the deployment's.
+    notice: str
     # Starts the runner, for one session and its children, or with None for all sessions.
     begin_turns: Callable[[str | None], Awaitable[None]]
+    # For a reload. It waits past the grace period for each call whose outcome an exit would lose.
+    hand_over: Callable[[], Awaitable[None]]
     # Takes an agent and a tool, and says whether this process could run that tool.
     offers_tool: Callable[[str, str], bool]
     # Adds a listener for sessions that are created with no agent named.
@@ -67,19 +74,18 @@ async def embedded(
     plugins: Sequence[Plugin] = (),
     providers: Mapping[str, Provider] | None = None,
     run_turns: bool = True,
-    warn_at_start: bool = False,
 ) -> AsyncIterator[Listening]:
-    """Ready on entry, and drained on exit.
+    """For a program. Ready on entry, and drained on exit.
 
     Without `run_turns` there is no runner or tools service: commands are stored, and no model is needed.
     If no model is found and `support` becomes the default agent, its first use logs a warning.
-    `warn_at_start` logs that at once.
     """
     config = find_config(config)
     store = find_store(config, DataFolder(data_dir), database_url, for_sessions=True, for_program=True)
     async with open_runtime(
         config,
         store,
+        role="program",
         workspace=workspace,
         ports=ports,
         tools=tools,
@@ -87,12 +93,10 @@ async def embedded(
         providers=providers,
         run_turns=run_turns,
     ) as runtime:
-        if store.notice:
-            log.warning("%s", store.notice)
-        store.remember()
-        _warn_of_missing_model(runtime, at_once=warn_at_start)
+        warn_of_missing_model(runtime, at_once=False)
         await runtime.begin_turns(None)
-        yield runtime.listening
+        async with warning_of_changes(config, "restart the program to apply it"):
+            yield runtime.listening
 
 
 @asynccontextmanager
@@ -100,8 +104,10 @@ async def open_runtime(
     config: Config,
     store: Store,
     *,
+    role: Role = "command",
     workspace: Path | str | None = None,
     ports: Ports | None = None,
+    sign_in_code: str = "",
     tools: Sequence[Tool] = (),
     plugins: Sequence[Plugin] = (),
     providers: Mapping[str, Provider] | None = None,
@@ -114,34 +120,29 @@ async def open_runtime(
     With `needs_default`, the default agent is the one that it would be with `run_turns`.
     With `read_only`, the caller will begin no turn, so the webhooks' secrets need not be set.
     """
-    folder, shared = store.folder, store.url is not None
-    # Its config may not be the deployment's, so it must not expire, reclaim or send anything by it.
-    is_guest = shared and not run_turns
+    given, shared, providers = config, store.url is not None, providers or {}
+    will_run = run_turns and not read_only
+    # Its config may not be the deployment's, so it must not expire, take over or send anything by it.
+    is_guest = shared and not will_run
     async with AsyncExitStack() as stack:
-        if shared:
-            config = _with_cluster(config, database_url=store.url)
-            with suppress(StartupError):
-                folder.create()
-        else:
-            stack.enter_context(folder.exclusively())
-            if not folder.database.exists():
-                store.remember()
-        keys = Keys(user=folder.key(API_KEY_VARIABLE), service=secrets.token_urlsafe(32))
+        _open_folder(stack, store)
+        keys = Keys(user=store.folder.key(API_KEY_VARIABLE), service=secrets.token_urlsafe(32))
         # These services share a key that never leaves the process.
         config = config.model_copy(update={"access": config.access.model_copy(update={"services": {}})})
         # With no ports asked for, only this process is meant to use the loopback one.
         host_config = config if ports else config.model_copy(update={"tls": TlsConfig()})
         keep_secrets_of(config)
-        code = secrets.token_urlsafe(24)
+        keep_url_secret(store.url)
+        code = sign_in_code or secrets.token_urlsafe(24)
         host = Host(stack, keys, ports or Ports(), code, config=host_config, key_database=store.keys)
         here = [host.listening.address]
         if not shared:
-            folder.announce(host.listening.address)
+            store.folder.announce(host.listening.address)
         config = _with_cluster(config, session=here, tools=here, judge=here)
         nats_url = services.nats_url(config) if shared else None
         if run_turns:
             # A program that brings tools means them for an agent that can use them.
-            resolved = await resolve_config(config, providers or {}, may_fall_back=not tools)
+            resolved = await resolve_config(config, providers, may_fall_back=not tools)
         else:
             resolved = (
                 await resolve_without_turns(config) if needs_default else ResolvedConfig(with_support(config))
@@ -154,54 +155,100 @@ async def open_runtime(
             nats_url,
             reclaim=not shared,
             key=keys.service,
-            runs_turns=run_turns and not read_only,
+            runs_turns=will_run,
             judge=None if nats_url or is_guest else judge,
             shared=shared,
             runs_jobs=not is_guest,
         )
-        # The judge stops last, to store all that the session committed.
-        stateful: list[Service] = [judge, session]
         workers: list[Service] = []
         if run_turns:
-            tools_service = services.tools(config, keys.service, folder, workspace, tools)
+            tools_service = services.tools(config, keys.service, store.folder, workspace, tools)
             # A request for the inventory starts them, even if no turn begins.
             stack.push_async_callback(tools_service.close_backends)
             workers = [tools_service, services.runner(config, keys.service, plugins, providers)]
-        await host.open([*stateful, *workers], gateway=config, judge_app=judge.http_app)
 
-        async def start(group: Sequence[Service]) -> None:
+        def offers(agent: str, tool: str) -> bool:
+            return run_turns and tools_service.offers(agent, tool)
+
+        notice = ""
+        if store.url:
+            from pilothouse._launcher.deployment import join
+
+            code_given = (tools, plugins, providers)
+            notice = await join(store.url, role, given, code_given, offers, runs_turns=will_run)
+        if role != "command":
+            store.remember()
+            if store.notice:
+                log.warning("%s", store.notice)
+        await host.open([judge, session, *workers], gateway=config, judge_app=judge.http_app)
+        taking_turns = AsyncExitStack()
+
+        async def start(service: Service, until: AsyncExitStack = stack) -> None:
             # They stop in reverse: the runner hands its turns on while the others still answer.
-            for service in group:
-                stack.push_async_callback(service.stop)
-                await service.start()
+            until.push_async_callback(service.stop)
+            await service.start()
 
         async def begin_turns(session_id: str | None) -> None:
             session.run_only(session_id)
             # A stored turn goes on at once, and its gates cannot wait for the encoder.
             await host.wait_until(lambda: judge.ready)
-            await start(workers)
             if run_turns:
-                stack.callback(tools_service.start_grace)
+                await start(tools_service)
+                await start(workers[-1], await stack.enter_async_context(taking_turns))
+                taking_turns.callback(tools_service.start_grace)
             await host.wait_until(lambda: host.is_ready() and (session.has_runner or not run_turns))
-            if shared and run_turns and not host.listening.tls:
-                stack.enter_context(store.served_at(host.listening.address))
+            if shared and will_run and role != "command" and not host.listening.tls:
+                taking_turns.enter_context(store.served_at(host.listening.address))
 
-        await start(stateful)
+        async def hand_over() -> None:
+            await taking_turns.aclose()
+            await Suspects.of_process().until_no_effects()
+            await host.stop_accepting_http()
+
+        # The judge stops last, to store all that the session committed.
+        await start(judge)
+        await start(session)
         yield Runtime(
             host.listening,
             resolved,
+            notice,
             begin_turns,
-            lambda *named: run_turns and tools_service.offers(*named),
+            hand_over,
+            offers,
             session.on_default_agent,
             tools_service.on_trouble if run_turns else lambda _: None,
         )
+
+
+async def rehearse(config: Config, store: Store) -> None:
+    """Raises what a start would, beyond what `pilothouse check` does. It opens no port and no database."""
+    if config.tls.cert:
+        from pilothouse._server.server_tls import ServerTls
+
+        ServerTls(config.tls, config.folder)
+    config = (await resolve_config(config, {}, may_fall_back=True)).config
+    nats_url = services.nats_url(config) if store.url else None
+    services.judge(config, store.judge, nats_url)
+    services.session(config, store.sessions, nats_url, reclaim=False)
+
+
+def _open_folder(stack: AsyncExitStack, store: Store) -> None:
+    if store.url:
+        # With its key in the environment, it can do without one.
+        with suppress(StartupError):
+            store.folder.create()
+    else:
+        stack.enter_context(store.folder.exclusively())
+        # This tells a new folder from one that has sessions and was never asked which store it uses.
+        if not (store.folder.database.exists() or store.folder.store_record.exists()):
+            store.remember()
 
 
 def _with_cluster(config: Config, **keys: object) -> Config:
     return config.model_copy(update={"cluster": config.cluster.model_copy(update=keys)})
 
 
-def _warn_of_missing_model(runtime: Runtime, *, at_once: bool) -> None:
+def warn_of_missing_model(runtime: Runtime, *, at_once: bool) -> None:
     resolved = runtime.resolved
     if resolved.fell_back_to_support:
         warn_once = functools.cache(lambda: log.warning("%s", NO_MODEL_NOTICE.replace("\n", " ")))

@@ -1,9 +1,11 @@
 """Opens a process's gRPC and HTTP ports, and reports its services' health on them."""
 
 import asyncio
+import functools
 import resource
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, suppress
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 LOOPBACK = "127.0.0.1"
 # Not the hard limit, which may be a billion: some programs that tools start close every possible file.
 _OPEN_FILES = 65_536
+_LAST_REQUESTS_SECONDS = 1
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
@@ -33,6 +36,13 @@ class Ports:
     grpc: int = 0
     http: int | None = None
     judge_http: int | None = None
+    # The descriptors of HTTP ports that another process opened, by flag.
+    inherited: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def http_by_flag(self) -> dict[str, int]:
+        ports = {"--http-port": self.http, "--judge-http-port": self.judge_http}
+        return {flag: port for flag, port in ports.items() if port is not None}
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,7 @@ class Host:
         _raise_the_open_file_limit()
         self._stack = stack
         self._services: Sequence[Service] = ()
+        self._http_closers: list[Callable[[], asyncio.Future[bool | None]]] = []
         self._tls: ServerTls | None = None
         if config and config.tls.cert:
             from pilothouse._server import server_tls
@@ -87,12 +98,11 @@ class Host:
         stack.push_async_callback(self._server.stop)
         self._listeners = {
             flag: stack.enter_context(listen(ports.host, port, flag))
-            for flag, port in (("--http-port", ports.http), ("--judge-http-port", ports.judge_http))
-            if port is not None
-        }
+            for flag, port in ports.http_by_flag.items()
+        } | {flag: stack.enter_context(socket.socket(fileno=each)) for flag, each in ports.inherited.items()}
         reachable = _WILDCARDS.get(ports.host, ports.host)
         http = {
-            flag: join_address(reachable, socket.getsockname()[1]) for flag, socket in self._listeners.items()
+            flag: join_address(reachable, each.getsockname()[1]) for flag, each in self._listeners.items()
         }
         self.listening = Listening(
             join_address(reachable, self._server.port),
@@ -131,7 +141,7 @@ class Host:
                 app = http_server.gateway(gateway, at.address, at.sign_in_code, at.api_key, streams)
             elif judge_app:
                 app = http_server.judge(judge_app, self.authenticator)
-            await self._stack.enter_async_context(
+            await self._keep_serving(
                 http_server.serve_http(listener, self.is_ready, self._server.observer.scrape, app, self._tls)
             )
             # Open streams end before the port closes.
@@ -139,6 +149,17 @@ class Host:
         tasks = Tasks()
         tasks.spawn(self._report_health())
         self._stack.push_async_callback(tasks.cancel)
+
+    async def _keep_serving(self, port: AbstractAsyncContextManager[None]) -> None:
+        await port.__aenter__()
+        close = functools.cache(lambda: asyncio.ensure_future(port.__aexit__(None, None, None)))
+        self._http_closers.append(close)
+        self._stack.push_async_callback(close)
+
+    async def stop_accepting_http(self) -> None:
+        """Leaves new requests to the next process on these ports. Those under way get a moment to end."""
+        if self._http_closers:
+            await asyncio.wait([close() for close in self._http_closers], timeout=_LAST_REQUESTS_SECONDS)
 
     async def wait_until(self, condition: Callable[[], bool]) -> None:
         """For start-up only."""

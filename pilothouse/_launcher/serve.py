@@ -12,6 +12,7 @@ from pilothouse._launcher.discovery import resolve_config
 from pilothouse._launcher.hosting import Host, Listening, Ports
 from pilothouse._launcher.stores import find_store
 from pilothouse._launcher.support import with_support
+from pilothouse._launcher.watching import warning_of_changes
 from pilothouse._server.grpc_server import Keys, Service
 from pilothouse.config import Config, find_config
 from pilothouse.config._secrets import keep_secrets_of
@@ -31,7 +32,7 @@ async def serve(
     ports: Ports | None = None,
 ) -> AsyncIterator[Listening]:
     """Entering waits for the database, with health already answering. Peers may come later."""
-    config = with_support(find_config(config))
+    config = with_support(given := find_config(config))
     folder = DataFolder(data_dir)
     user_key = folder.key(API_KEY_VARIABLE) if name in ("session", "judge") else ""
     keys = Keys(user=user_key, service=_service_key(name, config, folder))
@@ -72,7 +73,8 @@ async def serve(
         await host.open([service], gateway=config if name == "session" else None, judge_app=judge_app)
         stack.push_async_callback(service.stop)
         await service.start()
-        yield host.listening
+        async with warning_of_changes(given, "restart it to apply the change"):
+            yield host.listening
 
 
 def _service_key(name: ServiceName, config: Config, folder: DataFolder) -> str:

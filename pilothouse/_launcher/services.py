@@ -1,4 +1,4 @@
-"""Builds the services, and migrates their tables. No other module outside them imports them.
+"""Builds the services, and migrates their tables. Outside them, only the launcher imports them.
 
 Each is imported only when it is built, so that `serve` loads just one.
 """
@@ -101,10 +101,6 @@ async def catch_up(judge: "JudgeService", folder: DataFolder) -> None:
 
 def nats_url(config: Config) -> str | None:
     return os.environ.get("PILOTHOUSE_NATS_URL") or config.cluster.nats_url
-
-
-def database_url(config: Config) -> str | None:
-    return os.environ.get("PILOTHOUSE_DATABASE_URL") or config.cluster.database_url
 
 
 async def migrate_all(

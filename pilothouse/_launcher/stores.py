@@ -10,11 +10,11 @@ import os
 import secrets
 import socket
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pilothouse._common.data_folder import DataFolder
 from pilothouse.errors import ConfigError
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from sqlalchemy import URL
 
     from pilothouse.config import Config
+
+# Who opens a store: a short-lived command, `up`, or `Client.embedded`.
+Role = Literal["command", "server", "program"]
 
 DATABASE_VARIABLE = "PILOTHOUSE_DATABASE_URL"
 _FOR_SQLITE = "give sqlite:// as the database URL"
@@ -55,6 +58,11 @@ class Store:
         """With no password."""
         return _describe(self.url)["name"] if self.url else str(self.folder.database)
 
+    @property
+    def id(self) -> str:
+        """The same for two ways to write one store, as far as that shows."""
+        return _describe(self.url)["id"] if self.url else self.name
+
     def remember(self) -> None:
         if self.is_settled:
             # A container's folder may be read-only, and a full disk must not stop a start.
@@ -67,7 +75,7 @@ class Store:
     def served_at(self, address: str) -> Iterator[None]:
         """Lets commands find this process. Its file is locked for as long as it lives."""
         assert self.url
-        record = {"host": socket.gethostname(), "address": address, "store": _describe(self.url)["id"]}
+        record = {"host": socket.gethostname(), "address": address, "store": self.id}
         path = self.folder.processes / f"{os.getpid()}-{secrets.token_hex(4)}.json"
         with ExitStack() as stack:
             with suppress(OSError):
@@ -117,7 +125,7 @@ def find_store(
         notice = (
             f"Using SQLite, since {folder.path} holds sessions, although the settings name {store.name}. "
             "To move to that database, which those sessions are not copied to, start once with "
-            "--database-url or database_url=, or use another data folder."
+            "--database-url or database_url=. To stay, remove that setting."
         )
         return Store(folder, notice=notice, is_settled=False)
     notice = (
@@ -127,30 +135,35 @@ def find_store(
     return replace(store, notice=notice)
 
 
-def find_process(config: "Config", folder: DataFolder, given: str | None = None) -> str | None:
+def find_process(config: Callable[[], "Config"], folder: DataFolder, given: str | None = None) -> str | None:
     """The address of a process on this machine that serves the folder's PostgreSQL store."""
     if not (running := _running(folder)):
         return None
-    if (url := _named_url(config, given)) and url.startswith("sqlite"):
+    try:
+        settings: Config | None = config()
+    except ConfigError:
+        # A mistake in the file must not keep anyone from the process that runs an earlier version of it.
+        settings = None
+    if (url := _named_url(settings, given)) and url.startswith("sqlite"):
         return None
     wanted = (_describe(url) if url else _read(folder.store_record) or {}).get("id")
     return next((each["address"] for each in running if each["store"] == wanted), None)
 
 
-def _named_url(config: "Config", given: "str | URL | None") -> str | None:
+def _named_url(config: "Config | None", given: "str | URL | None") -> str | None:
     if render := getattr(given, "render_as_string", None):
         # As text, SQLAlchemy's URL would have stars for its password.
         given = render(hide_password=False)
-    named = (given, os.environ.get(DATABASE_VARIABLE), config.cluster.database_url)
+    named = (given, os.environ.get(DATABASE_VARIABLE), config and config.cluster.database_url)
     return next((text for each in named if (text := str(each or "").strip())), None)
 
 
-def _describe(url: str) -> dict[str, Any]:
+def _describe(url: str) -> dict[str, str]:
     # Imported late, since SQLite does without psycopg.
     from pilothouse._server.database.postgres_url import PostgresUrl
 
     parsed = PostgresUrl.parse(url)
-    described = {"name": str(parsed), "id": [str(parsed), *parsed.schemas]}
+    described = {"name": str(parsed), "id": " ".join([str(parsed), *parsed.schemas])}
     return described if parsed.has_password else described | {"url": url}
 
 

@@ -209,6 +209,12 @@ class Suspects:
             self._effects.pop(ended, None)
             _settle(ended)
 
+    async def until_no_effects(self) -> None:
+        """Waits for the calls with effects that are under way, each until it has ended or timed out."""
+        while live := self._live_effects():
+            soonest = min(self._effects[ended] for ended in live)
+            await _unfinished(live, soonest - asyncio.get_running_loop().time())
+
     def _queue(self, queue: _Queue, retry: Retry) -> Retry:
         queue.waiting.append(retry)
         if not queue.is_served:

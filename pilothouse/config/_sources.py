@@ -4,10 +4,12 @@ Files are compared by content, through any links. A rename or a swapped link is 
 """
 
 import contextlib
+import functools
 import hashlib
 import site
 import sys
 import sysconfig
+import time
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 Sources = dict[Path, str]
 
 _OWN_PACKAGES = {"pilothouse", *(f"pilothouse_{name}" for name in ("session", "runner", "judge", "tools"))}
+_CLOCK_RESOLUTION_SECONDS = 2
 # By config folder. Like `sys.modules`, it lasts as long as the process.
 _imported: dict[Path, Sources] = {}
 
@@ -30,9 +33,18 @@ def digest(content: bytes) -> str:
 
 def digest_of_file(file: Path) -> str:
     try:
-        return digest(file.read_bytes())
+        stat = file.stat()
+        # A second write within the clock's resolution would leave the same times.
+        is_settled = time.time() - stat.st_ctime > _CLOCK_RESOLUTION_SECONDS
+        read = _read_once if is_settled else _read_once.__wrapped__
+        return read(file, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     except OSError:
         return ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_once(file: Path, *_version: int) -> str:
+    return digest(file.read_bytes())
 
 
 @contextlib.contextmanager

@@ -4,20 +4,24 @@ import asyncio
 import contextlib
 import gc
 import logging
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from pilothouse._cli.connection import store_of
+from pilothouse._cli.exits import Exit
 from pilothouse._cli.options import Setup
 from pilothouse._cli.render.output import Output
 from pilothouse._common.data_folder import API_KEY_VARIABLE, SERVICE_KEY_VARIABLE, DataFolder
-from pilothouse.errors import invalid
+from pilothouse.errors import ConfigError, PilothouseError, invalid
 
 if TYPE_CHECKING:
-    from pilothouse._launcher.hosting import Listening
+    from pilothouse._cli.reloading import Supervised
+    from pilothouse._launcher.embedded import Runtime
+    from pilothouse._launcher.hosting import Listening, Ports
+    from pilothouse._launcher.stores import Store
     from pilothouse.config import Config
 
 log = logging.getLogger(__name__)
@@ -69,29 +73,103 @@ async def up(
     http_port: ConsolePort = None,
     judge_http_port: JudgeHttpPort = None,
     host: Host = "127.0.0.1",
-) -> None:
-    """Run all four services in one process, on SQLite.
+    reload: Annotated[
+        bool, Option("--reload", help="Apply each change to the config file or the Python modules it names.")
+    ] = False,
+) -> Exit:
+    """Run all four services in one process: alone on SQLite, or with any number of others on PostgreSQL.
 
     It prints its addresses, where its API key is kept, and a link to the console. Ctrl-C or SIGTERM stops
     it gracefully, and a second one stops it at once.
     """
-    from pilothouse._launcher.embedded import embedded
+    from pilothouse._cli import reloading
     from pilothouse._launcher.hosting import Ports
+    from pilothouse._launcher.watching import warning_of_changes
     from pilothouse.config._deployment import DEFAULT_HTTP_PORT, DEFAULT_PORTS
 
     if http_port is None:
         # Whoever moves the gRPC port may be running a second server.
         http_port = DEFAULT_HTTP_PORT if port is None else 0
     ports = Ports(host, DEFAULT_PORTS["session"] if port is None else port, http_port, judge_http_port)
-    server = embedded(
-        _read_config(setup, "server"),
-        database_url=setup.database_url,
-        data_dir=setup.data_dir,
-        workspace=setup.workspace,
-        ports=ports,
-        warn_at_start=True,
-    )
-    await _serve_until_stopped("Pilothouse", server, host, DataFolder(setup.data_dir), [API_KEY_VARIABLE])
+    if reload and not reloading.is_supervised():
+        return await reloading.supervise(setup.config, ports)
+    # A signal cancels this, and it is the way that a server is meant to end.
+    with contextlib.suppress(asyncio.CancelledError):
+        if reload:
+            async with contextlib.aclosing(await reloading.Supervised.connect()) as supervisor:
+                return await _up_until_replaced(setup, host, supervisor)
+        config = _read_config(setup.config, "server")
+        async with _all_services(setup, config, store := _served_store(setup, config), ports) as runtime:
+            _print_banner("Pilothouse", runtime.listening, host, store.folder, [API_KEY_VARIABLE], store)
+            async with warning_of_changes(config, "restart it, or run `pilothouse up --reload`"):
+                await _serve_until(asyncio.Event().wait())
+    return Exit.OK
+
+
+def _served_store(setup: Setup, config: "Config") -> "Store":
+    from pilothouse._launcher.stores import find_store
+
+    return find_store(config, DataFolder(setup.data_dir), setup.database_url, for_sessions=True)
+
+
+@contextlib.asynccontextmanager
+async def _all_services(
+    setup: Setup, config: "Config", store: "Store", ports: "Ports", sign_in_code: str = ""
+) -> AsyncIterator["Runtime"]:
+    from pilothouse._launcher.embedded import open_runtime, warn_of_missing_model
+
+    async with open_runtime(
+        config, store, role="server", workspace=setup.workspace, ports=ports, sign_in_code=sign_in_code
+    ) as runtime:
+        warn_of_missing_model(runtime, at_once=True)
+        await runtime.begin_turns(None)
+        yield runtime
+
+
+async def _up_until_replaced(setup: Setup, host: str, supervisor: "Supervised") -> Exit:
+    """One of the processes of `up --reload`."""
+    from pilothouse._launcher.watching import watched_for
+    from pilothouse.config._sources import all_imported
+
+    handover = supervisor.handover
+    is_first = not handover.store
+    try:
+        config = _read_config(handover.config, "server")
+        store = _served_store(setup, config)
+        if not is_first:
+            await _rehearse(setup, config, store, handover.store)
+        supervisor.report("loaded", watched_for(config))
+        await supervisor.until_told("start")
+        ports = supervisor.ports(host)
+        async with _all_services(setup, config, store, ports, handover.sign_in_code) as runtime:
+            listening, file = runtime.listening, next(map(str, config._sources), None)
+            port = int(listening.address.rpartition(":")[2])
+            facts = {"port": port, "store": store.id, "config": file, "logs": config.telemetry.model_dump()}
+            supervisor.report("serving", watched_for(config), **facts)
+            if is_first:
+                _print_banner("Pilothouse", listening, host, store.folder, [API_KEY_VARIABLE], store)
+            await _serve_until(supervisor.until_told("hand over"))
+            await runtime.hand_over()
+    except PilothouseError as error:
+        if is_first:
+            raise
+        supervisor.report_failure(error, all_imported())
+        return Exit.FAILED
+    return Exit.OK
+
+
+async def _rehearse(setup: Setup, config: "Config", store: "Store", served_store: str) -> None:
+    """Raises whatever would stop this config from starting, while the earlier one can still go on."""
+    from pilothouse._cli.commands.check import heading
+    from pilothouse._launcher.deploy_check import check_deploy
+    from pilothouse._launcher.embedded import rehearse
+
+    if store.id != served_store:
+        raise ConfigError(f"it names another database, {store.name}; restart `up` to move there")
+    report = await check_deploy(config, store, setup.workspace)
+    await rehearse(config, store)
+    for each in report.broken:
+        log.warning("the new config breaks a turn. %s %s; %s", heading(each), each.cause, each.way_out)
 
 
 async def serve(
@@ -110,71 +188,88 @@ async def serve(
     from pilothouse.config._deployment import DEFAULT_PORTS
 
     ports = Ports(host, DEFAULT_PORTS[service] if port is None else port, http_port)
-    server = serve(
-        service,
-        _read_config(setup, service),
-        database_url=setup.database_url,
-        data_dir=setup.data_dir,
-        workspace=setup.workspace,
-        ports=ports,
-    )
-    await _serve_until_stopped(
-        f"The {service} service", server, host, DataFolder(setup.data_dir), _KEYS[service]
-    )
+    config, folder = _read_config(setup.config, service), DataFolder(setup.data_dir)
+    with contextlib.suppress(asyncio.CancelledError):
+        async with serve(
+            service,
+            config,
+            database_url=setup.database_url,
+            data_dir=setup.data_dir,
+            workspace=setup.workspace,
+            ports=ports,
+        ) as listening:
+            _print_banner(f"The {service} service", listening, host, folder, _KEYS[service])
+            await _serve_until(asyncio.Event().wait())
 
 
-def _read_config(setup: Setup, service: str) -> "Config":
+def _read_config(file: Path | str | None, service: str) -> "Config":
     """Reads the config first, since it says how all that follows is logged."""
     from pilothouse._server.telemetry.logs import configure_logs
     from pilothouse.config import find_config
 
-    config = find_config(setup.config)
+    config = find_config(file)
     configure_logs(config, service)
     return config
 
 
-async def _serve_until_stopped(
+def _print_banner(
     name: str,
-    server: "AbstractAsyncContextManager[Listening]",
+    listening: "Listening",
     host: str,
     folder: DataFolder,
     keys: list[str],
+    store: "Store | None" = None,
 ) -> None:
-    # A signal cancels this, and it is the way that a server is meant to end.
-    with contextlib.suppress(asyncio.CancelledError):
-        async with server as listening:
-            facts = {
-                "gRPC": listening.address,
-                "HTTP": listening.http_address,
-                "Judge HTTP": listening.judge_http_address,
-                **{
-                    _KEY_LABELS[variable]: f"in {folder.key_source(variable)}"
-                    for variable in keys
-                    if folder.find_key(variable)
-                },
-                "TLS": listening.tls and f"with {listening.tls.cert}",
-                "Console": listening.console_link,
-            }
-            lines = [f"  {label:<12} {fact}" for label, fact in facts.items() if fact]
-            Output().line("\n".join([f"{name} is listening on {host}.", *lines]))
-            # Nothing that start-up made is garbage, and little that a request makes is in a cycle.
-            gc.freeze()
-            gc.set_threshold(20_000)
-            try:
-                await asyncio.Event().wait()
-            finally:
-                log.info("draining; a second signal exits at once")
+    facts = {
+        "gRPC": listening.address,
+        "HTTP": listening.http_address,
+        "Judge HTTP": listening.judge_http_address,
+        "Database": store and store.url and store.name,
+        **{
+            _KEY_LABELS[variable]: f"in {folder.key_source(variable)}"
+            for variable in keys
+            if folder.find_key(variable)
+        },
+        "TLS": listening.tls and f"with {listening.tls.cert}",
+        "Console": listening.console_link,
+    }
+    lines = [f"  {label:<12} {fact}" for label, fact in facts.items() if fact]
+    Output().line("\n".join([f"{name} is listening on {host}.", *lines]))
 
 
-async def migrate(setup: Setup) -> None:
+async def _serve_until(end: Awaitable[object]) -> None:
+    # Nothing that start-up made is garbage, and little that a request makes is in a cycle.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    try:
+        await end
+    finally:
+        log.info("draining; a second signal exits at once")
+
+
+async def migrate(
+    setup: Setup,
+    forget_application: Annotated[
+        bool,
+        Option(
+            "--forget-application",
+            help="Let a process run the turns in PostgreSQL without the code or config of the last one.",
+        ),
+    ] = False,
+) -> None:
     """Bring all tables up to date, and exit.
 
     It waits for a database that is still starting. Services also migrate when they start.
     """
     from pilothouse._launcher.services import migrate_all
 
-    for name in await migrate_all(setup.config, setup.data_dir, store_of(setup).url or "sqlite://"):
+    url = store_of(setup).url
+    for name in await migrate_all(setup.config, setup.data_dir, url or "sqlite://"):
         Output().line(f"{name} is up to date.")
+    if forget_application and url:
+        from pilothouse._launcher.deployment import forget
+
+        await forget(url)
 
 
 async def backup(

@@ -72,6 +72,8 @@ class Database:
         self.name = str(self._url) if self._url else location
         self.failures = 0
         self.reachable = True
+        # Why the latest migration found no server.
+        self.last_failure = ""
         self._full_until_ms = 0
         # Deletes under way, and whether any came since the last vacuum.
         self._freeing, self._has_freed = 0, False
@@ -223,7 +225,7 @@ class Database:
                 raise StartupError(f"cannot use the database at {self.name}: {cause}; {way_out}") from None
             if self.reachable:
                 log.warning("waiting for the database at %s: %s", self.name, cause)
-            self.reachable = False
+            self.reachable, self.last_failure = False, cause
             return False
         if isinstance(self._space, SqliteSpace) and self._space.is_short():
             self._warn_of_full_disk()

@@ -178,15 +178,19 @@ def begin_migration(connection: sa.Connection, url: PostgresUrl) -> None:
 def _enter_schema(connection: sa.Connection, url: PostgresUrl) -> None:
     """Chooses again under the lock, since tables may have come while this connection was open."""
 
+    def current_schema() -> str | None:
+        name: str | None = connection.scalar(sa.select(sa.func.current_schema()))
+        return name
+
     def search(path: str) -> str | None:
         connection.execute(sa.select(sa.func.set_config("search_path", path, True)))
-        return connection.scalar(sa.select(sa.func.current_schema()))
+        return current_schema()
 
     own_path = connection.exec_driver_sql("SHOW search_path").scalar_one()
     connection.exec_driver_sql("SET LOCAL search_path TO DEFAULT")
     _, chosen = connection.exec_driver_sql(*choice(url.schemas)).one()
     path = _search_path(url, chosen)
-    schema = search(path) if path else connection.scalar(sa.select(sa.func.current_schema()))
+    schema = search(path) if path else current_schema()
     if path and schema is None:
         schema = chosen or url.schemas[0]
         connection.execute(sa.schema.CreateSchema(sa.quoted_name(schema, quote=True)))

@@ -137,7 +137,7 @@ class _Notifications(Hints):
         """Returns only behind a pooler, which passes no notification on."""
         while True:
             with contextlib.suppress(Refused):
-                channel = await self._database.read(lambda on: on.scalar(sa.select(_CHANNEL)))
+                channel = await self._database.read(lambda on: on.scalars(sa.select(_CHANNEL)).one())
                 await self._database.listen(channel, self._on_listening, self._receive)
                 return
             self.is_listening = False

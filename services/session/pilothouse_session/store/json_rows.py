@@ -34,7 +34,7 @@ _statement = functools.lru_cache(256)(sa.text)
 
 def run(
     connection: sa.Connection, statement: str, rows: Iterable[Sequence[object]] = (), /, **values: object
-) -> sa.CursorResult[Any]:
+) -> sa.CursorResult[*tuple[Any, ...]]:
     as_json = json.dumps(list(rows), ensure_ascii=False, separators=(",", ":"))
     return connection.execute(_statement(statement), {"given": as_json, **values})
 

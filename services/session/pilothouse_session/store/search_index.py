@@ -28,7 +28,7 @@ _COMMITS = 128
 _BYTES = 256 * KIB
 _DELETED_AT_ONCE = 500
 
-_IDS = sa.bindparam("ids", expanding=True)
+_IDS: sa.BindParameter[list[str]] = sa.bindparam("ids", expanding=True)
 _QUEUED = (
     sa.select(search_queue.c.session_id, sa.func.max(search_queue.c.seq))
     .group_by(search_queue.c.session_id)

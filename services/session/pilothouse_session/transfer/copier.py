@@ -256,12 +256,11 @@ class CopyStore:
     async def store(self, copy: FinishedCopy, request: CopyRequest, reply: Message) -> str:
         if user := copy.state.user:
             await deletion.admit_user(self._database, queries.tenant(copy.state), user)
-            copied = copy.state.copied
             # The user may have been deleted while their session was read.
-            if not (
-                copied.imported or await self._database.read(reads.last_seqs, [copied.source_session_id])
-            ):
-                raise unknown_session(copied.source_session_id)
+            if isinstance(request, api.ForkSessionRequest):
+                source = await self._database.read(reads.find, None, "id", request.session_id)
+                if source is None:
+                    raise unknown_session(request.session_id)
         copy.state.generation = (await self._detector.fence()).generation
         write = _first_write(copy, request, reply)
         # PostgreSQL takes writers side by side, so a long copy holds up no other write.

@@ -106,7 +106,7 @@ def _fill_columns(connection: sa.Connection) -> None:
             queued = any(item.kind == ev.INPUT_KIND_REQUEST for item in state.inbox)
             status = state.turn.status or (ev.TURN_STATUS_QUEUED if queued else state.ended_turn.status)
             alike.setdefault((state.agent, status), []).append(session_id)
-        for (agent, status), ids in alike.items():
-            values = {"agent": agent, "status": status, "ids": json.dumps(ids)}
+        for (agent, number), ids in alike.items():
+            values = {"agent": agent, "status": number, "ids": json.dumps(ids)}
             connection.execute(sa.text(_FILL[connection.dialect.name]), values)
         after = rows[-1].id

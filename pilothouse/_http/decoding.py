@@ -53,6 +53,8 @@ def to_messages(route: Route, request: Request, body: bytes, json_depth: int) ->
     message: Any = GetMessageClass(route.rpc.input_type)()
     fill(message, parse_object(body, json_depth))
     _read_query(message, route, request)
+    if route.path_fields:
+        _check_path(request.scope.get("raw_path") or b"")
     for field in route.path_fields:
         _assign_once(message, field, unquote(request.path_params[field.json_name]), "the path")
     if route.takes_idempotency_key and (key := _header(request, "Idempotency-Key")):
@@ -66,6 +68,14 @@ def to_messages(route: Route, request: Request, body: bytes, json_depth: int) ->
     message.row_count = message.row_count or len(message.rows)
     message.ClearField("rows")
     return [message, *rest]
+
+
+def _check_path(raw: bytes) -> None:
+    """With its bad bytes replaced, it would name somebody else."""
+    try:
+        unquote(raw, errors="strict")
+    except UnicodeDecodeError:
+        raise invalid("the path is not UTF-8", "escape each name as UTF-8") from None
 
 
 @functools.cache

@@ -54,7 +54,7 @@ async def test_an_image_is_bytes_or_a_path_and_its_type_comes_from_its_content(s
         ({"images": [b"%PDF"]}, "image 1 is not a PNG"),
         ({"images": [PNG.ljust(MAX_ATTACHMENT_BYTES + 1)]}, "2 MiB"),
         ({"images": ["absent.png"]}, "cannot read the image absent.png"),
-        ({"answer_schema": str}, "answer schema is not a JSON object"),
+        ({"answer_schema": 5}, "answer schema is not a JSON object"),
         ({"request": Visit}, "request is not a JSON object"),
     ],
 )

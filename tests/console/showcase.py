@@ -57,9 +57,9 @@ SELECT reason, count(*) FROM refunds WHERE day > current_date - 7 GROUP BY reaso
 async def stage(client, model):
     """Returns the ids of a finished session and of one that waits for an approval."""
 
-    async def turn(text, *replies):
+    async def turn(text, *replies, **owner):
         model.script(*replies)
-        session_id = await client.create_session()
+        session_id = await client.create_session(**owner)
         await client.wait(session_id, (await client.submit(session_id, text)).turn_id)
         return session_id
 
@@ -69,6 +69,8 @@ async def stage(client, model):
         "A customer says they paid twice for order 88213. Can you sort it out?",
         say({"reasoning": "The charges come first."}, call("find_charges", {"order": "88213"})),
         say(FINDING, call("refund", {"charge": "ch_4418", "cents": 12900})),
+        user="customer-42",
+        metadata={"plan": "pro"},
     )
     await until(client, waiting, "turn/hold")
     await client.submit(waiting, "Then draft an apology to the customer.")

@@ -124,6 +124,24 @@ async def test_what_the_user_says_since_is_live_and_holds_back_a_click(console, 
     assert [decided.arguments for decided in console.cli.logged("approval/decided")] == [b""]
 
 
+async def test_an_inbox_that_is_behind_approves_nothing_over_the_users_latest_words(console, page):
+    console.model.script(small_refund(5))
+    await console.start(refund)
+    session_id = (await console.client.run("Refund it.")).session_id
+    await console.open("/inbox")
+    approve = page.get_by_role("button", name="Approve")
+    await expect(approve).to_be_enabled()
+    await page.route("**/waiting", lambda route: None)
+    await console.client.submit(session_id, "Never mind.")
+
+    await approve.press("Enter")
+
+    await expect(page.get_by_role("alert")).to_contain_text("The user has said something new")
+    assert console.cli.logged("approval/decided") == []
+    await page.unroute("**/waiting")
+    await expect(page.get_by_role("listitem")).to_have_text(["Never mind."])
+
+
 async def test_parked_calls_are_answered_or_withdrawn_while_the_chat_goes_on(console, page):
     console.model.script(small_refund(5), say("Asked."), small_refund(6), say("Asked again."))
     await console.start(refund, agent={"approvals": "background"})
@@ -160,3 +178,7 @@ async def test_parked_calls_are_answered_or_withdrawn_while_the_chat_goes_on(con
     await page.get_by_role("link", name="Trace").last.click()
     await expect(page.get_by_role("main")).to_contain_text("News of a parked call")
     await expect(page.get_by_role("button", name="Model main")).to_have_count(1)
+    await page.go_back()
+    await page.get_by_role("link", name="Trace").first.click()
+    await page.get_by_role("button", name="refund {").click()
+    await expect(page.get_by_role("list", name="History")).to_contain_text("Approval allowed by owner")

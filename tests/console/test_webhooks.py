@@ -24,6 +24,11 @@ async def test_a_failed_delivery_is_listed_and_sent_again(console, page, receive
     await expect(deliveries).to_contain_text([first.id])
     await expect(deliveries).to_have_count(1)
     await deliveries.get_by_role("link", name="Session").click()
+    await expect(chat.box).to_be_focused()
+    await page.go_back()
+    await expect(page.get_by_role("radio", name="Failed")).to_be_checked()
+    await expect(deliveries.get_by_role("link", name="Session")).to_be_focused()
+    await page.go_forward()
     await chat.choose("Webhook deliveries")
     await chat.button("Redeliver").press("Enter")
 

@@ -19,7 +19,7 @@ interface AnswerProps extends FormProps {
   begun?: boolean;
   body(fields: Record<string, string>): Given;
   /** Throws if the answer cannot be sent as it stands. */
-  check?(): unknown;
+  check?(): Promise<void>;
   onSent?(): void;
   /** The refusal belongs by the buttons, where the user is looking. */
   children(busy: boolean, refusal: ComponentChildren): ComponentChildren;
@@ -48,10 +48,11 @@ export function Answer({ sessionId, action, route = [], begun, body, check, onSe
   );
 
   async function send(given: Given) {
-    check?.();
     // The form is about to go, and the keyboard should stay near where it was.
     const [element, anchor] = [form.current!, form.current!.closest<HTMLElement>(".thread .tool, main")];
     const sender = owner.value;
+    await check?.();
+    if (sender !== owner.value) return;
     progress.sent = true;
     try {
       await command(sessionPath(sessionId, "actions", action.requestId, ...route), given);

@@ -1,6 +1,7 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { KEEPS_NUMBERS } from "../api";
+import { ApiError, commandsSent, get, KEEPS_NUMBERS, sessionPath } from "../api";
 import { useKept } from "../personal";
+import type { ListPendingResponse } from "../types";
 import { Button, Field } from "../ui";
 import { Answer, type FormProps, OnBehalfOf } from "./Answer";
 import { ArgumentEditor } from "./ArgumentEditor";
@@ -24,12 +25,30 @@ export function ApprovalForm(props: FormProps) {
   // An approver may go to read the chat, and come back to the inbox.
   const [edit, keep] = useKept<Edit | null>(`pilothouse.edit.${requestId}`, null, Boolean);
   const [toggled, setToggled] = useState(false);
+  const warnedOf = useRef("");
   const reason = useRef<HTMLInputElement>(null);
   useLayoutEffect(() => void (denying && reason.current?.focus()), [denying]);
   const given = asValues(props.action.arguments);
   const changed = changedBy(given, edit);
   const aim = (verb: string) =>
     denying ? undefined : { verb, subject: requestId, news: `${saidSince ?? ""}` };
+
+  /** The page may be some seconds behind, and the user may have taken the request back in those. */
+  async function check() {
+    if (edit) edited(given, edit);
+    const path = sessionPath(props.sessionId, "actions");
+    // If this fails, sending the answer will say why.
+    const { actions } = await get<ListPendingResponse>(path).catch(() => ({ actions: [] }));
+    const now = actions.find((each) => each.requestId === requestId)?.saidSince;
+    if (!now || `${now}` === `${saidSince}` || `${now}` === warnedOf.current) return;
+    warnedOf.current = `${now}`;
+    commandsSent.set(commandsSent.value + 1);
+    throw new ApiError(
+      "WRONG_STATUS",
+      "The user has said something new, so nothing was approved.",
+      "Read it, then answer.",
+    );
+  }
 
   function toggleEditing() {
     setToggled(true);
@@ -54,7 +73,7 @@ export function ApprovalForm(props: FormProps) {
         onBehalfOf,
         arguments: denying ? undefined : (changed ?? undefined),
       })}
-      check={() => !denying && edit && edited(given, edit)}
+      check={denying ? undefined : check}
       onSent={() => keep(() => null)}
     >
       {(busy, refusal) => (
@@ -72,7 +91,7 @@ export function ApprovalForm(props: FormProps) {
               <div class="field-columns">
                 <Field
                   label="Reason"
-                  hint={`Optional. ${denying ? "The agent reads it." : "Kept in the log."}`}
+                  hint={`Optional. ${denying || changed !== undefined ? "The agent reads it." : "Kept in the log."}`}
                 >
                   <input ref={reason} name="reason" autocomplete="off" />
                 </Field>

@@ -94,9 +94,13 @@ function Filters({ query, ofOneUser }: { query: URLSearchParams; ofOneUser: bool
           <Icon name="filter" />
           Filters {set > 0 && <Badge tone="accent">{set}</Badge>}
         </button>
-        <Button kind="quiet" disabled={!set && !query.get("text")} onClick={clear}>
-          Clear
-        </Button>
+        <Button
+          kind="quiet"
+          icon="close"
+          label="Clear the search and the filters"
+          disabled={!set && !query.get("text")}
+          onClick={clear}
+        />
       </div>
       {open && (
         <div class="filters">

@@ -95,8 +95,9 @@ function Group({ name, asked, agents }: { name?: string; asked: UsageQuery; agen
   );
 }
 
-function Rows({ rows, total = {}, asked }: { rows: UsageRow[]; total?: UsageRow; asked: UsageQuery }) {
+function Rows({ rows, asked }: { rows: UsageRow[]; asked: UsageQuery }) {
   const agents = useAgents().data ?? [];
+  const most = Math.max(1, ...rows.map(tokensOf));
   return (
     <Table
       label={`Usage by ${asked.groupBy}`}
@@ -108,7 +109,7 @@ function Rows({ rows, total = {}, asked }: { rows: UsageRow[]; total?: UsageRow;
             <Group name={row.key} asked={asked} agents={agents} />
           </th>
           <td>
-            <Meter share={Math.min(1, tokensOf(row) / (tokensOf(total) || 1))} />
+            <Meter share={tokensOf(row) / most} />
             <span>{roughly(amount(tokensOf(row)), row.usage?.estimated)}</span>
           </td>
           <td>{money(row.usage?.cost ?? 0)}</td>
@@ -161,7 +162,7 @@ export function UsagePage({ query }: { query: URLSearchParams }) {
         <div class="stack usage">
           <UsageTotals total={data.total} />
           {asked.groupBy === "day" && <DayChart rows={data.rows} since={asked.since} until={asked.until} />}
-          <Rows rows={data.rows} total={data.total} asked={asked} />
+          <Rows rows={data.rows} asked={asked} />
         </div>
       )}
       <Pager query={query} nextToken={data?.nextPageToken} labels={["Previous", "Next"]} />

@@ -285,6 +285,7 @@ class RelayReply(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     DECLARATIONS_FIELD_NUMBER: _builtins.int
+    CONNECTED_VERSIONS_FIELD_NUMBER: _builtins.int
     OFFER_OUTCOME_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     CHANGED_TENANT_FIELD_NUMBER: _builtins.int
@@ -302,6 +303,10 @@ class RelayReply(_message.Message):
         """Of the connected workers, the latest to connect first. For a tool with none, its last declaration."""
 
     @_builtins.property
+    def connected_versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The digests of those declarations that a connected worker has, at any replica."""
+
+    @_builtins.property
     def report(self) -> Global___WorkerReport: ...
     def __init__(
         self,
@@ -309,6 +314,7 @@ class RelayReply(_message.Message):
         id: _builtins.int = ...,
         refusal: _errors_pb2.Refusal | None = ...,
         declarations: _abc.Iterable[_remote_tools_pb2.RemoteTool] | None = ...,
+        connected_versions: _abc.Iterable[_builtins.str] | None = ...,
         offer_outcome: Global___OfferOutcome.ValueType = ...,
         report: Global___WorkerReport | None = ...,
         changed_tenant: _builtins.str = ...,
@@ -316,7 +322,7 @@ class RelayReply(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["changed_tenant", b"changed_tenant", "notice", b"notice", "orphaned_ticket", b"orphaned_ticket", "refusal", b"refusal", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_tenant", b"changed_tenant", "declarations", b"declarations", "id", b"id", "notice", b"notice", "offer_outcome", b"offer_outcome", "orphaned_ticket", b"orphaned_ticket", "refusal", b"refusal", "report", b"report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_tenant", b"changed_tenant", "connected_versions", b"connected_versions", "declarations", b"declarations", "id", b"id", "notice", b"notice", "offer_outcome", b"offer_outcome", "orphaned_ticket", b"orphaned_ticket", "refusal", b"refusal", "report", b"report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_notice: _TypeAlias = _typing.Literal["report", "changed_tenant", "orphaned_ticket"]  # noqa: Y015
     _WhichOneofArgType_notice: _TypeAlias = _typing.Literal["notice", b"notice"]  # noqa: Y015

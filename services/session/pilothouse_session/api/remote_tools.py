@@ -145,7 +145,7 @@ class RemoteToolsApi(RemoteToolServiceServicer, ToolRelayServiceServicer):
 
     def _disconnect(self, worker: Worker) -> None:
         async def record() -> None:
-            await self._mark_seen([worker])
+            await self._mark_seen([worker], connected=False)
             self._announce(worker.stored.tenant)
 
         self.workers.remove(worker)
@@ -161,11 +161,11 @@ class RemoteToolsApi(RemoteToolServiceServicer, ToolRelayServiceServicer):
         while True:
             await asyncio.sleep(self._config.runtime.lease / HEARTBEATS_PER_LEASE)
             if workers := self.workers.connected:
-                await self._mark_seen(workers)
+                await self._mark_seen(workers, connected=True)
 
-    async def _mark_seen(self, workers: list[Worker]) -> None:
+    async def _mark_seen(self, workers: list[Worker], *, connected: bool) -> None:
         with contextlib.suppress(Refused):
-            await self._database.write(store.mark_seen, [worker.stored for worker in workers])
+            await self._database.write(store.mark_seen, [worker.stored for worker in workers], connected)
 
     # A worker's requests about one call.
 
@@ -286,6 +286,8 @@ class RemoteToolsApi(RemoteToolServiceServicer, ToolRelayServiceServicer):
         else:
             distinct = {version_of(tool): tool for _, tool in store.declarations(workers)}
             reply.declarations.extend(distinct.values())
+            connected = (tool for worker in workers if worker.is_connected for tool in worker.request.tools)
+            reply.connected_versions.extend(set(map(version_of, connected)))
         replica.outgoing.put(reply)
 
 

@@ -95,6 +95,7 @@ class ToolWorkers:
         # By tenant and tool: whether turns queue in the store, and by session those woken from there.
         self._backlogs: set[tuple[str, str]] = set()
         self._reserved: dict[tuple[str, str], dict[str, _Reservation]] = {}
+        self._lacks_runners = False
         self._offer_numbers = itertools.count(1)
         self._changed = asyncio.Event()
 
@@ -221,6 +222,9 @@ class ToolWorkers:
                     await asyncio.gather(*wakes, return_exceptions=True)
                     self._changed.set()
             await asyncio.sleep(_LEAST_SECONDS)
+            # Nothing announces that a runner has room again.
+            while self._lacks_runners and self._by_tenant and not self._free_runners():
+                await asyncio.sleep(_LEAST_SECONDS)
             await wait_for_event(self._changed, _MOST_SECONDS if self._by_tenant else _IDLE_SECONDS)
 
     async def _pick_turns(self) -> list[str]:
@@ -233,6 +237,7 @@ class ToolWorkers:
             if (kept := {session_id: each for session_id, each in reserved.items() if each.until_ms > now})
         }
         self._backlogs.clear()
+        self._lacks_runners = False
         picked: list[str] = []
         for turn in sorted(queued, key=lambda turn: turn.rank):
             [queue] = turn.models
@@ -245,7 +250,11 @@ class ToolWorkers:
             workers = [worker for worker in self._by_tenant.get(tenant, ()) if tool in worker.names]
             if tool not in self._remote_tools:
                 reserved[turn.session_id] = _Reservation(now + _IDLE_SECONDS * 1000)
-            elif not workers or len(picked) >= free_runners:
+            elif not workers:
+                continue
+            elif len(picked) >= free_runners:
+                self._lacks_runners = True
+                self._changed.set()
                 continue
             elif queue.startswith(CALL_QUEUE):
                 if len(unused) >= sum(worker.room for worker in workers):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from pilothouse._common.clock import now_ms
-from pilothouse._server.database import transaction
 from pilothouse.v1.remote_tools_pb2 import RemoteTool, ServeToolsRequest
 from pilothouse_session.store.reads import in_groups
 from pilothouse_session.store.tables import tool_workers
@@ -58,12 +57,16 @@ def add_worker(connection: sa.Connection, worker: StoredWorker, lease_ms: int) -
         )
 
 
-def mark_seen(connection: sa.Connection, workers: Sequence[StoredWorker]) -> None:
-    with transaction(connection):
-        for worker in workers:
-            row = tool_workers.update().filter_by(tenant=worker.tenant, id=worker.id)
-            updated = connection.execute(row.values(seen_ms=now_ms(), connected=worker.is_connected))
-            if worker.is_connected and not updated.rowcount:
+def mark_seen(connection: sa.Connection, workers: Sequence[StoredWorker], connected: bool) -> None:
+    for group in in_groups(workers):
+        rows = tool_workers.update().where(tool_workers.c.id.in_([worker.id for worker in group]))
+        found = set(
+            connection.scalars(
+                rows.values(seen_ms=now_ms(), connected=connected).returning(tool_workers.c.id)
+            )
+        )
+        for worker in group:
+            if connected and worker.id not in found:
                 # It was taken for gone while this replica or the store was away.
                 _insert(connection, worker)
 

@@ -167,8 +167,12 @@ class RemoteBackend(Backend):
         return [tool for tool in await asyncio.shield(reading) if tool.name in names]
 
     async def _read_declarations(self, tenant: str) -> list[_DeclaredTool]:
-        question = relay.RelayQuestion(read_declarations=relay.ReadDeclarations(tenant=tenant))
-        return [_tool_of(declared) for declared in (await self._links.call(question)).declarations]
+        return [_tool_of(declared) for declared in (await self._read(tenant)).declarations]
+
+    async def _read(self, tenant: str) -> relay.RelayReply:
+        return await self._links.call(
+            relay.RelayQuestion(read_declarations=relay.ReadDeclarations(tenant=tenant))
+        )
 
     # One call, in the order of its steps.
 
@@ -216,7 +220,17 @@ class RemoteBackend(Backend):
             approved=request.approved,
         )
         self._offers[offer.ticket] = offer
-        await self._send(offer, call)
+        try:
+            await self._send(offer, call)
+        except NoWorker as absent:
+            # A turn can move to the all-in-one process that has the worker, but an approver's request, which
+            # has no epoch, cannot. It gets the other checks, and the tool's own comes before the call starts.
+            if request.epoch or absent.wait.busy:
+                raise
+            if set(offer.versions).isdisjoint((await self._read(request.tenant)).connected_versions):
+                raise
+            _settle(offer.claim, pb.ClaimToolCallRequest())
+            return
         if not await asyncio.shield(offer.contact):
             raise unavailable(f"the worker of {tool.name} did not take the call")
 

@@ -67,6 +67,8 @@ async def test_an_approval_given_with_no_worker_is_kept(desk, drill, approvals):
     async with desk.serve():
         await drill.status(turn := await drill.begin(instant("send")))
     [action] = await client.pending(turn.session_id)
+    while (await client.agent_tools()).workers:
+        pass
     with pytest.raises(Refused, match="no worker of send is connected"):
         async with AsyncClient(client.address, client._connection.api_key, retry_for=0) as impatient:
             await impatient.respond(
@@ -121,7 +123,7 @@ async def test_a_turn_goes_on_once_its_tool_is_no_longer_remote(desk, drill):
 @pytest.mark.parametrize("store", ["postgres"])
 async def test_a_worker_at_one_all_in_one_process_gets_the_calls_of_another(desk, drill, tmp_path):
     desk.names = ["send"]
-    drill.configure(tools={"python": [], "remote": desk.names})
+    drill.configure(agent={"allow": []}, tools={"python": [], "remote": desk.names})
     async with contextlib.AsyncExitStack() as stack:
         near, far = [
             await stack.enter_async_context(
@@ -133,6 +135,10 @@ async def test_a_worker_at_one_all_in_one_process_gets_the_calls_of_another(desk
         ]
         drill.model.script(say(instant("send")))
         async with desk.serve(near, name="only"):
-            turn = await far.run("Go.")
+            session_id = await far.create_session()
+            turn = await far.run("Go.", session_id=session_id)
+            [action] = await far.pending(session_id)
+            await far.respond(session_id, action.request_id, approved=True, arguments={"label": "edited"})
+            turn = await far.wait(session_id, turn.turn_id)
             assert [worker.name for worker in (await far.agent_tools()).workers] == ["only"]
-    assert (turn.status, drill.outside.labels) == (ev.TURN_STATUS_COMPLETED, ["x"])
+    assert (turn.status, drill.outside.labels) == (ev.TURN_STATUS_COMPLETED, ["edited"])

@@ -144,6 +144,8 @@ async def transcript(target: Target, name: SessionName, as_json: AsJson = False)
         return
     for entry in taken.entries:
         listings.write_entry(out.line, entry)
+    if taken.session.HasField("wait"):
+        out.notice(describe.wait(taken.session.wait), "yellow")
 
 
 async def pending(target: Target, name: SessionName, as_json: AsJson = False) -> None:

@@ -1568,7 +1568,7 @@ export interface Session {
   spent?: Spending;
   /** Set for a fork or an import. */
   copied?: SessionCopied;
-  /** Set while its running turn, or a descendant, waits for a model. */
+  /** Set while its running turn, or a descendant, waits for a model or a tool worker. */
   wait?: ModelWait;
   /** As in CreateSessionRequest. */
   user?: string;
@@ -1849,7 +1849,7 @@ export interface Turn {
   spent?: Spending;
   /** Set when the provider ended `answer` before the model had finished it. */
   answerCut?: CutReason;
-  /** Set while it is running and waits for a model. */
+  /** Set while it is running and waits for a model or a tool worker. */
   wait?: ModelWait;
   /** `batch` for a turn that yields to other work. Otherwise empty. */
   priority?: string;

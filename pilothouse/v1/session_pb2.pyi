@@ -267,7 +267,7 @@ class Session(_message.Message):
 
     @_builtins.property
     def wait(self) -> _events_pb2.ModelWait:
-        """Set while its running turn, or a descendant, waits for a model."""
+        """Set while its running turn, or a descendant, waits for a model or a tool worker."""
 
     @_builtins.property
     def match(self) -> Global___TextMatch:
@@ -427,7 +427,7 @@ class Turn(_message.Message):
     def spent(self) -> _events_pb2.Spending: ...
     @_builtins.property
     def wait(self) -> _events_pb2.ModelWait:
-        """Set while it is running and waits for a model."""
+        """Set while it is running and waits for a model or a tool worker."""
 
     def __init__(
         self,

@@ -324,6 +324,8 @@ class Run:
 def _wait_event(wait: ev.ModelWait) -> ag.CustomEvent:
     """An end user reads it, so it has the kind of failure and not the provider's words."""
     value = {"reason": enum_word(ev.FailureKind, wait.failure.kind) if wait.HasField("failure") else "queue"}
+    if wait.tools:
+        value["reason"] = "worker"
     for name, time in (("retryTime", wait.retry_time), ("deadline", wait.deadline)):
         if time.seconds and wait.HasField("failure"):
             value[name] = time.ToJsonString()

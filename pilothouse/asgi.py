@@ -1,4 +1,4 @@
-"""The HTTP API for users' browsers, as an ASGI app to mount in your own web application."""
+"""The HTTP API for users' browsers, and the console, as an ASGI app to mount in your own web application."""
 
 import asyncio
 import os
@@ -9,10 +9,11 @@ from typing import Any, ParamSpec, TypeVar
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pilothouse._common.tasks import Tasks
-from pilothouse._http.app import make_end_user_app
+from pilothouse._http.app import make_app, make_end_user_app
 from pilothouse._http.grpc_client import GrpcClient
 from pilothouse.client import AsyncClient, Client
 from pilothouse.client._sync import _loop_of
+from pilothouse.config import Config
 
 __all__ = ["http_app"]
 
@@ -22,11 +23,14 @@ T = TypeVar("T")
 _SHUTDOWN_POLL_SECONDS = 0.25
 
 
-def http_app(client: Client | AsyncClient | Callable[[], Client | AsyncClient]) -> ASGIApp:
+def http_app(
+    client: Client | AsyncClient | Callable[[], Client | AsyncClient], *, console: bool = False
+) -> ASGIApp:
     """Serves AG-UI and the routes that a user token may call, under `/api/v1`.
 
     It uses the client's connection and never its key: each request brings its own. For a client that is made
-    in your application's lifespan, pass a function that returns it.
+    in your application's lifespan, pass a function that returns it. With `console`, it also serves the web
+    console and all other routes, for staff who have a key.
     """
     gateway: _Gateway | None = None
 
@@ -39,7 +43,7 @@ def http_app(client: Client | AsyncClient | Callable[[], Client | AsyncClient]) 
             raise TypeError(f"http_app got {current!r}; give it a Client or an AsyncClient")
         inner = current._client if isinstance(current, Client) else current
         if gateway is None or gateway.client is not inner:
-            gateway = _Gateway(inner)
+            gateway = _Gateway(inner, console)
         if inner is current:
             await gateway(scope, receive, send)
         else:
@@ -51,10 +55,10 @@ def http_app(client: Client | AsyncClient | Callable[[], Client | AsyncClient]) 
 
 
 class _Gateway:
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(self, client: AsyncClient, console: bool) -> None:
         self.client = client
         self._calls = GrpcClient(client.address, (), client._connection.channel)
-        self._app = make_end_user_app(self._calls)
+        self._app = make_app(self._calls, Config()) if console else make_end_user_app(self._calls)
         self._open_requests = 0
         self._is_polling = False
         self._tasks = Tasks()

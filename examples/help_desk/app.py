@@ -24,6 +24,7 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 app = FastAPI(lifespan=lifespan)
 app.mount("/agent", http_app(lambda: app.state.agent))
+app.mount("/console", http_app(lambda: app.state.agent, console=True))
 
 
 @app.get("/")

@@ -157,6 +157,11 @@ async def test_a_small_refund_is_paid_at_once_and_a_large_one_is_lowered_and_pai
         "supervisor-1"
     ]
 
+    await supervisor.goto(f"{shop.url}/console")
+    await supervisor.get_by_label("API key").fill((tmp_path / ".pilothouse/api-key").read_text().strip())
+    await supervisor.keyboard.press("Enter")
+    await expect(supervisor.get_by_role("main")).to_contain_text("customer-1")
+
     async with httpx.AsyncClient(base_url=shop.url, auth=("customer-2", "secret")) as other:
         assert (await other.get("/desk/waiting")).status_code == 401
         assert (await other.post("/token", auth=("customer-1", "wrong"))).status_code == 401

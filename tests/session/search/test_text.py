@@ -1,7 +1,9 @@
 """Searching the conversations' text."""
 
 import asyncio
+import random
 
+import psycopg
 import pytest
 
 from pilothouse import Refused
@@ -49,6 +51,24 @@ async def test_numbers_phrases_and_words_are_found_and_a_query_stays_text(rig):
             assert await listed(rig.client, text=query) == [ids[text]], query
         for query in misses:
             assert await listed(rig.client, text=query) == [], query
+
+
+@pytest.mark.parametrize("store", ["postgres"])
+async def test_a_database_in_another_encoding_is_searched_too(rig, postgres):
+    with psycopg.connect(postgres, autocommit=True) as connection:
+        connection.execute("CREATE DATABASE latin ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0")
+    rig.database = rig.database_url = f"{postgres.rpartition('/')[0]}/latin"
+    session = await start_session_service(rig)
+    await rig.client.submit(session, "我想申请退款")
+
+    assert [await listed(rig.client, text=text) for text in ("申请", "退货")] == [[session], []]
+
+
+def test_ascii_gives_the_same_terms_beside_other_scripts():
+    chance = random.Random(3)
+    for _ in range(500):
+        text = "".join(chance.choices(["a", "Z", "1", "23", " ", "_", "-", "b" * 31, "7" * 31], k=8))
+        assert search_terms.phrase_of(f"{text} 字") == f"{search_terms.phrase_of(text) or ' '}字 "
 
 
 @pytest.mark.parametrize("filler", ["word ", "Maße ", "文字"])

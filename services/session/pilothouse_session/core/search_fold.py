@@ -5,18 +5,19 @@ Left out of the search are system prompts, reasoning, context, injected text, pl
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pilothouse._log.events import usage_in
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_session.v1.state_pb2 import State
 
-# A commit with none of these leaves nothing to index.
-INDEXED_KINDS = frozenset(
-    {"inbox_spliced", "assistant_message", "tool_call", "approval_decided", "goal_set", "step_end"}
-    | {"llm_retry", "llm_answer", "compaction_end", "run_end", "turn_hold"}
+_WITH_TEXT = frozenset({"inbox_spliced", "assistant_message", "tool_call", "approval_decided", "goal_set"})
+_WITH_USAGE = frozenset(
+    {"assistant_message", "llm_retry", "llm_answer", "compaction_end", "run_end", "turn_hold"}
 )
+# A commit with none of these need not be queued. A partial answer is indexed by the end of its run.
+INDEXED_KINDS = _WITH_TEXT | _WITH_USAGE
 
 
 class Text(NamedTuple):
@@ -34,7 +35,7 @@ class ModelUse(NamedTuple):
     usage: ev.Usage
 
 
-@dataclass(slots=True)
+@dataclass
 class _Carried:
     """What a later event may need of the earlier ones."""
 
@@ -57,10 +58,10 @@ class SearchFold:
         # Inputs that were removed or edited.
         self.removed_seqs: list[int] = []
         self.uses: list[ModelUse] = []
-        self._carried = _Carried(**json.loads(saved or "{}"))
+        self._carried = _Carried(**json.loads(saved)) if saved else _Carried()
 
     def save(self) -> str:
-        return json.dumps({name: value for name, value in asdict(self._carried).items() if value})
+        return json.dumps({name: value for name, value in vars(self._carried).items() if value})
 
     def apply(self, event: ev.Event) -> None:
         carried, self.seq = self._carried, event.seq
@@ -75,8 +76,9 @@ class SearchFold:
             carried.other_model = getattr(event, kind).model
         elif kind == "session_copied":
             carried.past_copy = event.session_copied == self.state.copied
-        elif kind in INDEXED_KINDS:
-            self._count(event)
+        elif kind in INDEXED_KINDS or (kind == "step_end" and carried.answer_seq):
+            if kind in _WITH_USAGE:
+                self._count(event)
             self._read(event, kind)
 
     def _count(self, event: ev.Event) -> None:

@@ -36,14 +36,28 @@ _UNSPACED = (
 _INDIC = "\u0900-\u0963\u0966-\u0dff"
 # So that `ORD4821` is found by its number.
 _NUMBER = re.compile("[0-9]{3,}")
-_ASCII_WORD = re.compile("[a-z0-9]{1,64}")
+_LONGEST_TERM = 64
+# ASCII is several times quicker to split with tables than with a pattern.
+_ASCII = [chr(code) for code in range(256)]
+_ONLY_TERMS = bytes(ord(each if each.isascii() and each.isalnum() else " ") for each in _ASCII)
+_SHAPES = bytes(ord("0" if each.isdigit() else "a" if each.isalpha() else " ") for each in _ASCII)
 
 
 def phrase_of(text: str) -> str:
     """Empty if the text has no terms."""
-    folded = _NUMBER.sub(r" \g<0> ", _fold(text))
-    terms = _ASCII_WORD.findall(folded) if folded.isascii() else list(_terms(folded))
-    return f" {' '.join(terms)} " if terms else ""
+    folded = _fold(text)
+    terms = _plain_terms(folded) if folded.isascii() else None
+    joined = " ".join(_terms(_NUMBER.sub(r" \g<0> ", folded)) if terms is None else terms)
+    return f" {joined} " if joined else ""
+
+
+def _plain_terms(folded: str) -> list[str] | None:
+    """None if a word has to be cut, before or after a number or for its length."""
+    spaced = folded.encode().translate(_ONLY_TERMS)
+    shape = spaced.translate(_SHAPES)
+    if b"a000" in shape or b"000a" in shape or b"a" * _LONGEST_TERM in shape.replace(b"0", b"a"):
+        return None
+    return spaced.decode().split()
 
 
 def _fold(text: str) -> str:
@@ -56,7 +70,8 @@ def _fold(text: str) -> str:
 def _terms(folded: str) -> Iterator[str]:
     """Unspaced text gives each character and each pair: `a ab b bc c`."""
     # Compiled at its first use, since its ranges take a while.
-    for run, word in re.findall(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[{_INDIC}]){{1,64}})", folded):
+    letter = rf"[^\W_{_UNSPACED}]|[{_INDIC}]"
+    for run, word in re.findall(rf"([{_UNSPACED}]+)|((?:{letter}){{1,{_LONGEST_TERM}}})", folded):
         yield word or run[0]
         for end in range(1, len(run)):
             yield run[end - 1 : end + 1]
@@ -95,10 +110,8 @@ def _space_near(text: str, place: int) -> int:
 
 def excerpt(text: str, phrase: str) -> str:
     """One line from around the first match."""
-    words = text.split() if len(text) > _EXCERPT_LENGTH else []
-    line = " ".join(words or text.split())
-    start = 0
-    if words:
+    line, start = " ".join(text.split()), 0
+    if len(line) > _EXCERPT_LENGTH:
         start = max(0, _place_of(line, phrase) - _EXCERPT_BEFORE)
         start += line[start : start + _EXCERPT_BEFORE // 2].find(" ") + 1 if start else 0
     end = start + _EXCERPT_LENGTH

@@ -116,9 +116,10 @@ class Deleter:
         database, count = self._database, 0
         async with self._user_locks.setdefault(deletion.user_key(tenant, user), asyncio.Lock()):
             while found := await database.read(deletion.sessions_to_delete, tenant, user, _DELETED_AT_ONCE):
+                were_at_work = await asyncio.gather(*(self._stop_work(stored.state) for stored in found))
                 targets, events = [], 0
-                for stored in found:
-                    if events < _EVENTS_AT_ONCE and not await self._stop_work(stored.state):
+                for stored, has_changed in zip(found, were_at_work, strict=True):
+                    if events < _EVENTS_AT_ONCE and not has_changed:
                         targets.append(Target(stored.state.session_id, tenant, stored.version))
                         events += queries.event_count(stored.state)
                 removed = await self._remove(targets) if targets else []

@@ -10,11 +10,13 @@ import logging
 from collections.abc import Iterable
 
 from pilothouse._common.clock import steady_ms
+from pilothouse._common.limits import KIB
 from pilothouse._server.database import Database
 from pilothouse.errors import Refused, unavailable
 from pilothouse_session.core import search_terms
 from pilothouse_session.store import reads, search_index
-from pilothouse_session.store.search_index import Progress, TextRow
+from pilothouse_session.store.committer import Commit
+from pilothouse_session.store.search_index import Progress, Recent, TextRow
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +27,28 @@ PATIENCE_MS = 5000
 _RETRY_SECONDS = 5
 _SESSIONS_AT_ONCE = 64
 _LISTED_AT_ONCE = 2000
+# Events are kept in memory for so many sessions, up to this size for each. Others are read again.
+_RECENT_SESSIONS, _RECENT_BYTES = 1000, 16 * KIB
 
 
 class SearchIndexer:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._changed: set[str] = set()
+        self._recent: dict[str, Recent] = {}
         self._has_backlog = True
         self._wake = asyncio.Event()
         self._wake.set()
         # Readers and the background take turns, so that none repeats another's work.
         self._passing = asyncio.Lock()
+
+    def on_commit(self, commit: Commit) -> None:
+        session_id, after = commit.state.session_id, commit.before.seq
+        self.note(session_id)
+        earlier = self._recent.pop(session_id, None) or Recent(after, after, b"")
+        fits = len(self._recent) < _RECENT_SESSIONS and len(earlier.batch) + len(commit.batch) < _RECENT_BYTES
+        if fits and commit.batch and earlier.seq == after:
+            self._recent[session_id] = Recent(earlier.after, commit.state.seq, earlier.batch + commit.batch)
 
     def note(self, session_id: str) -> None:
         """The session may have been queued."""
@@ -48,6 +61,7 @@ class SearchIndexer:
             await asyncio.sleep(DELAY_SECONDS)
             self._wake.clear()
             changed, self._changed = self._changed, set()
+            self._recent = {each: self._recent[each] for each in changed & self._recent.keys()}
             try:
                 for ids in reads.in_groups(changed):
                     await self._index(await self._database.read(search_index.queued_among, ids))
@@ -97,10 +111,15 @@ class SearchIndexer:
 
     async def _pass(self, targets: dict[str, int]) -> set[str]:
         """Indexes a bounded part of these logs, and returns the sessions that need another look."""
-        found = await self._database.read(search_index.load, targets)
+        recent = {each: self._recent.pop(each) for each in targets.keys() & self._recent.keys()}
+        found = await self._database.read(search_index.load, targets, recent)
         behind = {each.session_id for each in found if each.fold.seq < targets[each.session_id]}
         # With a cursor, a session is stored only if it has moved.
-        moved = [each for each in found if each.commits or (each.after < 0 and each.session_id not in behind)]
+        moved = [
+            each
+            for each in found
+            if each.commits or each.recent or (each.after < 0 and each.session_id not in behind)
+        ]
         for each in moved:
             each.read_commits()
             for row in _rows(each):

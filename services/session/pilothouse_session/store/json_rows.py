@@ -35,8 +35,14 @@ _statement = functools.lru_cache(256)(sa.text)
 def run(
     connection: sa.Connection, statement: str, rows: Iterable[Sequence[object]] = (), /, **values: object
 ) -> sa.CursorResult[*tuple[Any, ...]]:
-    as_json = json.dumps(list(rows), ensure_ascii=False, separators=(",", ":"))
-    return connection.execute(_statement(statement), {"given": as_json, **values})
+    values["given"] = json.dumps(list(rows), ensure_ascii=False, separators=(",", ":"))
+    driver: Any = connection.connection.driver_connection
+    if is_postgres(connection) and (encoding := driver.info.encoding) != "utf-8":
+        # A database in LATIN1 would refuse a Chinese term, and so stop the indexer.
+        for name, value in values.items():
+            if isinstance(value, str):
+                values[name] = value.encode(encoding, "xmlcharrefreplace").decode(encoding)
+    return connection.execute(_statement(statement), values)
 
 
 def words(

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from pilothouse._common.limits import KIB
 from pilothouse._server.database import transaction
+from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_session.core import search_terms
 from pilothouse_session.core.search_fold import SearchFold
 from pilothouse_session.store import usage
@@ -69,6 +70,14 @@ class TextRow(NamedTuple):
     terms: str
 
 
+class Recent(NamedTuple):
+    """Events that this replica has just committed, and so need not read: all from `after` to `seq`."""
+
+    after: int
+    seq: int
+    batch: bytes
+
+
 @dataclass(slots=True)
 class Progress:
     """One session's part of a pass."""
@@ -78,6 +87,7 @@ class Progress:
     after: int
     # The columns `last_seq` and `events` of the commits that follow it.
     commits: list[tuple[int, bytes]] = field(default_factory=list)
+    recent: Recent | None = None
     rows: list[TextRow] = field(default_factory=list)
 
     @property
@@ -85,6 +95,8 @@ class Progress:
         return self.fold.state.session_id
 
     def read_commits(self) -> None:
+        for event in EventBatch.FromString(self.recent.batch).events if self.recent else ():
+            self.fold.apply(event)
         for last_seq, stored in self.commits:
             try:
                 for event in events_in([stored]):
@@ -106,10 +118,17 @@ def queued_among(connection: sa.Connection, ids: Sequence[str]) -> dict[str, int
     return {row[0]: row[1] for row in connection.execute(_QUEUED_AMONG, {"ids": ids, "limit": len(ids)})}
 
 
-def load(connection: sa.Connection, targets: Mapping[str, int]) -> list[Progress]:
+def load(
+    connection: sa.Connection, targets: Mapping[str, int], recent: Mapping[str, Recent]
+) -> list[Progress]:
     """The cursors of those sessions that exist, and the first few commits from there to their targets."""
     found = _cursors(connection, targets)
-    _read_logs(connection, found, targets)
+    for each in found:
+        known = recent.get(each.session_id)
+        if known and known.after == each.fold.seq and known.seq >= targets[each.session_id]:
+            each.recent = known
+    if unknown := [each for each in found if not each.recent]:
+        _read_logs(connection, unknown, targets)
     return found
 
 

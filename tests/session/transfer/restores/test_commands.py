@@ -17,6 +17,7 @@ from tests.compatibility.release import recorded
 from tests.session.transfer.restores.restorer import HELD
 from tests.support import audit, servers
 from tests.support.drill import TurnRef, instant
+from tests.support.model_server import say
 from tests.support.user_code import ROOT
 
 on_sqlite = pytest.mark.parametrize("store", ["sqlite"])
@@ -36,6 +37,25 @@ def command(cli, rig):
 
 def rows(database, table):
     return sorted(map(tuple, audit.query(database, f"SELECT * FROM {table}")))
+
+
+async def test_search_and_usage_come_back_with_a_backup(restorer, drill, rig, command):
+    await drill.start()
+    rig.data.key("PILOTHOUSE_API_KEY")
+    rig.model.fallback = lambda _: say("Done.")
+    gone, kept = [await rig.client.run(text) for text in ("Order A-1234.", "Order A-4821.")]
+    rig.deleted_logs[gone.session_id] = await rig.client.events(gone.session_id)
+    await rig.client.usage()
+    await rig.client.delete_session(gone.session_id)
+    assert (await command(BACK_UP)).code == 0
+    await restorer.stop()
+
+    restorer.make_room()
+    assert (await command(RESTORE)).code == 0
+    await drill.start()
+
+    assert [each.session_id async for each in rig.client.list_sessions(text="order")] == [kept.session_id]
+    assert [row.requests for row in await rig.client.usage("agent")] == [2]
 
 
 async def test_the_pages_commands_pay_nothing_twice(restorer, drill, rig, command):

@@ -21,7 +21,7 @@ _FILL = {
     " WHERE id = ANY (ARRAY(SELECT json_array_elements_text(CAST(:ids AS json))))",
 }
 _FULL_TEXT = {
-    "sqlite": "CREATE VIRTUAL TABLE search_fts USING fts5(checksums, content='', detail=none, columnsize=0)",
+    "sqlite": "CREATE VIRTUAL TABLE search_fts USING fts5(checksums, content='', detail=none)",
     # Every search reads the whole pending list.
     "postgresql": "CREATE INDEX search_fts ON search_texts"
     " USING gin (array_to_tsvector(string_to_array(btrim(terms), ' '))) WITH (gin_pending_list_limit = 512)",

@@ -251,7 +251,7 @@ class SessionService:
         if commit.state.seq > commit.before.seq:
             self._subscriptions.publish(commit)
             self._indexer.on_commit(commit)
-            self._catalog.search_indexer.note(commit.state.session_id)
+            self._catalog.search_indexer.on_commit(commit)
             if self._local_relay:
                 self._local_relay.on_commit(commit)
             if self._bus and self._relay:

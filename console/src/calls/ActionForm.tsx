@@ -70,8 +70,10 @@ function Reconcile(props: FormProps) {
   const [outcome, setOutcome] = useState<"worked" | "failed" | "again">();
   const { callId, startTime, lossTime, lossCause } = props.action;
   const when = (time?: string) => time && <time dateTime={time}>{new Date(time).toLocaleString()}</time>;
-  const body = ({ result, ...notes }: Record<string, string>) =>
-    outcome === "again" ? { ...notes, runAgain: true } : { ...notes, result, isError: outcome === "failed" };
+  const body = ({ result, reason, onBehalfOf }: Record<string, string>) =>
+    outcome === "again"
+      ? { reason, onBehalfOf, runAgain: true }
+      : { reason, onBehalfOf, result, isError: outcome === "failed" };
   return (
     <Answer {...props} route={["reconcile"]} begun={!!outcome} body={body}>
       {(busy, refusal) => (

@@ -7,19 +7,20 @@ import math
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from pilothouse._common.channels import from_rpc_error
 from pilothouse._common.limits import MAX_REASON_BYTES, MAX_RESULT_BYTES
 from pilothouse._common.redaction import loggable, redact_record
 from pilothouse._common.tasks import Tasks
 from pilothouse.client._connection import Connection
-from pilothouse.errors import ConfigError, Refused, one_line
+from pilothouse.errors import ConfigError, Refused, one_line, unavailable
 from pilothouse.tools import Tool, ToolContext, ToolError
 from pilothouse.tools._hooks import review
 from pilothouse.tools._results import result_of, result_of_error
@@ -28,6 +29,9 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import remote_tools_pb2 as pb
 from pilothouse.v1.remote_tools_pb2_grpc import RemoteToolServiceStub
+
+if TYPE_CHECKING:
+    from pilothouse.v1.remote_tools_pb2_grpc import RemoteToolServiceAsyncStub
 
 log = logging.getLogger("pilothouse.worker")
 log.addFilter(redact_record)
@@ -136,7 +140,7 @@ class ToolWorker:
 
 class _Call:
     def __init__(
-        self, connection: Connection, stub: RemoteToolServiceStub, tool: Tool, offered: pb.OfferedCall
+        self, connection: Connection, stub: "RemoteToolServiceAsyncStub", tool: Tool, offered: pb.OfferedCall
     ) -> None:
         self._connection = connection
         self._stub = stub
@@ -166,7 +170,7 @@ class _Call:
         try:
             if not await _acquire(slots):
                 busy = pb.ClaimToolCallRequest(ticket=self._offered.ticket, busy=True)
-                await self._connection.call_once(self._stub.ClaimToolCall, busy)
+                await self._ask(self._stub.ClaimToolCall, busy)
                 return
             try:
                 result = await self._claim_and_run()
@@ -178,6 +182,16 @@ class _Call:
             log.warning("the server was not told how call %s ended: %s", self._offered.call_id, refused)
         finally:
             heartbeats.cancel()
+
+    async def _ask(self, method: Callable[..., Awaitable[T]], request: Message) -> T:
+        """Raises only Refused, unless the client is closed."""
+        try:
+            return await self._connection.call_once(method, request)
+        except (Refused, grpc.aio.UsageError):
+            raise
+        except Exception as error:
+            # A function that gives the key has failed, which must not cost a call its result.
+            raise unavailable(f"there is no key: {one_line(error)}") from error
 
     async def _claim_and_run(self) -> ev.ToolResult | None:
         """None if the server expects no result."""
@@ -197,7 +211,7 @@ class _Call:
 
         while not self._is_stopping:
             try:
-                answer = await self._connection.call_once(send, claim)
+                answer = await self._ask(send, claim)
             except Refused as refused:
                 if refused.reason not in _PASSING:
                     raise
@@ -243,7 +257,7 @@ class _Call:
         request = pb.FinishToolCallRequest(ticket=self._offered.ticket, result=result)
         while True:
             try:
-                await self._connection.call_once(self._stub.FinishToolCall, request)
+                await self._ask(self._stub.FinishToolCall, request)
                 return
             except Refused as refused:
                 if refused.reason not in _PASSING:
@@ -255,7 +269,7 @@ class _Call:
         while True:
             request = pb.RenewToolCallRequest(ticket=self._offered.ticket)
             try:
-                if (await self._connection.call_once(self._stub.RenewToolCall, request)).stop:
+                if (await self._ask(self._stub.RenewToolCall, request)).stop:
                     self.stop()
             except Refused:
                 await asyncio.sleep(_PAUSE_SECONDS)
@@ -296,7 +310,7 @@ def _declaration(tool: Tool) -> pb.RemoteTool:
         read_only=tool.read_only,
         idempotent=tool.idempotent,
         parallel_safe=tool.parallel_safe,
-        timeout=tool.timeout,
+        timeout=tool.timeout or 0,
         aliases=tool.aliases,
         hooks=tool.hooks,
     )

@@ -214,7 +214,7 @@ class RemoteToolsApi(RemoteToolServiceServicer, ToolRelayServiceServicer):
         if (replica := self._replicas.get(ticket.replica_id)) is None:
             return None
         report.number, report.tenant = next(self._report_numbers), current_principal().tenant
-        answer = replica.answers[report.number] = asyncio.get_running_loop().create_future()
+        answer = replica.answers[report.number] = asyncio.Future[relay.ReportAnswer | None]()
         replica.outgoing.put(relay.RelayReply(report=report))
         try:
             return await answer

@@ -182,3 +182,25 @@ async def test_parked_calls_are_answered_or_withdrawn_while_the_chat_goes_on(con
     await page.get_by_role("link", name="Trace").first.click()
     await page.get_by_role("button", name="refund {").click()
     await expect(page.get_by_role("list", name="History")).to_contain_text("Approval allowed by owner")
+
+
+async def test_a_parked_call_from_before_the_messages_shown_can_be_answered(console, page):
+    console.model.script(small_refund(5))
+    console.model.fallback = lambda _: say("Noted.")
+    await console.start(refund, agent={"approvals": "background"})
+    session_id = (await console.client.run("Refund it.")).session_id
+    await console.client.run("Anything new?", session_id=session_id)
+    await page.route(
+        "**/snapshot?*",
+        lambda route: route.continue_(url=route.request.url.replace("latest=300", "latest=3")),
+    )
+    await console.open(f"/sessions/{session_id}")
+    chat = Chat(page, session_id)
+    await expect(chat.card("refund").get_by_role("listitem")).to_have_text(["Anything new?"])
+    await expect(chat.inputs).to_have_count(1)
+
+    await chat.button("Approve").click()
+
+    await expect(chat.card("refund").locator(".badge")).to_have_text(["Done"])
+    await chat.button("Show earlier messages").click()
+    await expect(chat.card("refund").first.locator(".badge")).to_have_text("Approved")

@@ -78,7 +78,7 @@ async def test_each_filter_narrows_the_list_and_outlasts_a_reload(console, page)
             await field.press("Enter")
         await expect(titles(page)).to_have_text(expected)
 
-    await page.get_by_role("button", name="Filters").click()
+    await page.get_by_role("button", name="Filters", exact=True).click()
     await narrow("Agent", "support", ["Support"])
     await narrow("Agent", "assistant", ["Another's", "Failed one", "Done one"])
     await narrow("Metadata", f"plan=pro, id={2**63}", ["Another's"])

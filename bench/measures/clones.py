@@ -52,7 +52,7 @@ async def clone(database_url: str, originals: Sequence[Original], count: int) ->
     columns = query(
         database_url,
         "SELECT table_name, column_name FROM information_schema.columns"
-        " WHERE table_schema = 'public' AND column_name = 'session_id'",
+        " WHERE table_schema = current_schema() AND column_name = 'session_id'",
     )
     tables = [("sessions", "id"), *(table for table in columns if table[0] != "commits")]
     await asyncio.gather(*(asyncio.to_thread(_copy, database_url, *table, clones) for table in tables))

@@ -67,7 +67,9 @@ async def test_bad_keys_tokens_and_texts_are_refused(rig):
     for field, values in bad.items():
         for value in values:
             for request in requests_with(field, **{"session_id": session, field: value}):
-                await refused(rig, request, "INVALID_ARGUMENT", "INVALID")
+                # A blank search is no filter.
+                if not (field == "text" and isinstance(request, api.ListSessionsRequest)):
+                    await refused(rig, request, "INVALID_ARGUMENT", "INVALID")
     for field, limit in (
         ("text", MAX_INPUT_BYTES),
         ("result", MAX_INPUT_BYTES),

@@ -165,11 +165,6 @@ class Reader:
     async def pending(self, state: State) -> list[api.PendingAction]:
         return await read_pending(self._database, state)
 
-    async def longest_waiting(
-        self, tenant: str, after: tuple[int, str], limit: int
-    ) -> list[tuple[int, State]]:
-        return await self._database.read(reads.longest_waiting, tenant, after, limit)
-
     async def guard_context(self, session_id: str, call_id: str) -> GuardContext:
         state = await self.state(None, session_id)
         accepted = await self.events_at(state, list(state.user_seqs))

@@ -1,6 +1,7 @@
 """Searching the conversations' text."""
 
 import asyncio
+import json
 import random
 
 import psycopg
@@ -105,6 +106,17 @@ async def test_what_is_searched_and_where_it_matched(rig):
     ann = rig.connect(rig.ports["session"], await rig.client.user_token("ann"))
     assert [await listed(ann, text=text) for text in ("parcel refunded", "90210")] == [[session], []]
     await ann.close()
+
+
+async def test_a_typed_answer_is_found_by_its_values(rig):
+    await rig.start()
+    rig.model.script(say(json.dumps({"route": "From:\nLisbon 上海", "seats": [14]})))
+    await rig.client.run("Where to?", answer_schema={"type": "object"})
+
+    for text in ("lisbon", "上海", "14"):
+        found = [each.match.text async for each in rig.client.list_sessions(text=text)]
+        assert found == ["From: Lisbon 上海 14"], text
+    assert await listed(rig.client, text="route") == []
 
 
 async def test_it_forgets_what_is_edited_removed_or_deleted_and_keeps_tenants_apart(rig):

@@ -113,7 +113,9 @@ def text_in(event: ev.Event) -> str:
                 return ""
             return said.text or _values_in(said.request)
         case "assistant_message":
-            return "" if event.assistant_message.rejection else event.assistant_message.text
+            answer = "" if event.assistant_message.rejection else event.assistant_message.text
+            # A typed answer is JSON, whose escapes would hide words.
+            return _values_in(answer.encode()) if answer.lstrip().startswith(("{", "[", '"')) else answer
         case "tool_call":
             return _values_in(event.tool_call.arguments)
         case "approval_decided":

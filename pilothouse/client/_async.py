@@ -36,6 +36,7 @@ from pilothouse.client._corrections import corrected
 from pilothouse.client._encoding import (
     Image,
     Priority,
+    checked_approver,
     checked_user,
     json_object,
     owner_fields,
@@ -486,6 +487,8 @@ class AsyncClient(JudgeClient):
         With an approval, `arguments` replace all of the model's. `on_behalf_of` names the person who decided,
         for the log.
         """
+        if approved not in (None, True, False):
+            raise invalid(f"approved is {approved!r}", "give True or False")
         if approved is not None and result is not None:
             raise invalid("the answer is of two kinds", "give either approved or result, not both")
         request = api.RespondRequest(
@@ -494,7 +497,7 @@ class AsyncClient(JudgeClient):
             reason=storable(reason),
             is_error=is_error,
             arguments=json_object(arguments, "argument list", 'a dict such as {"cents": 500}'),
-            on_behalf_of=storable(on_behalf_of),
+            on_behalf_of=checked_approver(on_behalf_of),
             idempotency_key=idempotency_key,
         )
         if approved is not None:
@@ -523,7 +526,7 @@ class AsyncClient(JudgeClient):
             request_id=request_id,
             reason=storable(reason),
             is_error=is_error,
-            on_behalf_of=storable(on_behalf_of),
+            on_behalf_of=checked_approver(on_behalf_of),
             idempotency_key=idempotency_key,
         )
         if run_again:

@@ -107,6 +107,12 @@ def checked_user(user: object) -> str:
     return user
 
 
+def checked_approver(name: object) -> str:
+    if not isinstance(name, str):
+        raise invalid(f"on_behalf_of is {name!r}", "give the person's name or id as text")
+    return storable(name)
+
+
 def timestamp(moment: datetime | None, name: str) -> Timestamp | None:
     if moment is None:
         return None

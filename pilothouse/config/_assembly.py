@@ -154,6 +154,7 @@ def _merged(
     keys[CODE_KEY] = replace(
         code,
         tools=own,
+        remote_tools=[tool for tool in code.tools if tool.name in remote],
         instructions=None if "instructions" in table else code.instructions,
         provider=None if "model" in table else code.provider,
         table=table,

@@ -73,6 +73,8 @@ class Callback:
 class AgentCode:
     # Those that no other agent sees, unless it lists them too.
     tools: Sequence[Tool] = ()
+    # Those that the config leaves to a worker. Only `pilothouse check` reads them.
+    remote_tools: Sequence[Tool] = ()
     instructions: Callback | None = None
     output_type: TypeAdapter[Any] | None = None
     validate: Callback | None = None

@@ -83,7 +83,11 @@ async def check_deploy(
     config: Config, store: Store, workspace: Path | str | None, tools: Sequence[Tool] = ()
 ) -> Report:
     """Raises ConfigError or StartupError, as a start would. `tools` replace remote ones of their name."""
-    unknown = [name for name in config.tools.remote if all(tool.name != name for tool in tools)]
+    of_agents = {tool.name: tool for agent in config.agents.values() for tool in agent.code.remote_tools}
+    tools = [*tools, *(of_agents[name] for name in of_agents if all(tool.name != name for tool in tools))]
+    # During a rolling deploy, `remote` also lists a renamed tool's old name.
+    known = {name for tool in tools if tool.name in config.tools.remote for name in tool.names}
+    unknown = [name for name in config.tools.remote if name not in known]
     config = config.model_copy(update={"tools": config.tools.model_copy(update={"remote": unknown})})
     config, folder = with_support(config), store.folder
     keep_secrets_of(config)

@@ -121,6 +121,25 @@ async def test_it_takes_a_programs_agents_and_a_workers_tools_from_their_module(
     assert (causes(aliased), aliased.documents[0]["not_checked"]) == ({}, [])
 
 
+@pytest.mark.parametrize("store", ["sqlite"])
+async def test_it_knows_a_remote_tool_that_an_agent_in_the_config_has(rig, check, cli):
+    await rig.start(refund, agents={"desk": {"tools": ["refund"]}})
+    session = await waiting(rig, rig.client, "desk")
+
+    async def with_agent(*remote, **shop):
+        source = SHOP.format(**{"name": remote[0], "more": "", "options": ""} | shop)
+        app = cli.folder / "app.py"
+        app.write_text(f"{source}from pilothouse import Agent\ndesk = Agent('desk', tools=[{remote[0]}])\n")
+        agents = {"desk": {"python": f"{app}:desk"}}
+        return await check("--json", tools={"python": [], "remote": list(remote)}, agents=agents)
+
+    assert "reason" in causes(await with_agent("refund", more=", reason: str"))[session]
+    # A rolling deploy lists both names.
+    for remote in (["pay"], ["pay", "refund"]):
+        aliased = await with_agent(*remote, options="aliases=['refund']")
+        assert (causes(aliased), aliased.documents[0]["not_checked"]) == ({}, [])
+
+
 async def test_with_no_store_it_validates_the_config_and_creates_nothing(cli):
     cli.configure()
     valid = await cli("check")

@@ -14,7 +14,7 @@ from pilothouse._server.grpc_server import listen
 from pilothouse.asgi import http_app
 from tests.console.browser import chromium
 from tests.http.rest.harness import SESSIONS, assert_error, ok
-from tests.support.model_server import Gate, say
+from tests.support.model_server import Gate, http_error, say
 from tests.support.user_code import documented
 
 # The sign-in and the page that the guide leaves to its reader.
@@ -43,7 +43,10 @@ def page():
       import { chat } from "/chat.js";
       const getToken = async () => (await fetch("/token", { method: "POST" })).json();
       const words = (entry) => entry.input?.input.text ?? entry.answer?.text;
-      const draw = ({ entries }) => (document.querySelector("p").textContent = entries.map(words).join(""));
+      const draw = ({ entries, session }) => {
+        document.querySelector("p").textContent = entries.map(words).join("");
+        document.title = session.turnStatus;
+      };
       window.send = await chat("/agent/api/v1", getToken, draw);
     </script>''')
 """
@@ -54,6 +57,7 @@ async def test_the_guides_page_streams_from_the_guides_app_which_stops_when_told
     (tmp_path / "chat.js").write_text(documented("guides/users.md", "js", "function chat"))
     (tmp_path / "shop.py").write_text(SHOP)
     model.script(say("Hel", first := Gate(), "lo", second := Gate(), "."), say("Reminded."))
+    model.script(http_error(401, {"error": {"message": "No."}}), say("Back."))
     with listen("127.0.0.1", 0, "") as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         server = await asyncio.create_subprocess_exec(
@@ -74,6 +78,10 @@ async def test_the_guides_page_streams_from_the_guides_app_which_stops_when_told
                 gate.open()
             await page.request.post(f"{url}/remind")
             await expect(page.locator("p")).to_have_text("Hi.Hello.Remind me.Reminded.", timeout=30_000)
+            await page.evaluate("void send('Fail.')")
+            await expect(page).to_have_title("TURN_STATUS_FAILED", timeout=30_000)
+            await page.evaluate("void send('Again.')")
+            await expect(page.locator("p")).to_contain_text("Fail.Again.Back.", timeout=30_000)
 
             server.terminate()
             log = (await server.communicate())[1].decode()

@@ -137,5 +137,11 @@ async def test_decide_asks_the_judge_and_other_mistakes_are_named(rig):
         await rig.client.respond(session, "req_1", approved=True, result="x")
     with pytest.raises(Refused, match="not both"):
         await rig.client.reconcile(session, "req_1", reason="?", run_again=True, result="x")
+    with pytest.raises(Refused, match="give True or False"):
+        await rig.client.respond(session, "req_1", approved="false")
+    with pytest.raises(Refused, match="on_behalf_of is 7"):
+        await rig.client.respond(session, "req_1", approved=True, on_behalf_of=7)
+    with pytest.raises(Refused, match="on_behalf_of is None"):
+        await rig.client.reconcile(session, "req_1", reason="?", result="x", on_behalf_of=None)
     with pytest.raises(Refused, match="not both"):
         await rig.client.run("Go.", session_id=session, agent="assistant")

@@ -23,7 +23,8 @@ def where() -> str:
     return pilothouse.__file__
 
 with pilothouse.Client(*sys.argv[1:]) as client, client.serve_tools([where]):
-    client.run("Go.")
+    turn = client.run("Go.")
+    pilothouse.Transcript().apply(client.events(turn.session_id)[0])
 """
 
 

@@ -16,6 +16,7 @@ from pilothouse._common.clock import steady_ms
 from pilothouse._common.tasks import Tasks
 from pilothouse._server.database import Database
 from pilothouse.errors import Refused
+from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
 from pilothouse_session.core import queries
 from pilothouse_session.core.recovery import Repair
 from pilothouse_session.delivery.hints import Hints
@@ -88,8 +89,16 @@ class Peers:
 
     async def _refresh(self, session_id: str) -> None:
         """Through the committer, so that a commit of this process is never taken for another's."""
-        with contextlib.suppress(Refused):
+        try:
             self._catch_up((await self._committer.submit(session_id, Repair())).commit.state)
+        except Refused as refused:
+            if refused.reason == REFUSAL_REASON_UNKNOWN_SESSION:
+                self._stop_work(session_id)
+
+    def _stop_work(self, session_id: str) -> None:
+        """It was deleted, perhaps before this process had heard of the cancel that came first."""
+        if held := self._held.pop(session_id, None):
+            self._tell_workers(Commit(held, State(session_id=session_id, tenant=held.tenant), ()))
 
     def _catch_up(self, state: State) -> None:
         """Tells the workers here what other processes have committed, such as an interrupt."""
@@ -118,7 +127,7 @@ class Peers:
         for session_id, seq in seqs.items():
             self._on_hint(session_id, seq)
         for session_id in session_ids - seqs.keys():
-            self._held.pop(session_id, None)
+            self._stop_work(session_id)
 
 
 class _Notifications(Hints):

@@ -1781,6 +1781,8 @@ export interface ToolResult {
   attachments?: Attachment[];
   /** The result as JSON, if the tool gave one: an MCP server's structured content, or a typed reply. */
   structured?: unknown;
+  /** It is a skill, or part of an earlier result, so a user token does not see its content. */
+  internal?: boolean;
 }
 
 /** A tool as a model sees it. */

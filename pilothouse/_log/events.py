@@ -20,6 +20,8 @@ SOME_TOOLS = "some"
 ALL_TOOLS = "all"
 # The tool with which a model asks for a tool that selection has hidden.
 SEARCH_TOOL = "search_tools"
+# The tool with which a model loads a skill.
+SKILL_TOOL = "read_skill"
 _END_A_REQUEST = ("assistant_message", "llm_retry", "llm_answer", "compaction_end", "run_end", "turn_hold")
 
 _Part = TypeVar("_Part", bound=Message)

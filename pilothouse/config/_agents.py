@@ -41,8 +41,6 @@ class CompactionConfig(Section):
     excerpt_bytes: int = Field(default=32 * KIB, ge=KIB, le=MAX_RESULT_BYTES)
 
 
-# The tool with which a model loads a skill.
-SKILL_TOOL = "read_skill"
 USUAL_INSTRUCTIONS = ("AGENTS.md",)
 USUAL_SKILLS = (".agents/skills", "skills")
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pilothouse.config._agents import CODE_KEY, SKILL_TOOL, AgentConfig
+from pilothouse._log.events import SKILL_TOOL
+from pilothouse.config._agents import CODE_KEY, AgentConfig
 from pilothouse.config._code import AgentCode
 from pilothouse.config._declarations import CALLEE_KEYS, Agent, Declaration, declaration_of
 from pilothouse.config._imports import import_object

@@ -13,7 +13,8 @@ from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_
 
 from pilothouse._common.decoding import NotText, decode
 from pilothouse._common.limits import MAX_SCHEMA_BYTES, TOOL_NAME
-from pilothouse.config._agents import CALL_PREFIX, SKILL_TOOL, AgentConfig, Delegation, descendants
+from pilothouse._log.events import SKILL_TOOL
+from pilothouse.config._agents import CALL_PREFIX, AgentConfig, Delegation, descendants
 from pilothouse.config._assembly import Agents, assemble, by_name
 from pilothouse.config._deployment import (
     AccessConfig,

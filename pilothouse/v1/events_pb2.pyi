@@ -1851,6 +1851,7 @@ class ToolResult(_message.Message):
     UNEXPECTED_FIELD_NUMBER: _builtins.int
     ATTACHMENTS_FIELD_NUMBER: _builtins.int
     STRUCTURED_FIELD_NUMBER: _builtins.int
+    INTERNAL_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     status: Global___ResultStatus.ValueType
     text: _builtins.str
@@ -1863,6 +1864,8 @@ class ToolResult(_message.Message):
     """
     structured: _builtins.bytes
     """The result as JSON, if the tool gave one: an MCP server's structured content, or a typed reply."""
+    internal: _builtins.bool
+    """It is a skill, or part of an earlier result, so a user token does not see its content."""
     @_builtins.property
     def attachments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attachment]:
         """Images, files and links, in the order that the tool gave them."""
@@ -1877,10 +1880,11 @@ class ToolResult(_message.Message):
         unexpected: _builtins.bool = ...,
         attachments: _abc.Iterable[Global___Attachment] | None = ...,
         structured: _builtins.bytes = ...,
+        internal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "source", b"source", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "internal", b"internal", "source", b"source", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,9 +13,9 @@ from pilothouse._common.limits import KIB, MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable, redact
 from pilothouse._common.strict_json import read_json
 from pilothouse._log.conversation import READ_TOOL, result_limit
+from pilothouse._log.events import SKILL_TOOL
 from pilothouse._log.history import is_new_request
 from pilothouse.config import AgentConfig
-from pilothouse.config._agents import SKILL_TOOL
 from pilothouse.plugin import Plugin, RequestPlan, StepContext
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.tools_pb2 import ReadWorkspace, ToolsRequest, WorkspaceContext

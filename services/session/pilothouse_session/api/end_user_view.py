@@ -58,7 +58,7 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
     ev.TurnHold: "status failure source",
     ev.TurnEnd: "status source answer_cut",
     ev.RunEnd: "outcome wait",
-    ev.ModelWait: "failure start_time retry_time deadline",
+    ev.ModelWait: "failure start_time retry_time deadline tools undeclared busy",
     ev.Failure: "kind",
     ev.StepEnd: "partial",
     ev.UserMessage: "input_seq",
@@ -120,7 +120,9 @@ class EndUserView:
             ):
                 return "text", "request", "images"
             # The other texts are for the model, and may quote a policy, an approver or an exception.
-            case ev.ToolResult() if message.status != ev.RESULT_STATUS_OK or message.unexpected:
+            case ev.ToolResult() if (
+                message.status != ev.RESULT_STATUS_OK or message.unexpected or message.internal
+            ):
                 return "text", "attachments", "structured"
             case ev.AssistantMessage() if message.rejection:
                 # A transcript leaves it out by this field.

@@ -6,7 +6,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from pilothouse._log.events import enum_word
+from pilothouse._log.conversation import READ_TOOL
+from pilothouse._log.events import SKILL_TOOL, enum_word
 from pilothouse.errors import Refused
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
@@ -198,6 +199,8 @@ def result_for(call: OpenCall, result: ev.ToolResult) -> ev.ToolResult:
     named = ev.ToolResult()
     named.CopyFrom(result)
     named.call_id = call.call_id
+    # A skill is instructions, and the result that the model reads on in may be a hidden one.
+    named.internal = call.name in (SKILL_TOOL, READ_TOOL)
     return named
 
 

@@ -10,8 +10,8 @@ from pilothouse._common.limits import KIB
 from pilothouse._common.text import clip, storable
 from pilothouse._gates import router, selection
 from pilothouse._gates.judge_client import Decide, MakeDecision, decision_id, within_budget
-from pilothouse._log.events import ALL_TOOLS, SEARCH_TOOL
-from pilothouse.config._agents import SKILL_TOOL, GateConfig
+from pilothouse._log.events import ALL_TOOLS, SEARCH_TOOL, SKILL_TOOL
+from pilothouse.config._agents import GateConfig
 from pilothouse.model import AssistantReply
 from pilothouse.plugin import StepContext
 from pilothouse.v1 import events_pb2 as ev

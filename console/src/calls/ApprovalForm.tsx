@@ -89,10 +89,7 @@ export function ApprovalForm(props: FormProps) {
                 />
               )}
               <div class="field-columns">
-                <Field
-                  label="Reason"
-                  hint={`Optional. ${denying || changed !== undefined ? "The agent reads it." : "Kept in the log."}`}
-                >
+                <Field label="Reason" hint="Optional. The agent may repeat it to the user.">
                   <input ref={reason} name="reason" autocomplete="off" />
                 </Field>
                 <OnBehalfOf />

@@ -141,10 +141,19 @@ def json_object(document: Any, name: str, wanted: str) -> bytes:
     if document is None:
         return b""
     try:
-        text = json.dumps({**document}, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        text = json.dumps(
+            {**document}, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_jsonable
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise invalid(f"the {name} is not a JSON object ({one_line(error)})", f"give {wanted}") from None
     return storable(text).encode()
+
+
+def _jsonable(value: object) -> object:
+    """Such as the Decimal or the date that a tool's hooks are given."""
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value)
 
 
 def attachments(images: Sequence[Image]) -> list[Attachment]:

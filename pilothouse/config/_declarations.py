@@ -13,6 +13,7 @@ from pilothouse.config._agents import AgentConfig, PluginConfig
 from pilothouse.config._code import AgentCode, Callback, ModelProvider
 from pilothouse.config._models import ModelConfig
 from pilothouse.config._problems import describe, unknown_key
+from pilothouse.config._vendors import VENDORS
 from pilothouse.errors import ConfigError
 from pilothouse.tools import Tool, tool
 
@@ -77,6 +78,8 @@ class Agent:
             raise ConfigError(
                 f'{name!r:.80} cannot name an agent; give a short name first, such as "support"'
             )
+        if name.partition(":")[0] in VENDORS and ":" in name:
+            raise ConfigError(f'an agent\'s name comes first; write Agent("support", model={name!r})')
         self._given = keys | {
             "model": model,
             "instructions": instructions,

@@ -1,6 +1,8 @@
 """The Python client against a server: restarts, lost replies, and where `follow` ends."""
 
 import asyncio
+from datetime import date
+from decimal import Decimal
 
 import pytest
 
@@ -145,3 +147,13 @@ async def test_decide_asks_the_judge_and_other_mistakes_are_named(rig):
         await rig.client.reconcile(session, "req_1", reason="?", result="x", on_behalf_of=None)
     with pytest.raises(Refused, match="not both"):
         await rig.client.run("Go.", session_id=session, agent="assistant")
+
+
+async def test_values_that_pydantic_can_write_are_sent_as_json(rig):
+    await rig.start()
+    session = await rig.client.create_session(
+        metadata={"credit": Decimal("1.10"), "since": date(2027, 1, 31)}
+    )
+    assert (await rig.client.get_session(session)).metadata == b'{"credit":"1.10","since":"2027-01-31"}'
+    with pytest.raises(Refused, match="metadata is not a JSON object"):
+        await rig.client.create_session(metadata={"credit": object()})

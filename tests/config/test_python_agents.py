@@ -212,3 +212,8 @@ async def test_an_agent_with_no_model_takes_another_agents_only_when_none_is_fou
     assert await default({"given": Provider(ModelConfig(model="x"))}) == "given"
     monkeypatch.setenv("OPENAI_BASE_URL", model.url)
     assert await default({}) == "main"
+
+
+def test_a_model_is_not_taken_for_the_name():
+    with pytest.raises(ConfigError, match="model='openai:gpt-6-luna'"):
+        Agent("openai:gpt-6-luna")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pilothouse._log.events import usage_in
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_session.core import queries
 from pilothouse_session.v1.state_pb2 import State
 
 _WITH_TEXT = frozenset({"inbox_spliced", "assistant_message", "tool_call", "approval_decided", "goal_set"})
@@ -101,7 +102,8 @@ class SearchFold:
             carried.other_model = ""
         if text:
             is_message = kind in ("inbox_spliced", "assistant_message", "step_end")
-            self.texts.append(Text(seq, event.seq, text, not is_message or self.state.HasField("parent")))
+            is_subagents = queries.bounds(self.state) is not None
+            self.texts.append(Text(seq, event.seq, text, not is_message or is_subagents))
 
 
 def text_in(event: ev.Event) -> str:

@@ -85,7 +85,8 @@ async def test_a_dump_loaded_under_running_replicas(restorer, drill, rig, cluste
         await shell(DUMP, rig.folder, URL=rig.database)
         await drill.client.respond(turn.session_id, action.request_id, approved=True)
         assert await drill.status(turn) == "completed"
-        tables = audit.query(rig.database, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+        tables = audit.query(rig.database, "SELECT schemaname || '.' || relname FROM pg_stat_user_tables")
+        assert tables
         # A deadlock with a replica's read makes the restore fail, and it is then repeated.
         loads = {
             "clean": 'until pg_restore --clean --single-transaction --dbname="$URL" dump; do :; done',

@@ -1,7 +1,7 @@
 """Durable, steerable agent sessions.
 
 The public names are these, and those in the `__all__` of `pilothouse.types`, `.tools`, `.plugin`,
-`.provider`, `.model` and `.config`. `pilothouse.v1` has the protos' stubs. All else is internal.
+`.provider`, `.model`, `.config` and `.asgi`. `pilothouse.v1` has the protos' stubs. All else is internal.
 """
 
 import importlib.util

@@ -13,6 +13,7 @@ from pilothouse.config._agents import (
     RouterConfig,
     ToolSelectionConfig,
 )
+from pilothouse.config._code import ModelProvider
 from pilothouse.config._declarations import Agent
 from pilothouse.config._deployment import (
     AccessConfig,
@@ -52,6 +53,7 @@ __all__ = [
     "LogprobsConfig",
     "McpConfig",
     "ModelConfig",
+    "ModelProvider",
     "OidcConfig",
     "Parameter",
     "PluginConfig",

@@ -17,7 +17,7 @@ _ANSWER_NAMES = ("answer", "output", "result", "text")
 
 
 class ModelProvider(Protocol):
-    """A `pilothouse.Provider`, whose module imports this package."""
+    """The type of a `pilothouse.Provider` here, since its module imports this package."""
 
     config: ModelConfig
 

@@ -63,6 +63,8 @@ class Peers:
         """Its last commits handed its turns on, which the others should hear at once."""
         await self._tasks.cancel()
         if self._database.reachable:
+            # The cancel may have dropped a hint that was being sent.
+            self._notifications.announce(_ANY_SESSION, 0)
             await self._notifications.flush()
 
     def on_commit(self, commit: Commit) -> None:

@@ -129,3 +129,30 @@ async def test_a_workers_requests_may_reach_any_session_replica(desk, drill):
         for label in "abc":
             assert await drill.status(await drill.begin(instant("send", label))) == "completed"
     assert drill.outside.labels == list("abc")
+
+
+@sqlite_only
+async def test_a_call_whose_tools_service_dies_before_the_grant_arrives_is_given_up(desk, drill):
+    await desk.start("send", apart="tools", lease=LEASE)
+    worker = desk.serve(max_calls=1)
+    claim, killed = worker._stub.ClaimToolCall, asyncio.Event()
+
+    async def lose_the_first_grant(*request, **options):
+        answer = await claim(*request, **options)
+        if killed.is_set():
+            return answer
+        drill.process.kill()
+        await drill.process.wait()
+        killed.set()
+        raise ConnectionError
+
+    worker._stub.ClaimToolCall = lose_the_first_grant
+    # Well within the tool's timeout, which is all that would end the call otherwise.
+    async with worker, asyncio.timeout(60):
+        turn = await drill.begin(instant("send", "lost"))
+        await killed.wait()
+        await drill.rig.spawn("tools")
+        await drill.until(turn, "turn/end")
+        assert await drill.results(turn) == ["not_started"]
+        assert await drill.status(await drill.begin(instant("send", "next"))) == "completed"
+    assert drill.outside.labels == ["next"]

@@ -82,8 +82,8 @@ class RemoteToolsApi(RemoteToolServiceServicer, ToolRelayServiceServicer):
         self.workers = ToolWorkers(database, committer, config.tools.remote, free_runners)
         self._lease_ms = int(config.runtime.lease * 1000)
         self._replicas: dict[str, _ToolsReplica] = {}
-        # By tools replica: since when claims have not reached it.
-        self._missed_ms: LRUCache[str, int] = LRUCache(1000)
+        # By ticket: when its claim first failed to reach the tools replica.
+        self._missed_ms: LRUCache[str, int] = LRUCache(10_000)
         self._report_numbers = (number % 2**31 + 1 for number in itertools.count())
         self._loops = Tasks()
         self._jobs = Tasks()
@@ -189,7 +189,7 @@ class RemoteToolsApi(RemoteToolServiceServicer, ToolRelayServiceServicer):
             setattr(request, text, loggable(getattr(request, text), MAX_REASON_BYTES))
         if (answer := await self._relay(ticket, relay.WorkerReport(claim=request))) is None:
             # It may be connecting again. If it is dead, retries would keep the call and the worker's slot.
-            missed_ms = self._missed_ms.setdefault(ticket.replica_id, steady_ms())
+            missed_ms = self._missed_ms.setdefault(request.ticket, steady_ms())
             if steady_ms() - missed_ms > self._lease_ms / 2:
                 return pb.ClaimToolCallResponse(granted=False)
             raise unavailable("this server cannot reach the tools replica that offered the call", "try again")
@@ -256,7 +256,6 @@ class RemoteToolsApi(RemoteToolServiceServicer, ToolRelayServiceServicer):
         if self._closed:
             raise stopping()
         replica = self._replicas[replica_id] = _ToolsReplica()
-        self._missed_ms.pop(replica_id, None)
 
         def receive(frame: relay.RelayRequest) -> None:
             # A replica has two streams if this one has two addresses, and the other may have ended.

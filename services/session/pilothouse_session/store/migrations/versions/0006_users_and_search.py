@@ -22,9 +22,8 @@ _FILL = {
 }
 _FULL_TEXT = {
     "sqlite": "CREATE VIRTUAL TABLE search_fts USING fts5(checksums, content='', detail=none)",
-    # Every search reads the whole pending list.
     "postgresql": "CREATE INDEX search_fts ON search_texts"
-    " USING gin (array_to_tsvector(string_to_array(btrim(terms), ' '))) WITH (gin_pending_list_limit = 512)",
+    " USING gin (array_to_tsvector(string_to_array(btrim(terms), ' ')))",
 }
 _SUMS = (
     *("requests", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens"),

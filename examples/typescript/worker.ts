@@ -71,14 +71,28 @@ async function serve(call: OfferedCall): Promise<void> {
   }
 }
 
-// To drain, close the stream. Node exits once the calls have finished.
+// To drain, close the stream and let the calls finish. A request that was aborted can keep Node alive.
 const leaving = new AbortController();
-for (const signal of ["SIGINT", "SIGTERM"]) process.once(signal, () => leaving.abort());
+const calls = new Set<Promise<void>>();
+async function drain(): Promise<void> {
+  leaving.abort();
+  while (calls.size) await Promise.all(calls);
+  process.exit(0);
+}
+for (const signal of ["SIGINT", "SIGTERM"]) process.once(signal, drain);
+
+function begin(call: OfferedCall): void {
+  const served = serve(call)
+    .catch((error) => console.error(`call ${call.callId}: ${explain(error)}`))
+    .finally(() => calls.delete(served));
+  calls.add(served);
+}
+
 const declaration = { name: "typescript", tools: [{ schema, hooks: ["check", "ask_if", "summary"] }] };
 while (!leaving.signal.aborted) {
   try {
     for await (const { call } of server.serveTools(declaration, { signal: leaving.signal })) {
-      if (call) serve(call).catch((error) => console.error(`call ${call.callId}: ${explain(error)}`));
+      if (call) begin(call);
       else console.log("[serving refund]");
     }
   } catch (error) {

@@ -77,7 +77,9 @@ async def test_a_changed_approval_keeps_what_was_not_touched_and_outlasts_a_refu
     await expect(card.get_by_role("group", name="Your changes").get_by_role("definition")).to_have_text(
         changes
     )
-    await chat.button("Approve with changes").click()
+    # By key, since the list of changes has just moved the button, and a click that soon is refused.
+    await expect(chat.button("Approve with changes")).to_be_enabled()
+    await chat.button("Approve with changes").press("Enter")
 
     await expect(card).to_contain_text("Refunded 50.0 by voucher.")
     await expect(card).to_contain_text("Approved with changes by owner on behalf of Grace")

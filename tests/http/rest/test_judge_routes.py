@@ -72,9 +72,10 @@ async def test_teaching_goes_on_when_its_stream_is_closed(web):
     async with web.http.stream("POST", "/api/v1/judge/teach", json=LESSON) as response:
         assert "progress" in await anext(response.aiter_lines())
 
-    while not any("heads" in each for each in (await web.get("/api/v1/judge/heads"))["questions"]):
+    # A head is stored first, and promoted a moment later.
+    while not (taught := [each for each in await web.client.heads() if each.serving != "untaught"]):
         await asyncio.sleep(0.05)
-    assert (await web.client.heads())[0].serving == "v1"
+    assert [each.serving for each in taught] == ["v1"]
 
 
 async def test_a_decision_agent_is_marked_retaught_compared_and_rolled_back(web):

@@ -19,7 +19,7 @@ async def test_a_model_reads_it_before_the_text_and_it_is_part_of_a_keyed_reques
     assert (entry.input.input.text, entry.input.input.context.decode()) == ("Hi", '{"name":"Zoë"}')
     with pytest.raises(Refused, match="key"):
         await rig.client.run("Hi", context={"name": "Ada"}, idempotency_key="k")
-    for context in ({"n": float("nan")}, {"s": {1}}, ["a"]):
+    for context in ({"n": float("nan")}, {"s": object()}, ["a"]):
         with pytest.raises(Refused, match="not a JSON object"):
             await rig.client.submit(turn.session_id, "Hi", context=context)
 

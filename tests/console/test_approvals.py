@@ -52,7 +52,7 @@ async def test_a_changed_approval_keeps_what_was_not_touched_and_outlasts_a_refu
     await chat.button("Change…").click()
     await expect(card.get_by_role("textbox", name="order")).to_be_focused()
     await amount.fill("1,5")
-    await chat.button("Approve with changes").click()
+    await chat.act("Approve with changes")
     await expect(chat.alert).to_contain_text("The value of amount cannot be read.")
     await amount.fill("500")
     await amount.press("Enter")
@@ -121,7 +121,7 @@ async def test_what_the_user_says_since_is_live_and_holds_back_a_click(console, 
     # An editor that is opened and left as it was changes nothing.
     await chat.button("Change…").click()
     await chat.card("refund").get_by_label("amount").fill("5")
-    await chat.button("Approve").click()
+    await chat.act("Approve")
     await expect(chat.card("refund")).to_contain_text("Approved by owner")
     assert [decided.arguments for decided in console.cli.logged("approval/decided")] == [b""]
 

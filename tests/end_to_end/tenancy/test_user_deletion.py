@@ -79,6 +79,8 @@ async def test_all_that_is_theirs_goes_and_nothing_else(rig, client_of, monkeypa
         "": 3,
         "bo": 1,
     }
+    # A query for usage waits until that tenant's is stored.
+    assert set(await used(acme, "user")) == {"ann"}
     assert audit.query(rig.database, "SELECT DISTINCT tenant FROM usage_totals WHERE user_id = 'ann'") == [
         ("acme",)
     ]

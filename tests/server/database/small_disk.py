@@ -19,9 +19,12 @@ class SmallDisk:
         self._stat = self.from_outside.stat()
 
     def fill(self):
-        """As another program would, to the last byte."""
-        self._run('cat /dev/zero >> "$0"/filler')
-        assert shutil.disk_usage(self.from_outside).free == 0
+        """As another program would, to the last byte. PostgreSQL may give room back meanwhile."""
+        for _ in range(10):
+            self._run('cat /dev/zero >> "$0"/filler')
+            if not shutil.disk_usage(self.from_outside).free:
+                return
+        raise AssertionError("the disk does not stay full")
 
     def unfill(self):
         self._run('rm "$0"/filler')

@@ -137,7 +137,7 @@ class SessionService:
         self._remote_tools = RemoteToolsApi(
             config, self._database, self._committer, lambda: self._workers.free_slots
         )
-        self._inventory_api = InventoryApi(config, service_key, self._remote_tools.connected_workers)
+        self._inventory_api = InventoryApi(config, tools, self._remote_tools.connected_workers)
         self._peers: Peers | None = None
         if shared:
             self._peers = Peers(

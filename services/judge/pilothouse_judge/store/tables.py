@@ -178,7 +178,8 @@ agents = sa.Table(
 )
 
 
-# A row never changes, here or in the next two tables, unless a user is deleted from whom it learned.
+# A row never changes, here or in the next two tables, with one exception: deleting a user gives each version
+# that learned from them a new training set.
 versions = sa.Table(
     "judge_agent_versions",
     metadata,

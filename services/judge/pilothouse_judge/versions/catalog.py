@@ -155,8 +155,7 @@ class VersionCatalog:
                 f"mark some decisions with `pilothouse agent review {base.agent}`",
             )
         # It may have been taught again since it was read.
-        self._versions.drop((current_tenant(), base.agent, base.name))
-        base = await self.version(base.agent, base.name)
+        base = await self._reread(base)
         taught = await self._database.read(
             store.training_set_of, base.stored.training_owner, base.stored.training_key
         )
@@ -230,13 +229,16 @@ class VersionCatalog:
             return await self._versions.get(key, read)
         return version
 
+    async def _reread(self, version: Version) -> Version:
+        self._versions.drop((current_tenant(), version.agent, version.name))
+        return await self.version(version.agent, version.name)
+
     async def chooser(self, version: Version) -> Chooser:
         owner, key = version.stored.training_owner, version.stored.training_key
 
         async def load() -> Chooser:
             if (stored := await self._database.read(store.heads_of, owner, key)) is None:
-                self._versions.drop((current_tenant(), version.agent, version.name))
-                return await self.chooser(await self.version(version.agent, version.name))
+                return await self.chooser(await self._reread(version))
             heads = {question: ActiveHead(head_name(key), data, owner) for question, data in stored.items()}
             return await self._engines.chooser(version.settings, ActionQuestions.of(version.space), heads)
 

@@ -243,11 +243,13 @@ def replace_training(
     connection: sa.Connection, tenant: str, outdated: OutdatedTraining, owner: str
 ) -> list[int]:
     """`owner` has the remaining training set. Returns the versions that it now serves."""
-    users = {"tenant": tenant, "lesson": outdated.key, "lesson_owner": tenant}
-    change = versions.update().filter_by(**users, agent=outdated.agent).returning(versions.c.number)
+    taught_from_it = {"tenant": tenant, "lesson": outdated.key, "lesson_owner": tenant}
+    change = versions.update().filter_by(**taught_from_it, agent=outdated.agent).returning(versions.c.number)
     with transaction(connection):
         numbers = list(connection.scalars(change.values(lesson=outdated.remaining.key, lesson_owner=owner)))
-        if not connection.scalar(sa.select(sa.func.count()).select_from(versions).filter_by(**users)):
+        if not connection.scalar(
+            sa.select(sa.func.count()).select_from(versions).filter_by(**taught_from_it)
+        ):
             connection.execute(agent_heads.delete().filter_by(tenant=tenant, lesson=outdated.key))
             connection.execute(training_sets.delete().filter_by(tenant=tenant, key=outdated.key))
     return numbers

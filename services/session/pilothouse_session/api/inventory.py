@@ -15,15 +15,12 @@ from pilothouse_session.core.refusals import unknown_agent
 
 class InventoryApi(rpc.InventoryServiceServicer):
     def __init__(
-        self,
-        config: Config,
-        service_key: str,
-        workers_of: Callable[[str], Awaitable[list[ToolWorker]]] | None = None,
+        self, config: Config, tools: ToolsClient, workers_of: Callable[[str], Awaitable[list[ToolWorker]]]
     ) -> None:
         """`workers_of` gives a tenant's connected tool workers."""
         self._workers_of = workers_of
         self._config = config
-        self._tools = ToolsClient(config, service_key)
+        self._tools = tools
 
     async def ListAgentTools(
         self, request: pb.ListAgentToolsRequest, _: Context
@@ -38,7 +35,7 @@ class InventoryApi(rpc.InventoryServiceServicer):
             "the tools service gave no list",
         )
         remote = {tool.schema.name for tool in reply.inventory.tools if tool.origin == pb.TOOL_ORIGIN_REMOTE}
-        if remote and self._workers_of:
+        if remote:
             workers = await self._workers_of(tenant)
             reply.inventory.workers.extend(worker for worker in workers if remote.intersection(worker.tools))
         return reply.inventory

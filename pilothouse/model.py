@@ -40,6 +40,8 @@ class AssistantReply:
     made_by: tuple[str, str] = ("", "")
     # Set when the provider ended it before the model had finished.
     cut: CutReason.ValueType = CUT_REASON_UNSPECIFIED
+    # JSON, for the framework of a hosted agent.
+    framework_data: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)

@@ -208,6 +208,10 @@ export interface AssistantMessage {
   cut?: CutReason;
   /** Why a final answer was not accepted: it does not fit its schema, or a validator refused it. Do not show it, and discard its chunks. The model is asked to correct it. */
   rejection?: string;
+  /** For a hosted agent: what its framework needs to rebuild this message, besides the fields above. */
+  frameworkData?: unknown;
+  /** For a hosted agent: a JSON object with the keys of its state that this step set, and null for any removed. */
+  stateChange?: unknown;
 }
 
 /** An image, or any other part of an input or a result that is not plain text. */
@@ -1783,6 +1787,9 @@ export interface ToolResult {
   structured?: unknown;
   /** It is a skill, or part of an earlier result, so a user token does not see its content. */
   internal?: boolean;
+  /** As in AssistantMessage. */
+  frameworkData?: unknown;
+  stateChange?: unknown;
 }
 
 /** A tool as a model sees it. */

@@ -207,7 +207,9 @@ class OpenStep:
             is_parked = self.calls and self.calls[0].parked_call_id
             made_by = ("", "") if is_parked else (header.model, header.provider_model)
             calls, reasoning = tuple(self.calls), tuple(answer.reasoning)
-            conversation.add(AssistantReply(answer.text, calls, reasoning, made_by, answer.cut))
+            conversation.add(
+                AssistantReply(answer.text, calls, reasoning, made_by, answer.cut, answer.framework_data)
+            )
             if self.calls:
                 self._add_results(conversation, header.excerpt_bytes)
         elif partial and (text := "".join(self.chunks)).strip():
@@ -270,6 +272,7 @@ def excerpt(result: ev.ToolResult, seq: int, limit: int) -> ev.ToolResult:
         source=result.source,
         unexpected=result.unexpected,
         attachments=result.attachments,
+        framework_data=result.framework_data,
     )
 
 

@@ -1595,6 +1595,8 @@ class AssistantMessage(_message.Message):
     IS_PART_FIELD_NUMBER: _builtins.int
     CUT_FIELD_NUMBER: _builtins.int
     REJECTION_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_DATA_FIELD_NUMBER: _builtins.int
+    STATE_CHANGE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     finish_reason: _builtins.str
     """The provider's own word, for the record. The content decides what happens next.
@@ -1608,6 +1610,10 @@ class AssistantMessage(_message.Message):
     """Why a final answer was not accepted: it does not fit its schema, or a validator refused it. Do not show
     it, and discard its chunks. The model is asked to correct it.
     """
+    framework_data: _builtins.bytes
+    """For a hosted agent: what its framework needs to rebuild this message, besides the fields above."""
+    state_change: _builtins.bytes
+    """For a hosted agent: a JSON object with the keys of its state that this step set, and null for any removed."""
     @_builtins.property
     def reasoning(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reasoning]: ...
     @_builtins.property
@@ -1622,10 +1628,12 @@ class AssistantMessage(_message.Message):
         is_part: _builtins.bool = ...,
         cut: Global___CutReason.ValueType = ...,
         rejection: _builtins.str = ...,
+        framework_data: _builtins.bytes = ...,
+        state_change: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut", b"cut", "finish_reason", b"finish_reason", "is_part", b"is_part", "reasoning", b"reasoning", "rejection", b"rejection", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut", b"cut", "finish_reason", b"finish_reason", "framework_data", b"framework_data", "is_part", b"is_part", "reasoning", b"reasoning", "rejection", b"rejection", "state_change", b"state_change", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1852,6 +1860,8 @@ class ToolResult(_message.Message):
     ATTACHMENTS_FIELD_NUMBER: _builtins.int
     STRUCTURED_FIELD_NUMBER: _builtins.int
     INTERNAL_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_DATA_FIELD_NUMBER: _builtins.int
+    STATE_CHANGE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     status: Global___ResultStatus.ValueType
     text: _builtins.str
@@ -1866,6 +1876,9 @@ class ToolResult(_message.Message):
     """The result as JSON, if the tool gave one: an MCP server's structured content, or a typed reply."""
     internal: _builtins.bool
     """It is a skill, or part of an earlier result, so a user token does not see its content."""
+    framework_data: _builtins.bytes
+    """As in AssistantMessage."""
+    state_change: _builtins.bytes
     @_builtins.property
     def attachments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attachment]:
         """Images, files and links, in the order that the tool gave them."""
@@ -1881,10 +1894,12 @@ class ToolResult(_message.Message):
         attachments: _abc.Iterable[Global___Attachment] | None = ...,
         structured: _builtins.bytes = ...,
         internal: _builtins.bool = ...,
+        framework_data: _builtins.bytes = ...,
+        state_change: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "internal", b"internal", "source", b"source", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "framework_data", b"framework_data", "internal", b"internal", "source", b"source", "state_change", b"state_change", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,165 @@
+"""The interface between Pilothouse and an agent of another framework.
+
+The framework is stepped, and never replayed. Each step rebuilds its history from the log, lets it make one
+model request, and takes its reply. Its tool calls are made later, one at a time, and perhaps in another
+process. So an instance keeps nothing of a session: all that it needs is in the `Session` that it is given.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import JsonValue
+
+from pilothouse.model import Message, ModelRequest
+from pilothouse.provider import Completion, Provider, StreamItem
+from pilothouse.v1 import events_pb2 as ev
+
+
+@dataclass(frozen=True)
+class Session:
+    """What the log says of a session, as one step or call begins."""
+
+    session_id: str
+    turn_id: str
+    user: str
+    # What the agent's `deps` function made for this step or call, or None.
+    deps: Any
+    # As the model sees them. For a call, they end with the reply that made it.
+    messages: Sequence[Message]
+    # The position in `messages` of the turn's request. What comes before belongs to earlier turns.
+    turn_start: int
+    # The turn's step, counted from 1.
+    step: int
+    # What the turn's requests have used so far.
+    usage: ev.Usage
+    # The framework's own small state, such as the agent that was handed off to. Changes to it are logged with
+    # the step's reply or the call's result. It lasts for the session, also through a compaction.
+    state: dict[str, JsonValue]
+    # Another for each conversation that only grows, under which its translation may be kept between steps.
+    cache: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the framework is about to send, besides its messages."""
+
+    # A key of `HostedAgent.models`, or else the name of a model that it chose as it ran.
+    model: str
+    system: str
+    tools: Sequence[ev.ToolSchema]
+    # In the framework's own words, and without secrets such as headers.
+    settings: Mapping[str, JsonValue]
+    # A JSON Schema, if the provider is asked to hold the answer to one.
+    answer_schema: bytes = b""
+    # Among `tools`, those that the framework answers itself, such as handoffs. No gate hides them.
+    control_tools: Sequence[str] = ()
+
+
+Send = Callable[[ModelRequest], AsyncGenerator[StreamItem, None]]
+Ask = Callable[[Request, Send], Awaitable[Completion]]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A step's outcome. With no calls and no correction, the message's text is the turn's answer.
+
+    The text, the reasoning and the calls are what later requests are rebuilt from, since a plugin may change
+    them. `framework_data` and `provider_data` hold only what those cannot say, such as ids and signatures.
+    """
+
+    message: ev.AssistantMessage
+    calls: Sequence[ev.ToolCall] = ()
+    # By position in `calls`, for those that the framework has answered without running a tool.
+    results: Mapping[int, ev.ToolResult] = field(default_factory=dict)
+    # Set if it does not accept the answer: the user message with which it asks again.
+    correction: str = ""
+
+
+@dataclass(frozen=True)
+class HostedTool:
+    schema: ev.ToolSchema
+    # False if it runs on a thread, where cancelling it only stops the wait.
+    stoppable: bool = True
+    # In seconds, if the framework has one for it.
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class CallReview:
+    # True or a reason, if the framework wants an approval for the call.
+    ask: bool | str = False
+    # Set if the framework would not run it, as for invalid arguments: the result that its model would read.
+    refusal: ev.ToolResult | None = None
+
+
+class TurnFailed(Exception):
+    """The framework ends its run with an error of its own, as when its retries are used up."""
+
+    def __init__(self, kind: ev.FailureKind.ValueType, message: str) -> None:
+        """`message` names the cause and the way out."""
+        super().__init__(message)
+        self.kind = kind
+
+
+class CallLost(Exception):
+    """A call was sent to a server, and no answer will come. It may have been carried out."""
+
+
+class HostedAgent(ABC):
+    """Its constructor takes the user's agent, and raises ValueError, by name, for what it cannot keep."""
+
+    # Such as "Pydantic AI".
+    framework: str
+    # Empty if it has none.
+    name: str
+    description: str = ""
+    # Its own models by their names, the main one first. `stream` asks one directly, as for a summary.
+    models: Mapping[str, Provider]
+    # Those that are known before it runs. Others, such as an MCP server's, show in each `Request`.
+    tools: Sequence[HostedTool] = ()
+    # Whether there are such others.
+    has_unlisted_tools: bool = False
+    # The JSON Schema of its typed output. The answer is then JSON that fits it.
+    answer_schema: Mapping[str, JsonValue] | None = None
+    # Its validators or guardrails may refuse an answer, so nobody may read one before they have passed it.
+    checks_answers: bool = False
+    # The name of the type of its dependencies, if it cannot run without them.
+    needs_deps: str = ""
+
+    def connect(self) -> AbstractAsyncContextManager[object]:
+        """Opens what its steps and calls share, such as MCP connections.
+
+        One task enters it before their first use, and leaves it at shutdown, or after a CallLost.
+        """
+        return nullcontext()
+
+    async def check_input(self, session: Session) -> str:
+        """Why the request or steer at the end of the messages is refused, if it is. No model then sees it."""
+        return ""
+
+    @abstractmethod
+    async def step(self, session: Session, ask: Ask) -> Reply:
+        """Runs the framework until it has a reply, and runs none of its tools. Raises TurnFailed.
+
+        Where the framework would call its model, await `ask`, at most once. That logs the request, and gives
+        the answer, which the framework should take as its model's. Until then it may call `send` any number
+        of times, each for one attempt with the framework's own model and messages, or ask another model.
+        `send` must use the `system`, `tools` and `settings` that it is given, since gates and plugins may
+        have hidden or added tools and changed the rest. It yields a ModelFailure in place of raising.
+
+        Calls of added tools are returned like any others. If the step cannot go on, its task is cancelled.
+        """
+
+    @abstractmethod
+    async def review_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> CallReview:
+        """Validates the arguments, and reads the framework's approval flag. It has no effects."""
+
+    @abstractmethod
+    async def run_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> ev.ToolResult:
+        """Runs the tool exactly once. The result's text is what the framework's model would read.
+
+        Raises CallLost. Any other exception becomes an error result, as that of any tool does.
+        """

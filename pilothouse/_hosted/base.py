@@ -148,7 +148,8 @@ class HostedAgent(ABC):
         the answer, which the framework should take as its model's. Until then it may call `send` any number
         of times, each for one attempt with the framework's own model and messages, or ask another model.
         `send` must use the `system`, `tools` and `settings` that it is given, since gates and plugins may
-        have hidden or added tools and changed the rest. It yields a ModelFailure in place of raising.
+        have hidden or added tools and changed the rest. It may let its client's exceptions through, and so
+        may the `stream` of its models: their status, body and headers decide whether to wait or retry.
 
         Calls of added tools are returned like any others. If the step cannot go on, its task is cancelled.
         """

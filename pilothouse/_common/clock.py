@@ -3,14 +3,35 @@
 import asyncio
 import contextlib
 import time
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 _CHECK_EVERY_MS = 60_000
 # Clocks that are kept in step differ by less.
 SKEW_MS = 1000
 
 
+@dataclass(slots=True)
+class Offset:
+    """How far a test has moved the wall clock ahead."""
+
+    ms: int = 0
+
+
+# Set only by `pilothouse.testing`, for the runtime under test.
+offset = ContextVar[Offset | None]("offset", default=None)
+
+
 def now_ms() -> int:
-    return time.time_ns() // 1_000_000
+    moved = offset.get()
+    return time.time_ns() // 1_000_000 + (moved.ms if moved else 0)
+
+
+async def pause(seconds: float) -> None:
+    """A delay that waits for nothing but time, as before a retry. A test's clock jumps over it."""
+    if moved := offset.get():
+        moved.ms += round(seconds * 1000)
+    await asyncio.sleep(0 if moved else seconds)
 
 
 def steady_ms() -> int:

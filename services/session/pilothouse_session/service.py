@@ -44,7 +44,7 @@ class SessionService:
     def __init__(
         self,
         config: Config,
-        database: str | Path,
+        database: str | Path | Database,
         nats_url: str | None,
         *,
         reclaim: bool,
@@ -62,7 +62,7 @@ class SessionService:
         """
         self._runs_jobs = runs_jobs
         self._reclaim = reclaim
-        self._database = Database(database)
+        self._database = database if isinstance(database, Database) else Database(database)
         self.observer = SessionObserver(config, self._database, lambda: self._workers.free_slots)
         self._detector = RestoreDetector(self._database)
         self._bus, self._relay, self._stream = None, None, None
@@ -218,6 +218,11 @@ class SessionService:
     def run_only(self, session_id: str | None) -> None:
         """For a process that serves one session's family and then exits. Other turns stay as they are."""
         self._workers.only_session = session_id
+
+    async def sweep(self) -> None:
+        """Acts on all that is due, without waiting for the next poll. For a test that has moved the clock."""
+        await self._sweeper.sweep_deadlines()
+        await self._pacer.sweep()
 
     async def stop(self) -> None:
         was_started, self._started = self._started, False

@@ -91,9 +91,12 @@ class Pacer:
             with contextlib.suppress(Refused):
                 if clock.is_due():
                     self._wake(await self._database.read(_parked_after, now_ms() + _FAR_AHEAD_MS))
-                await self._batcher.submit(_Work("", None), "", 0)
+                await self.sweep()
             await asyncio.sleep(_LEAST_SECONDS)
             await wait_for_event(self._changed, _BUSY_SECONDS if self._is_busy else _IDLE_SECONDS)
+
+    async def sweep(self) -> None:
+        await self._batcher.submit(_Work("", None), "", 0)
 
     async def close(self) -> None:
         await self._batcher.close()

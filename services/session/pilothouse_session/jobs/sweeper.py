@@ -79,7 +79,7 @@ class Sweeper:
             with contextlib.suppress(Refused):
                 if self._fair_share.enforced:
                     await self._fair_share.recount(lambda: self._database.read(reads.leased))
-                await self._sweep_deadlines()
+                await self.sweep_deadlines()
                 await self._sweep_watched()
             await asyncio.sleep(self._interval)
 
@@ -104,7 +104,7 @@ class Sweeper:
         ready = await self._database.read(reads.ready, max(1, min(free, _SESSIONS_PER_SWEEP)))
         return self._fair_share.pick(ready, free)[:_SESSIONS_PER_SWEEP]
 
-    async def _sweep_deadlines(self) -> None:
+    async def sweep_deadlines(self) -> None:
         sessions = await self._database.read(reads.due, now_ms(), _SESSIONS_PER_SWEEP)
         lapsed = await self._leases.lapsed()
         command = Repair(lapsed_ms=lapsed.ends_ms, excused_ms=lapsed.excused_ms)

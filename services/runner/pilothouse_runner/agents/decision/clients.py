@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import JsonValue
 
+from pilothouse._common.clock import pause
 from pilothouse._common.limits import MAX_EVENT_BYTES, MAX_REPLY_LENGTH
 from pilothouse._common.retry import backoff
 from pilothouse._common.text import storable
@@ -80,7 +81,7 @@ class TimedJudge:
                             raise
                     retries += 1
                     self.retries += 1
-                    await asyncio.sleep(delay)
+                    await pause(delay)
         except TimeoutError:
             raise DecisionError(
                 ev.FALLBACK_REASON_TIMEOUT, f"the judge took over {self._seconds:g} s"
@@ -139,7 +140,7 @@ class ModelClient:
             if delay is None or clock() + delay >= deadline:
                 break
             self.retries += 1
-            await asyncio.sleep(delay)
+            await pause(delay)
         reason = _REASONS.get(failure.kind, ev.FALLBACK_REASON_FAILED)
         raise DecisionError(reason, f"the model for the {request.purpose} failed: {failure.message}")
 

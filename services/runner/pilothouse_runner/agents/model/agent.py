@@ -1,12 +1,12 @@
 """Plans a model request, then sends it until it is answered: retries, compacts, falls back or waits."""
 
-import asyncio
 import functools
 import itertools
 import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
 
+from pilothouse._common.clock import pause
 from pilothouse._common.ids import mint
 from pilothouse._common.text import storable
 from pilothouse._gates import router
@@ -177,7 +177,7 @@ class ModelAgent(Agent):
             elif (delay := retries.after_failure(permit, outcome, has_fallback=has_fallback)) is not None:
                 journal.add(llm_retry=retry_event(outcome, number, delay))
                 await journal.commit()
-                await asyncio.sleep(delay)
+                await pause(delay)
             else:
                 break
         return outcome, number

@@ -4,11 +4,11 @@ The Compactor decides when: as the window fills, after an overflow, or at a clie
 then gets the summary from a model.
 """
 
-import asyncio
 import json
 from collections.abc import Collection
 from dataclasses import replace
 
+from pilothouse._common.clock import pause
 from pilothouse._common.limits import KIB, MAX_ANSWER_BYTES, MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable
 from pilothouse._common.text import byte_length
@@ -234,7 +234,7 @@ class Summariser:
             elif (delay := retries.after_failure(permit, outcome, has_fallback=has_fallback)) is None:
                 return outcome
             else:
-                await asyncio.sleep(delay)
+                await pause(delay)
 
     def _next_pass(
         self,

@@ -29,6 +29,11 @@ COMMON_OPTIONS = [
 ]
 
 
+# Starts the address of a server that has no port, and that only its own process can call.
+LOCAL_PREFIX = "in-process/"
+# By address, what opens a channel to each of those.
+local_channels: dict[str, Callable[[], grpc.aio.Channel]] = {}
+
 # By the address of each server in this process: how to call it, and how it calls other processes.
 _hosted: dict[str, tuple[Tls | None, Tls | None]] = {}
 
@@ -53,6 +58,10 @@ def open_channel(address: str, *, round_robin: bool = False, named: str = "") ->
 
 
 def dial(address: str, tls: Tls | None, *, round_robin: bool = False, named: str = "") -> grpc.aio.Channel:
+    if address.startswith(LOCAL_PREFIX):
+        if address not in local_channels:
+            raise unavailable(f"no server in this process has the address {address}", "start it first")
+        return local_channels[address]()
     options = [
         *COMMON_OPTIONS,
         ("grpc.lb_policy_name", "round_robin" if round_robin else "pick_first"),

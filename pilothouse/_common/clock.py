@@ -12,26 +12,25 @@ SKEW_MS = 1000
 
 
 @dataclass(slots=True)
-class Offset:
-    """How far a test has moved the wall clock ahead."""
+class ManualClock:
+    """A wall clock that moves only when it is moved."""
 
-    ms: int = 0
+    ms: int
 
 
 # Set only by `pilothouse.testing`, for the runtime under test.
-offset = ContextVar[Offset | None]("offset", default=None)
+manual_clock = ContextVar[ManualClock | None]("clock", default=None)
 
 
 def now_ms() -> int:
-    moved = offset.get()
-    return time.time_ns() // 1_000_000 + (moved.ms if moved else 0)
+    return manual.ms if (manual := manual_clock.get()) else time.time_ns() // 1_000_000
 
 
 async def pause(seconds: float) -> None:
     """A delay that waits for nothing but time, as before a retry. A test's clock jumps over it."""
-    if moved := offset.get():
-        moved.ms += round(seconds * 1000)
-    await asyncio.sleep(0 if moved else seconds)
+    if manual := manual_clock.get():
+        manual.ms += round(seconds * 1000)
+    await asyncio.sleep(0 if manual else seconds)
 
 
 def steady_ms() -> int:

@@ -15,6 +15,7 @@ from pilothouse._common.tasks import Tasks
 from pilothouse._common.tls import Tls
 from pilothouse._server.auth.authenticator import Authenticator
 from pilothouse._server.grpc_server import Keys, RpcServer, Service, join_address, listen
+from pilothouse._server.local_transport import new_address
 from pilothouse.config import Config
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ class Ports:
     """0 takes any free port, and None opens none."""
 
     host: str = LOOPBACK
-    grpc: int = 0
+    # With None, only this event loop can call the services, and they call each other directly.
+    grpc: int | None = 0
     http: int | None = None
     judge_http: int | None = None
     # The descriptors of HTTP ports that another process opened, by flag.
@@ -92,8 +94,13 @@ class Host:
         tls = self._tls
         self.authenticator = Authenticator(keys, config, key_database)
         stack.push_async_callback(self.authenticator.close)
+        local = new_address() if ports.grpc is None else ""
         self._server = RpcServer(
-            self.authenticator, ports.host, ports.grpc, tls.credentials if tls else None, is_scaled=is_scaled
+            self.authenticator,
+            local or ports.host,
+            ports.grpc,
+            tls.credentials if tls else None,
+            is_scaled=is_scaled,
         )
         stack.push_async_callback(self._server.stop)
         self._listeners = {
@@ -105,7 +112,7 @@ class Host:
             flag: join_address(reachable, each.getsockname()[1]) for flag, each in self._listeners.items()
         }
         self.listening = Listening(
-            join_address(reachable, self._server.port),
+            local or join_address(reachable, self._server.port),
             http.get("--http-port"),
             http.get("--judge-http-port"),
             keys.user,

@@ -11,8 +11,10 @@ import logging
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from pilothouse._common.clock import pause
 from pilothouse._common.limits import ISOLATED_FROM_LEVEL
 from pilothouse._common.tasks import Tasks
 from pilothouse._server.links import SessionLinks
@@ -151,7 +153,7 @@ class Suspects:
     @staticmethod
     def of_process() -> "Suspects":
         loop = asyncio.get_running_loop()
-        return _BY_LOOP.get(loop) or _BY_LOOP.setdefault(loop, Suspects())
+        return own_suspects.get() or _BY_LOOP.get(loop) or _BY_LOOP.setdefault(loop, Suspects())
 
     def queue_run(
         self, session: SessionLinks, session_id: str, run: wk.Assignment, is_only_run: Callable[[], bool]
@@ -298,6 +300,8 @@ class Suspects:
 
 
 _BY_LOOP: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Suspects] = weakref.WeakKeyDictionary()
+# For a runtime that crashes by itself, while its loop goes on.
+own_suspects = ContextVar[Suspects | None]("suspects", default=None)
 
 
 async def _gather(queue: _Queue) -> None:
@@ -307,7 +311,7 @@ async def _gather(queue: _Queue) -> None:
             count = 0
             while count < len(queue.waiting):
                 count = len(queue.waiting)
-                await asyncio.sleep(min(_GAP_SECONDS + _GAP_SECONDS_EACH * count, _LONGEST_GAP_SECONDS))
+                await pause(min(_GAP_SECONDS + _GAP_SECONDS_EACH * count, _LONGEST_GAP_SECONDS))
 
 
 def _seconds_to_watch(suspicion: cr.Suspicion, least: float) -> float:

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import grpc
 from google.protobuf import descriptor_pool
@@ -26,6 +26,7 @@ from pilothouse._common.identity import (
 from pilothouse._server.auth.authenticator import Authenticator, Keys
 from pilothouse._server.auth.key_cache import ended_token
 from pilothouse._server.auth.rules import Rule, require_role, rule_of
+from pilothouse._server.local_transport import LocalServer
 from pilothouse._server.telemetry.process import ProcessObserver
 from pilothouse.errors import Refused, StartupError, unavailable
 from pilothouse.v1 import access_pb2, access_pb2_grpc
@@ -70,16 +71,26 @@ class RpcServer:
         self,
         auth: Authenticator | Keys,
         host: str,
-        port: int,
+        port: int | None,
         credentials: grpc.ServerCredentials | None = None,
         *,
         is_scaled: bool = False,
     ) -> None:
         """Binds at once, so that services can be told the port before they are made.
 
+        With no `port`, only this event loop can call it, and `host` is from `local_transport.new_address`.
         With `is_scaled`, callers are made to reconnect each minute, which is when they find new replicas.
         """
         self._names: list[str] = []
+        self.observer = ProcessObserver()
+        self._health = health.aio.HealthServicer()
+        self._started = False
+        interceptor = AuthInterceptor(Authenticator(auth) if isinstance(auth, Keys) else auth, self.observer)
+        self.local: LocalServer | None = None
+        if port is None:
+            self.local = LocalServer(host, interceptor)
+            self._server, self.port = cast(grpc.aio.Server, self.local), 0
+            return
         options = [
             *COMMON_OPTIONS,
             # Otherwise a second server binds the same port, silently.
@@ -91,11 +102,7 @@ class RpcServer:
         ]
         # gRPC would log its own lines about a failed bind, and not say why it failed.
         listen(host, port, "--port").close()
-        self.observer = ProcessObserver()
-        interceptor = AuthInterceptor(Authenticator(auth) if isinstance(auth, Keys) else auth, self.observer)
         self._server = grpc.aio.server(interceptors=[interceptor], options=options)
-        self._health = health.aio.HealthServicer()
-        self._started = False
         address = join_address(host, port)
         self.port = (
             self._server.add_secure_port(address, credentials)

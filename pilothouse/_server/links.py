@@ -12,7 +12,14 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
-from pilothouse._common.channels import Outgoing, bearer, from_rpc_error, open_channel, tls_fault
+from pilothouse._common.channels import (
+    LOCAL_PREFIX,
+    Outgoing,
+    bearer,
+    from_rpc_error,
+    open_channel,
+    tls_fault,
+)
 from pilothouse._common.tasks import Tasks
 from pilothouse._server.grpc_server import join_address
 from pilothouse.config import Config
@@ -91,7 +98,8 @@ class Links(Generic[Request, Reply]):
 
     def start(self) -> None:
         for target in self._peer.targets:
-            self._tasks.spawn(self._follow_name(target))
+            is_local = target.startswith(LOCAL_PREFIX)
+            self._tasks.spawn(self._keep_open(target, "") if is_local else self._follow_name(target))
         if self._peer.patience:
             self._tasks.spawn(self._leave_stalled_links(self._peer.patience))
 

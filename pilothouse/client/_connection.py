@@ -52,6 +52,8 @@ class Connection:
         self.address = address
         self.channel = dial(address, tls)
         self.has_answered = False
+        # Awaited before a call is repeated.
+        self.pause: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(_PAUSE_SECONDS)
         self._retry_for = retry_for
         self._packer = _Packer(self.channel, address) if pack_calls else None
         self._calls_open = 0
@@ -94,7 +96,7 @@ class Connection:
         """Returns when it is worth trying again."""
         if last_try or not refused.retryable:
             raise refused from None
-        await asyncio.sleep(_PAUSE_SECONDS)
+        await self.pause()
 
     async def close(self) -> None:
         await self.channel.close()

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from importlib.metadata import version
 
 from opentelemetry import trace
@@ -22,6 +23,8 @@ Attributes = Mapping[str, Value]
 _NO_SPAN = nullcontext(trace.INVALID_SPAN)
 # A collector that is away must not hold up a drain.
 _FLUSH_SECONDS = 2
+# Set for a runtime under test, whose spans must not reach the collector that the environment names.
+untraced = ContextVar("untraced", default=False)
 
 
 def annotate(span: Span, attributes: Attributes) -> None:
@@ -41,7 +44,7 @@ class Tracer:
     def __init__(self, service: str) -> None:
         endpoint = _variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or _variable("OTEL_EXPORTER_OTLP_ENDPOINT")
         is_off = _variable("OTEL_SDK_DISABLED") == "true" or _variable("OTEL_TRACES_EXPORTER") == "none"
-        self.enabled = bool(endpoint) and not is_off
+        self.enabled = bool(endpoint) and not is_off and not untraced.get()
         if self.enabled:
             # The SDK and its exporter are slow to import.
             from pilothouse._server.telemetry.otlp import tracer_provider

@@ -1790,6 +1790,8 @@ export interface ToolResult {
   /** As in AssistantMessage. */
   frameworkData?: unknown;
   stateChange?: unknown;
+  /** What a hosted agent's tool spent on models, as when it asks another agent. It counts in the turn's totals. */
+  usage?: Usage;
 }
 
 /** A tool as a model sees it. */

@@ -7,7 +7,7 @@ corrects by what a provider reports.
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, assert_never
+from typing import Any, NamedTuple, assert_never
 
 from pilothouse._common.text import byte_length
 from pilothouse._log.approvals import latest_answer, with_arguments, with_edit_note
@@ -65,6 +65,8 @@ class Memo:
     """Where a provider keeps its encoding of a conversation, for as long as that only grows."""
 
     encoding: object = None
+    # The same for a hosted agent's framework.
+    hosted: dict[str, Any] = field(default_factory=dict)
 
 
 class Snapshot(tuple[Message, ...]):

@@ -22,7 +22,9 @@ ALL_TOOLS = "all"
 SEARCH_TOOL = "search_tools"
 # The tool with which a model loads a skill.
 SKILL_TOOL = "read_skill"
-_END_A_REQUEST = ("assistant_message", "llm_retry", "llm_answer", "compaction_end", "run_end", "turn_hold")
+_END_A_REQUEST = frozenset(
+    {"assistant_message", "llm_retry", "llm_answer", "compaction_end", "run_end", "turn_hold", "tool_result"}
+)
 
 _Part = TypeVar("_Part", bound=Message)
 

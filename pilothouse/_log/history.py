@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import assert_never
 
@@ -70,6 +71,9 @@ class History:
         # What the turn's last run ended by waiting for, and when.
         self.wait: ev.ModelWait | None = None
         self.waited_ms = 0
+        # For a hosted agent: the sum of its changes of state, and the turn's input and output tokens.
+        self.hosted_state: dict[str, JsonValue] = {}
+        self.turn_tokens = (0, 0)
 
     @property
     def messages(self) -> list[Message]:
@@ -172,7 +176,7 @@ class History:
         self.turn_id = turn_id
         self.steps = self.steps_toward_limit = 0
         self.asked, self.gate_choices, self.fallbacks = [], GateChoices(), Fallbacks()
-        self.has_called, self.rejection = False, ""
+        self.has_called, self.rejection, self.turn_tokens = False, "", (0, 0)
         self.is_batch = any(item.priority for turn, item in self.inbox.values() if turn == turn_id)
         self.wait, self.waited_ms = None, 0
         self.conversation.asked.clear()
@@ -256,18 +260,29 @@ class History:
             case "assistant_message" if answer := step.answer:
                 self.dialogue = self.dialogue.after_reply(answer)
                 self.rejection = answer.rejection
+                usage, (read, written) = answer.usage, self.turn_tokens
+                self.turn_tokens = (read + usage.input_tokens, written + usage.output_tokens)
+                self._change_state(answer.state_change)
                 if (tokens := answer.usage.input_tokens) and not answer.usage.estimated:
                     self.measured = TokenCount(self.header.model, tokens, self.rough_tokens)
             case "tool_call":
                 self.has_called = True
             case "tool_result":
                 self.dialogue = self.dialogue.after_result(step.results[event.tool_result.call_id])
+                self._change_state(event.tool_result.state_change)
             case "step_end":
                 self.step = None
                 step.add_to(self.conversation, self.header, partial=event.step_end.partial)
                 self.conversation.end_step(self.seq)
                 if step.answer is not None:
                     self.repeats = self.repeats.after_step(step.calls, step.results)
+
+    def _change_state(self, change: bytes) -> None:
+        if change:
+            # An imported log may say anything.
+            with suppress(ValueError, TypeError, RecursionError):
+                merged = self.hosted_state | json.loads(change)
+                self.hosted_state = {key: value for key, value in merged.items() if value is not None}
 
     def _set_header(self, stored: ev.RequestHeader, seq: int) -> None:
         header = detached(stored)

@@ -1862,6 +1862,7 @@ class ToolResult(_message.Message):
     INTERNAL_FIELD_NUMBER: _builtins.int
     FRAMEWORK_DATA_FIELD_NUMBER: _builtins.int
     STATE_CHANGE_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     status: Global___ResultStatus.ValueType
     text: _builtins.str
@@ -1883,6 +1884,10 @@ class ToolResult(_message.Message):
     def attachments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attachment]:
         """Images, files and links, in the order that the tool gave them."""
 
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """What a hosted agent's tool spent on models, as when it asks another agent. It counts in the turn's totals."""
+
     def __init__(
         self,
         *,
@@ -1896,10 +1901,11 @@ class ToolResult(_message.Message):
         internal: _builtins.bool = ...,
         framework_data: _builtins.bytes = ...,
         state_change: _builtins.bytes = ...,
+        usage: Global___Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "framework_data", b"framework_data", "internal", b"internal", "source", b"source", "state_change", b"state_change", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "framework_data", b"framework_data", "internal", b"internal", "source", b"source", "state_change", b"state_change", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

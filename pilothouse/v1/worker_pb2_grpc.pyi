@@ -44,8 +44,8 @@ class WorkerServiceStub:
     that are waiting, and replies come in any order. The metadata `pilothouse-worker` names the worker.
     Preconditions: stated on each request. When each service has its own key, a runner may send only
     Append, RenewRun, ReadTail, ReadOwner, AcquireModel, ModelReport, and RecordShadow for a gate other
-    than the guard. The tools service may send the others and ReadOwner, and is assigned no runs. A runner
-    sends Isolate for a run, and the tools service for a call. Anything else is FORBIDDEN.
+    than the guard. The tools service may send the others, ReadTail and ReadOwner, and is assigned no runs.
+    A runner sends Isolate for a run, and the tools service for a call. Anything else is FORBIDDEN.
     Errors: BAD_KEY ends the stream; any other refusal comes in its request's reply.
     Retry: every request may be repeated, on any replica.
     """
@@ -66,8 +66,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     that are waiting, and replies come in any order. The metadata `pilothouse-worker` names the worker.
     Preconditions: stated on each request. When each service has its own key, a runner may send only
     Append, RenewRun, ReadTail, ReadOwner, AcquireModel, ModelReport, and RecordShadow for a gate other
-    than the guard. The tools service may send the others and ReadOwner, and is assigned no runs. A runner
-    sends Isolate for a run, and the tools service for a call. Anything else is FORBIDDEN.
+    than the guard. The tools service may send the others, ReadTail and ReadOwner, and is assigned no runs.
+    A runner sends Isolate for a run, and the tools service for a call. Anything else is FORBIDDEN.
     Errors: BAD_KEY ends the stream; any other refusal comes in its request's reply.
     Retry: every request may be repeated, on any replica.
     """
@@ -91,8 +91,8 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         that are waiting, and replies come in any order. The metadata `pilothouse-worker` names the worker.
         Preconditions: stated on each request. When each service has its own key, a runner may send only
         Append, RenewRun, ReadTail, ReadOwner, AcquireModel, ModelReport, and RecordShadow for a gate other
-        than the guard. The tools service may send the others and ReadOwner, and is assigned no runs. A runner
-        sends Isolate for a run, and the tools service for a call. Anything else is FORBIDDEN.
+        than the guard. The tools service may send the others, ReadTail and ReadOwner, and is assigned no runs.
+        A runner sends Isolate for a run, and the tools service for a call. Anything else is FORBIDDEN.
         Errors: BAD_KEY ends the stream; any other refusal comes in its request's reply.
         Retry: every request may be repeated, on any replica.
         """

@@ -58,6 +58,8 @@ def _apply_kind(state: State, event: ev.Event) -> None:
             call.stopped_by = ev.STOP_SOURCE_UNSPECIFIED
         case "tool_result":
             fold_calls.close_call(state, event.tool_result)
+            if event.tool_result.HasField("usage"):
+                _count_usage(state, event.tool_result.usage)
         case "step_end":
             state.step_stage = st.STEP_STAGE_UNSPECIFIED
         case "inbox_spliced":

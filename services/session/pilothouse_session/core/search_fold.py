@@ -75,6 +75,8 @@ class SearchFold:
             carried.model, carried.other_model = event.request_header.model, ""
         elif kind in ("llm_request", "compaction_start"):
             carried.other_model = getattr(event, kind).model
+        elif kind == "tool_result":
+            self._count(event)
         elif kind == "session_copied":
             carried.past_copy = event.session_copied == self.state.copied
         elif kind in INDEXED_KINDS or (kind == "step_end" and carried.answer_seq):

@@ -48,7 +48,7 @@ from pilothouse.v1.webhooks_pb2_grpc import WebhookServiceStub
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from pilothouse.config import Agent, Config
+    from pilothouse.config import Config
     from pilothouse.plugin import Plugin
     from pilothouse.provider import Provider
     from pilothouse.tools import Tool
@@ -123,7 +123,7 @@ class AsyncClient(SessionsClient):
         database_url: str | None = None,
         data_dir: Path | str | None = None,
         workspace: Path | str | None = None,
-        agents: "Sequence[Agent] | Mapping[str, Agent]" = (),
+        agents: Sequence[object] | Mapping[str, object] = (),
         tools: "Sequence[Tool]" = (),
         plugins: "Sequence[Plugin]" = (),
         providers: "Mapping[str, Provider] | None" = None,

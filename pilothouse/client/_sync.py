@@ -15,7 +15,7 @@ from pilothouse.client._async import DEFAULT_ADDRESS, AsyncClient
 from pilothouse.client._connection import ApiKey
 
 if TYPE_CHECKING:
-    from pilothouse.config import Agent, Config
+    from pilothouse.config import Config
     from pilothouse.plugin import Plugin
     from pilothouse.provider import Provider
     from pilothouse.tools import Tool
@@ -107,7 +107,7 @@ class Client:
         database_url: str | None = None,
         data_dir: Path | str | None = None,
         workspace: Path | str | None = None,
-        agents: "Sequence[Agent] | Mapping[str, Agent]" = (),
+        agents: Sequence[object] | Mapping[str, object] = (),
         tools: "Sequence[Tool]" = (),
         plugins: "Sequence[Plugin]" = (),
         providers: "Mapping[str, Provider] | None" = None,

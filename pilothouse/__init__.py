@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from pilothouse.config import Config as Config
     from pilothouse.config import ModelConfig as ModelConfig
     from pilothouse.config import Parameter as Parameter
+    from pilothouse.config import SessionContext as SessionContext
     from pilothouse.config import Wording as Wording
+    from pilothouse.config import hosted as hosted
     from pilothouse.errors import ConfigError as ConfigError
     from pilothouse.errors import PilothouseError as PilothouseError
     from pilothouse.errors import Refused as Refused
@@ -55,7 +57,9 @@ _EXPORTS = {
         "Config",
         "ModelConfig",
         "Parameter",
+        "SessionContext",
         "Wording",
+        "hosted",
     ],
     "errors": ["ConfigError", "PilothouseError", "Refused", "StartupError"],
     "_log.events": ["UnreadableLog", "event_type", "readable"],

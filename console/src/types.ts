@@ -1753,7 +1753,8 @@ export type ToolOrigin =
   | "TOOL_ORIGIN_EXTERNAL"
   | "TOOL_ORIGIN_MCP"
   | "TOOL_ORIGIN_AGENT"
-  | "TOOL_ORIGIN_REMOTE";
+  | "TOOL_ORIGIN_REMOTE"
+  | "TOOL_ORIGIN_HOSTED";
 
 export type ToolPolicy =
   | "TOOL_POLICY_ALLOW"

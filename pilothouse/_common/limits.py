@@ -37,6 +37,8 @@ MAX_PACKED_CALLS = 1000
 MAX_ANSWER_BYTES = 768 * KIB
 MAX_CALLS_PER_STEP = 128
 MAX_RESULT_BYTES = 256 * KIB
+# What one step or call of a hosted agent changes in its state and its dependencies.
+MAX_STATE_BYTES = 128 * KIB
 MAX_EVENT_BYTES = 960 * KIB
 # A whole export, as it is imported.
 MAX_IMPORT_BYTES = 256 * MIB

@@ -49,6 +49,8 @@ def withheld(result: ToolResult, cause: str) -> ToolResult:
         text=f"{outcome}, but its result is withheld: {cause}.",
         source=result.source,
         unexpected=result.status in (RESULT_STATUS_OK, RESULT_STATUS_ERROR),
+        state_change=result.state_change,
+        usage=result.usage if result.HasField("usage") else None,
     )
 
 

@@ -27,7 +27,8 @@ class Session:
     user: str
     # What the agent's `deps` function made for this step or call, or None.
     deps: Any
-    # As the model sees them. For a call, they end with the reply that made it.
+    # As the model sees them. For a call, they end with the reply that made it. Each call has a valid name,
+    # an object as its arguments and a `provider_id` of its own, and each user's image is a valid one.
     messages: Sequence[Message]
     # The position in `messages` of the turn's request. What comes before belongs to earlier turns.
     turn_start: int
@@ -38,8 +39,10 @@ class Session:
     # The framework's own small state, such as the agent that was handed off to. Changes to it are logged with
     # the step's reply or the call's result. It lasts for the session, also through a compaction.
     state: dict[str, JsonValue]
-    # Another for each conversation that only grows, under which its translation may be kept between steps.
+    # It lasts while the messages only grow, so their translation may be kept here between steps.
     cache: dict[str, Any]
+    # For a call: its tool is marked read-only or idempotent, so the framework may run it more than once.
+    repeatable: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,12 @@ class Request:
     settings: Mapping[str, JsonValue]
     # A JSON Schema, if the provider is asked to hold the answer to one.
     answer_schema: bytes = b""
-    # Among `tools`, those that the framework answers itself, such as handoffs. No gate hides them.
+    # Among `tools`, those that steer the framework itself, such as handoffs. No gate hides them.
     control_tools: Sequence[str] = ()
+    # Set if it has filtered or rewritten the messages. Any other model that is asked gets these.
+    messages: Callable[[], Sequence[Message]] | None = None
+    # Keys of `models` to ask in turn if this one fails. `send` then gets one as its `provider_model`.
+    fallbacks: Sequence[str] = ()
 
 
 Send = Callable[[ModelRequest], AsyncGenerator[StreamItem, None]]
@@ -76,6 +83,8 @@ class Reply:
     results: Mapping[int, ev.ToolResult] = field(default_factory=dict)
     # Set if it does not accept the answer: the user message with which it asks again.
     correction: str = ""
+    # It is no answer yet, and another step follows with no message in between.
+    goes_on: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,10 @@ class HostedTool:
     stoppable: bool = True
     # In seconds, if the framework has one for it.
     timeout: float | None = None
+    # It only changes the state, as a handoff does, so it may run again after a crash.
+    idempotent: bool = False
+    # What in the framework runs it again after a failure, if anything. It must then be marked as repeatable.
+    retried_by: str = ""
 
 
 @dataclass(frozen=True)
@@ -105,7 +118,7 @@ class TurnFailed(Exception):
 
 
 class CallLost(Exception):
-    """A call was sent to a server, and no answer will come. It may have been carried out."""
+    """A connection broke, and is opened again for its next use. A call on it may have been carried out."""
 
 
 class HostedAgent(ABC):
@@ -136,13 +149,17 @@ class HostedAgent(ABC):
         """
         return nullcontext()
 
+    def redact(self, text: str) -> str:
+        """Takes out what the agent keeps from its model, for a request to summarise the history."""
+        return text
+
     async def check_input(self, session: Session) -> str:
         """Why the request or steer at the end of the messages is refused, if it is. No model then sees it."""
         return ""
 
     @abstractmethod
     async def step(self, session: Session, ask: Ask) -> Reply:
-        """Runs the framework until it has a reply, and runs none of its tools. Raises TurnFailed.
+        """Runs the framework until it has a reply, and runs none of its tools. Raises TurnFailed or CallLost.
 
         Where the framework would call its model, await `ask`, at most once. That logs the request, and gives
         the answer, which the framework should take as its model's. Until then it may call `send` any number
@@ -160,7 +177,8 @@ class HostedAgent(ABC):
 
     @abstractmethod
     async def run_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> ev.ToolResult:
-        """Runs the tool exactly once. The result's text is what the framework's model would read.
+        """Runs the tool once, unless it is `repeatable`. The result's text is what its model would read.
 
-        Raises CallLost. Any other exception becomes an error result, as that of any tool does.
+        Its `usage` is that of any model that the tool asked. Raises CallLost, or TurnFailed to fail the turn
+        once the step has ended. Any other exception becomes an error result, as that of any tool does.
         """

@@ -14,7 +14,7 @@ from pilothouse.config._agents import (
     ToolSelectionConfig,
 )
 from pilothouse.config._code import ModelProvider
-from pilothouse.config._declarations import Agent
+from pilothouse.config._declarations import Agent, hosted
 from pilothouse.config._deployment import (
     AccessConfig,
     ClusterConfig,
@@ -27,6 +27,7 @@ from pilothouse.config._deployment import (
     TlsConfig,
     WebhookConfig,
 )
+from pilothouse.config._hosted import SessionContext
 from pilothouse.config._judge import CascadeConfig, JudgeConfig, LogprobsConfig, SystemOneConfig
 from pilothouse.config._models import ModelConfig, Price
 from pilothouse.config._root import Config, find_config, load_config
@@ -63,6 +64,7 @@ __all__ = [
     "RouterConfig",
     "RuntimeConfig",
     "SandboxConfig",
+    "SessionContext",
     "SystemOneConfig",
     "TelemetryConfig",
     "TlsConfig",
@@ -71,5 +73,6 @@ __all__ = [
     "WebhookConfig",
     "Wording",
     "find_config",
+    "hosted",
     "load_config",
 ]

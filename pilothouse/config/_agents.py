@@ -22,7 +22,7 @@ from pilothouse._common.limits import KIB, MAX_CALLS_PER_STEP, MAX_RESULT_BYTES
 from pilothouse.config._actions import ActionSpace
 from pilothouse.config._code import AgentCode
 from pilothouse.config._imports import import_space
-from pilothouse.config._kinds import AgentKind, DecisionKind, ModelKind
+from pilothouse.config._kinds import AgentKind, DecisionKind, HostedKind, ModelKind
 from pilothouse.config._section import Probability, Seconds, Section
 
 
@@ -236,9 +236,15 @@ _NO_CODE = AgentCode()
 class AgentConfig(Delegation):
     """The first agent is the default one."""
 
-    # A `pilothouse.Agent`, as `"app.py:agent"`. Keys beside it replace the agent's own, but `ask`, `deny` and
-    # `plugins` add to them.
+    # A `pilothouse.Agent`, a workflow or another framework's agent, as `"app.py:agent"`. Keys beside it
+    # replace the agent's own, but `ask`, `deny` and `plugins` add to them.
     python: str = ""
+    # For a hosted agent: the function that makes its dependencies, as `"app.py:make_deps"`.
+    deps: str = ""
+    # For a hosted agent: names or patterns of tools that change nothing, and may run again after a crash.
+    read_only: list[str] = []
+    # The same for those that have effects, but are harmless to repeat.
+    idempotent: list[str] = []
     # A name under `[models]`, or one such as `"openai:gpt-6-luna"`. By default, the first model.
     model: str = ""
     # The system prompt.
@@ -265,7 +271,7 @@ class AgentConfig(Delegation):
     # Its plugins, each as `"module:Class"` or `{ class = "module:Class", options = {} }`.
     plugins: list[PluginEntry] = []
     # For one call of a plugin's hook, without the tool or the model that it wraps, or of the agent's own
-    # `instructions` or `validate`.
+    # `instructions` or `validate`, or of a hosted agent's code in one step.
     hook_timeout: Seconds = 120
     router: RouterConfig = RouterConfig()
     tool_selection: ToolSelectionConfig = ToolSelectionConfig()
@@ -313,11 +319,13 @@ class AgentConfig(Delegation):
 
     @property
     def kind(self) -> AgentKind:
+        routed = self.router.models if self.router.mode == "enforce" else None
+        if self.code.hosted:
+            return HostedKind(self.model, self.compaction.model, routed, self.code, self.deps)
         if self.decision:
             listed = {tool: "subagents" if tool == DELEGATE else "calls" for tool in self.calling_tools}
             is_typed = self.answer_schema is not None
             return DecisionKind(self.decision, self._decision_target, listed, self.request_schema, is_typed)
-        routed = self.router.models if self.router.mode == "enforce" else None
         return ModelKind(self.model, self.compaction.model, routed)
 
     @property
@@ -326,7 +334,7 @@ class AgentConfig(Delegation):
 
     @property
     def needs_tools_service(self) -> bool:
-        has_tools = self.tools or self.code.tools
+        has_tools = self.tools or self.code.tools or self.code.hosted
         return bool(has_tools or self.subagents or self.calls or self.context.skills or self.kind.actions)
 
     @property

@@ -11,18 +11,23 @@ from pydantic import BaseModel
 from pilothouse._log.events import SKILL_TOOL
 from pilothouse.config._agents import CODE_KEY, AgentConfig
 from pilothouse.config._code import AgentCode
-from pilothouse.config._declarations import CALLEE_KEYS, Agent, Declaration, declaration_of
+from pilothouse.config._declarations import CALLEE_KEYS, Declaration, declaration_of, deps_callback
+from pilothouse.config._hosted import HOSTED_PROTOCOL, UNLISTED_TOOLS
 from pilothouse.config._imports import import_object
 from pilothouse.config._models import FOUND_MODEL, ModelConfig
 from pilothouse.config._vendors import named_model
 from pilothouse.errors import ConfigError
 
-Agents = Iterable[Agent] | Mapping[str, Agent]
+# Each is what `declaration_of` takes.
+Agents = Iterable[object] | Mapping[str, object]
 
 # A config adds to these, so that it never drops a safeguard that the code has.
 _ADDED = ("ask", "deny", "plugins")
 # A part of one of these means nothing alone.
 _WHOLE = ("request_schema", "answer_schema", "decision")
+# Of a hosted agent's model: what its framework may know of it, and what only its framework decides.
+_KNOWN_KEYS = ("context_window", "images", "retries")
+_ADDRESS_KEYS = ("base_url", "api_key_env", "headers", "headers_env")
 
 
 def by_name(agents: Agents) -> dict[str, Declaration]:
@@ -68,13 +73,16 @@ def assemble(
     names = {each: name for name, each in reversed(declared.items())}
     remote = _plain(given.get("tools", {}))
     remote = remote.get("remote") if isinstance(remote, dict) else None
-    added = _Models(models)
+    added = _Models({name: _named(name, entry) for name, entry in models.items()})
     for name, each in declared.items():
         if isinstance(table := _table_of(tables.get(name, {})), dict):
-            keys = _own_keys(each, names)
+            keys, code = _own_keys(each, names), each.code
             if each.model and "model" not in table:
-                keys["model"] = added.name_for(name, each.model, each.code.provider)
-            tables[name] = _merged(name, keys, each.code, table, remote if isinstance(remote, list) else [])
+                keys["model"] = added.name_for(name, each.model, code.provider)
+            if code.hosted:
+                code = _hosted_code(name, code, table, added, folder)
+                keys.setdefault("model", next(iter(code.own_models.values())))
+            tables[name] = _merged(name, keys, code, table, remote if isinstance(remote, list) else [])
     _lend_to_callees(declared, names, tables)
     for entry in tables.values():
         added.add_named(entry.get("model") if isinstance(entry, dict) else getattr(entry, "model", ""))
@@ -130,6 +138,23 @@ def _own_keys(declared: Declaration, names: Mapping[Declaration, str]) -> dict[s
         key: [each if isinstance(each, str) else names[each] for each in listed]
         for key, listed in declared.callees.items()
     }
+
+
+def _hosted_code(
+    name: str, code: AgentCode, table: dict[str, Any], models: "_Models", folder: Path
+) -> AgentCode:
+    adapter = code.hosted
+    assert adapter is not None
+    if adapter.answer_schema is not None and "answer_schema" in table:
+        raise ValueError(f"agents.{name}.answer_schema clashes with the agent's typed output; remove one")
+    if (target := table.get("deps")) and isinstance(target, str):
+        function = import_object(target, folder, f"agents.{name}.deps")
+        try:
+            code = replace(code, deps=deps_callback(function))
+        except ValueError as error:
+            raise ValueError(f"agents.{name}.{error}") from None
+    own = {model: models.add_hosted(name, model, each.config) for model, each in adapter.models.items()}
+    return replace(code, own_models=own)
 
 
 def _merged(
@@ -196,8 +221,21 @@ def _tools_of(keys: dict[str, Any]) -> list[str]:
         # The whole config's validation reports it, with the agent's name.
         return []
     skills = [SKILL_TOOL] if agent.context.skills else []
-    own = [tool.name for tool in agent.code.tools]
+    own = agent.code.tool_names
+    if agent.code.hosted and agent.code.hosted.has_unlisted_tools:
+        own.append(UNLISTED_TOOLS)
     return [*own, *agent.tools_and_handlers, *agent.calling_tools, *agent.lends, *skills]
+
+
+def _named(name: str, entry: object) -> object:
+    """A hosted agent may pick a model as it runs, which then has the name of its table."""
+    is_hosted = isinstance(entry, dict) and entry.get("protocol") == HOSTED_PROTOCOL
+    return {"model": name} | entry if is_hosted and isinstance(entry, dict) else entry
+
+
+def _is_for_hosted(entry: object) -> bool:
+    keys = _plain(entry)
+    return isinstance(keys, dict) and ("model" not in keys or keys.get("protocol") == HOSTED_PROTOCOL)
 
 
 class _Models:
@@ -215,6 +253,23 @@ class _Models:
             name = f"{agent}/{name}"
         self._sources[name] = source
         self._add(name, model)
+        return name
+
+    def add_hosted(self, agent: str, name: str, own: ModelConfig) -> str:
+        """A table of that name that names no model of its own gives this one its price and its limits."""
+        model = name
+        while name == FOUND_MODEL or not _is_for_hosted(self.all.get(name, {})):
+            name = f"{agent}/{name}"
+        given = _plain(self.all.get(name, {}))
+        assert isinstance(given, dict)
+        if unused := [key for key in _ADDRESS_KEYS if key in given]:
+            raise ValueError(
+                f"models.{name}.{unused[0]} has no effect on a hosted agent's own model; set it in its "
+                f"framework, or define a whole model under another name and give that as agents.{agent}.model"
+            )
+        known = {key: getattr(own, key) for key in _KNOWN_KEYS if key in own.model_fields_set}
+        self.all[name] = known | given | {"model": model, "protocol": HOSTED_PROTOCOL}
+        self.names.append(name)
         return name
 
     def add_named(self, name: object) -> None:

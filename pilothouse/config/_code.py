@@ -8,11 +8,12 @@ from typing import Any, Protocol
 
 from pydantic import TypeAdapter
 
+from pilothouse.config._hosted import Adapter
 from pilothouse.config._models import ModelConfig
 from pilothouse.tools import Tool
 
 _CONTEXT_NAMES = ("context", "ctx")
-_CONTEXT_TYPE = re.compile(r"\b(Step|Tool|Run)Context\b")
+_CONTEXT_TYPE = re.compile(r"\b(Step|Tool|Run|Session)Context\b")
 _ANSWER_NAMES = ("answer", "output", "result", "text")
 
 
@@ -82,9 +83,21 @@ class AgentCode:
     plugins: Sequence[Any] = ()
     # Serves the agent's `model`.
     provider: ModelProvider | None = None
+    # An agent of another framework, the config's name for each of its models, and its dependencies' maker.
+    hosted: Adapter | None = None
+    own_models: Mapping[str, str] = field(default_factory=dict)
+    deps: Callback | None = None
     # The keys that the config sets beside it.
     table: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def checks_answers(self) -> bool:
+        if self.hosted:
+            return self.hosted.checks_answers or self.hosted.answer_schema is not None
         return self.output_type is not None or self.validate is not None
+
+    @property
+    def tool_names(self) -> list[str]:
+        """Of `tools`, and of those that a hosted agent's framework runs."""
+        hosted = self.hosted.tools if self.hosted else ()
+        return [*(tool.name for tool in self.tools), *(tool.schema.name for tool in hosted)]

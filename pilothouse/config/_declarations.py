@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import BaseModel, JsonValue, TypeAdapter, ValidationError
@@ -11,6 +11,7 @@ from pilothouse._common.answers import adapter_for
 from pilothouse._common.limits import MAX_NAME_LENGTH
 from pilothouse.config._agents import AgentConfig, PluginConfig
 from pilothouse.config._code import AgentCode, Callback, ModelProvider
+from pilothouse.config._hosted import adapter_of, as_context_manager, framework_of
 from pilothouse.config._models import ModelConfig
 from pilothouse.config._problems import describe, unknown_key
 from pilothouse.config._vendors import VENDORS
@@ -18,7 +19,7 @@ from pilothouse.errors import ConfigError
 from pilothouse.tools import Tool, tool
 
 CALLEE_KEYS = ("subagents", "calls")
-_TOOL_LISTS = ("allow", "ask", "deny", "lends")
+_TOOL_LISTS = ("allow", "ask", "deny", "lends", "read_only", "idempotent")
 _KEYS = [*(key for key in AgentConfig.model_fields if key != "python"), "output_type", "validate"]
 # What other libraries call them.
 _OTHER_NAMES = {
@@ -50,7 +51,14 @@ def declaration_of(given: object) -> Declaration:
     """For whatever `python =`, `agents=`, `subagents=` and `calls=` take. Raises ValueError."""
     if isinstance(given, Agent):
         return given._declaration
-    raise ValueError(f"{given!r:.80} is not an agent; make one with pilothouse.Agent(name, ...)")
+    if isinstance(given, Declaration):
+        return given
+    if framework_of(given):
+        return _declare_hosted(given, {})
+    raise ValueError(
+        f"{given!r:.80} is not an agent; make one with pilothouse.Agent(name, ...), or give one of "
+        "Pydantic AI, the OpenAI Agents SDK or LangChain's create_agent"
+    )
 
 
 class Agent:
@@ -104,6 +112,46 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r})"
+
+
+def hosted(agent: object, *, deps: Callable[..., Any] | None = None, **keys: Any) -> Declaration:
+    """Another framework's agent, with what its `[agents.NAME]` would set. Raises ConfigError.
+
+    `deps` makes its dependencies from a `SessionContext`. It may be async, and may yield them.
+    `keys` are such as `read_only`, `ask` or `budget`.
+    """
+    try:
+        return _declare_hosted(agent, keys, deps)
+    except ValidationError as error:
+        raise ConfigError(f"hosted: {describe(error, AgentConfig, is_toml=False)}") from None
+    except ValueError as error:
+        raise ConfigError(f"hosted: {error}") from error.__cause__
+
+
+def _declare_hosted(agent: object, keys: dict[str, Any], deps: object = None) -> Declaration:
+    if (framework := framework_of(agent)) is None:
+        raise ValueError(
+            f"{agent!r:.80} is not an agent of Pydantic AI, the OpenAI Agents SDK or LangChain; give one"
+        )
+    if own := next((key for key in ("output_type", "validate") if key in keys), None):
+        raise ValueError(f"{own} belongs on the agent itself; set it in its framework's way")
+    if callable(keys.get("instructions")):
+        raise ValueError(
+            "instructions here is text that follows the agent's own; put a function on the agent"
+        )
+    adapter = adapter_of(agent, framework)
+    given: dict[str, Any] = dict.fromkeys(("model", "output_type", "validate"))
+    given.update(
+        instructions="", tools=(), description=adapter.description, answer_schema=adapter.answer_schema
+    )
+    declared = _declare(adapter.name, given | keys)
+    return replace(declared, code=replace(declared.code, hosted=adapter, deps=deps_callback(deps)))
+
+
+def deps_callback(given: object) -> Callback | None:
+    """Raises ValueError."""
+    usage = "give a function of (context) that returns or yields them"
+    return _callback(as_context_manager(given)[0], "deps", 0, usage)
 
 
 def _declare(name: str, keys: dict[str, Any]) -> Declaration:
@@ -177,7 +225,7 @@ def _take_tools(keys: dict[str, Any]) -> list[Tool]:
     for key in _TOOL_LISTS:
         if key in keys:
             keys[key] = [
-                each.name if isinstance(each, Tool) else getattr(each, "__name__", each)
+                getattr(each, "name", None) or getattr(each, "__name__", each)
                 for each in _listed(key, keys[key])
             ]
     return list(own.values())
@@ -241,6 +289,9 @@ def _take_plugins(keys: dict[str, Any]) -> list[object]:
 
 def _callee(key: str, given: object) -> Declaration:
     try:
-        return declaration_of(given)
+        declared = declaration_of(given)
     except ValueError as error:
         raise ValueError(f"in {key}, {error}") from None
+    if not declared.name:
+        raise ValueError(f"an agent in {key} has no name; give it one, or list its name in the config")
+    return declared

@@ -9,8 +9,12 @@ from typing import ClassVar
 from pydantic import JsonValue
 
 from pilothouse.config._actions import Action, ActionSpace
+from pilothouse.config._code import AgentCode
 from pilothouse.config._models import ModelConfig
 from pilothouse.config._vendors import VENDORS
+
+# The keys that only a hosted agent has.
+HOSTED_KEYS = ("deps", "read_only", "idempotent")
 
 
 class AgentKind(ABC):
@@ -61,6 +65,7 @@ class ModelKind(AgentKind):
     """A model takes each step."""
 
     name = "model"
+    unused_keys: ClassVar[tuple[str, ...]] = HOSTED_KEYS
 
     model: str
     summary_model: str
@@ -91,6 +96,35 @@ class ModelKind(AgentKind):
 
 
 @dataclass(slots=True)
+class HostedKind(ModelKind):
+    """An agent of another framework takes each step, with its own model unless `model` names another."""
+
+    name = "hosted"
+    unused_keys = ("decision",)
+
+    code: AgentCode
+    # `module:name`, if its dependencies' function was given that way.
+    deps_target: str
+
+    @property
+    def imports(self) -> list[str]:
+        return [self.deps_target] if self.deps_target else []
+
+    def models_asked(self, models: Mapping[str, ModelConfig]) -> list[str]:
+        own = list(self.code.own_models.values())
+        return [*ModelKind.models_asked(self, models), *(own if self.model in own else ())]
+
+    def check(self, key: str, models: Mapping[str, ModelConfig]) -> None:
+        ModelKind.check(self, key, models)
+        assert self.code.hosted is not None
+        if (needed := self.code.hosted.needs_deps) and self.code.deps is None:
+            raise ValueError(
+                f"{key} needs dependencies of the type {needed}; write a function of (context) that makes "
+                'them, and give it as deps = "app.py:make_deps", or with hosted(agent, deps=make_deps)'
+            )
+
+
+@dataclass(slots=True)
 class DecisionKind(AgentKind):
     """The judge picks one of its actions for each message."""
 
@@ -98,6 +132,7 @@ class DecisionKind(AgentKind):
     unused_keys = (
         *("model", "instructions", "settings", "router", "tool_selection"),
         *("compaction", "context", "repeats", "approvals", "output_type", "validate"),
+        *HOSTED_KEYS,
     )
     sees_images = pursues_goals = compacts = takes_client_tools = False
 

@@ -51,8 +51,8 @@ class Price(Section):
 class ModelConfig(Section):
     """The first model is the default one."""
 
-    # `"openai"` (chat), `"openai-responses"` (the default at OpenAI's own address), `"anthropic"`, or a
-    # provider of your own as `"module:Class"`.
+    # `"openai"` (chat), `"openai-responses"` (the default at OpenAI's own address), `"anthropic"`, a
+    # provider of your own as `"module:Class"`, or `"hosted"` for one that a hosted agent's framework asks.
     protocol: str = "openai"
     # With `"anthropic"`, the default is Anthropic's.
     base_url: HttpUrl = _OPENAI_URL

@@ -135,9 +135,9 @@ def _check_agents(config: Config) -> None:
             if getattr(agent.code, key, None) or (field and getattr(agent, key) != field.default):
                 raise ValueError(f"agents.{name}.{key} has no effect on a {kind.name} agent; remove it")
         kind.check(f"agents.{name}", config.models)
-        for tool in agent.code.tools:
-            if tool.name in (*agent.calling_tools, *[SKILL_TOOL] * bool(agent.context.skills)):
-                raise ValueError(f"agents.{name} needs the name {tool.name} for itself; rename that tool")
+        for tool in agent.code.tool_names:
+            if tool in (*agent.calling_tools, *[SKILL_TOOL] * bool(agent.context.skills)):
+                raise ValueError(f"agents.{name} needs the name {tool} for itself; rename that tool")
 
 
 def _check_budgets(config: Config) -> None:
@@ -215,7 +215,7 @@ def _check_callable(key: str, name: str, callee: Delegation) -> None:
 def _check_handlers_pass(key: str, caller: AgentConfig, name: str, callee: AgentConfig) -> None:
     handlers = callee.handlers
     passed = [*caller.tools_and_handlers, *caller.calling_tools, *caller.lends]
-    passed += [tool.name for tool in caller.code.tools]
+    passed += caller.code.tool_names
     if handlers and not any(fnmatchcase(handler, pattern) for handler in handlers for pattern in passed):
         raise ValueError(
             f"{key} calls {name}, which could use none of its handlers, since a child has only tools that "

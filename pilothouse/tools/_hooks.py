@@ -14,6 +14,7 @@ from pilothouse._common.redaction import redact_record
 from pilothouse._common.tasks import on_daemon_thread
 from pilothouse.errors import one_line
 from pilothouse.tools._tool import Hook, InvalidArguments, Tool, ToolContext, ToolError
+from pilothouse.v1.events_pb2 import ToolResult
 
 log = logging.getLogger(__name__)
 log.addFilter(redact_record)
@@ -23,7 +24,7 @@ _NO_REASON = "the tool does not accept this call"
 
 @dataclass(frozen=True, kw_only=True)
 class Review:
-    """What the hooks made of a call. If any of the first three is set, the call must not run."""
+    """What the hooks made of a call. If any of the first four is set, the call must not run."""
 
     # How the arguments do not fit the function's types.
     invalid: str = ""
@@ -31,6 +32,8 @@ class Review:
     refusal: str = ""
     # Why `check` gave no answer, as when it raised an unexpected error.
     failure: str = ""
+    # The result with which a hosted agent's framework refuses the call.
+    result: ToolResult | None = None
     # None leaves it to the agent's policy.
     ask: bool | None = None
     # Why it asks, if `ask_if` said.

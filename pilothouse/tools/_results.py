@@ -87,6 +87,15 @@ def _structured(data: object, limit: int) -> bytes:
     return encoded
 
 
+def checked_attachments(result: ev.ToolResult) -> list[str]:
+    """Holds those of a finished result to the limits, in place. Returns notes on any that are not kept."""
+    given = [Attachment(a.media_type, base64.b64decode(a.data), a.uri, a.name) for a in result.attachments]
+    kept, notes = _attachments(given)
+    del result.attachments[:]
+    result.attachments.extend(kept)
+    return notes
+
+
 def _attachments(given: Sequence[Attachment]) -> tuple[list[ev.Attachment], list[str]]:
     """Those that are kept, and notes for the model on what is not."""
     kept, notes, room = [], [], MAX_ATTACHMENT_BYTES

@@ -36,6 +36,8 @@ class _ToolOriginEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolOrigin
     """It starts a child session."""
     TOOL_ORIGIN_REMOTE: _ToolOrigin.ValueType  # 6
     """A worker runs it in the application's process."""
+    TOOL_ORIGIN_HOSTED: _ToolOrigin.ValueType  # 7
+    """A hosted agent's own, which its framework runs."""
 
 class ToolOrigin(_ToolOrigin, metaclass=_ToolOriginEnumTypeWrapper): ...
 
@@ -48,6 +50,8 @@ TOOL_ORIGIN_AGENT: ToolOrigin.ValueType  # 5
 """It starts a child session."""
 TOOL_ORIGIN_REMOTE: ToolOrigin.ValueType  # 6
 """A worker runs it in the application's process."""
+TOOL_ORIGIN_HOSTED: ToolOrigin.ValueType  # 7
+"""A hosted agent's own, which its framework runs."""
 Global___ToolOrigin: _TypeAlias = ToolOrigin  # noqa: Y015
 
 class _ToolPolicy:

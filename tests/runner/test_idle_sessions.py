@@ -6,7 +6,7 @@ import pytest
 from cachetools import TTLCache
 
 from pilothouse._log.history import History
-from pilothouse_runner import journal
+from pilothouse._server import histories
 from tests.support.model_server import say
 
 
@@ -19,8 +19,8 @@ async def test_an_idle_sessions_history_is_dropped_and_read_again_for_its_next_t
                 dropped.set()
             return expired
 
-    monkeypatch.setattr(journal, "_CACHE_SECONDS", 0.1)
-    monkeypatch.setattr(journal, "TTLCache", Watched)
+    monkeypatch.setattr(histories, "_CACHE_SECONDS", 0.1)
+    monkeypatch.setattr(histories, "TTLCache", Watched)
     rig.model.script(say("One."), say("Two."))
     session = await rig.start()
     await rig.client.run("First.", session_id=session)
@@ -38,10 +38,10 @@ async def test_an_idle_sessions_history_is_dropped_and_read_again_for_its_next_t
     ids=["sessions", "bytes", "one over the limit"],
 )
 def test_the_oldest_histories_make_room_for_the_newest(monkeypatch, sizes, kept):
-    monkeypatch.setattr(journal, "_CACHED_SESSIONS", 4)
-    monkeypatch.setattr(journal, "_CACHED_BYTES", 1000)
-    monkeypatch.setattr(journal, "bytes_held", lambda history: history.seq)
-    cache = journal.HistoryCache()
+    monkeypatch.setattr(histories, "_CACHED_SESSIONS", 4)
+    monkeypatch.setattr(histories, "_CACHED_BYTES", 1000)
+    monkeypatch.setattr(histories, "bytes_held", lambda history: history.seq)
+    cache = histories.HistoryCache()
     for number, size in enumerate(sizes):
         history = History()
         history.seq = size

@@ -1,4 +1,4 @@
-"""A run's view of the log and its writes to it, and the cache of histories between runs.
+"""A run's view of the log and its writes to it.
 
 What is added is committed as soon as the run waits for anything. So events with no effect between
 them share a commit, and nothing stays uncommitted behind a slow hook or tool.
@@ -8,13 +8,10 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cachetools import TTLCache
-from google.protobuf.message import Message as ProtoMessage
-
 from pilothouse._common.limits import PAGE_BYTES
-from pilothouse._log.conversation import BYTES_PER_TOKEN
 from pilothouse._log.events import seq_before
 from pilothouse._log.history import History
+from pilothouse._server.histories import HistoryCache as HistoryCache
 from pilothouse._server.links import SessionLinks
 from pilothouse.errors import Refused
 from pilothouse.model import Message
@@ -25,10 +22,6 @@ from pilothouse.v1.errors_pb2 import REFUSAL_REASON_INVALID, REFUSAL_REASON_STAL
 _CHUNK_SECONDS = 0.05
 # How long a model request may go on with nothing to log before the session hears what it has used.
 _SILENT_ATTEMPT_SECONDS = 0.2
-
-_CACHED_SESSIONS = 2000
-_CACHED_BYTES = 256 * 1024 * 1024
-_CACHE_SECONDS: float = 600
 
 
 class Journal:
@@ -243,41 +236,3 @@ def _fit_in_one_append(events: Sequence[ev.Event]) -> int:
         if size > PAGE_BYTES and not events[count].HasField("tool_call"):
             return count
     return len(events)
-
-
-class HistoryCache:
-    """The histories of recent sessions, so that a run reads only the tail of a log."""
-
-    def __init__(self) -> None:
-        self._cache: TTLCache[str, History] = TTLCache(_CACHED_BYTES, _CACHE_SECONDS, getsizeof=_cache_cost)
-
-    def take(self, session_id: str) -> History:
-        """The run owns it until it puts it back."""
-        return self._cache.pop(session_id, None) or History()
-
-    def put_back(self, session_id: str, history: History) -> None:
-        self._cache[session_id] = history
-
-    async def expire_forever(self) -> None:
-        """The cache drops nothing while it is not used, and an idle session should take no memory."""
-        while True:
-            await asyncio.sleep(_CACHE_SECONDS / 10)
-            self._cache.expire()
-
-
-def _cache_cost(history: History) -> int:
-    """The floor bounds the number of sessions. The ceiling lets a huge history be kept, alone."""
-    return min(max(bytes_held(history), _CACHED_BYTES // _CACHED_SESSIONS), _CACHED_BYTES)
-
-
-def bytes_held(history: History) -> int:
-    """Roughly, and without going over its messages."""
-    conversation = history.conversation
-    tokens = history.rough_header_tokens + conversation.rough_tokens
-    size = tokens * BYTES_PER_TOKEN + conversation.uncounted_bytes
-    if conversation.memo.encoding:
-        size *= 2
-    parts: list[ProtoMessage] = [*history.asked, *(item for _, item in history.inbox.values())]
-    if step := history.step:
-        parts += filter(None, (step.answer, *step.calls, *step.results.values()))
-    return size + sum(part.ByteSize() for part in parts)

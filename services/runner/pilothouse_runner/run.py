@@ -10,13 +10,14 @@ from collections.abc import Callable, Mapping
 
 from pilothouse._common.redaction import redact_record
 from pilothouse._server.crash_suspects import Retry, Suspects
+from pilothouse._server.histories import HistoryCache
 from pilothouse._server.links import SessionLinks
 from pilothouse.errors import PilothouseError, Refused, one_line
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse_runner.agents.base import AgentFactory, Resources, RunContext
-from pilothouse_runner.journal import HistoryCache, Journal
+from pilothouse_runner.journal import Journal
 from pilothouse_runner.loop import Loop
 from pilothouse_runner.stopping import Drain, RunDrain, RunStopped, failed
 

@@ -17,6 +17,7 @@ from pilothouse._common.limits import MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable
 from pilothouse._server.links import SessionLinks
 from pilothouse.config import Config
+from pilothouse.config._hosted import UNLISTED_TOOLS
 from pilothouse.errors import Refused
 from pilothouse.tools import Tool, ToolContext, ToolError
 from pilothouse.tools._client_tools import client_tool
@@ -26,6 +27,7 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_CANNOT_RUN
 from pilothouse.v1.tools_pb2 import Execute
+from pilothouse_tools.config_checks import unlisted_tool
 from pilothouse_tools.limits import CallThreads
 from pilothouse_tools.policy import (
     Guard,
@@ -42,6 +44,9 @@ from pilothouse_tools.tenants import Folders
 
 class CallRefused(Exception):
     """The call cannot run as the tools and the config stand."""
+
+    # Set if the tool's own framework gave the result.
+    result: ev.ToolResult | None = None
 
     def __init__(self, status: ev.ResultStatus.ValueType, cause: str, fix: str, text: str = "") -> None:
         self.status = status
@@ -188,8 +193,13 @@ class Checker:
         )
         return reply.guard_context.dispatched
 
-    async def admit(self, owner: wk.Owner, call: ev.ToolCall, registered: Registered) -> Admitted:
-        """The checks that need no other service, and run no hook. Raises CallRefused."""
+    async def admit(
+        self, owner: wk.Owner, call: ev.ToolCall, registered: Registered, *, strictly: bool = False
+    ) -> Admitted:
+        """The checks that need no other service, and run no hook. Raises CallRefused.
+
+        `strictly` holds the arguments to the schema, even if the backend would validate them later.
+        """
         tool, backend = registered
         if owner.user and (unfit := backend.not_for_users(tool)):
             cause, _, fix = unfit.rpartition("; ")
@@ -198,7 +208,8 @@ class Checker:
             cause = "the answer was cut off inside this call. Make it again, shorter"
             raise CallRefused(ev.RESULT_STATUS_INVALID_ARGUMENTS, cause, "let the model call again")
         try:
-            arguments = await self._registry.parse_arguments(tool, call.arguments, owner.tenant)
+            by_schema = unlisted_tool(tool.name) if backend.validates_arguments and not strictly else tool
+            arguments = await self._registry.parse_arguments(by_schema, call.arguments, owner.tenant)
         except InvalidArguments as error:
             raise misfit(tool, error.problem, f"Not run: {error}") from None
         rules = self._rules(owner, tool)
@@ -222,18 +233,25 @@ class Checker:
         if (registered := self._registry.find(owner.agent, call.name)) is None:
             raise not_visible(owner.agent, call.name)
         tool, backend = registered
-        arguments = (await self.admit(owner, call, registered)).arguments
+        arguments = (await self.admit(owner, call, registered, strictly=True)).arguments
         if isinstance(values := values_of(tool, arguments), Review):
             _raise_if_stopped(tool, values)
-        return not (backend.is_remote or backend.varies_by_tenant)
+        return not (backend.is_remote or backend.varies_by_tenant or self._is_unlisted(owner, registered))
+
+    def _is_unlisted(self, owner: wk.Owner, found: Registered | None) -> bool:
+        if found is None or not found.backend.has_unlisted_tools(owner.agent):
+            return False
+        return found.tool.name not in self._registry.visible(owner.agent)
 
     async def _find(self, call: Call) -> Registered:
         """The agent's own tool comes first. A client's is read from the log, not taken from the runner."""
         request, owner, name = call.request, call.owner, call.request.call.name
-        if request.hidden or (owner.parent.lineage and name not in owner.parent.tools):
-            raise not_visible(owner.agent, name)
         found = self._registry.find(owner.agent, name)
-        if found and not found.backend.varies_by_tenant:
+        is_unlisted = self._is_unlisted(owner, found)
+        lent_as = UNLISTED_TOOLS if is_unlisted else name
+        if request.hidden or (owner.parent.lineage and lent_as not in owner.parent.tools):
+            raise not_visible(owner.agent, name)
+        if found and not (found.backend.varies_by_tenant or is_unlisted):
             return found
         for backend, tools in self._registry.varying(owner.agent):
             if tool := await backend.open_call(tools, request, call.attempt_id, call.cleanup):
@@ -246,6 +264,8 @@ class Checker:
             if reply.HasField("client_tool"):
                 call.of_client = True
                 return self._registry.application_tool(client_tool(reply.client_tool))
+        if found and is_unlisted:
+            return found
         raise not_visible(owner.agent, name)
 
     def _rules(self, owner: wk.Owner, tool: Tool) -> list[tuple[str, Permission]]:
@@ -300,6 +320,14 @@ async def _review(call: Call, checked: Checked, hooks: Sequence[str]) -> Review:
 
 
 def _raise_if_stopped(tool: Tool, review: Review) -> None:
+    if result := review.result:
+        refused: CallRefused = RefusedByTool(
+            result.status, f"{tool.name} refuses the call: {result.text}", ""
+        )
+        if result.status == ev.RESULT_STATUS_INVALID_ARGUMENTS:
+            refused = misfit(tool, " ".join(result.text.split()))
+        refused.text, refused.result = result.text, result
+        raise refused
     if review.invalid:
         text = f"Not run: Invalid arguments: {review.invalid}. Correct them and call again."
         raise misfit(tool, review.invalid, text)

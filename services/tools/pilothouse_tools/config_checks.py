@@ -40,16 +40,21 @@ def check_names(
     prefixes: Collection[str],
     prefix_tables: Collection[str],
     aliases: Collection[str] = (),
+    *,
+    has_unlisted: bool = False,
 ) -> None:
     """A misspelt `deny` would otherwise deny nothing, silently.
 
-    `prefix_tables` names the config's tables in which a new prefix can be declared.
+    `prefix_tables` names the config's tables in which a new prefix can be declared. With `has_unlisted`,
+    a rule may name a tool that is known only at run time, so only a near miss is refused.
     """
     for key, entries in tool_lists(agent).items():
         known = [*own, *(() if key in ("tools", "tool_selection.always") else of_descendants)]
         if key not in ("lends", "tool_selection.always"):
             known += aliases
         for entry in entries:
+            if has_unlisted and key != "tools" and not difflib.get_close_matches(entry, known, cutoff=0.9):
+                continue
             if entry not in known and (fix := _suggestion(entry, known, prefixes, prefix_tables)):
                 raise ConfigError(f"agents.{name}.{key} names {entry!r}, which is not a tool; {fix}")
 

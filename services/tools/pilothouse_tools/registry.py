@@ -11,6 +11,7 @@ from pilothouse._common.text import clip
 from pilothouse._log.events import SEARCH_TOOL
 from pilothouse.config import Config
 from pilothouse.config._agents import descendants
+from pilothouse.config._hosted import UNLISTED_TOOLS
 from pilothouse.errors import ConfigError, one_line
 from pilothouse.tools import Tool
 from pilothouse.tools._tool import InvalidArguments
@@ -74,7 +75,7 @@ class Registry:
             workspace,
             protected,
             program_tools,
-            self.visible,
+            self._names,
             self._tools_changed,
             report,
             service_key,
@@ -91,6 +92,7 @@ class Registry:
             each.tool: _checked_schema(each.tool)
             for tools in (self._shared, *own.values())
             for each in tools.values()
+            if not each.backend.validates_arguments
         }
         self._picked = {
             agent: {name: each for name, each in tools.items() if each.backend.offers(agent, each.tool)}
@@ -106,6 +108,12 @@ class Registry:
                 self._picked[agent] = {tool.name: self.application_tool(tool) for tool in tools}
             self._visible[agent] = self._picked[agent] | self._own_tools(agent)
         return self._visible[agent]
+
+    def has_unlisted_tools(self, agent: str) -> bool:
+        return any(backend.has_unlisted_tools(agent) for backend in self.backends_of(agent))
+
+    def _names(self, agent: str) -> list[str]:
+        return [*self.visible(agent), *[UNLISTED_TOOLS] * self.has_unlisted_tools(agent)]
 
     def find(self, agent: str, name: str) -> Registered | None:
         """A visible tool, by its name or an alias, or a placeholder for one that cannot be listed now."""
@@ -183,16 +191,19 @@ class Registry:
         below = [tool for each in descendants(self._config.agents, name) for tool in own.get(each, ())]
         tables = [backend.prefix_table for backend in self.backends if backend.prefix_table]
         aliases = check_aliases([each.tool for each in known.values()])
-        check_names(name, agent, known, below, self._prefixes, tables, aliases)
+        family = (name, *descendants(self._config.agents, name))
+        has_unlisted = any(map(self.has_unlisted_tools, family))
+        check_names(name, agent, known, below, self._prefixes, tables, aliases, has_unlisted=has_unlisted)
         patterns = agent.tools_and_handlers
         picked = {tool_name: each for tool_name, each in self._shared.items() if matches(each.tool, patterns)}
         # A pattern does not reach past an agent's own tool to another of the same name.
-        for tool in agent.code.tools:
-            picked.pop(tool.name, None)
+        for tool_name in agent.code.tool_names:
+            picked.pop(tool_name, None)
         if taken := picked.keys() & own[name].keys():
             raise ConfigError(f"agents.{name} needs the name {min(taken)} for itself; rename that tool")
         names = [alias for each in (picked | own[name]).values() for alias in each.tool.names]
-        check_guard(name, agent, names, self._prefixes)
+        if not has_unlisted:
+            check_guard(name, agent, names, self._prefixes)
         later = {
             each: unlisted_tool(each) for each in handlers_of(agent) if prefix_of(each) in self._prefixes
         }

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pilothouse._common.sendable import with_attachments
 from pilothouse._log.conversation import Conversation
 from pilothouse.model import AssistantReply, ToolReply, UserText
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.providers import request_body
 from pilothouse_runner.providers.anthropic import encode_body as messages_body
-from pilothouse_runner.providers.encoding import with_attachments
 from pilothouse_runner.providers.openai_chat import encode_body as chat_body
 from pilothouse_runner.providers.settings import portable
 from tests.runner.providers.attempts import request

@@ -8,6 +8,7 @@ from pilothouse_runner.agents.base import Agent, AgentFactory, Resources
 # libraries of another.
 KINDS = {
     "model": "pilothouse_runner.agents.model:ModelAgent",
+    "hosted": "pilothouse_runner.agents.hosted:FrameworkAgent",
     "decision": "pilothouse_runner.agents.decision:DecisionAgent",
 }
 

@@ -28,6 +28,13 @@ from pilothouse_runner.tools_client import Tools, ToolsClient
 AgentFactory = Callable[["RunContext"], "Agent"]
 
 
+@dataclass(frozen=True, slots=True)
+class Answered(Completion):
+    """A step that has the results of some of its calls already. They are logged in the same commit."""
+
+    results: Sequence[ev.ToolResult] = ()
+
+
 class Agent(ABC):
     """Given the history, takes one step. Only `step` has to be written.
 
@@ -112,6 +119,8 @@ class RunContext:
         self.journal = journal
         self.history = journal.history
         self.retries = Retries(resources.pacing, session_id, assignment, journal.history)
+        # Takes out of a request for a summary what the agent keeps from its models.
+        self.redact: Callable[[str], str] = str
 
     def step_context(self, step: int, messages: Callable[[], Sequence[Message]] | None = None) -> StepContext:
         run = self.assignment

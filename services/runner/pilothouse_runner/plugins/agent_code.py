@@ -28,7 +28,7 @@ from pilothouse_runner.user_code import ContractViolation, UserFunction, blaming
 # What a validator raises to refuse an answer. Any other exception is a fault in the validator.
 _REFUSALS = (ValueError, AssertionError, ToolError)
 _MISFIT = "it does not fit its JSON Schema: "
-_SCHEMA_CORRECTION = "[Your answer does not fit its JSON Schema: {}. Answer again, with only JSON that fits.]"
+SCHEMA_CORRECTION = "[Your answer does not fit its JSON Schema: {}. Answer again, with only JSON that fits.]"
 _FENCED = re.compile(r"\s*```(?:json)?[ \t]*\r?\n(.*)\n[ \t]*```\s*", re.DOTALL | re.IGNORECASE)
 
 
@@ -111,7 +111,10 @@ class AnswerValidator(BuiltinPlugin):
         async with aclosing(proceed()) as items:
             async for item in items:
                 if isinstance(item, Completion) and not item.calls and request.answer_schema:
-                    item = await self._without_fence(item, context)
+                    text = await unfenced(request.answer_schema.encode(), item.message.text, context.tenant)
+                    if text != item.message.text:
+                        item = Completion(deepcopy(item.message))
+                        item.message.text = text
                 yield item
 
     async def review(self, context: StepContext, completion: Completion) -> Completion:
@@ -125,10 +128,7 @@ class AnswerValidator(BuiltinPlugin):
         journal.end_attempt()
         self._reviewed = (self.history.steps, message.rejection)
         if self.agent.code.checks_answers and not message.rejection:
-            # Its chunks were held back.
-            reasoning = "".join(part.text for part in message.reasoning)
-            if message.text or reasoning:
-                journal.add_chunk(ev.AssistantChunk(text=message.text, reasoning=reasoning))
+            add_held_chunks(journal, message)
         return replace(completion, message=message)
 
     async def turn_stopping(self, context: StepContext) -> str | None:
@@ -171,9 +171,8 @@ class AnswerValidator(BuiltinPlugin):
     async def _problem(self, context: StepContext, text: str, cut: ev.CutReason.ValueType) -> str:
         """Empty if the answer is accepted."""
         problem = ""
-        if self.history.header.answer_schema:
-            # What is left of a number may well fit.
-            misfit = f"it was cut short {cut_cause(cut)}" if cut else await self._schema_error(text, context)
+        if schema := self.history.header.answer_schema:
+            misfit = await schema_error(schema, text, cut, context.tenant)
             problem = _MISFIT + misfit if misfit else ""
         try:
             problem = problem or await self._run_validators(context, text)
@@ -208,23 +207,33 @@ class AnswerValidator(BuiltinPlugin):
         asked = (json.loads(item.answer_schema) for item in inputs if item.answer_schema)
         return any(schema != self.agent.answer_schema for schema in asked)
 
-    async def _without_fence(self, completion: Completion, context: StepContext) -> Completion:
-        """A code fence around an answer that fits is not worth another step."""
-        fenced = _FENCED.fullmatch(completion.message.text)
-        if not fenced or await self._schema_error(fenced[1], context):
-            return completion
-        message = deepcopy(completion.message)
-        message.text = fenced[1].strip()
-        return Completion(message)
 
-    async def _schema_error(self, text: str, context: StepContext) -> str | None:
-        # Imported late, so that other runs never load the validator.
-        from pilothouse._common.schemas.checking import schema_of
+def add_held_chunks(journal: Journal, message: ev.AssistantMessage) -> None:
+    """For an accepted answer that was not streamed."""
+    reasoning = "".join(part.text for part in message.reasoning)
+    if message.text or reasoning:
+        journal.add_chunk(ev.AssistantChunk(text=message.text, reasoning=reasoning))
 
-        return await schema_of(self.history.header.answer_schema).misfit(text.encode(), context.tenant)
+
+async def unfenced(schema: bytes, text: str, tenant: str) -> str:
+    """A code fence around an answer that fits is not worth another step."""
+    fenced = _FENCED.fullmatch(text)
+    if not fenced or await schema_error(schema, fenced[1], ev.CUT_REASON_UNSPECIFIED, tenant):
+        return text
+    return fenced[1].strip()
+
+
+async def schema_error(schema: bytes, text: str, cut: ev.CutReason.ValueType, tenant: str) -> str | None:
+    # Imported late, so that other runs never load the validator.
+    from pilothouse._common.schemas.checking import schema_of
+
+    # What is left of a number may well fit.
+    return (
+        f"it was cut short {cut_cause(cut)}" if cut else await schema_of(schema).misfit(text.encode(), tenant)
+    )
 
 
 def _correction(problem: str) -> str:
     if problem.startswith(_MISFIT):
-        return _SCHEMA_CORRECTION.format(problem.removeprefix(_MISFIT))
+        return SCHEMA_CORRECTION.format(problem.removeprefix(_MISFIT))
     return CORRECTION.format(problem)

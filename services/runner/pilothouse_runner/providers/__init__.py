@@ -7,14 +7,17 @@ one file, built on http.py.
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 from pilothouse._common.redaction import redact
 from pilothouse.config import Config, ModelConfig
+from pilothouse.config._hosted import HOSTED_PROTOCOL
 from pilothouse.config._imports import import_class
 from pilothouse.errors import ConfigError, one_line
 from pilothouse.model import ModelRequest
 from pilothouse.provider import Provider
 from pilothouse_runner.providers.anthropic import AnthropicProvider
+from pilothouse_runner.providers.hosted import HostedModel
 from pilothouse_runner.providers.http import HttpProvider
 from pilothouse_runner.providers.openai_chat import OpenAIProvider
 from pilothouse_runner.providers.openai_responses import ResponsesProvider
@@ -32,10 +35,18 @@ def make_providers(config: Config, given: Mapping[str, Provider]) -> dict[str, P
     own = [(agent.model, agent.code.provider) for agent in config.agents.values()]
     given = {name: each for name, each in own if isinstance(each, Provider)} | dict(given)
     providers: dict[str, Provider] = {}
+    streams = {
+        name: cast(Provider, agent.code.hosted.models[model]).stream
+        for agent in reversed(config.agents.values())
+        if agent.code.hosted
+        for model, name in agent.code.own_models.items()
+    }
     for name, model in config.models.items():
         key = f"models.{name}.protocol"
         if name in given:
             providers[name] = given[name]
+        elif model.protocol == HOSTED_PROTOCOL:
+            providers[name] = HostedModel(model, streams.get(name))
         elif model.protocol in _PROTOCOLS:
             providers[name] = _PROTOCOLS[model.protocol](model)
         elif ":" in model.protocol:

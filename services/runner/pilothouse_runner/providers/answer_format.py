@@ -31,9 +31,11 @@ _MAX_ENUM_VALUES = 250
 
 def system_prompt(request: ModelRequest) -> str:
     """Some servers ignore a native schema, and others enforce it without showing it to the model."""
-    if not request.answer_schema:
-        return request.system
-    return "\n\n".join(filter(None, (request.system, _INSTRUCTION.format(request.answer_schema))))
+    return with_schema_note(request.system, request.answer_schema)
+
+
+def with_schema_note(system: str, schema: str) -> str:
+    return "\n\n".join(filter(None, (system, _INSTRUCTION.format(schema)))) if schema else system
 
 
 def tools_prevent_native_schema(request: ModelRequest) -> bool:

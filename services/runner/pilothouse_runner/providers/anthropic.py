@@ -16,6 +16,7 @@ from pydantic import JsonValue
 
 from pilothouse._common.http_client import anthropic_headers
 from pilothouse._common.limits import MAX_CALLS_PER_STEP, MAX_NAME_LENGTH
+from pilothouse._common.sendable import is_json_object, with_attachments
 from pilothouse._common.text import storable
 from pilothouse.model import AssistantReply, Message, ModelRequest, ToolReply, UserText
 from pilothouse.provider import Completion
@@ -39,7 +40,6 @@ from pilothouse_runner.providers.encoding import (
     is_from_same_model,
     result_text,
     to_json,
-    with_attachments,
 )
 from pilothouse_runner.providers.failures import classify, oversized
 from pilothouse_runner.providers.http import HttpProvider
@@ -55,7 +55,6 @@ from pilothouse_runner.providers.wire import (
     cut_by,
     dump,
     is_a_failure,
-    is_json_object,
     parse,
 )
 

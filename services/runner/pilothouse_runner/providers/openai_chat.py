@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import assert_never
 
 from pilothouse._common.limits import MAX_CALLS_PER_STEP, MAX_NAME_LENGTH
+from pilothouse._common.sendable import Image, is_json_object, with_attachments
 from pilothouse._common.text import storable
 from pilothouse.config import ModelConfig
 from pilothouse.model import AssistantReply, Message, ModelRequest, ToolReply, UserText
@@ -18,14 +19,12 @@ from pilothouse_runner.providers.adaptations import OPENAI_MAX_TOOLS, Adaptation
 from pilothouse_runner.providers.answer_format import system_prompt
 from pilothouse_runner.providers.connection import Endpoint
 from pilothouse_runner.providers.encoding import (
-    Image,
     MessageEncoder,
     PastCalls,
     function_of,
     is_from_same_model,
     result_text,
     to_json,
-    with_attachments,
 )
 from pilothouse_runner.providers.failures import classify, oversized
 from pilothouse_runner.providers.http import HttpProvider
@@ -39,7 +38,6 @@ from pilothouse_runner.providers.wire import (
     cut_by,
     dump,
     is_a_failure,
-    is_json_object,
     openai_usage,
 )
 

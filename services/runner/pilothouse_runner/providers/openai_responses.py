@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from pilothouse._common.limits import MAX_CALLS_PER_STEP, MAX_NAME_LENGTH
+from pilothouse._common.sendable import is_json_object, with_attachments
 from pilothouse._common.text import storable
 from pilothouse.model import AssistantReply, Message, ModelRequest, ToolReply, UserText
 from pilothouse.provider import Completion
@@ -34,7 +35,6 @@ from pilothouse_runner.providers.encoding import (
     is_from_same_model,
     result_text,
     to_json,
-    with_attachments,
 )
 from pilothouse_runner.providers.failures import classify
 from pilothouse_runner.providers.http import HttpProvider
@@ -48,7 +48,6 @@ from pilothouse_runner.providers.wire import (
     as_text,
     cut_by,
     dump,
-    is_json_object,
     openai_usage,
 )
 

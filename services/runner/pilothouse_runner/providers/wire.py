@@ -5,8 +5,6 @@ import json
 import re
 from typing import Any
 
-from pydantic_core import from_json
-
 from pilothouse._common.text import compact_json, storable
 from pilothouse.v1.events_pb2 import (
     CUT_REASON_CONTENT_FILTER,
@@ -31,14 +29,6 @@ def parse(text: str | bytes) -> object:
         return json.loads(text)
     except (ValueError, RecursionError):
         return None
-
-
-def is_json_object(text: str | bytes) -> bool:
-    """By the standard of a strict server, which refuses NaN and half a surrogate pair."""
-    try:
-        return isinstance(from_json(text, allow_inf_nan=False), dict)
-    except ValueError:
-        return False
 
 
 def dump(value: object) -> bytes:

@@ -40,7 +40,7 @@ _OWN_ENDINGS = (ev.RUN_OUTCOME_COMPLETED, ev.RUN_OUTCOME_WAITING, ev.RUN_OUTCOME
 
 # The service whose key each request needs.
 _SENDERS = {
-    **dict.fromkeys(("append", "renew_run", "read_tail", "acquire_model", "model_report"), "runner"),
+    **dict.fromkeys(("append", "renew_run", "acquire_model", "model_report"), "runner"),
     **dict.fromkeys(
         ("dispatch", "renew_body", "finish_body", "read_guard_context", "read_client_tool"), "tools"
     ),

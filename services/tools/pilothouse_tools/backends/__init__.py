@@ -3,6 +3,7 @@
 from pilothouse_tools.backends.base import Backend
 from pilothouse_tools.backends.builtin import BuiltinBackend
 from pilothouse_tools.backends.delegation import DelegationBackend
+from pilothouse_tools.backends.hosted import HostedBackend
 from pilothouse_tools.backends.mcp import McpBackend
 from pilothouse_tools.backends.python import PythonBackend
 from pilothouse_tools.backends.remote import RemoteBackend
@@ -12,6 +13,7 @@ from pilothouse_tools.backends.skills import SkillsBackend
 BACKENDS: dict[str, type[Backend]] = {
     "builtin": BuiltinBackend,
     "python": PythonBackend,
+    "hosted": HostedBackend,
     "remote": RemoteBackend,
     "delegation": DelegationBackend,
     "skills": SkillsBackend,

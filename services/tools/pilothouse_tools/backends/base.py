@@ -75,6 +75,8 @@ class Backend:
     reads_project = False
     # Its shared tools are only names. `declared` and `open_call` say what they are for one tenant.
     varies_by_tenant = False
+    # Its `review` validates the arguments, so they need only be a JSON object.
+    validates_arguments = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -95,6 +97,10 @@ class Backend:
     def agent_tools(self, agent: str) -> Iterable[Tool]:
         """The tools that this agent sees besides the shared ones. Read again after `tools_changed`."""
         return ()
+
+    def has_unlisted_tools(self, agent: str) -> bool:
+        """Whether the agent has tools that are known only as it runs, for which `placeholder` stands in."""
+        return False
 
     def not_for_users(self, tool: Tool) -> str:
         """Why a session that has a user must not have the tool, then "; " and the way out. Or else ""."""

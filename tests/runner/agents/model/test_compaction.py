@@ -10,11 +10,11 @@ from dataclasses import replace
 import pytest
 
 from pilothouse import ConfigError, Plugin
+from pilothouse._server.histories import bytes_held
 from pilothouse.config import load_config
 from pilothouse.model import Summary
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
-from pilothouse_runner.journal import bytes_held
 from pilothouse_session.v1.state_pb2 import State
 from tests.runner.providers import images
 from tests.support import audit

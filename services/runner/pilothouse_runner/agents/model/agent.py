@@ -13,6 +13,7 @@ from pilothouse._gates import router
 from pilothouse._log.approvals import WITHDRAW_TOOL
 from pilothouse._log.conversation import READ_TOOL, input_message
 from pilothouse._log.events import SEARCH_TOOL, omissions
+from pilothouse.model import ModelRequest
 from pilothouse.plugin import RequestPlan, StepContext
 from pilothouse.provider import Completion, ModelFailure, Provider
 from pilothouse.v1 import events_pb2 as ev
@@ -29,7 +30,7 @@ from pilothouse_runner.agents.model import sizing
 from pilothouse_runner.agents.model.compaction import Compactor
 from pilothouse_runner.agents.model.gates import Gates
 from pilothouse_runner.plugins.agent_code import AgentFunctions, AnswerValidator, Instructions
-from pilothouse_runner.plugins.builtin import FINISH_TOOL, answer_schema, builtin_plugins
+from pilothouse_runner.plugins.builtin import FINISH_TOOL, BuiltinPlugin, answer_schema, builtin_plugins
 from pilothouse_runner.plugins.parked_calls import ParkedCalls
 from pilothouse_runner.providers.adaptations import SERVER_WIDE, AdaptableFailure, adaptations_in, adapted
 from pilothouse_runner.providers.attempt import Attempt, Outcome, refresh_server_limits
@@ -59,9 +60,8 @@ class ModelAgent(Agent):
         if functions.instructions:
             self._plugins.insert(0, Instructions(*parts, functions.instructions))
         self._validator: AnswerValidator | None = None
-        if AnswerValidator.is_needed(run.config, run.journal):
-            self._validator = AnswerValidator(*parts, functions)
-            self._plugins.append(self._validator)
+        if checks := self._answer_checks(run, functions):
+            self._plugins.append(checks)
         if ParkedCalls.is_needed(run.config, run.history):
             self._plugins.append(ParkedCalls(*parts))
         super().__init__(run, self._plugins)
@@ -75,18 +75,26 @@ class ModelAgent(Agent):
 
     @classmethod
     def prepare(cls, resources: Resources, name: str) -> AgentFactory:
+        cls.check(resources, name)
+        return functools.partial(cls, functions=AgentFunctions(name, resources.config.agents[name]))
+
+    @staticmethod
+    def check(resources: Resources, name: str) -> None:
         if resources.config.agents[name].router.mode != "off":
             # A mistake in its candidates stops the start, and not each turn.
             router.question(resources.config, name)
-        return functools.partial(cls, functions=AgentFunctions(name, resources.config.agents[name]))
+
+    def _answer_checks(self, run: RunContext, functions: AgentFunctions) -> BuiltinPlugin | None:
+        if AnswerValidator.is_needed(run.config, run.journal):
+            self._validator = AnswerValidator(run.config, run.journal, run.resources.tools, functions)
+        return self._validator
 
     async def plan(self, context: StepContext, inputs: Sequence[ev.Input]) -> ev.RequestHeader | None:
         """Selects the tools, routes to a model, and lets the request hooks change either."""
         run, history = self.run, self._history
         shown = await self._tools_to_show(context, inputs)
         model = await self._gates.route(context, inputs, len(shown), self._default_model)
-        settings = dict(self._unforced(run.config.settings))
-        plan = RequestPlan(model, run.config.instructions, tuple(shown), settings)
+        plan = self._first_plan(model, tuple(shown))
         if self.hooks.has("request"):
             with_inputs = run.step_context(
                 context.step, lambda: [*run.journal.messages(), *map(input_message, inputs)]
@@ -100,12 +108,25 @@ class ModelAgent(Agent):
             model = plan.model
         await refresh_server_limits(provider_of(self._providers, model))
         header = self._header(model, plan.model, plan.settings)
-        header.answer_schema = answer_schema(run.config, [*history.asked, *inputs])
+        header.answer_schema = self._answer_schema(inputs)
         return header_if_changed(history, header, storable(plan.system), self._sendable_tools(header, tools))
+
+    def _first_plan(self, model: str, tools: Sequence[str]) -> RequestPlan:
+        config = self.run.config
+        return RequestPlan(model, config.instructions, tools, dict(self._unforced(config.settings)))
+
+    def _answer_schema(self, inputs: Sequence[ev.Input]) -> bytes:
+        return answer_schema(self.run.config, [*self._history.asked, *inputs])
+
+    async def _own_tools(self) -> Tools:
+        return await self.run.own_tools()
+
+    def _next_request(self) -> ModelRequest:
+        return self._history.request()
 
     async def _tools_to_show(self, context: StepContext, inputs: Sequence[ev.Input]) -> Tools:
         """Tool selection never hides a client's tools, or those of the built-in plugins."""
-        own = await self.run.own_tools()
+        own = await self._own_tools()
         shown = {**await self._gates.select_tools(context, inputs, own), **self.run.client_tools(own, inputs)}
         for plugin in self._plugins:
             for schema in plugin.tools():
@@ -149,10 +170,10 @@ class ModelAgent(Agent):
         overflows = adaptations = 0
         await self._compactor.before_request(provider)
         for number in itertools.count(retries.failed_attempts(model) + 1):
+            request = self._next_request()
             permit = await retries.acquire(model, has_fallback=has_fallback)
             if isinstance(permit, ModelFailure):
                 return permit, 0
-            request = history.request()
             through_hooks = functools.partial(self.hooks.llm_stream, context, request)
             attempt = Attempt(provider, request, journal, permit, sizing.estimate(history))
             # Nobody may read an answer before its validators have.
@@ -208,7 +229,7 @@ class ModelAgent(Agent):
 
     async def answer_call(self, context: StepContext, call: ev.ToolCall) -> ev.ToolResult | None:
         if call.name in self.reserved_tools:
-            return await self._gates.search_tools(context, call, await self.run.own_tools())
+            return await self._gates.search_tools(context, call, await self._own_tools())
         for plugin in self._plugins:
             if result := await plugin.answer_call(context, call):
                 return result

@@ -5,7 +5,7 @@ then gets the summary from a model.
 """
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from pilothouse._common.clock import pause
@@ -14,6 +14,7 @@ from pilothouse._common.redaction import loggable
 from pilothouse._common.text import byte_length
 from pilothouse._log.conversation import BYTES_PER_TOKEN
 from pilothouse._log.requests import passages, summary_request
+from pilothouse.model import Message, UserText
 from pilothouse.provider import Completion, ModelFailure, Provider
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.agents.base import RunContext
@@ -145,6 +146,10 @@ class Compactor:
         return plan_compaction(history, sizes, round(limit / rate), round(least_gain / rate))
 
 
+def _redacted(message: Message, redact: Callable[[str], str]) -> Message:
+    return replace(message, text=redact(message.text)) if isinstance(message, UserText) else message
+
+
 def _trigger(cause: ev.CompactionCause.ValueType, window: int, provider: Provider) -> ev.CompactionStart:
     return ev.CompactionStart(cause=cause, window=window, configured_window=declared_window(provider))
 
@@ -158,6 +163,7 @@ class Summariser:
         self._journal = run.journal
         self._history = run.history
         self._retries = run.retries
+        self._redact = run.redact
         # By model: how many bytes of history one pass may send it, as its overflows have shown.
         self._capacities: dict[str, int] = {}
 
@@ -201,6 +207,7 @@ class Summariser:
             journal.add(compaction_start=start)
             await journal.commit()
             request = summary_request(start, self._history.conversation)
+            request = replace(request, messages=[_redacted(each, self._redact) for each in request.messages])
             outcome = await Attempt(provider, request, journal, permit).make()
             # A summary that was cut short has lost facts, so it must never replace the history.
             outcome = whole_text(outcome, "summary", if_too_long=", so raise max_tokens")

@@ -45,8 +45,8 @@ class Gates:
         config, history = self._agent.tool_selection, self._journal.history
         if config.mode == "off" or not visible:
             return visible
-        if history.steps == 0 or len(self._shown(visible)) < len(visible):
-            task = self._task(inputs)
+        if context.step == 1 or len(self._shown(visible)) < len(visible):
+            task = self._task(context.step, inputs)
             judging = functools.partial(
                 selection.select, self._decider(context), config, _descriptions(visible), task
             )
@@ -58,15 +58,15 @@ class Gates:
         if config.mode == "shadow":
             return visible
         shown = self._shown(visible)
-        offered = history.steps and any(tool.name == SEARCH_TOOL for tool in history.header.tools)
+        offered = context.step > 1 and any(tool.name == SEARCH_TOOL for tool in history.header.tools)
         return {**shown, SEARCH_TOOL: _SEARCH} if offered or len(shown) < len(visible) else shown
 
     async def route(self, context: StepContext, inputs: Sequence[ev.Input], tools: int, default: str) -> str:
         config = self._agent.router
         if config.mode == "off":
             return default
-        if self._journal.history.steps == 0 and not self._choices.model:
-            request = self._task(inputs)
+        if context.step == 1 and not self._choices.model:
+            request = self._task(context.step, inputs)
             judging = functools.partial(
                 router.route, self._decider(context), self._config, context.agent, request, tools
             )
@@ -124,7 +124,7 @@ class Gates:
         always = (SKILL_TOOL, *self._agent.tool_selection.always)
         return any(fnmatchcase(name, pattern) for pattern in always)
 
-    def _task(self, inputs: Sequence[ev.Input]) -> str:
+    def _task(self, step: int, inputs: Sequence[ev.Input]) -> str:
         """The turn's request and steers, and the model's latest words in it. Never a tool's output."""
         history = self._journal.history
         texts = [
@@ -132,7 +132,7 @@ class Gates:
             for item in (*history.asked, *inputs)
             if item.kind in _USER_INPUTS
         ]
-        if history.steps:
+        if step > 1:
             replies = (m.text for m in reversed(self._journal.messages()) if isinstance(m, AssistantReply))
             texts.append(clip(next(replies, ""), KIB))
         return "\n\n".join(filter(None, texts))

@@ -254,6 +254,15 @@ export type BudgetScope =
   | "BUDGET_SCOPE_TURN"
   | "BUDGET_SCOPE_SESSION";
 
+/** One side is unset for a call that only the other made. */
+export interface CallComparison {
+  old?: ComparedCall;
+  new?: ComparedCall;
+  changes?: ChangeKind[];
+  /** What changed, in a few words. */
+  note?: string;
+}
+
 export interface CallEntry {
   call: ToolCall;
   dispatched?: boolean;
@@ -279,6 +288,34 @@ export interface CancelAllResponse {
 }
 
 export interface CancelResponse {
+}
+
+/** A way in which a replayed turn differs from the recorded one. */
+export type ChangeKind =
+  | "CHANGE_KIND_DIVERGENCE"
+  | "CHANGE_KIND_CALLS"
+  | "CHANGE_KIND_APPROVALS"
+  | "CHANGE_KIND_STATUS"
+  | "CHANGE_KIND_OUTPUT"
+  | "CHANGE_KIND_CHECKS"
+  | "CHANGE_KIND_ANSWER"
+  | "CHANGE_KIND_STEPS";
+
+export interface CheckAnswer {
+  /** `true` or `false`, a choice's option, or a score's level. */
+  label?: string;
+  probability?: number;
+  /** Set if the check expects an answer. */
+  passed?: boolean;
+}
+
+/** The judge's answers to one question, about the old and the new turn. */
+export interface CheckComparison {
+  name?: string;
+  old?: CheckAnswer;
+  new?: CheckAnswer;
+  /** It counts as CHANGE_KIND_CHECKS. */
+  changed?: boolean;
 }
 
 /** A descendant's call that waits for a person or an application. ListPending gives all of it. */
@@ -392,6 +429,24 @@ export interface CompareVersionsResponse {
   comparison?: Comparison;
 }
 
+export interface ComparedCall {
+  tool?: string;
+  /** As the model wrote them. */
+  arguments?: unknown;
+  /** Set for a subagent's call. */
+  agent?: string;
+  /** It needed an approval, and what came of that. */
+  asked?: boolean;
+  parked?: boolean;
+  approval?: ApprovalOutcome;
+  /** Set if the approver changed them. */
+  approvedArguments?: unknown;
+  /** Unspecified if it has no result. */
+  status?: ResultStatus;
+  /** Its first 2 KiB. */
+  result?: string;
+}
+
 export interface ComparedVersion {
   version?: string;
   live?: ActionFigures;
@@ -447,6 +502,9 @@ export interface DecideResponse {
   model?: string;
   /** The tokens of the state and of each distinct text that it was compared with, cached or not. */
   inputTokens?: number;
+}
+
+export interface DeleteReplayResponse {
 }
 
 export interface DeleteSessionResponse {
@@ -690,6 +748,10 @@ export interface GateReport {
   topK?: number;
   /** The newest few. */
   recent?: RecentDecision[];
+}
+
+export interface GetComparisonResponse {
+  comparison?: SessionComparison;
 }
 
 export interface GetModelRequestResponse {
@@ -968,6 +1030,14 @@ export interface ListAgentsResponse {
   changedFiles: string[];
 }
 
+export interface ListComparisonsResponse {
+  /** Unset if there is no such replay. */
+  replay?: Replay;
+  comparisons: SessionComparison[];
+  /** Empty on the last page. */
+  nextPageToken?: string;
+}
+
 export interface ListDeliveriesResponse {
   deliveries: Delivery[];
   /** Empty on the last page. */
@@ -988,6 +1058,12 @@ export interface ListInputsResponse {
 
 export interface ListPendingResponse {
   actions: PendingAction[];
+}
+
+export interface ListReplaysResponse {
+  replays: Replay[];
+  /** Empty on the last page. */
+  nextPageToken?: string;
 }
 
 export interface ListSessionsResponse {
@@ -1375,6 +1451,33 @@ export interface RenewToolCallResponse {
   stop?: boolean;
 }
 
+/** One run of `pilothouse replay`. */
+export interface Replay {
+  replayId?: string;
+  /** By default, the config file's name. */
+  name?: string;
+  createTime?: string;
+  /** How many sessions were chosen. Fewer have a verdict if it was stopped, or if some were deleted since. */
+  sessions?: number;
+  /** How many have each verdict. */
+  changed?: number;
+  errors?: number;
+  similar?: number;
+  same?: number;
+  skipped?: number;
+  /** The sums of its comparisons' own. */
+  oldSpent?: Spending;
+  newSpent?: Spending;
+}
+
+/** What a replay made of one session. */
+export type ReplayVerdict =
+  | "REPLAY_VERDICT_CHANGED"
+  | "REPLAY_VERDICT_ERROR"
+  | "REPLAY_VERDICT_SIMILAR"
+  | "REPLAY_VERDICT_SAME"
+  | "REPLAY_VERDICT_SKIPPED";
+
 export interface ReplayedPick {
   action?: string;
   confidence?: number;
@@ -1528,6 +1631,11 @@ export interface SampledDecision {
   choice: ActionChoice;
 }
 
+export interface SaveComparisonsResponse {
+  /** How many of them are in the report. */
+  saved?: number;
+}
+
 export interface ScoreAnswer {
   /** The expected level, counted from 0. */
   score?: number;
@@ -1579,6 +1687,26 @@ export interface Session {
   metadata?: unknown;
   /** Only in the results of a search for text. */
   match?: TextMatch;
+}
+
+/** A recorded session, which is "old", beside its replay, which is "new". */
+export interface SessionComparison {
+  sessionId?: string;
+  title?: string;
+  agent?: string;
+  verdict?: ReplayVerdict;
+  /** Of all its turns. */
+  changes?: ChangeKind[];
+  /** Why it could not be compared, or not to its end. */
+  error?: string;
+  /** Of the turns that were replayed as far as they were recorded, with their subagents. Without seconds. */
+  oldSpent?: Spending;
+  newSpent?: Spending;
+  turns?: TurnComparison[];
+  /** The subagents' sessions that it quotes. It is deleted with any of them. */
+  childSessionIds?: string[];
+  /** The turns that were left out, to fit the limit on size. */
+  omittedTurns?: number;
 }
 
 /** The events before this one are a copy of another session's. They tell what happened there: they authorise nothing here, and link this session to no parent or child. */
@@ -1867,6 +1995,26 @@ export interface Turn {
   priority?: string;
 }
 
+export interface TurnComparison {
+  /** Of the recorded turn. Empty if only the replay had this turn. */
+  turnId?: string;
+  /** Counted from 1, among the recorded turns. */
+  number?: number;
+  request?: string;
+  images?: number;
+  /** The steers and injected texts that both got. */
+  inputs?: string[];
+  old?: TurnOutcome;
+  /** Unset if the turn was not replayed. */
+  new?: TurnOutcome;
+  /** With those of subagents, in the order in which they were made. */
+  calls?: CallComparison[];
+  checks?: CheckComparison[];
+  changes?: ChangeKind[];
+  /** Why it was not replayed, or only in part. */
+  note?: string;
+}
+
 export interface TurnEnd {
   /** Completed, cancelled or rejected. */
   status: TurnStatus;
@@ -1886,6 +2034,15 @@ export interface TurnHold {
   failure?: Failure;
   source?: StopSource;
   reason?: string;
+}
+
+export interface TurnOutcome {
+  /** Unspecified if the replay was stopped first. */
+  status?: TurnStatus;
+  answer?: string;
+  /** Why it failed, or was rejected or interrupted. */
+  reason?: string;
+  spent?: Spending;
 }
 
 /** A held turn is running again. */

@@ -85,7 +85,7 @@ class ReplayApi(ReplayServiceServicer):
         return pb.DeleteReplayResponse()
 
 
-def _check(comparison: pb.Comparison) -> None:
+def _check(comparison: pb.SessionComparison) -> None:
     if not all(map(is_session_id, (comparison.session_id, *comparison.child_session_ids))):
         raise invalid("a comparison's session id is malformed", "give the ids of the recorded sessions")
     if not comparison.verdict or comparison.verdict not in pb.ReplayVerdict.values():

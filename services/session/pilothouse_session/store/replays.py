@@ -45,10 +45,10 @@ def save(connection: sa.Connection, tenant: str, request: pb.SaveComparisonsRequ
     return len(rows)
 
 
-def _row(comparison: pb.Comparison) -> dict[str, object]:
+def _row(comparison: pb.SessionComparison) -> dict[str, object]:
     summary = detached(comparison)
     del summary.turns[:], summary.child_session_ids[:]
-    turns = pb.Comparison(turns=comparison.turns, child_session_ids=comparison.child_session_ids)
+    turns = pb.SessionComparison(turns=comparison.turns, child_session_ids=comparison.child_session_ids)
     return {
         "session_id": comparison.session_id,
         "verdict": comparison.verdict,
@@ -101,24 +101,24 @@ def summaries(
     request: pb.ListComparisonsRequest,
     after: tuple[int, str],
     limit: int,
-) -> list[pb.Comparison]:
+) -> list[pb.SessionComparison]:
     order = (_column.verdict, _column.session_id)
     query = sa.select(_column.summary).filter_by(tenant=tenant, replay_id=request.replay_id)
     if request.verdict:
         query = query.filter_by(verdict=request.verdict)
     query = query.where(sa.tuple_(*order) > after).order_by(*order).limit(limit)
-    return [pb.Comparison.FromString(summary) for summary in connection.scalars(query)]
+    return [pb.SessionComparison.FromString(summary) for summary in connection.scalars(query)]
 
 
 def comparison(
     connection: sa.Connection, tenant: str, replay_id: str, session_id: str
-) -> pb.Comparison | None:
+) -> pb.SessionComparison | None:
     query = sa.select(_column.summary, _column.turns)
     row = connection.execute(
         query.filter_by(tenant=tenant, replay_id=replay_id, session_id=session_id)
     ).first()
     # Serialized messages, joined, parse as their merge.
-    return pb.Comparison.FromString(row.summary + row.turns) if row else None
+    return pb.SessionComparison.FromString(row.summary + row.turns) if row else None
 
 
 def delete(connection: sa.Connection, tenant: str, replay_id: str) -> None:

@@ -11,6 +11,7 @@ from pilothouse._common.redaction import keep_secret
 from pilothouse._common.tasks import Tasks
 from pilothouse._gates.judge_client import Judge
 from pilothouse._server.grpc_server import Context
+from pilothouse._server.histories import HistoryCache
 from pilothouse._server.links import HEARTBEATS_PER_LEASE, session_links
 from pilothouse.config import Config
 from pilothouse.config._secrets import keep_secrets_of
@@ -21,7 +22,6 @@ from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.runner_pb2_grpc import RunnerServiceServicer, add_RunnerServiceServicer_to_server
 from pilothouse_runner.agents import prepare_agents
 from pilothouse_runner.agents.base import Resources
-from pilothouse_runner.journal import HistoryCache
 from pilothouse_runner.plugins.hooks import make_plugins
 from pilothouse_runner.providers import make_providers
 from pilothouse_runner.providers.attempt import close_provider, is_user_defined

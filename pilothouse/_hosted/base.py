@@ -39,7 +39,8 @@ class Session:
     # The framework's own small state, such as the agent that was handed off to. Changes to it are logged with
     # the step's reply or the call's result. It lasts for the session, also through a compaction.
     state: dict[str, JsonValue]
-    # It lasts while the messages only grow, so their translation may be kept here between steps.
+    # It lasts while the messages only grow, so their translation may be kept here between steps. For a call,
+    # the last message is not yet one of those.
     cache: dict[str, Any]
     # For a call: its tool is marked read-only or idempotent, so the framework may run it more than once.
     repeatable: bool = False
@@ -161,19 +162,23 @@ class HostedAgent(ABC):
     async def step(self, session: Session, ask: Ask) -> Reply:
         """Runs the framework until it has a reply, and runs none of its tools. Raises TurnFailed or CallLost.
 
-        Where the framework would call its model, await `ask`, at most once. That logs the request, and gives
+        Where the framework would call its model, await `ask`. That logs the request, and gives
         the answer, which the framework should take as its model's. Until then it may call `send` any number
         of times, each for one attempt with the framework's own model and messages, or ask another model.
         `send` must use the `system`, `tools` and `settings` that it is given, since gates and plugins may
         have hidden or added tools and changed the rest. It may let its client's exceptions through, and so
         may the `stream` of its models: their status, body and headers decide whether to wait or retry.
 
+        A second `ask` discards the first answer, and is logged as a retry.
         Calls of added tools are returned like any others. If the step cannot go on, its task is cancelled.
         """
 
     @abstractmethod
     async def review_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> CallReview:
-        """Validates the arguments, and reads the framework's approval flag. It has no effects."""
+        """Validates the arguments, and reads the framework's approval flag. It has no effects.
+
+        It may raise as `run_call` does.
+        """
 
     @abstractmethod
     async def run_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> ev.ToolResult:

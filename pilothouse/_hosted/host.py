@@ -134,7 +134,7 @@ class Host:
                     step=max(1, history.steps),
                     usage=ev.Usage(input_tokens=input_tokens, output_tokens=output_tokens),
                     state=copy.deepcopy(state),
-                    cache={} if more else cache,
+                    cache={} if more and not context.call_id else cache,
                     repeatable=repeatable,
                 )
                 yield OpenSession(session, self._dependencies, made, state)

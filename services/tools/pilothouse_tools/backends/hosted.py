@@ -114,13 +114,14 @@ class HostedBackend(Backend):
         self, tool: Tool, arguments: dict[str, Any], context: ToolContext, hooks: Collection[str]
     ) -> Review:
         assert isinstance(tool, _Tool)
-        history = await self._caught_up(context.session_id)
+        history, approved = await self._caught_up(context.session_id), "ask_if" not in hooks
 
         async def ask_the_framework() -> CallReview:
             async with self._open(tool, arguments, context, history) as (opened, call):
-                review = await tool.host.agent.review_call(
-                    opened.session, call, approved="ask_if" not in hooks
-                )
+                try:
+                    review = await tool.host.agent.review_call(opened.session, call, approved=approved)
+                except TurnFailed as error:
+                    review = CallReview(refusal=_failing_the_turn(opened, error))
                 if review.refusal is not None:
                     review.refusal.state_change = await opened.state_change()
                 return review
@@ -147,8 +148,7 @@ class HostedBackend(Backend):
                 try:
                     result = await tool.host.agent.run_call(opened.session, call, approved=context.approved)
                 except TurnFailed as error:
-                    opened.note(FAILED, kind=error.kind, message=loggable(str(error), MAX_REASON_BYTES))
-                    result = _fault(str(error))
+                    result = _failing_the_turn(opened, error)
                 try:
                     result.state_change = await opened.state_change()
                 except StateTooLarge as error:
@@ -228,6 +228,12 @@ class HostedBackend(Backend):
         summary.origin = self.origin
         if not summary.policy_is_explicit:
             summary.policy = pb.TOOL_POLICY_ALLOW
+
+
+def _failing_the_turn(opened: OpenSession, error: TurnFailed) -> ev.ToolResult:
+    """The runner finds the note, once the step's other calls have ended."""
+    opened.note(FAILED, kind=error.kind, message=loggable(str(error), MAX_REASON_BYTES))
+    return _fault(str(error))
 
 
 def _fault(cause: str) -> ev.ToolResult:

@@ -21,7 +21,7 @@ from pilothouse.config import SessionContext
 from pilothouse.config._hosted import HOSTED_PROTOCOL, UNLISTED_TOOLS
 from pilothouse.model import Message, ModelRequest
 from pilothouse.plugin import RequestPlan, StepContext
-from pilothouse.provider import Completion
+from pilothouse.provider import Completion, ModelFailure
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.tools_pb2 import VisibleTool
 from pilothouse_runner.agents.base import AgentFactory, Answered, Resources, RunContext, repeat_header
@@ -31,6 +31,7 @@ from pilothouse_runner.plugins.agent_code import AgentFunctions, add_held_chunks
 from pilothouse_runner.plugins.builtin import BuiltinPlugin
 from pilothouse_runner.providers.answer_format import with_schema_note
 from pilothouse_runner.providers.hosted import HostedModel
+from pilothouse_runner.providers.retries import retry_event
 from pilothouse_runner.providers.settings import portable
 from pilothouse_runner.stopping import failed
 from pilothouse_runner.tools_client import Tools
@@ -39,6 +40,8 @@ from pilothouse_runner.user_code import ContractViolation, TimeLimit, blaming
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+MAX_REQUESTS_PER_STEP = 10
 
 _NO_REQUEST = Request("", "", (), {})
 # The other values of `tool_choice` differ between frameworks.
@@ -100,18 +103,16 @@ class FrameworkAgent(ModelAgent):
         journal, history = self.run.journal, self._history
         self._conversation = history.conversation
         answers: list[Completion] = []
-        limit = self._limit("step")
+        limit, one_at_a_time = self._limit("step"), asyncio.Lock()
 
         async def ask(request: Request, send: Send) -> Completion:
-            if answers:
-                raise failed(
-                    ev.FAILURE_KIND_PLUGIN,
-                    f"{self._owner} asked its model twice in one step; remove what repeats the request",
-                )
-            answers.append(await limit.excluding(lambda: self._ask(context, request, send)))
+            async with one_at_a_time:
+                if answers:
+                    self._discard(answers)
+                answers.append(answer := await limit.excluding(lambda: self._ask(context, request, send)))
             # If the run stops from here on, the request still counts.
-            journal.track_attempt(lambda: answers[0].message.usage)
-            return deepcopy(answers[0])
+            journal.track_attempt(lambda: answer.message.usage)
+            return deepcopy(answer)
 
         async def step(ask: Ask, *, may_reconnect: bool = True) -> Reply:
             try:
@@ -130,9 +131,19 @@ class FrameworkAgent(ModelAgent):
         reply = await _stopping_with(ask, lambda ask: self._guarded(limit, "step", lambda: step(ask)))
         self._stepped = (history.steps, reply.goes_on)
         await self._checks.review(context, reply)
-        completion = self._completion(reply, answers[0].message if answers else None)
+        completion = self._completion(reply, answers[-1].message if answers else None)
         journal.end_attempt()
         return completion
+
+    def _discard(self, answers: Sequence[Completion]) -> None:
+        """The last of them, since the framework asks again."""
+        if len(answers) >= MAX_REQUESTS_PER_STEP:
+            message = f"{self._owner} refused {len(answers)} answers in one step; fix that, then resume"
+            raise failed(ev.FAILURE_KIND_INVALID_ANSWER, message)
+        cause = "the agent's own code asked for another answer"
+        failure = ModelFailure(ev.FAILURE_KIND_INVALID_ANSWER, cause, usage=answers[-1].message.usage)
+        self.run.journal.add(llm_retry=retry_event(failure, len(answers)))
+        self.run.journal.end_attempt()
 
     async def has_work_left(self) -> bool:
         step, goes_on = self._stepped

@@ -13,8 +13,20 @@ def mint(kind: str) -> str:
 
 
 def mint_session_id() -> str:
+    return _mint_sortable(SESSION_PREFIX)
+
+
+def mint_replay_id() -> str:
+    return _mint_sortable("rep_")
+
+
+def _mint_sortable(prefix: str) -> str:
     """Starts with the time, so that ids sort by age and new rows share index pages."""
-    return f"{SESSION_PREFIX}{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
+    return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
+
+
+def is_replay_id(text: str) -> bool:
+    return re.fullmatch("rep_[0-9a-f]{26}", text) is not None
 
 
 def is_session_id(text: str) -> bool:

@@ -44,6 +44,9 @@ MAX_EVENT_BYTES = 960 * KIB
 MAX_IMPORT_BYTES = 256 * MIB
 # Pages and frames stop growing here, well under gRPC's default 4 MiB.
 PAGE_BYTES = 1024 * KIB
+# Of a replay's report, as it is saved.
+MAX_COMPARISON_BYTES = 2048 * KIB
+MAX_COMPARISONS_AT_ONCE = 200
 # After one crash its suspects all go on at once. After another they are retried apart.
 ISOLATED_FROM_LEVEL = 2
 

@@ -15,6 +15,7 @@ from pilothouse.v1 import (
     inventory_pb2,
     judge_pb2,
     remote_tools_pb2,
+    replays_pb2,
     session_pb2,
     webhooks_pb2,
 )
@@ -34,6 +35,7 @@ SESSION_SERVICES = (
     SESSION,
     inventory_pb2.DESCRIPTOR.services_by_name["InventoryService"],
     webhooks_pb2.DESCRIPTOR.services_by_name["WebhookService"],
+    replays_pb2.DESCRIPTOR.services_by_name["ReplayService"],
     remote_tools_pb2.DESCRIPTOR.services_by_name["RemoteToolService"],
     ACCESS,
 )

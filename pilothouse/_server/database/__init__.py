@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -129,10 +129,13 @@ class Database:
     def is_full(self) -> bool:
         return steady_ms() < self._full_until_ms
 
+    def _in_thread(self, threads: ThreadPoolExecutor, call: Callable[[], T]) -> Awaitable[T]:
+        return asyncio.get_running_loop().run_in_executor(threads, call)
+
     async def _run(self, threads: ThreadPoolExecutor, call: Callable[[], T]) -> T:
         self._require_open()
         try:
-            result = await asyncio.get_running_loop().run_in_executor(threads, call)
+            result = await self._in_thread(threads, call)
         except sa.exc.DBAPIError as error:
             if self._space.is_full(error.orig):
                 raise self._found_full() from error
@@ -214,8 +217,8 @@ class Database:
     async def migrate(self, scripts: Path) -> bool:
         """Brings a service's tables up to date. False means that the server is not up yet."""
         try:
-            await asyncio.get_running_loop().run_in_executor(
-                self._writer, self._space.free, lambda connection: self._migrate(connection, scripts)
+            await self._in_thread(
+                self._writer, lambda: self._space.free(lambda connection: self._migrate(connection, scripts))
             )
         except sa.exc.DBAPIError as error:
             cause = _cause(error.orig)

@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -15,10 +17,11 @@ from pilothouse._server.links import HEARTBEATS_PER_LEASE, session_links
 from pilothouse.config import Config
 from pilothouse.config._secrets import keep_secrets_of
 from pilothouse.errors import Refused
-from pilothouse.tools import Tool
+from pilothouse.tools import Tool, ToolContext
+from pilothouse.tools._results import result_of
 from pilothouse.v1.erasure_pb2_grpc import add_ToolsErasureServiceServicer_to_server
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_CANNOT_RUN
-from pilothouse.v1.events_pb2 import ToolCall
+from pilothouse.v1.events_pb2 import ToolCall, ToolResult
 from pilothouse.v1.inventory_pb2_grpc import add_ToolsInventoryServiceServicer_to_server
 from pilothouse.v1.tools_pb2_grpc import add_ToolsServiceServicer_to_server
 from pilothouse.v1.worker_pb2 import Owner
@@ -29,11 +32,24 @@ from pilothouse_tools.checks import CallRefused, Checker
 from pilothouse_tools.executor import Executor
 from pilothouse_tools.limits import Limits
 from pilothouse_tools.policy import Guard
-from pilothouse_tools.registry import Registry
+from pilothouse_tools.registry import Registered, Registry
 from pilothouse_tools.telemetry import ToolsObserver
 from pilothouse_tools.tenants import Folders, Tenants, WorkspaceReader
 
 _SHUT_DOWN_SECONDS = 4
+
+RunTool = Callable[[Tool, dict[str, Any], ToolContext], Coroutine[Any, Any, object]]
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """What an interceptor returns in a tool's place. On any backend, it counts as a function's result."""
+
+    value: object
+
+
+def _result_of(own: Callable[[object, int], ToolResult], value: object, limit: int) -> ToolResult:
+    return result_of(value.value, limit) if isinstance(value, StandIn) else own(value, limit)
 
 
 class ToolsService:
@@ -111,6 +127,27 @@ class ToolsService:
 
     def offers(self, agent: str, tool: str) -> bool:
         return agent in self._config.agents and self._registry.find(agent, tool) is not None
+
+    async def runnable_tools(self) -> list[str]:
+        """The names of those that this service runs for any agent, once its backends have listed them."""
+        for agent in self._config.agents:
+            await self._registry.wait_until_listed(agent)
+        return [name for name, each in self.tools_by_name().items() if each.runs]
+
+    def tools_by_name(self) -> dict[str, Registered]:
+        return {
+            name: each
+            for agent in self._config.agents
+            for name, each in self._registry.visible(agent).items()
+        }
+
+    def intercept(
+        self, around: Callable[[RunTool, Tool, dict[str, Any], ToolContext], Awaitable[object]]
+    ) -> None:
+        """For tests. `around` gets each call that has passed every check, and the backend's way to run it."""
+        for backend in self._registry.backends:
+            backend.run = functools.partial(around, backend.run)  # type: ignore[method-assign]
+            backend.result_of = functools.partial(_result_of, backend.result_of)  # type: ignore[method-assign]
 
     async def rehearse(self, owner: Owner, call: ToolCall) -> bool:
         """As Checker.rehearse, but it raises Refused."""

@@ -1,0 +1,276 @@
+"""The services under test: starting them, killing them at a commit, and knowing when they are at rest."""
+
+import asyncio
+import contextlib
+import contextvars
+import secrets
+import shutil
+import tempfile
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pilothouse._common.clock import ManualClock, manual_clock
+from pilothouse._common.data_folder import DataFolder
+from pilothouse._launcher import services
+from pilothouse._server.auth.authenticator import Authenticator, Keys
+from pilothouse._server.crash_suspects import Suspects, own_suspects
+from pilothouse._server.grpc_server import RpcServer
+from pilothouse._server.local_transport import new_address
+from pilothouse._server.telemetry.spans import untraced
+from pilothouse.config import Config
+from pilothouse.errors import ConfigError
+from pilothouse.plugin import Plugin
+from pilothouse.testing._calls import Record
+from pilothouse.testing._crashes import Crash
+from pilothouse.testing._failures import suggestion
+from pilothouse.testing._judge import Answers, ScriptedJudge
+from pilothouse.testing._process import Process, never, outside
+from pilothouse.testing._script import Script, ScriptedModel
+from pilothouse.testing._setup import isolate, run_replacement
+from pilothouse.testing._store import ScratchDatabase
+from pilothouse.tools import Tool, ToolContext
+from pilothouse.v1.events_pb2 import Event
+from pilothouse_runner.service import RunnerService
+from pilothouse_session.service import SessionService
+from pilothouse_tools.service import RunTool, StandIn, ToolsService
+
+
+@dataclass(frozen=True)
+class Options:
+    tools: Sequence[Tool]
+    replace: Mapping[str, object]
+    plugins: Sequence[Plugin]
+    workspace: Path | str | None
+    own_models: bool
+    network: bool
+
+
+@dataclass
+class _Life:
+    """From one start to its crash or its stop."""
+
+    process: Process
+    stack: AsyncExitStack
+    server: RpcServer | None = None
+    session: SessionService | None = None
+    tools: ToolsService | None = None
+
+
+class Runtime:
+    def __init__(self, config: Config, options: Options, now_ms: int) -> None:
+        self.config = config
+        self.options = options
+        self.address = new_address()
+        self.keys = Keys(user=secrets.token_urlsafe(32), service=secrets.token_urlsafe(32))
+        self.clock = ManualClock(now_ms)
+        # What went wrong inside, until it is raised in the test.
+        self.errors: list[BaseException] = []
+        self.crashes: list[Crash] = []
+        self.record = Record(self._agent_of)
+        self.script = Script(self._agent_of, self.fail, self._note_change)
+        self.answers = Answers(self.fail)
+        self.life: _Life | None = None
+        self._changed = asyncio.Event()
+        # Calls of tools that run on threads.
+        self._unstoppable: dict[asyncio.Task[object], str] = {}
+
+    async def start(self) -> None:
+        self._context = contextvars.copy_context()
+        self._folder = Path(tempfile.mkdtemp(prefix="pilothouse-test-")).resolve()
+        self._data = DataFolder(self._folder / "data")
+        self._data.create()
+        self.workspace = Path(self.options.workspace or self._folder / "workspace")
+        if not self.options.workspace:
+            self.workspace.mkdir()
+        self._database = ScratchDatabase(self._data.database, self._at_commit)
+        self._starting = outside(self._begin_life(), self._context)
+        try:
+            await self.until_up()
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def _begin_life(self) -> None:
+        if self._unstoppable:
+            # Nothing can stop a thread, so the crash counts as having come just after its tool ended.
+            await asyncio.wait(self._unstoppable)
+        suspects = Suspects()
+
+        def prepare() -> None:
+            manual_clock.set(self.clock)
+            own_suspects.set(suspects)
+            untraced.set(True)
+
+        life = self.life = _Life(Process(prepare), AsyncExitStack())
+        await _unless_killed(life.process.spawn(self._serve(life)))
+
+    async def _serve(self, life: _Life) -> None:
+        options, stack, key = self.options, life.stack, self.keys.service
+        isolated = isolate(self.config, self.address, options.tools, own_models=options.own_models)
+        config = isolated.config
+        authenticator = Authenticator(self.keys, config, self._data.key_database)
+        stack.push_async_callback(authenticator.close)
+        server = life.server = RpcServer(authenticator, self.address, None)
+        stack.push_async_callback(server.stop)
+        providers = {name: ScriptedModel(config.models[name], self.script) for name in isolated.scripted}
+        session = life.session = SessionService(config, self._database, None, reclaim=True, service_key=key)
+        tools = life.tools = services.tools(config, key, self._data, self.workspace, isolated.tools)
+        tools.intercept(self._run_tool)
+        runner = RunnerService(config, key, options.plugins, providers)
+        await server.start([ScriptedJudge(config, self.answers, self._agent_of), session, tools, runner])
+        for service in (session, tools):
+            stack.push_async_callback(service.stop)
+            await service.start()
+        # Before any turn can run. A misspelt name would leave the real tool in place.
+        await self._check_replacements(tools)
+        stack.push_async_callback(runner.stop)
+        await runner.start()
+        while not (tools.ready and runner.ready and session.has_runner):
+            await asyncio.sleep(0)
+
+    async def _check_replacements(self, tools: ToolsService) -> None:
+        if self.options.replace:
+            known = await tools.runnable_tools()
+            for name in self.options.replace:
+                if name not in known and not self._has_unlisted_tools():
+                    raise ConfigError(
+                        f"replace names {name!r}, which is not a tool that runs; {suggestion(name, known)}"
+                    )
+
+    def _has_unlisted_tools(self) -> bool:
+        """A hosted agent may learn of some only as it runs."""
+        return any(
+            each.code.hosted and each.code.hosted.has_unlisted_tools for each in self.config.agents.values()
+        )
+
+    def known_tools(self) -> list[str]:
+        listed = self.life.tools.tools_by_name() if self.life and self.life.tools else {}
+        return sorted(
+            {*listed, *self.record.shown_tools, *(call.tool for call in self.record.calls.values())}
+        )
+
+    async def until_up(self) -> _Life:
+        """Raises what kept it from starting."""
+        while True:
+            starting = self._starting
+            await asyncio.shield(starting)
+            if starting is self._starting:
+                assert self.life
+                return self.life
+
+    def crash(self, note: str) -> None:
+        """Kills it at once, and starts it again."""
+        self._kill()
+        self.record.note(note)
+        self.script.on_crash()
+        self._starting = outside(self._begin_life(), self._context)
+        self._note_change()
+
+    def _kill(self) -> None:
+        if life := self.life:
+            life.process.kill()
+            if life.server and life.server.local:
+                life.server.local.disconnect()
+
+    async def stop(self) -> None:
+        self.crashes = []
+        self._starting.cancel()
+        try:
+            if (life := self.life) and not life.process.is_dead:
+                await _unless_killed(life.process.spawn(life.stack.aclose()))
+        finally:
+            self._kill()
+            self._database.dispose()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def fail(self, error: BaseException) -> None:
+        self.errors.append(error)
+        self._note_change()
+
+    def _note_change(self) -> None:
+        self._changed.set()
+
+    def _agent_of(self, session_id: str) -> str:
+        return self._database.agent_of(session_id)
+
+    async def _at_commit(self, events: Sequence[Event], is_made: bool) -> None:
+        if is_made:
+            # So that what happens later has a later time.
+            self.clock.ms += 1
+            for event in events:
+                self.record.add(event)
+            self.script.on_commit(events)
+            self._note_change()
+        due = [
+            each
+            for each in self.crashes
+            if each.after == is_made and each._is_due(events, self.record.tool_of)
+        ]
+        if due:
+            self.crash(f"crash {due[0]}")
+            await never()
+
+    async def _run_tool(
+        self, run: RunTool, tool: Tool, arguments: dict[str, Any], context: ToolContext
+    ) -> object:
+        self.record.count_run(context.call_id)
+        if tool.name in self.options.replace:
+            return StandIn(await run_replacement(self.options.replace[tool.name], tool, arguments, context))
+        if tool.stoppable:
+            return await run(tool, arguments, context)
+        task = outside(run(tool, arguments, context), contextvars.copy_context())
+        self._unstoppable[task] = tool.name
+        task.add_done_callback(self._unstoppable.pop)
+        try:
+            return await asyncio.shield(task)
+        finally:
+            task.cancel()
+
+    async def settle(self) -> None:
+        """Returns when nothing more will happen until the test acts, or when something has gone wrong."""
+        swept_at = None
+        while not self.errors:
+            life = await self.until_up()
+            await life.process.until_idle()
+            self._changed.clear()
+            if life.process.is_dead or self.errors:
+                swept_at = None
+            elif self.at_work():
+                await self._changed.wait()
+            elif swept_at == len(self.record.events):
+                return
+            else:
+                assert life.session
+                swept_at = len(self.record.events)
+                await _unless_killed(life.process.spawn(life.session.sweep()))
+
+    def at_work(self) -> list[str]:
+        """A line for each session that is."""
+        if self.life and self.life.process.is_dead:
+            return [
+                f"{tool} runs on a thread, which a crash cannot stop" for tool in self._unstoppable.values()
+            ]
+        return [
+            f"{state.agent} is in " + (", ".join(call.name for call in state.calls) or "a step")
+            for state in self._database.working_sessions()
+            if state.session_id not in self.script.held
+        ]
+
+    async def advance(self, milliseconds: int, settle: Callable[[], Awaitable[None]]) -> None:
+        """Stops at each deadline on the way, since what happens at one may set the next."""
+        await settle()
+        while milliseconds > 0:
+            due_ms = self._database.next_due_ms(self.clock.ms)
+            jump = milliseconds if due_ms is None else min(milliseconds, due_ms - self.clock.ms)
+            self.clock.ms += jump
+            milliseconds -= jump
+            await settle()
+
+
+async def _unless_killed(task: asyncio.Task[Any]) -> None:
+    await asyncio.wait([task])
+    with contextlib.suppress(asyncio.CancelledError):
+        task.result()

@@ -38,6 +38,7 @@ const ORIGINS = {
   TOOL_ORIGIN_MCP: "MCP",
   TOOL_ORIGIN_AGENT: "Another agent",
   TOOL_ORIGIN_REMOTE: "Remote",
+  TOOL_ORIGIN_HOSTED: "Its framework",
 };
 const POLICIES = {
   TOOL_POLICY_ALLOW: ["Allowed", "good"],

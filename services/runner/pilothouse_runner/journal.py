@@ -11,7 +11,6 @@ from typing import Any
 from pilothouse._common.limits import PAGE_BYTES
 from pilothouse._log.events import seq_before
 from pilothouse._log.history import History
-from pilothouse._server.histories import HistoryCache as HistoryCache
 from pilothouse._server.links import SessionLinks
 from pilothouse.errors import Refused
 from pilothouse.model import Message

@@ -203,7 +203,9 @@ def _checked_completion(completion: Completion) -> Outcome:
     usage = message.usage if message.HasField("usage") else None
     if len(completion.calls) > MAX_CALLS_PER_STEP or _stored_size(completion) > MAX_ANSWER_BYTES:
         return replace(_OVERSIZED, usage=usage)
-    if not completion.calls and not message.text.strip():
+    # A framework has its own use for an answer with no text, such as a search that the provider ran.
+    is_frameworks = message.framework_data and not message.cut
+    if not (completion.calls or message.text.strip() or is_frameworks):
         failed = unanswered(message.cut)
         return ModelFailure(failed.kind, f"{failed.cause}; {failed.fix}", None, usage, failed.retryable)
     return completion

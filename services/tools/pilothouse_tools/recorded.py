@@ -1,0 +1,122 @@
+"""For a replay: answers every call from a record, and runs no code of any tool.
+
+The executor runs a call on the backend that the checker found for it. This checker gives each call a backend
+of its own, whatever kind the tool is, so the real ones only list their tools. Policy and the guard stay.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pilothouse._log.events import detached
+from pilothouse._server.links import SessionLinks
+from pilothouse.config import Config
+from pilothouse.tools import Tool, ToolContext
+from pilothouse.tools._hooks import Review
+from pilothouse.v1 import events_pb2 as ev
+from pilothouse_tools.backends.base import Backend
+from pilothouse_tools.backends.skills import SkillsBackend
+from pilothouse_tools.checks import Call, Checked, Checker, RefusedByTool
+from pilothouse_tools.policy import Guard
+from pilothouse_tools.registry import Registered, Registry
+from pilothouse_tools.tenants import Folders
+
+
+@dataclass(frozen=True)
+class RecordedAnswer:
+    # Called when the tool would have run.
+    result: Callable[[], ev.ToolResult]
+    # Set if the call got its result before anybody could be asked, as from the tool's `check`.
+    early_result: ev.ToolResult | None = None
+    # What the tool's `ask_if` said.
+    ask: bool | None = None
+    # The real `ask_if` is to say instead.
+    runs_ask_if: bool = False
+    # False if a subagent's work is not in the record, and only its answer is.
+    starts_child: bool = True
+
+
+class Record(Protocol):
+    def answer(
+        self, root_id: str, agent: str, call: ev.ToolCall, tool: Tool, *, checks: bool
+    ) -> RecordedAnswer:
+        """`agent` is empty for the root's own call. `checks` says that the tool itself may refuse a call."""
+
+
+class RecordedChecker(Checker):
+    def __init__(
+        self,
+        config: Config,
+        registry: Registry,
+        folders: Folders,
+        guard: Guard,
+        session: SessionLinks,
+        record: Record,
+    ) -> None:
+        super().__init__(config, registry, folders, guard, session)
+        self._record = record
+
+    async def _find(self, call: Call) -> Registered:
+        tool, backend = found = await super()._find(call)
+        if type(backend) is SkillsBackend:
+            # A skill is part of the instructions under test, and this only reads it.
+            return found
+        parent = call.owner.parent
+        answer = self._record.answer(
+            parent.root_session_id or call.request.session_id,
+            call.owner.agent if parent.session_id else "",
+            call.request.call,
+            tool,
+            checks="check" in tool.hooks or backend.validates_arguments,
+        )
+        return Registered(tool, _RecordedBackend(backend, answer))
+
+    async def _run_hooks(self, call: Call, checked: Checked) -> Review | None:
+        tool, backend = checked.registered
+        if call.request.approved or not isinstance(backend, _RecordedBackend):
+            return Review()
+        if (result := backend.answer.early_result) is not None:
+            refused = RefusedByTool(result.status, f"{tool.name} refused the call", "", result.text)
+            refused.text, refused.result = result.text, detached(result)
+            raise refused
+        if "ask_if" in tool.hooks and backend.answer.runs_ask_if:
+            return await super()._run_hooks(call, checked)
+        return Review(ask=backend.answer.ask if "ask_if" in tool.hooks else None)
+
+
+class _RecordedBackend(Backend):
+    """It takes from the real backend only what is passed on here. Any other method is the base class's."""
+
+    def __init__(self, real: Backend, answer: RecordedAnswer) -> None:
+        super().__init__(real.setup)
+        self.answer = answer
+        self.validates_arguments = real.validates_arguments
+        self._not_for_users = real.not_for_users
+        self._is_workspace_shell = real.is_workspace_shell
+        self._child_session = real.child_session if answer.starts_child else None
+        self._review = real.review if answer.runs_ask_if else None
+
+    def not_for_users(self, tool: Tool) -> str:
+        return self._not_for_users(tool)
+
+    def is_workspace_shell(self, tool: Tool) -> bool:
+        return self._is_workspace_shell(tool)
+
+    def child_session(
+        self, agent: str, parent: ev.ParentLinked, call: ev.ToolCall, arguments: dict[str, Any]
+    ) -> ev.ChildStart | None:
+        return self._child_session(agent, parent, call, arguments) if self._child_session else None
+
+    async def review(
+        self, tool: Tool, arguments: dict[str, Any], context: ToolContext, hooks: Collection[str]
+    ) -> Review:
+        if self._review and "ask_if" in hooks:
+            return await self._review(tool, arguments, context, ["ask_if"])
+        return Review()
+
+    async def run(self, tool: Tool, arguments: dict[str, Any], context: ToolContext) -> object:
+        return self.answer.result()
+
+    def result_of(self, value: object, limit: int) -> ev.ToolResult:
+        assert isinstance(value, ev.ToolResult)
+        return detached(value)

@@ -41,10 +41,15 @@ _MODEL_NAME = "pilothouse-judge"
 
 class JudgeService:
     def __init__(
-        self, config: Config, database: str | Path, nats_url: str | None = None, *, serves_gates: bool = True
+        self,
+        config: Config,
+        database: str | Path | Database,
+        nats_url: str | None = None,
+        *,
+        serves_gates: bool = True,
     ) -> None:
         """`database` is a PostgreSQL URL or a SQLite file. Clear `serves_gates` where no turn will run."""
-        self._database = Database(database)
+        self._database = database if isinstance(database, Database) else Database(database)
         self.registry = HeadRegistry(self._database, config.judge)
         self._local = LocalEngine(config.judge, config.folder, self.registry)
         self._trainer = Trainer(self._local)

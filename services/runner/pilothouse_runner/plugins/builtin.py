@@ -163,8 +163,12 @@ class CurrentTime(BuiltinPlugin):
         asked = any(item.kind == ev.INPUT_KIND_REQUEST and not item.goal_round for item in inputs)
         if not asked and now - self.history.time_told_ms < config.time_interval * 1000:
             return None
-        local = datetime.fromtimestamp(now // 1000, ZoneInfo(config.time_zone))
-        return f"[The time is {local:%A} {local.isoformat()}, in {config.time_zone}.]"
+        return time_note(now, config.time_zone)
+
+
+def time_note(time_ms: int, zone: str) -> str:
+    local = datetime.fromtimestamp(time_ms // 1000, ZoneInfo(zone))
+    return f"[The time is {local:%A} {local.isoformat()}, in {zone}.]"
 
 
 class GoalTool(BuiltinPlugin):

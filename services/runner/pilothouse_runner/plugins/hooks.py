@@ -37,7 +37,8 @@ class Hooks:
         self._with: dict[str, list[BuiltinPlugin | UserPlugin]] = {hook: [] for hook in _HOOKS}
         for plugin in plugins:
             for hook in _overridden_by(_class_of(plugin)):
-                self._with[hook].append(plugin)
+                if not (isinstance(plugin, UserPlugin) and hook in plugin.skipped):
+                    self._with[hook].append(plugin)
         # Whether a result may be logged only once the hooks have passed it.
         self.check_results = any(
             isinstance(plugin, UserPlugin) and plugin.plugin.redacts_results
@@ -110,8 +111,14 @@ def _inputs(plugin: BuiltinPlugin | UserPlugin, text: str | None) -> list[ev.Inp
     return [ev.Input(text=loggable(text, MAX_INPUT_BYTES), plugin=plugin.name)]
 
 
-def make_plugins(config: Config, agent: str, extra: Sequence[Plugin]) -> list[UserPlugin]:
-    """The agent's own instances, those that the config names, and then the program's."""
+def make_plugins(
+    config: Config, agent: str, extra: Sequence[Plugin], replay: Sequence[Plugin] = ()
+) -> list[UserPlugin]:
+    """The agent's own instances, those that the config names, and then the program's.
+
+    A replay's own plugins come first. The others then lose `execute`, which may do a tool's work, and
+    `post_execute`, which a recorded result has been through already.
+    """
     key = f"agents.{agent}.plugins"
     plugins = list(config.agents[agent].code.plugins)
     for entry in config.agents[agent].plugins:
@@ -122,7 +129,11 @@ def make_plugins(config: Config, agent: str, extra: Sequence[Plugin]) -> list[Us
             raise ConfigError(
                 f"{key}: cannot create {entry.target}: {redact(one_line(error))}; check its options"
             ) from error
-    return [UserPlugin(plugin, config.agents[agent].hook_timeout) for plugin in (*plugins, *extra)]
+    timeout, skipped = config.agents[agent].hook_timeout, ("execute", "post_execute") if replay else ()
+    return [
+        *(UserPlugin(plugin, timeout) for plugin in replay),
+        *(UserPlugin(plugin, timeout, skipped) for plugin in (*plugins, *extra)),
+    ]
 
 
 class UserPlugin(Plugin):
@@ -131,10 +142,11 @@ class UserPlugin(Plugin):
     A hook gets copies, since a change in place would reach the model or a tool but not the log.
     """
 
-    def __init__(self, plugin: Plugin, timeout: float) -> None:
+    def __init__(self, plugin: Plugin, timeout: float, skipped: Collection[str] = ()) -> None:
         if not isinstance(plugin, Plugin):
             raise ConfigError(f"{plugin!r} is not a plugin; pass an instance of a subclass of Plugin")
         self.plugin = plugin
+        self.skipped = skipped
         self.name = type(plugin).__name__
         self._timeout = timeout
         self._threads = Threads("its plugin")

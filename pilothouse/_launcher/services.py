@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pilothouse_judge.service import JudgeService
     from pilothouse_runner.service import RunnerService
     from pilothouse_session.service import SessionService
+    from pilothouse_tools.recorded import Record
     from pilothouse_tools.service import ToolsService
 
 
@@ -67,7 +68,12 @@ def runner(
 
 
 def tools(
-    config: Config, key: str, folder: DataFolder, workspace: Path | str | None, extra: Sequence[Tool] = ()
+    config: Config,
+    key: str,
+    folder: DataFolder,
+    workspace: Path | str | None,
+    extra: Sequence[Tool] = (),
+    record: "Record | None" = None,
 ) -> "ToolsService":
     from pilothouse_tools.service import ToolsService
 
@@ -80,7 +86,7 @@ def tools(
         tls_files = (config.tls.key, config.tls.cert, config.tls.ca)
         protected += [(config.folder / file.expanduser()).resolve() for file in tls_files if file]
     protected += config.cluster.nats_files(config.folder).values()
-    return ToolsService(config, key, root, protected, extra, support_tools(config, folder))
+    return ToolsService(config, key, root, protected, extra, support_tools(config, folder), record)
 
 
 def judge(

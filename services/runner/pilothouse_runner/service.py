@@ -43,8 +43,9 @@ class RunnerService(RunnerServiceServicer):
         service_key: str,
         plugins: Sequence[Plugin] = (),
         providers: Mapping[str, Provider] | None = None,
+        replay: Sequence[Plugin] = (),
     ) -> None:
-        """`plugins` serve every agent, after those that the config names."""
+        """`plugins` serve every agent, after those that the config names. `replay` is as in make_plugins."""
         keep_secrets_of(config)
         keep_secret(service_key)
         self._runtime = config.runtime
@@ -57,7 +58,7 @@ class RunnerService(RunnerServiceServicer):
             config=config,
             providers=providers,
             pacing=Pacing(providers, self._session),
-            plugins={agent: make_plugins(config, agent, plugins) for agent in config.agents},
+            plugins={agent: make_plugins(config, agent, plugins, replay) for agent in config.agents},
             tools=ToolsClient(config, service_key, self._worker_id),
             judge=Judge(config, service_key, self._session),
         )

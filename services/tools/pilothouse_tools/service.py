@@ -32,6 +32,7 @@ from pilothouse_tools.checks import CallRefused, Checker
 from pilothouse_tools.executor import Executor
 from pilothouse_tools.limits import Limits
 from pilothouse_tools.policy import Guard
+from pilothouse_tools.recorded import Record, RecordedChecker
 from pilothouse_tools.registry import Registered, Registry
 from pilothouse_tools.telemetry import ToolsObserver
 from pilothouse_tools.tenants import Folders, Tenants, WorkspaceReader
@@ -61,8 +62,12 @@ class ToolsService:
         protected: Sequence[Path],
         extra_tools: Sequence[Tool] = (),
         private_tools: Mapping[str, Callable[[], Sequence[Tool]]] | None = None,
+        record: Record | None = None,
     ) -> None:
-        """`protected` names what the built-in tools must not touch, and starts with the data folder."""
+        """`protected` names what the built-in tools must not touch, and starts with the data folder.
+
+        With a `record`, that answers every call, and no tool runs.
+        """
         keep_secrets_of(config)
         keep_secret(service_key)
         self._config = config
@@ -91,7 +96,8 @@ class ToolsService:
         self._judge = Judge(config, service_key, self._session)
         guard = Guard(config, self._judge, self._session)
         tenants = Tenants(config, self._session)
-        checker = self._checker = Checker(config, self._registry, folders, guard, self._session)
+        parts = (config, self._registry, folders, guard, self._session)
+        checker = self._checker = RecordedChecker(*parts, record) if record else Checker(*parts)
         approvals = ApprovalChecker(self._registry, checker, limits, self._connect)
         executor = Executor(
             config, self._registry, checker, tenants, limits, self._attempts, self._session, worker_id

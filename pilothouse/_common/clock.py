@@ -56,6 +56,8 @@ class ClockCheck:
 
     def is_due(self) -> bool:
         """At first, when the clock was set back, and now and then for another replica's clock."""
+        if manual_clock.get():
+            return False
         steady, before = steady_ms(), self._offset_ms
         self._offset_ms = now_ms() - steady
         if due := steady >= self._next_ms or self._offset_ms < before - SKEW_MS:

@@ -156,8 +156,9 @@ class _Base:
             raise HarnessError(f"No tool is called {tool!r}, so this cannot fail; {suggestion(tool, known)}")
 
     def assert_calls(self, *tools: str) -> None:
-        """Exactly these tools ran, in this order."""
-        if (ran := tuple(call.tool for call in self.calls for _ in range(call.runs))) != tools:
+        """Exactly these tools ran, in this order. A workflow's sleeps, inputs and judgements do not count."""
+        calls = (call for call in self.calls if not call.tool.startswith("flow."))
+        if (ran := tuple(call.tool for call in calls for _ in range(call.runs))) != tools:
             raise self._mismatch(f"The tools that ran are {list(ran)}, not {list(tools)}.")
 
     def _that_ran(self, tool: str, arguments: Mapping[str, object]) -> list[Call]:
@@ -179,20 +180,19 @@ class _Base:
             first.add_note(self._runtime.record.story())
             raise first
 
-    def _check_all_was_used(self) -> None:
-        self._raise_any_error()
+    def _unused(self) -> list[str]:
         runtime = self._runtime
-        unused = runtime.script.unused() + [
-            f"the judge's answer to {name!r}" for name in runtime.answers.unused()
+        crashes = [each for each in runtime.crashes if not (each.happened_at or each._is_optional)]
+        return [
+            *runtime.script.unused(),
+            *(f"the judge's answer to {name!r}" for name in runtime.answers.unused()),
+            *(f"a crash {crash}" for crash in crashes),
         ]
-        unused += [
-            f"a crash {each}" for each in runtime.crashes if not (each.happened_at or each._is_optional)
-        ]
-        if unused:
-            raise self._failure(indented("The test ended, and these were never used:", unused))
 
     def _explain(self, error: BaseException) -> None:
         """For a failure of the test's own."""
+        for cause in self._runtime.errors[:1]:
+            error.add_note(f"Before that: {cause}")
         if not isinstance(error, HarnessError):
             error.add_note(self._runtime.record.story())
 
@@ -233,6 +233,14 @@ class AsyncHarness(_Base):
         self.client._connection.pause = self._before_a_retry
         return self
 
+    async def _check_all_was_used(self) -> None:
+        self._raise_any_error()
+        if self._unused():
+            # What the test began through the client may not have got that far yet.
+            await self._settle()
+        if unused := self._unused():
+            raise self._failure(indented("The test ended, and these were never used:", unused))
+
     async def _before_a_retry(self) -> None:
         await self._runtime.until_up()
         await asyncio.sleep(0.001)
@@ -242,7 +250,7 @@ class AsyncHarness(_Base):
             return
         try:
             if error is None:
-                self._check_all_was_used()
+                await self._check_all_was_used()
             else:
                 self._explain(error)
         finally:

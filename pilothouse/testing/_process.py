@@ -7,6 +7,7 @@ end the task and leave the coroutine where it stands.
 import asyncio
 import contextvars
 import ctypes
+import functools
 import sys
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NoReturn, TypeVar
@@ -28,8 +29,12 @@ class Process:
         self._loop = loop = asyncio.get_running_loop()
         if not isinstance(loop.get_task_factory(), _TaskFactory):
             loop.set_task_factory(_TaskFactory(loop.get_task_factory()))
+            for name in ("connect_write_pipe", "subprocess_exec"):
+                setattr(loop, name, functools.partial(_open_for_process, getattr(loop, name)))
         self._prepare = prepare
         self.tasks: set[asyncio.Task[Any]] = set()
+        # To its child processes.
+        self.pipes: list[asyncio.BaseTransport] = []
         self.steps = 0
         self.is_dead = False
 
@@ -46,6 +51,9 @@ class Process:
         self.is_dead = True
         for task in self.tasks:
             task.cancel()
+        # As the system would. An MCP server then reads the end of its input, and exits.
+        while self.pipes:
+            self.pipes.pop().close()
 
     async def until_idle(self) -> None:
         """Returns when all its tasks wait for something."""
@@ -54,6 +62,13 @@ class Process:
             before = self.steps
             await asyncio.sleep(0)
             quiet = quiet + 1 if self.steps == before else 0
+
+
+async def _open_for_process(open_pipe: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    transport, protocol = await open_pipe(*args, **kwargs)
+    if process := current_process.get():
+        process.pipes.append(transport)
+    return transport, protocol
 
 
 async def never() -> NoReturn:

@@ -27,6 +27,7 @@ from pilothouse.testing._calls import Record
 from pilothouse.testing._crashes import Crash
 from pilothouse.testing._failures import suggestion
 from pilothouse.testing._judge import Answers, ScriptedJudge
+from pilothouse.testing._network import guard_connections, on_connection
 from pilothouse.testing._process import Process, never, outside
 from pilothouse.testing._script import Script, ScriptedModel
 from pilothouse.testing._setup import isolate, run_replacement
@@ -78,7 +79,9 @@ class Runtime:
         self._unstoppable: dict[asyncio.Task[object], str] = {}
 
     async def start(self) -> None:
-        self._context = contextvars.copy_context()
+        self._context, self._loop = contextvars.copy_context(), asyncio.get_running_loop()
+        if not self.options.network:
+            guard_connections(self._loop)
         self._folder = Path(tempfile.mkdtemp(prefix="pilothouse-test-")).resolve()
         self._data = DataFolder(self._folder / "data")
         self._data.create()
@@ -103,6 +106,7 @@ class Runtime:
             manual_clock.set(self.clock)
             own_suspects.set(suspects)
             untraced.set(True)
+            on_connection.set(None if self.options.network else self._fail_from_any_thread)
 
         life = self.life = _Life(Process(prepare), AsyncExitStack())
         await _unless_killed(life.process.spawn(self._serve(life)))
@@ -189,6 +193,10 @@ class Runtime:
     def fail(self, error: BaseException) -> None:
         self.errors.append(error)
         self._note_change()
+
+    def _fail_from_any_thread(self, error: BaseException) -> None:
+        self.errors.append(error)
+        self._loop.call_soon_threadsafe(self._note_change)
 
     def _note_change(self) -> None:
         self._changed.set()

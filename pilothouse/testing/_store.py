@@ -30,6 +30,9 @@ _ACTIVE = sa.select(sessions.c.state).where(
 _NEXT_DUE = sa.select(sa.func.min(sessions.c.due_ms)).where(sessions.c.due_ms > sa.bindparam("after"))
 _AGENT = sa.select(sessions.c.agent).where(sessions.c.id == sa.bindparam("id"))
 
+_dialects: dict[str, sa.Dialect] = {}
+_compiled = sa.util.LRUCache[Any, Any](500)
+
 
 @functools.cache
 def _empty_store() -> bytes:
@@ -49,6 +52,9 @@ class ScratchDatabase(Database):
         file.write_bytes(_empty_store())
         super().__init__(file)
         sa.event.listen(self._engine, "connect", _without_syncs)
+        # SQLAlchemy keeps compiled statements by dialect, and compiling them would be a fifth of each test.
+        self._engine.dialect = _dialects.setdefault(self._engine.name, self._engine.dialect)
+        self._engine.update_execution_options(compiled_cache=_compiled)
         self._hook = hook
 
     async def _in_thread(self, threads: object, call: Callable[[], T]) -> T:

@@ -1,0 +1,133 @@
+"""Keeps the graph's state, other than its messages, in the session's state."""
+
+import base64
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, get_type_hints
+
+from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, EphemeralValue, UntrackedValue
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.types import Overwrite
+from pydantic import JsonValue, TypeAdapter
+
+from pilothouse._hosted.base import Session
+from pilothouse._hosted.langchain.parts import Parts
+
+_VALUE = "langchain.state."
+# A call's update waits under its id until the next step, so that parallel calls all reach the reducers.
+_UPDATE = "langchain.update."
+# The turn whose before_agent hooks have run.
+_TURN = "langchain.turn"
+# It revives LangGraph's list of safe classes and no others, since a log may have been imported.
+_SERIALIZER = JsonPlusSerializer(allowed_msgpack_modules=None)
+
+
+class NotStorable(ValueError):
+    pass
+
+
+class State:
+    def __init__(self, parts: Parts) -> None:
+        builder = parts.graph.builder
+        self._types = get_type_hints(builder.state_schema)
+        self._types["structured_response"] = getattr(parts.response_format, "schema", Any)
+        self._channels = {
+            key: channel
+            for key, channel in builder.channels.items()
+            if key != "messages" and not isinstance(channel, EphemeralValue)
+        }
+        self._adapter = functools.cache(lambda key: TypeAdapter(self._types[key]))
+
+    def has_begun(self, session: Session) -> bool:
+        return session.state.get(_TURN) == session.turn_id
+
+    def restored(self, session: Session) -> dict[str, Any]:
+        """As the graph's input. An untracked value lasts for one turn, as it does for one `invoke`."""
+        values = {}
+        for key, channel in self._channels.items():
+            stored = session.state.get(_VALUE + key)
+            is_for_one_turn = isinstance(channel, UntrackedValue) or key == "structured_response"
+            if stored is not None and (self.has_begun(session) or not is_for_one_turn):
+                value = self._decoded(key, stored)
+                has_default = isinstance(channel, BinaryOperatorAggregate) and channel.is_available()
+                values[key] = Overwrite(value) if has_default or isinstance(channel, DeltaChannel) else value
+        return values
+
+    def store(self, session: Session, values: Mapping[str, Any]) -> None:
+        """Raises NotStorable."""
+        session.state[_TURN] = session.turn_id
+        for key in self._channels:
+            if key in values:
+                session.state[_VALUE + key] = self._encoded(key, values[key])
+            else:
+                session.state.pop(_VALUE + key, None)
+
+    def add_updates(
+        self, session: Session, call_id: str, position: int, updates: Iterable[tuple[str, Any]]
+    ) -> None:
+        """Those of the reply's call at `position`. Any messages are JSON already. Raises NotStorable."""
+        kept = (each for each in updates if each[0] in self._channels or each[0] == "messages")
+        if encoded := [[key, self._encoded(key, value)] for key, value in kept]:
+            stored: Any = {"position": position, "updates": encoded}
+            session.state[_UPDATE + call_id] = stored
+
+    def take_updates(self, session: Session) -> list[tuple[str, Any]]:
+        """In the order of the calls, whichever ended first."""
+        waiting: list[Any] = [session.state.pop(key) for key in [*session.state] if key.startswith(_UPDATE)]
+        return [
+            (key, self._decoded(key, value))
+            for call in sorted(waiting, key=lambda call: call["position"])
+            for key, value in call["updates"]
+            if key in self._types
+        ]
+
+    def _encoded(self, key: str, value: Any) -> JsonValue:
+        if isinstance(value, Overwrite):
+            return {"overwrite": self._encoded(key, value.value)}
+        if not is_json(value):
+            with suppress(Exception):
+                typed: JsonValue = {"typed": self._adapter(key).dump_json(value, warnings="error").decode()}
+                if self._decoded(key, typed) == value:
+                    return typed
+        try:
+            return encoded(value)
+        except NotStorable:
+            raise NotStorable(
+                f"the state's key {key} holds a {type(value).__name__}, which cannot be stored; annotate it "
+                "with a type that Pydantic reads from JSON, or pass the object in the context"
+            ) from None
+
+    def _decoded(self, key: str, stored: Any) -> Any:
+        if "overwrite" in stored:
+            return Overwrite(self._decoded(key, stored["overwrite"]))
+        return self._adapter(key).validate_json(stored["typed"]) if "typed" in stored else decoded(stored)
+
+
+def encoded(value: Any) -> JsonValue:
+    """For a value whose type is not declared. Raises NotStorable unless it comes back equal."""
+    if is_json(value):
+        return {"json": value}
+    with suppress(Exception):
+        kind, data = _SERIALIZER.dumps_typed(value)
+        stored: JsonValue = {"packed": [kind, base64.b64encode(data).decode()]}
+        if decoded(stored) == value:
+            return stored
+    raise NotStorable
+
+
+def decoded(stored: Any) -> Any:
+    if "json" in stored:
+        return stored["json"]
+    kind, data = stored["packed"]
+    return _SERIALIZER.loads_typed((kind, base64.b64decode(data)))
+
+
+def is_json(value: Any) -> bool:
+    """Exactly, so that it comes back with the same types."""
+    if type(value) is dict:
+        return all(type(key) is str and is_json(each) for key, each in value.items())
+    if type(value) is list:
+        return all(map(is_json, value))
+    return math.isfinite(value) if type(value) is float else value is None or type(value) in (str, int, bool)

@@ -1,0 +1,299 @@
+"""Reviews and runs one call. A function tool goes through an SDK run whose model makes just that call."""
+
+import copy
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+from agents import (
+    AgentHooks,
+    AgentsException,
+    FunctionTool,
+    FunctionToolResult,
+    Model,
+    ModelBehaviorError,
+    ModelResponse,
+    ModelSettings,
+    RunConfig,
+    RunContextWrapper,
+    Runner,
+    RunResult,
+    Tool,
+    ToolGuardrailFunctionOutput,
+    ToolInputGuardrail,
+    ToolInputGuardrailTripwireTriggered,
+    ToolOriginType,
+    ToolOutputGuardrailTripwireTriggered,
+    ToolsToFinalOutputResult,
+    ToolTimeoutError,
+    Usage,
+    UserError,
+)
+from agents.tool import (
+    default_tool_timeout_error_message,
+    get_function_tool_origin,
+    resolve_function_tool_failure_error_function,
+    set_function_tool_failure_error_function,
+)
+from agents.tool_context import ToolContext
+from mcp.shared.exceptions import MCPError
+from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
+from openai.types.responses import ResponseFunctionToolCall
+
+from pilothouse._common.sendable import is_json_object
+from pilothouse._hosted.base import CallLost, TurnFailed
+from pilothouse._hosted.openai_agents.answers import keep_output
+from pilothouse._hosted.openai_agents.graph import (
+    NO_NESTED_APPROVAL,
+    AgentGraph,
+    AnyAgent,
+    AnyHandoff,
+    function_tools,
+    namespace_of,
+    resolved,
+)
+from pilothouse._hosted.openai_agents.items import add_data, result_of
+from pilothouse._hosted.openai_agents.model import logged_usage
+from pilothouse.errors import one_line
+from pilothouse.v1 import events_pb2 as ev
+
+# What the SDK says of an MCP call that it has not sent.
+_NOT_SENT = ("missing required parameters", "Server not initialized", "Rediscover MCP tools")
+
+
+async def enabled_tools(agent: AnyAgent, context: RunContextWrapper[Any]) -> list[Tool]:
+    try:
+        return await agent.get_all_tools(context)
+    except Exception as error:
+        if agent.mcp_servers and is_disconnection(error):
+            raise CallLost(
+                f"an MCP server of {agent.name} did not list its tools: {one_line(error)}"
+            ) from error
+        raise
+
+
+async def tool_named(agent: AnyAgent, name: str, context: RunContextWrapper[Any]) -> FunctionTool | None:
+    if tool := function_tools(agent.tools).get(name):
+        # So that no server is asked for its list.
+        agent = copy.copy(agent)
+        agent.tools = [each for each in agent.tools if each.name == tool.name]
+        agent.mcp_servers = []
+    return function_tools(await enabled_tools(agent, context)).get(name)
+
+
+def is_disconnection(error: BaseException | None) -> bool:
+    if isinstance(error, MCPError):
+        return error.code in (CONNECTION_CLOSED, REQUEST_TIMEOUT)
+    # The SDK words the errors of an HTTP transport itself.
+    return isinstance(error, UserError) and "MCP server" in error.message
+
+
+@dataclass
+class ToolRun:
+    agent: AnyAgent
+    tool: FunctionTool
+    call: ev.ToolCall
+    context: RunContextWrapper[Any]
+
+    async def needs_approval(self) -> bool:
+        """The SDK asks a function only about arguments that validation leaves as they are."""
+        if isinstance(self.tool.needs_approval, bool):
+            return self.tool.needs_approval
+        tool = self._copy()
+        # Guardrails come after the approval, and before the hooks and the tool.
+        stop = ToolInputGuardrail[Any](lambda _: ToolGuardrailFunctionOutput.reject_content("reviewed"))
+        tool.tool_input_guardrails = [stop]
+        run, _ = await self._run(tool)
+        return bool(run.interruptions)
+
+    async def result(self) -> ev.ToolResult:
+        """Raises TurnFailed for whatever would end the SDK's run."""
+        tool, errors = self._copy(), list[Exception]()
+        tool.needs_approval = False
+        _collect_errors(tool, errors)
+        name, before = self.call.name, logged_usage(self.context.usage)
+        try:
+            run, results = await self._run(tool)
+        except (ToolInputGuardrailTripwireTriggered, ToolOutputGuardrailTripwireTriggered) as tripped:
+            when = "before" if isinstance(tripped, ToolInputGuardrailTripwireTriggered) else "after"
+            cause = f"the guardrail {tripped.guardrail.get_name()} tripped {when} {name} ran"
+            raise turn_failed(cause) from None
+        except AgentsException as error:
+            self._check_not_lost(errors)
+            raise turn_failed(f"the tool {name} failed with {one_line(error)}") from error
+        self._check_not_lost(errors)
+        if run.interruptions:
+            asked = run.interruptions[0].tool_name
+            message = f"the agent in {name} stopped for an approval of {asked}; {NO_NESTED_APPROVAL}"
+            raise TurnFailed(ev.FAILURE_KIND_CONFIG, message)
+        item = cast(Any, results[0].run_item).raw_item
+        result = result_of(item["output"], _status(errors))
+        for counter, count in logged_usage(self.context.usage).ListFields():
+            if spent := count - getattr(before, counter.name):
+                setattr(result.usage, counter.name, spent)
+        keep_output(result, results[0].output, self.agent)
+        return result
+
+    async def refusal_of_unreadable(self) -> ev.ToolResult | None:
+        """For arguments that are not a JSON object, which would get no further than the tools service."""
+        arguments = self.call.arguments
+        on_failure = resolve_function_tool_failure_error_function(self.tool)
+        if not on_failure or not arguments.strip() or is_json_object(arguments):
+            return None
+        context = ToolContext(
+            self.context.context,
+            self.context.usage,
+            self.tool.name,
+            self.call.provider_id,
+            arguments.decode(errors="replace"),
+            agent=self.agent,
+        )
+        error = ModelBehaviorError(f"Invalid JSON input for tool {self.tool.name}")
+        return result_of(await resolved(on_failure(context, error)), ev.RESULT_STATUS_INVALID_ARGUMENTS)
+
+    def _check_not_lost(self, errors: list[Exception]) -> None:
+        origin = get_function_tool_origin(self.tool)
+        if errors and origin and origin.type == ToolOriginType.MCP and _may_have_run(errors[0]):
+            raise CallLost(f"the MCP server {origin.mcp_server_name} did not answer: {one_line(errors[0])}")
+
+    def _copy(self) -> FunctionTool:
+        tool = copy.copy(self.tool)
+        tool.is_enabled, tool.defer_loading = True, False
+        return tool
+
+    async def _run(self, tool: FunctionTool) -> tuple[RunResult, list[FunctionToolResult]]:
+        results: list[FunctionToolResult] = []
+
+        def stop(_: RunContextWrapper[Any], given: list[FunctionToolResult]) -> ToolsToFinalOutputResult:
+            results.extend(given)
+            return ToolsToFinalOutputResult(is_final_output=True, final_output="")
+
+        call = ResponseFunctionToolCall(
+            type="function_call",
+            # Unlike the provider's id, this one is unique and the same on every attempt.
+            call_id=self.call.call_id,
+            name=tool.name,
+            namespace=namespace_of(tool),
+            arguments=self.call.arguments.decode(errors="replace"),
+        )
+        # An agent that is used as a tool inherits the run's config, so the model is set here and not there.
+        agent = copy.copy(self.agent)
+        agent.model, agent.model_settings = _CallingModel(call), ModelSettings()
+        agent.tools, agent.tool_use_behavior = [tool], stop
+        agent.handoffs, agent.mcp_servers, agent.mcp_config = [], [], {}
+        agent.input_guardrails, agent.output_guardrails = [], []
+        agent.instructions = agent.output_type = None
+        agent.hooks = _ToolHooks(self.agent, self.tool)
+        config = RunConfig(tracing_disabled=True)
+        run = await Runner.run(agent, self.context.turn_input, context=self.context, run_config=config)
+        return run, results
+
+
+async def run_handoff(
+    graph: AgentGraph,
+    source: AnyAgent,
+    transfer: AnyHandoff,
+    call: ev.ToolCall,
+    context: RunContextWrapper[Any],
+) -> tuple[ev.ToolResult, str | None]:
+    """With the key of the agent that takes over, if one does."""
+    try:
+        target = await transfer.on_invoke_handoff(context, call.arguments.decode(errors="replace"))
+    except Exception as error:
+        if transfer.failure_error_function is None:
+            raise turn_failed(f"the handoff {call.name} failed with {one_line(error)}") from error
+        return result_of(
+            await resolved(transfer.failure_error_function(context, error)), _status([error])
+        ), None
+    if (key := graph.key_of(target)) is None:
+        raise TurnFailed(
+            ev.FAILURE_KIND_CONFIG,
+            f"the handoff {call.name} returned the agent {target.name!r}, which could not be found after a "
+            "restart; make that agent once, and add handoff(that_agent, is_enabled=False)",
+        )
+    if source.hooks:
+        try:
+            await source.hooks.on_handoff(context, agent=target, source=source)
+        except Exception as error:
+            raise turn_failed(
+                f"the hook on_handoff of {source.name} failed with {one_line(error)}"
+            ) from error
+    result = result_of(transfer.get_transfer_message(target), ev.RESULT_STATUS_OK)
+    add_data(result, **{"from": graph.key_of(source), "to": key})
+    return result, key
+
+
+def turn_failed(cause: str) -> TurnFailed:
+    return TurnFailed(
+        ev.FAILURE_KIND_PLUGIN, f"{cause.rstrip('.')}; resume to tell the model, or cancel the turn"
+    )
+
+
+def _collect_errors(tool: FunctionTool, errors: list[Exception]) -> None:
+    """The SDK turns an error into a result like any other. The log tells the two apart."""
+    on_failure, on_timeout = resolve_function_tool_failure_error_function(tool), tool.timeout_error_function
+
+    def failed(context: RunContextWrapper[Any], error: Exception) -> Any:
+        errors.append(error)
+        return on_failure and on_failure(context, error)
+
+    def timed_out(context: RunContextWrapper[Any], error: Exception) -> Any:
+        errors.append(error)
+        if on_timeout:
+            return on_timeout(context, error)
+        return default_tool_timeout_error_message(
+            tool_name=tool.name, timeout_seconds=tool.timeout_seconds or 0
+        )
+
+    # Only the SDK's own wording is exempt from an output schema.
+    if tool.output_json_schema is None:
+        set_function_tool_failure_error_function(tool, failed)
+        tool.timeout_error_function = timed_out
+
+
+def _status(errors: list[Exception]) -> ev.ResultStatus.ValueType:
+    match errors:
+        case []:
+            return ev.RESULT_STATUS_OK
+        case [*_, ToolTimeoutError()]:
+            return ev.RESULT_STATUS_TIMED_OUT
+        case [ModelBehaviorError(message=message)] if message.startswith("Invalid JSON input for tool"):
+            return ev.RESULT_STATUS_INVALID_ARGUMENTS
+    return ev.RESULT_STATUS_ERROR
+
+
+def _may_have_run(error: Exception) -> bool:
+    """Of an MCP call that failed with no result."""
+    if isinstance(error, MCPError):
+        return is_disconnection(error)
+    return not isinstance(error, ModelBehaviorError) and not any(each in str(error) for each in _NOT_SENT)
+
+
+class _CallingModel(Model):
+    def __init__(self, call: ResponseFunctionToolCall) -> None:
+        self._call = call
+
+    async def get_response(self, *args: Any, **kwargs: Any) -> ModelResponse:
+        return ModelResponse([self._call], Usage(), None)
+
+    def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        raise NotImplementedError
+
+
+class _ToolHooks(AgentHooks[Any]):
+    """Passes on the hooks that belong to a call, with the user's agent and tool in place of the copies."""
+
+    def __init__(self, agent: AnyAgent, tool: FunctionTool) -> None:
+        self._agent, self._tool = agent, tool
+
+    async def on_tool_start(self, context: RunContextWrapper[Any], agent: AnyAgent, tool: Tool) -> None:
+        if isinstance(context, ToolContext):
+            context.agent = self._agent
+        if self._agent.hooks:
+            await self._agent.hooks.on_tool_start(context, self._agent, self._tool)
+
+    async def on_tool_end(
+        self, context: RunContextWrapper[Any], agent: AnyAgent, tool: Tool, result: object
+    ) -> None:
+        if self._agent.hooks:
+            await self._agent.hooks.on_tool_end(context, self._agent, self._tool, result)

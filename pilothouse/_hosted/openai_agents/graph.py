@@ -1,0 +1,206 @@
+"""The agents that one agent can reach, and what is refused in them."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from agents import (
+    Agent,
+    CodeInterpreterTool,
+    FileSearchTool,
+    FunctionTool,
+    Handoff,
+    HostedMCPTool,
+    RunContextWrapper,
+    Tool,
+    ToolSearchTool,
+    WebSearchTool,
+    handoff,
+)
+from agents.mcp import MCPServer
+from agents.sandbox import SandboxAgent
+
+AnyAgent: TypeAlias = Agent[Any]
+AnyHandoff: TypeAlias = Handoff[Any, Any]
+
+NO_NESTED_APPROVAL = "hand off to the agent instead, or move the approval to as_tool(needs_approval=True)"
+
+# Request fields that would replace what the log says was sent, or keep the conversation on the server.
+_RESERVED_FIELDS = (
+    *("input", "messages", "instructions", "tools", "prompt"),
+    *("previous_response_id", "conversation", "background"),
+)
+
+
+class AgentGraph:
+    """Raises ValueError for all that cannot be hosted."""
+
+    def __init__(self, root: AnyAgent) -> None:
+        self.root = root
+        # Those that can take over the conversation, by the key under which the log names them.
+        self.agents: dict[str, AnyAgent] = {}
+        self._keys: dict[int, str] = {}
+        for agent in _reachable(root, _handed_to):
+            self._keys[id(agent)] = key = _unused(agent.name, self.agents)
+            self.agents[key] = agent
+        # These run whole, inside one call.
+        called = [inner for agent in self.agents.values() for inner in _used_as_tools(agent)]
+        nested = {
+            id(agent): agent
+            for inner in called
+            for agent in _reachable(inner, lambda each: [*_handed_to(each), *_used_as_tools(each)])
+        }
+        everyone = (*self.agents.values(), *nested.values())
+        self.mcp_servers = list({id(each): each for agent in everyone for each in agent.mcp_servers}.values())
+        problems = [
+            *(f"agent {a.name!r}: {each}" for a in self.agents.values() for each in self._problems(a)),
+            *(f"agent {a.name!r}: {each}" for a in nested.values() for each in _problems_as_tool(a)),
+            *filter(None, map(_server_problem, self.mcp_servers)),
+        ]
+        if problems:
+            raise ValueError(". ".join(problems))
+
+    def key_of(self, agent: AnyAgent) -> str | None:
+        return self._keys.get(id(agent))
+
+    def target_of(self, transfer: AnyHandoff) -> AnyAgent | None:
+        """As declared. A hand-written handoff may choose another as it runs."""
+        return _target(transfer) or self.agents.get(transfer.agent_name)
+
+    def _problems(self, agent: AnyAgent) -> Iterator[str]:
+        if isinstance(agent, SandboxAgent):
+            yield "a SandboxAgent's workspace is not in the log; use an Agent with function tools"
+        if type(agent.model).__module__.startswith("agents.extensions.experimental"):
+            yield f"{type(agent.model).__name__} keeps the conversation on its server; use another model"
+        if agent.prompt is not None:
+            yield "`prompt` keeps its instructions on OpenAI's server; write them in `instructions`"
+        settings = agent.model_settings
+        if settings.reasoning and (settings.reasoning.model_dump().get("experimental") or {}).get(
+            "persistent"
+        ):
+            yield "persistent reasoning keeps its state on OpenAI's server; remove it from `reasoning`"
+        for name, extra in (("extra_args", settings.extra_args), ("extra_body", settings.extra_body)):
+            for field in _RESERVED_FIELDS:
+                if isinstance(extra, Mapping) and extra.get(field):
+                    yield f"`{name}` sets {field!r}, but each request is built from the log; remove it"
+        yield from filter(None, map(_tool_problem, agent.tools))
+        for each in agent.handoffs:
+            if isinstance(each, Handoff) and self.target_of(each) is None:
+                yield (
+                    f"the handoff {each.tool_name} leads to {each.agent_name!r}, which cannot be found after "
+                    "a restart; add handoff(that_agent, is_enabled=False) for each agent that it may return"
+                )
+
+
+def handoffs_of(agent: AnyAgent) -> list[AnyHandoff]:
+    return [each if isinstance(each, Handoff) else handoff(each) for each in agent.handoffs]
+
+
+def handoff_named(agent: AnyAgent, name: str) -> AnyHandoff | None:
+    return next((each for each in reversed(handoffs_of(agent)) if each.tool_name == name), None)
+
+
+async def enabled_handoffs(agent: AnyAgent, context: RunContextWrapper[Any]) -> dict[str, AnyHandoff]:
+    """By tool name. As in the SDK, the last of a name wins."""
+    enabled = {}
+    for each in handoffs_of(agent):
+        if await resolved(each.is_enabled(context, agent) if callable(each.is_enabled) else each.is_enabled):
+            enabled[each.tool_name] = replace(each, is_enabled=True)
+    return enabled
+
+
+def logged_name(name: str, namespace: str | None) -> str:
+    """The SDK joins the two with a dot, which a tool's name cannot have."""
+    return f"{namespace}-{name}" if namespace and namespace != name else name
+
+
+def namespace_of(tool: FunctionTool) -> str | None:
+    return tool.qualified_name.removesuffix(tool.name).removesuffix(".") or None
+
+
+def name_of(tool: FunctionTool) -> str:
+    return logged_name(tool.name, namespace_of(tool))
+
+
+def function_tools(tools: Iterable[Tool]) -> dict[str, FunctionTool]:
+    return {name_of(tool): tool for tool in tools if isinstance(tool, FunctionTool)}
+
+
+async def resolved(value: Any) -> Any:
+    """The SDK's callbacks may be sync or async."""
+    return await value if inspect.isawaitable(value) else value
+
+
+# The SDK has no public way from a handoff or a tool to its agent, short of running it.
+def _target(transfer: AnyHandoff) -> AnyAgent | None:
+    target = transfer._agent_ref and transfer._agent_ref()
+    return target if isinstance(target, Agent) else None
+
+
+def _used_as_tools(agent: AnyAgent) -> list[AnyAgent]:
+    return [tool._agent_instance for tool in function_tools(agent.tools).values() if tool._agent_instance]
+
+
+def _handed_to(agent: AnyAgent) -> list[AnyAgent]:
+    targets = (_target(each) if isinstance(each, Handoff) else each for each in agent.handoffs)
+    return [each for each in targets if each]
+
+
+def _reachable(root: AnyAgent, neighbours: Callable[[AnyAgent], list[AnyAgent]]) -> list[AnyAgent]:
+    found, seen = [root], {id(root)}
+    for agent in found:
+        for other in neighbours(agent):
+            if id(other) not in seen:
+                seen.add(id(other))
+                found.append(other)
+    return found
+
+
+def _unused(name: str, taken: Mapping[str, object]) -> str:
+    key, number = name, 1
+    while key in taken:
+        number += 1
+        key = f"{name}#{number}"
+    return key
+
+
+def _tool_problem(tool: Tool) -> str:
+    match tool:
+        case FunctionTool() | WebSearchTool() | FileSearchTool() | CodeInterpreterTool():
+            return ""
+        case ToolSearchTool(execution=execution):
+            return 'a ToolSearchTool cannot run here; set execution="server"' if execution == "client" else ""
+        case HostedMCPTool(tool_config=config):
+            allowed = config.get("allowed_tools")
+            only_reads = isinstance(allowed, Mapping) and allowed.get("read_only")
+            if only_reads and config.get("require_approval") == "never":
+                return ""
+            return (
+                f"the HostedMCPTool {config.get('server_label')!r} acts during a model request, which may be "
+                'sent twice; put the server in `mcp_servers`, or set "allowed_tools" to {"read_only": True} '
+                'and "require_approval" to "never"'
+            )
+    return f"a {type(tool).__name__} cannot be logged as a tool call; do its work in a @function_tool"
+
+
+def _asks(tool: Tool) -> bool:
+    if isinstance(tool, HostedMCPTool):
+        return tool.tool_config.get("require_approval") != "never" and not tool.on_approval_request
+    return bool(getattr(tool, "needs_approval", False)) and not getattr(tool, "on_approval", None)
+
+
+def _problems_as_tool(agent: AnyAgent) -> Iterator[str]:
+    asking = [tool.name for tool in agent.tools if _asks(tool)]
+    if agent.mcp_config.get("tool_needs_approval"):
+        asking.append("tool_needs_approval")
+    if asking:
+        yield f"it runs inside a call, which cannot pause for {', '.join(asking)}; {NO_NESTED_APPROVAL}"
+
+
+def _server_problem(server: MCPServer) -> str:
+    if getattr(server, "max_retry_attempts", 0):
+        return (
+            f"MCP server {server.name!r}: max_retry_attempts would repeat a call that may have run; remove it"
+        )
+    return ""

@@ -1,7 +1,8 @@
 """Durable, steerable agent sessions.
 
 The public names are these, and those in the `__all__` of `pilothouse.types`, `.tools`, `.plugin`,
-`.provider`, `.model`, `.config` and `.asgi`. `pilothouse.v1` has the protos' stubs. All else is internal.
+`.provider`, `.model`, `.config`, `.asgi` and `.testing`. `pilothouse.v1` has the protos' stubs. All else is
+internal.
 """
 
 import importlib.util

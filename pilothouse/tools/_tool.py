@@ -9,10 +9,12 @@ import string
 import tempfile
 import typing
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
+from weakref import WeakKeyDictionary
 
 from pilothouse._common.identity import DEFAULT_TENANT
 from pilothouse._common.limits import TOOL_NAME
@@ -299,7 +301,7 @@ def tool(
         tool_name = function.__name__ if name is None else name
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"tool {tool_name}: it is a generator; return one result instead of yielding")
-        signature = _Signature(function, tool_name)
+        signature = _signature_of(function, tool_name)
         is_async = inspect.iscoroutinefunction(function)
 
         async def body(arguments: dict[str, Any], context: ToolContext) -> object:
@@ -318,7 +320,7 @@ def tool(
         made: FunctionTool[P, R] = FunctionTool(
             name=tool_name,
             description=(inspect.getdoc(function) or "") if description is None else description,
-            parameters=signature.schema,
+            parameters=deepcopy(signature.schema),
             read_only=read_only,
             idempotent=idempotent,
             parallel_safe=parallel_safe,
@@ -398,6 +400,18 @@ class _Signature:
             )
             message = f"Invalid arguments: {problems}. Correct them and call again."
             raise InvalidArguments(message, problems) from None
+
+
+_OF_METHODS: WeakKeyDictionary[object, _Signature] = WeakKeyDictionary()
+
+
+def _signature_of(function: Callable[..., object], tool_name: str) -> _Signature:
+    """A method's is the same for every instance. Each start makes the built-in tools of methods."""
+    if not (inspect.ismethod(function) and inspect.isfunction(function.__func__)):
+        return _Signature(function, tool_name)
+    if function.__func__ not in _OF_METHODS:
+        _OF_METHODS[function.__func__] = _Signature(function, tool_name)
+    return _OF_METHODS[function.__func__]
 
 
 def _typed(

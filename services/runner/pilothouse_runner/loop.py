@@ -22,7 +22,7 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_CANNOT_RUN
 from pilothouse.v1.tools_pb2 import Execute, ToolsReply
-from pilothouse_runner.agents.base import Agent, RunContext, repeat_header
+from pilothouse_runner.agents.base import Agent, Answered, RunContext, repeat_header
 from pilothouse_runner.stopping import RunDrain, RunStopped, failed, stopped
 from pilothouse_runner.telemetry import step_ended
 from pilothouse_runner.tools_client import Tools, waiting_for_worker
@@ -103,6 +103,8 @@ class Loop:
         for call in completion.calls:
             call.call_id = call.call_id or mint("call")
             journal.add(tool_call=call)
+        for result in completion.results if isinstance(completion, Answered) else ():
+            journal.add(tool_result=result)
         if completion.calls:
             await journal.commit()
 

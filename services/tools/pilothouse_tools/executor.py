@@ -109,8 +109,9 @@ class Executor:
         if request.approved and not isinstance(refused, RefusedByTool):
             raise refused.for_approver()
         text = loggable(refused.text, self._config.tools.max_result_bytes)
-        result = ev.ToolResult(call_id=request.call.call_id, status=refused.status, text=text)
-        result.unexpected = isinstance(refused, FaultHere) and refused.status == ev.RESULT_STATUS_ERROR
+        result = refused.result or ev.ToolResult()
+        result.call_id, result.status, result.text = request.call.call_id, refused.status, text
+        result.unexpected |= isinstance(refused, FaultHere) and refused.status == ev.RESULT_STATUS_ERROR
         return ToolsReply(result=result)
 
     async def _execute(self, call: _Call) -> None:

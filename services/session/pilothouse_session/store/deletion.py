@@ -11,7 +11,7 @@ from pilothouse._common.clock import SKEW_MS
 from pilothouse._server.database import Database, transaction
 from pilothouse.errors import unavailable
 from pilothouse_session.core.queries import Activity
-from pilothouse_session.store import reads, search_index, tables
+from pilothouse_session.store import reads, replays, search_index, tables
 from pilothouse_session.store.json_rows import given, run
 from pilothouse_session.store.tables import erasures, sessions, tombstones
 from pilothouse_session.v1.state_pb2 import State
@@ -84,6 +84,7 @@ def delete(
         removed = sorted([*roots, *reads.ids_below(connection, *roots)])
         for ids in reads.in_groups(removed):
             search_index.forget(connection, ids)
+            replays.forget(connection, ids)
             connection.execute(sessions.delete().where(sessions.c.id.in_(ids)))
             for table in _TABLES_BY_SESSION:
                 connection.execute(table.delete().where(table.c.session_id.in_(ids)))

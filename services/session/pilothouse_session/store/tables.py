@@ -246,6 +246,27 @@ sa.Index(
     sqlite_where=_pending,
 )
 
+# What one replay made of one session. `summary` and `turns` are the two parts of a SessionComparison.
+REPLAY_SUMS = {
+    f"{side}_{measure}": (side, measure) for side in ("old", "new") for measure in ("steps", "tokens", "cost")
+}
+replay_comparisons = sa.Table(
+    "replay_comparisons",
+    metadata,
+    sa.Column("session_id", Id, primary_key=True),
+    sa.Column("replay_id", Id, primary_key=True),
+    sa.Column("tenant", Id, nullable=False),
+    sa.Column("verdict", sa.Integer, nullable=False),
+    # The replay's own, in each of its rows.
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("sessions", sa.BigInteger, nullable=False),
+    sa.Column("stored_ms", sa.BigInteger, nullable=False),
+    *(sa.Column(name, sa.Double, nullable=False) for name in REPLAY_SUMS),
+    sa.Column("summary", sa.LargeBinary, nullable=False),
+    sa.Column("turns", sa.LargeBinary, nullable=False),
+    sa.Index("replay_comparisons_replay", "tenant", "replay_id", "verdict", "session_id"),
+)
+
 # Commits that JetStream has not acknowledged.
 outbox = sa.Table(
     "outbox",

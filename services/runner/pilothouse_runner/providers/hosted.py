@@ -62,15 +62,15 @@ class HostedModel(Provider):
 
 def _read(error: Exception) -> AttemptFailed:
     causes = list(_causes(error))
-    # The innermost is the client's own, which has the response.
+    # An outer exception may have reworded the client's, and the HTTP library's inside it has no body.
+    bodies = (getattr(each, "body", None) for each in reversed(causes))
+    body = next(filter(None, bodies), None)
     for each in reversed(causes):
         response = getattr(each, "response", None)
         status = getattr(each, "status_code", None) or getattr(response, "status_code", None)
         if isinstance(status, int):
             headers = getattr(response, "headers", None) or getattr(each, "headers", None) or {}
-            return failures.classify(
-                getattr(each, "body", None) or str(each), status, read_retry_after(headers)
-            )
+            return failures.classify(body or str(error), status, read_retry_after(headers))
     names = {kind.__name__ for each in causes for kind in type(each).__mro__}
     said = one_line(error)
     if names & _NEVER_CONNECTED:
@@ -81,7 +81,7 @@ def _read(error: Exception) -> AttemptFailed:
     if names & _BROKEN:
         return AttemptFailed(ev.FAILURE_KIND_TRANSPORT, "the connection broke", TRY_AGAIN, said)
     # An error in the middle of a stream has no status.
-    if body := next((body for each in reversed(causes) if (body := getattr(each, "body", None))), None):
+    if body:
         return failures.classify(body)
     cause = f"its client raised {type(error).__name__}"
     return AttemptFailed(ev.FAILURE_KIND_INVALID_REQUEST, cause, "fix the agent's model, then resume", said)

@@ -1,0 +1,100 @@
+"""One small agent, written for each framework. Each is imported only by the test that uses it."""
+
+from dataclasses import dataclass, field
+
+INSTRUCTIONS = "You run a help desk."
+MODEL = "desk-model"
+
+
+@dataclass
+class Deps:
+    customer: str
+    notes: list[str] = field(default_factory=list)
+
+
+def make_deps(context):
+    return Deps(context.user)
+
+
+class Shop:
+    def __init__(self):
+        self.refunds = []
+
+    def lookup(self, deps, order):
+        deps.notes.append(order)
+        return "x" * 3000 if order == "long" else f"{deps.customer} has looked at {' and '.join(deps.notes)}"
+
+    def refund(self, deps, euros):
+        self.refunds.append((deps.customer, euros))
+        return "Refunded."
+
+
+def pydantic_ai(shop, url):
+    from openai import AsyncOpenAI
+    from pydantic_ai import Agent, RunContext
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    client = AsyncOpenAI(base_url=url, api_key="unused", max_retries=0)
+    model = OpenAIChatModel(MODEL, provider=OpenAIProvider(openai_client=client))
+    agent = Agent(model, name="desk", instructions=INSTRUCTIONS, deps_type=Deps)
+
+    @agent.tool
+    async def lookup(ctx: RunContext[Deps], order: str) -> str:
+        """Finds an order."""
+        return shop.lookup(ctx.deps, order)
+
+    @agent.tool
+    async def refund(ctx: RunContext[Deps], euros: int) -> str:
+        """Pays money back."""
+        return shop.refund(ctx.deps, euros)
+
+    return agent
+
+
+def openai_agents(shop, url):
+    from agents import (
+        Agent,
+        OpenAIChatCompletionsModel,
+        RunContextWrapper,
+        function_tool,
+        set_tracing_disabled,
+    )
+    from openai import AsyncOpenAI
+
+    set_tracing_disabled(True)
+
+    @function_tool
+    async def lookup(ctx: RunContextWrapper[Deps], order: str) -> str:
+        """Finds an order."""
+        return shop.lookup(ctx.context, order)
+
+    @function_tool
+    async def refund(ctx: RunContextWrapper[Deps], euros: int) -> str:
+        """Pays money back."""
+        return shop.refund(ctx.context, euros)
+
+    model = OpenAIChatCompletionsModel(MODEL, AsyncOpenAI(base_url=url, api_key="unused", max_retries=0))
+    return Agent(name="desk", model=model, instructions=INSTRUCTIONS, tools=[lookup, refund])
+
+
+def langchain(shop, url):
+    from langchain.agents import create_agent
+    from langchain.tools import ToolRuntime, tool
+    from langchain_openai import ChatOpenAI
+
+    @tool
+    async def lookup(order: str, runtime: ToolRuntime[Deps]) -> str:
+        """Finds an order."""
+        return shop.lookup(runtime.context, order)
+
+    @tool
+    async def refund(euros: int, runtime: ToolRuntime[Deps]) -> str:
+        """Pays money back."""
+        return shop.refund(runtime.context, euros)
+
+    model = ChatOpenAI(model=MODEL, base_url=url, api_key="unused", max_retries=0)
+    return create_agent(model, [lookup, refund], system_prompt=INSTRUCTIONS, context_schema=Deps, name="desk")
+
+
+FRAMEWORKS = {each.__name__: each for each in (pydantic_ai, openai_agents, langchain)}

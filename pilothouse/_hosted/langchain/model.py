@@ -39,6 +39,9 @@ _LOGGED_PARAMETERS = (
 )
 _SECRET_SETTINGS = ("header", "extra_query", "api_key", "auth", "secret", "password")
 _PROVIDER_TOOLS = "provider_tools"
+# Their whole streams end with a finish reason, which LangChain demands only at some addresses.
+_GIVE_A_REASON = ("openai", "anthropic")
+_TRUNCATED = ModelFailure(ev.FAILURE_KIND_TRUNCATED, "the stream ended before the answer did; try again")
 
 
 def schema_of(tool: Tool) -> ev.ToolSchema:
@@ -139,7 +142,7 @@ class ModelCall:
                     if text or reasoning:
                         yield ev.AssistantChunk(text=text, reasoning=reasoning)
         except IncompleteStreamError:
-            yield ModelFailure(ev.FAILURE_KIND_TRUNCATED, "the stream ended before the answer did; try again")
+            yield _TRUNCATED
         except ContextOverflowError as error:
             # An error with a status is read like that of any other model, which also finds the window.
             if hasattr(error, "status_code"):
@@ -183,11 +186,14 @@ def _outcome(parts: Sequence[AIMessage]) -> Completion | ModelFailure:
         (metadata.get("incomplete_details") or {}).get("reason"),
         *map(metadata.get, ("finish_reason", "stop_reason", "done_reason", "status")),
     )
+    finish_reason = str(next(filter(None, reasons), ""))
+    if chunks and not finish_reason and metadata.get("model_provider") in _GIVE_A_REASON:
+        return replace(_TRUNCATED, usage=usage)
     message = ev.AssistantMessage(
         text=storable(whole.text),
         reasoning=[ev.Reasoning(field="reasoning", text=storable(reasoning))] if reasoning else [],
         usage=usage,
-        finish_reason=str(next(filter(None, reasons), "")),
+        finish_reason=finish_reason,
         framework_data=packed({"shape": shape_of(whole, bool(reasoning))}),
     )
     return Completion(message, calls)

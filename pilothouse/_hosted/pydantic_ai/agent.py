@@ -1,0 +1,45 @@
+"""An agent of Pydantic AI behind the interface for hosted agents."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from pilothouse._hosted.base import Ask, CallReview, HostedAgent, Reply, Session
+from pilothouse._hosted.pydantic_ai import calls, inspection
+from pilothouse._hosted.pydantic_ai.models import Models
+from pilothouse._hosted.pydantic_ai.run import Runs
+from pilothouse._hosted.pydantic_ai.step import Step
+from pilothouse.v1 import events_pb2 as ev
+
+
+class PydanticAIAgent(HostedAgent):
+    framework = "Pydantic AI"
+
+    def __init__(self, agent: object) -> None:
+        self._agent = own = inspection.check_agent(agent)
+        self.name, self.description = own.name or "", own.description or ""
+        self.tools, self.has_unlisted_tools = inspection.tools_of(own)
+        self.answer_schema = inspection.answer_schema_of(own)
+        self.checks_answers = inspection.checks_answers(own)
+        self.needs_deps = inspection.needed_deps(own)
+        self._models = Models(own)
+        self.models = self._models.providers
+        self._runs = Runs(own, self._models.stand_in)
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for each in self._agent.toolsets if self._models.stand_in else [self._agent]:
+                await stack.enter_async_context(each)
+            yield
+
+    async def step(self, session: Session, ask: Ask) -> Reply:
+        return await Step(
+            self._runs, self._models, session, ask, is_typed=self.answer_schema is not None
+        ).take()
+
+    async def review_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> CallReview:
+        return await calls.review(self._runs, session, call, approved=approved)
+
+    async def run_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> ev.ToolResult:
+        is_typed = self.answer_schema is not None
+        return await calls.run_once(self._runs, session, call, approved=approved, is_typed=is_typed)

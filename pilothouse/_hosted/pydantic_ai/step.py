@@ -1,0 +1,448 @@
+"""Takes one step: runs the framework up to its model's reply, and through any output in that reply."""
+
+import copy
+import functools
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any, cast
+
+from pydantic import JsonValue
+from pydantic_ai import CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
+from pydantic_ai.capabilities import WrapModelRequestHandler
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelRequestPart,
+    ModelResponse,
+    SystemPromptPart,
+    TextPart,
+    ToolAvailabilityDeltaPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+from pydantic_ai.models import (
+    CompletedStreamedResponse,
+    Model,
+    ModelRequestContext,
+    ModelRequestParameters,
+    StreamedResponse,
+)
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.usage import RequestUsage
+from pydantic_core import to_json
+
+from pilothouse._common.ids import mint
+from pilothouse._hosted.base import Ask, Reply, Session
+from pilothouse._hosted.pydantic_ai import inspection
+from pilothouse._hosted.pydantic_ai.calls import ANSWER, NEEDS_APPROVAL, refusal_of
+from pilothouse._hosted.pydantic_ai.messages import (
+    Data,
+    add_data,
+    completion_of,
+    data_of,
+    dump_parts,
+    has_object_arguments,
+    load_parts,
+    logged_form,
+    request_data,
+    response_of,
+    result_of,
+    text_for_model,
+    text_of,
+)
+from pilothouse._hosted.pydantic_ai.models import Models
+from pilothouse._hosted.pydantic_ai.run import (
+    ENQUEUED,
+    FIRST_TOOLS,
+    OFFERED_TOOLS,
+    RETRY_WINS,
+    SKIPPED_TOOL,
+    SYSTEM_PROMPTS,
+    TURN,
+    Innermost,
+    Run,
+    Runs,
+    answer_text,
+    last_parts,
+    refuse_while_running,
+    with_prompts,
+)
+from pilothouse.model import AssistantReply, ToolReply, UserText
+from pilothouse.model import ModelRequest as LoggedRequest
+from pilothouse.provider import Completion, StreamItem
+from pilothouse.v1 import events_pb2 as ev
+
+_STEERED = "Output not used as the final result - new messages arrived for you."
+
+
+class _AskingModel(WrapperModel):
+    def __init__(self, wrapped: Model, asker: "_Asker") -> None:
+        super().__init__(wrapped)
+        self._asker = asker
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        planned = replace(
+            self._asker.planned,
+            model=self.wrapped,
+            messages=messages,
+            model_settings=model_settings,
+            model_request_parameters=model_request_parameters,
+        )
+        return await self._asker.answer(planned)
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncGenerator[StreamedResponse]:
+        # The agent's listeners get only the attempt that succeeded.
+        response = await self.request(messages, model_settings, model_request_parameters)
+        yield CompletedStreamedResponse(
+            response, model_request_parameters=model_request_parameters, replay_events=True
+        )
+
+
+class _Asker(Innermost):
+    """Hands the framework's request to Pilothouse, and notes what the framework added to the history."""
+
+    # As the agent's hooks left it, before it was fitted to the model.
+    planned: ModelRequestContext
+
+    def __init__(self, models: Models, ask: Ask) -> None:
+        super().__init__()
+        self._models, self._ask = models, ask
+        self.offered_tools: set[str] = set()
+        # The messages as the log has them.
+        self.logged: list[ModelMessage] = []
+        # The request's parts that last, which those of a history processor do not.
+        self.parts: list[ModelRequestPart] = []
+        self._processed: list[ModelRequestPart] = []
+        self.completion: Completion | None = None
+        self.sent_only_its_tools = False
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return _AskingModel(model, self)
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
+    ) -> ModelResponse:
+        due = (each for each in ctx.pending_messages or () if each.priority == "asap")
+        enqueued = [part for each in due for part in last_parts(each.messages)]
+        self.parts = [copy.copy(part) for part in (*last_parts(ctx.messages), *enqueued)]
+        return await handler(request_context)
+
+    async def process_history(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
+        self._processed = last_parts(messages)
+        return messages
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        native_tools = request_context.model_request_parameters.native_tools
+        refuse_while_running(inspection.check_native_tools, native_tools)
+        for messages in (request_context.messages, ctx.messages):
+            self._forget_foreign_tools(cast(ModelRequest, messages[-1]))
+        self.parts += (part for part in last_parts(ctx.messages) if part not in self._processed)
+        self._processed = last_parts(ctx.messages)
+        self.context, self.planned = ctx, replace(request_context, messages=[*request_context.messages])
+        return request_context
+
+    def _forget_foreign_tools(self, request: ModelRequest) -> None:
+        """The framework would tell the model that a tool which Pilothouse added has been removed."""
+        parts = []
+        for part in request.parts:
+            if isinstance(part, ToolAvailabilityDeltaPart):
+                part.tools_removed[:] = [name for name in part.tools_removed if name in self.offered_tools]
+                if not (part.tools_added or part.tools_removed):
+                    continue
+            parts.append(part)
+        request.parts = parts
+
+    async def answer(self, planned: ModelRequestContext) -> ModelResponse:
+        unprepared = self.planned.messages
+        request, attempt = self._models.plan(self.context, planned, unprepared)
+        if [each.parts for each in unprepared] != [each.parts for each in self.logged]:
+            request = replace(request, messages=functools.partial(logged_form, unprepared))
+
+        def send(logged: LoggedRequest) -> AsyncGenerator[StreamItem, None]:
+            self.sent_only_its_tools = list(logged.tools) == list(request.tools)
+            return attempt(logged)
+
+        self.completion = await self._ask(request, send)
+        message, calls = self.completion.message, self.completion.calls
+        ids = {""}
+        for call in calls:
+            call.provider_id = mint("call") if call.provider_id in ids else call.provider_id
+            ids.add(call.provider_id)
+        reply = AssistantReply(message.text, calls, message.reasoning)
+        response = response_of(reply, data_of(message))
+        if not data_of(message):
+            used = message.usage
+            response.usage = RequestUsage(input_tokens=used.input_tokens, output_tokens=used.output_tokens)
+            response.finish_reason = "length" if message.cut == ev.CUT_REASON_LENGTH else None
+        return response
+
+
+class Step:
+    _run: Run
+
+    def __init__(self, runs: Runs, models: Models, session: Session, ask: Ask, *, is_typed: bool) -> None:
+        self._runs, self._session, self._is_typed = runs, session, is_typed
+        self._asker = _Asker(models, ask)
+        # The request that the step makes or completes, without the system prompts.
+        self._parts: list[ModelRequestPart] = []
+        self._response: ModelResponse | None = None
+        # The results of calls that the log will not list.
+        self._closing: list[ModelRequestPart] = []
+
+    async def take(self) -> Reply:
+        results = self._last_results()
+        if reply := self._settled_by(results):
+            return reply
+        async with self._runs.open(self._session, self._asker) as run:
+            self._run = run
+            reply = await self._advance(results)
+            self._keep_state()
+        # Only now have the `after_run` hooks had their say.
+        if reply is None:
+            assert run.framework.result is not None
+            reply = self._reply([], answer_text(run.framework.result.output, is_typed=self._is_typed))
+            if self._closing:
+                add_data(reply.message, closing=dump_parts(self._closing))
+        if data := request_data(self._parts, run.history.parts):
+            add_data(reply.message, **data)
+        return reply
+
+    # What the last step's calls left to do
+
+    def _last_results(self) -> list[tuple[ev.ToolCall, ev.ToolResult]]:
+        """The calls of this turn's last reply."""
+        results: dict[str, ev.ToolResult] = {}
+        for message in reversed(self._session.messages[self._session.turn_start :]):
+            if isinstance(message, ToolReply):
+                results[message.result.call_id] = message.result
+            elif isinstance(message, AssistantReply):
+                return [(call, results[call.call_id]) for call in message.calls]
+        return []
+
+    def _is_steered(self) -> bool:
+        return isinstance(self._session.messages[-1], UserText)
+
+    def _settled_by(self, results: Sequence[tuple[ev.ToolCall, ev.ToolResult]]) -> Reply | None:
+        notes = [(call, data_of(result)) for call, result in results]
+        message = ev.AssistantMessage()
+        if waiting := [(call, data[NEEDS_APPROVAL]) for call, data in notes if NEEDS_APPROVAL in data]:
+            calls = [ev.ToolCall(name=call.name, arguments=call.arguments) for call, _ in waiting]
+            ids, reasons = [call.provider_id for call, _ in waiting], [reason for _, reason in waiting]
+            add_data(message, repeats=ids, reasons=reasons)
+            return Reply(message, calls)
+        answer = next((data[ANSWER] for _, data in notes if ANSWER in data), None)
+        if answer is None or self._is_steered() or _has_retry(notes):
+            return None
+        message.text = answer
+        add_data(message, repeats=[])
+        return Reply(message)
+
+    # The run
+
+    async def _advance(self, results: Sequence[tuple[ev.ToolCall, ev.ToolResult]]) -> Reply | None:
+        """None if the run has ended with an output."""
+        run, framework = self._run, self._run.framework
+        self._parts = [copy.copy(part) for part in run.history.parts]
+        if framework.result is not None:
+            return None
+        has_begun = self._session.state.get(TURN) == self._session.turn_id
+        prompts = run.system_prompts() if has_begun else await self._begin_turn()
+        if framework.result is not None:
+            return None
+        run.restore(prompts, self._parts)
+        if results and await self._settle_outputs(results):
+            return None
+        request = run.restore(prompts, self._parts)
+        self._enqueue_again()
+        self._asker.offered_tools = framework.ctx.deps.offered_tool_names
+        logged = [*run.history.messages, ModelRequest(run.history.parts)]
+        self._asker.logged = with_prompts(logged, prompts)
+        node = await framework.next(ModelRequestNode(request))
+        if self._asker.parts:
+            self._parts = [part for part in self._asker.parts if part not in prompts]
+            # The answer to an output tool ended the last turn's request.
+            del self._parts[: len(last_parts(run.history.messages))]
+        if isinstance(node, CallToolsNode):
+            self._response = node.model_response
+            return await self._handle(node)
+        last = framework.all_messages()[-1]
+        self._response = last if isinstance(last, ModelResponse) else ModelResponse([])
+        return self._correction(node.request.parts) if isinstance(node, ModelRequestNode) else None
+
+    async def _begin_turn(self) -> list[ModelRequestPart]:
+        """Returns the system prompts, which the framework makes or renews."""
+        run, state = self._run, self._session.state
+        start = run.framework.next_node
+        assert isinstance(start, UserPromptNode)
+        prompts, history = run.system_prompts(), run.framework.ctx.state.message_history
+        is_renewal = TURN in state and bool(run.earlier_turns)
+        history[:] = with_prompts(run.earlier_turns, prompts) if is_renewal else []
+        for key in [key for key in state if key.startswith(ENQUEUED)]:
+            del state[key]
+        node = await run.framework.next(start)
+        if not isinstance(node, ModelRequestNode):
+            return prompts
+        parts = list(node.request.parts)
+        if is_renewal:
+            prompts = cast(Any, run.framework.all_messages()[0].parts[: len(prompts)])
+        else:
+            prompts = [part for part in parts if isinstance(part, SystemPromptPart)]
+            parts = [part for part in parts if not isinstance(part, SystemPromptPart)]
+        if given := prompts[len(start.system_prompts) :]:
+            state[SYSTEM_PROMPTS] = [
+                {k: v for k, v in p.items() if k != "timestamp"} for p in dump_parts(given)
+            ]
+        else:
+            state.pop(SYSTEM_PROMPTS, None)
+        # A hook may have changed the prompt, and a system prompt may be stated again before it.
+        for at, asked in enumerate(self._parts):
+            if isinstance(asked, UserPromptPart) and asked.content == run.context.prompt:
+                same = (getattr(part, "content", None) == asked.content for part in parts)
+                self._parts[at : at + 1] = [
+                    asked if is_same else p for p, is_same in zip(parts, same, strict=True)
+                ]
+                break
+        return prompts
+
+    def _enqueue_again(self) -> None:
+        state = self._session.state
+        for key in [key for key in state if key.startswith(ENQUEUED)]:
+            for kept in cast(list[Data], state.pop(key)):
+                parts: Any = load_parts(kept["parts"])
+                self._run.framework.enqueue(*parts, priority=kept["priority"], placement=kept["placement"])
+
+    def _keep_state(self) -> None:
+        state, deps = self._session.state, self._run.framework.ctx.deps
+        state[TURN] = self._session.turn_id
+        state[OFFERED_TOOLS] = cast(JsonValue, sorted(deps.offered_tool_names))
+        if deps.established_tool_names is not None:
+            state[FIRST_TOOLS] = cast(JsonValue, sorted(deps.established_tool_names))
+        self._run.keep_enqueued("step")
+
+    async def _process(
+        self, response: ModelResponse, calls: Sequence[ToolCallPart]
+    ) -> list[ModelRequestPart]:
+        """Lets the framework take its output from the response, with only these of the calls."""
+        others = [call for call in response.tool_calls if call not in calls]
+        if others and not calls:
+            return await self._run.handle(response.parts, {call.tool_call_id: "skip" for call in others})
+        return await self._run.handle([part for part in response.parts if part not in others])
+
+    async def _settle_outputs(self, results: Sequence[tuple[ev.ToolCall, ev.ToolResult]]) -> bool:
+        """An output that came beside other calls has waited for them. Returns whether it is final."""
+        notes = [(call, data_of(result)) for call, result in results]
+        returned = {part.tool_call_id: part for part in self._parts if isinstance(part, ToolReturnPart)}
+        has_retry = _has_retry(notes)
+        unused = RETRY_WINS if has_retry else _STEERED
+        for call, data in notes:
+            if ANSWER in data and call.provider_id in returned:
+                returned[call.provider_id].content = unused
+        response = self._run.history.last_response
+        waiting = [call for call in response.tool_calls if call.tool_call_id not in returned]
+        if not waiting:
+            return False
+        if has_retry or self._is_steered():
+            self._parts[:0] = [ToolReturnPart(call.tool_name, unused, call.tool_call_id) for call in waiting]
+            return False
+        self._parts += await self._process(response, waiting)
+        return self._run.framework.result is not None
+
+    async def _handle(self, node: CallToolsNode[Any, Any]) -> Reply | None:
+        """Only an output is settled here. The calls of tools go to the log."""
+        agent, framework, response = self._run.agent, self._run.framework, node.model_response
+        tools = framework.ctx.deps.tool_manager
+        kinds = {definition.name: definition.kind for definition in tools.tool_defs}
+        # An output function may have effects, so it runs as a tool does.
+        settled_here = () if inspection.has_output_functions(agent) else ("output",)
+        outputs = [call for call in response.tool_calls if kinds.get(call.tool_name) in settled_here]
+        calls = [call for call in response.tool_calls if kinds.get(call.tool_name) not in settled_here]
+        is_early = agent.end_strategy == "early"
+        parts: list[ModelRequestPart] = []
+        if not calls or (is_early and (outputs or text_of(response))):
+            parts = await self._process(response, outputs)
+            if framework.result is not None:
+                skipped = (
+                    ToolReturnPart(c.tool_name, SKIPPED_TOOL, c.tool_call_id, outcome="skipped")
+                    for c in calls
+                )
+                self._closing = [*parts, *skipped]
+                return None
+            if not response.tool_calls:
+                return self._correction(parts)
+        returned = {part.tool_call_id: part for part in parts if isinstance(part, ToolReturnPart)}
+        # The end strategy decides what an answer leaves out, so the calls that it may leave out come last.
+        order = {
+            "output": -1 if is_early else 0,
+            "unapproved": int("output" in map(kinds.get, _names(calls))),
+        }
+        listed = [call for call in response.tool_calls if call.tool_call_id in returned or call in calls]
+        listed.sort(key=lambda call: order.get(kinds.get(call.tool_name, ""), 0))
+        reply = self._reply(listed)
+        results = {}
+        for position, (part, call) in enumerate(zip(listed, reply.calls, strict=True)):
+            if part.tool_call_id in returned:
+                results[position] = result_of(returned[part.tool_call_id])
+            elif refusal := await self._refusal(part, call, kinds.get(part.tool_name)):
+                results[position] = refusal
+        return replace(reply, results=results)
+
+    async def _refusal(self, part: ToolCallPart, call: ev.ToolCall, kind: str | None) -> ev.ToolResult | None:
+        """For the calls that Pilothouse would refuse in its own words before the framework saw them."""
+        is_unknown = kind is None and self._asker.sent_only_its_tools
+        is_unreadable = kind not in (None, "output") and not (has_object_arguments(call) or call.cut_off)
+        if not (is_unknown or is_unreadable):
+            return None
+        validated = await self._run.framework.ctx.deps.tool_manager.validate_tool_call(part)
+        if validated.args_valid:
+            # A hook has repaired them.
+            call.arguments = to_json(validated.validated_args, by_alias=True)
+        return refusal_of(validated)
+
+    # The reply
+
+    def _reply(self, listed: Sequence[ToolCallPart], answer: str | None = None) -> Reply:
+        if self._response is None and self._last_results():
+            message = ev.AssistantMessage(text=answer)
+            add_data(message, repeats=[])
+            return Reply(message)
+        made = completion_of(self._response or ModelResponse([TextPart(answer or "")]), listed, answer)
+        if (asked := self._asker.completion) and not data_of(asked.message):
+            # Another model answered, and its provider wants these back.
+            made.message.reasoning.extend(asked.message.reasoning)
+            attached = {call.provider_id: call.provider_data for call in asked.calls}
+            for call in made.calls:
+                call.provider_data = attached.get(call.provider_id, b"")
+        return Reply(made.message, made.calls)
+
+    def _correction(self, parts: Sequence[ModelRequestPart]) -> Reply:
+        assert self._response is not None
+        reply = self._reply([])
+        add_data(reply.message, feedback=dump_parts(parts))
+        return replace(reply, correction=text_for_model(parts) or "Go on.")
+
+
+def _names(calls: Sequence[ToolCallPart]) -> list[str]:
+    return [call.tool_name for call in calls]
+
+
+def _has_retry(notes: Sequence[tuple[ev.ToolCall, Data]]) -> bool:
+    """Whether a tool that exists asked for one. The framework then sets an output of the same step aside."""
+    retries = (data["parts"][0].get("retry") for _, data in notes if "parts" in data)
+    return any(retry and retry["cause"] != "unknown_tool" for retry in retries)

@@ -2,14 +2,15 @@
 
 import asyncio
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolCallRequest
-from langchain_core.callbacks import UsageMetadataCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, UsageMetadataCallbackHandler
 from langchain_core.messages import ToolCall, ToolMessage, convert_to_messages
 from langchain_core.messages.ai import add_usage
 from langchain_core.runnables import RunnableConfig
@@ -25,7 +26,7 @@ from pilothouse._hosted.base import CallLost, CallReview, Session, TurnFailed
 from pilothouse._hosted.langchain.history import history_of
 from pilothouse._hosted.langchain.messages import arguments_of, as_json, tool_result
 from pilothouse._hosted.langchain.model import usage_of
-from pilothouse._hosted.langchain.parts import USE_APPROVALS, Parts
+from pilothouse._hosted.langchain.parts import USE_APPROVALS, Graph, Parts
 from pilothouse._hosted.langchain.state import NotStorable, State
 from pilothouse._hosted.langchain.steps import compiled, config_of, messages_for
 from pilothouse._hosted.langchain.wrappers import Handler, as_middleware, only
@@ -75,24 +76,28 @@ class Caller:
         builder = StateGraph(source.state_schema, source.context_schema)
         builder.add_node("tools", self._tools)
         builder.add_edge(START, "tools")
-        self._graph = compiled(builder, parts.graph)
+        self._run_graph = compiled(builder, parts.graph)
+        # The user's callbacks would take a review for a run of the tool.
+        self._review_graph = self._run_graph.copy(
+            {"config": {**(parts.graph.config or {}), "callbacks": None}}
+        )
 
     async def review(self, session: Session, call: ev.ToolCall, *, approved: bool) -> CallReview:
-        made = await self._invoke(self._review_node, session, call, {"callbacks": []})
+        made = await self._invoke(self._review_graph, self._review_node, session, call)
         (message,) = made.output["messages"]
         if message.status == "error":
             refusal = tool_result(message)
             refusal.status = ev.RESULT_STATUS_INVALID_ARGUMENTS
             return CallReview(refusal=refusal)
         if approved and not made.allows_edit and made.given["args"] != _written_arguments(session, call):
-            text = f"{call.name} was not executed: its approver changed the arguments, which is not allowed."
+            text = 'its allowed_decisions lack "edit", so its arguments must stay as the model gave them'
             return CallReview(refusal=ev.ToolResult(status=ev.RESULT_STATUS_FORBIDDEN, text=text))
         asks_for_all = "tools" in self._parts.graph.interrupt_before_nodes
         return CallReview(ask=not approved and (made.ask or asks_for_all))
 
     async def run(self, session: Session, call: ev.ToolCall) -> ev.ToolResult:
         counter = UsageMetadataCallbackHandler()
-        made = await self._invoke(self._run_node, session, call, {"callbacks": [counter]})
+        made = await self._invoke(self._run_graph, self._run_node, session, call, counter)
         result, updates = _split(made.output, call)
         usage = None
         for each in counter.usage_metadata.values():
@@ -108,14 +113,18 @@ class Caller:
             raise TurnFailed(ev.FAILURE_KIND_CONFIG, message) from None
         return result
 
-    async def _invoke(self, node: Any, session: Session, call: ev.ToolCall, config: RunnableConfig) -> _Call:
+    async def _invoke(
+        self, graph: Graph, node: Any, session: Session, call: ev.ToolCall, *callbacks: BaseCallbackHandler
+    ) -> _Call:
         given = ToolCall(name=call.name, args=arguments_of(call) or {}, id=call.provider_id, type="tool_call")
         made = _Call(session, given, node)
         messages = messages_for(self._parts, history_of(session.messages, session.cache))
         values = {**self._state.restored(session), "messages": messages}
         token = _current.set(made)
         try:
-            await self._graph.ainvoke(values, config_of(session) | config, context=session.deps)
+            await graph.ainvoke(
+                values, {**config_of(session), "callbacks": list(callbacks)}, context=session.deps
+            )
         finally:
             _current.reset(token)
             # Whatever the tool or its middleware made of that, nobody knows whether the call was carried out.
@@ -167,6 +176,7 @@ async def _run_tool(made: _Call, request: ToolCallRequest, handler: Handler) -> 
     if tool and runs_on_a_thread(tool):
         # LangChain would use the event loop's pool, where a few slow tools hold up every other session.
         async def run() -> Any:
+            asyncio.get_running_loop().set_default_executor(_SameThread())
             return await handler(request)
 
         return await on_daemon_thread(lambda: asyncio.run(run()), tool.name)
@@ -184,6 +194,15 @@ async def _run_tool(made: _Call, request: ToolCallRequest, handler: Handler) -> 
         made.lost = ""
         request = request.override(tool=tool.model_copy(update={"handle_tool_error": note_loss}))
     return await handler(request)
+
+
+class _SameThread(ThreadPoolExecutor):
+    """Starts no threads, which Python would wait for at exit."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*arguments, **keywords))
+        return future
 
 
 async def _nothing(*arguments: Any, **keywords: Any) -> str:

@@ -47,7 +47,7 @@ class History:
             self.position += 1
             if isinstance(message, AssistantReply):
                 self._read_step(message, log)
-            elif isinstance(message, UserText) and message.text != ASK_AGAIN:
+            elif isinstance(message, UserText) and not (message.text == ASK_AGAIN and self.data):
                 if isinstance(message, Summary):
                     self.key = _hash(message.text)
                 self._add(human_message(message, self._next_id()), message)

@@ -212,6 +212,8 @@ def usage_of(counted: UsageMetadata | None) -> ev.Usage | None:
     return ev.Usage(
         input_tokens=counted["input_tokens"],
         output_tokens=counted["output_tokens"],
+        # Some servers tell it only in an event that LangChain does not read.
+        estimated=not counted["input_tokens"],
         cached_tokens=total(given, "cache_read"),
         cache_write_tokens=total(given, "cache_creation") or total(given, "m_input_tokens", "h_input_tokens"),
         reasoning_tokens=total(written, "reasoning"),

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIDetectionError
 from langchain.agents.middleware.model_call_limit import ModelCallLimitExceededError
 from langchain.agents.middleware.tool_call_limit import ToolCallLimitExceededError
 from langchain.agents.structured_output import StructuredOutputError
@@ -55,7 +55,7 @@ from pilothouse._hosted.langchain.parts import (
 from pilothouse._hosted.langchain.state import NotStorable, State
 from pilothouse._hosted.langchain.wrappers import Handler, as_middleware, only
 from pilothouse.errors import one_line
-from pilothouse.model import AssistantReply, ModelRequest, ToolReply
+from pilothouse.model import AssistantReply, ModelRequest, ToolReply, UserText
 from pilothouse.provider import Completion, StreamItem
 from pilothouse.v1 import events_pb2 as ev
 
@@ -78,6 +78,10 @@ _FAILURES = {
     ToolCallLimitExceededError: (
         ev.FAILURE_KIND_STEP_LIMIT,
         "raise the limit and resume, or cancel the turn",
+    ),
+    PIIDetectionError: (
+        ev.FAILURE_KIND_PLUGIN,
+        "resume to ask again, or if it is in the history, cancel the turn and compact the session",
     ),
     NotStorable: (ev.FAILURE_KIND_CONFIG, "then resume"),
 }
@@ -163,6 +167,7 @@ class Stepper:
             reply = self._reply(step, final)
             if step.stop != _TOOLS or final.get("structured_response") is None:
                 final.pop("structured_response", None)
+            _forget_clean_messages(final, history)
             self._state.store(session, final)
         except tuple(_FAILURES) as error:
             kind, fix = next(found for cause, found in _FAILURES.items() if isinstance(error, cause))
@@ -388,6 +393,20 @@ def _with_results(messages: list[BaseMessage], new: list[BaseMessage]) -> list[B
                 result = ToolMessage(text, tool_call_id=call.provider_id, status="error", id=id_)
                 whole.insert(whole.index(message) + 1, result)
     return whole
+
+
+def _forget_clean_messages(final: Json, history: History) -> None:
+    """PIIMiddleware notes each message that it has read, so each turn would log a longer list.
+
+    It needs the note only to leave its own redactions alone.
+    """
+    if notes := final.get("pii_input_fingerprints"):
+        sources = ((history.sources.get(each.id), each) for each in final["messages"])
+        clean = {
+            each.id for source, each in sources if isinstance(source, UserText) and source.text == each.text
+        }
+        for rule, read in notes.items():
+            notes[rule] = {id_: digest for id_, digest in read.items() if id_ not in clean}
 
 
 def _says(message: AIMessage, text: str) -> bool:

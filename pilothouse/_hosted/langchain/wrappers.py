@@ -29,8 +29,9 @@ def only(middleware: Middleware, hook: str) -> Middleware:
 
 
 def wrapper_of(middleware: Middleware, hook: str) -> Wrapper:
-    if overrides(middleware, f"a{hook}"):
-        wrapper: Wrapper = getattr(middleware, f"a{hook}")
+    wrapper: Wrapper = getattr(middleware, f"a{hook}")
+    # `dynamic_prompt` would call a sync function on the event loop.
+    if overrides(middleware, f"a{hook}") and getattr(wrapper, "__name__", "") != "async_wrapped_from_sync":
         return wrapper
     return functools.partial(_on_a_thread, getattr(middleware, hook))
 

@@ -16,11 +16,15 @@ _SHOWN_LINES = 40
 class Call:
     """A call that a model, a decision agent or a workflow asked for."""
 
+    # Its name.
     tool: str
     # The approver's, if an approval changed them. Text if they are not JSON.
     arguments: Any
+    # The agent that asked.
     agent: str
+    # That agent's session, which is a child's for a subagent.
     session_id: str
+    # As in the log, and in the tool's context.
     call_id: str
     # How often the tool was started: 0 if it was denied, say, and 2 if it ran again after a crash.
     runs: int = 0

@@ -31,10 +31,13 @@ class Process:
             loop.set_task_factory(_TaskFactory(loop.get_task_factory()))
             for name in ("connect_write_pipe", "subprocess_exec"):
                 setattr(loop, name, functools.partial(_open_for_process, getattr(loop, name)))
+            loop.run_in_executor = functools.partial(_run_for_process, loop.run_in_executor)  # type: ignore[method-assign]
         self._prepare = prepare
         self.tasks: set[asyncio.Task[Any]] = set()
         # To its child processes.
         self.pipes: list[asyncio.BaseTransport] = []
+        # The functions that it has running in an executor, which a kill cannot stop.
+        self.threads: list[object] = []
         self.steps = 0
         self.is_dead = False
 
@@ -69,6 +72,22 @@ async def _open_for_process(open_pipe: Callable[..., Any], /, *args: Any, **kwar
     if process := current_process.get():
         process.pipes.append(transport)
     return transport, protocol
+
+
+def _run_for_process(
+    run: Callable[..., Any], executor: object, function: Callable[..., T], *args: Any
+) -> Any:
+    if (process := current_process.get()) is None:
+        return run(executor, function, *args)
+
+    def unless_dead() -> T | None:
+        process.threads.append(function)
+        try:
+            return None if process.is_dead else function(*args)
+        finally:
+            process.threads.remove(function)
+
+    return run(executor, unless_dead)
 
 
 async def never() -> NoReturn:

@@ -1,12 +1,11 @@
 """The services under test: starting them, killing them at a commit, and knowing when they are at rest."""
 
 import asyncio
-import contextlib
 import contextvars
 import secrets
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +36,9 @@ from pilothouse.v1.events_pb2 import Event
 from pilothouse_runner.service import RunnerService
 from pilothouse_session.service import SessionService
 from pilothouse_tools.service import RunTool, StandIn, ToolsService
+
+# A tool that ignores its cancellation is killed after this long.
+_STOP_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -83,12 +85,12 @@ class Runtime:
         if not self.options.network:
             guard_connections(self._loop)
         self._folder = Path(tempfile.mkdtemp(prefix="pilothouse-test-")).resolve()
-        self._data = DataFolder(self._folder / "data")
-        self._data.create()
+        self.data = DataFolder(self._folder / "data")
+        self.data.create()
         self.workspace = Path(self.options.workspace or self._folder / "workspace")
         if not self.options.workspace:
             self.workspace.mkdir()
-        self._database = ScratchDatabase(self._data.database, self._at_commit)
+        self._database = ScratchDatabase(self.data.database, self._at_commit)
         self._starting = outside(self._begin_life(), self._context)
         try:
             await self.until_up()
@@ -97,9 +99,9 @@ class Runtime:
             raise
 
     async def _begin_life(self) -> None:
-        if self._unstoppable:
-            # Nothing can stop a thread, so the crash counts as having come just after its tool ended.
-            await asyncio.wait(self._unstoppable)
+        # Nothing can stop a thread, so a crash counts as having come just after its function ended.
+        while self._on_threads():
+            await asyncio.sleep(0.001)
         suspects = Suspects()
 
         def prepare() -> None:
@@ -111,17 +113,21 @@ class Runtime:
         life = self.life = _Life(Process(prepare), AsyncExitStack())
         await _unless_killed(life.process.spawn(self._serve(life)))
 
+    def _on_threads(self) -> list[str]:
+        others = ["a function"] if self.life and self.life.process.threads else []
+        return [*self._unstoppable.values(), *others]
+
     async def _serve(self, life: _Life) -> None:
         options, stack, key = self.options, life.stack, self.keys.service
         isolated = isolate(self.config, self.address, options.tools, own_models=options.own_models)
         config = isolated.config
-        authenticator = Authenticator(self.keys, config, self._data.key_database)
+        authenticator = Authenticator(self.keys, config, self.data.key_database)
         stack.push_async_callback(authenticator.close)
         server = life.server = RpcServer(authenticator, self.address, None)
         stack.push_async_callback(server.stop)
         providers = {name: ScriptedModel(config.models[name], self.script) for name in isolated.scripted}
         session = life.session = SessionService(config, self._database, None, reclaim=True, service_key=key)
-        tools = life.tools = services.tools(config, key, self._data, self.workspace, isolated.tools)
+        tools = life.tools = services.tools(config, key, self.data, self.workspace, isolated.tools)
         tools.intercept(self._run_tool)
         runner = RunnerService(config, key, options.plugins, providers)
         await server.start([ScriptedJudge(config, self.answers, self._agent_of), session, tools, runner])
@@ -150,10 +156,16 @@ class Runtime:
             each.code.hosted and each.code.hosted.has_unlisted_tools for each in self.config.agents.values()
         )
 
+    def _listed_tools(self) -> Collection[str]:
+        return self.life.tools.tools_by_name() if self.life and self.life.tools else ()
+
     def known_tools(self) -> list[str]:
-        listed = self.life.tools.tools_by_name() if self.life and self.life.tools else {}
         return sorted(
-            {*listed, *self.record.shown_tools, *(call.tool for call in self.record.calls.values())}
+            {
+                *self._listed_tools(),
+                *self.record.shown_tools,
+                *(call.tool for call in self.record.calls.values()),
+            }
         )
 
     async def until_up(self) -> _Life:
@@ -184,7 +196,7 @@ class Runtime:
         self._starting.cancel()
         try:
             if (life := self.life) and not life.process.is_dead:
-                await _unless_killed(life.process.spawn(life.stack.aclose()))
+                await _unless_killed(life.process.spawn(life.stack.aclose()), _STOP_SECONDS)
         finally:
             self._kill()
             self._database.dispose()
@@ -227,7 +239,8 @@ class Runtime:
         self.record.count_run(context.call_id)
         if tool.name in self.options.replace:
             return StandIn(await run_replacement(self.options.replace[tool.name], tool, arguments, context))
-        if tool.stoppable:
+        # One that is not listed may be an MCP server's, and could not end without the tasks that are killed.
+        if tool.stoppable or tool.name not in self._listed_tools():
             return await run(tool, arguments, context)
         task = outside(run(tool, arguments, context), contextvars.copy_context())
         self._unstoppable[task] = tool.name
@@ -258,9 +271,7 @@ class Runtime:
     def at_work(self) -> list[str]:
         """A line for each session that is."""
         if self.life and self.life.process.is_dead:
-            return [
-                f"{tool} runs on a thread, which a crash cannot stop" for tool in self._unstoppable.values()
-            ]
+            return [f"{name} runs on a thread, which a crash cannot stop" for name in self._on_threads()]
         return [
             f"{state.agent} is in " + (", ".join(call.name for call in state.calls) or "a step")
             for state in self._database.working_sessions()
@@ -278,7 +289,7 @@ class Runtime:
             await settle()
 
 
-async def _unless_killed(task: asyncio.Task[Any]) -> None:
-    await asyncio.wait([task])
-    with contextlib.suppress(asyncio.CancelledError):
+async def _unless_killed(task: asyncio.Task[Any], seconds: float | None = None) -> None:
+    await asyncio.wait([task], timeout=seconds)
+    if task.done() and not task.cancelled():
         task.result()

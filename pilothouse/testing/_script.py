@@ -71,7 +71,7 @@ class _Always:
     entry: object
 
 
-def call(tool: str, arguments: Mapping[str, object] | str | None = None, /, **keywords: object) -> _Call:
+def call(tool: str, arguments: Mapping[str, object] | str | None = None, /, **keywords: object) -> object:
     """A reply that calls a tool. Give its arguments as keywords or a dict, or as text, valid JSON or not."""
     name = getattr(tool, "name", None) or getattr(tool, "__name__", tool)
     if not isinstance(name, str):
@@ -83,7 +83,7 @@ def call(tool: str, arguments: Mapping[str, object] | str | None = None, /, **ke
     return _Call(name, _json({**(arguments or {}), **keywords}))
 
 
-def reply(*parts: object, reasoning: str = "", input_tokens: int = 0, output_tokens: int = 0) -> _Reply:
+def reply(*parts: object, reasoning: str = "", input_tokens: int = 0, output_tokens: int = 0) -> object:
     """A reply of several parts. Each text is streamed as one chunk, and the calls are made in one step.
 
     Tokens that are not given are estimated from the size of the text. The cost follows the model's `price`.
@@ -104,19 +104,19 @@ def failure(kind: str = "server", message: str = "", *, retry_after: float | Non
     return ModelFailure(number, message or f"a scripted failure ({kind})", retry_after)
 
 
-def outage(seconds: float) -> _Outage:
+def outage(seconds: float) -> object:
     """Every request fails, from the first that meets this until the clock has moved on by `seconds`."""
     if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         raise ValueError(f"an outage of {seconds!r} seconds makes no sense; give a number above 0")
     return _Outage(seconds)
 
 
-def hold(then: object) -> _Hold:
+def hold(then: object) -> object:
     """The request stays open until `release`, so that the test can steer, interrupt or crash meanwhile."""
     return _Hold(_entry(then))
 
 
-def always(entry: object) -> _Always:
+def always(entry: object) -> object:
     """Answers every further request with this reply or function. It may be left unused."""
     return _Always(_entry(entry))
 
@@ -212,7 +212,7 @@ class Script:
         if not queue:
             raise HarnessError(
                 f"The script ran out: {agent} made model request {len(self.requests)}, after "
-                f"{_last_message(request)}, and no reply is left for it. Add one to replies=[...]."
+                f"{_last_message(request)}, and no reply is left for it. Add one to the script."
             )
         if isinstance(queue[0], _Always):
             return queue[0].entry

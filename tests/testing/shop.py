@@ -1,6 +1,9 @@
 """An agent to test, with a ledger of what its tools did."""
 
 from pilothouse import Agent, tool
+from pilothouse.testing import call
+
+REFUND = call("refund", order=1, amount=20)
 
 
 class Shop:

@@ -27,6 +27,7 @@ from agents import (
 )
 from agents.tracing.processors import BatchTraceProcessor
 
+from pilothouse._common.sendable import is_json_object
 from pilothouse._hosted.base import Ask, CallReview, HostedAgent, HostedTool, Reply, Request, Session
 from pilothouse._hosted.openai_agents.answers import (
     Output,
@@ -229,8 +230,10 @@ class OpenAIAgent(HostedAgent):
             match await self._find(session, call, context):
                 case ev.ToolResult() as refusal:
                     return CallReview(refusal=refusal)
-                case ToolRun() as run if not approved:
-                    return CallReview(ask=await run.needs_approval())
+                case ToolRun() as run:
+                    if invalid := await run.refusal(for_approver=approved or bool(run.tool.needs_approval)):
+                        return CallReview(refusal=invalid)
+                    return CallReview(ask=not approved and await run.needs_approval())
         return CallReview()
 
     async def run_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> ev.ToolResult:
@@ -309,10 +312,13 @@ async def _with_calls(prepared: Prepared, completion: Completion, context: RunCo
         call = given[index]
         if index in handoffs[1:]:
             results[position] = ev.ToolResult(status=ev.RESULT_STATUS_ERROR, text=_EXTRA_HANDOFF)
-        elif call.name in tools and index not in handoffs:
-            run = ToolRun(prepared.agent, tools[call.name], call, context)
-            if refusal := await run.refusal_of_unreadable():
-                results[position] = refusal
+        elif (
+            # The tools service would refuse such arguments in its own words.
+            not (call.cut_off or is_json_object(call.arguments.strip() or b"{}"))
+            and (tool := tools.get(call.name))
+            and (refusal := await ToolRun(prepared.agent, tool, call, context).refusal())
+        ):
+            results[position] = refusal
     return Reply(message, [given[index] for index in order], results)
 
 

@@ -1,9 +1,11 @@
 """Reviews and runs one call. A function tool goes through an SDK run whose model makes just that call."""
 
 import copy
-from collections.abc import AsyncIterator
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, cast, get_type_hints
 
 from agents import (
     AgentHooks,
@@ -28,6 +30,7 @@ from agents import (
     ToolTimeoutError,
     Usage,
     UserError,
+    function_tool,
 )
 from agents.tool import (
     default_tool_timeout_error_message,
@@ -40,6 +43,7 @@ from mcp.shared.exceptions import MCPError
 from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
 from openai.types.responses import ResponseFunctionToolCall
 
+from pilothouse._common.schemas.checking import schema_of
 from pilothouse._common.sendable import is_json_object
 from pilothouse._hosted.base import CallLost, TurnFailed
 from pilothouse._hosted.openai_agents.answers import keep_output
@@ -134,22 +138,24 @@ class ToolRun:
         keep_output(result, results[0].output, self.agent)
         return result
 
-    async def refusal_of_unreadable(self) -> ev.ToolResult | None:
-        """For arguments that are not a JSON object, which would get no further than the tools service."""
-        arguments = self.call.arguments
-        on_failure = resolve_function_tool_failure_error_function(self.tool)
-        if not on_failure or not arguments.strip() or is_json_object(arguments):
-            return None
+    async def refusal(self, *, for_approver: bool = False) -> ev.ToolResult | None:
+        """For arguments that the tool would not take. Raises TurnFailed if the tool handles no errors."""
+        tool, arguments = self.tool, self.call.arguments.decode(errors="replace")
         context = ToolContext(
             self.context.context,
             self.context.usage,
-            self.tool.name,
-            self.call.provider_id,
-            arguments.decode(errors="replace"),
+            tool.name,
+            self.call.call_id,
+            arguments,
             agent=self.agent,
         )
-        error = ModelBehaviorError(f"Invalid JSON input for tool {self.tool.name}")
-        return result_of(await resolved(on_failure(context, error)), ev.RESULT_STATUS_INVALID_ARGUMENTS)
+        try:
+            await _validate(tool, context, by_schema=for_approver)
+        except Exception as error:
+            if (on_failure := resolve_function_tool_failure_error_function(tool)) is None:
+                raise turn_failed(f"the call of {self.call.name} failed with {one_line(error)}") from error
+            return result_of(await resolved(on_failure(context, error)), ev.RESULT_STATUS_INVALID_ARGUMENTS)
+        return None
 
     def _check_not_lost(self, errors: list[Exception]) -> None:
         origin = get_function_tool_origin(self.tool)
@@ -227,6 +233,40 @@ def turn_failed(cause: str) -> TurnFailed:
     return TurnFailed(
         ev.FAILURE_KIND_PLUGIN, f"{cause.rstrip('.')}; resume to tell the model, or cancel the turn"
     )
+
+
+async def _validate(tool: FunctionTool, context: ToolContext[Any], *, by_schema: bool) -> None:
+    """Only a decorated function can be asked. Another tool may take more than its schema says."""
+    arguments, invalid = context.tool_arguments.strip() or "{}", f"Invalid JSON input for tool {tool.name}"
+    if not is_json_object(arguments):
+        raise ModelBehaviorError(invalid)
+    function = getattr(tool, "__wrapped__", None)
+    if inspect.isroutine(function) and (validator := _validator_of(function, tool.strict_json_schema)):
+        await validator.on_invoke_tool(context, arguments)
+    elif by_schema:
+        # A strict schema requires even the properties that have defaults.
+        schema = (
+            {**tool.params_json_schema, "required": []}
+            if tool.strict_json_schema
+            else tool.params_json_schema
+        )
+        if problem := await schema_of(schema, "ignored").misfit(arguments.encode(), ""):
+            raise ModelBehaviorError(f"{invalid}: {problem}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _validator_of(function: Callable[..., Any], strict: bool) -> FunctionTool | None:
+    """A tool that takes the same arguments, and does nothing."""
+
+    async def nothing(*args: Any, **kwargs: Any) -> None:
+        pass
+
+    try:
+        nothing.__annotations__ = get_type_hints(function, include_extras=True)
+        cast(Any, nothing).__signature__ = inspect.signature(function)
+        return function_tool(nothing, strict_mode=strict, failure_error_function=None)
+    except Exception:
+        return None
 
 
 def _collect_errors(tool: FunctionTool, errors: list[Exception]) -> None:

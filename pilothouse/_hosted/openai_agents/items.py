@@ -7,7 +7,8 @@ those, so a request is the SDK's own unless a plugin has changed something, and 
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias, cast
+from itertools import groupby
+from typing import Any, TypeAlias
 
 from pilothouse._common.limits import MAX_NAME_LENGTH
 from pilothouse._common.text import storable
@@ -19,6 +20,7 @@ from pilothouse.v1 import events_pb2 as ev
 Item: TypeAlias = dict[str, Any]
 
 _REASONING_FIELD = "reasoning_item"
+_HANDED_OVER = "[The conversation has been handed over to you. Continue it.]"
 _DATA_URL = re.compile(r"data:([^;,]*);base64,")
 # Where each kind of part has its payload.
 _PAYLOAD_KEYS = ("image_url", "file_data", "file_url")
@@ -139,32 +141,35 @@ def result_output(result: ev.ToolResult, *, text_only: bool = False) -> str | li
     return [_without(p, "attached") | {p["attached"]: next(payload)} if "attached" in p else p for p in parts]
 
 
-def messages_of(items: Iterable[Item]) -> list[Message]:
+def messages_of(items: Sequence[Item]) -> list[Message]:
     """For a model that is not the SDK's, once a filter has changed the items."""
+    outputs = {
+        item["call_id"]: item["output"] for item in items if item.get("type") == "function_call_output"
+    }
     messages: list[Message] = []
-    for item in items:
-        last = messages[-1] if messages else None
-        match item.get("type", "message"):
-            case "message":
-                said = result_of(item["content"], ev.RESULT_STATUS_OK)
-                if item["role"] != "assistant":
-                    messages.append(UserText(said.text, tuple(said.attachments)))
-                elif isinstance(last, AssistantReply):
-                    messages[-1] = AssistantReply(f"{last.text}\n\n{said.text}".strip(), last.calls)
-                else:
-                    messages.append(AssistantReply(said.text))
-            case "function_call":
-                [call] = completion_of([item]).calls
-                call.call_id = call.provider_id
-                reply = cast(AssistantReply, messages.pop()) if isinstance(last, AssistantReply) else None
-                messages.append(
-                    AssistantReply(reply.text if reply else "", (*(reply.calls if reply else ()), call))
-                )
-            case "function_call_output":
-                result = result_of(item["output"], ev.RESULT_STATUS_OK)
-                result.call_id = item["call_id"]
-                messages.append(ToolReply(result))
+    for by_model, group in groupby(items, _is_by_model):
+        if not by_model:
+            said = (result_of(item["content"], ev.RESULT_STATUS_OK) for item in group if "role" in item)
+            messages += [UserText(each.text, tuple(each.attachments)) for each in said]
+            continue
+        reply = list(group)
+        texts = (result_of(item["content"], ev.RESULT_STATUS_OK).text for item in reply if "role" in item)
+        calls = completion_of([item for item in reply if item.get("type") == "function_call"]).calls
+        calls = [call for call in calls if call.provider_id in outputs]
+        if (text := "\n\n".join(texts)) or calls:
+            messages.append(AssistantReply(text, calls))
+        for call in calls:
+            result = result_of(outputs[call.provider_id], ev.RESULT_STATUS_OK)
+            result.call_id = call.call_id = call.provider_id
+            messages.append(ToolReply(result))
+    # Some providers refuse a request that ends in the model's own words.
+    if not messages or isinstance(messages[-1], AssistantReply):
+        messages.append(UserText(_HANDED_OVER))
     return messages
+
+
+def _is_by_model(item: Item) -> bool:
+    return item.get("role", "assistant") == "assistant" and item.get("type") != "function_call_output"
 
 
 def _content(text: str, attachments: Iterable[ev.Attachment], text_only: bool) -> str | list[Item]:

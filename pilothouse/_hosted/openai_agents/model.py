@@ -12,6 +12,7 @@ from agents import (
     Agent,
     AgentOutputSchemaBase,
     FunctionTool,
+    Model,
     ModelBehaviorError,
     ModelProvider,
     ModelResponse,
@@ -30,7 +31,10 @@ from agents import (
 from agents.models.default_models import get_default_model
 from pydantic import JsonValue
 
+from pilothouse._common.limits import MAX_NAME_LENGTH
+from pilothouse._common.sendable import is_json_object
 from pilothouse._common.text import storable
+from pilothouse._hosted.openai_agents.finish_reason import FinishWatcher
 from pilothouse._hosted.openai_agents.graph import AnyAgent, AnyHandoff, function_tools
 from pilothouse._hosted.openai_agents.history import Translator
 from pilothouse._hosted.openai_agents.items import Item, completion_of, refusal_in
@@ -45,6 +49,7 @@ GOES_ON = "goes_on"
 # The setting under which the log names the tools that the provider runs itself.
 _PROVIDER_TOOLS = "provider_tools"
 _SETTINGS = {each.name for each in fields(ModelSettings)}
+_CUTS = {"length": ev.CUT_REASON_LENGTH, "content_filter": ev.CUT_REASON_CONTENT_FILTER}
 _FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.error", "error")
 
 
@@ -106,9 +111,11 @@ async def attempt(
     prepared: Prepared, provider: ModelProvider, request: ModelRequest
 ) -> AsyncGenerator[StreamItem, None]:
     agent = _agent_for(prepared, request)
-    settings = agent.model_settings
+    settings, watcher = agent.model_settings, FinishWatcher(provider)
+    if isinstance(agent.model, Model):
+        agent.model = watcher.watched(agent.model)
     config = RunConfig(
-        model_provider=provider,
+        model_provider=watcher,
         # The client's hidden retries would delay ours. Budgets need the usage, which a stream must ask for.
         model_settings=ModelSettings(
             retry=settings.retry or ModelRetrySettings(max_retries=0),
@@ -134,7 +141,7 @@ async def attempt(
             stop.all_read.set()
             await Runner.run(agent, cast(Any, prepared.input), hooks=stop, run_config=config)
     except _Responded as responded:
-        yield _outcome(responded.response, settings)
+        yield _outcome(responded.response, watcher.reason)
     except ModelTimeoutError as error:
         yield ModelFailure(ev.FAILURE_KIND_TIMEOUT, f"{one_line(error)}; raise the agent's `timeout`")
     except ModelBehaviorError as error:
@@ -146,6 +153,13 @@ async def attempt(
             raise
         # The client could not be made, for want of a key.
         yield ModelFailure(ev.FAILURE_KIND_AUTH, one_line(error))
+
+
+class _StreamError(Exception):
+    def __init__(self, body: object) -> None:
+        """The runner reads `body` as it does that of an HTTP error."""
+        super().__init__(body)
+        self.body = body
 
 
 class _Responded(Exception):
@@ -263,19 +277,26 @@ class _GivenSchema(AgentOutputSchemaBase):
         return json.loads(json_str)
 
 
-def _outcome(response: ModelResponse, settings: ModelSettings) -> Completion | ModelFailure:
+def _outcome(response: ModelResponse, finish_reason: str | None) -> Completion | ModelFailure:
     output = cast(list[Item], response.to_input_items())
     usage = logged_usage(response.usage) if response.usage.total_tokens else None
     if reason := refusal_in(output):
         said = f"the model declined to answer ({' '.join(reason.split())}); rephrase the request"
         return ModelFailure(ev.FAILURE_KIND_REFUSAL, said, usage=usage)
+    # The usage comes last.
+    if finish_reason == "" and not usage:
+        return ModelFailure(
+            ev.FAILURE_KIND_TRUNCATED, "the answer ended before the model finished; try again"
+        )
     completion = completion_of(output)
     message = completion.message
     if usage:
         message.usage.CopyFrom(usage)
-        # The SDK does not pass on a chat model's finish reason.
-        if settings.max_tokens and usage.output_tokens >= settings.max_tokens:
-            message.cut = ev.CUT_REASON_LENGTH
+    message.finish_reason = storable(finish_reason or "")[:MAX_NAME_LENGTH]
+    if cut := _CUTS.get(message.finish_reason):
+        message.cut = cut
+        for call in completion.calls[-1:]:
+            call.cut_off = not is_json_object(call.arguments)
     kinds = {item.get("type") for item in output} - {"reasoning"}
     if not completion.calls and (response.end_turn is False or (kinds and "message" not in kinds)):
         message.finish_reason = GOES_ON
@@ -287,7 +308,7 @@ def _failure(error: ModelBehaviorError, final: Any) -> ModelFailure:
     response = getattr(final, "response", None)
     if final and final.type not in ("response.completed", "response.incomplete"):
         reported = (response.error if response else final) or final
-        raise openai.APIError(one_line(error), cast(Any, None), body=reported.to_dict()) from error
+        raise _StreamError(reported.to_dict())
     details = response.incomplete_details if response else None
     usage = logged_usage(response.usage) if response and response.usage else None
     if details and details.reason == "content_filter":

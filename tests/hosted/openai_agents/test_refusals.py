@@ -1,0 +1,74 @@
+"""What cannot be kept is refused at the start, by name."""
+
+import dataclasses
+import re
+
+import agents
+import pytest
+from agents import Agent, ModelSettings, function_tool, handoff
+from agents.mcp import MCPServerStdio
+from agents.realtime import RealtimeAgent
+from agents.sandbox import SandboxAgent
+
+import pilothouse
+from pilothouse.errors import ConfigError
+
+
+@function_tool(needs_approval=True)
+def refund() -> str:
+    return "Refunded"
+
+
+def remote(**config):
+    return agents.HostedMCPTool({"type": "mcp", "server_label": "shop", **config})
+
+
+REFUSED = {
+    "`prompt`": {"prompt": {"id": "pmpt_1"}},
+    "LocalShellTool": {"tools": [agents.LocalShellTool(print)]},
+    "ShellTool": {"tools": [agents.ShellTool(print)]},
+    "ApplyPatchTool": {"tools": [agents.ApplyPatchTool(None)]},
+    "ComputerTool": {"tools": [agents.ComputerTool(None)]},
+    "CustomTool": {"tools": [agents.CustomTool("raw", "", print)]},
+    "ImageGenerationTool": {"tools": [agents.ImageGenerationTool({"type": "image_generation"})]},
+    "ProgrammaticToolCallingTool": {"tools": [agents.ProgrammaticToolCallingTool()]},
+    "ToolSearchTool": {"tools": [agents.ToolSearchTool(execution="client")]},
+    "HostedMCPTool 'shop'": {"tools": [remote(require_approval="never")]},
+    "'previous_response_id'": {"model_settings": ModelSettings(extra_args={"previous_response_id": "r"})},
+    "persistent reasoning": {
+        "model_settings": ModelSettings(reasoning={"experimental": {"persistent": {"deadline": "24h"}}})
+    },
+    "max_retry_attempts": {"mcp_servers": [MCPServerStdio({"command": "shop"}, max_retry_attempts=2)]},
+    "leads to 'nobody'": {"handoffs": [agents.Handoff("route", "", {}, print, "nobody")]},
+    "cannot pause for refund": {
+        "tools": [Agent("outer", handoffs=[Agent("inner", tools=[refund])]).as_tool(None, None)]
+    },
+    "SandboxAgent": {"handoffs": [SandboxAgent(name="coder")]},
+    "output_type": {"output_type": dict[str, int]},
+}
+
+
+@pytest.mark.parametrize("named", REFUSED)
+def test_it_is_found_behind_a_handoff_and_named_with_a_way_out(named):
+    with pytest.raises(ConfigError) as refused:
+        pilothouse.hosted(Agent("first", handoffs=[handoff(Agent("second", **REFUSED[named]))]))
+    assert re.search(f"{named}.*(; |, or )", str(refused.value))
+
+
+def test_only_an_agent_is_hosted():
+    with pytest.raises(ConfigError, match="a RealtimeAgent cannot be hosted"):
+        pilothouse.hosted(RealtimeAgent("voice"))
+
+
+def test_a_remote_server_that_only_reads_is_kept():
+    reader = remote(require_approval="never", allowed_tools={"read_only": True})
+    assert pilothouse.hosted(Agent("a", tools=[reader]))
+
+
+def test_the_sdk_has_no_argument_that_the_adapter_does_not_know():
+    """After an upgrade, keep or refuse what is new, and then add it here."""
+    assert {field.name for field in dataclasses.fields(Agent)} == {
+        *("name", "handoff_description", "tools", "mcp_servers", "mcp_config", "instructions", "prompt"),
+        *("handoffs", "model", "model_settings", "input_guardrails", "output_guardrails", "output_type"),
+        *("hooks", "tool_use_behavior", "reset_tool_choice"),
+    }

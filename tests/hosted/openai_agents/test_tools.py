@@ -1,0 +1,287 @@
+"""Function tools, agents as tools, and MCP servers."""
+
+import asyncio
+import sys
+from dataclasses import dataclass
+
+import agents
+import pytest
+from agents import Agent, RunContextWrapper, ToolGuardrailFunctionOutput, function_tool
+from agents.mcp import MCPServerStdio
+from agents.tool_context import ToolContext
+from pydantic import BaseModel
+
+import pilothouse
+from pilothouse.errors import Refused
+from pilothouse.v1 import events_pb2 as ev
+from tests.hosted.openai_agents.support import approve, both_ways, logged, resumed, shown_tools
+from tests.support.model_replies import USAGE
+from tests.support.model_server import call, http_error, say
+
+
+async def test_errors_are_in_the_sdks_words_and_the_log_tells_them_apart(model, host, chat):
+    @function_tool
+    def divide(by: int) -> float:
+        return 1 / by
+
+    @function_tool(failure_error_function=lambda context, error: f"Sorry: {error}")
+    def explained() -> str:
+        raise ValueError("out of stock")
+
+    @function_tool(timeout=0.01)
+    async def slow() -> str:
+        return await asyncio.Future()
+
+    agent = Agent("a", model=chat, tools=[divide, explained, slow])
+    client = await host(agent)
+    calls = [call("divide", {"by": by}) for by in (2, 0, "many")] + [call("explained", {}), call("slow", {})]
+    _, turn = await both_ways(model, client, agent, "Go", say(*calls), say("Done"))
+    assert [(each.status, each.text) for each in await logged(client, turn, "tool_result")] == [
+        (ev.RESULT_STATUS_OK, "0.5"),
+        (ev.RESULT_STATUS_ERROR, "An error occurred while running the tool."),
+        (ev.RESULT_STATUS_INVALID_ARGUMENTS, "An error occurred while running the tool."),
+        (ev.RESULT_STATUS_ERROR, "Sorry: out of stock"),
+        (ev.RESULT_STATUS_TIMED_OUT, "Tool 'slow' timed out after 0.01 seconds."),
+    ]
+    model.script(say(call("explained", "{oops"), call("made_up", {})), say("Done"))
+    assert (await client.run("Go")).answer == "Done"
+    assert model.requests[-1]["messages"][-2]["content"] == "Sorry: Invalid JSON input for tool explained"
+
+
+def trips(_):
+    return ToolGuardrailFunctionOutput.raise_exception()
+
+
+@pytest.mark.parametrize(
+    ("options", "runs", "named"),
+    [
+        ({"failure_error_function": None}, 1, "the tool pay failed with Error running tool pay: declined"),
+        ({"tool_input_guardrails": [agents.tool_input_guardrail(trips)]}, 0, "trips tripped before pay"),
+        ({"tool_output_guardrails": [agents.tool_output_guardrail(trips)]}, 1, "trips tripped after pay"),
+    ],
+)
+async def test_what_ends_a_native_run_fails_the_turn_and_a_resume_goes_on(
+    model, host, chat, options, runs, named
+):
+    ran = []
+
+    @function_tool(**options)
+    def pay() -> str:
+        ran.append(1)
+        raise ValueError("declined")
+
+    client = await host(Agent("a", model=chat, tools=[pay]))
+    model.script(say(call("pay", {})), say("Sorry"))
+    turn = await client.run("Pay")
+    assert named in turn.failure.message and len(model.requests) == 1
+    assert ((await resumed(client, turn)).answer, len(ran)) == ("Sorry", runs)
+
+
+async def test_a_tool_guardrail_replaces_a_result_before_it_is_logged(model, host, chat):
+    @agents.tool_output_guardrail
+    def no_keys(data):
+        return ToolGuardrailFunctionOutput.reject_content("Withheld.")
+
+    @function_tool(tool_output_guardrails=[no_keys])
+    def read() -> str:
+        return "hunter2"
+
+    agent = Agent("a", model=chat, tools=[read])
+    client = await host(agent)
+    _, turn = await both_ways(model, client, agent, "Read", say(call("read", {})), say("No"))
+    assert "hunter2" not in str(await client.events(turn.session_id))
+
+
+async def test_an_approval_function_sees_the_arguments_and_its_call_waits_through_a_restart(
+    model, host, chat
+):
+    paid = []
+
+    async def is_large(context, arguments, call_id):
+        return arguments["cents"] > 100
+
+    @function_tool(needs_approval=is_large)
+    def refund(context: ToolContext, cents: int) -> str:
+        paid.append((cents, context.tool_call_id, context.agent))
+        return "Refunded"
+
+    agent = Agent("a", model=chat, tools=[refund])
+    client = await host(agent)
+    model.script(*(say(call("refund", {"cents": cents})) for cents in (50, 500, "5")), say("Done"))
+    turn = await client.run("Refund me")
+    assert turn.status == ev.TURN_STATUS_SUSPENDED and len(paid) == 1
+    client = await host(agent)
+    with pytest.raises(Refused):
+        await approve(client, turn, arguments={"cents": "many"})
+    turn = await approve(client, turn, arguments={"cents": 400})
+    # Validation would change "5", so the SDK does not trust the function with it.
+    turn = await approve(client, turn, approved=False)
+    ids = [each.call_id for each in await logged(client, turn, "tool_call")]
+    assert (turn.answer, paid) == ("Done", [(50, ids[0], agent), (400, ids[1], agent)])
+
+
+@dataclass
+class Account:
+    name: str
+    unlocked: bool = False
+
+
+async def test_context_reaches_instructions_and_is_enabled_and_keeps_a_tools_change(model, host, chat):
+    @function_tool
+    def unlock(context: RunContextWrapper[Account]) -> str:
+        context.context.unlocked = True
+        return f"Unlocked after {context.usage.requests} request of {context.usage.input_tokens} tokens"
+
+    @function_tool(is_enabled=lambda context, agent: context.context.unlocked)
+    def balance() -> int:
+        return 7
+
+    def instructions(context, agent):
+        return f"{agent.name} helps {context.context}"
+
+    agent = Agent("a", instructions=instructions, model=chat, tools=[unlock, balance])
+    client = await host(pilothouse.hosted(agent, deps=lambda session: Account("Ada")))
+    script = (say(call("unlock", {})), say(call("balance", {})), say("Seven"))
+    await both_ways(model, client, agent, "Balance?", *script, context=Account("Ada"))
+    assert [shown_tools(each) for each in model.requests[3:5]] == [["unlock"], ["unlock", "balance"]]
+
+
+class Weather(BaseModel):
+    city: str
+    degrees: int
+
+
+@function_tool
+def weather(city: str) -> Weather:
+    return Weather(city=city, degrees=20)
+
+
+@function_tool
+def clock() -> str:
+    return "Noon"
+
+
+def in_words(context, results):
+    return agents.ToolsToFinalOutputResult(True, f"{results[1].output.degrees} at {results[0].output}")
+
+
+@pytest.mark.parametrize(
+    ("options", "answer"),
+    [
+        ({"tool_use_behavior": "stop_on_first_tool"}, "Noon"),
+        ({"tool_use_behavior": {"stop_at_tool_names": ["weather"]}}, "city='Oslo' degrees=20"),
+        ({"tool_use_behavior": in_words}, "20 at Noon"),
+        (
+            {"tool_use_behavior": {"stop_at_tool_names": ["weather"]}, "output_type": Weather},
+            '{"city":"Oslo","degrees":20}',
+        ),
+    ],
+)
+async def test_a_tools_output_can_be_the_answer(model, host, chat, options, answer):
+    agent = Agent("a", model=chat, tools=[weather, clock], **options)
+    client = await host(agent)
+    calls = say(call("clock", {}), call("weather", {"city": "Oslo"}))
+    run, turn = await both_ways(model, client, agent, "Weather?", calls)
+    native = run.final_output
+    assert turn.answer == answer == (native if isinstance(native, str) else native.model_dump_json())
+    model.script(say('{"city":"Bergen","degrees":9}'))
+    await client.run("And Bergen?", session_id=turn.session_id)
+    assert [each["role"] for each in model.requests[-1]["messages"]][-3:] == ["tool", "tool", "user"]
+
+
+async def test_a_denied_call_is_not_the_answer(model, host, chat):
+    agent = Agent("a", model=chat, tools=[clock], tool_use_behavior="stop_on_first_tool")
+    client = await host(pilothouse.hosted(agent, ask=["clock"]))
+    model.script(say(call("clock", {})), say("I may not look."))
+    assert (await approve(client, await client.run("Time?"), approved=False)).answer == "I may not look."
+
+
+async def test_an_agent_as_a_tool_uses_its_own_model_and_its_tokens_count(model, host, chat, openai_client):
+    inner = Agent("inner", model=agents.OpenAIChatCompletionsModel("small", openai_client), tools=[clock])
+    agent = Agent("a", model=chat, tools=[inner.as_tool("ask_time", "Tells the time")])
+    client = await host(agent)
+    whole = [completion(tool_calls=[CLOCK_CALL]), completion(content="It is noon")]
+    script = (say(call("ask_time", {"input": "Time?"})), *whole, say("Noon"))
+    run, turn = await both_ways(model, client, agent, "Time?", *script)
+    assert [each["model"] for each in model.requests[4:]] == ["scripted", "small", "small", "scripted"]
+    assert turn.usage.input_tokens == run.context_wrapper.usage.input_tokens == 40
+
+
+CLOCK_CALL = {"id": "c", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+
+
+def completion(**message):
+    choice = {"index": 0, "message": {"role": "assistant", **message}, "finish_reason": "stop"}
+    return http_error(200, {"id": "1", "object": "chat.completion", "choices": [choice], "usage": USAGE})
+
+
+async def test_hooks_run_in_the_native_order_with_the_users_own_objects(model, host, chat):
+    seen = []
+
+    class Hooks(agents.AgentHooks):
+        pass
+
+    for name in ("start", "end", "handoff", "tool_start", "tool_end", "llm_start", "llm_end"):
+
+        async def hook(self, context, agent, *rest, name=name, **more):
+            details = [each.output[0].type if name == "llm_end" else each for each in rest[:1]]
+            seen.append(
+                (
+                    name,
+                    id(agent),
+                    id(rest[0]) if name.startswith("tool") else details,
+                    *map(id, more.values()),
+                )
+            )
+
+        setattr(Hooks, f"on_{name}", hook)
+
+    second = Agent("second", model=chat, hooks=Hooks())
+    agent = Agent("first", model=chat, tools=[clock], handoffs=[second], hooks=Hooks())
+    script = (say(call("clock", {})), say(call("transfer_to_second", {})), say("Noon"))
+    await both_ways(model, await host(agent), agent, "Time?", *script)
+    assert len(seen) == 24 and seen[:12] == seen[12:]
+
+
+SERVER = """
+import os, pathlib
+from mcp.server.mcpserver import MCPServer
+
+server = MCPServer("shop")
+
+@server.tool()
+def stock(item: str) -> str:
+    return f"3 {item}"
+
+@server.tool()
+def order() -> str:
+    with pathlib.Path("orders").open("a") as orders:
+        orders.write("x")
+    os._exit(1)
+
+server.run()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("lenient")
+async def test_an_mcp_server_is_connected_and_a_call_that_it_drops_is_never_repeated(
+    model, host, chat, tmp_path
+):
+    params = {"command": sys.executable, "args": ["-c", SERVER], "cwd": tmp_path}
+    server = MCPServerStdio(params, client_session_timeout_seconds=120, require_approval={"order": "always"})
+    agent = Agent("a", model=chat, mcp_servers=[server])
+    client = await host(agent)
+    script = (say(call("stock", {"item": "kettles"})), say("Three"))
+    model.script(*script)
+    assert (await client.run("Stock?")).answer == "Three"
+    await both_ways(model, client, agent, "Stock?", *script)
+
+    model.script(say(call("order", {})), say("Ordered"))
+    turn = await approve(client, await client.run("Order one"))
+    [lost] = await client.pending(turn.session_id)
+    await client.reconcile(turn.session_id, lost.request_id, reason="It is in the books", result="ok")
+    assert (await client.wait(turn.session_id, turn.turn_id)).answer == "Ordered"
+    assert (tmp_path / "orders").read_text() == "x"
+    await host(Agent("another", model=chat))
+    assert server.session is None

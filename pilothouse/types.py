@@ -146,6 +146,10 @@ class FailureKind(events_pb2.FailureKind.ValueType, Enum):
     nothing."""
     ACTION_FAILED = events_pb2.FAILURE_KIND_ACTION_FAILED
     """A decision agent had to give a typed reply, but its action's call was refused or failed."""
+    WORKFLOW = events_pb2.FAILURE_KIND_WORKFLOW
+    """A workflow's function raised an exception, or awaited something that cannot be logged."""
+    WORKFLOW_CHANGED = events_pb2.FAILURE_KIND_WORKFLOW_CHANGED
+    """A workflow's function ran again, and did not ask for what the log has."""
 
 
 class Gate(events_pb2.Gate.ValueType, Enum):
@@ -303,6 +307,8 @@ class StopSource(events_pb2.StopSource.ValueType, Enum):
     """The runtime itself, as it gave up a run."""
     RESTORE = events_pb2.STOP_SOURCE_RESTORE
     """The store was restored or copied, so the log may lack what the turn has done since."""
+    WORKFLOW = events_pb2.STOP_SOURCE_WORKFLOW
+    """A workflow's function, which stopped awaiting a call."""
 
 
 class TurnStatus(events_pb2.TurnStatus.ValueType, Enum):

@@ -180,6 +180,8 @@ export interface ApprovalDecided {
   onBehalfOf?: string;
   /** Set if the approver changed the arguments. The call runs with these, and tool/call keeps the model's. */
   arguments?: unknown;
+  /** Those are a workflow's, so a user token does not see them. */
+  internal?: boolean;
 }
 
 export type ApprovalOutcome =
@@ -311,9 +313,9 @@ export interface CheckAnswer {
 
 /** The judge's answers to one question, about the old and the new turn. */
 export interface CheckComparison {
-  name?: string;
-  old?: CheckAnswer;
-  new?: CheckAnswer;
+  name: string;
+  old: CheckAnswer;
+  new: CheckAnswer;
   /** It counts as CHANGE_KIND_CHECKS. */
   changed?: boolean;
 }
@@ -324,6 +326,8 @@ export interface ChildAction {
   sessionId: string;
   requestId: string;
   tool?: string;
+  /** As in Wait. */
+  forUser?: boolean;
 }
 
 /** The call's tool/result follows, and has the child's answer. */
@@ -654,7 +658,7 @@ export interface Failure {
   budget?: BudgetReached;
   /** What the attempt used, if the model had begun to answer. */
   usage?: Usage;
-  /** With CRASH_LOOP: the call that caused the crashes, if a call did. */
+  /** With CRASH_LOOP: the call that caused the crashes, if a call did. With WORKFLOW: the failed call that ended the function, if a resume makes it again. */
   callId?: string;
 }
 
@@ -681,7 +685,9 @@ export type FailureKind =
   | "FAILURE_KIND_INVALID_ANSWER"
   | "FAILURE_KIND_REFUSAL"
   | "FAILURE_KIND_NO_ACTION"
-  | "FAILURE_KIND_ACTION_FAILED";
+  | "FAILURE_KIND_ACTION_FAILED"
+  | "FAILURE_KIND_WORKFLOW"
+  | "FAILURE_KIND_WORKFLOW_CHANGED";
 
 export interface FailureRow {
   reason?: string;
@@ -751,7 +757,7 @@ export interface GateReport {
 }
 
 export interface GetComparisonResponse {
-  comparison?: SessionComparison;
+  comparison: SessionComparison;
 }
 
 export interface GetModelRequestResponse {
@@ -1163,6 +1169,7 @@ export type LossCause =
   | "LOSS_CAUSE_SHUTDOWN"
   | "LOSS_CAUSE_TIMEOUT"
   | "LOSS_CAUSE_DISCONNECTED"
+  | "LOSS_CAUSE_INTERRUPT"
   | "LOSS_CAUSE_RESTORE";
 
 /** As one tools replica sees it. */
@@ -1453,10 +1460,10 @@ export interface RenewToolCallResponse {
 
 /** One run of `pilothouse replay`. */
 export interface Replay {
-  replayId?: string;
+  replayId: string;
   /** By default, the config file's name. */
   name?: string;
-  createTime?: string;
+  createTime: string;
   /** How many sessions were chosen. Fewer have a verdict if it was stopped, or if some were deleted since. */
   sessions?: number;
   /** How many have each verdict. */
@@ -1523,6 +1530,8 @@ export interface RequestHeader {
   excerptBytes?: number;
   /** The agent's tools that are not in `tools` because this model's server would refuse them. */
   omittedTools?: OmittedTool[];
+  /** A workflow's function takes the steps, and no model is asked. */
+  isWorkflow?: boolean;
 }
 
 export interface RespondResponse {
@@ -1578,6 +1587,8 @@ export interface RunEnd {
   /** An estimate for the model request that was under way, if the run was stopped or lost during one. It counts in the turn's totals. */
   usage?: Usage;
   wait?: ModelWait;
+  /** With WAITING: the workflow has yet to read what became of a call, so another run follows. */
+  isBehind?: boolean;
 }
 
 export type RunOutcome =
@@ -1691,10 +1702,10 @@ export interface Session {
 
 /** A recorded session, which is "old", beside its replay, which is "new". */
 export interface SessionComparison {
-  sessionId?: string;
+  sessionId: string;
   title?: string;
   agent?: string;
-  verdict?: ReplayVerdict;
+  verdict: ReplayVerdict;
   /** Of all its turns. */
   changes?: ChangeKind[];
   /** Why it could not be compared, or not to its end. */
@@ -1768,7 +1779,8 @@ export type StopSource =
   | "STOP_SOURCE_PARENT"
   | "STOP_SOURCE_HOOK"
   | "STOP_SOURCE_DISPOSE"
-  | "STOP_SOURCE_RESTORE";
+  | "STOP_SOURCE_RESTORE"
+  | "STOP_SOURCE_WORKFLOW";
 
 /** A receipt: the input is stored. */
 export interface SubmitResponse {
@@ -1845,6 +1857,10 @@ export interface ToolCall {
   yieldsToSteers?: boolean;
   /** Set when this carries out a parked call that was approved, with the approved arguments. It is then the only call of its step, which asks no model and has no assistant/message. */
   parkedCallId?: string;
+  /** Set when a workflow awaits it: its place among the function's requests, counted from 1 within the turn. A timer is a call to `flow.sleep`, a question one to `flow.wait_for_input`, and a judgement one to `flow.decide`. */
+  awaitNumber?: number;
+  /** The workflow made it while earlier calls of the step were open. Limits count it as one more step. */
+  joinsStep?: boolean;
 }
 
 /** The call has passed its checks, and the tool may now run. */
@@ -1863,6 +1879,8 @@ export interface ToolDispatch {
   clientTool?: boolean;
   /** The tool has no side effects. */
   readOnly?: boolean;
+  /** Set when no tool runs, and the call only waits. */
+  wait?: Wait;
 }
 
 /** A tool that had been dispatched stopped reporting. */
@@ -1914,8 +1932,12 @@ export interface ToolResult {
   attachments?: Attachment[];
   /** The result as JSON, if the tool gave one: an MCP server's structured content, or a typed reply. */
   structured?: unknown;
-  /** It is a skill, or part of an earlier result, so a user token does not see its content. */
+  /** It is a skill, part of an earlier result, or a workflow's, so a user token does not see its content. */
   internal?: boolean;
+  /** The tool returned a value other than text, and `text` is its JSON. */
+  isJson?: boolean;
+  /** A child session failed before it had made any call. */
+  noEffect?: boolean;
   /** As in AssistantMessage. */
   frameworkData?: unknown;
   stateChange?: unknown;
@@ -2120,6 +2142,17 @@ export interface VersionReport {
   actions?: ActionFigures[];
   /** One for each rate past 5%, in total or of an action. */
   warnings?: RateWarning[];
+}
+
+/** A timer, or a question that is answered like an external tool's call. It holds no runner. */
+export interface Wait {
+  forInput?: boolean;
+  /** The session's end user may read the question and answer it. */
+  forUser?: boolean;
+  /** Unset for a question with no timeout. */
+  durationMs?: string;
+  /** A timer's result is OK then, and a question's is TIMED_OUT. */
+  expireTime?: string;
 }
 
 /** A session that has a pending action or a held turn. */

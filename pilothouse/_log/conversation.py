@@ -171,7 +171,10 @@ class OpenStep:
     def open_calls(self) -> list[ev.ToolCall]:
         """As they run: with the approver's arguments, if those were changed."""
         calls = [call for call in self.calls if call.call_id not in self.results]
-        return [with_arguments(c, self._approval(c).arguments) for c in calls] if self.approvals else calls
+        return [self.as_run(call) for call in calls] if self.approvals else calls
+
+    def as_run(self, call: ev.ToolCall) -> ev.ToolCall:
+        return with_arguments(call, self._approval(call).arguments)
 
     def _approval(self, call: ev.ToolCall) -> ev.ApprovalDecided:
         return self.approvals.get(call.call_id, _NO_APPROVAL)

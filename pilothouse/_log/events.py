@@ -22,6 +22,8 @@ ALL_TOOLS = "all"
 SEARCH_TOOL = "search_tools"
 # The tool with which a model loads a skill.
 SKILL_TOOL = "read_skill"
+# The result of a child session whose answer is empty.
+NO_ANSWER = "(The agent finished with no answer.)"
 _END_A_REQUEST = frozenset(
     {"assistant_message", "llm_retry", "llm_answer", "compaction_end", "run_end", "turn_hold", "tool_result"}
 )
@@ -67,6 +69,11 @@ def cut_cause(cut: ev.CutReason.ValueType) -> str:
     """Follows "the answer was cut short"."""
     by_filter = cut == ev.CUT_REASON_CONTENT_FILTER
     return "by the provider's content filter" if by_filter else "at the model's token limit"
+
+
+def cut_note(cut: ev.CutReason.ValueType) -> str:
+    """Ends the result of a child session whose answer is incomplete."""
+    return f"\n\n[The agent's answer is incomplete: it was cut short {cut_cause(cut)}.]"
 
 
 def wait_in(event: ev.Event) -> ev.ModelWait | None:

@@ -9,6 +9,7 @@ from typing import assert_never
 from pydantic import JsonValue
 
 from pilothouse._log.approvals import TAKEN_BACK, ParkedCall, canonical_arguments
+from pilothouse._log.awaits import Awaits
 from pilothouse._log.conversation import (
     IMAGE_TOKENS,
     Conversation,
@@ -68,6 +69,8 @@ class History:
         self.fallbacks = Fallbacks()
         self.rough_header_tokens = 0
         self.is_batch = False
+        # Set once the turn's header has shown that it is a workflow's.
+        self.awaits: Awaits | None = None
         # What the turn's last run ended by waiting for, and when.
         self.wait: ev.ModelWait | None = None
         self.waited_ms = 0
@@ -93,7 +96,7 @@ class History:
 
     def apply(self, event: ev.Event) -> None:
         check_order(event, self.seq)
-        self.seq = event.seq
+        self.seq, step = event.seq, self.step
         match kind := event.WhichOneof("body"):
             case (
                 "assistant_chunk"
@@ -120,6 +123,8 @@ class History:
                 self.steps_toward_limit += 1
             case "request_header":
                 self._set_header(event.request_header, event.seq)
+                if event.request_header.is_workflow and self.awaits is None:
+                    self.awaits = Awaits(event.time.ToMilliseconds())
             case "run_end":
                 self._end_run(event)
             case "turn_end":
@@ -158,19 +163,17 @@ class History:
                 pass  # A model sees only a call and its result.
             case "child_start" | "child_report" | "child_end" | "child_late":
                 pass
-            case (
-                "turn_hold"
-                | "judge_progress"
-                | "llm_request"
-                | "llm_answer"
-                | "budget_set"
-                | "session_restored"
-            ):
+            case "turn_hold":
+                if self.awaits:
+                    self.awaits.after_failure(event.turn_hold.failure)
+            case "judge_progress" | "llm_request" | "llm_answer" | "budget_set" | "session_restored":
                 pass
             case None:
                 unknown_event(event)
             case _:
                 assert_never(kind)
+        if self.awaits and step:
+            self.awaits.apply(event, step)
 
     def _start_turn(self, turn_id: str) -> None:
         self.turn_id = turn_id
@@ -183,7 +186,7 @@ class History:
 
     def _end_turn(self, end: ev.TurnEnd) -> None:
         cancelled = end.status == ev.TURN_STATUS_CANCELLED and self.steps > 0
-        self.dialogue = self.dialogue.after_turn(cancelled=cancelled)
+        self.dialogue, self.awaits = self.dialogue.after_turn(cancelled=cancelled), None
         if cancelled:
             self.conversation.add_to_last_step(UserText(CANCELLED_NOTE))
 
@@ -267,6 +270,7 @@ class History:
                     self.measured = TokenCount(self.header.model, tokens, self.rough_tokens)
             case "tool_call":
                 self.has_called = True
+                self.steps_toward_limit += event.tool_call.joins_step
             case "tool_result":
                 self.dialogue = self.dialogue.after_result(step.results[event.tool_result.call_id])
                 self._change_state(event.tool_result.state_change)
@@ -274,7 +278,7 @@ class History:
                 self.step = None
                 step.add_to(self.conversation, self.header, partial=event.step_end.partial)
                 self.conversation.end_step(self.seq)
-                if step.answer is not None:
+                if step.answer is not None and not self.awaits:
                     self.repeats = self.repeats.after_step(step.calls, step.results)
 
     def _change_state(self, change: bytes) -> None:

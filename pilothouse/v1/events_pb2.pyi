@@ -75,6 +75,8 @@ class _StopSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_StopSource
     """The runtime itself, as it gave up a run."""
     STOP_SOURCE_RESTORE: _StopSource.ValueType  # 5
     """The store was restored or copied, so the log may lack what the turn has done since."""
+    STOP_SOURCE_WORKFLOW: _StopSource.ValueType  # 6
+    """A workflow's function, which stopped awaiting a call."""
 
 class StopSource(_StopSource, metaclass=_StopSourceEnumTypeWrapper):
     """Who stopped something."""
@@ -88,6 +90,8 @@ STOP_SOURCE_DISPOSE: StopSource.ValueType  # 4
 """The runtime itself, as it gave up a run."""
 STOP_SOURCE_RESTORE: StopSource.ValueType  # 5
 """The store was restored or copied, so the log may lack what the turn has done since."""
+STOP_SOURCE_WORKFLOW: StopSource.ValueType  # 6
+"""A workflow's function, which stopped awaiting a call."""
 Global___StopSource: _TypeAlias = StopSource  # noqa: Y015
 
 class _FailureKind:
@@ -132,6 +136,10 @@ class _FailureKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FailureKi
     """
     FAILURE_KIND_ACTION_FAILED: _FailureKind.ValueType  # 22
     """A decision agent had to give a typed reply, but its action's call was refused or failed."""
+    FAILURE_KIND_WORKFLOW: _FailureKind.ValueType  # 30
+    """A workflow's function raised an exception, or awaited something that cannot be logged."""
+    FAILURE_KIND_WORKFLOW_CHANGED: _FailureKind.ValueType  # 31
+    """A workflow's function ran again, and did not ask for what the log has."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
     """Why a model request or a turn failed."""
@@ -172,6 +180,10 @@ nothing.
 """
 FAILURE_KIND_ACTION_FAILED: FailureKind.ValueType  # 22
 """A decision agent had to give a typed reply, but its action's call was refused or failed."""
+FAILURE_KIND_WORKFLOW: FailureKind.ValueType  # 30
+"""A workflow's function raised an exception, or awaited something that cannot be logged."""
+FAILURE_KIND_WORKFLOW_CHANGED: FailureKind.ValueType  # 31
+"""A workflow's function ran again, and did not ask for what the log has."""
 Global___FailureKind: _TypeAlias = FailureKind  # noqa: Y015
 
 class _CutReason:
@@ -330,6 +342,8 @@ class _LossCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LossCause.V
     """It passed its timeout, and may have gone on."""
     LOSS_CAUSE_DISCONNECTED: _LossCause.ValueType  # 5
     """The connection to its MCP server broke, or its tool worker fell silent."""
+    LOSS_CAUSE_INTERRUPT: _LossCause.ValueType  # 6
+    """It was a workflow's call, and was stopped with its turn."""
     LOSS_CAUSE_RESTORE: _LossCause.ValueType  # 10
     """It was under way in a backup that was restored."""
 
@@ -346,6 +360,8 @@ LOSS_CAUSE_TIMEOUT: LossCause.ValueType  # 4
 """It passed its timeout, and may have gone on."""
 LOSS_CAUSE_DISCONNECTED: LossCause.ValueType  # 5
 """The connection to its MCP server broke, or its tool worker fell silent."""
+LOSS_CAUSE_INTERRUPT: LossCause.ValueType  # 6
+"""It was a workflow's call, and was stopped with its turn."""
 LOSS_CAUSE_RESTORE: LossCause.ValueType  # 10
 """It was under way in a backup that was restored."""
 Global___LossCause: _TypeAlias = LossCause  # noqa: Y015
@@ -843,7 +859,9 @@ class Failure(_message.Message):
     kind: Global___FailureKind.ValueType
     message: _builtins.str
     call_id: _builtins.str
-    """With CRASH_LOOP: the call that caused the crashes, if a call did."""
+    """With CRASH_LOOP: the call that caused the crashes, if a call did. With WORKFLOW: the failed call that
+    ended the function, if a resume makes it again.
+    """
     @_builtins.property
     def budget(self) -> Global___BudgetReached: ...
     @_builtins.property
@@ -1220,7 +1238,10 @@ class RunEnd(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
+    IS_BEHIND_FIELD_NUMBER: _builtins.int
     outcome: Global___RunOutcome.ValueType
+    is_behind: _builtins.bool
+    """With WAITING: the workflow has yet to read what became of a call, so another run follows."""
     @_builtins.property
     def usage(self) -> Global___Usage:
         """An estimate for the model request that was under way, if the run was stopped or lost during one.
@@ -1235,10 +1256,11 @@ class RunEnd(_message.Message):
         outcome: Global___RunOutcome.ValueType = ...,
         usage: Global___Usage | None = ...,
         wait: Global___ModelWait | None = ...,
+        is_behind: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_behind", b"is_behind", "outcome", b"outcome", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1458,6 +1480,7 @@ class RequestHeader(_message.Message):
     TEXT_ONLY_FIELD_NUMBER: _builtins.int
     EXCERPT_BYTES_FIELD_NUMBER: _builtins.int
     OMITTED_TOOLS_FIELD_NUMBER: _builtins.int
+    IS_WORKFLOW_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's name in the config. Empty for a decision agent, whose steps ask no model."""
     provider_model: _builtins.str
@@ -1477,6 +1500,8 @@ class RequestHeader(_message.Message):
     """The model takes no images, and gets a placeholder for each."""
     excerpt_bytes: _builtins.int
     """The model gets an excerpt of a longer result that enters the history under this header. 0 is no limit."""
+    is_workflow: _builtins.bool
+    """A workflow's function takes the steps, and no model is asked."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolSchema]: ...
     @_builtins.property
@@ -1498,10 +1523,11 @@ class RequestHeader(_message.Message):
         text_only: _builtins.bool = ...,
         excerpt_bytes: _builtins.int = ...,
         omitted_tools: _abc.Iterable[Global___OmittedTool] | None = ...,
+        is_workflow: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "defaults", b"defaults", "excerpt_bytes", b"excerpt_bytes", "model", b"model", "omitted_tools", b"omitted_tools", "provider_model", b"provider_model", "settings", b"settings", "system", b"system", "system_seq", b"system_seq", "text_only", b"text_only", "tools", b"tools", "tools_seq", b"tools_seq"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "defaults", b"defaults", "excerpt_bytes", b"excerpt_bytes", "is_workflow", b"is_workflow", "model", b"model", "omitted_tools", b"omitted_tools", "provider_model", b"provider_model", "settings", b"settings", "system", b"system", "system_seq", b"system_seq", "text_only", b"text_only", "tools", b"tools", "tools_seq", b"tools_seq"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1761,6 +1787,8 @@ class ToolCall(_message.Message):
     CUT_OFF_FIELD_NUMBER: _builtins.int
     YIELDS_TO_STEERS_FIELD_NUMBER: _builtins.int
     PARKED_CALL_ID_FIELD_NUMBER: _builtins.int
+    AWAIT_NUMBER_FIELD_NUMBER: _builtins.int
+    JOINS_STEP_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Made by Pilothouse, and unique across sessions."""
     name: _builtins.str
@@ -1778,6 +1806,13 @@ class ToolCall(_message.Message):
     """Set when this carries out a parked call that was approved, with the approved arguments. It is then the
     only call of its step, which asks no model and has no assistant/message.
     """
+    await_number: _builtins.int
+    """Set when a workflow awaits it: its place among the function's requests, counted from 1 within the turn.
+    A timer is a call to `flow.sleep`, a question one to `flow.wait_for_input`, and a judgement one to
+    `flow.decide`.
+    """
+    joins_step: _builtins.bool
+    """The workflow made it while earlier calls of the step were open. Limits count it as one more step."""
     def __init__(
         self,
         *,
@@ -1789,10 +1824,12 @@ class ToolCall(_message.Message):
         cut_off: _builtins.bool = ...,
         yields_to_steers: _builtins.bool = ...,
         parked_call_id: _builtins.str = ...,
+        await_number: _builtins.int = ...,
+        joins_step: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "cut_off", b"cut_off", "name", b"name", "parked_call_id", b"parked_call_id", "provider_data", b"provider_data", "provider_id", b"provider_id", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "await_number", b"await_number", "call_id", b"call_id", "cut_off", b"cut_off", "joins_step", b"joins_step", "name", b"name", "parked_call_id", b"parked_call_id", "provider_data", b"provider_data", "provider_id", b"provider_id", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1812,6 +1849,7 @@ class ToolDispatch(_message.Message):
     CRASHES_FIELD_NUMBER: _builtins.int
     CLIENT_TOOL_FIELD_NUMBER: _builtins.int
     READ_ONLY_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     attempt_id: _builtins.str
     """Identifies this one execution of the tool."""
@@ -1826,6 +1864,10 @@ class ToolDispatch(_message.Message):
     """The tool is one that the turn's request brought, and not one of the agent's."""
     read_only: _builtins.bool
     """The tool has no side effects."""
+    @_builtins.property
+    def wait(self) -> Global___Wait:
+        """Set when no tool runs, and the call only waits."""
+
     def __init__(
         self,
         *,
@@ -1837,14 +1879,50 @@ class ToolDispatch(_message.Message):
         crashes: _builtins.int = ...,
         client_tool: _builtins.bool = ...,
         read_only: _builtins.bool = ...,
+        wait: Global___Wait | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "call_id", b"call_id", "client_tool", b"client_tool", "crashes", b"crashes", "read_only", b"read_only", "repeatable", b"repeatable", "request_id", b"request_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "call_id", b"call_id", "client_tool", b"client_tool", "crashes", b"crashes", "read_only", b"read_only", "repeatable", b"repeatable", "request_id", b"request_id", "wait", b"wait", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ToolDispatch: _TypeAlias = ToolDispatch  # noqa: Y015
+
+@_typing.final
+class Wait(_message.Message):
+    """A timer, or a question that is answered like an external tool's call. It holds no runner."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FOR_INPUT_FIELD_NUMBER: _builtins.int
+    FOR_USER_FIELD_NUMBER: _builtins.int
+    DURATION_MS_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    for_input: _builtins.bool
+    for_user: _builtins.bool
+    """The session's end user may read the question and answer it."""
+    duration_ms: _builtins.int
+    """Unset for a question with no timeout."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """A timer's result is OK then, and a question's is TIMED_OUT."""
+
+    def __init__(
+        self,
+        *,
+        for_input: _builtins.bool = ...,
+        for_user: _builtins.bool = ...,
+        duration_ms: _builtins.int = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration_ms", b"duration_ms", "expire_time", b"expire_time", "for_input", b"for_input", "for_user", b"for_user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Wait: _TypeAlias = Wait  # noqa: Y015
 
 @_typing.final
 class ToolResult(_message.Message):
@@ -1860,6 +1938,8 @@ class ToolResult(_message.Message):
     ATTACHMENTS_FIELD_NUMBER: _builtins.int
     STRUCTURED_FIELD_NUMBER: _builtins.int
     INTERNAL_FIELD_NUMBER: _builtins.int
+    IS_JSON_FIELD_NUMBER: _builtins.int
+    NO_EFFECT_FIELD_NUMBER: _builtins.int
     FRAMEWORK_DATA_FIELD_NUMBER: _builtins.int
     STATE_CHANGE_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
@@ -1876,7 +1956,11 @@ class ToolResult(_message.Message):
     structured: _builtins.bytes
     """The result as JSON, if the tool gave one: an MCP server's structured content, or a typed reply."""
     internal: _builtins.bool
-    """It is a skill, or part of an earlier result, so a user token does not see its content."""
+    """It is a skill, part of an earlier result, or a workflow's, so a user token does not see its content."""
+    is_json: _builtins.bool
+    """The tool returned a value other than text, and `text` is its JSON."""
+    no_effect: _builtins.bool
+    """A child session failed before it had made any call."""
     framework_data: _builtins.bytes
     """As in AssistantMessage."""
     state_change: _builtins.bytes
@@ -1899,13 +1983,15 @@ class ToolResult(_message.Message):
         attachments: _abc.Iterable[Global___Attachment] | None = ...,
         structured: _builtins.bytes = ...,
         internal: _builtins.bool = ...,
+        is_json: _builtins.bool = ...,
+        no_effect: _builtins.bool = ...,
         framework_data: _builtins.bytes = ...,
         state_change: _builtins.bytes = ...,
         usage: Global___Usage | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "framework_data", b"framework_data", "internal", b"internal", "source", b"source", "state_change", b"state_change", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "framework_data", b"framework_data", "internal", b"internal", "is_json", b"is_json", "no_effect", b"no_effect", "source", b"source", "state_change", b"state_change", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2048,6 +2134,7 @@ class ApprovalDecided(_message.Message):
     DECIDED_BY_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
+    INTERNAL_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     call_id: _builtins.str
     outcome: Global___ApprovalOutcome.ValueType
@@ -2058,6 +2145,8 @@ class ApprovalDecided(_message.Message):
     """The person for whom they said that they answered."""
     arguments: _builtins.bytes
     """Set if the approver changed the arguments. The call runs with these, and tool/call keeps the model's."""
+    internal: _builtins.bool
+    """Those are a workflow's, so a user token does not see them."""
     def __init__(
         self,
         *,
@@ -2068,10 +2157,11 @@ class ApprovalDecided(_message.Message):
         decided_by: _builtins.str = ...,
         on_behalf_of: _builtins.str = ...,
         arguments: _builtins.bytes = ...,
+        internal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "decided_by", b"decided_by", "on_behalf_of", b"on_behalf_of", "outcome", b"outcome", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "call_id", b"call_id", "decided_by", b"decided_by", "internal", b"internal", "on_behalf_of", b"on_behalf_of", "outcome", b"outcome", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2520,20 +2610,24 @@ class ChildAction(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TOOL_FIELD_NUMBER: _builtins.int
+    FOR_USER_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """The session that made the call."""
     request_id: _builtins.str
     tool: _builtins.str
+    for_user: _builtins.bool
+    """As in Wait."""
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
         tool: _builtins.str = ...,
+        for_user: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "session_id", b"session_id", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["for_user", b"for_user", "request_id", b"request_id", "session_id", b"session_id", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -369,9 +369,10 @@ class Append(_message.Message):
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Event]:
         """The runner sets only each event's `body`, and the session service fills in its other fields. A
-        tool/dispatch is accepted only as the tools service returned it for a read-only call. A guard's
-        decision is never accepted. An approval/decided may only withdraw a parked call, and an approval/asked
-        may only give the `reason` why an approved call cannot run.
+        tool/dispatch is accepted only as the tools service returned it for a read-only call, or to start a
+        workflow's `wait`. A guard's decision is never accepted. An approval/decided may only withdraw a parked
+        call, and an approval/asked may only give the `reason` why an approved call cannot run. A tool/result
+        whose source is WORKFLOW withdraws its call, unless a tool may have started.
         """
 
     @_builtins.property
@@ -464,9 +465,12 @@ class EndRun(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     REJECTED_SEQS_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
+    READ_SEQ_FIELD_NUMBER: _builtins.int
     outcome: _events_pb2.RunOutcome.ValueType
     """Completed, waiting, interrupted, rejected, failed or drained."""
     reason: _builtins.str
+    read_seq: _builtins.int
+    """With the outcome WAITING: the last event that the run has acted on."""
     @_builtins.property
     def failure(self) -> _events_pb2.Failure: ...
     @_builtins.property
@@ -485,10 +489,11 @@ class EndRun(_message.Message):
         reason: _builtins.str = ...,
         rejected_seqs: _abc.Iterable[_builtins.int] | None = ...,
         wait: Global___WaitForModel | None = ...,
+        read_seq: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "outcome", b"outcome", "reason", b"reason", "rejected_seqs", b"rejected_seqs", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "outcome", b"outcome", "read_seq", b"read_seq", "reason", b"reason", "rejected_seqs", b"rejected_seqs", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

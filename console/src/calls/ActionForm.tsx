@@ -37,6 +37,7 @@ const LOSSES: Record<LossCause, string> = {
   LOSS_CAUSE_SHUTDOWN: "The tools service was shut down while it ran",
   LOSS_CAUSE_TIMEOUT: "It passed its timeout, and may have gone on",
   LOSS_CAUSE_DISCONNECTED: "The connection to its MCP server broke, or its tool worker fell silent",
+  LOSS_CAUSE_INTERRUPT: "It was stopped with its turn",
   LOSS_CAUSE_RESTORE: "It was under way in a backup that has been restored",
 };
 

@@ -100,12 +100,13 @@ def _differ(call: st.OpenCall, arguments: bytes) -> bool:
 
 def expire(change: StateChange) -> None:
     for call in queries.unanswered_calls(change.state):
-        if 0 < call.expires_ms <= change.context.now_ms:
+        if 0 < call.expires_ms <= change.context.now_ms and call.stage == st.CALL_STAGE_ASKED:
             _decide(change, call, ev.ApprovalDecided(outcome=ev.APPROVAL_OUTCOME_EXPIRED))
 
 
 def _decide(change: StateChange, call: st.OpenCall, decided: ev.ApprovalDecided) -> str:
     decided.request_id, decided.call_id = call.request_id, call.call_id
+    decided.internal = call.awaited
     if queries.find_parked(change.state, call.call_id):
         return parking.queue_later_turn(change, call, decided)
     change.emit(approval_decided=decided)

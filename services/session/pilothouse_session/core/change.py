@@ -24,6 +24,7 @@ class AgentLimits:
 
     budget: Budget = field(default_factory=Budget)
     max_children: int = MAX_CALLS_PER_STEP
+    takes_steers: bool = True
 
     @functools.cached_property
     def limits_time(self) -> bool:

@@ -11,6 +11,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from pilothouse._common.identity import DEFAULT_TENANT
+from pilothouse._log.awaits import SLEEP, WAIT_FOR_INPUT
 from pilothouse._log.events import HELD
 from pilothouse.errors import invalid, unavailable
 from pilothouse.v1 import events_pb2 as ev
@@ -28,6 +29,7 @@ from pilothouse_session.core import (
     recovery,
     restores,
     steering,
+    waits,
 )
 from pilothouse_session.core.change import Decision, DecisionContext, StateChange, convert
 from pilothouse_session.core.end_users import check_for_end_user
@@ -210,6 +212,8 @@ def append(change: StateChange, request: wk.Append) -> wk.WorkerReply:
             if starts_work and lifecycle.stop_if_spent(change, ["tokens", "cost", "seconds"]):
                 return wk.WorkerReply()
             _append_event(change, event)
+            if change.state.unread_seq and not change.state.turn.run_id:
+                return wk.WorkerReply()
         for steer in request.steers:
             _accept_from_hook(change, change.state.turn.turn_id, ev.INPUT_KIND_STEER, steer)
         if request.HasField("begin_step"):
@@ -223,12 +227,17 @@ def _append_event(change: StateChange, event: ev.Event) -> None:
     state = change.state
     kind = event.WhichOneof("body")
     match kind:
+        case "request_header" if queries.is_awaiting(state):
+            pass  # For the calls that may yet join the step.
         case "request_header" | "assistant_chunk" | "llm_retry" | "assistant_message":
             _expect(state.step_stage in _UNANSWERED, kind)
         case "judge_progress" | "llm_request" | "llm_answer":
             _expect(state.step_stage in _UNANSWERED, kind)
             change.emit(ignorable=True, **{kind: getattr(event, kind)})
             return
+        case "tool_call" if event.tool_call.joins_step:
+            if not _may_join_step(change, event.tool_call):
+                return
         case "tool_call":
             # Calls commit with their message, so that a half-streamed one is never logged.
             follows = change.batch.events[-1].WhichOneof("body") if change.batch.events else None
@@ -239,12 +248,19 @@ def _append_event(change: StateChange, event: ev.Event) -> None:
             call = queries.find_call(state, event.tool_dispatch.call_id)
             if call is None or call.stage != st.CALL_STAGE_READY:
                 return
+            if event.tool_dispatch.HasField("wait"):
+                _expect(call.awaited and call.name in (SLEEP, WAIT_FOR_INPUT), kind)
+                waits.start(change, call, event.tool_dispatch.wait)
+                return
             quick_read = event.tool_dispatch.repeatable and not event.tool_dispatch.request_id
             _expect(quick_read and queries.may_call(state, call.name), kind)
         case "tool_result":
             # Tools may have committed the result already.
             if call := queries.find_call(state, event.tool_result.call_id):
-                lifecycle.close_call(change, call, event.tool_result)
+                if call.awaited and event.tool_result.source == ev.STOP_SOURCE_WORKFLOW:
+                    waits.withdraw(change, call)
+                else:
+                    lifecycle.close_call(change, call, event.tool_result)
             return
         case "approval_asked":
             call = queries.find_call(state, event.approval_asked.call_id)
@@ -275,6 +291,16 @@ def _append_event(change: StateChange, event: ev.Event) -> None:
         case _:
             _expect(False, str(kind))
     change.emit_copy(event)
+
+
+def _may_join_step(change: StateChange, call: ev.ToolCall) -> bool:
+    """A budget that is used up ends the run, but first lets the tools that have started finish."""
+    state = change.state
+    _expect(state.step_stage == st.STEP_STAGE_ANSWERED and bool(call.await_number), "tool_call")
+    _expect(queries.find_call(state, call.call_id) is None and not call.parked_call_id, "tool_call")
+    if queries.running_calls(state):
+        return not (budgets.reached(change) or budgets.allowance_is_spent(change))
+    return not lifecycle.stop_if_spent(change)
 
 
 def _begin_step(change: StateChange, begin: wk.BeginStep) -> None:
@@ -308,8 +334,10 @@ def _end_run(change: StateChange, end: wk.EndRun) -> None:
                 cut = change.state.turn.answer_cut
                 lifecycle.end_turn(change, ev.TurnEnd(status=ev.TURN_STATUS_COMPLETED, answer_cut=cut))
         case ev.RUN_OUTCOME_WAITING if end.HasField("wait"):
-            lifecycle.park(change, end.wait)
-        case ev.RUN_OUTCOME_WAITING | ev.RUN_OUTCOME_DRAINED:
+            lifecycle.park(change, end.wait, is_behind=change.state.unread_seq > end.read_seq)
+        case ev.RUN_OUTCOME_WAITING:
+            lifecycle.end_run(change, end.outcome, is_behind=change.state.unread_seq > end.read_seq)
+        case ev.RUN_OUTCOME_DRAINED:
             lifecycle.end_run(change, end.outcome)
         case ev.RUN_OUTCOME_INTERRUPTED:
             lifecycle.interrupt(change, ev.STOP_SOURCE_HOOK, end.reason)
@@ -442,6 +470,11 @@ def finish_body(change: StateChange, request: wk.FinishBody) -> wk.WorkerReply:
     reported = request.HasField("result")
     for call in list(change.state.calls):
         if call.dispatch.attempt_id != request.attempt_id:
+            continue
+        if reported and call.awaited and call.stopped_by and request.result.source:
+            # A model could look into what an aborted call has done. A workflow needs its real result.
+            if call.stage == st.CALL_STAGE_RUNNING:
+                lifecycle.lose_call(change, call, ev.LOSS_CAUSE_INTERRUPT)
             continue
         if reported:
             lifecycle.close_call(change, call, request.result)

@@ -56,6 +56,9 @@ def _apply_kind(state: State, event: ev.Event) -> None:
             call.dispatch.CopyFrom(dispatch)
             call.epoch = state.epoch
             call.stopped_by = ev.STOP_SOURCE_UNSPECIFIED
+            if call.awaited and dispatch.wait.HasField("expire_time"):
+                call.expires_ms = dispatch.wait.expire_time.ToMilliseconds()
+                call.stage = stage if dispatch.request_id else st.CALL_STAGE_TIMER
         case "tool_result":
             fold_calls.close_call(state, event.tool_result)
             if event.tool_result.HasField("usage"):
@@ -96,6 +99,8 @@ def _apply_kind(state: State, event: ev.Event) -> None:
             if event.run_end.HasField("usage"):
                 _count_usage(state, event.run_end.usage)
             state.stalled = event.run_end.outcome == ev.RUN_OUTCOME_WAITING and not event.run_end.wait.tools
+            if state.unread_seq and event.run_end.outcome == ev.RUN_OUTCOME_WAITING:
+                state.unread_seq *= event.run_end.is_behind
             state.lease_until_ms = state.appends = 0
             state.crashes += event.run_end.outcome == ev.RUN_OUTCOME_CRASHED
             if state.step_stage == st.STEP_STAGE_STREAMING:
@@ -240,7 +245,7 @@ def _end_turn(state: State, event: ev.Event) -> None:
         state.wait_start_ms = 0
         state.ended_turn.CopyFrom(state.turn)
         state.ClearField("turn")
-        state.crashes = 0
+        state.crashes = state.unread_seq = 0
     ended = state.ended_turn
     ended.status = event.turn_end.status
     ended.source = event.turn_end.source

@@ -20,6 +20,9 @@ def open_call(state: State, event: ev.Event) -> None:
         stage=st.CALL_STAGE_READY,
         yields_to_steers=made.yields_to_steers,
     )
+    if made.await_number:
+        call.awaited, state.unread_seq = True, event.seq
+        queries.add_spending(state.turn.spent, "steps", made.joins_step)
     if made.parked_call_id:
         parked = next(each for each in state.parked_calls if each.call.call_id == made.parked_call_id)
         call.approved, call.was_parked = parked.call.approved, True
@@ -33,6 +36,8 @@ def set_stage(state: State, call_id: str, stage: st.CallStage.ValueType, request
     call.stage = stage
     call.request_id = request_id
     call.expires_ms = call.lease_until_ms = 0
+    if stage == st.CALL_STAGE_READY and call.awaited:
+        state.unread_seq = state.seq
     return call
 
 
@@ -46,6 +51,8 @@ def close_call(state: State, result: ev.ToolResult) -> None:
         state.abandoned.add(
             call_id=call.call_id, turn_id=call.turn_id, dispatch=call.dispatch, stopped_by=result.source
         )
+    if call.awaited:
+        state.unread_seq = state.seq
     del state.calls[index]
     state.crashes = 0
 

@@ -41,7 +41,7 @@ def advance(change: StateChange) -> None:
     wish = state.agenda.obeyed.wish
     if wish == st.WISH_GO and _may_go_on(change):
         change.emit(turn_resume=ev.TurnResume())
-    pending = queries.pending_actions(state)
+    pending = queries.pending_actions(state) and not queries.workflow_has_work(state)
     if turn.status == ev.TURN_STATUS_RUNNING and pending:
         change.emit(turn_hold=ev.TurnHold(status=ev.TURN_STATUS_SUSPENDED))
     elif turn.status == ev.TURN_STATUS_SUSPENDED and not pending:
@@ -85,8 +85,20 @@ def hold_for_restore(change: StateChange, note: str = "") -> None:
 def _may_go_on(change: StateChange) -> bool:
     return (
         queries.is_held_by_parent(change.state)
-        and (queries.is_held_by_restore(change.state) or not queries.pending_calls(change.state))
+        and not must_be_answered_first(change.state)
         and not budgets.allowance_is_spent(change)
+    )
+
+
+def must_be_answered_first(state: st.State) -> list[OpenCall]:
+    """The calls that keep a held turn from resuming.
+
+    After a restore it is the other way round: an approval waits for the resume. A workflow can wait again.
+    """
+    return (
+        []
+        if queries.is_held_by_restore(state) or queries.is_awaiting(state)
+        else queries.pending_calls(state)
     )
 
 
@@ -118,11 +130,17 @@ def _halt(change: StateChange, hold: ev.TurnHold) -> None:
     change.emit(turn_hold=hold)
 
 
-def end_run(change: StateChange, outcome: ev.RunOutcome.ValueType, wait: ev.ModelWait | None = None) -> None:
+def end_run(
+    change: StateChange,
+    outcome: ev.RunOutcome.ValueType,
+    wait: ev.ModelWait | None = None,
+    *,
+    is_behind: bool = False,
+) -> None:
     if change.state.turn.run_id:
         _lose_quick_reads(change)
         usage = change.state.attempt_usage if change.state.HasField("attempt_usage") else None
-        change.emit(run_end=ev.RunEnd(outcome=outcome, usage=usage, wait=wait))
+        change.emit(run_end=ev.RunEnd(outcome=outcome, usage=usage, wait=wait, is_behind=is_behind))
 
 
 def end_turn(change: StateChange, end: ev.TurnEnd) -> None:
@@ -145,13 +163,15 @@ def fail(change: StateChange, failure: ev.Failure) -> None:
 def cancel(change: StateChange, source: ev.StopSource.ValueType, reason: str) -> None:
     _lose_quick_reads(change)
     for call in list(change.state.calls):
+        if call.dispatch.HasField("wait"):
+            continue
         if call.stage in (st.CALL_STAGE_RUNNING, st.CALL_STAGE_EXTERNAL, st.CALL_STAGE_UNKNOWN):
             text = "Outcome unknown: the turn was cancelled during this call. It may have taken effect."
             close_call(change, call, ev.ToolResult(status=ev.RESULT_STATUS_UNKNOWN, text=text, source=source))
         elif call.stage == st.CALL_STAGE_CHILD:
             text = "Aborted: the turn was cancelled while an agent worked on this. Part of it may be done."
             close_call(change, call, ev.ToolResult(status=ev.RESULT_STATUS_ABORTED, text=text, source=source))
-    _close_step(change, source, keep_text=True)
+    _close_step(change, source, keep_text=True, is_final=True)
     discard(change, queries.unapplied_inputs(change.state), "the turn was cancelled")
     end_run(change, ev.RUN_OUTCOME_CANCELLED)
     who = change.context.caller if source == ev.STOP_SOURCE_USER else ""
@@ -200,7 +220,9 @@ def result_for(call: OpenCall, result: ev.ToolResult) -> ev.ToolResult:
     named.CopyFrom(result)
     named.call_id = call.call_id
     # A skill is instructions, and the result that the model reads on in may be a hidden one.
-    named.internal = call.name in (SKILL_TOOL, READ_TOOL)
+    named.internal = call.name in (SKILL_TOOL, READ_TOOL) or (
+        call.awaited and not call.dispatch.wait.for_user
+    )
     return named
 
 
@@ -220,12 +242,24 @@ def _lose_quick_reads(change: StateChange) -> None:
             lose_call(change, call, ev.LOSS_CAUSE_UNSPECIFIED)
 
 
-def _close_step(change: StateChange, source: ev.StopSource.ValueType, *, keep_text: bool) -> None:
-    """Closes the calls that have not started. The others stay open until their outcome is known."""
+def _close_step(
+    change: StateChange, source: ev.StopSource.ValueType, *, keep_text: bool, is_final: bool = False
+) -> None:
+    """Closes the calls that have not started. The others stay open until their outcome is known.
+
+    A model decides again after a stop. A workflow would make the same calls, so they wait for its resume.
+    """
     state = change.state
     _lose_quick_reads(change)
+    # Nobody resumes a child that stopped by itself.
+    is_final = is_final or (state.HasField("parent") and source != ev.STOP_SOURCE_PARENT)
+    if queries.is_awaiting(state) and not is_final:
+        return
     for call in list(state.calls):
-        if call.stage in (st.CALL_STAGE_READY, st.CALL_STAGE_ASKED):
+        if call.dispatch.HasField("wait"):
+            text = "The turn stopped during this wait."
+            close_call(change, call, ev.ToolResult(status=ev.RESULT_STATUS_ABORTED, text=text, source=source))
+        elif call.stage in (st.CALL_STAGE_READY, st.CALL_STAGE_ASKED):
             if call.HasField("dispatch") and call.dispatch.repeatable:
                 status, text = (
                     ev.RESULT_STATUS_ABORTED,
@@ -270,7 +304,7 @@ class Wake:
     """One of the models that the turn waits for has room, or a worker of its tool has."""
 
 
-def park(change: StateChange, request: wk.WaitForModel) -> None:
+def park(change: StateChange, request: wk.WaitForModel, *, is_behind: bool = False) -> None:
     """Ends the run. The turn fails instead if it has waited long enough."""
     now_ms, wait = change.context.now_ms, ev.ModelWait()
     wait.CopyFrom(request.wait)
@@ -278,7 +312,7 @@ def park(change: StateChange, request: wk.WaitForModel) -> None:
         wait.start_time.CopyFrom(timestamp(now_ms))
         # A call that was sent twice may have found a worker through another replica.
         is_needed = wait.undeclared or any(call.stage == st.CALL_STAGE_READY for call in change.state.calls)
-        end_run(change, ev.RUN_OUTCOME_WAITING, wait if is_needed else None)
+        end_run(change, ev.RUN_OUTCOME_WAITING, wait if is_needed else None, is_behind=is_behind)
         return
     start_ms = min(change.state.wait_start_ms or now_ms, now_ms)
     deadline_ms = max(start_ms, request.answered_ms) + request.max_wait_ms

@@ -43,7 +43,7 @@ class Activity(enum.IntEnum):
     IDLE = 0
     # Nothing moves until a client acts.
     HELD = 1
-    # It wants a runner, or a tool or a child is running.
+    # It wants a runner, or a tool, a child or a timer is running.
     BUSY = 2
     LEASED = 3
 
@@ -112,7 +112,12 @@ def pending_actions(state: State) -> list[ev.ChildAction]:
     for call in state.calls:
         if call.request_id:
             actions.append(
-                ev.ChildAction(session_id=state.session_id, request_id=call.request_id, tool=call.name)
+                ev.ChildAction(
+                    session_id=state.session_id,
+                    request_id=call.request_id,
+                    tool=call.name,
+                    for_user=call.dispatch.wait.for_user,
+                )
             )
         actions += below.get(call.call_id, ())
     return actions
@@ -191,16 +196,35 @@ def holds_lease(state: State, epoch: int) -> bool:
     return bool(state.turn.run_id) and state.epoch == epoch
 
 
+def is_awaiting(state: State) -> bool:
+    """Whether the open calls are a workflow's, which goes on as each ends and not only when all have."""
+    return bool(state.calls) and state.calls[0].awaited
+
+
+def workflow_has_work(state: State) -> bool:
+    """Whether it has anything to do before a person answers."""
+    return is_awaiting(state) and (bool(state.unread_seq) or _has_ready_call(state))
+
+
+def _has_ready_call(state: State) -> bool:
+    return any(call.stage == st.CALL_STAGE_READY for call in state.calls)
+
+
+def next_timer_ms(state: State) -> int:
+    """When the first of its timers ends, or 0."""
+    return min((call.expires_ms for call in state.calls if call.stage == st.CALL_STAGE_TIMER), default=0)
+
+
 def wants_runner(state: State) -> bool:
     if state.turn.turn_id:
         if state.turn.status != ev.TURN_STATUS_RUNNING or state.turn.run_id or running_calls(state):
             return False
         if state.parked:
-            return False
+            return bool(state.unread_seq)
+        if is_awaiting(state):
+            return workflow_has_work(state)
         # Beside its children, a run is of use only for a call that no run has tried.
-        return not state.children or (
-            not state.stalled and any(call.stage == st.CALL_STAGE_READY for call in state.calls)
-        )
+        return not state.children or (not state.stalled and _has_ready_call(state))
     waiting = queue(state)
     return bool(waiting) and not waiting[0].manual
 
@@ -249,6 +273,8 @@ def activity(state: State) -> Activity:
     at_work = any(child.report.status == ev.TURN_STATUS_RUNNING for child in state.children)
     if at_work or state.parked or wants_runner(state) or running_calls(state):
         return Activity.BUSY
+    if state.turn.status == ev.TURN_STATUS_RUNNING and next_timer_ms(state):
+        return Activity.BUSY
     return Activity.HELD if state.turn.turn_id or state.parked_calls or queue(state) else Activity.IDLE
 
 
@@ -257,7 +283,7 @@ def last_active_ms(state: State) -> int:
 
 
 def next_deadline_ms(state: State) -> int | None:
-    """When a lease, an approval, a wait or the turn's time next runs out, or a delivery is overdue."""
+    """When a lease, an approval, a timer, a wait or the turn's time next ends, or a delivery is overdue."""
     deadlines = [call.lease_until_ms for call in leased_calls(state)]
     deadlines += [call.expires_ms for call in state.calls if call.expires_ms]
     if state.parked_calls:

@@ -1,4 +1,4 @@
-"""What happens when time runs out: leases lapse, approvals expire, and a turn's seconds are spent.
+"""What happens when time runs out: leases lapse, approvals and timers expire, and a turn's seconds are spent.
 
 A lapsed lease may mean a crash. That takes down everything in the process, so it only makes suspects. After
 one crash they all go on at once. After a second, their workers retry them apart (see `crash_suspects`) and
@@ -12,7 +12,7 @@ from pilothouse._common.limits import ISOLATED_FROM_LEVEL
 from pilothouse.v1 import crashes_pb2 as cr
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
-from pilothouse_session.core import approvals, budgets, lifecycle, queries
+from pilothouse_session.core import approvals, budgets, lifecycle, queries, waits
 from pilothouse_session.core.change import StateChange
 from pilothouse_session.core.lifecycle import require_lease
 from pilothouse_session.v1 import state_pb2 as st
@@ -43,6 +43,7 @@ def repair(change: StateChange, command: Repair) -> None:
     state = change.state
     crashed = _end_lapsed_leases(change, command)
     approvals.expire(change)
+    waits.expire(change)
     if crashed:
         _fail_culprit(change)
     if state.turn.status == ev.TURN_STATUS_RUNNING and budgets.time_is_up(change):

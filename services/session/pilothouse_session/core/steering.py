@@ -33,11 +33,22 @@ def compact(change: StateChange, request: api.CompactRequest) -> api.CompactResp
 
 def steer(change: StateChange, request: api.SteerRequest) -> api.SteerResponse:
     require_status(change, request.turn_id, ev.TURN_STATUS_RUNNING)
+    if not change.context.limits.takes_steers:
+        raise Refused(
+            errors_pb2.REFUSAL_REASON_WRONG_STATUS,
+            f"{change.state.agent} is a workflow, whose function reads no steers",
+            "steer the child session of an agent that it has asked, or submit another request",
+        )
     accepted = ev.Input(kind=ev.INPUT_KIND_STEER, text=request.text)
     return api.SteerResponse(input_seq=accept_input(change, request.turn_id, accepted))
 
 
 def inject(change: StateChange, request: api.InjectRequest) -> api.InjectResponse:
+    if not change.context.limits.takes_steers:
+        raise invalid(
+            f"{change.state.agent} is a workflow, whose function reads no injected text",
+            "send it as the context of a request",
+        )
     return api.InjectResponse(
         input_seq=accept_input(change, "", ev.Input(kind=ev.INPUT_KIND_INJECT, text=request.text))
     )
@@ -45,8 +56,8 @@ def inject(change: StateChange, request: api.InjectRequest) -> api.InjectRespons
 
 def interrupt(change: StateChange, request: api.InterruptRequest) -> api.InterruptResponse:
     stoppable = [ev.TURN_STATUS_RUNNING]
-    if change.state.children and not change.state.HasField("parent"):
-        # Some of its descendants may work on while one waits for a person.
+    if (change.state.children or queries.next_timer_ms(change.state)) and not change.state.HasField("parent"):
+        # Its descendants and its timers may go on while a call waits for a person.
         stoppable.append(ev.TURN_STATUS_SUSPENDED)
     require_status(change, request.turn_id, *stoppable)
     if request.run_id and request.run_id != change.state.turn.run_id:
@@ -62,8 +73,7 @@ def interrupt(change: StateChange, request: api.InterruptRequest) -> api.Interru
 def resume(change: StateChange, request: api.ResumeRequest) -> api.ResumeResponse:
     _require_hold(change.state, request)
     require_status(change, request.turn_id, ev.TURN_STATUS_INTERRUPTED, ev.TURN_STATUS_FAILED)
-    # After a restore it is the other way round: an approval waits for the resume.
-    if (pending := queries.pending_calls(change.state)) and not queries.is_held_by_restore(change.state):
+    if pending := lifecycle.must_be_answered_first(change.state):
         raise Refused(
             errors_pb2.REFUSAL_REASON_ACTIONS_PENDING,
             f"turn {request.turn_id} waits on {', '.join(call.request_id for call in pending)}",

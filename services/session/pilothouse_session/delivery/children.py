@@ -14,7 +14,7 @@ from pilothouse._common.identity import Principal
 from pilothouse._common.limits import MAX_REASON_BYTES, MAX_RESULT_BYTES
 from pilothouse._common.tasks import Tasks
 from pilothouse._common.text import clip
-from pilothouse._log.events import cut_cause, enum_word
+from pilothouse._log.events import NO_ANSWER, cut_note, enum_word
 from pilothouse._server.database import Database
 from pilothouse.errors import Refused
 from pilothouse.v1 import events_pb2 as ev
@@ -163,8 +163,7 @@ class ChildRelay:
 
 
 def text_result(answer: str, cut: ev.CutReason.ValueType = ev.CUT_REASON_UNSPECIFIED) -> ev.ToolResult:
-    note = f"\n\n[The agent's answer is incomplete: it was cut short {cut_cause(cut)}.]" if cut else ""
-    text = clip(answer + note, MAX_RESULT_BYTES) or "(The agent finished with no answer.)"
+    text = clip(answer + (cut_note(cut) if cut else ""), MAX_RESULT_BYTES) or NO_ANSWER
     return ev.ToolResult(status=ev.RESULT_STATUS_OK, text=text)
 
 
@@ -198,7 +197,7 @@ def _stopped_result(child: State) -> ev.ToolResult:
     if turn.steps:
         text += "\nPart of the work may be done."
     if turn.status in (ev.TURN_STATUS_FAILED, ev.TURN_STATUS_REJECTED):
-        return ev.ToolResult(status=ev.RESULT_STATUS_ERROR, text=text)
+        return ev.ToolResult(status=ev.RESULT_STATUS_ERROR, text=text, no_effect=not turn.answer_seq)
     return ev.ToolResult(status=ev.RESULT_STATUS_ABORTED, text=text, source=turn.source)
 
 

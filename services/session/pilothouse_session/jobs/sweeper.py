@@ -18,7 +18,7 @@ from pilothouse_session.core.recovery import Repair
 from pilothouse_session.delivery.children import ChildRelay
 from pilothouse_session.jobs.fair_share import FairShare
 from pilothouse_session.store import reads
-from pilothouse_session.store.committer import Committer, Outcome
+from pilothouse_session.store.committer import Commit, Committer, Outcome
 from pilothouse_session.store.reader import Subscriptions
 from pilothouse_session.store.tables import sessions
 
@@ -26,6 +26,9 @@ _SESSIONS_PER_SWEEP = 2000
 _FOREVER_MS = 2**62
 
 _DUE_AT_ONCE = 2000
+_SHORT_TIMER_SECONDS = 10
+# Deadlines are whole milliseconds.
+_TICK_SECONDS = 0.001
 
 # As often as holders renew.
 _LOOKS_PER_LEASE = 4
@@ -65,6 +68,8 @@ class Sweeper:
         self._leases = LeaseWatch(database, int(config.runtime.lease * 1000))
         self._interval = min(1.0, config.runtime.lease / 8)
         self._room = asyncio.Event()
+        # The sessions with a timer that ends soon.
+        self._soon: dict[str, asyncio.TimerHandle] = {}
 
     async def reclaim(self) -> None:
         """For a process that has the data to itself: every lease in it belongs to one that died."""
@@ -73,6 +78,24 @@ class Sweeper:
 
     def runner_has_room(self) -> None:
         self._room.set()
+
+    def on_commit(self, commit: Commit) -> None:
+        """Only makes a short timer punctual. The sweep ends every timer, whichever replica stored it."""
+        state = commit.state
+        if state.calls and (end_ms := queries.next_timer_ms(state)):
+            if earlier := self._soon.pop(state.session_id, None):
+                earlier.cancel()
+            if (seconds := (end_ms - now_ms()) / 1000) < _SHORT_TIMER_SECONDS:
+                self._soon[state.session_id] = asyncio.get_running_loop().call_later(
+                    seconds + _TICK_SECONDS, self._end_timer, state.session_id
+                )
+
+    def _end_timer(self, session_id: str) -> None:
+        del self._soon[session_id]
+        with contextlib.suppress(Refused):
+            outcome = self._committer.submit(session_id, Repair())
+            # What fails here is still in the index at the next sweep.
+            outcome.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def sweep_forever(self) -> None:
         while True:

@@ -77,6 +77,8 @@ class _CallStageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CallStage.V
     CALL_STAGE_UNKNOWN: _CallStage.ValueType  # 5
     CALL_STAGE_CHILD: _CallStage.ValueType  # 6
     """A child session works on it."""
+    CALL_STAGE_TIMER: _CallStage.ValueType  # 7
+    """It ends at `expires_ms`."""
 
 class CallStage(_CallStage, metaclass=_CallStageEnumTypeWrapper): ...
 
@@ -88,6 +90,8 @@ CALL_STAGE_EXTERNAL: CallStage.ValueType  # 4
 CALL_STAGE_UNKNOWN: CallStage.ValueType  # 5
 CALL_STAGE_CHILD: CallStage.ValueType  # 6
 """A child session works on it."""
+CALL_STAGE_TIMER: CallStage.ValueType  # 7
+"""It ends at `expires_ms`."""
 Global___CallStage: _TypeAlias = CallStage  # noqa: Y015
 
 @_typing.final
@@ -148,6 +152,7 @@ class State(_message.Message):
     GAPS_FIELD_NUMBER: _builtins.int
     GOAL_RESTORED_FIELD_NUMBER: _builtins.int
     PARKED_CALLS_FIELD_NUMBER: _builtins.int
+    UNREAD_SEQ_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     agent: _builtins.str
     name: _builtins.str
@@ -192,6 +197,8 @@ class State(_message.Message):
     """
     goal_restored: _builtins.bool
     """The goal was active when a backup was restored, and no round of it has been resumed since."""
+    unread_seq: _builtins.int
+    """The latest event that gives a workflow something to do, until a run has done it and waits."""
     @_builtins.property
     def usage(self) -> _events_pb2.Usage: ...
     @_builtins.property
@@ -306,10 +313,11 @@ class State(_message.Message):
         gaps: _abc.Iterable[Global___Gap] | None = ...,
         goal_restored: _builtins.bool = ...,
         parked_calls: _abc.Iterable[Global___ParkedCall] | None = ...,
+        unread_seq: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agenda", b"agenda", "attempt_usage", b"attempt_usage", "budget", b"budget", "copied", b"copied", "ended_turn", b"ended_turn", "goal", b"goal", "parent", b"parent", "run_usage", b"run_usage", "spent_before", b"spent_before", "suspect", b"suspect", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "attempt_usage", b"attempt_usage", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "gaps", b"gaps", "generation", b"generation", "goal", b"goal", "goal_restored", b"goal_restored", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "metadata", b"metadata", "name", b"name", "parent", b"parent", "parked", b"parked", "parked_calls", b"parked_calls", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "suspect", b"suspect", "tenant", b"tenant", "title", b"title", "turn", b"turn", "updated_ms", b"updated_ms", "usage", b"usage", "user", b"user", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "wait_start_ms", b"wait_start_ms", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "attempt_usage", b"attempt_usage", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "gaps", b"gaps", "generation", b"generation", "goal", b"goal", "goal_restored", b"goal_restored", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "metadata", b"metadata", "name", b"name", "parent", b"parent", "parked", b"parked", "parked_calls", b"parked_calls", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "suspect", b"suspect", "tenant", b"tenant", "title", b"title", "turn", b"turn", "unread_seq", b"unread_seq", "updated_ms", b"updated_ms", "usage", b"usage", "user", b"user", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "wait_start_ms", b"wait_start_ms", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -603,6 +611,7 @@ class OpenCall(_message.Message):
     EDITED_SEQ_FIELD_NUMBER: _builtins.int
     ARGUMENTS_KEY_FIELD_NUMBER: _builtins.int
     WAS_PARKED_FIELD_NUMBER: _builtins.int
+    AWAITED_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     turn_id: _builtins.str
     seq: _builtins.int
@@ -631,6 +640,8 @@ class OpenCall(_message.Message):
     """Once an approval is asked for: as in ApprovalAsked, but of the edited arguments if there are any."""
     was_parked: _builtins.bool
     """It carries out a parked call."""
+    awaited: _builtins.bool
+    """A workflow awaits it."""
     @_builtins.property
     def dispatch(self) -> _events_pb2.ToolDispatch:
         """Its latest tool/dispatch event, and the run that logged it."""
@@ -661,10 +672,11 @@ class OpenCall(_message.Message):
         edited_seq: _builtins.int = ...,
         arguments_key: _builtins.str = ...,
         was_parked: _builtins.bool = ...,
+        awaited: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "suspect", b"suspect"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "arguments_hash", b"arguments_hash", "arguments_key", b"arguments_key", "asked_seq", b"asked_seq", "call_id", b"call_id", "dispatch", b"dispatch", "edited_seq", b"edited_seq", "epoch", b"epoch", "expires_ms", b"expires_ms", "guard_verdict", b"guard_verdict", "lease_until_ms", b"lease_until_ms", "losses", b"losses", "name", b"name", "request_id", b"request_id", "seq", b"seq", "stage", b"stage", "stopped_by", b"stopped_by", "suspect", b"suspect", "turn_id", b"turn_id", "was_parked", b"was_parked", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "arguments_hash", b"arguments_hash", "arguments_key", b"arguments_key", "asked_seq", b"asked_seq", "awaited", b"awaited", "call_id", b"call_id", "dispatch", b"dispatch", "edited_seq", b"edited_seq", "epoch", b"epoch", "expires_ms", b"expires_ms", "guard_verdict", b"guard_verdict", "lease_until_ms", b"lease_until_ms", "losses", b"losses", "name", b"name", "request_id", b"request_id", "seq", b"seq", "stage", b"stage", "stopped_by", b"stopped_by", "suspect", b"suspect", "turn_id", b"turn_id", "was_parked", b"was_parked", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

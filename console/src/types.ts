@@ -279,6 +279,8 @@ export interface CallEntry {
   reconciliations?: ToolReconciled[];
   /** What it returned after a cancel had closed it as unknown. No model saw this. */
   late?: ToolResult;
+  /** Set for a workflow's timer or question. */
+  wait?: Wait;
 }
 
 /** As ResumeAllResponse. */
@@ -1272,14 +1274,16 @@ export interface PendingAction {
   startTime?: string;
   lossTime?: string;
   lossCause?: LossCause;
-  /** For an approval: the tool's own wording of what the call would do, if it has one. */
+  /** For an approval: the tool's own wording of what the call would do, if it has one. For a call to `flow.wait_for_input`: the workflow's question. */
   summary?: string;
   /** For an approval: the user's messages that the model had not read when it made the call, oldest first. The latest 20, each cut to 2 KiB, or shorter if a session's actions would have over 1 MiB of them. */
   saidSince?: string[];
   /** The call is parked, and the conversation goes on without it. */
   background?: boolean;
-  /** Only for a user token: it may answer this, since its own request brought the tool. */
+  /** Only for a user token: it may answer this, since its own request brought the tool, or a workflow asks the user. */
   forUser?: boolean;
+  /** A workflow made the call, so a user token does not see its arguments. */
+  internal?: boolean;
 }
 
 export type Phase =
@@ -1696,6 +1700,8 @@ export interface Session {
   /** As in CreateSessionRequest. */
   user?: string;
   metadata?: unknown;
+  /** When the first of its workflow's timers ends, if it has any. */
+  wakeTime?: string;
   /** Only in the results of a search for text. */
   match?: TextMatch;
 }

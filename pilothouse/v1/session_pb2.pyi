@@ -32,8 +32,8 @@ class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType
     PHASE_UNSPECIFIED: _Phase.ValueType  # 0
     PHASE_IDLE: _Phase.ValueType  # 1
     PHASE_MAINTENANCE: _Phase.ValueType  # 2
-    """A running turn is between runs: it waits for an earlier run's tool to report, or for a child, a model
-    or a runner. Or its history is being compacted. Commands are accepted, and no step starts.
+    """A running turn is between runs: it waits for an earlier run's tool to report, or for a child, a timer,
+    a model or a runner. Or its history is being compacted. Commands are accepted, and no step starts.
     """
     PHASE_RUNNING: _Phase.ValueType  # 3
 
@@ -42,8 +42,8 @@ class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper): ...
 PHASE_UNSPECIFIED: Phase.ValueType  # 0
 PHASE_IDLE: Phase.ValueType  # 1
 PHASE_MAINTENANCE: Phase.ValueType  # 2
-"""A running turn is between runs: it waits for an earlier run's tool to report, or for a child, a model
-or a runner. Or its history is being compacted. Commands are accepted, and no step starts.
+"""A running turn is between runs: it waits for an earlier run's tool to report, or for a child, a timer,
+a model or a runner. Or its history is being compacted. Commands are accepted, and no step starts.
 """
 PHASE_RUNNING: Phase.ValueType  # 3
 Global___Phase: _TypeAlias = Phase  # noqa: Y015
@@ -216,6 +216,7 @@ class Session(_message.Message):
     WAIT_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
+    WAKE_TIME_FIELD_NUMBER: _builtins.int
     MATCH_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     name: _builtins.str
@@ -270,6 +271,10 @@ class Session(_message.Message):
         """Set while its running turn, or a descendant, waits for a model or a tool worker."""
 
     @_builtins.property
+    def wake_time(self) -> _timestamp_pb2.Timestamp:
+        """When the first of its workflow's timers ends, if it has any."""
+
+    @_builtins.property
     def match(self) -> Global___TextMatch:
         """Only in the results of a search for text."""
 
@@ -299,11 +304,12 @@ class Session(_message.Message):
         wait: _events_pb2.ModelWait | None = ...,
         user: _builtins.str = ...,
         metadata: _builtins.bytes = ...,
+        wake_time: _timestamp_pb2.Timestamp | None = ...,
         match: Global___TextMatch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "match", b"match", "parent", b"parent", "spent", b"spent", "update_time", b"update_time", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "match", b"match", "parent", b"parent", "spent", b"spent", "update_time", b"update_time", "usage", b"usage", "wait", b"wait", "wake_time", b"wake_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "children", b"children", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "last_seq", b"last_seq", "match", b"match", "metadata", b"metadata", "name", b"name", "parent", b"parent", "pending_actions", b"pending_actions", "phase", b"phase", "preview", b"preview", "queued_turn_ids", b"queued_turn_ids", "session_id", b"session_id", "spent", b"spent", "title", b"title", "turn_id", b"turn_id", "turn_status", b"turn_status", "update_time", b"update_time", "usage", b"usage", "user", b"user", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "children", b"children", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "last_seq", b"last_seq", "match", b"match", "metadata", b"metadata", "name", b"name", "parent", b"parent", "pending_actions", b"pending_actions", "phase", b"phase", "preview", b"preview", "queued_turn_ids", b"queued_turn_ids", "session_id", b"session_id", "spent", b"spent", "title", b"title", "turn_id", b"turn_id", "turn_status", b"turn_status", "update_time", b"update_time", "usage", b"usage", "user", b"user", "wait", b"wait", "wake_time", b"wake_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -481,6 +487,7 @@ class PendingAction(_message.Message):
     SAID_SINCE_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
     FOR_USER_FIELD_NUMBER: _builtins.int
+    INTERNAL_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Pass this to Respond or Reconcile."""
     kind: Global___ActionKind.ValueType
@@ -495,11 +502,17 @@ class PendingAction(_message.Message):
     """Why an approval is needed."""
     loss_cause: _events_pb2.LossCause.ValueType
     summary: _builtins.str
-    """For an approval: the tool's own wording of what the call would do, if it has one."""
+    """For an approval: the tool's own wording of what the call would do, if it has one. For a call to
+    `flow.wait_for_input`: the workflow's question.
+    """
     background: _builtins.bool
     """The call is parked, and the conversation goes on without it."""
     for_user: _builtins.bool
-    """Only for a user token: it may answer this, since its own request brought the tool."""
+    """Only for a user token: it may answer this, since its own request brought the tool, or a workflow asks
+    the user.
+    """
+    internal: _builtins.bool
+    """A workflow made the call, so a user token does not see its arguments."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -533,10 +546,11 @@ class PendingAction(_message.Message):
         said_since: _abc.Iterable[_builtins.str] | None = ...,
         background: _builtins.bool = ...,
         for_user: _builtins.bool = ...,
+        internal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "loss_time", b"loss_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "background", b"background", "call_id", b"call_id", "expire_time", b"expire_time", "for_user", b"for_user", "kind", b"kind", "loss_cause", b"loss_cause", "loss_time", b"loss_time", "reason", b"reason", "request_id", b"request_id", "said_since", b"said_since", "session_id", b"session_id", "start_time", b"start_time", "summary", b"summary", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "background", b"background", "call_id", b"call_id", "expire_time", b"expire_time", "for_user", b"for_user", "internal", b"internal", "kind", b"kind", "loss_cause", b"loss_cause", "loss_time", b"loss_time", "reason", b"reason", "request_id", b"request_id", "said_since", b"said_since", "session_id", b"session_id", "start_time", b"start_time", "summary", b"summary", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -689,6 +703,7 @@ class CallEntry(_message.Message):
     START_TIME_FIELD_NUMBER: _builtins.int
     RECONCILIATIONS_FIELD_NUMBER: _builtins.int
     LATE_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     dispatched: _builtins.bool
     child_session_id: _builtins.str
     """Set when a child session works on it."""
@@ -712,6 +727,10 @@ class CallEntry(_message.Message):
     def late(self) -> _events_pb2.ToolResult:
         """What it returned after a cancel had closed it as unknown. No model saw this."""
 
+    @_builtins.property
+    def wait(self) -> _events_pb2.Wait:
+        """Set for a workflow's timer or question."""
+
     def __init__(
         self,
         *,
@@ -723,10 +742,11 @@ class CallEntry(_message.Message):
         start_time: _timestamp_pb2.Timestamp | None = ...,
         reconciliations: _abc.Iterable[_events_pb2.ToolReconciled] | None = ...,
         late: _events_pb2.ToolResult | None = ...,
+        wait: _events_pb2.Wait | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "late", b"late", "result", b"result", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "late", b"late", "result", b"result", "start_time", b"start_time", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "child_session_id", b"child_session_id", "dispatched", b"dispatched", "late", b"late", "reconciliations", b"reconciliations", "result", b"result", "start_time", b"start_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "call", b"call", "child_session_id", b"child_session_id", "dispatched", b"dispatched", "late", b"late", "reconciliations", b"reconciliations", "result", b"result", "start_time", b"start_time", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

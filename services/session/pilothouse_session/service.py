@@ -251,6 +251,7 @@ class SessionService:
             self._peers.on_commit(commit)
         self._workers.on_commit(commit)
         self._pacer.on_commit(commit)
+        self._sweeper.on_commit(commit)
         self._remote_tools.workers.on_commit(commit)
         self._child_relay.deliver_soon(commit.state)
         if commit.state.seq > commit.before.seq:

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from pilothouse._log.events import event_type as event_type
     from pilothouse._log.events import readable as readable
     from pilothouse._log.transcript import Transcript as Transcript
+    from pilothouse._workflows import CallFailed as CallFailed
+    from pilothouse._workflows import Flow as Flow
+    from pilothouse._workflows import Workflow as Workflow
+    from pilothouse._workflows import workflow as workflow
     from pilothouse.client import AsyncClient as AsyncClient
     from pilothouse.client import BudgetLimits as BudgetLimits
     from pilothouse.client import Client as Client
@@ -70,10 +74,13 @@ _EXPORTS = {
     "_common.redaction": ["keep_secret"],
     "_common.tls": ["Tls"],
     "tools": ["ToolContext", "ToolError", "external_tool", "tool"],
+    "_workflows": ["CallFailed", "Flow", "Workflow", "workflow"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 # The distribution `pilothouse-client` lacks these modules.
-_ABSENT = () if importlib.util.find_spec("pilothouse.config") else ("config", "plugin", "provider")
+_ABSENT = (
+    () if importlib.util.find_spec("pilothouse.config") else ("config", "plugin", "provider", "_workflows")
+)
 
 if not TYPE_CHECKING:
     __all__ = sorted(name for name, module in _HOMES.items() if module not in _ABSENT)

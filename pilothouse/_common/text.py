@@ -1,9 +1,11 @@
 """Makes text from models, tools and plugins fit for the log."""
 
 import json
+import re
 
 # JSON allows them in a string, but editors and `splitlines` take them for the end of a line.
 _LINE_BREAKS = "\x85\u2028\u2029"
+_CUT_MARKER = re.compile(r"\n\[\.\.\. cut: \d+ bytes in all, over the limit of (\d{1,12}) \.\.\.\]\n")
 
 
 def storable(text: str) -> str:
@@ -33,6 +35,11 @@ def join_ends(head: bytes, tail: bytes, total: int, limit: int) -> str:
     marker = f"\n[... cut: {total} bytes in all, over the limit of {limit} ...]\n"
     half = max(1, (limit - len(marker)) // 2)
     return head[:half].decode(errors="ignore") + marker + tail[-half:].decode(errors="ignore")
+
+
+def was_clipped(text: str) -> bool:
+    """Whether it has the marker of `join_ends`, and about the length that the marker names."""
+    return any(abs(byte_length(text) / max(1, int(limit)) - 1) < 0.1 for limit in _CUT_MARKER.findall(text))
 
 
 def compact_json(value: object) -> str:

@@ -49,6 +49,8 @@ def bytes_held(history: History) -> int:
     if conversation.memo.encoding or conversation.memo.hosted:
         size *= 2
     parts: list[ProtoMessage] = [*history.asked, *(item for _, item in history.inbox.values())]
-    if step := history.step:
+    if history.awaits:
+        size += history.awaits.step_bytes
+    elif step := history.step:
         parts += filter(None, (step.answer, *step.calls, *step.results.values()))
     return size + sum(part.ByteSize() for part in parts)

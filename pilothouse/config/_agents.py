@@ -22,7 +22,7 @@ from pilothouse._common.limits import KIB, MAX_CALLS_PER_STEP, MAX_RESULT_BYTES
 from pilothouse.config._actions import ActionSpace
 from pilothouse.config._code import AgentCode
 from pilothouse.config._imports import import_space
-from pilothouse.config._kinds import AgentKind, DecisionKind, HostedKind, ModelKind
+from pilothouse.config._kinds import AgentKind, DecisionKind, HostedKind, ModelKind, WorkflowKind
 from pilothouse.config._section import Probability, Seconds, Section
 
 
@@ -164,7 +164,7 @@ CALL_PREFIX = "call_"
 class Delegation(Section):
     # What it is good for, as an agent that may call it is told.
     description: str = ""
-    # The agents that it may give a task in words.
+    # The agents that it may give a task in words. For a workflow, by default all the others.
     subagents: list[str] = []
     # The agents that it may send a typed request.
     calls: list[str] = []
@@ -264,14 +264,14 @@ class AgentConfig(Delegation):
     # With `hold`, later messages wait until an approval is answered. With `background`, the call is parked
     # and the conversation goes on. A subagent's calls and a client's tools always hold.
     approvals: Literal["hold", "background"] = "hold"
-    # The turn fails here. A resume allows as many again.
+    # The turn fails here. A resume allows as many again. For a workflow, by default 10,000.
     max_steps: int = Field(default=50, gt=0)
     # Sent with each model request, such as `{ temperature = 0 }`.
     settings: dict[str, JsonValue] = {}
     # Its plugins, each as `"module:Class"` or `{ class = "module:Class", options = {} }`.
     plugins: list[PluginEntry] = []
     # For one call of a plugin's hook, without the tool or the model that it wraps, or of the agent's own
-    # `instructions` or `validate`, or of a hosted agent's code in one step.
+    # `instructions` or `validate`, or of a hosted agent's or a workflow's code in one step.
     hook_timeout: Seconds = 120
     router: RouterConfig = RouterConfig()
     tool_selection: ToolSelectionConfig = ToolSelectionConfig()
@@ -322,6 +322,8 @@ class AgentConfig(Delegation):
         routed = self.router.models if self.router.mode == "enforce" else None
         if self.code.hosted:
             return HostedKind(self.model, self.compaction.model, routed, self.code, self.deps)
+        if self.code.workflow:
+            return WorkflowKind()
         if self.decision:
             listed = {tool: "subagents" if tool == DELEGATE else "calls" for tool in self.calling_tools}
             is_typed = self.answer_schema is not None

@@ -76,7 +76,9 @@ def assemble(
     added = _Models({name: _named(name, entry) for name, entry in models.items()})
     for name, each in declared.items():
         if isinstance(table := _table_of(tables.get(name, {})), dict):
-            keys, code = _own_keys(each, names), each.code
+            keys, code = _own_keys(each, names), replace(each.code, sources=(each, *each.code.sources))
+            if code.workflow:
+                keys.setdefault("subagents", [other for other in {**tables, **declared} if other != name])
             if each.model and "model" not in table:
                 keys["model"] = added.name_for(name, each.model, code.provider)
             if code.hosted:
@@ -198,20 +200,31 @@ def _overlaid(own: object, given: object) -> object:
 def _lend_to_callees(
     declared: Mapping[str, Declaration], names: Mapping[Declaration, str], tables: dict[str, Any]
 ) -> None:
-    """A child has only the tools that its parent has or lends, and one that is given whole needs its own."""
+    """A child has only the tools that its parent has or lends, and one that is given whole needs its own.
 
-    def needed_below(caller: Declaration) -> list[str]:
-        keys = tables[names[caller]]
-        called = [name for key in CALLEE_KEYS if isinstance(keys.get(key), list) for name in keys[key]]
-        needed: list[str] = []
-        for callee in _callees(caller):
-            if names[callee] in called and isinstance(tables[names[callee]], dict):
-                needed += [*_tools_of(tables[names[callee]]), *needed_below(callee)]
-        return list(dict.fromkeys(needed))
+    So does any that a workflow asks, since its code chooses them, and not a model.
+    """
 
-    for name, each in declared.items():
-        if isinstance(keys := tables[name], dict) and "lends" not in keys and _callees(each):
-            keys["lends"] = needed_below(each)
+    def lent_to(name: str) -> list[str]:
+        if name not in declared or not isinstance(keys := tables[name], dict):
+            return []
+        called = [each for key in CALLEE_KEYS if isinstance(keys.get(key), list) for each in keys[key]]
+        given = tables if declared[name].code.workflow else [names[each] for each in _callees(declared[name])]
+        return [callee for callee in given if callee in called]
+
+    def needed_below(name: str) -> list[str]:
+        below = lent_to(name)
+        for callee in below:
+            below += [each for each in lent_to(callee) if each not in below]
+        return list(dict.fromkeys(tool for callee in below for tool in _tools_of(tables[callee])))
+
+    lends = {
+        name: ["*"] if each.code.workflow else needed_below(name)
+        for name, each in declared.items()
+        if lent_to(name) and "lends" not in tables[name]
+    }
+    for name, lent in lends.items():
+        tables[name]["lends"] = lent
 
 
 def _tools_of(keys: dict[str, Any]) -> list[str]:

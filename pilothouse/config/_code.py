@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -71,6 +71,15 @@ class Callback:
 
 
 @dataclass(frozen=True)
+class WorkflowCode:
+    function: Callable[..., Awaitable[object]]
+    takes_input: bool = True
+    input_type: TypeAdapter[Any] | None = None
+    # Its input is annotated as `str`, so it gets even a typed request as text.
+    wants_text: bool = False
+
+
+@dataclass(frozen=True)
 class AgentCode:
     # Those that no other agent sees, unless it lists them too.
     tools: Sequence[Tool] = ()
@@ -87,6 +96,9 @@ class AgentCode:
     hosted: Adapter | None = None
     own_models: Mapping[str, str] = field(default_factory=dict)
     deps: Callback | None = None
+    workflow: WorkflowCode | None = None
+    # The objects that stand for it in `flow.ask`.
+    sources: tuple[object, ...] = ()
     # The keys that the config sets beside it.
     table: Mapping[str, Any] = field(default_factory=dict)
 

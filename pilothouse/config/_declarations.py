@@ -145,7 +145,9 @@ def _declare_hosted(agent: object, keys: dict[str, Any], deps: object = None) ->
         instructions="", tools=(), description=adapter.description, answer_schema=adapter.answer_schema
     )
     declared = _declare(adapter.name, given | keys)
-    return replace(declared, code=replace(declared.code, hosted=adapter, deps=deps_callback(deps)))
+    return replace(
+        declared, code=replace(declared.code, hosted=adapter, sources=(agent,), deps=deps_callback(deps))
+    )
 
 
 def deps_callback(given: object) -> Callback | None:
@@ -247,7 +249,7 @@ def _callback(given: object, key: str, values: int, usage: str) -> Callback | No
 def _take_types(keys: dict[str, Any]) -> TypeAdapter[Any] | None:
     """Leaves their schemas."""
     if not isinstance(keys.get("request_schema"), Mapping | None):
-        keys["request_schema"] = _schema_of("request_schema", keys["request_schema"])[1]
+        keys["request_schema"] = schema_of_type("request_schema", keys["request_schema"])[1]
     if not isinstance(keys.get("answer_schema"), Mapping | None):
         raise ValueError("answer_schema takes a JSON Schema; give a type as output_type")
     given = keys.pop("output_type")
@@ -257,11 +259,12 @@ def _take_types(keys: dict[str, Any]) -> TypeAdapter[Any] | None:
         raise ValueError("output_type takes a type; give a JSON Schema as answer_schema")
     if keys.get("answer_schema") is not None:
         raise ValueError("it has both output_type and answer_schema; remove one")
-    adapter, keys["answer_schema"] = _schema_of("output_type", given)
+    adapter, keys["answer_schema"] = schema_of_type("output_type", given)
     return adapter
 
 
-def _schema_of(key: str, given: object) -> tuple[TypeAdapter[Any], dict[str, JsonValue]]:
+def schema_of_type(key: str, given: object) -> tuple[TypeAdapter[Any], dict[str, JsonValue]]:
+    """Raises ValueError, which starts with `key`."""
     usage = "use a pydantic model, a dataclass, a TypedDict, or a type such as int or list[Order]"
     if isinstance(given, str | list | tuple | BaseModel) or inspect.isroutine(given):
         raise ValueError(f"{key} is {given!r:.80}, not a type; {usage}")

@@ -27,6 +27,7 @@ class AgentKind(ABC):
     pursues_goals: ClassVar[bool] = True
     compacts: ClassVar[bool] = True
     takes_client_tools: ClassVar[bool] = True
+    takes_steers: ClassVar[bool] = True
 
     @property
     def needs_model(self) -> bool:
@@ -122,6 +123,31 @@ class HostedKind(ModelKind):
                 f"{key} needs dependencies of the type {needed}; write a function of (context) that makes "
                 'them, and give it as deps = "app.py:make_deps", or with hosted(agent, deps=make_deps)'
             )
+
+
+class WorkflowKind(AgentKind):
+    """An async function takes each step."""
+
+    name = "workflow"
+    unused_keys = (
+        *("model", "instructions", "settings", "router", "tool_selection", "decision"),
+        *("compaction", "context", "repeats", "approvals", "validate"),
+        *HOSTED_KEYS,
+    )
+    sees_images = pursues_goals = compacts = takes_client_tools = takes_steers = False
+
+    @property
+    def needs_model(self) -> bool:
+        return False
+
+    def main_model(self, models: Mapping[str, ModelConfig]) -> str:
+        return ""
+
+    def models_asked(self, models: Mapping[str, ModelConfig]) -> list[str]:
+        return []
+
+    def check(self, key: str, models: Mapping[str, ModelConfig]) -> None:
+        pass
 
 
 @dataclass(slots=True)

@@ -20,7 +20,8 @@ def result_of(value: object, limit: int) -> ev.ToolResult:
     Raises NotSerializable.
     """
     if not isinstance(value, ToolOutput):
-        return ev.ToolResult(status=ev.RESULT_STATUS_OK, text=loggable(_text(value), limit))
+        is_json = not isinstance(value, str | bytes | bytearray | memoryview)
+        return ev.ToolResult(status=ev.RESULT_STATUS_OK, text=loggable(_text(value), limit), is_json=is_json)
     attachments, notes = _attachments(value.attachments)
     text, structured = _text(value.text or ""), b""
     if value.structured is not None:

@@ -97,6 +97,10 @@ class Journal:
         """An earlier event, from the log itself."""
         return _events_in(await self._tail(seq - 1))[0] if 0 < seq <= self.history.seq else None
 
+    async def refresh(self) -> None:
+        """Brings `history` up to what others have logged."""
+        await self.catch_up(await self._tail(self.history.seq))
+
     async def _tail(self, after_seq: int) -> wk.WorkerReply:
         tail = wk.WorkerRequest(session_id=self._session_id, read_tail=wk.ReadTail(after_seq=after_seq))
         return await self._session.call(tail, self._address)

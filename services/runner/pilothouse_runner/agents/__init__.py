@@ -9,6 +9,7 @@ from pilothouse_runner.agents.base import Agent, AgentFactory, Resources
 KINDS = {
     "model": "pilothouse_runner.agents.model:ModelAgent",
     "hosted": "pilothouse_runner.agents.hosted:FrameworkAgent",
+    "workflow": "pilothouse_runner.agents.workflow:WorkflowAgent",
     "decision": "pilothouse_runner.agents.decision:DecisionAgent",
 }
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from pilothouse._common.identity import DEFAULT_TENANT
 from pilothouse._common.limits import KIB, MAX_EVENT_BYTES
@@ -22,10 +23,26 @@ from pilothouse_runner.plugins.builtin import BuiltinPlugin, answer_schema
 from pilothouse_runner.plugins.hooks import Hooks, UserPlugin
 from pilothouse_runner.providers.pacing import Pacing
 from pilothouse_runner.providers.retries import Retries
-from pilothouse_runner.stopping import failed
+from pilothouse_runner.stopping import RunStopped, failed
 from pilothouse_runner.tools_client import Tools, ToolsClient
 
 AgentFactory = Callable[["RunContext"], "Agent"]
+
+MAX_PARALLEL_CALLS = 10
+
+
+class CallRunner(Protocol):
+    """Takes the open step's calls through the hooks to their tools, and logs their results."""
+
+    @property
+    def is_draining(self) -> bool:
+        """The runner is shutting down, and starts no more calls."""
+
+    async def run_in_order(self) -> bool:
+        """Runs all that are open. Whether each now has its result."""
+
+    async def run_one(self, call: ev.ToolCall) -> bool:
+        """False if it waits, as for an approval."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +97,17 @@ class Agent(ABC):
         """Whether another step must follow one that made no calls."""
         return False
 
-    async def answer_call(self, context: StepContext, call: ev.ToolCall) -> ev.ToolResult | None:
-        """The result of a tool that `plan` added and the agent itself runs. None if it has no such tool."""
+    async def run_calls(self, context: StepContext, runner: CallRunner) -> bool:
+        """Takes the open step's calls as far as they go. Whether each now has its result."""
+        return await runner.run_in_order()
+
+    async def answer_call(
+        self, context: StepContext, call: ev.ToolCall
+    ) -> ev.ToolResult | ev.ToolDispatch | None:
+        """The result of a tool that `plan` added and the agent itself runs, or else the wait that it starts.
+
+        None if it has no such tool.
+        """
         return None
 
     async def compact(self, input_seq: int, focus: str) -> None:
@@ -135,6 +161,12 @@ class RunContext:
             run.user,
             json.loads(run.metadata) if run.metadata else {},
         )
+
+    def step_limit_failure(self) -> RunStopped:
+        message = (
+            f"the turn reached its limit of {self.config.max_steps} steps; resume it, or raise max_steps"
+        )
+        return failed(ev.FAILURE_KIND_STEP_LIMIT, message)
 
     async def own_tools(self) -> Tools:
         """Those that the config gives the agent, less any that a parent withholds or a user must not have."""
@@ -195,4 +227,5 @@ def repeat_header(history: History) -> ev.RequestHeader:
         text_only=last.text_only,
         excerpt_bytes=last.excerpt_bytes,
         omitted_tools=last.omitted_tools,
+        is_workflow=last.is_workflow,
     )

@@ -69,6 +69,8 @@ class Transcript:
                 call = self._calls[event.tool_dispatch.call_id]
                 call.dispatched = True
                 call.start_time.CopyFrom(event.time)
+                if event.tool_dispatch.HasField("wait"):
+                    call.wait.CopyFrom(event.tool_dispatch.wait)
             case "tool_reconciled":
                 self._calls[event.tool_reconciled.call_id].reconciliations.append(event.tool_reconciled)
             case "tool_late":

@@ -22,12 +22,10 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_CANNOT_RUN
 from pilothouse.v1.tools_pb2 import Execute, ToolsReply
-from pilothouse_runner.agents.base import Agent, Answered, RunContext, repeat_header
-from pilothouse_runner.stopping import RunDrain, RunStopped, failed, stopped
+from pilothouse_runner.agents.base import MAX_PARALLEL_CALLS, Agent, Answered, RunContext, repeat_header
+from pilothouse_runner.stopping import RunDrain, RunStopped, stopped
 from pilothouse_runner.telemetry import step_ended
 from pilothouse_runner.tools_client import Tools, waiting_for_worker
-
-MAX_PARALLEL_CALLS = 10
 
 
 class Loop:
@@ -61,10 +59,9 @@ class Loop:
 
     async def _begin_step(self, context: StepContext, claimed: Mapping[int, ev.Input]) -> bool:
         """False when more input arrived first. The step is then planned again, with that input."""
-        history, max_steps = self._history, self._run.config.max_steps
-        if history.steps_toward_limit >= max_steps:
-            message = f"the turn reached its limit of {max_steps} steps; resume it, or raise max_steps"
-            raise failed(ev.FAILURE_KIND_STEP_LIMIT, message)
+        history = self._history
+        if history.steps_toward_limit >= self._run.config.max_steps:
+            raise self._run.step_limit_failure()
         with self._drain.interruptible():
             added = await self._hooks.pre_step(context, list(claimed.values()))
             if isinstance(added, Reject):
@@ -84,8 +81,8 @@ class Loop:
         assert step is not None
         if step.answer is None:
             await self._get_answer(context)
-        if calls := step.open_calls:
-            await self._run_calls(context, calls)
+        if len(step.results) < len(step.calls):
+            await self._run_calls(context)
         needs_step = bool(step.calls) or await self._agent.has_work_left()
         self._journal.add(step_end=ev.StepEnd())
         step_ended()
@@ -108,13 +105,15 @@ class Loop:
         if completion.calls:
             await journal.commit()
 
-    async def _run_calls(self, context: StepContext, calls: Sequence[ev.ToolCall]) -> None:
+    async def _run_calls(self, context: StepContext) -> None:
         with self._drain.interruptible(after_grace=True):
             step_calls = _StepCalls(self._run, self._agent, context, self._drain)
-            all_answered = await step_calls.run(calls)
+            all_answered = await self._agent.run_calls(context, step_calls)
         if not all_answered:
             self._drain.check()
-            raise waiting_for_worker(step_calls.wait) if step_calls.wait else stopped(ev.RUN_OUTCOME_WAITING)
+            stop = waiting_for_worker(step_calls.wait) if step_calls.wait else stopped(ev.RUN_OUTCOME_WAITING)
+            stop.end.read_seq = self._history.seq
+            raise stop
 
     async def _try_to_complete(self) -> None:
         """The session service completes the turn only if no steer is waiting."""
@@ -139,7 +138,7 @@ class _ServiceOutcome:
 
 
 class _StepCalls:
-    """Runs a step's open calls: adjacent parallel-safe ones together, and any other alone."""
+    """The `CallRunner` of one step."""
 
     def __init__(self, run: RunContext, agent: Agent, context: StepContext, drain: RunDrain) -> None:
         self._run = run
@@ -147,18 +146,33 @@ class _StepCalls:
         self._hooks = agent.hooks
         self._context = context
         self._drain = drain
-        self._shown = {tool.name for tool in run.history.header.tools}
         # Set once a call has found no worker for its remote tool.
         self.wait: ev.ModelWait | None = None
 
-    async def run(self, calls: Sequence[ev.ToolCall]) -> bool:
-        """Whether every call now has its result.
+    @functools.cached_property
+    def _shown(self) -> set[str]:
+        return {tool.name for tool in self._run.history.header.tools}
+
+    @property
+    def is_draining(self) -> bool:
+        return self._drain.began
+
+    async def run_one(self, call: ev.ToolCall) -> bool:
+        return await self._run_one(call, call.name in await self._served(), check_only=False)
+
+    async def _served(self) -> Tools:
+        own = await self._run.own_tools()
+        return {**own, **self._run.client_tools(own)}
+
+    async def run_in_order(self) -> bool:
+        """Adjacent parallel-safe calls run together, and any other alone.
 
         Once a call has to wait, as for an approval, the later groups are only checked. A person is then
         asked about all of them at once, and they still run in the agent's order.
         """
-        own = await self._run.own_tools()
-        served = {**own, **self._run.client_tools(own)}
+        step = self._run.history.step
+        assert step is not None
+        calls, served = step.open_calls, await self._served()
         all_answered = True
         for index, group in enumerate(_groups(calls, served)):
             if index:
@@ -248,9 +262,13 @@ class _StepCalls:
         if is_agents and not (request.hidden or request.approved):
             if request.check_only:
                 return ToolsReply()
-            if result := await self._agent.answer_call(self._context, call):
-                result.call_id = call.call_id
-                return ToolsReply(result=result)
+            match await self._agent.answer_call(self._context, call):
+                case ev.ToolResult() as result:
+                    result.call_id = call.call_id
+                    return ToolsReply(result=result)
+                case ev.ToolDispatch() as wait:
+                    self._run.journal.add(tool_dispatch=wait)
+                    return ToolsReply()
             # The tool has gone since the request showed it. The tools service says so in the result.
         return await self._run.resources.tools.execute(self._context.agent, request)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from pilothouse._log.awaits import WAIT_FOR_INPUT, is_for_user
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 
@@ -35,17 +36,17 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
     api.WatchResponse: "events",
     api.AgentSummary: "name decides answer_schema",
     api.Session: """session_id name agent user phase create_time update_time last_seq title preview turn_id
-        turn_status queued_turn_ids pending_actions wait match""",
+        turn_status queued_turn_ids pending_actions wait wake_time match""",
     api.TextMatch: "seq text",
     api.Turn: """turn_id session_id status run_id steps failure source answer answer_seq answer_part_seqs
         answer_cut input_seq held_turn_id wait priority""",
     api.PendingAction: """request_id kind session_id turn_id call_id tool arguments expire_time background
-        for_user""",
+        for_user summary""",
     api.QueuedInput: "input_seq turn_id input",
     api.Entry: "seq turn_id time input answer call hold end",
     api.InputEntry: "input state",
     api.AnswerEntry: "text state cut",
-    api.CallEntry: "call dispatched approval result start_time",
+    api.CallEntry: "call dispatched approval result start_time wait",
     ev.Event: """session_id seq time turn_id run_id step ignorable inbox_spliced turn_start turn_hold
         turn_resume turn_end run_start run_end step_start step_end user_message assistant_chunk
         assistant_message llm_retry tool_call tool_dispatch tool_result tool_lost approval_asked
@@ -64,8 +65,9 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
     ev.UserMessage: "input_seq",
     ev.AssistantChunk: "text",
     ev.AssistantMessage: "text is_part cut rejection",
-    ev.ToolCall: "call_id name arguments parked_call_id",
-    ev.ToolDispatch: "call_id request_id client_tool",
+    ev.ToolCall: "call_id name arguments parked_call_id await_number",
+    ev.ToolDispatch: "call_id request_id client_tool wait",
+    ev.Wait: "for_input for_user duration_ms expire_time",
     ev.ToolResult: "call_id status text attachments structured unexpected",
     ev.ToolLost: "call_id",
     ev.ApprovalAsked: "request_id call_id expire_time background",
@@ -130,10 +132,19 @@ class EndUserView:
                 return ("text",)
             case ev.ToolCall() if message.name in self._calling_tools:
                 return ("arguments",)
+            # A workflow's calls are the application's own code at work.
+            case ev.ToolCall() if message.await_number and not is_for_user(message):
+                return ("arguments",)
+            case ev.ApprovalDecided() if message.internal:
+                return ("arguments",)
+            case api.PendingAction() if message.tool == WAIT_FOR_INPUT and message.for_user:
+                return ("session_id",) if message.session_id != self._session_id else ()
             case api.PendingAction() if (
                 message.tool in self._calling_tools or message.session_id != self._session_id
             ):
-                return "arguments", "session_id"
+                return "arguments", "session_id", "summary"
+            case api.PendingAction():
+                return ("arguments", "summary") if message.internal else ("summary",)
             # It may be the start of the objective.
             case api.Session() if message.HasField("goal"):
                 return ("title",)

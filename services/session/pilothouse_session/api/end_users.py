@@ -175,7 +175,7 @@ class EndUserGuard:
     def _agents_of(self, user: Principal) -> tuple[str, ...]:
         return user.agents or (self._config.default_agent,)
 
-    # In their session, a user may change only what they sent, and answer only the tools that they brought.
+    # In their session, a user may change only what they sent, and answer only their own tools and questions.
 
     async def _check_command(self, user: Principal, request: Message) -> None:
         """What is checked here cannot change before the command is decided."""
@@ -205,13 +205,16 @@ class EndUserGuard:
         """One that is not pending is a repeat, or will be refused as unknown."""
         is_pending = any(action.request_id == request_id for action in queries.pending_actions(state))
         if is_pending and request_id not in await self._own_requests(state):
-            raise not_for_end_users("answering a call, except to a tool that its own request brought")
+            raise not_for_end_users(
+                "answering a call, except to a tool that its own request brought or a question for it"
+            )
 
     async def _own_requests(self, state: State) -> list[str]:
         ids = [
             c.request_id for c in state.calls if c.stage == st.CALL_STAGE_EXTERNAL and c.dispatch.client_tool
         ]
-        return ids if ids and await self._is_from_user(state, state.turn.input_seq) else []
+        brought = ids if ids and await self._is_from_user(state, state.turn.input_seq) else []
+        return brought + [action.request_id for action in queries.pending_actions(state) if action.for_user]
 
     async def _is_from_user(self, state: State, input_seq: int) -> bool:
         [event] = await self._reader.events_at(state, [input_seq])

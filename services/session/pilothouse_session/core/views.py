@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from pilothouse._log.awaits import question_in
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.core import budgets, queries
@@ -55,6 +56,7 @@ def session(state: State, limits: AgentLimits = NO_LIMITS) -> api.Session:
         goal=state.goal if state.HasField("goal") else None,
         copied=state.copied if state.HasField("copied") else None,
         wait=queries.model_wait(state),
+        wake_time=timestamp(end_ms) if (end_ms := queries.next_timer_ms(state)) else None,
     )
 
 
@@ -86,7 +88,8 @@ def pending_action(
         arguments=arguments,
         session_id=session_id,
         reason=asked.reason if asked else "",
-        summary=asked.summary if asked else "",
+        summary=asked.summary if asked else question_in(call.name, arguments),
+        internal=call.awaited,
         background=asked.background if asked else False,
         expire_time=timestamp(call.expires_ms) if call.expires_ms else None,
     )

@@ -105,7 +105,11 @@ class Committer:
         self._manual = config.dispatch == "manual"
         self._limits = config.limits
         self._agent_limits = {
-            name: AgentLimits(Budget(**agent.budget.model_dump(exclude_defaults=True)), agent.max_children)
+            name: AgentLimits(
+                Budget(**agent.budget.model_dump(exclude_defaults=True)),
+                agent.max_children,
+                agent.kind.takes_steers,
+            )
             for name, agent in config.agents.items()
         }
         self._outbox = outbox

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Any
 
-from pilothouse._common.limits import MAX_INPUT_BYTES
+from pilothouse._common.limits import MAX_INPUT_BYTES, MAX_SCHEMA_BYTES
+from pilothouse._common.schemas.checking import schema_of
 from pilothouse._common.text import compact_json
 from pilothouse.config import Config
 from pilothouse.config._agents import CALL_PREFIX, DELEGATE, descendants
-from pilothouse.tools import Tool, ToolError
+from pilothouse.tools import Tool, ToolContext, ToolError
 from pilothouse.tools._tool import InvalidArguments
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import inventory_pb2 as pb
@@ -40,7 +41,9 @@ class DelegationBackend(Backend):
         if parent.lineage:
             tools &= set(parent.tools)
         request = ev.Input(kind=ev.INPUT_KIND_REQUEST)
-        if is_task:
+        if "request" in arguments and is_task:
+            request.request = compact_json(arguments["request"]).encode()
+        elif is_task:
             request.text = arguments["task"]
             if not request.text.strip():
                 raise InvalidArguments("the task is blank. Say what the agent should do")
@@ -50,7 +53,8 @@ class DelegationBackend(Backend):
             request.request = compact_json(arguments).encode()
         if request.ByteSize() > MAX_INPUT_BYTES:
             raise InvalidArguments(f"the request is over the limit of {MAX_INPUT_BYTES} bytes. Send less")
-        if (schema := self._agents[callee].answer_schema) is not None:
+        asked = arguments.get("answer_schema") if is_task else None
+        if (schema := self._agents[callee].answer_schema if asked is None else asked) is not None:
             request.answer_schema = compact_json(schema).encode()
         return ev.ChildStart(call_id=call.call_id, agent=callee, input=request, tools=sorted(tools))
 
@@ -87,7 +91,8 @@ def _narrowed(tools: set[str], wanted: Collection[str], callee: str) -> set[str]
 
 def _tools_of(config: Config, agent: str) -> list[Tool]:
     caller = config.agents[agent]
-    tools = [_delegate_tool(config, list(dict.fromkeys(caller.subagents)))] if caller.subagents else []
+    make = _ask_tool if caller.code.workflow else _delegate_tool
+    tools = [make(config, list(dict.fromkeys(caller.subagents)))] if caller.subagents else []
     return tools + [_call_tool(config, callee) for callee in dict.fromkeys(caller.calls)]
 
 
@@ -116,6 +121,43 @@ def _delegate_tool(config: Config, agents: list[str]) -> Tool:
         },
         parallel_safe=True,
         starts_child=True,
+    )
+
+
+def _ask_tool(config: Config, agents: list[str]) -> Tool:
+    """What `flow.ask` calls. Unlike a model, a workflow may send JSON, and say what form the answer has."""
+
+    async def check(context: ToolContext, arguments: dict[str, Any]) -> str | None:
+        callee = arguments["agent"]
+        if "answer_schema" in arguments:
+            if len(source := compact_json(arguments["answer_schema"]).encode()) > MAX_SCHEMA_BYTES:
+                return f"the schema of output_type is over the limit of {MAX_SCHEMA_BYTES} bytes"
+            if fault := await schema_of(source).fault(context.tenant):
+                return f"the schema of output_type cannot be used, as {fault.cause}"
+        if "request" in arguments and (schema := config.agents[callee].request_schema) is not None:
+            request = compact_json(arguments["request"]).encode()
+            if problem := await schema_of(schema).misfit(request, context.tenant):
+                return f"the request does not fit the request schema of {callee}: {problem}"
+        return None
+
+    return Tool(
+        name=DELEGATE,
+        description="Gives a task or a typed request to another agent, and returns its answer.",
+        parameters={
+            "type": "object",
+            "properties": {
+                "agent": {"type": "string", "enum": agents},
+                "task": {"type": "string"},
+                "request": {"type": "object"},
+                "answer_schema": {"type": "object"},
+            },
+            "required": ["agent"],
+            "oneOf": [{"required": ["task"]}, {"required": ["request"]}],
+            "additionalProperties": False,
+        },
+        parallel_safe=True,
+        starts_child=True,
+        check=check,
     )
 
 

@@ -252,12 +252,11 @@ def _split(output: Any, call: ev.ToolCall) -> tuple[ev.ToolResult, list[tuple[st
 
 def _updates(output: Any, tool: str) -> Iterator[tuple[str, Any]]:
     for each in output if isinstance(output, list) else [output]:
-        if isinstance(each, Command):
-            if each.graph or each.goto not in ((), [], END, "model"):
-                raise TurnFailed(
-                    ev.FAILURE_KIND_CONFIG,
-                    f"{tool} ran, and any effect stands, but its Command's goto or graph cannot be followed; "
-                    "return only an update, and route with middleware or a workflow",
-                )
-            each = each.update or {}
-        yield from each if isinstance(each, list | tuple) else getattr(each, "__dict__", each).items()
+        if isinstance(each, Command) and (each.graph or each.goto not in ((), [], END, "model")):
+            raise TurnFailed(
+                ev.FAILURE_KIND_CONFIG,
+                f"{tool} ran, and any effect stands, but its Command's goto or graph cannot be followed; "
+                "return only an update, and route with middleware or a workflow",
+            )
+        update: Any = (each.update or {}) if isinstance(each, Command) else each
+        yield from update if isinstance(update, list | tuple) else getattr(update, "__dict__", update).items()

@@ -78,7 +78,7 @@ def ai_message(text: str, calls: Sequence[ev.ToolCall], has_reasoning: bool, sha
     content: Content = text
     if (layout := shape.get("layout")) is not None:
         # A plugin may have changed the reply, and then the blocks that repeat it are out of date.
-        stale = () if shape["calls"] == _digest(valid) and not invalid else _CALL_BLOCKS
+        stale: tuple[str, ...] = () if shape["calls"] == _digest(valid) and not invalid else _CALL_BLOCKS
         stale += _REASONING_BLOCKS if shape["has_reasoning"] and not has_reasoning else ()
         layout = [block for block in layout if not (isinstance(block, dict) and block.get("type") in stale)]
         content = _filled(layout, text, shape["text"], ())

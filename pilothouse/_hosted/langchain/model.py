@@ -48,7 +48,7 @@ def schema_of(tool: Tool) -> ev.ToolSchema:
     function = convert_to_openai_tool(tool).get("function") or {"name": getattr(tool, "name", "")}
     parameters = compact_json(function.get("parameters") or {"type": "object"}).encode()
     return ev.ToolSchema(
-        name=function["name"], description=function.get("description"), parameters=parameters
+        name=function["name"], description=function.get("description", ""), parameters=parameters
     )
 
 
@@ -173,7 +173,9 @@ def _outcome(parts: Sequence[AIMessage]) -> Completion | ModelFailure:
         # As the model wrote them. LangChain would complete `{"amount": 1` to a call that it never made.
         calls = [
             ev.ToolCall(
-                name=each["name"], arguments=storable(each["args"] or "").encode(), provider_id=each["id"]
+                name=each["name"] or "",
+                arguments=storable(each["args"] or "").encode(),
+                provider_id=each["id"] or "",
             )
             for each in whole.tool_call_chunks
         ]

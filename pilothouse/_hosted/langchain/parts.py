@@ -185,7 +185,7 @@ def is_function(tool: dict[str, Any]) -> bool:
 def _middleware_refusals(middleware: Middleware) -> Iterator[str]:
     name = middleware.name
     if isinstance(middleware, ShellToolMiddleware):
-        yield f"{name} keeps a process that a restart would lose; use the built-in tool `shell` instead"
+        yield f"{name} keeps a process that a restart would lose; use the built-in tool `bash` instead"
     elif isinstance(middleware, ToolSearchMiddleware) and middleware.loading == "dispatch":
         yield f'{name} with loading="dispatch" calls tools that the request did not show; use "bind"'
     elif isinstance(middleware, ModelFallbackMiddleware) and middleware.fallback_on != (Exception,):

@@ -68,7 +68,7 @@ _SUPERSTEPS = "langchain.supersteps"
 _RAN = (ev.RESULT_STATUS_OK, ev.RESULT_STATUS_ERROR, ev.RESULT_STATUS_INVALID_ARGUMENTS)
 _MALFORMED = "Tool call {} with id {} could not be executed - arguments were malformed or truncated."
 _NOT_RUN = "Tool call {} with id {} was not executed."
-_FAILURES = {
+_FAILURES: dict[type[Exception], tuple[ev.FailureKind.ValueType, str]] = {
     StructuredOutputError: (ev.FAILURE_KIND_INVALID_ANSWER, "resume to ask again"),
     ModelRefusalError: (ev.FAILURE_KIND_REFUSAL, "resume to ask again, or change the request"),
     ModelCallLimitExceededError: (
@@ -178,7 +178,7 @@ class Stepper:
             session.state[_SUPERSTEPS] = step.supersteps + (step.stop == _TOOLS)
         return reply
 
-    async def _resume(self, state: Json) -> Command[Any]:
+    async def _resume(self, state: Any) -> Command[Any]:
         """Applies the calls' updates one by one, and then goes to where the last step left off."""
         step = _current.get()
         session, data = step.session, step.history.data
@@ -332,7 +332,7 @@ class Stepper:
         if self._parts.response_format is not None:
             raise TurnFailed(
                 ev.FAILURE_KIND_INVALID_ANSWER,
-                f"the graph ended with no structured response, after {one_line(text[:200])!r}; "
+                f"the graph ended with no structured response, after {text[:200]!r}; "
                 "resume to ask again, or cancel the turn",
             )
         return text

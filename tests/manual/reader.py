@@ -8,6 +8,7 @@ from asyncio.subprocess import PIPE
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 from pilothouse.config import load_config
 from tests.support.servers import free_port
@@ -46,6 +47,7 @@ class Reader:
     def __init__(self, shell, folder, model_url):
         self._shell = shell
         self._folder = folder
+        self._model_url = model_url
         self._port, self._http_port = free_port(), free_port()
         self._addresses = {
             "http://127.0.0.1:11434/v1": model_url,
@@ -58,7 +60,9 @@ class Reader:
         if block.file:
             self.save(block.file, text)
         if block.language == "toml":
-            load_config(self.save(block.file or "example.toml", text))
+            # A hosted agent makes its model's client as its module is imported.
+            with mock.patch.dict(os.environ, OPENAI_BASE_URL=self._model_url):
+                load_config(self.save(block.file or "example.toml", text))
         elif block.language == "python" and not block.file:
             printed = await self._succeed(f"python {self.save('example.py', text).name}")
             if next_block and (next_block.language, next_block.file) == ("text", None):

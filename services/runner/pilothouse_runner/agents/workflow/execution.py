@@ -64,6 +64,7 @@ class Execution:
         self._main: asyncio.Task[str] | None = None
         self._has_returned = False
         self._wall_ms = 0
+        self._time_of: Callable[[Outcome], int] = lambda outcome: outcome.time_ms
         self._numbers = itertools.count(1)
         # Those that it has no call for, by number: apart for children, whose limit holds back no other call.
         self._queues: tuple[OrderedDict[int, Request], ...] = (OrderedDict(), OrderedDict())
@@ -82,6 +83,11 @@ class Execution:
         token, coroutine = object(), awaited()
         self._unstarted[token] = (name, coroutine)
         return coroutine
+
+    def use_clock(self, start_ms: int, time_of: Callable[[Outcome], int]) -> None:
+        """For a replay, whose function is to see the times of the recorded turn."""
+        self.now_ms = self._start_ms = start_ms
+        self._time_of = time_of
 
     def _start_timer(self, seconds: float, fire: Callable[[], object]) -> Callable[[], object]:
         def ended(result: asyncio.Future[ev.ToolResult]) -> None:
@@ -160,7 +166,7 @@ class Execution:
         if outcome.is_void:
             self._enqueue(request)
             return
-        self.now_ms = max(self.now_ms, outcome.time_ms)
+        self.now_ms = max(self.now_ms, self._time_of(outcome))
         self._loop.seconds = (self.now_ms - self._start_ms) / 1000
         request.result.set_result(outcome.result)
         self._run_until_idle()

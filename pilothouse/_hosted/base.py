@@ -86,6 +86,8 @@ class Reply:
     correction: str = ""
     # It is no answer yet, and another step follows with no message in between.
     goes_on: bool = False
+    # What the agent's hooks spent by asking models themselves, as for a summary or a guardrail.
+    other_usage: ev.Usage | None = None
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,10 @@ class HostedTool:
     stoppable: bool = True
     # In seconds, if the framework has one for it.
     timeout: float | None = None
-    # It only changes the state, as a handoff does, so it may run again after a crash.
+    # It may run again after a crash, as its author says or since, like a handoff, it only changes state.
     idempotent: bool = False
+    # It never runs beside another call, even if it is marked read-only.
+    sequential: bool = False
     # What in the framework runs it again after a failure, if anything. It must then be marked as repeatable.
     retried_by: str = ""
 
@@ -120,6 +124,11 @@ class TurnFailed(Exception):
 
 class CallLost(Exception):
     """A connection broke, and is opened again for its next use. A call on it may have been carried out."""
+
+    def __init__(self, message: str, *, reconnect: bool = True) -> None:
+        """Without `reconnect` it stays open for other calls, as when only this one has timed out."""
+        super().__init__(message)
+        self.reconnect = reconnect
 
 
 class HostedAgent(ABC):

@@ -138,9 +138,10 @@ class Host:
                     repeatable=repeatable,
                 )
                 yield OpenSession(session, self._dependencies, made, state)
-        except CallLost:
-            # The next use connects again.
-            connection.cancel()
+        except CallLost as lost:
+            if lost.reconnect:
+                # The next use connects again.
+                connection.cancel()
             raise
 
     async def _connect(self) -> asyncio.Task[None]:

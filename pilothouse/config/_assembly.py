@@ -37,7 +37,7 @@ def by_name(agents: Agents) -> dict[str, Declaration]:
     named: dict[str, Declaration] = {}
     try:
         for name, each in agents.items() if isinstance(agents, Mapping) else ((None, a) for a in agents):
-            declared = declaration_of(each)
+            declared = declaration_of(each) if name is None else _declared(name, each)
             name = declared.name if name is None else name
             if not (isinstance(name, str) and name):
                 raise ValueError(f'{name!r} cannot name an agent; write agents={{"support": agent}}')
@@ -83,7 +83,8 @@ def assemble(
                 keys["model"] = added.name_for(name, each.model, code.provider)
             if code.hosted:
                 code = _hosted_code(name, code, table, added, folder)
-                keys.setdefault("model", next(iter(code.own_models.values())))
+                if code.own_models:
+                    keys.setdefault("model", next(iter(code.own_models.values())))
             tables[name] = _merged(name, keys, code, table, remote if isinstance(remote, list) else [])
     _lend_to_callees(declared, names, tables)
     for entry in tables.values():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pydantic_core import to_jsonable_python
 
 from pilothouse.testing import AsyncHarness, every_crash
-from pilothouse.types import ActionKind, TurnStatus
+from pilothouse.types import ActionKind, ResultStatus, TurnStatus
 from tests.support.model_server import http_error
 
 # What only says how the answer is to be delivered.
@@ -41,7 +41,7 @@ async def assert_agrees_and_survives(model, pattern):
     pattern.effects.clear()
     model.script(*pattern.replies)
     async with AsyncHarness({"agent": pattern.subject}, own_models=True) as harness:
-        assert _read(await _see_through(harness, pattern, {}), answer) == answer
+        assert _read(await _see_through(harness, pattern, []), answer) == answer
         results = _results(harness.events)
     assert _requests(model, pattern) == requests
     assert pattern.effects == effects
@@ -62,10 +62,9 @@ async def assert_agrees_and_survives(model, pattern):
 
 
 def _results(events):
-    """By tool and arguments."""
-    calls = {event.tool_call.call_id: event.tool_call for event in events}
-    results = (event.tool_result for event in events if event.HasField("tool_result"))
-    return {(calls[each.call_id].name, calls[each.call_id].arguments): each.text for each in results}
+    """In the order of their calls."""
+    results = {event.tool_result.call_id: event.tool_result for event in events}
+    return [results[event.tool_call.call_id] for event in events if event.HasField("tool_call")]
 
 
 async def _see_through(harness, pattern, results):
@@ -75,8 +74,11 @@ async def _see_through(harness, pattern, results):
         while actions := await harness.pending():
             if actions[0].kind == ActionKind.APPROVAL:
                 turn = await harness.approve()
-            elif next(call.runs for call in harness.calls if call.call_id == actions[0].call_id):
-                turn = await harness.reconcile(results[actions[0].tool, actions[0].arguments])
+                continue
+            at = [call.call_id for call in harness.calls].index(actions[0].call_id)
+            # A tool may start only to say that it needs an approval.
+            if harness.calls[at].runs and results[at].status != ResultStatus.NOT_STARTED:
+                turn = await harness.reconcile(results[at].text)
             else:
                 turn = await harness.reconcile(run_again=True)
         assert turn.status == TurnStatus.COMPLETED, turn.failure

@@ -101,7 +101,7 @@ class HostedBackend(Backend):
             description=tool.schema.description,
             parameters={**json.loads(tool.schema.parameters or "{}"), "type": "object"},
             read_only=read_only,
-            parallel_safe=read_only,
+            parallel_safe=read_only and not tool.sequential,
             idempotent=tool.idempotent or any(fnmatchcase(name, pattern) for pattern in config.idempotent),
             # The framework's own timeout comes first, so that the model reads its words.
             timeout=tool.timeout and tool.timeout + 1,

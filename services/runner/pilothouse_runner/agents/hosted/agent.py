@@ -152,6 +152,10 @@ class FrameworkAgent(ModelAgent):
     def _completion(self, reply: Reply, asked: ev.AssistantMessage | None) -> Answered:
         """`asked` is the model's own answer, if the step made a request."""
         journal, message = self.run.journal, reply.message
+        if usage := reply.other_usage:
+            if price := self.run.resources.config.models[self.run.config.model].price:
+                usage.cost = price.of(usage)
+            journal.add(llm_answer=ev.LlmAnswer(usage=usage))
         if asked is not None:
             message.usage.CopyFrom(asked.usage)
             message.finish_reason, message.cut = asked.finish_reason, asked.cut

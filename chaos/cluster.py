@@ -17,10 +17,20 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from chaos import servers
-from chaos.outside import FOLDER_VARIABLE, Outside
+from chaos.outside import FOLDER_VARIABLE, MODEL_URL_VARIABLE, Outside
 from chaos.processes import Link, Process, Stalled, eventually, free_port
 from chaos.provider import WINDOW
-from chaos.records import CRASHING_TOOL, FRAGILE, PARKING, PATIENT, REMOTE_TOOLS, TENANTS, TYPED
+from chaos.records import (
+    CRASHING_TOOL,
+    FRAGILE,
+    HOSTED,
+    PARKING,
+    PATIENT,
+    REMOTE_TOOLS,
+    TENANTS,
+    TYPED,
+    WORKFLOW,
+)
 from chaos.scenario import Settings
 
 SERVICES = ("session", "runner", "tools", "judge")
@@ -159,6 +169,7 @@ class Cluster:
             # Compiling the libraries anew would double the cost of each restart.
             "PYTHONDONTWRITEBYTECODE": "",
             FOLDER_VARIABLE: str(self.outside.folder),
+            MODEL_URL_VARIABLE: self._model_urls["flaky"],
         }
 
     def _document(self) -> dict[str, object]:
@@ -183,6 +194,7 @@ class Cluster:
                 PATIENT: large | {"base_url": self._model_urls[PATIENT], "model": PATIENT},
                 "steady": large | {"base_url": self._model_urls["steady"], "model": "steady"},
                 TYPED: {"base_url": self._model_urls["steady"], "model": TYPED},
+                HOSTED: small | {"retries": 3, "first_retry_delay": 0.1},
             },
             "agents": {
                 "desk": agent | {"router": {"mode": "enforce", "threshold": 0}},
@@ -190,6 +202,14 @@ class Cluster:
                 PATIENT: agent | {"model": PATIENT},
                 FRAGILE: agent | {"model": "steady", "tools": [*tools, CRASHING_TOOL]},
                 TYPED: {"model": TYPED},
+                HOSTED: agent
+                | {
+                    "python": "chaos.inside.hosted:agent",
+                    "deps": "chaos.inside.hosted:deps",
+                    "read_only": ["lookup"],
+                    "tools": ["notify", "ship", "upsert"],
+                },
+                WORKFLOW: agent | {"python": "chaos.inside.workflow:fulfil"},
                 PARKING: {
                     "model": "general",
                     "tools": ["refund"],

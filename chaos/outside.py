@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+MODEL_URL_VARIABLE = "CHAOS_MODEL_URL"
 FOLDER_VARIABLE = "CHAOS_OUTSIDE"
 # In the label of a turn that its user leaves alone. Traps spring only there, so that no user ends the run.
 CALM = "calm"

@@ -80,7 +80,7 @@ class Provider:
         send({"content": f"Heard {' '.join(heard)}"})
         tools = script.steps[step] if step < len(script.steps) else []
         for index, name in enumerate(tools):
-            function = {"name": name, "arguments": json.dumps(_arguments(script, step, index))}
+            function = {"name": name, "arguments": json.dumps(script.arguments(step, index))}
             send(
                 {
                     "tool_calls": [
@@ -130,13 +130,6 @@ def _summary(record: str) -> str:
     """All that a script needs is its last call. A child's task names a call of its parent too."""
     latest = {found[1]: found[0] for found in _CALL_LABEL.finditer(record)}
     return f"Got as far as {' and '.join(list(latest.values())[-2:]) or 'the start'}"
-
-
-def _arguments(script: Script, step: int, index: int) -> dict[str, object]:
-    label = script.call_label(step, index)
-    if child := script.children.get(label):
-        return {"agent": "helper", "task": f"For {label} do <{child.label}>"}
-    return {"label": label, "seconds": script.seconds}
 
 
 def _error(status: str, message: str, code: str | None = None) -> bytes:

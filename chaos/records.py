@@ -15,6 +15,11 @@ TENANTS = ("north", "south")
 FRAGILE, PATIENT, TYPED = "fragile", "patient", "typed"
 # The agent whose approvals wait in the background.
 PARKING = "parking"
+# The agent of another framework, whose model has the same name, and the workflow.
+HOSTED, WORKFLOW = "hosted", "workflow"
+# The calls of a workflow that run no tool, and how each answer to its question begins.
+SLEEP, DECIDE, WAIT_FOR_INPUT = "flow.sleep", "flow.decide", "flow.wait_for_input"
+YES = "Yes to "
 CRASHING_TOOL = "scan"
 # Those that workers run.
 REMOTE_TOOLS = ("ship", "refund", "upsert")
@@ -25,7 +30,19 @@ def now_ms() -> int:
 
 
 def digest(request: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+    said = _content(request) if request["model"] == HOSTED else request
+    return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()
+
+
+def _content(request: dict[str, Any]) -> list[object]:
+    """What a request says, without the form that a framework's client gives it."""
+    tools = [(tool["function"]["name"], tool["function"]["description"]) for tool in request.get("tools", ())]
+    messages = []
+    for each in request["messages"]:
+        called = (call["function"] for call in each.get("tool_calls", ()))
+        calls = [(function["name"], json.loads(function["arguments"])) for function in called]
+        messages.append((each["role"], each.get("content") or "", calls))
+    return [tools, messages]
 
 
 @dataclass

@@ -12,12 +12,16 @@ from chaos.scenario import Settings
 
 _SHOWN_PER_RULE = 5
 
+# With fewer, luck decides whether one hits a given agent's turn.
+_MANY_FAULTS = 50
+
 
 def report(settings: Settings, records: Records, seconds: float) -> bool:
     """Whether the run passed."""
     violations = check(records)
     figures = coverage.measure(records)
     features = [fault.kind for fault in records.faults] + ["pooler"] * settings.pooler
+    features += ["many-faults"] * (settings.faults >= _MANY_FAULTS)
     lacking = coverage.shortfalls(figures, turns=settings.turns, faults=settings.faults, features=features)
     for name, count in figures.items():
         print(f"{name.replace('_', ' '):30}{count:8,}")

@@ -1,6 +1,7 @@
 """What a run is asked to do: its settings, and each turn's script, drawn from the seed."""
 
 import asyncio
+import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -64,6 +65,20 @@ class Script:
 
     def call_label(self, step: int, index: int) -> str:
         return f"{self.label}.{step}.{index}"
+
+    def arguments(self, step: int, index: int) -> dict[str, object]:
+        label = self.call_label(step, index)
+        if child := self.children.get(label):
+            return {"agent": "helper", "task": f"For {label} do <{child.label}>"}
+        return {"label": label, "seconds": self.seconds}
+
+    def as_context(self) -> bytes:
+        """For the workflow, which has no model to follow the script."""
+        steps = [
+            [(tool, self.arguments(step, index)) for index, tool in enumerate(tools)]
+            for step, tools in enumerate(self.steps)
+        ]
+        return json.dumps({"steps": steps, "seconds": self.seconds}).encode()
 
     def family(self) -> Iterator["Script"]:
         yield self

@@ -1,6 +1,7 @@
 """The load: two tenants' users, who submit turns, intervene in them, and answer whatever a turn waits for."""
 
 import asyncio
+import itertools
 import json
 import random
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from chaos.clients import Api, Viewer
 from chaos.outside import Outside
 from chaos.processes import eventually
-from chaos.records import PARKING, Records
+from chaos.records import HOSTED, PARKING, WORKFLOW, YES, Records
 from chaos.scenario import Script, Settings
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as pb
@@ -19,6 +20,8 @@ _RESUMABLE = (ev.TURN_STATUS_INTERRUPTED, ev.TURN_STATUS_FAILED)
 _VISITED_SHARE = 0.3
 # The rest of the sessions have no user.
 _USERS_SHARE = 0.6
+# Conversations take these in turn. The first is the default agent.
+_AGENTS = ("", HOSTED, "", WORKFLOW, "")
 _FOR_USERS = (pb.GetSessionRequest, pb.GetSnapshotRequest, pb.WatchRequest, pb.CancelRequest)
 
 
@@ -45,6 +48,7 @@ class Load:
         self.records = records
         self.draw = random.Random(f"users {settings.seed}")
         self._scripts = scripts
+        self._agents = itertools.cycle(_AGENTS)
         self._progress = asyncio.Condition()
         self._released = 0
         self._taken = 0
@@ -85,7 +89,7 @@ class Load:
 
     async def _be_a_user(self) -> None:
         while script := await self._take():
-            async with self.conversation() as conversation:
+            async with self.conversation(next(self._agents)) as conversation:
                 while script:
                     queued = self._take_if_released() if self.draw.random() < 0.2 else None
                     scripts = [script, queued] if queued else [script]
@@ -117,7 +121,7 @@ class Load:
             viewing = tasks.create_task(viewer.follow_forever())
             # A stuck session is left as it is, for the checker to find.
             with suppress(TimeoutError):
-                yield Conversation(self, session_id, stranger, self.settings.patience + silence)
+                yield Conversation(self, session_id, agent, stranger, self.settings.patience + silence)
             last_seq = (await api.read(pb.GetSessionRequest(session_id=session_id))).session.last_seq
             await eventually(lambda: viewer.seq >= last_seq, self.settings.patience)
             viewing.cancel()
@@ -131,9 +135,11 @@ class Load:
 class Conversation:
     """A user's side of one session."""
 
-    def __init__(self, load: Load, session_id: str, stranger: Api, patience: float) -> None:
+    def __init__(self, load: Load, session_id: str, agent: str, stranger: Api, patience: float) -> None:
         self._load = load
         self._id = session_id
+        # A workflow takes neither steers nor injected notes.
+        self._is_workflow = agent == WORKFLOW
         self._api = load.owners[session_id]
         self._viewer = load.viewers[session_id]
         self._stranger = stranger
@@ -142,10 +148,12 @@ class Conversation:
     async def submit(self, script: Script) -> str:
         """The turn's id, or nothing if its schema was refused."""
         self._load.told |= {member.label: member for member in script.family()}
-        if script.injects:
+        if script.injects and not self._is_workflow:
             await self._api.command(pb.InjectRequest(session_id=self._id, text=f"<{script.label}.note>"))
         text = f"Please {' and '.join(tool for step in script.steps for tool in step)} <{script.label}>"
         request = pb.SubmitRequest(session_id=self._id, text=text, answer_schema=script.answer_schema)
+        if self._is_workflow:
+            request.context = script.as_context()
         receipt = await self._api.command(request)
         return receipt.turn_id if receipt else ""
 
@@ -186,7 +194,7 @@ class Conversation:
         giving_up.reschedule(0)
 
     async def _intervene(self, turn_id: str, script: Script) -> None:
-        if not script.intervention:
+        if not script.intervention or (script.intervention == "steer" and self._is_workflow):
             return
         viewer = self._viewer
         await (viewer.delegated if script.intervenes_in_children else viewer.started)[turn_id].wait()
@@ -244,6 +252,8 @@ class Conversation:
                 asked = json.loads(action.arguments)
                 answer.arguments = json.dumps(asked | {"label": f"{asked['label']}-edited"}).encode()
             return answer
+        if action.kind == pb.ACTION_KIND_EXTERNAL:
+            return pb.RespondRequest(session_id=session_id, request_id=request_id, result=YES + request_id)
         # As a person would, it looks at what really happened.
         for effect in self._load.outside.effects.rows():
             if effect["call_id"] == action.call_id:

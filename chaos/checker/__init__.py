@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from chaos.checker import approvals, clients, containment, effects, logs
+from chaos.checker import approvals, clients, containment, effects, logs, workflows
 from chaos.records import Records
 
 RULES: list[Callable[[Records], Iterator[str]]] = [
@@ -27,6 +27,8 @@ RULES: list[Callable[[Records], Iterator[str]]] = [
     logs.calls_have_one_child,
     logs.children_are_reported_once,
     logs.no_orphan_runs,
+    workflows.workflows_get_the_logged_results,
+    workflows.timers_never_end_early,
     effects.requests_are_valid,
     effects.requests_come_from_the_log,
     effects.summaries_move_forward,

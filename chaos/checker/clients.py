@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from chaos.checker.queries import logged, may_have_counted, parents, place, sent
-from chaos.records import Command, Records
+from chaos.records import YES, Command, Records
 from pilothouse.v1 import events_pb2 as ev
 
 _INPUTS = {"Submit": ev.INPUT_KIND_REQUEST, "Steer": ev.INPUT_KIND_STEER, "Inject": ev.INPUT_KIND_INJECT}
@@ -101,7 +101,9 @@ def _mark_of_command(command: Command) -> _Mark:
     said: _Mark
     if method in _INPUTS:
         return request.session_id, _INPUTS[method], request.text
-    if method == "Respond":
+    if method == "Respond" and request.result:
+        said = (request.result,)
+    elif method == "Respond":
         said = request.request_id, request.reason, _ANSWERS[request.approved]
     elif method == "Reconcile":
         said = request.request_id, request.reason, request.run_again
@@ -118,6 +120,8 @@ def _mark_of_event(event: ev.Event, session_id: str) -> _Mark | None:
         return session_id, event.inbox_spliced.accepted.kind, event.inbox_spliced.accepted.text
     if decided.outcome in _ANSWERS.values():
         return session_id, "Respond", decided.request_id, decided.reason, decided.outcome
+    if event.tool_result.text.startswith(YES):
+        return session_id, "Respond", event.tool_result.text
     if event.HasField("tool_reconciled"):
         return session_id, "Reconcile", reconciled.request_id, reconciled.reason, reconciled.run_again
     if ev.STOP_SOURCE_PARENT in (event.turn_hold.source, event.turn_end.source):

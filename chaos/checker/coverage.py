@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from chaos.checker import containment
 from chaos.checker.approvals import later_calls
 from chaos.checker.effects import one_off_effects
-from chaos.checker.queries import failures, logged, parents, sent, sessions_of
-from chaos.records import FRAGILE, PATIENT, REMOTE_TOOLS, TENANTS, TYPED, Records
+from chaos.checker.queries import calls_to, failures, logged, parents, sent, sessions_of
+from chaos.records import FRAGILE, HOSTED, PATIENT, REMOTE_TOOLS, SLEEP, TENANTS, TYPED, WORKFLOW, Records
 from pilothouse.v1 import events_pb2 as ev
 
 REQUIRED = (
@@ -46,6 +46,11 @@ REQUIRED = (
     "effects_with_edits",
     "effects_of_parked_calls",
     "parked_calls_denied",
+    "hosted_turns_completed",
+    "hosted_effects",
+    "workflow_turns_completed",
+    "workflow_effects",
+    "workflow_timers",
 )
 # Further, in a run that has this kind of fault or this part.
 REQUIRED_WITH = {
@@ -57,6 +62,7 @@ REQUIRED_WITH = {
     "pause-worker-before-effect": ("workers_paused_in_a_call",),
     "pause-worker-after-effect": ("workers_paused_in_a_call",),
     "pause-worker-in-check": ("offers_left_in_paused_workers",),
+    "many-faults": ("hosted_takeovers", "hosted_unknown_outcomes", "workflow_takeovers", "workflow_children"),
     "pooler": ("pooler_checks",),
 }
 _COMMANDS = ("Inject", "Cancel", "Respond", "Reconcile")
@@ -105,6 +111,9 @@ def measure(records: Records) -> dict[str, int]:
         "model_retries": sum(1 for _ in logged(records, "llm_retry")),
         "judge_answers": judged[False],
         "judge_fallbacks": judged[True],
+        **_of_agent(records, HOSTED, lapsed & later_runs),
+        **_of_agent(records, WORKFLOW, lapsed & later_runs),
+        "workflow_timers": len(calls_to(records, SLEEP)),
         **_of_children(records),
         **_of_compactions(records),
         "model_requests": records.requests.total(),
@@ -113,6 +122,21 @@ def measure(records: Records) -> dict[str, int]:
         **_of_workers(records),
         **_of_containment(records),
         **_of_outages(records),
+    }
+
+
+def _of_agent(records: Records, agent: str, takeovers: set[tuple[str, int]]) -> dict[str, int]:
+    sessions = sessions_of(records, agent)
+    events = [event for session_id in sessions for event in records.logs.get(session_id, ())]
+    calls = {event.tool_call.call_id for event in events if event.HasField("tool_call")}
+    return {
+        f"{agent}_turns_completed": sum(e.turn_end.status == ev.TURN_STATUS_COMPLETED for e in events),
+        f"{agent}_effects": sum(
+            e.call_id in calls for each in one_off_effects(records).values() for e in each
+        ),
+        f"{agent}_takeovers": sum(session_id in sessions for session_id, _ in takeovers),
+        f"{agent}_unknown_outcomes": sum(bool(event.tool_lost.request_id) for event in events),
+        f"{agent}_children": sum(event.HasField("child_start") for event in events),
     }
 
 
@@ -145,7 +169,7 @@ def _of_approvals(records: Records) -> dict[str, int]:
 
 def _of_workers(records: Records) -> dict[str, int]:
     """A trap has hit only if the log shows that its call was lost, or ran without it."""
-    remote = {e.tool_call.call_id for e in logged(records, "tool_call") if e.tool_call.name in REMOTE_TOOLS}
+    remote = calls_to(records, *REMOTE_TOOLS)
     losses = [event.tool_lost for event in logged(records, "tool_lost") if event.tool_lost.call_id in remote]
     unknown = {loss.call_id for loss in losses if loss.request_id}
     effects = [effect.call_id for effect in records.effects if effect.tool in REMOTE_TOOLS]

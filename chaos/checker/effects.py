@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from chaos.checker.queries import logged, may_have_counted, place, sent
-from chaos.records import Effect, Records
+from chaos.checker.queries import calls_to, logged, may_have_counted, place, sent
+from chaos.records import DECIDE, SLEEP, WAIT_FOR_INPUT, Effect, Records
 from pilothouse.v1 import events_pb2 as ev
 
 # Known here, so that the log's word for it is not needed.
@@ -42,9 +42,10 @@ def results_tell_the_truth(records: Records) -> Iterator[str]:
     proofs = {(effect.call_id, effect.proof) for effect in records.effects}
     runs = Counter(effect.call_id for effect in records.effects if effect.tool not in REPEATABLE)
     consents = _consents_to_run_again(records)
-    of_children = {event.child_start.call_id for event in logged(records, "child_start")}
+    toolless = {event.child_start.call_id for event in logged(records, "child_start")}
+    toolless |= calls_to(records, SLEEP, DECIDE, WAIT_FOR_INPUT)
     for event in logged(records, "tool_result"):
-        if (result := event.tool_result).call_id in of_children:
+        if (result := event.tool_result).call_id in toolless:
             continue
         if result.status == ev.RESULT_STATUS_OK and (result.call_id, result.text) not in proofs:
             yield f"{place(event)} reports an effect that did not happen"

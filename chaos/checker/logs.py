@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from chaos.checker.queries import logged, place, sessions_of
-from chaos.records import TYPED, Records
+from chaos.checker.queries import calls_to, logged, place, sessions_of
+from chaos.records import TYPED, WORKFLOW, Records
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.session_pb2 import PHASE_IDLE
 
@@ -64,18 +64,19 @@ def runs_do_not_overlap(records: Records) -> Iterator[str]:
 
 def only_the_lease_holder_writes(records: Records) -> Iterator[str]:
     """A plugin signs each piece of an answer with its run's id, and notes each call that a run makes."""
-    # An answer that must be JSON has no room for a signature.
-    unsigned = sessions_of(records, TYPED)
-    for log in (log for session_id, log in records.logs.items() if session_id not in unsigned):
+    # An answer that must be JSON has no room for a signature, and a workflow's comes from no model.
+    unsigned = sessions_of(records, TYPED) | sessions_of(records, WORKFLOW)
+    for session_id, log in records.logs.items():
         holder = ""
         for event in log:
             if event.HasField("run_start") or event.HasField("run_end"):
                 holder = event.run_id if event.HasField("run_start") else ""
             text = event.assistant_chunk.text + event.assistant_message.text
-            if text and set(re.findall(r"\[(\w+)\]", text)) != {holder}:
+            if text and session_id not in unsigned and set(re.findall(r"\[(\w+)\]", text)) != {holder}:
                 yield f"{place(event)} has text from a run that did not hold the lease"
             asked_ms = records.offers.get((holder, event.tool_dispatch.call_id), math.inf)
-            if event.HasField("tool_dispatch") and event.time.ToMilliseconds() < asked_ms:
+            runs_a_tool = event.HasField("tool_dispatch") and not event.tool_dispatch.HasField("wait")
+            if runs_a_tool and event.time.ToMilliseconds() < asked_ms:
                 yield f"{place(event)} dispatches a call for a run that did not hold the lease"
 
 
@@ -110,7 +111,7 @@ def nothing_else_went_wrong(records: Records) -> Iterator[str]:
 
 def calls_have_one_child(records: Records) -> Iterator[str]:
     """The model gives each task once, so a second child under a new call id is caught too."""
-    delegating = {e.tool_call.call_id for e in logged(records, "tool_call") if e.tool_call.name == DELEGATE}
+    delegating = calls_to(records, DELEGATE)
     dispatched = {event.tool_dispatch.call_id for event in logged(records, "tool_dispatch")} & delegating
     starts = list(logged(records, "child_start"))
     children = Counter(event.child_start.call_id for event in starts)

@@ -14,6 +14,10 @@ def sent(records: Records, *methods: str) -> Iterator[Command]:
     return (command for command in records.commands if command.method in methods)
 
 
+def calls_to(records: Records, *tools: str) -> set[str]:
+    return {e.tool_call.call_id for e in logged(records, "tool_call") if e.tool_call.name in tools}
+
+
 def parents(records: Records) -> dict[str, str]:
     """By child, as the parents' logs have it."""
     return {event.child_start.session_id: event.session_id for event in logged(records, "child_start")}

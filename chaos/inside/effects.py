@@ -6,12 +6,12 @@ import secrets
 import signal
 
 from chaos.outside import CALM, Outside
-from pilothouse.tools import ToolContext
+from pilothouse import SessionContext, ToolContext
 
 outside = Outside.of_this_process()
 
 
-async def act(name: str, label: str, seconds: float, context: ToolContext) -> str:
+async def act(name: str, label: str, seconds: float, context: ToolContext | SessionContext) -> str:
     await asyncio.sleep(seconds / 2)
     pass_point(f"{name}-before-effect", label, context)
     proof = secrets.token_hex(8)
@@ -23,7 +23,7 @@ async def act(name: str, label: str, seconds: float, context: ToolContext) -> st
     return proof
 
 
-def pass_point(point: str, label: str, context: ToolContext) -> None:
+def pass_point(point: str, label: str, context: ToolContext | SessionContext) -> None:
     if CALM in label and (signal_number := outside.take_trap(point)):
         outside.sprung.add(
             point=point,

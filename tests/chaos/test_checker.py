@@ -226,6 +226,45 @@ def trials():
     return records
 
 
+@pytest.fixture
+def flow():
+    """A workflow's turn: a timer, then a call that fails, then a question."""
+
+    def call(name, number, **result):
+        arguments = b'{"seconds":2,"label":"t.0.0"}'
+        return [
+            {"tool_call": {"call_id": name, "name": name, "await_number": number, "arguments": arguments}},
+            {"tool_result": {"call_id": name, **result}, "time": {"seconds": 2}},
+        ]
+
+    bodies = [
+        accepted(ev.INPUT_KIND_REQUEST, "<t>"),
+        {"turn_start": {}},
+        {"user_message": {"input_seq": 1}},
+        *call("flow.sleep", 1, status=ev.RESULT_STATUS_OK),
+        *call("charge", 2, status=ev.RESULT_STATUS_DENIED, text="No."),
+        *call("flow.wait_for_input", 3, status=ev.RESULT_STATUS_OK, text="Yes to q"),
+        {"assistant_message": {"text": '{"heard": "<t>", "results": [null, "Yes to q"]}'}},
+        {"turn_end": {"status": ev.TURN_STATUS_COMPLETED}},
+    ]
+    log = [ev.Event(seq=seq, **TURN, **body) for seq, body in enumerate(bodies, 1)]
+    return Records(
+        commands=[
+            Command("CreateSession", pb.CreateSessionRequest(), [pb.CreateSessionResponse(**SESSION)]),
+            Command(
+                "Submit",
+                pb.SubmitRequest(**SESSION, text="<t>"),
+                [pb.SubmitResponse(turn_id="t", input_seq=1)],
+            ),
+            Command("Respond", pb.RespondRequest(**SESSION, result="Yes to q"), [pb.RespondResponse()]),
+        ],
+        sessions={"s": pb.Session(agent="workflow", phase=pb.PHASE_IDLE, last_seq=len(log))},
+        logs={"s": log},
+        viewed={"s": copy.deepcopy(log)},
+        streamed=[("pilothouse.events.s", ev.EventBatch(events=log))],
+    )
+
+
 def event(records, kind, index=0):
     return [item for log in records.logs.values() for item in log if item.HasField(kind)][index]
 
@@ -453,14 +492,24 @@ DOCTORED_TRIALS = {
         both(drop("assistant_chunk"), drop("turn_end")),
     ],
 }
+DOCTORED_FLOWS = {
+    "workflows_get_the_logged_results": [
+        change("tool_result", 1, status=ev.RESULT_STATUS_OK),
+        change("tool_call", 1, await_number=4),
+    ],
+    "timers_never_end_early": [delay("tool_result", 1)],
+    "commands_take_effect_once": [refuse("Respond"), drop("tool_result", 2)],
+}
 
 
-def test_a_sound_record_breaks_no_rule(records, family, trials):
-    assert check(records) == check(family) == check(trials) == []
+def test_a_sound_record_breaks_no_rule(records, family, trials, flow):
+    assert check(records) == check(family) == check(trials) == check(flow) == []
 
 
 def test_every_rule_has_a_doctored_record():
-    assert {*DOCTORED, *DOCTORED_FAMILIES, *DOCTORED_TRIALS} == {rule.__name__ for rule in RULES}
+    assert {*DOCTORED, *DOCTORED_FAMILIES, *DOCTORED_TRIALS, *DOCTORED_FLOWS} == {
+        rule.__name__ for rule in RULES
+    }
 
 
 @pytest.mark.parametrize(("rule", "doctor"), [(rule, one) for rule, all_ in DOCTORED.items() for one in all_])
@@ -488,6 +537,15 @@ def test_a_doctored_trial_breaks_its_rule(trials, rule, doctor):
     assert rule in {violation.rule for violation in check(trials)}
 
 
+@pytest.mark.parametrize(
+    ("rule", "doctor"), [(rule, one) for rule, all_ in DOCTORED_FLOWS.items() for one in all_]
+)
+def test_a_doctored_workflow_breaks_its_rule(flow, rule, doctor):
+    doctor(flow)
+
+    assert rule in {violation.rule for violation in check(flow)}
+
+
 def test_coverage_asks_more_of_a_run_for_each_fault_that_it_has(trials):
     figures = coverage.measure(trials)
 
@@ -504,6 +562,7 @@ def test_coverage_asks_more_of_a_run_for_each_fault_that_it_has(trials):
         "workers_paused_in_a_call",
         "offers_left_in_paused_workers",
         "pooler_checks",
+        *coverage.REQUIRED_WITH["many-faults"],
     }
     assert (figures["outage_probes"], figures["slowest_return_ms"]) == (11, 11_000)
 

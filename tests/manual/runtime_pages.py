@@ -10,6 +10,7 @@ ENTRIES = {
             say(call("refund", {"order": "17", "cents": 300})),
             say("I refunded 300 cents."),
         ],
+        files={"app.py": "from pydantic_ai import Agent\n\nagent = Agent('test')\n"},
         not_run={
             "pip install": "tests/end_to_end/test_install.py installs a wheel and a git URL",
             "make test": "it runs this test",

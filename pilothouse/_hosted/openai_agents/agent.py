@@ -9,17 +9,16 @@ import functools
 import inspect
 import json
 import logging
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from agents import (
     Agent,
     FunctionTool,
     Handoff,
     ModelResponse,
-    MultiProvider,
     RunContextWrapper,
     UserError,
     get_trace_processors,
@@ -28,7 +27,16 @@ from agents import (
 from agents.tracing.processors import BatchTraceProcessor
 
 from pilothouse._common.sendable import is_json_object
-from pilothouse._hosted.base import Ask, CallReview, HostedAgent, HostedTool, Reply, Request, Session
+from pilothouse._hosted.base import (
+    Ask,
+    CallReview,
+    HostedAgent,
+    HostedTool,
+    Reply,
+    Request,
+    Session,
+    TurnFailed,
+)
 from pilothouse._hosted.openai_agents.answers import (
     Output,
     finish,
@@ -46,19 +54,22 @@ from pilothouse._hosted.openai_agents.graph import (
     handoff_named,
     handoffs_of,
     name_of,
+    overrides,
 )
 from pilothouse._hosted.openai_agents.history import History, Translator, handoff_in, last_step, typed
 from pilothouse._hosted.openai_agents.items import add_data, data_of, user_item
 from pilothouse._hosted.openai_agents.model import (
     GOES_ON,
     AgentModel,
+    NamedModels,
     Prepared,
     attempt,
     model_name,
     sdk_usage,
 )
+from pilothouse._hosted.openai_agents.servers import connected
 from pilothouse.errors import one_line
-from pilothouse.model import AssistantReply, ToolReply, UserText
+from pilothouse.model import AssistantReply, Message, ToolReply, UserText
 from pilothouse.provider import Completion
 from pilothouse.v1 import events_pb2 as ev
 
@@ -78,7 +89,7 @@ class OpenAIAgent(HostedAgent):
         if not isinstance(agent, Agent):
             raise ValueError(f"a {type(agent).__name__} cannot be hosted; give an agents.Agent")
         self._graph = graph = AgentGraph(agent)
-        self._provider = MultiProvider()
+        self._provider = NamedModels()
         agents = list(graph.agents.values())
         try:
             self._outputs = {id(each): Output(each) for each in agents}
@@ -91,8 +102,9 @@ class OpenAIAgent(HostedAgent):
         self.models = models
         self.tools = _listed_tools(agents)
         self.has_unlisted_tools = any(
-            each.mcp_servers or type(each).get_all_tools is not Agent.get_all_tools for each in agents
+            each.mcp_servers or overrides(each, "get_all_tools", "get_mcp_tools") for each in agents
         )
+        self.needs_deps = next(filter(None, map(_context_type, agents)), "")
         schemas = [output.answer_schema for output in self._outputs.values()]
         self.answer_schema = schemas[0] if all(each == schemas[0] for each in schemas) else None
         self.checks_answers = any(schemas) or any(each.output_guardrails for each in agents)
@@ -101,12 +113,11 @@ class OpenAIAgent(HostedAgent):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            for server in self._graph.mcp_servers:
-                if getattr(server, "session", None) is None:
-                    await server.connect()  # type: ignore[no-untyped-call]
-                    stack.push_async_callback(server.cleanup)
-            yield
+        try:
+            async with connected(self._graph.mcp_servers):
+                yield
+        finally:
+            await self._provider.aclose()
 
     async def check_input(self, session: Session) -> str:
         """The first agent's guardrails also hold after a handoff, which must not be a way around them."""
@@ -117,12 +128,14 @@ class OpenAIAgent(HostedAgent):
             return ""
         given: Any = [user_item(message)] if message.images else message.text
         with _context(session) as context:
+            context.turn_input = cast(Any, [user_item(message)])
             results = await asyncio.gather(*(each.run(agent, given, context) for agent, each in checks))
         tripped = (result.guardrail.get_name() for result in results if result.output.tripwire_triggered)
         return next((f"the input guardrail {name} refused it" for name in tripped), "")
 
     async def step(self, session: Session, ask: Ask) -> Reply:
         with _context(session) as context:
+            history = await self._history(session, session.messages, context)
             if step := last_step(session.messages):
                 source, _, target = handoff_in(step, self._graph)
                 # A handoff whose result a person has stated never ran to its end.
@@ -131,7 +144,18 @@ class OpenAIAgent(HostedAgent):
                     _activate(session, self._graph.key_of(target), call_id)
                 if not target and (reply := await self._answer_from_tools(session, source, context)):
                     return reply
-            return await self._ask_model(session, ask, context)
+            return await self._ask_model(session, history, ask, context)
+
+    async def _history(
+        self, session: Session, messages: Sequence[Message], context: RunContextWrapper[Any]
+    ) -> History:
+        """It also becomes the context's `turn_input`."""
+        # Taken out meanwhile, so that an error leaves nothing half done there.
+        history: History = session.cache.pop("history", None) or History(self._graph)
+        await history.catch_up(messages, context)
+        session.cache["history"] = history
+        context.turn_input = cast(Any, history.run_input)
+        return history
 
     async def _answer_from_tools(
         self, session: Session, agent: AnyAgent, context: RunContextWrapper[Any]
@@ -157,13 +181,10 @@ class OpenAIAgent(HostedAgent):
         await finish(agent, output, context)
         return Reply(message)
 
-    async def _ask_model(self, session: Session, ask: Ask, context: RunContextWrapper[Any]) -> Reply:
+    async def _ask_model(
+        self, session: Session, history: History, ask: Ask, context: RunContextWrapper[Any]
+    ) -> Reply:
         agent = self._active(session)
-        # Taken out meanwhile, so that an error leaves nothing half done there.
-        history: History = session.cache.pop("history", None) or History(self._graph)
-        await history.catch_up(session.messages, context)
-        session.cache["history"] = history
-        context.turn_input = cast(Any, history.run_input)
         if agent.hooks and session.state.get(_STARTED) != session.turn_id:
             session.state[_STARTED] = session.turn_id
             await agent.hooks.on_start(hook_context(context), agent)
@@ -174,13 +195,15 @@ class OpenAIAgent(HostedAgent):
         tools = [
             each for name, each in function_tools(prepared.tools).items() if name not in prepared.handoffs
         ]
+        forced = prepared.settings.tool_choice
         request = Request(
             model=model_name(agent),
             system=system or "",
             tools=[*map(_schema, tools), *map(_schema, prepared.handoffs.values())],
             settings=prepared.logged_settings(),
             answer_schema=self._outputs[id(agent)].asked_for,
-            control_tools=list(prepared.handoffs),
+            # A request that forces a tool is refused unless it offers that tool.
+            control_tools=[*prepared.handoffs, *(each.name for each in tools if each.name == forced)],
             messages=history.as_messages if history.is_filtered else None,
         )
         completion = await ask(request, functools.partial(attempt, prepared, self._provider))
@@ -192,11 +215,14 @@ class OpenAIAgent(HostedAgent):
         settings = agent.model_settings
         if self._graph.key_of(agent) in _have_called(session):
             settings = replace(settings, tool_choice=None)
+        tools = await enabled_tools(agent, context)
+        if problems := ". ".join(self._graph.late_problems(agent, tools)):
+            raise TurnFailed(ev.FAILURE_KIND_CONFIG, f"agent {agent.name!r}: {problems}")
         return Prepared(
             agent,
             history.items,
             settings,
-            await enabled_tools(agent, context),
+            tools,
             await enabled_handoffs(agent, context),
             self._outputs[id(agent)].schema,
             session.session_id,
@@ -252,6 +278,7 @@ class OpenAIAgent(HostedAgent):
         self, session: Session, call: ev.ToolCall, context: RunContextWrapper[Any]
     ) -> ToolRun | tuple[AnyAgent, AnyHandoff] | ev.ToolResult:
         """The tool, or the handoff with its source, or else the result that refuses the call."""
+        await self._history(session, session.messages[:-1], context)
         found: dict[int, ToolRun | tuple[AnyAgent, AnyHandoff]] = {}
         for agent in self._callers(session, call):
             if handoff_named(agent, call.name) and (
@@ -291,13 +318,11 @@ def _context(session: Session) -> Iterator[RunContextWrapper[Any]]:
     By default the SDK uploads each conversation to OpenAI. The program may have turned that off in a
     `RunConfig`, which is no part of its agent.
     """
-    request = session.messages[session.turn_start : session.turn_start + 1]
-    turn_input = [user_item(each) for each in request if isinstance(each, UserText)]
     answered = session.step - isinstance(
         session.messages[-1] if session.messages else None, UserText | ToolReply
     )
     with trace("hosted", disabled=True):
-        yield RunContextWrapper(session.deps, sdk_usage(session.usage, answered), cast(Any, turn_input))
+        yield RunContextWrapper(session.deps, sdk_usage(session.usage, answered))
 
 
 async def _with_calls(prepared: Prepared, completion: Completion, context: RunContextWrapper[Any]) -> Reply:
@@ -361,6 +386,12 @@ def _listed_tools(agents: list[AnyAgent]) -> list[HostedTool]:
                 idempotent=first.idempotent and tool.idempotent,
             )
     return list(listed.values())
+
+
+def _context_type(agent: AnyAgent) -> str:
+    """The name of the class in `Agent[Context](...)`."""
+    given = next(iter(get_args(getattr(agent, "__orig_class__", None))), None)
+    return given.__name__ if isinstance(given, type) and given not in (Any, object, type(None)) else ""
 
 
 def _is_sync(tool: FunctionTool) -> bool:

@@ -3,9 +3,10 @@
 import copy
 import functools
 import inspect
+import logging
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
-from typing import Any, cast, get_type_hints
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast, get_type_hints
 
 from agents import (
     AgentHooks,
@@ -15,7 +16,6 @@ from agents import (
     Model,
     ModelBehaviorError,
     ModelResponse,
-    ModelSettings,
     RunConfig,
     RunContextWrapper,
     Runner,
@@ -25,11 +25,11 @@ from agents import (
     ToolInputGuardrail,
     ToolInputGuardrailTripwireTriggered,
     ToolOriginType,
+    ToolOutputGuardrail,
     ToolOutputGuardrailTripwireTriggered,
     ToolsToFinalOutputResult,
     ToolTimeoutError,
     Usage,
-    UserError,
     function_tool,
 )
 from agents.tool import (
@@ -39,10 +39,9 @@ from agents.tool import (
     set_function_tool_failure_error_function,
 )
 from agents.tool_context import ToolContext
-from mcp.shared.exceptions import MCPError
-from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
 from openai.types.responses import ResponseFunctionToolCall
 
+from pilothouse._common.redaction import redact_record
 from pilothouse._common.schemas.checking import schema_of
 from pilothouse._common.sendable import is_json_object
 from pilothouse._hosted.base import CallLost, TurnFailed
@@ -57,12 +56,15 @@ from pilothouse._hosted.openai_agents.graph import (
     resolved,
 )
 from pilothouse._hosted.openai_agents.items import add_data, result_of
-from pilothouse._hosted.openai_agents.model import logged_usage
+from pilothouse._hosted.openai_agents.model import ResolvedAgent, logged_usage
+from pilothouse._hosted.openai_agents.servers import is_disconnection, is_timeout, may_have_run
 from pilothouse.errors import one_line
 from pilothouse.v1 import events_pb2 as ev
 
-# What the SDK says of an MCP call that it has not sent.
-_NOT_SENT = ("missing required parameters", "Server not initialized", "Rediscover MCP tools")
+log = logging.getLogger(__name__)
+log.addFilter(redact_record)
+
+Guardrail = TypeVar("Guardrail", ToolInputGuardrail[Any], ToolOutputGuardrail[Any])
 
 
 async def enabled_tools(agent: AnyAgent, context: RunContextWrapper[Any]) -> list[Tool]:
@@ -83,13 +85,6 @@ async def tool_named(agent: AnyAgent, name: str, context: RunContextWrapper[Any]
         agent.tools = [each for each in agent.tools if each.name == tool.name]
         agent.mcp_servers = []
     return function_tools(await enabled_tools(agent, context)).get(name)
-
-
-def is_disconnection(error: BaseException | None) -> bool:
-    if isinstance(error, MCPError):
-        return error.code in (CONNECTION_CLOSED, REQUEST_TIMEOUT)
-    # The SDK words the errors of an HTTP transport itself.
-    return isinstance(error, UserError) and "MCP server" in error.message
 
 
 @dataclass
@@ -126,6 +121,9 @@ class ToolRun:
             self._check_not_lost(errors)
             raise turn_failed(f"the tool {name} failed with {one_line(error)}") from error
         self._check_not_lost(errors)
+        for handled in errors:
+            # The SDK tells the model nothing of it, and reports it only to its tracing.
+            log.warning("the tool %s failed", name, exc_info=handled)
         if run.interruptions:
             asked = run.interruptions[0].tool_name
             message = f"the agent in {name} stopped for an approval of {asked}; {NO_NESTED_APPROVAL}"
@@ -159,13 +157,26 @@ class ToolRun:
 
     def _check_not_lost(self, errors: list[Exception]) -> None:
         origin = get_function_tool_origin(self.tool)
-        if errors and origin and origin.type == ToolOriginType.MCP and _may_have_run(errors[0]):
-            raise CallLost(f"the MCP server {origin.mcp_server_name} did not answer: {one_line(errors[0])}")
+        if errors and origin and origin.type == ToolOriginType.MCP and may_have_run(error := errors[0]):
+            cause = f"the MCP server {origin.mcp_server_name} did not answer: {one_line(error)}"
+            # A slow call must not cut off those of other sessions.
+            raise CallLost(cause, reconnect=not is_timeout(error))
 
     def _copy(self) -> FunctionTool:
         tool = copy.copy(self.tool)
         tool.is_enabled, tool.defer_loading = True, False
+        tool.tool_input_guardrails = [self._for_agent(each) for each in tool.tool_input_guardrails or ()]
+        tool.tool_output_guardrails = [self._for_agent(each) for each in tool.tool_output_guardrails or ()]
         return tool
+
+    def _for_agent(self, guardrail: Guardrail) -> Guardrail:
+        """It gets the user's agent, and not the one that stands in for it."""
+
+        async def check(data: Any) -> ToolGuardrailFunctionOutput:
+            data.agent = data.context.agent = self.agent
+            return await guardrail.run(data)
+
+        return replace(guardrail, guardrail_function=check, name=guardrail.get_name())
 
     async def _run(self, tool: FunctionTool) -> tuple[RunResult, list[FunctionToolResult]]:
         results: list[FunctionToolResult] = []
@@ -183,15 +194,14 @@ class ToolRun:
             arguments=self.call.arguments.decode(errors="replace"),
         )
         # An agent that is used as a tool inherits the run's config, so the model is set here and not there.
-        agent = copy.copy(self.agent)
-        agent.model, agent.model_settings = _CallingModel(call), ModelSettings()
-        agent.tools, agent.tool_use_behavior = [tool], stop
-        agent.handoffs, agent.mcp_servers, agent.mcp_config = [], [], {}
-        agent.input_guardrails, agent.output_guardrails = [], []
-        agent.instructions = agent.output_type = None
-        agent.hooks = _ToolHooks(self.agent, self.tool)
-        config = RunConfig(tracing_disabled=True)
-        run = await Runner.run(agent, self.context.turn_input, context=self.context, run_config=config)
+        agent = ResolvedAgent(
+            self.agent.name,
+            model=_CallingModel(call),
+            tools=[tool],
+            tool_use_behavior=stop,
+            hooks=_ToolHooks(self.agent, self.tool, self.context.turn_input),
+        )
+        run = await Runner.run(agent, [], context=self.context, run_config=RunConfig(tracing_disabled=True))
         return run, results
 
 
@@ -302,13 +312,6 @@ def _status(errors: list[Exception]) -> ev.ResultStatus.ValueType:
     return ev.RESULT_STATUS_ERROR
 
 
-def _may_have_run(error: Exception) -> bool:
-    """Of an MCP call that failed with no result."""
-    if isinstance(error, MCPError):
-        return is_disconnection(error)
-    return not isinstance(error, ModelBehaviorError) and not any(each in str(error) for each in _NOT_SENT)
-
-
 class _CallingModel(Model):
     def __init__(self, call: ResponseFunctionToolCall) -> None:
         self._call = call
@@ -323,8 +326,14 @@ class _CallingModel(Model):
 class _ToolHooks(AgentHooks[Any]):
     """Passes on the hooks that belong to a call, with the user's agent and tool in place of the copies."""
 
-    def __init__(self, agent: AnyAgent, tool: FunctionTool) -> None:
-        self._agent, self._tool = agent, tool
+    def __init__(self, agent: AnyAgent, tool: FunctionTool, turn_input: list[Any]) -> None:
+        self._agent, self._tool, self._turn_input = agent, tool, turn_input
+
+    async def on_llm_end(
+        self, context: RunContextWrapper[Any], agent: AnyAgent, response: ModelResponse
+    ) -> None:
+        """As the run's input, the whole conversation would be copied several times over."""
+        context.turn_input = self._turn_input
 
     async def on_tool_start(self, context: RunContextWrapper[Any], agent: AnyAgent, tool: Tool) -> None:
         if isinstance(context, ToolContext):

@@ -44,6 +44,7 @@ class AgentGraph:
         for agent in _reachable(root, _handed_to):
             self._keys[id(agent)] = key = _unused(agent.name, self.agents)
             self.agents[key] = agent
+        self._parts = {id(agent): _parts_of(agent) for agent in self.agents.values()}
         # These run whole, inside one call.
         called = [inner for agent in self.agents.values() for inner in _used_as_tools(agent)]
         nested = {
@@ -68,12 +69,21 @@ class AgentGraph:
         """As declared. A hand-written handoff may choose another as it runs."""
         return _target(transfer) or self.agents.get(transfer.agent_name)
 
+    def late_problems(self, agent: AnyAgent, tools: Iterable[Tool]) -> Iterator[str]:
+        """Those that show only as it runs. `tools` are the ones that it offers now."""
+        for part in (part for key, part in _parts_of(agent).items() if key not in self._parts[id(agent)]):
+            yield (
+                f"{getattr(part, 'tool_name', None) or part.name} was added after the start, so another "
+                "process would not have it; list it from the start, and hide it with `is_enabled`"
+            )
+        yield from filter(None, map(_tool_problem, tools))
+
     def _problems(self, agent: AnyAgent) -> Iterator[str]:
         if isinstance(agent, SandboxAgent):
             yield "a SandboxAgent's workspace is not in the log; use an Agent with function tools"
         if type(agent.model).__module__.startswith("agents.extensions.experimental"):
             yield f"{type(agent.model).__name__} keeps the conversation on its server; use another model"
-        if agent.prompt is not None:
+        if agent.prompt is not None or overrides(agent, "get_prompt"):
             yield "`prompt` keeps its instructions on OpenAI's server; write them in `instructions`"
         settings = agent.model_settings
         if settings.reasoning and (settings.reasoning.model_dump().get("experimental") or {}).get(
@@ -91,6 +101,14 @@ class AgentGraph:
                     f"the handoff {each.tool_name} leads to {each.agent_name!r}, which cannot be found after "
                     "a restart; add handoff(that_agent, is_enabled=False) for each agent that it may return"
                 )
+
+
+def overrides(agent: AnyAgent, *methods: str) -> bool:
+    return any(getattr(type(agent), name) is not getattr(Agent, name) for name in methods)
+
+
+def _parts_of(agent: AnyAgent) -> dict[int, Any]:
+    return {id(each): each for each in (*agent.tools, *agent.handoffs, *agent.mcp_servers)}
 
 
 def handoffs_of(agent: AnyAgent) -> list[AnyHandoff]:

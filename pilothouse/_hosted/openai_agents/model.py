@@ -1,6 +1,7 @@
 """One attempt at an agent's model: a run of the SDK that is stopped as soon as the model has answered."""
 
 import asyncio
+import functools
 import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -19,6 +20,7 @@ from agents import (
     ModelRetrySettings,
     ModelSettings,
     ModelTimeoutError,
+    MultiProvider,
     RawResponsesStreamEvent,
     RunConfig,
     RunContextWrapper,
@@ -80,6 +82,21 @@ def model_name(agent: AnyAgent) -> str:
     return str(getattr(agent.model, "model", type(agent.model).__name__))
 
 
+class NamedModels(ModelProvider):
+    """The SDK's default provider. That reads the `set_default_` settings once, so it is made when needed."""
+
+    @functools.cached_property
+    def _provider(self) -> MultiProvider:
+        return MultiProvider()
+
+    def get_model(self, model_name: str | None) -> Model:
+        return self._provider.get_model(model_name)
+
+    async def aclose(self) -> None:
+        if provider := vars(self).pop("_provider", None):
+            await provider.aclose()
+
+
 class AgentModel(Provider):
     """An agent's model, asked with nothing else of the agent's but how to reach it."""
 
@@ -103,9 +120,6 @@ class AgentModel(Provider):
             kept, self._provider, replace(request, settings={**kept.logged_settings(), **request.settings})
         )
 
-    async def close(self) -> None:
-        await self._provider.aclose()
-
 
 async def attempt(
     prepared: Prepared, provider: ModelProvider, request: ModelRequest
@@ -124,12 +138,16 @@ async def attempt(
         tracing_disabled=True,
         tool_not_found_behavior="return_error_to_model",
         group_id=prepared.group_id,
+        # A run would copy its input several times over, which the SDK does only once for all its steps.
+        call_model_input_filter=lambda data: replace(
+            data.model_data, input=cast(Any, [*map(dict, prepared.input)])
+        ),
     )
     stop = _StopAtResponse()
     final: Any = None
     try:
         try:
-            async with aclosing(_events(agent, prepared.input, config, stop)) as events:
+            async with aclosing(_events(agent, config, stop)) as events:
                 async for event in events:
                     if event.type in _FINAL_EVENTS:
                         final = event
@@ -139,7 +157,7 @@ async def attempt(
         except NotImplementedError:
             # A model of the user's own need not stream.
             stop.all_read.set()
-            await Runner.run(agent, cast(Any, prepared.input), hooks=stop, run_config=config)
+            await Runner.run(agent, [], hooks=stop, run_config=config)
     except _Responded as responded:
         yield _outcome(responded.response, watcher.reason)
     except ModelTimeoutError as error:
@@ -181,10 +199,8 @@ class _StopAtResponse(RunHooks[Any]):
         raise _Responded(response)
 
 
-async def _events(
-    agent: AnyAgent, items: list[Item], config: RunConfig, hooks: RunHooks[Any]
-) -> AsyncGenerator[Any, None]:
-    run = Runner.run_streamed(agent, cast(Any, items), hooks=hooks, run_config=config)
+async def _events(agent: AnyAgent, config: RunConfig, hooks: RunHooks[Any]) -> AsyncGenerator[Any, None]:
+    run = Runner.run_streamed(agent, [], hooks=hooks, run_config=config)
     async with aclosing(cast(AsyncGenerator[Any, None], run.stream_events())) as events:
         try:
             async for event in events:
@@ -205,7 +221,9 @@ def _chunk_of(event: Any) -> ev.AssistantChunk | None:
     return None
 
 
-class _ResolvedAgent(Agent[Any]):
+class ResolvedAgent(Agent[Any]):
+    """Stands in for the user's agent in a run, so that none of its code runs there."""
+
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
         """Whether each is enabled has been asked already."""
         return list(self.tools)
@@ -223,7 +241,7 @@ def _agent_for(prepared: Prepared, request: ModelRequest) -> AnyAgent:
     wanted = json.loads(request.answer_schema) if request.answer_schema else None
     if wanted and not (output and output.json_schema() == wanted):
         output = _GivenSchema(wanted)
-    agent = _ResolvedAgent(
+    agent = ResolvedAgent(
         prepared.agent.name,
         instructions=request.system or None,
         model=prepared.agent.model,
@@ -278,7 +296,11 @@ class _GivenSchema(AgentOutputSchemaBase):
 
 
 def _outcome(response: ModelResponse, finish_reason: str | None) -> Completion | ModelFailure:
-    output = cast(list[Item], response.to_input_items())
+    # As in the SDK, since OpenAI refuses a null status.
+    output = [
+        {key: value for key, value in item.items() if (key, value) != ("status", None)}
+        for item in response.to_input_items()
+    ]
     usage = logged_usage(response.usage) if response.usage.total_tokens else None
     if reason := refusal_in(output):
         said = f"the model declined to answer ({' '.join(reason.split())}); rephrase the request"

@@ -7,9 +7,10 @@ from dataclasses import replace
 import agents
 import pytest
 from agents import Agent, ModelSettings, function_tool
+from agents.models import _openai_shared
 from pydantic import BaseModel
 
-from pilothouse import Plugin, external_tool, parse_answer
+from pilothouse import Plugin, external_tool, hosted, parse_answer
 from pilothouse.provider import Completion
 from pilothouse.v1 import events_pb2 as ev
 from tests.hosted.openai_agents.support import approve, both_ways, logged, natively, shown_tools
@@ -73,6 +74,15 @@ async def test_a_model_given_by_name_gets_the_sdks_own_defaults(model, host, res
     agent = Agent("a", model="openai/gpt-5.6")
     await both_ways(model, await host(agent), agent, "Hello", say("Hi"))
     assert (model.requests[-1]["model"], model.requests[-1]["text"]) == ("gpt-5.6", {"verbosity": "low"})
+
+
+async def test_defaults_that_are_set_after_hosting_apply(model, host, openai_client, monkeypatch):
+    subject = hosted(Agent("a", model="scripted"))
+    monkeypatch.setattr(_openai_shared, "_default_openai_client", openai_client)
+    monkeypatch.setattr(_openai_shared, "_use_responses_by_default", False)
+    model.script(say("Hi"))
+    assert (await (await host(subject)).run("Hello")).answer == "Hi"
+    assert model.targets == ["/v1/chat/completions"]
 
 
 async def test_with_no_key_the_turn_says_so_and_another_model_needs_none(model, host, tmp_path):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import Any
 
 import agents
 import pytest
@@ -12,6 +13,8 @@ from agents.sandbox import SandboxAgent
 
 import pilothouse
 from pilothouse.errors import ConfigError
+from pilothouse.testing import AsyncHarness
+from pilothouse.types import FailureKind
 
 
 @function_tool(needs_approval=True)
@@ -23,7 +26,13 @@ def remote(**config):
     return agents.HostedMCPTool({"type": "mcp", "server_label": "shop", **config})
 
 
+class Prompted(Agent):
+    async def get_prompt(self, run_context):
+        return {"id": "pmpt_1"}
+
+
 REFUSED = {
+    "'third': `prompt`": {"handoffs": [Prompted("third")]},
     "`prompt`": {"prompt": {"id": "pmpt_1"}},
     "LocalShellTool": {"tools": [agents.LocalShellTool(print)]},
     "ShellTool": {"tools": [agents.ShellTool(print)]},
@@ -65,10 +74,41 @@ def test_a_remote_server_that_only_reads_is_kept():
     assert pilothouse.hosted(Agent("a", tools=[reader]))
 
 
+class AddsATool(agents.AgentHooks):
+    async def on_start(self, context, agent):
+        agent.tools = [refund]
+
+
+class MakesAShell(Agent):
+    async def get_all_tools(self, run_context):
+        return [agents.ShellTool(print)]
+
+
+@pytest.mark.parametrize(
+    ("agent", "named"),
+    [(Agent("a", hooks=AddsATool()), "refund was added after the start"), (MakesAShell("a"), "ShellTool")],
+)
+async def test_what_shows_only_as_it_runs_fails_the_turn_before_any_request(agent, named):
+    async with AsyncHarness(agent) as harness:
+        failure = (await harness.run("Hello")).failure
+    assert failure.kind == FailureKind.CONFIG and named in failure.message
+
+
+def test_an_agent_that_names_its_contexts_type_needs_deps():
+    with pytest.raises(ConfigError, match="needs dependencies of the type dict"):
+        AsyncHarness(Agent[dict]("a"))
+    assert AsyncHarness([Agent[None]("a"), Agent[Any]("b"), Agent[dict | None]("c")])
+
+
 def test_the_sdk_has_no_argument_that_the_adapter_does_not_know():
     """After an upgrade, keep or refuse what is new, and then add it here."""
     assert {field.name for field in dataclasses.fields(Agent)} == {
         *("name", "handoff_description", "tools", "mcp_servers", "mcp_config", "instructions", "prompt"),
         *("handoffs", "model", "model_settings", "input_guardrails", "output_guardrails", "output_type"),
         *("hooks", "tool_use_behavior", "reset_tool_choice"),
+    }
+    assert {field.name for field in dataclasses.fields(agents.Handoff) if field.name[0] != "_"} == {
+        *("tool_name", "tool_description", "input_json_schema", "on_invoke_handoff", "agent_name"),
+        *("input_filter", "nest_handoff_history", "strict_json_schema", "is_enabled"),
+        "failure_error_function",
     }

@@ -1,17 +1,16 @@
-"""Function tools, agents as tools, and MCP servers."""
+"""Function tools, agents as tools, and hooks."""
 
 import asyncio
-import sys
 from dataclasses import dataclass
 
 import agents
 import pytest
 from agents import Agent, RunContextWrapper, ToolGuardrailFunctionOutput, function_tool
-from agents.mcp import MCPServerStdio
 from agents.tool_context import ToolContext
 from pydantic import BaseModel
 
 import pilothouse
+from pilothouse import testing
 from pilothouse.errors import Refused
 from pilothouse.v1 import events_pb2 as ev
 from tests.hosted.openai_agents.support import approve, both_ways, logged, resumed, shown_tools
@@ -19,7 +18,7 @@ from tests.support.model_replies import USAGE
 from tests.support.model_server import call, http_error, say
 
 
-async def test_errors_are_in_the_sdks_words_and_the_log_tells_them_apart(model, host, chat):
+async def test_errors_are_in_the_sdks_words_and_the_log_tells_them_apart(model, host, chat, caplog):
     @function_tool
     def divide(by: int) -> float:
         return 1 / by
@@ -43,6 +42,7 @@ async def test_errors_are_in_the_sdks_words_and_the_log_tells_them_apart(model, 
         (ev.RESULT_STATUS_ERROR, "Sorry: out of stock"),
         (ev.RESULT_STATUS_TIMED_OUT, "Tool 'slow' timed out after 0.01 seconds."),
     ]
+    assert "the tool divide failed" in caplog.text and "ZeroDivisionError" in caplog.text
     model.script(say(call("explained", "{oops"), call("made_up", {})), say("Done"))
     assert (await client.run("Go")).answer == "Done"
     assert model.requests[-1]["messages"][-2]["content"] == "Sorry: Invalid JSON input for tool explained"
@@ -243,45 +243,53 @@ async def test_hooks_run_in_the_native_order_with_the_users_own_objects(model, h
     assert len(seen) == 24 and seen[:12] == seen[12:]
 
 
-SERVER = """
-import os, pathlib
-from mcp.server.mcpserver import MCPServer
+async def test_a_subclass_that_makes_its_own_tools_has_each_run_once(model, host, chat):
+    paid = []
 
-server = MCPServer("shop")
+    async def is_large(context, arguments, call_id):
+        return arguments["cents"] > 100
 
-@server.tool()
-def stock(item: str) -> str:
-    return f"3 {item}"
+    @function_tool(needs_approval=is_large)
+    def refund(cents: int) -> str:
+        paid.append(cents)
+        return "Refunded"
 
-@server.tool()
-def order() -> str:
-    with pathlib.Path("orders").open("a") as orders:
-        orders.write("x")
-    os._exit(1)
+    class Dynamic(Agent):
+        async def get_all_tools(self, run_context):
+            return [refund]
 
-server.run()
-"""
+    client = await host(Dynamic("a", model=chat))
+    model.script(say(call("refund", {"cents": 50}), call("refund", {"cents": 500})), say("Done"))
+    assert ((await approve(client, await client.run("Refund me"))).answer, paid) == ("Done", [50, 500])
 
 
-@pytest.mark.slow
-@pytest.mark.usefixtures("lenient")
-async def test_an_mcp_server_is_connected_and_a_call_that_it_drops_is_never_repeated(
-    model, host, chat, tmp_path
-):
-    params = {"command": sys.executable, "args": ["-c", SERVER], "cwd": tmp_path}
-    server = MCPServerStdio(params, client_session_timeout_seconds=120, require_approval={"order": "always"})
-    agent = Agent("a", model=chat, mcp_servers=[server])
+async def test_a_tool_and_its_guardrails_get_the_users_agent_and_the_conversation(model, host, chat):
+    seen = []
+
+    def note(data):
+        seen.append(data.agent is data.context.agent is agent)
+        return ToolGuardrailFunctionOutput.allow()
+
+    @function_tool(
+        tool_input_guardrails=[agents.tool_input_guardrail(note)],
+        tool_output_guardrails=[agents.tool_output_guardrail(note)],
+    )
+    def recall(context: ToolContext) -> str:
+        return " ".join(each["role"] for each in context.turn_input)
+
+    agent = Agent("a", model=chat, tools=[recall])
     client = await host(agent)
-    script = (say(call("stock", {"item": "kettles"})), say("Three"))
-    model.script(*script)
-    assert (await client.run("Stock?")).answer == "Three"
-    await both_ways(model, client, agent, "Stock?", *script)
+    model.script(say("Hello"), say(call("recall", {})), say("Done"))
+    await client.run("Recall", session_id=(await client.run("Hi")).session_id)
+    assert (model.requests[-1]["messages"][-1]["content"], seen) == ("user assistant user", [True, True])
 
-    model.script(say(call("order", {})), say("Ordered"))
-    turn = await approve(client, await client.run("Order one"))
-    [lost] = await client.pending(turn.session_id)
-    await client.reconcile(turn.session_id, lost.request_id, reason="It is in the books", result="ok")
-    assert (await client.wait(turn.session_id, turn.turn_id)).answer == "Ordered"
-    assert (tmp_path / "orders").read_text() == "x"
-    await host(Agent("another", model=chat))
-    assert server.session is None
+
+async def test_a_gate_does_not_hide_the_tool_that_the_request_forces():
+    settings = agents.ModelSettings(tool_choice="clock")
+    agent = Agent("a", tools=[weather, clock], model_settings=settings)
+    subject = pilothouse.hosted(agent, tool_selection={"mode": "enforce", "top_k": 1})
+    replies = [testing.call("clock"), "Noon"]
+    async with testing.AsyncHarness(subject, replies, judge={"tool_selection": "weather"}) as harness:
+        await harness.run("Time?")
+        harness.assert_called_once("clock")
+    assert "clock" in [tool.name for tool in harness.requests[0].tools]

@@ -4,6 +4,7 @@ Each page keeps what stands above its marker. `make docs` runs this, and a test 
 """
 
 import ast
+import dataclasses
 import inspect
 import json
 import re
@@ -20,7 +21,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from pilothouse import ActionSpace, AgentConfig, AsyncClient, Config
+from pilothouse import ActionSpace, AgentConfig, AsyncClient, Config, testing
 from pilothouse._cli.app import app
 from pilothouse._http.openapi import comment
 from pilothouse._http.routes import API, JUDGE_SERVICES, ROUTES, SESSION_SERVICES
@@ -82,9 +83,9 @@ def inner_table(annotation: Any) -> tuple[type[BaseModel], str] | None:
     return None
 
 
-def field_comments(section: type[BaseModel]) -> dict[str, str]:
+def field_comments(section: type) -> dict[str, str]:
     comments = {}
-    for base in reversed(section.__mro__[: section.__mro__.index(BaseModel)]):
+    for base in reversed([each for each in section.__mro__ if each not in BaseModel.__mro__]):
         source = inspect.getsource(base)
         lines = [line.strip() for line in source.splitlines()]
         for node in ast.walk(ast.parse(source)):
@@ -188,37 +189,72 @@ def api_page() -> Iterator[str]:
 
 
 def client_page() -> Iterator[str]:
+    yield from method_tables(AsyncClient.__mro__[:-1], AsyncClient, "Client")
+
+
+def method_tables(kinds: Sequence[type], made: type, made_as: str) -> Iterator[str]:
+    """Only the constructor of `made` is shown."""
     sections: dict[str, list[tuple[str, str, str]]] = {}
-    for kind in AsyncClient.__mro__[:-1]:
+    for kind in kinds:
         for heading, name in re.findall(
-            r"^    (?:# (.*)|(?:async )?def (\w+))", inspect.getsource(kind), re.M
+            r"^    (?:# (.*)\n\n|(?:async )?def (\w+))", inspect.getsource(kind), re.M
         ):
             if heading:
                 rows = sections.setdefault(heading, [])
-            elif not name.startswith("_") or (name, kind) == ("__init__", AsyncClient):
-                rows.append(method_row(getattr(kind, name)))
+            elif not name.startswith("_") or (name, kind) == ("__init__", made):
+                rows.append(method_row(getattr(kind, name), made_as if name == "__init__" else name))
     for heading, rows in sections.items():
         yield f"## {heading}\n"
         yield table(("Method", "Returns", "Meaning"), rows)
 
 
-def method_row(method: Callable[..., object]) -> tuple[str, str, str]:
+def method_row(member: Callable[..., object] | property, name: str) -> tuple[str, str, str]:
+    method: Any = member.fget if isinstance(member, property) else member
     if not method.__doc__:
         raise ValueError(f"{method.__qualname__} needs a docstring, which documents it")
     (definition,) = ast.parse(textwrap.dedent(inspect.getsource(method))).body
     assert isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef)
     taken = definition.args
-    for argument in (*taken.args, *taken.kwonlyargs):
+    for argument in filter(
+        None, (*taken.posonlyargs, *taken.args, taken.vararg, *taken.kwonlyargs, taken.kwarg)
+    ):
         argument.annotation = None
     arguments = re.sub(r"^(self|cls)(, )?|(\*, )?idempotency_key=''", "", ast.unparse(taken)).rstrip(", ")
     arguments = arguments.replace("'", '"').replace("DEFAULT_ADDRESS", f'"{DEFAULT_ADDRESS}"')
     returned = re.sub(r"\w+\.|, None(?=])", "", ast.unparse(definition.returns or ast.Constant(None)))
-    name = "Client" if method.__name__ == "__init__" else method.__name__
-    shown = "" if returned == "None" or "Self" in returned else returned.replace("AsyncGenerator", "Iterator")
-    return f"`{name}({arguments})`", shown and f"`{shown}`", one_line(method.__doc__)
+    shown = (
+        ""
+        if returned in ("None", "object") or "Self" in returned
+        else returned.replace("AsyncGenerator", "Iterator")
+    )
+    usage = name if isinstance(member, property) else f"{name}({arguments})"
+    return f"`{usage}`", shown and f"`{shown}`", one_line(method.__doc__)
 
 
-PAGES = {"configuration.md": config_page, "cli.md": cli_page, "api.md": api_page, "client.md": client_page}
+# pilothouse.testing.
+
+
+def testing_page() -> Iterator[str]:
+    base, harness = testing.AsyncHarness.__mro__[1::-1]
+    yield from method_tables((base, harness), base, "Harness")
+    public = {name: getattr(testing, name) for name in testing.__all__}
+    yield "## Functions\n"
+    functions = (method_row(each, name) for name, each in public.items() if inspect.isfunction(each))
+    yield table(("Function", "Returns", "Meaning"), functions)
+    for kind in (testing.Call, testing.Crash):
+        comments = field_comments(kind)
+        yield f"## {kind.__name__}\n\n{one_line(kind.__doc__)}\n"
+        names = [each.name for each in dataclasses.fields(kind) if not each.name.startswith("_")]
+        yield table(("Field", "Meaning"), ((f"`{name}`", comments[name]) for name in names))
+
+
+PAGES = {
+    "configuration.md": config_page,
+    "cli.md": cli_page,
+    "api.md": api_page,
+    "client.md": client_page,
+    "testing.md": testing_page,
+}
 
 
 def page(name: str) -> str:

@@ -20,7 +20,7 @@ MODULES = [
     pilothouse,
     *(
         importlib.import_module(f"pilothouse.{name}")
-        for name in ("asgi", "config", "model", "plugin", "provider", "tools", "types")
+        for name in ("asgi", "config", "model", "plugin", "provider", "testing", "tools", "types")
     ),
 ]
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}

@@ -33,9 +33,8 @@ class PydanticAIAgent(HostedAgent):
             yield
 
     async def step(self, session: Session, ask: Ask) -> Reply:
-        return await Step(
-            self._runs, self._models, session, ask, is_typed=self.answer_schema is not None
-        ).take()
+        schema = None if self.answer_schema is None else dict(self.answer_schema)
+        return await Step(self._runs, self._models, session, ask, schema).take()
 
     async def review_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> CallReview:
         return await calls.review(self._runs, session, call, approved=approved)

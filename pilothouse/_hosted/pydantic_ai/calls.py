@@ -14,7 +14,7 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import ValidatedToolArgs, WrapToolExecuteHandler
 from pydantic_ai.exceptions import ApprovalRequired, ToolFailedError, ToolRetryError
-from pydantic_ai.messages import ModelRequestPart, ToolCallPart, ToolReturnPart
+from pydantic_ai.messages import ModelRequestPart, ToolCallPart, ToolReturnPart, UserPromptPart
 from pydantic_ai.tool_manager import ValidatedToolCall
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ApprovalRequiredToolset
@@ -203,21 +203,39 @@ async def run_once(
         for work in run.context.in_flight.live():
             if work.on_end == "drain":
                 await work.wait()
-        if watcher.deferred:
-            return _deferred(watcher.deferred, call, may_ask=not (approved or _repeats(session)))
         assert isinstance(returned, ToolReturnPart)
         loads: list[ModelRequestPart] = getattr(framework.pending_messages, "pop_capability_loads", list)()
-        result = result_of(returned, [*more, *loads])
+        more += (*loads, *_take_enqueued_prompts(run))
         run.keep_enqueued(call.call_id)
+        definition = framework.ctx.deps.tool_manager.get_tool_def(part.tool_name)
+    # Only now have the `after_run` hooks had their say.
+    if watcher.deferred:
+        result = _deferred(watcher.deferred, call, may_ask=not (approved or _repeats(session)))
+    elif framework.result is None or session.state.get(_ANSWERED) == [session.turn_id, session.step]:
+        result = result_of(returned, more)
+    else:
+        answer = answer_text(framework.result.output, is_typed=is_typed)
+        result = result_of(returned, more, answer if definition and definition.kind == "output" else None)
+        add_data(result, **{ANSWER: answer})
+        session.state[_ANSWERED] = [session.turn_id, session.step]
     used, before = framework.usage, session.usage
     if used.input_tokens + used.output_tokens > before.input_tokens + before.output_tokens:
         result.usage.CopyFrom(usage_of(used))
         result.usage.input_tokens -= before.input_tokens
         result.usage.output_tokens -= before.output_tokens
-    if framework.result is not None and session.state.get(_ANSWERED) != [session.turn_id, session.step]:
-        add_data(result, **{ANSWER: answer_text(framework.result.output, is_typed=is_typed)})
-        session.state[_ANSWERED] = [session.turn_id, session.step]
     return result
+
+
+def _take_enqueued_prompts(run: Run) -> list[ModelRequestPart]:
+    """The framework puts what a tool enqueues for the next request right after that tool's result."""
+    taken: list[ModelRequestPart] = []
+    for pending in list(run.framework.pending_messages):
+        parts = [part for message in pending.messages for part in message.parts]
+        prompts = [part for part in parts if isinstance(part, UserPromptPart)]
+        if (pending.priority, pending.placement, parts) == ("asap", "append", prompts):
+            run.framework.pending_messages.remove(pending)
+            taken += prompts
+    return taken
 
 
 def _deferred(requests: DeferredToolRequests, call: ev.ToolCall, *, may_ask: bool) -> ev.ToolResult:

@@ -3,7 +3,8 @@
 import re
 import types
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from pydantic import JsonValue, PydanticUserError
@@ -18,7 +19,6 @@ from pydantic_ai.capabilities import (
     Hooks,
     LocalWorkspace,
     NativeCompaction,
-    RequestInput,
     WrapperCapability,
 )
 from pydantic_ai.native_tools import ImageGenerationTool, MCPServerTool
@@ -31,6 +31,7 @@ from pydantic_ai.toolsets import (
     ExternalToolset,
     FilteredToolset,
     FunctionToolset,
+    WrapperToolset,
 )
 from pydantic_core import to_json
 
@@ -51,12 +52,19 @@ _ANSWER_HOOKS = {name for name in _ANY_HOOK if "_output_" in name and name != "p
     "wrap_run",
 }
 _COMPACTS = "remove it, since Pilothouse compacts the history itself"
+_BATCHES = 'remove it, and submit with priority="batch" to let other turns go first'
+_HAS_HISTORY = "remove it, since each request is built from the session's log"
 _KEEPS_STATE = "keep that state in a field of the deps, whose changes are logged"
 EXTERNAL_TOOLS = "give such a tool as one of a request's client_tools, or add HandleDeferredToolCalls"
 _REFUSED_CAPABILITIES: dict[type, str] = {
-    BatchModelRequests: 'remove it, and submit with priority="batch" to let other turns go first',
+    BatchModelRequests: _BATCHES,
     CompactionThreshold: _COMPACTS,
     NativeCompaction: _COMPACTS,
+}
+_REFUSED_SETTINGS = {
+    "openai_background": _BATCHES,
+    "openai_previous_response_id": _HAS_HISTORY,
+    "openai_conversation_id": _HAS_HISTORY,
 }
 
 
@@ -79,11 +87,12 @@ def capabilities_in(root: Capability) -> list[Capability]:
 
 
 def _is_the_frameworks(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] == "pydantic_ai"
+    """Or one that Pilothouse adds to a run."""
+    return kind.__module__.partition(".")[0] in ("pydantic_ai", "pilothouse")
 
 
-def _users_attributes(capability: Capability) -> dict[str, object]:
-    kinds = (kind for kind in type(capability).__mro__ if not _is_the_frameworks(kind))
+def _users_attributes(part: object) -> dict[str, object]:
+    kinds = (kind for kind in type(part).__mro__ if not _is_the_frameworks(kind))
     return {name: value for kind in kinds for name, value in vars(kind).items()}
 
 
@@ -102,13 +111,11 @@ def users_hooks(root: Capability) -> set[str]:
     return hooks
 
 
-def _capability_problem(capability: Capability, root: Capability) -> str:
+def _capability_problem(capability: Capability) -> str:
     if way_out := next((v for kind, v in _REFUSED_CAPABILITIES.items() if isinstance(capability, kind)), ""):
         return way_out
     if any(kind.__module__.startswith("pydantic_ai.durable_exec") for kind in type(capability).__mro__):
         return "remove it, since Pilothouse makes the run durable itself"
-    if isinstance(capability, RequestInput) and "handle_deferred_tool_calls" not in users_hooks(root):
-        return "remove it, and let the agent ask its question as its answer"
     if isinstance(capability, DynamicCapability):
         return ""
     own = _users_attributes(capability)
@@ -123,7 +130,7 @@ def _capability_problem(capability: Capability, root: Capability) -> str:
 
 def check_capabilities(root: Capability) -> None:
     for each in capabilities_in(root):
-        if problem := _capability_problem(each, root):
+        if problem := _capability_problem(each):
             raise ValueError(f"its capability {type(each).__name__} cannot be hosted; {problem}")
 
 
@@ -141,13 +148,27 @@ def check_native_tools(tools: Iterable[object]) -> None:
             )
 
 
+def check_settings(settings: Mapping[str, object]) -> None:
+    for name, way_out in _REFUSED_SETTINGS.items():
+        if settings.get(name):
+            raise ValueError(f"its setting {name} cannot be hosted; {way_out}")
+
+
 # Tools
 
 
-def _check_toolset(toolset: AbstractToolset[Any]) -> None:
-    if isinstance(toolset, ExternalToolset):
+def _check_toolset(toolset: AbstractToolset[Any], *, has_handler: bool) -> None:
+    if isinstance(toolset, ExternalToolset) and not has_handler:
         names = ", ".join(tool.name for tool in toolset.tool_defs)
         raise ValueError(f"its ExternalToolset ({names}) cannot be hosted; {EXTERNAL_TOOLS}")
+    if copies := sorted(_users_attributes(toolset).keys() & {"for_run", "for_run_step"}):
+        raise ValueError(
+            f"its toolset {type(toolset).__name__} cannot be hosted; what its {copies[0]} gives "
+            f"would last for only one step, so {_KEEPS_STATE}"
+        )
+    inner = [toolset.wrapped] if isinstance(toolset, WrapperToolset) else []
+    for each in toolset.toolsets if isinstance(toolset, CombinedToolset) else inner:
+        _check_toolset(each, has_handler=has_handler)
 
 
 def _tools_in(toolset: AbstractToolset[Any]) -> Iterator[HostedTool | None]:
@@ -159,8 +180,14 @@ def _tools_in(toolset: AbstractToolset[Any]) -> Iterator[HostedTool | None]:
             yield from _tools_in(each)
     elif isinstance(toolset, FunctionToolset) and _is_the_frameworks(type(toolset)):
         for tool in toolset.tools.values():
-            timeout = tool.timeout or toolset.timeout
-            yield HostedTool(schema_of(tool.tool_def), tool.function_schema.is_async, timeout)
+            hints = tool.annotations
+            yield HostedTool(
+                schema_of(tool.tool_def),
+                stoppable=tool.function_schema.is_async,
+                timeout=tool.timeout or toolset.timeout,
+                idempotent=bool(hints and (hints.read_only or hints.idempotent)),
+                sequential=tool.sequential,
+            )
             # One may be renamed, and the other is found with a tool of the framework's.
             if tool.prepare or tool.defer_loading:
                 yield None
@@ -176,7 +203,9 @@ def tools_of(agent: AnyAgent) -> tuple[list[HostedTool], bool]:
         each.defer_loading for each in capabilities_in(root)
     )
     has_others = None in found or bool(adds_tools) or has_output_functions(agent)
-    return [tool for tool in found if tool], has_others
+    # The limit is that of one run, and each call has a run of its own. Nothing public tells it.
+    is_limited = getattr(agent, "_max_tool_concurrency", True) is not None
+    return [replace(tool, sequential=tool.sequential or is_limited) for tool in found if tool], has_others
 
 
 # Output
@@ -235,17 +264,16 @@ def check_agent(agent: object) -> AnyAgent:
     if not isinstance(agent, Agent):
         way_out = "give the Agent that it wraps" if hasattr(agent, "wrapped") else "give an Agent"
         raise ValueError(f"{type(agent).__name__} cannot be hosted; {way_out}")
-    kind = type(agent)
-    if replaced := [name for name in ("run", "run_sync") if getattr(kind, name) is not getattr(Agent, name)]:
+    kind, entries = type(agent), ("run", "run_sync", "event_stream_handler")
+    if replaced := [name for name in entries if getattr(kind, name) is not getattr(Agent, name)]:
         raise ValueError(
             f"{kind.__name__}.{replaced[0]} would never be called; move its work to a capability's hooks"
         )
     root = agent.root_capability
     check_capabilities(root)
     check_native_tools(root.get_native_tools())
-    if "handle_deferred_tool_calls" not in users_hooks(root):
-        for toolset in agent.toolsets:
-            toolset.apply(_check_toolset)
-    if isinstance(agent.model_settings, dict) and agent.model_settings.get("openai_background"):
-        raise ValueError("its setting openai_background cannot be hosted; remove it")
+    for toolset in agent.toolsets:
+        _check_toolset(toolset, has_handler="handle_deferred_tool_calls" in users_hooks(root))
+    for settings in (agent.model_settings, root.get_model_settings(), getattr(agent.model, "settings", None)):
+        check_settings(settings if isinstance(settings, dict) else {})
     return agent

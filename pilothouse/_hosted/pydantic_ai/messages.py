@@ -9,6 +9,7 @@ A reply's `framework_data` is a JSON object. Its keys are all optional:
   A number stands for the log's part at that position, and `logged` says how many of those there were.
 - `closing`: the results of calls that the log does not list, such as the output tool's.
 - `feedback`: the parts that the correction after it stands for.
+- `outputs`: the positions of the calls that run an output function.
 - `repeats`: the first id of each call that this step makes again, in order to ask for an approval.
 
 A result's has `parts`, `text`, and any notes that `calls.py` leaves for the next step.
@@ -41,6 +42,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.usage import RequestUsage, RunUsage
 from pydantic_core import from_json, to_json
 
+from pilothouse._common.redaction import redact
 from pilothouse._common.sendable import is_json_object, wire_name
 from pilothouse.model import AssistantReply, Message, ToolReply, UserText
 from pilothouse.provider import Completion
@@ -77,7 +79,9 @@ def data_of(logged: AssistantReply | ev.AssistantMessage | ev.ToolResult) -> Dat
 
 
 def add_data(logged: ev.AssistantMessage | ev.ToolResult, /, **more: object) -> None:
-    logged.framework_data = to_json({"pydantic_ai": data_of(logged) | more})
+    data = to_json({"pydantic_ai": data_of(logged) | more})
+    # It may hold more of what a tool returned than the result's text does.
+    logged.framework_data = redact(data.decode()).encode() if isinstance(logged, ev.ToolResult) else data
 
 
 def _checksum(text: str) -> int:
@@ -235,12 +239,17 @@ def text_for_model(parts: Sequence[ModelRequestPart]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def result_of(returned: ToolReturnPart, more: Sequence[ModelRequestPart] = ()) -> ev.ToolResult:
-    """`more` is what else the call adds to the next request, such as a `ToolReturn`'s content."""
+def result_of(
+    returned: ToolReturnPart, more: Sequence[ModelRequestPart] = (), text: str | None = None
+) -> ev.ToolResult:
+    """`more` is what else the call adds to the next request, such as a `ToolReturn`'s content.
+
+    `text` is for the log, if that is not to show what the model reads.
+    """
     status = _STATUSES.get(returned.outcome, ev.RESULT_STATUS_ERROR)
     if returned.retry:
         status = _RETRY_STATUSES.get(returned.retry.cause, status)
-    result = ev.ToolResult(status=status, text=text_for_model([returned, *more]))
+    result = ev.ToolResult(status=status, text=text_for_model([returned, *more]) if text is None else text)
     parts = dump_parts([returned, *more])
     first = parts[0]
     del first["tool_name"], first["tool_call_id"]

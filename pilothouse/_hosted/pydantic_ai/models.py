@@ -1,16 +1,17 @@
 """Makes one request with the agent's own model, as the log describes that request."""
 
+import asyncio
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from pydantic import JsonValue
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import ModelFallback
-from pydantic_ai.exceptions import ModelEmptyResponseError, RetryModelRequest, UserError
+from pydantic_ai.exceptions import ModelEmptyResponseError, ModelRequestTimeout, RetryModelRequest, UserError
 from pydantic_ai.messages import (
     InstructionPart,
     ModelMessage,
@@ -25,7 +26,13 @@ from pydantic_ai.messages import (
     ThinkingPartDelta,
 )
 from pydantic_ai.messages import ModelRequest as FrameworkRequest
-from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, infer_model
+from pydantic_ai.models import (
+    Model,
+    ModelRequestContext,
+    ModelRequestParameters,
+    ModelResolutionContext,
+    infer_model,
+)
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -46,6 +53,12 @@ _UNLOGGED_SETTINGS = ("extra_headers", "extra_query")
 # Among the logged settings, the tools that the provider runs itself.
 _NATIVE_TOOLS = "native_tools"
 _MAX_CONTINUATIONS = 10
+# The model has begun a part that has no text to show, such as a call.
+_BEGUN = ev.AssistantChunk()
+DEADLINES: tuple[Literal["request_timeout", "first_event_timeout"], ...] = (
+    "request_timeout",
+    "first_event_timeout",
+)
 
 
 class _Missing(FunctionModel):
@@ -127,8 +140,53 @@ def _failure(kind: ev.FailureKind.ValueType, model: Model, cause: str) -> ModelF
     return ModelFailure(kind, f"{model.model_name}: {cause}; resume to try again")
 
 
+def settings_of(request: ModelRequestContext) -> dict[str, Any]:
+    return dict(merge_model_settings(first_choice(request.model).settings, request.model_settings) or {})
+
+
+async def resolved_settings(context: RunContext[Any], model: Model) -> dict[str, Any]:
+    assert context.root_capability is not None and context.agent is not None
+    asking = ModelResolutionContext(agent=context.agent, deps=context.deps)
+    return dict(await context.root_capability.resolve_model_settings(asking, model=model) or {})
+
+
+async def _with_resolved_settings(
+    context: RunContext[Any], request: ModelRequestContext
+) -> ModelRequestContext:
+    if not (added := await resolved_settings(context, request.model)):
+        return request
+    given: Any = request.model_settings or {}
+    if headers := added.get("extra_headers"):
+        both = (*given.get("extra_headers", {}).items(), *headers.items())
+        added["extra_headers"] = dict({name.lower(): (name, value) for name, value in both}.values())
+    return replace(request, model_settings=given | added)
+
+
 async def _attempt(request: ModelRequestContext) -> AsyncGenerator[StreamItem, None]:
     """The request's messages are already prepared for its model."""
+    # A FallbackModel times each of its models itself.
+    settings = {} if isinstance(request.model, FallbackModel) else settings_of(request)
+    names = DEADLINES if _can_stream(request.model) else DEADLINES[:1]
+    limits = sorted((settings[name], name) for name in names if settings.get(name) is not None)
+    began = asyncio.get_running_loop().time()
+    async with aclosing(_stream(request)) as items:
+        while True:
+            try:
+                async with asyncio.timeout_at(began + limits[0][0] if limits else None) as limit:
+                    item = await anext(items, None)
+            except TimeoutError as error:
+                if not limit.expired():
+                    raise
+                seconds, name = limits[0]
+                raise ModelRequestTimeout(request.model.model_name, seconds, setting=name) from error
+            limits = [each for each in limits if each[1] != "first_event_timeout"]
+            if item is None:
+                return
+            if item is not _BEGUN:
+                yield item
+
+
+async def _stream(request: ModelRequestContext) -> AsyncGenerator[StreamItem, None]:
     model, so_far = request.model, cast(ModelResponse | None, None)
     for _ in range(_MAX_CONTINUATIONS):
         messages = [*request.messages, so_far] if so_far else request.messages
@@ -138,6 +196,8 @@ async def _attempt(request: ModelRequestContext) -> AsyncGenerator[StreamItem, N
                 async for event in stream:
                     if chunk := _chunk_of(event):
                         yield chunk
+                    elif isinstance(event, PartStartEvent):
+                        yield _BEGUN
             response = stream.get()
             if _ended_early(model, response):
                 yield _failure(ev.FAILURE_KIND_TRUNCATED, model, "its answer broke off")
@@ -188,7 +248,7 @@ def _describe(planned: ModelRequestContext) -> Request:
     model = first_choice(planned.model)
     _, parameters = model.prepare_request(planned.model_settings, planned.model_request_parameters)
     instructions = InstructionPart.join(parameters.instruction_parts or [])
-    settings = _logged_settings(merge_model_settings(model.settings, planned.model_settings) or {})
+    settings = _logged_settings(settings_of(planned))
     if parameters.native_tools:
         settings[_NATIVE_TOOLS] = [tool.kind for tool in parameters.native_tools]
     if parameters.output_tools and not parameters.allow_text_output:
@@ -351,11 +411,16 @@ class Models:
         if len(providers) > 1 and described.model == next(iter(providers)):
             described = replace(described, fallbacks=[*providers][1:])
 
-        def attempt(logged: ModelRequest, planned: ModelRequestContext) -> AsyncGenerator[StreamItem, None]:
+        async def attempt(
+            logged: ModelRequest, planned: ModelRequestContext
+        ) -> AsyncGenerator[StreamItem, None]:
             if described.fallbacks and (model := providers[logged.provider_model].model) is not planned.model:
                 messages = model.prepare_messages(unprepared, planned.model_request_parameters)
                 planned = replace(planned, model=model, messages=messages)
-            return _attempt(_as_logged(planned, described, logged))
+            request = await _with_resolved_settings(context, _as_logged(planned, described, logged))
+            async with aclosing(_attempt(request)) as items:
+                async for item in items:
+                    yield item
 
         async def send(logged: ModelRequest) -> AsyncGenerator[StreamItem, None]:
             once, has_chain = functools.partial(attempt, logged), bool(described.fallbacks)

@@ -52,6 +52,7 @@ _FAILURES: Sequence[tuple[type[Exception], ev.FailureKind.ValueType, str]] = (
     (exceptions.ContentFilterError, ev.FAILURE_KIND_REFUSAL, "cancel the turn and ask in other words"),
     (exceptions.OutputTokenLimitExceeded, ev.FAILURE_KIND_OVERSIZED, "raise max_tokens, then resume"),
     (exceptions.ModelFeatureUnsupportedError, ev.FAILURE_KIND_CONFIG, "change the agent, then resume"),
+    (exceptions.RunCancelled, ev.FAILURE_KIND_PLUGIN, "resume to go on, or cancel the turn"),
 )
 
 # The id of the run whose `before_run` hooks were called in an earlier step.

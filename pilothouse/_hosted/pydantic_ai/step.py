@@ -1,42 +1,27 @@
 """Takes one step: runs the framework up to its model's reply, and through any output in that reply."""
 
 import copy
-import functools
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 from pydantic import JsonValue
-from pydantic_ai import CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
-from pydantic_ai.capabilities import WrapModelRequestHandler
+from pydantic_ai import CallToolsNode, ModelRequestNode, UserPromptNode
 from pydantic_ai.messages import (
-    ModelMessage,
     ModelRequest,
     ModelRequestPart,
     ModelResponse,
     SystemPromptPart,
     TextPart,
-    ToolAvailabilityDeltaPart,
     ToolCallPart,
     ToolReturnPart,
     UserPromptPart,
 )
-from pydantic_ai.models import (
-    CompletedStreamedResponse,
-    Model,
-    ModelRequestContext,
-    ModelRequestParameters,
-    StreamedResponse,
-)
-from pydantic_ai.models.wrapper import WrapperModel
-from pydantic_ai.settings import ModelSettings
-from pydantic_ai.usage import RequestUsage
 from pydantic_core import to_json
 
-from pilothouse._common.ids import mint
-from pilothouse._hosted.base import Ask, Reply, Session
+from pilothouse._hosted.base import Ask, Reply, Session, TurnFailed
 from pilothouse._hosted.pydantic_ai import inspection
+from pilothouse._hosted.pydantic_ai.asking import Asker
 from pilothouse._hosted.pydantic_ai.calls import ANSWER, NEEDS_APPROVAL, refusal_of
 from pilothouse._hosted.pydantic_ai.messages import (
     Data,
@@ -46,9 +31,7 @@ from pilothouse._hosted.pydantic_ai.messages import (
     dump_parts,
     has_object_arguments,
     load_parts,
-    logged_form,
     request_data,
-    response_of,
     result_of,
     text_for_model,
     text_of,
@@ -62,144 +45,35 @@ from pilothouse._hosted.pydantic_ai.run import (
     SKIPPED_TOOL,
     SYSTEM_PROMPTS,
     TURN,
-    Innermost,
     Run,
     Runs,
     answer_text,
     last_parts,
-    refuse_while_running,
     with_prompts,
 )
 from pilothouse.model import AssistantReply, ToolReply, UserText
-from pilothouse.model import ModelRequest as LoggedRequest
-from pilothouse.provider import Completion, StreamItem
 from pilothouse.v1 import events_pb2 as ev
 
 _STEERED = "Output not used as the final result - new messages arrived for you."
+_HAS_RUN = (
+    "The function has run, and returned {}. That is not the final result - new messages arrived for you."
+)
+# In the text of a result that passed the limit.
+_CUT = "\n[... cut: "
 
-
-class _AskingModel(WrapperModel):
-    def __init__(self, wrapped: Model, asker: "_Asker") -> None:
-        super().__init__(wrapped)
-        self._asker = asker
-
-    async def request(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-    ) -> ModelResponse:
-        planned = replace(
-            self._asker.planned,
-            model=self.wrapped,
-            messages=messages,
-            model_settings=model_settings,
-            model_request_parameters=model_request_parameters,
-        )
-        return await self._asker.answer(planned)
-
-    @asynccontextmanager
-    async def request_stream(
-        self,
-        messages: list[ModelMessage],
-        model_settings: ModelSettings | None,
-        model_request_parameters: ModelRequestParameters,
-        run_context: RunContext[Any] | None = None,
-    ) -> AsyncGenerator[StreamedResponse]:
-        # The agent's listeners get only the attempt that succeeded.
-        response = await self.request(messages, model_settings, model_request_parameters)
-        yield CompletedStreamedResponse(
-            response, model_request_parameters=model_request_parameters, replay_events=True
-        )
-
-
-class _Asker(Innermost):
-    """Hands the framework's request to Pilothouse, and notes what the framework added to the history."""
-
-    # As the agent's hooks left it, before it was fitted to the model.
-    planned: ModelRequestContext
-
-    def __init__(self, models: Models, ask: Ask) -> None:
-        super().__init__()
-        self._models, self._ask = models, ask
-        self.offered_tools: set[str] = set()
-        # The messages as the log has them.
-        self.logged: list[ModelMessage] = []
-        # The request's parts that last, which those of a history processor do not.
-        self.parts: list[ModelRequestPart] = []
-        self._processed: list[ModelRequestPart] = []
-        self.completion: Completion | None = None
-        self.sent_only_its_tools = False
-
-    def get_wrapper_model(self, model: Model) -> Model:
-        return _AskingModel(model, self)
-
-    async def wrap_model_request(
-        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
-    ) -> ModelResponse:
-        due = (each for each in ctx.pending_messages or () if each.priority == "asap")
-        enqueued = [part for each in due for part in last_parts(each.messages)]
-        self.parts = [copy.copy(part) for part in (*last_parts(ctx.messages), *enqueued)]
-        return await handler(request_context)
-
-    async def process_history(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
-        self._processed = last_parts(messages)
-        return messages
-
-    async def prepare_model_request(
-        self, ctx: RunContext[Any], request_context: ModelRequestContext
-    ) -> ModelRequestContext:
-        native_tools = request_context.model_request_parameters.native_tools
-        refuse_while_running(inspection.check_native_tools, native_tools)
-        for messages in (request_context.messages, ctx.messages):
-            self._forget_foreign_tools(cast(ModelRequest, messages[-1]))
-        self.parts += (part for part in last_parts(ctx.messages) if part not in self._processed)
-        self._processed = last_parts(ctx.messages)
-        self.context, self.planned = ctx, replace(request_context, messages=[*request_context.messages])
-        return request_context
-
-    def _forget_foreign_tools(self, request: ModelRequest) -> None:
-        """The framework would tell the model that a tool which Pilothouse added has been removed."""
-        parts = []
-        for part in request.parts:
-            if isinstance(part, ToolAvailabilityDeltaPart):
-                part.tools_removed[:] = [name for name in part.tools_removed if name in self.offered_tools]
-                if not (part.tools_added or part.tools_removed):
-                    continue
-            parts.append(part)
-        request.parts = parts
-
-    async def answer(self, planned: ModelRequestContext) -> ModelResponse:
-        unprepared = self.planned.messages
-        request, attempt = self._models.plan(self.context, planned, unprepared)
-        if [each.parts for each in unprepared] != [each.parts for each in self.logged]:
-            request = replace(request, messages=functools.partial(logged_form, unprepared))
-
-        def send(logged: LoggedRequest) -> AsyncGenerator[StreamItem, None]:
-            self.sent_only_its_tools = list(logged.tools) == list(request.tools)
-            return attempt(logged)
-
-        self.completion = await self._ask(request, send)
-        message, calls = self.completion.message, self.completion.calls
-        ids = {""}
-        for call in calls:
-            call.provider_id = mint("call") if call.provider_id in ids else call.provider_id
-            ids.add(call.provider_id)
-        reply = AssistantReply(message.text, calls, message.reasoning)
-        response = response_of(reply, data_of(message))
-        if not data_of(message):
-            used = message.usage
-            response.usage = RequestUsage(input_tokens=used.input_tokens, output_tokens=used.output_tokens)
-            response.finish_reason = "length" if message.cut == ev.CUT_REASON_LENGTH else None
-        return response
+# Each call of a reply, with the notes in its result.
+Notes = Sequence[tuple[ev.ToolCall, Data]]
 
 
 class Step:
     _run: Run
 
-    def __init__(self, runs: Runs, models: Models, session: Session, ask: Ask, *, is_typed: bool) -> None:
-        self._runs, self._session, self._is_typed = runs, session, is_typed
-        self._asker = _Asker(models, ask)
+    def __init__(
+        self, runs: Runs, models: Models, session: Session, ask: Ask, answer_schema: Data | None
+    ) -> None:
+        self._runs, self._session, self._answer_schema = runs, session, answer_schema
+        self._notes = _last_notes(session)
+        self._asker = Asker(models, ask)
         # The request that the step makes or completes, without the system prompts.
         self._parts: list[ModelRequestPart] = []
         self._response: ModelResponse | None = None
@@ -207,17 +81,17 @@ class Step:
         self._closing: list[ModelRequestPart] = []
 
     async def take(self) -> Reply:
-        results = self._last_results()
-        if reply := self._settled_by(results):
+        if reply := await self._settled_by_calls():
             return reply
         async with self._runs.open(self._session, self._asker) as run:
             self._run = run
-            reply = await self._advance(results)
+            reply = await self._advance()
             self._keep_state()
         # Only now have the `after_run` hooks had their say.
         if reply is None:
             assert run.framework.result is not None
-            reply = self._reply([], answer_text(run.framework.result.output, is_typed=self._is_typed))
+            is_typed = self._answer_schema is not None
+            reply = self._reply([], answer_text(run.framework.result.output, is_typed=is_typed))
             if self._closing:
                 add_data(reply.message, closing=dump_parts(self._closing))
         if data := request_data(self._parts, run.history.parts):
@@ -226,37 +100,41 @@ class Step:
 
     # What the last step's calls left to do
 
-    def _last_results(self) -> list[tuple[ev.ToolCall, ev.ToolResult]]:
-        """The calls of this turn's last reply."""
-        results: dict[str, ev.ToolResult] = {}
-        for message in reversed(self._session.messages[self._session.turn_start :]):
-            if isinstance(message, ToolReply):
-                results[message.result.call_id] = message.result
-            elif isinstance(message, AssistantReply):
-                return [(call, results[call.call_id]) for call in message.calls]
-        return []
-
     def _is_steered(self) -> bool:
         return isinstance(self._session.messages[-1], UserText)
 
-    def _settled_by(self, results: Sequence[tuple[ev.ToolCall, ev.ToolResult]]) -> Reply | None:
-        notes = [(call, data_of(result)) for call, result in results]
-        message = ev.AssistantMessage()
+    async def _settled_by_calls(self) -> Reply | None:
+        notes, message = self._notes, ev.AssistantMessage()
         if waiting := [(call, data[NEEDS_APPROVAL]) for call, data in notes if NEEDS_APPROVAL in data]:
             calls = [ev.ToolCall(name=call.name, arguments=call.arguments) for call, _ in waiting]
             ids, reasons = [call.provider_id for call, _ in waiting], [reason for _, reason in waiting]
             add_data(message, repeats=ids, reasons=reasons)
             return Reply(message, calls)
-        answer = next((data[ANSWER] for _, data in notes if ANSWER in data), None)
-        if answer is None or self._is_steered() or _has_retry(notes):
+        answered = next(((call, data) for call, data in notes if ANSWER in data), None)
+        if answered is None or self._is_steered() or _has_retry(notes):
             return None
-        message.text = answer
+        call, data = answered
+        message.text = data[ANSWER]
+        if "parts" not in data:
+            await self._check_given_answer(call.name, message.text)
         add_data(message, repeats=[])
         return Reply(message)
 
+    async def _check_given_answer(self, name: str, answer: str) -> None:
+        """To ask the model for another would run the output function again."""
+        # Imported late, so that other runs never load the validator.
+        from pilothouse._common.schemas.checking import schema_of
+
+        problem = "it passed tools.max_result_bytes" if _CUT in answer else None
+        if self._answer_schema is not None and not problem:
+            problem = await schema_of(self._answer_schema).misfit(answer.encode(), "")
+        if problem:
+            cause = f"{name} has run, but its result cannot be the answer ({problem})"
+            raise TurnFailed(ev.FAILURE_KIND_INVALID_ANSWER, f"{cause}; cancel the turn")
+
     # The run
 
-    async def _advance(self, results: Sequence[tuple[ev.ToolCall, ev.ToolResult]]) -> Reply | None:
+    async def _advance(self) -> Reply | None:
         """None if the run has ended with an output."""
         run, framework = self._run, self._run.framework
         self._parts = [copy.copy(part) for part in run.history.parts]
@@ -266,10 +144,11 @@ class Step:
         prompts = run.system_prompts() if has_begun else await self._begin_turn()
         if framework.result is not None:
             return None
-        run.restore(prompts, self._parts)
-        if results and await self._settle_outputs(results):
-            return None
         request = run.restore(prompts, self._parts)
+        if self._notes:
+            if await self._settle_outputs():
+                return None
+            request = run.restore(prompts, self._parts)
         self._enqueue_again()
         self._asker.offered_tools = framework.ctx.deps.offered_tool_names
         logged = [*run.history.messages, ModelRequest(run.history.parts)]
@@ -345,15 +224,14 @@ class Step:
             return await self._run.handle(response.parts, {call.tool_call_id: "skip" for call in others})
         return await self._run.handle([part for part in response.parts if part not in others])
 
-    async def _settle_outputs(self, results: Sequence[tuple[ev.ToolCall, ev.ToolResult]]) -> bool:
+    async def _settle_outputs(self) -> bool:
         """An output that came beside other calls has waited for them. Returns whether it is final."""
-        notes = [(call, data_of(result)) for call, result in results]
         returned = {part.tool_call_id: part for part in self._parts if isinstance(part, ToolReturnPart)}
-        has_retry = _has_retry(notes)
+        has_retry = _has_retry(self._notes)
         unused = RETRY_WINS if has_retry else _STEERED
-        for call, data in notes:
+        for call, data in self._notes:
             if ANSWER in data and call.provider_id in returned:
-                returned[call.provider_id].content = unused
+                returned[call.provider_id].content = unused if has_retry else _HAS_RUN.format(data[ANSWER])
         response = self._run.history.last_response
         waiting = [call for call in response.tool_calls if call.tool_call_id not in returned]
         if not waiting:
@@ -395,6 +273,8 @@ class Step:
         listed = [call for call in response.tool_calls if call.tool_call_id in returned or call in calls]
         listed.sort(key=lambda call: order.get(kinds.get(call.tool_name, ""), 0))
         reply = self._reply(listed)
+        if functions := [at for at, call in enumerate(listed) if kinds.get(call.tool_name) == "output"]:
+            add_data(reply.message, outputs=functions)
         results = {}
         for position, (part, call) in enumerate(zip(listed, reply.calls, strict=True)):
             if part.tool_call_id in returned:
@@ -418,7 +298,7 @@ class Step:
     # The reply
 
     def _reply(self, listed: Sequence[ToolCallPart], answer: str | None = None) -> Reply:
-        if self._response is None and self._last_results():
+        if self._response is None and self._notes:
             message = ev.AssistantMessage(text=answer)
             add_data(message, repeats=[])
             return Reply(message)
@@ -442,7 +322,24 @@ def _names(calls: Sequence[ToolCallPart]) -> list[str]:
     return [call.tool_name for call in calls]
 
 
-def _has_retry(notes: Sequence[tuple[ev.ToolCall, Data]]) -> bool:
+def _last_notes(session: Session) -> Notes:
+    """For the calls of this turn's last reply."""
+    results: dict[str, ev.ToolResult] = {}
+    for message in reversed(session.messages[session.turn_start :]):
+        if isinstance(message, ToolReply):
+            results[message.result.call_id] = message.result
+        elif isinstance(message, AssistantReply):
+            outputs, notes = data_of(message).get("outputs", ()), []
+            for position, call in enumerate(message.calls):
+                result = results[call.call_id]
+                # A person, a plugin or a record has said what an output function returned.
+                is_answer = position in outputs and result.status == ev.RESULT_STATUS_OK
+                notes.append((call, data_of(result) or ({ANSWER: result.text} if is_answer else {})))
+            return notes
+    return []
+
+
+def _has_retry(notes: Notes) -> bool:
     """Whether a tool that exists asked for one. The framework then sets an output of the same step aside."""
     retries = (data["parts"][0].get("retry") for _, data in notes if "parts" in data)
     return any(retry and retry["cause"] != "unknown_tool" for retry in retries)

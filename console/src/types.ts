@@ -73,7 +73,7 @@ export interface AgentSummary {
   name: string;
   /** It picks among declared actions, and has no model of its own to talk to. */
   decides?: boolean;
-  /** Its model's name in the config. Empty for a decision agent. */
+  /** Its model's name in the config. Empty for a decision agent or a workflow. */
   model?: string;
   description?: string;
   /** JSON Schemas, for an agent that takes typed requests or gives typed answers. */
@@ -84,6 +84,8 @@ export interface AgentSummary {
   hooks?: string[];
   /** Its calls that need an approval are parked, and the conversation goes on. */
   backgroundApprovals?: boolean;
+  /** A function takes its steps. It reads no steers, injected text or images, and pursues no goal. */
+  isWorkflow?: boolean;
 }
 
 export interface AgentVersion {

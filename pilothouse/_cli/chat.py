@@ -74,6 +74,7 @@ class Chat:
         self._shown_requests: set[str] = set()
         # The user replaced this turn with a new message, so its cancellation is not announced.
         self._replaced_turn_id = ""
+        self._takes_steers = True
 
     async def run(self) -> Exit:
         try:
@@ -98,6 +99,8 @@ class Chat:
                 await self._client.get_turn(session.id, snapshot.session.turn_id)
             ).input_seq - 1
         if self._keyboard.is_live:
+            workflows = {agent.name for agent in await self._client.list_agents() if agent.is_workflow}
+            self._takes_steers = session.initial.agent not in workflows
             self._out.notice(
                 f"Session {session.label}, with {session.initial.agent}. /help lists the commands."
             )
@@ -134,7 +137,7 @@ class Chat:
         """Waits for a line, or for a change in what a line would mean."""
         state = await self._catch_up()
         try:
-            if state.turn_status in HELD and state.pending_actions and await holding_action(self._session):
+            if await self._needs_an_answer(state):
                 await self._ask(state)
             elif await self._is_running(state):
                 await self._follow(state)
@@ -150,6 +153,13 @@ class Chat:
                 raise
             self._out.error(str(refused))
 
+    async def _needs_an_answer(self, state: api.Session) -> bool:
+        """A workflow that has stopped needs a resume first, and its calls then wait again."""
+        if state.turn_status not in HELD or not state.pending_actions:
+            return False
+        is_suspended = state.turn_status == ev.TURN_STATUS_SUSPENDED
+        return any(is_suspended or not action.internal for action in await holding_action(self._session))
+
     async def _is_running(self, state: api.Session) -> bool:
         if state.turn_status != ev.TURN_STATUS_QUEUED:
             return state.turn_status == ev.TURN_STATUS_RUNNING
@@ -163,7 +173,8 @@ class Chat:
         if not self._keyboard.is_live:
             await self._show_until_status_changes()
         elif line := await race(
-            self._keyboard.read("steer> ", Purpose.STEER), self._show_until_status_changes()
+            self._keyboard.read("steer> " if self._takes_steers else "next> ", Purpose.STEER),
+            self._show_until_status_changes(),
         ):
             await (self._run_command(line) if is_command(line) else self._steer(state.turn_id, line))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import assert_never
 
 from pilothouse._cli.render.describe import LOST_RUNS, decider, edit
+from pilothouse._log.awaits import DECIDE, SLEEP, WAIT_FOR_INPUT, question_in
 from pilothouse._log.events import (
     FINAL,
     HELD,
@@ -103,6 +104,7 @@ class _Facts:
         self.calls: dict[str, Call] = {}
         self.shown_tools: set[str] = set()
         self.asks_a_model = True
+        self.is_workflow = False
         self.in_a_run = False
         self.wait: ev.ModelWait | None = None
         self.compactions: list[ev.Event] = []
@@ -145,6 +147,7 @@ class _Facts:
                 self.goal_end = event
             case "request_header":
                 self.asks_a_model = bool(event.request_header.model)
+                self.is_workflow = event.request_header.is_workflow
                 if not event.request_header.tools_seq:
                     self.shown_tools = {tool.name for tool in event.request_header.tools}
             case "turn_start" | "turn_resume":
@@ -168,8 +171,9 @@ class _Facts:
                 self.status = ev.TURN_STATUS_RUNNING
             case "turn_hold" | "turn_end":
                 self.status, self.stop, self.wait = getattr(event, kind).status, event, None
-                if culprit := self.calls.get(event.turn_hold.failure.call_id):
-                    culprit.blamed = event
+                failure = event.turn_hold.failure
+                if failure.kind == ev.FAILURE_KIND_CRASH_LOOP and failure.call_id in self.calls:
+                    self.calls[failure.call_id].blamed = event
             case "run_start" | "run_end":
                 self.in_a_run, self.wait = kind == "run_start", wait_in(event)
             case "compaction_start" | "compaction_end":
@@ -400,6 +404,11 @@ def _explain_call(call: Call) -> CallExplanation:
         # A hook refuses before these checks and policy after them, with the same status.
         return Finding(question, "not recorded" if status == ev.RESULT_STATUS_FORBIDDEN else unreached)
 
+    made = call.made.tool_call
+    if made.name in (SLEEP, WAIT_FOR_INPUT, DECIDE):
+        # No tool runs, so there are no checks to pass.
+        findings = [*_wait(call), Finding("Was its result stored?", *_result(call))]
+        return CallExplanation(made.call_id, made.name, findings)
     findings = [
         check("Was the tool visible?", ev.RESULT_STATUS_NOT_VISIBLE, known_to_pass=call.shown),
         check("Were the arguments valid?", ev.RESULT_STATUS_INVALID_ARGUMENTS),
@@ -410,7 +419,15 @@ def _explain_call(call: Call) -> CallExplanation:
         *_child(call),
         Finding("Was its result stored?", *_result(call)),
     ]
-    return CallExplanation(call.made.tool_call.call_id, call.made.tool_call.name, findings)
+    return CallExplanation(made.call_id, made.name, findings)
+
+
+def _wait(call: Call) -> Iterator[Finding]:
+    made, dispatch = call.made.tool_call, call.events.get("tool_dispatch", ev.Event())
+    if question := question_in(made.name, made.arguments):
+        yield Finding("What does it ask?", question, call.made.seq)
+    if (wait := dispatch.tool_dispatch.wait).HasField("expire_time"):
+        yield Finding("When does its time end?", wait.expire_time.ToJsonString(), dispatch.seq)
 
 
 def _approval(call: Call, unreached: str) -> tuple[str, int]:
@@ -485,10 +502,9 @@ def _child(call: Call) -> list[Finding]:
 def _result(call: Call) -> tuple[str, int]:
     if result := call.events.get("tool_result"):
         late = "; the body reported later, which no model sees" if "tool_late" in call.events else ""
-        return (
-            f"yes: {enum_word(ev.ResultStatus, result.tool_result.status).replace('_', ' ')}{late}",
-            result.seq,
-        )
+        status = enum_word(ev.ResultStatus, result.tool_result.status).replace("_", " ")
+        is_withdrawn = result.tool_result.source == ev.STOP_SOURCE_WORKFLOW
+        return _because(f"yes: {status}{late}", "the workflow stopped waiting" * is_withdrawn), result.seq
     if pending := _pending(call):
         return f"not yet: it waits for {pending[0]}", call.latest.seq
     return "not yet", 0
@@ -500,7 +516,8 @@ def _pending(call: Call) -> tuple[str, str] | None:
     if request_id := event.approval_asked.request_id:
         return "an approval", f"approve or deny {request_id}"
     if request_id := event.tool_dispatch.request_id:
-        return "its external result", f"respond to {request_id}"
+        is_question = event.tool_dispatch.wait.for_input
+        return "an answer" if is_question else "its external result", f"respond to {request_id}"
     if request_id := event.tool_lost.request_id:
         return "a reconciliation, since its outcome is unknown", f"reconcile {request_id}"
     report = event.child_report
@@ -530,7 +547,8 @@ def _stop_and_way_out(facts: _Facts) -> tuple[str, str]:
         return _why_queued(facts)
     if facts.status == ev.TURN_STATUS_RUNNING:
         if facts.in_a_run:
-            return f"it has not stopped, and is {where}", "wait for it, or steer, interrupt or cancel it"
+            steer = "" if facts.is_workflow else "steer, "
+            return f"it has not stopped, and is {where}", f"wait for it, or {steer}interrupt or cancel it"
         if facts.wait:
             return (
                 f"{where} it waits {awaited(facts.wait)}",
@@ -541,6 +559,8 @@ def _stop_and_way_out(facts: _Facts) -> tuple[str, str]:
                 f"it waits {where} for {children}",
                 f"{', and '.join(answers) or 'wait for that'}; or cancel it",
             )
+        if end_time := _next_timer(facts):
+            return f"it sleeps {where} until {end_time}", "it goes on by itself; or interrupt or cancel it"
         return f"it is between runs {where}", "it goes on when a runner takes it; or cancel it"
     if end.answer_cut:
         how = f"it completed {where}, but its answer was cut short {cut_cause(end.answer_cut)}"
@@ -565,6 +585,10 @@ def _stop_and_way_out(facts: _Facts) -> tuple[str, str]:
         answers.append(
             f"fix the tool {culprit.made.tool_call.name}" if culprit else "fix what crashes the runner"
         )
+    if hold.failure.kind == ev.FAILURE_KIND_WORKFLOW_CHANGED:
+        answers = ["put the workflow's code back"]
+    elif hold.failure.kind == ev.FAILURE_KIND_WORKFLOW:
+        answers = [] if hold.failure.call_id else ["fix the workflow"]
     moves = [*answers, "resume it"]
     if hold.source == ev.STOP_SOURCE_RESTORE:
         moves = ["check what its tools have done", "resume it", *answers]
@@ -572,6 +596,12 @@ def _stop_and_way_out(facts: _Facts) -> tuple[str, str]:
     if facts.status == ev.TURN_STATUS_FAILED:
         return f"it failed {where}: {_failure(hold.failure)}", way_out
     return _because(f"it was interrupted by {_source(hold.source)} {where}", hold.reason), way_out
+
+
+def _next_timer(facts: _Facts) -> str:
+    waits = (call.latest.tool_dispatch.wait for call in facts.calls.values())
+    ends = [wait.expire_time for wait in waits if wait.HasField("expire_time")]
+    return min(ends, key=lambda end: end.ToMilliseconds()).ToJsonString() if ends else ""
 
 
 def _open_children(facts: _Facts) -> str:

@@ -12,6 +12,7 @@ from pilothouse._cli.inputs import LineReader, Purpose, race
 from pilothouse._cli.render import describe
 from pilothouse._cli.render.events import EventPrinter
 from pilothouse._cli.render.output import Output
+from pilothouse._log.awaits import WAIT_FOR_INPUT
 from pilothouse._log.events import FINAL, HELD
 from pilothouse.errors import Refused
 from pilothouse.v1 import errors_pb2
@@ -260,7 +261,8 @@ class ActionPrompt:
                 await self._session.require_tool(action.request_id)
             return functools.partial(client.respond, *ids, approved=approved, reason=reason)
         if action.kind == api.ACTION_KIND_EXTERNAL:
-            return functools.partial(client.respond, *ids, result=await self._some_text("Result: "))
+            result = await self._some_text("Answer: " if action.tool == WAIT_FOR_INPUT else "Result: ")
+            return functools.partial(client.respond, *ids, result=result)
         took_effect, result = _yes_or_no(await self._read("Did it take effect? [y, or n to run it again] "))
         if took_effect:
             result = result or await self._some_text("Its result: ")

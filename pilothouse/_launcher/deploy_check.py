@@ -15,6 +15,7 @@ from pilothouse._launcher import services
 from pilothouse._launcher.stores import Store
 from pilothouse._launcher.support import with_support
 from pilothouse._log.approvals import WITHDRAW_TOOL
+from pilothouse._log.awaits import DECIDE, SLEEP, WAIT_FOR_INPUT
 from pilothouse._log.conversation import READ_TOOL
 from pilothouse._log.events import SEARCH_TOOL, enum_word
 from pilothouse._server.database import Database
@@ -25,14 +26,14 @@ from pilothouse.config._models import FOUND_MODEL
 from pilothouse.config._secrets import keep_secrets_of
 from pilothouse.errors import ConfigError, Refused, StartupError
 from pilothouse.tools import Tool
-from pilothouse.v1.events_pb2 import TurnStatus
+from pilothouse.v1.events_pb2 import TURN_STATUS_QUEUED, TurnStatus
 from pilothouse_runner.plugins.builtin import FINISH_TOOL
 from pilothouse_session.delivery.webhooks import require_secrets
 from pilothouse_session.store.unfinished import UnfinishedTurn, has_sessions_table, unfinished_turns
 from pilothouse_tools.service import ToolsService
 
 # The runner answers calls to these itself.
-_RUNNERS_TOOLS = (FINISH_TOOL, READ_TOOL, SEARCH_TOOL, WITHDRAW_TOOL)
+_RUNNERS_TOOLS = (FINISH_TOOL, READ_TOOL, SEARCH_TOOL, WITHDRAW_TOOL, SLEEP, WAIT_FOR_INPUT, DECIDE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,11 +121,15 @@ class _Rehearsal:
         self._tools = tools
         # By tool, the calls whose arguments only another process could judge.
         self._unjudged = Counter[str]()
+        # Those that have a turn under way.
+        self._workflows: set[str] = set()
 
     async def breakages(self, turn: UnfinishedTurn) -> AsyncIterator[Breakage]:
         if fault := self._fault(turn):
             yield _breakage(turn, *fault)
             return
+        if self._config.agents[turn.owner.agent].code.workflow and turn.status != TURN_STATUS_QUEUED:
+            self._workflows.add(turn.owner.agent)
         for each in turn.calls:
             call, agent = each.call, turn.owner.agent
             is_brought = call.name in turn.client_tools and self._config.agents[agent].takes_client_tools
@@ -159,6 +164,10 @@ class _Rehearsal:
             f"the arguments of {count} {'call' if count == 1 else 'calls'} to {tool}, which runs elsewhere"
             for tool, count in sorted(self._unjudged.items())
             if count
+        ]
+        gaps += [
+            f"whether the workflow {name} still makes the calls that its unfinished turns have logged"
+            for name in sorted(self._workflows)
         ]
         if config.mcp:
             gaps.append(f"which tools these MCP servers have: {', '.join(config.mcp)}")

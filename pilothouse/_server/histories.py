@@ -2,7 +2,7 @@
 
 import asyncio
 
-from cachetools import TTLCache
+from cachetools import TLRUCache
 from google.protobuf.message import Message as ProtoMessage
 
 from pilothouse._log.conversation import BYTES_PER_TOKEN
@@ -17,7 +17,7 @@ class HistoryCache:
     """The histories of recent sessions, so that a worker reads only the tail of a log."""
 
     def __init__(self) -> None:
-        self._cache: TTLCache[str, History] = TTLCache(_CACHED_BYTES, _CACHE_SECONDS, getsizeof=_cache_cost)
+        self._cache: TLRUCache[str, History] = TLRUCache(_CACHED_BYTES, _kept_until, getsizeof=_cache_cost)
 
     def take(self, session_id: str) -> History:
         """The caller owns it until it puts it back."""
@@ -34,6 +34,12 @@ class HistoryCache:
         while True:
             await asyncio.sleep(_CACHE_SECONDS / 10)
             self._cache.expire()
+
+
+def _kept_until(_: str, history: History, now: float) -> float:
+    """Longer for a workflow the further it has come, or each long sleep would cost all its earlier awaits."""
+    records = len(history.awaits.records) if history.awaits else 0
+    return now + _CACHE_SECONDS * (1 + records / 4)
 
 
 def _cache_cost(history: History) -> int:

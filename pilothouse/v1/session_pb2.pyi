@@ -993,11 +993,12 @@ class AgentSummary(_message.Message):
     DECLARED_IN_PYTHON_FIELD_NUMBER: _builtins.int
     HOOKS_FIELD_NUMBER: _builtins.int
     BACKGROUND_APPROVALS_FIELD_NUMBER: _builtins.int
+    IS_WORKFLOW_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     decides: _builtins.bool
     """It picks among declared actions, and has no model of its own to talk to."""
     model: _builtins.str
-    """Its model's name in the config. Empty for a decision agent."""
+    """Its model's name in the config. Empty for a decision agent or a workflow."""
     description: _builtins.str
     request_schema: _builtins.bytes
     """JSON Schemas, for an agent that takes typed requests or gives typed answers."""
@@ -1006,6 +1007,8 @@ class AgentSummary(_message.Message):
     """It is a `pilothouse.Agent`. `hooks` says which of `instructions` and `validate` it has as functions."""
     background_approvals: _builtins.bool
     """Its calls that need an approval are parked, and the conversation goes on."""
+    is_workflow: _builtins.bool
+    """A function takes its steps. It reads no steers, injected text or images, and pursues no goal."""
     @_builtins.property
     def hooks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -1020,10 +1023,11 @@ class AgentSummary(_message.Message):
         declared_in_python: _builtins.bool = ...,
         hooks: _abc.Iterable[_builtins.str] | None = ...,
         background_approvals: _builtins.bool = ...,
+        is_workflow: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "background_approvals", b"background_approvals", "decides", b"decides", "declared_in_python", b"declared_in_python", "description", b"description", "hooks", b"hooks", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "background_approvals", b"background_approvals", "decides", b"decides", "declared_in_python", b"declared_in_python", "description", b"description", "hooks", b"hooks", "is_workflow", b"is_workflow", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from cachetools import TTLCache
+from cachetools import TLRUCache
 
 from pilothouse._log.history import History
 from pilothouse._server import histories
@@ -13,14 +13,14 @@ from tests.support.model_server import say
 async def test_an_idle_sessions_history_is_dropped_and_read_again_for_its_next_turn(rig, monkeypatch):
     dropped = asyncio.Event()
 
-    class Watched(TTLCache):
+    class Watched(TLRUCache):
         def expire(self, time=None):
             if expired := super().expire(time):
                 dropped.set()
             return expired
 
     monkeypatch.setattr(histories, "_CACHE_SECONDS", 0.1)
-    monkeypatch.setattr(histories, "TTLCache", Watched)
+    monkeypatch.setattr(histories, "TLRUCache", Watched)
     rig.model.script(say("One."), say("Two."))
     session = await rig.start()
     await rig.client.run("First.", session_id=session)

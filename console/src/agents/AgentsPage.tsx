@@ -215,7 +215,7 @@ function Inventory({ agent }: { agent: AgentSummary }) {
     <>
       <div class="stack tight">
         <p class="muted">
-          {agent.decides ? "Decision agent" : `Model: ${agent.model}`}
+          {agent.decides ? "Decision agent" : agent.isWorkflow ? "Workflow" : `Model: ${agent.model}`}
           {agent.declaredInPython && " · Declared in Python"}
           {agent.description && ` · ${agent.description}`}
         </p>

@@ -2,17 +2,22 @@
 import { useState } from "preact/hooks";
 import { useLacksRole } from "../caller";
 import { Facts } from "../judge/figures";
-import type { ActionKind, LossCause } from "../types";
-import { Button, Field, Segments } from "../ui";
+import type { ActionKind, LossCause, PendingAction } from "../types";
+import { Button, Field, moment, Segments } from "../ui";
 import { Answer, type FormProps, OnBehalfOf } from "./Answer";
 import { ApprovalForm } from "./ApprovalForm";
 import { SaidSince } from "./SaidSince";
 
-export const NEEDS: Record<ActionKind, string> = {
+const NEEDS: Record<ActionKind, string> = {
   ACTION_KIND_APPROVAL: "Needs approval",
   ACTION_KIND_EXTERNAL: "Needs a result",
   ACTION_KIND_RECONCILE: "Outcome unknown",
 };
+
+export const isQuestion = (action?: PendingAction) => action?.tool === "flow.wait_for_input";
+
+export const needOf = (action: PendingAction) =>
+  isQuestion(action) ? "Needs an answer" : NEEDS[action.kind];
 
 export function ActionForm(props: FormProps) {
   const isResult = props.action.kind === "ACTION_KIND_EXTERNAL";
@@ -25,7 +30,7 @@ export function ActionForm(props: FormProps) {
     );
   const Form = {
     ACTION_KIND_APPROVAL: ApprovalForm,
-    ACTION_KIND_EXTERNAL: Result,
+    ACTION_KIND_EXTERNAL: isQuestion(props.action) ? Question : Result,
     ACTION_KIND_RECONCILE: Reconcile,
   }[props.action.kind];
   return <Form key={props.action.requestId} {...props} />;
@@ -60,6 +65,27 @@ function Result(props: FormProps) {
             <label class="check">
               <input type="checkbox" name="failed" /> The tool failed
             </label>
+          </div>
+        </>
+      )}
+    </Answer>
+  );
+}
+
+function Question(props: FormProps) {
+  const { expireTime } = props.action;
+  return (
+    <Answer {...props} body={({ result }) => ({ result })}>
+      {(busy, refusal) => (
+        <>
+          <Field label="Answer" hint={expireTime && `The workflow waits until ${moment(expireTime)}.`}>
+            <textarea name="result" rows={2} required />
+          </Field>
+          {refusal}
+          <div class="row">
+            <Button submit kind="primary" busy={busy}>
+              Send answer
+            </Button>
           </div>
         </>
       )}

@@ -13,11 +13,12 @@ import {
   enumWord,
   Icon,
   type IconName,
+  moment,
   StatusBadge,
   type Tone,
   useLoad,
 } from "../ui";
-import { ActionForm, NEEDS } from "./ActionForm";
+import { ActionForm, isQuestion, needOf } from "./ActionForm";
 import { Arguments, Changes, revealed, summary } from "./Arguments";
 import { decider, decisionInWords } from "./deciders";
 
@@ -34,8 +35,9 @@ export function parkedState(approval?: ApprovalDecided): [string, Tone, IconName
 function describe(entry: CallEntry, action?: PendingAction): [string, Tone, IconName] {
   const { dispatched, late } = entry;
   const result = late ?? entry.result;
-  if (action)
-    return [NEEDS[action.kind], "warn", action.kind === "ACTION_KIND_APPROVAL" ? "shield" : "alert"];
+  if (action) return [needOf(action), "warn", action.kind === "ACTION_KIND_APPROVAL" ? "shield" : "alert"];
+  if (!result && entry.wait) return ["Waiting", "neutral", "clock"];
+  if (result?.source === "STOP_SOURCE_WORKFLOW") return ["Withdrawn", "neutral", "ban"];
   if (!result) return dispatched ? ["Running", "accent", "spinner"] : ["Pending", "neutral", "clock"];
   const status = enumWord(result.status, "RESULT_STATUS");
   if (status === "parked") return parkedState(entry.approval);
@@ -166,9 +168,18 @@ export function ToolCard({ sessionId, entry, end, action, child, below = [], sou
               {revealed(action.summary)}
             </p>
           )}
-          <Arguments value={action?.arguments ?? changed ?? call.arguments} whole={!!action || sought} />
+          {!isQuestion(action) && (
+            <Arguments value={action?.arguments ?? changed ?? call.arguments} whole={!!action || sought} />
+          )}
+          {!result && !action && entry.wait?.expireTime && (
+            <Note icon="clock">It ends at {moment(entry.wait.expireTime)}.</Note>
+          )}
           {changed !== undefined && (
-            <Changes before={call.arguments} after={changed} label="Changed from what the model asked" />
+            <Changes
+              before={call.arguments}
+              after={changed}
+              label={`Changed from what the ${call.awaitNumber ? "workflow" : "model"} asked`}
+            />
           )}
           {call.parkedCallId && (
             <Note icon="shield">It was parked in an earlier turn, and then approved.</Note>

@@ -61,7 +61,7 @@ export function TurnControls({
   pending,
   reached,
   isChild,
-  hasChildren,
+  worksOn,
 }: {
   sessionId: string;
   /** The session's, where several are listed, so that a dialog says which one it is about. */
@@ -72,8 +72,8 @@ export function TurnControls({
   reached?: BudgetReached;
   /** Only its parent may resume it. */
   isChild?: boolean;
-  /** They may work on while it is suspended. */
-  hasChildren?: boolean;
+  /** It has children or timers, which go on while it is suspended. */
+  worksOn?: boolean;
 }) {
   const action = useAction();
   const [cancelling, setCancelling] = useState(false);
@@ -81,7 +81,7 @@ export function TurnControls({
   const [onlyReads, mayNotRaise] = [useLacksRole("ROLE_USER"), useLacksRole("ROLE_APPROVER")];
   if (onlyReads) return null;
   const suspended = turn.status === "TURN_STATUS_SUSPENDED";
-  const running = turn.status === "TURN_STATUS_RUNNING" || (suspended && !!hasChildren && !isChild);
+  const running = turn.status === "TURN_STATUS_RUNNING" || (suspended && !!worksOn && !isChild);
   const toggle = () =>
     action.run(() => command(sessionPath(sessionId, "turns", turn.turnId, running ? "interrupt" : "resume")));
   return (

@@ -100,6 +100,8 @@ export function ChatPage({ sessionId, query }: { sessionId: string; query: URLSe
         <TurnBar conversation={conversation} />
         {onlyReads ? (
           <p class="muted">Sending a message needs the role user.</p>
+        ) : agent?.isWorkflow && session.parent ? (
+          <p class="muted">A workflow reads only the request that its parent gave it.</p>
         ) : (
           <Composer
             agent={agent}

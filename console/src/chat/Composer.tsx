@@ -63,10 +63,10 @@ export function Composer({ sessionId, agent, turn, pending, queued, isChild, onS
   const [overtaken, setOvertaken] = useState(false);
   const sending = useAction();
   const box = useRef<HTMLTextAreaElement>(null);
-  const takesImages = !isChild && !agent?.decides;
+  const takesImages = !isChild && !agent?.decides && !agent?.isWorkflow;
   const begun = !!draft.text || extras.images.length > 0;
   const choices = choicesFor(turn, pending > 0, isChild).filter(
-    (each) => !hasExtras(extras) || (each !== STEER && each !== INJECT),
+    (each) => !(hasExtras(extras) || agent?.isWorkflow) || (each !== STEER && each !== INJECT),
   );
   // The turn can change while one types. A message is then sent as it was meant, or not until one chooses again.
   const { intent } = draft;

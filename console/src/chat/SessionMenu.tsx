@@ -23,6 +23,7 @@ export function SessionMenu({
 }) {
   const { session } = conversation;
   const { sessionId } = session;
+  const hasModel = !agent?.decides && !agent?.isWorkflow;
   const [task, setTask] = useState<Task>();
   const props = { sessionId, onClose: () => setTask(undefined) };
   const item = (opens: Task, icon: IconName, label: string) => (
@@ -40,8 +41,8 @@ export function SessionMenu({
     <>
       <Menu label="Session menu">
         <ForRole least="ROLE_USER">
-          {!agent?.decides && !session.parent && item("goal", "flag", "Set a goal…")}
-          {!agent?.decides && !session.parent && item("compact", "shrink", "Compact…")}
+          {hasModel && !session.parent && item("goal", "flag", "Set a goal…")}
+          {hasModel && !session.parent && item("compact", "shrink", "Compact…")}
           {item("fork", "fork", "Fork…")}
         </ForRole>
         {item("budget", "gauge", "Budget…")}

@@ -4,8 +4,8 @@ import { ForRole } from "../caller";
 import { stopCause, TurnControls } from "../calls/TurnControls";
 import { type Conversation, isHeldByRestore } from "../log/conversation";
 import { isWaiting } from "../log/transcript";
-import type { ModelWait } from "../types";
-import { Badge, Button, classes, count, ErrorNote, StatusBadge, useAction } from "../ui";
+import type { Entry, ModelWait } from "../types";
+import { Badge, Button, classes, count, ErrorNote, moment, StatusBadge, useAction } from "../ui";
 import { TraceLink } from "./entries";
 
 function waitingFor({
@@ -27,6 +27,12 @@ function waitingFor({
   const next = retryTime ? `until ${at(retryTime)}, and ` : "";
   return `Waiting for ${model} ${next}at most until ${at(deadline!)}. ${stopCause({ failure })}`;
 }
+
+/** When the first of a workflow's open timers ends. */
+const nextTimer = (entries: Entry[]) =>
+  entries
+    .flatMap(({ call }) => (call?.wait && !call.wait.forInput && !call.result ? [call.wait.expireTime!] : []))
+    .sort((one, other) => Date.parse(one) - Date.parse(other))[0];
 
 export function activity({
   turn,
@@ -51,8 +57,10 @@ export function activity({
   if (retry) return `Retry ${retry.retry}. ${stopCause(retry)}`;
   if (learning) return `Learning its examples, which happens once: ${learning.stage}`;
   if (children.size) return `Waiting for ${count(children.size, "child session")}`;
-  const calling = transcript.entries.findLast(({ call }) => call?.dispatched && !call.result);
-  return calling ? `Calling ${calling.call!.call.name}` : "Working on it";
+  const calling = transcript.entries.findLast(({ call }) => call?.dispatched && !call.result && !call.wait);
+  if (calling) return `Calling ${calling.call!.call.name}`;
+  const wakeTime = nextTimer(transcript.entries);
+  return wakeTime ? `Sleeping until ${moment(wakeTime)}` : "Working on it";
 }
 
 /** The live turn's state and commands. */
@@ -80,9 +88,9 @@ export function TurnBar({ conversation }: { conversation: Conversation }) {
         key={turn.turnId}
         sessionId={sessionId}
         turn={turn}
-        pending={pending > 0}
+        pending={pending > conversation.pendingInWorkflows}
         isChild={!!conversation.session.parent}
-        hasChildren={conversation.children.size > 0}
+        worksOn={conversation.children.size > 0 || !!nextTimer(transcript.entries)}
         reached={failed?.hold!.failure?.budget}
       />
     </div>

@@ -100,6 +100,12 @@ export class Conversation {
     return this.actions.size - this.parked.length + this.reported.length;
   }
 
+  /** How many of those are a workflow's, which can be resumed while they wait. */
+  get pendingInWorkflows(): number {
+    const below = [...this.children.keys()].flatMap((callId) => this.actionsBelow(callId));
+    return [...this.actions.values(), ...below].filter((action) => action.internal).length;
+  }
+
   /** The calls that wait for an approval while the conversation goes on. */
   get parked(): PendingAction[] {
     return [...this.actions.values()].filter((action) => action.background);
@@ -188,10 +194,15 @@ export class Conversation {
       case "approval/decided":
         this.actions.delete(event.approvalDecided.callId);
         break;
-      case "tool/dispatch":
-        this.actions.delete(event.toolDispatch.callId);
-        this.ask("ACTION_KIND_EXTERNAL", event, event.toolDispatch);
+      case "tool/dispatch": {
+        const { callId, requestId, wait } = event.toolDispatch;
+        const given =
+          wait && (this.transcript.call(callId).call.arguments as { prompt?: string } | undefined);
+        const question = { summary: given?.prompt, expireTime: wait?.expireTime };
+        this.actions.delete(callId);
+        this.ask("ACTION_KIND_EXTERNAL", event, { callId, requestId, ...question });
         break;
+      }
       case "tool/lost": {
         const { callId, requestId } = event.toolLost;
         if (!requestId) break;
@@ -234,6 +245,7 @@ export class Conversation {
       reason,
       summary,
       background,
+      internal: call.awaitNumber ? true : undefined,
     });
   }
 }

@@ -132,6 +132,7 @@ export class Transcript {
       }
       case "tool/dispatch":
         Object.assign(this.call(event.toolDispatch.callId), { dispatched: true, startTime: event.time });
+        if (event.toolDispatch.wait) this.call(event.toolDispatch.callId).wait = event.toolDispatch.wait;
         break;
       case "tool/reconciled":
         (this.call(event.toolReconciled.callId).reconciliations ??= []).push(event.toolReconciled);

@@ -74,7 +74,11 @@ export function NewSession({ onClose, ...given }: { user?: string; onClose(): vo
             />
             <strong class="truncate">{option.name}</strong>
             <span class="muted truncate">
-              {option.decides ? "Decision agent" : option.model && `Model: ${option.model}`}
+              {option.decides
+                ? "Decision agent"
+                : option.isWorkflow
+                  ? "Workflow"
+                  : option.model && `Model: ${option.model}`}
             </span>
           </label>
         ))}

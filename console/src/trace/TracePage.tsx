@@ -162,7 +162,7 @@ function Totals({ trace: { whole, idle, spans }, now }: { trace: Trace; now: num
       />
       <Tile
         label="Steps"
-        value={amount(answers.at(-1)?.step)}
+        value={amount(Math.max(answers.at(-1)?.step ?? 0, calls.at(-1)?.step ?? 0))}
         detail={`in ${count(ofKind(spans, "run").length, "run")}`}
       />
       <Tile

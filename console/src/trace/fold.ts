@@ -5,7 +5,7 @@ import { decider, decisionInWords } from "../calls/deciders";
 import { goalState } from "../chat/marks";
 import { lossCause } from "../log/conversation";
 import type { Failure, LogEvent, OmittedTool, Usage } from "../types";
-import { enumWord } from "../ui";
+import { enumWord, moment } from "../ui";
 import {
   type AnswerSpan,
   type CallSpan,
@@ -265,7 +265,10 @@ export class TraceFold implements Trace {
 
   private followCalls({ seq, step = 0, ...event }: LogEvent, time: number): void {
     if (event.toolCall) {
-      const { parkedCallId } = event.toolCall;
+      const { parkedCallId, awaitNumber } = event.toolCall;
+      // A workflow says nothing beside its calls.
+      const latest = this.spans.at(-1);
+      if (awaitNumber && latest?.kind === "answer" && !latest.text) this.spans.pop();
       // Its step asks no model.
       if (parkedCallId && this.answer) this.spans.splice(this.spans.indexOf(this.answer), 1);
       if (parkedCallId) [this.answer, this.unanswered] = [undefined, false];
@@ -311,7 +314,10 @@ export class TraceFold implements Trace {
       note(decisionInWords(approvalDecided, "Approval allowed"), approvalDecided.reason);
       Object.assign(span, { approval: approvalDecided, changed: approvalDecided.arguments ?? span.changed });
     }
-    if (toolDispatch?.requestId) note("Handed to the application", "", "Needs a result");
+    const until = toolDispatch?.wait?.expireTime && `until ${moment(toolDispatch.wait.expireTime)}`;
+    if (toolDispatch?.wait?.forInput) note("Asked", until, "Needs an answer");
+    else if (toolDispatch?.wait) note("Sleeps", until, "Sleeping");
+    else if (toolDispatch?.requestId) note("Handed to the application", "", "Needs a result");
     else if (toolDispatch) note("Started");
     if (toolLost)
       note(
@@ -336,6 +342,7 @@ export class TraceFold implements Trace {
       note(`The child ended as ${enumWord(childEnd.status, "TURN_STATUS")}`, childEnd.failure?.message);
     if (toolResult) {
       if (toolResult.status === "RESULT_STATUS_PARKED") note("Parked, while the conversation goes on");
+      else if (toolResult.source === "STOP_SOURCE_WORKFLOW") note("The workflow stopped waiting");
       else note("Ended", enumWord(toolResult.status, "RESULT_STATUS"));
       Object.assign(span, { end: time, result: toolResult });
     }

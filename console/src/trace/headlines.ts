@@ -152,7 +152,7 @@ function ofCall(span: CallSpan): Headline {
   const status = enumWord(result?.status, "RESULT_STATUS");
   const failed = hasFailed(span);
   const [fate, tone] = parkedState(approval);
-  return {
+  const line: Headline = {
     icon: child ? "family" : "tool",
     name: call.name ?? "Unnamed tool",
     gist: JSON.stringify(changed ?? call.arguments),
@@ -171,6 +171,8 @@ function ofCall(span: CallSpan): Headline {
                 ? undefined
                 : ["Changed", "neutral"],
   };
+  const isWithdrawn = result?.source === "STOP_SOURCE_WORKFLOW";
+  return isWithdrawn ? { ...line, tone: "neutral", badge: ["Withdrawn", "neutral"] } : line;
 }
 
 export function effect(decision: JudgeDecision): [string, Tone] {

@@ -151,7 +151,8 @@ export interface Trace {
 export const ofKind = <K extends Span["kind"]>(spans: Span[], kind: K) =>
   spans.filter((span): span is Extract<Span, { kind: K }> => span.kind === kind);
 
-export const hasFailed = ({ result }: CallSpan) => !!result && !/_(OK|PARKED)$/.test(result.status);
+export const hasFailed = ({ result }: CallSpan) =>
+  !!result && !/_(OK|PARKED)$/.test(result.status) && result.source !== "STOP_SOURCE_WORKFLOW";
 
 export const lengthOf = ({ start, end }: Period, now: number) => Math.max(0, (end ?? now) - start);
 

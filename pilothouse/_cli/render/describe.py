@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from pilothouse._cli.render.output import brief, escape_invisible
+from pilothouse._log.awaits import WAIT_FOR_INPUT
 from pilothouse._log.events import awaited, cut_cause, enum_word, omissions, payload
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
@@ -112,6 +113,8 @@ def result(tool: str, returned: ev.ToolResult) -> str:
         return f"✓ {brief(tool)}: {brief(returned.text) or 'done'}{more}"
     if returned.status == ev.RESULT_STATUS_PARKED:
         return f"… {brief(tool)} is parked until it is approved"
+    if returned.source == ev.STOP_SOURCE_WORKFLOW:
+        return f"… the workflow stopped waiting for {brief(tool)}"
     outcome = enum_word(ev.ResultStatus, returned.status).replace("_", " ")
     return f"✗ {brief(tool)} ({outcome}): {brief(returned.text, 200)}"
 
@@ -135,12 +138,14 @@ def choice(decision: ev.JudgeDecision) -> str:
 
 def action(pending: api.PendingAction, child_agent: str = "") -> str:
     """Shows all of its arguments. Each of their lines starts with a bar, so that none can fake a prompt."""
-    heading = f"{escape_invisible(pending.tool)} {_NEEDS[pending.kind]} ({pending.request_id})"
+    is_question = pending.tool == WAIT_FOR_INPUT
+    need = "The workflow asks" if is_question else f"{escape_invisible(pending.tool)} {_NEEDS[pending.kind]}"
+    heading = f"{need} ({pending.request_id})"
     if child_agent:
         heading = f"{escape_invisible(child_agent)}, a child: {heading}"
     if pending.HasField("expire_time"):
         heading += f", until {pending.expire_time.ToJsonString()}"
-    arguments = payload(pending.arguments)
+    arguments = {} if is_question else payload(pending.arguments)
     lines: list[str] = []
     for name, value in arguments.items() if isinstance(arguments, dict) else [("arguments", arguments or {})]:
         if isinstance(value, str) and "\n" in value:

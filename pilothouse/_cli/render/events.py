@@ -3,11 +3,13 @@
 from typing import assert_never
 
 from pilothouse._cli.render import describe
+from pilothouse._cli.render.listings import local_time
 from pilothouse._cli.render.output import Output, ProgressLine, brief
+from pilothouse._log.awaits import SLEEP, WAIT_FOR_INPUT
 from pilothouse._log.events import awaited, enum_word, is_stuck, readable, wait_in
 from pilothouse.v1 import events_pb2 as ev
 
-# A shorter wait for a retry is only a passing status, so that a turn that fails leaves one line.
+# A shorter wait for a retry or a timer is only a passing status, so that a turn that fails leaves one line.
 _LONG_WAIT_MS = 15_000
 
 
@@ -142,13 +144,19 @@ class EventPrinter:
             case "judge_decision":
                 self._show_decision(event.judge_decision)
             case "tool_call":
-                out.notice(describe.call(event.tool_call), "cyan")
+                # A wait is shown as it starts, and a question as a pending action.
+                if event.tool_call.name not in (SLEEP, WAIT_FOR_INPUT):
+                    out.notice(describe.call(event.tool_call), "cyan")
+            case "tool_dispatch" if event.tool_dispatch.HasField("wait"):
+                self._show_timer(event.tool_dispatch.wait)
             case "tool_dispatch":
                 out.status(f"running {self._tools.get(event.tool_dispatch.call_id, 'a tool')}…")
             case "tool_result":
                 result = event.tool_result
-                style = "dim" if result.status == ev.RESULT_STATUS_OK else "yellow"
-                out.notice(describe.result(self._tools.get(result.call_id, "tool"), result), style)
+                tool = self._tools.get(result.call_id, "tool")
+                as_meant = result.status == ev.RESULT_STATUS_OK or result.source == ev.STOP_SOURCE_WORKFLOW
+                if not (tool == SLEEP and as_meant):
+                    out.notice(describe.result(tool, result), "dim" if as_meant else "yellow")
             case "run_end":
                 if event.run_end.outcome in describe.LOST_RUNS:
                     out.notice(f"The run was cut short ({enum_word(ev.RunOutcome, event.run_end.outcome)}).")
@@ -218,6 +226,11 @@ class EventPrinter:
             self._wait_ms = wait.start_time.ToMilliseconds()
             self._out.notice(describe.wait(wait), "yellow")
         self._out.status(f"waiting {brief(awaited(wait), 400)}")
+
+    def _show_timer(self, wait: ev.Wait) -> None:
+        if not wait.for_input:
+            tell = self._out.notice if wait.duration_ms >= _LONG_WAIT_MS else self._out.status
+            tell(f"A timer runs until {local_time(wait.expire_time):%Y-%m-%d %H:%M:%S}.")
 
     def _show_compaction(self, end: ev.CompactionEnd, turn_id: str) -> None:
         failed = end.HasField("failure")

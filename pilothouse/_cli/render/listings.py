@@ -101,6 +101,9 @@ def session_summary(session: api.Session) -> str:
         "Phase": enum_word(api.Phase, session.phase),
         "Turn": turn,
         "Waits": brief(awaited(session.wait), 1000) if session.HasField("wait") else "",
+        "Wakes": f"{local_time(session.wake_time):%Y-%m-%d %H:%M:%S}"
+        if session.HasField("wake_time")
+        else "",
         "Queued": ", ".join(session.queued_turn_ids) or "none",
         "Tokens": f"{session.usage.input_tokens} in, {session.usage.output_tokens} out"
         + (", partly estimated" if session.usage.estimated else ""),
@@ -157,6 +160,8 @@ def write_usage(out: Output, group_by: str, groups: Sequence[api.UsageRow]) -> N
 
 def _status(session: api.Session) -> str:
     status = describe.status(session.turn_status) if session.turn_id else "new"
+    if session.HasField("wake_time") and session.turn_status == ev.TURN_STATUS_RUNNING:
+        return f"{status}, wakes {local_time(session.wake_time):%m-%d %H:%M}"
     awaits = "a tool worker" if session.wait.tools else "a model"
     return f"{status}, waits for {awaits}" if session.HasField("wait") else status
 

@@ -16,6 +16,7 @@ from pydantic.alias_generators import to_camel
 from pilothouse._common.limits import KIB, MAX_INPUT_BYTES, MAX_INPUTS_SOUGHT, MAX_NAME_LENGTH
 from pilothouse._common.text import clip, compact_json
 from pilothouse._http.agui.thread import Command, Thread
+from pilothouse._log.awaits import WAIT_FOR_INPUT
 from pilothouse._log.events import enum_word, payload
 from pilothouse.errors import invalid
 from pilothouse.v1 import events_pb2 as ev
@@ -292,6 +293,11 @@ _EXAMPLES = {
 }
 
 
+def is_question(action: api.PendingAction) -> bool:
+    """A workflow's. It is for a person, where other external calls are for the page's own tools."""
+    return action.tool == WAIT_FOR_INPUT
+
+
 def interrupt_for(action: api.PendingAction, session: api.Session, child_agent: str = "") -> ag.Interrupt:
     """A child's action points at the call that started the child, since the client knows only that call."""
     is_approval = action.kind == api.ACTION_KIND_APPROVAL
@@ -299,14 +305,19 @@ def interrupt_for(action: api.PendingAction, session: api.Session, child_agent: 
         c.call_id for c in session.children for each in c.actions if each.request_id == action.request_id
     )
     call = f"call to {action.tool}" + (f" by the agent {child_agent}" if child_agent else "")
+    if is_approval:
+        message, schema = f"Allow this {call}?", Approval.model_json_schema()
+    elif is_question(action):
+        message, schema = action.summary, {"type": "string"}
+    else:
+        message = f"The {call} stopped reporting, and may have taken effect. What did it do?"
+        schema = Reconciliation.model_json_schema()
     return ag.Interrupt(
         id=action.request_id,
         reason="tool_call" if is_approval else "input_required",
-        message=f"Allow this {call}?"
-        if is_approval
-        else f"The {call} stopped reporting, and may have taken effect. What did it do?",
+        message=message,
         tool_call_id=next(parent_calls, action.call_id),
-        response_schema=(Approval if is_approval else Reconciliation).model_json_schema(),
+        response_schema=schema,
         expires_at=action.expire_time.ToJsonString() if action.HasField("expire_time") else None,
         metadata={
             "kind": enum_word(api.ActionKind, action.kind),
@@ -325,7 +336,7 @@ def answers(
     results = {each.tool_call_id: each for each in request.messages if isinstance(each, ag.ToolMessage)}
     gave_up = all(entry.status == "cancelled" for entry in entries.values())
     for action in snapshot.actions:
-        if action.kind == api.ACTION_KIND_EXTERNAL:
+        if action.kind == api.ACTION_KIND_EXTERNAL and not is_question(action):
             if (message := results.get(action.call_id)) and (action.for_user or not from_user):
                 text = "\n\n".join(filter(None, [only_text(message), message.error]))
                 yield api.RespondRequest(
@@ -346,6 +357,10 @@ def _resolution(action: api.PendingAction, entry: ag.ResumeEntry) -> Command:
         given = {"approved": entry.payload} if isinstance(entry.payload, bool) else entry.payload
         approval = _validate(Approval, given, action)
         return api.RespondRequest(request_id=action.request_id, **approval.model_dump())
+    if is_question(action):
+        if not isinstance(entry.payload, str):
+            raise invalid(f"the answer to interrupt {action.request_id} is not text", "send a string")
+        return api.RespondRequest(request_id=action.request_id, result=entry.payload)
     outcome = _validate(Reconciliation, entry.payload, action)
     return api.ReconcileRequest(request_id=action.request_id, **outcome.model_dump(exclude_defaults=True))
 

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pilothouse._common.limits import MIB
-from pilothouse._http.agui.commands import StoredMessages, answers, interrupt_for, seq_in_id
+from pilothouse._http.agui.commands import StoredMessages, answers, interrupt_for, is_question, seq_in_id
 from pilothouse._http.agui.thread import Thread
 from pilothouse._http.agui.view import View
 from pilothouse._http.decoding import parse_object
@@ -290,10 +290,14 @@ class Run:
 
     async def _hold_events(self, view: View, snapshot: api.GetSnapshotResponse) -> list[ag.BaseEvent]:
         if others := self._of_others(snapshot):
-            own = [each.call_id for each in snapshot.actions if each.for_user]
-            outcome = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=own or None)
+            own = [each.call_id for each in snapshot.actions if each.for_user and not is_question(each)]
+            outcome: ag.RunFinishedOutcome = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=own or None)
+            if questions := [each for each in snapshot.actions if each.for_user and is_question(each)]:
+                asks = [interrupt_for(each, snapshot.session) for each in questions]
+                outcome = ag.RunFinishedInterruptOutcome(interrupts=asks)
             return [*view.show(snapshot.entries, own), _waiting_event(others), self._finished(outcome)]
-        calls = [each.call_id for each in snapshot.actions if each.kind == api.ACTION_KIND_EXTERNAL]
+        external = (each for each in snapshot.actions if each.kind == api.ACTION_KIND_EXTERNAL)
+        calls = [each.call_id for each in external if not is_question(each)]
         of_children = [
             each for each in snapshot.actions if each.session_id not in ("", self._thread.session_id)
         ]

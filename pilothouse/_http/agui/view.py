@@ -40,6 +40,7 @@ class View:
         """
         self._hides_unchecked = hides_unchecked
         self.turns = turns
+        self._timers: set[str] = set()
         self.client = ClientMessages(messages)
         self._session_id = snapshot.session.session_id
         others = {entry.seq for entry in snapshot.entries if entry.turn_id not in turns}
@@ -107,6 +108,9 @@ class View:
             and (entry.input.input.kind != ev.INPUT_KIND_REQUEST or entry.turn_id in ended)
             and (entry.call.HasField("result") or not entry.HasField("call"))
         ]
+        # A workflow's step may have any number of calls.
+        last_step = entries[max(answers, default=0) :]
+        done += [each for each in last_step if each.call.call.await_number and each.call.HasField("result")]
         self._shown -= {self._id(entry) for entry in done}
         return [entry.seq for entry in done]
 
@@ -154,6 +158,11 @@ class View:
             if not text and result.status != ev.RESULT_STATUS_OK:
                 text = status.replace("_", " ")
             yield from self.client.result(call.call_id, text, status)
+        is_timer = entry.call.HasField("wait") and not entry.call.wait.for_input
+        if is_timer and not entry.call.HasField("result") and call.call_id not in self._timers:
+            self._timers.add(call.call_id)
+            value = {"toolCallId": call.call_id, "wakeTime": entry.call.wait.expire_time.ToJsonString()}
+            yield ag.CustomEvent(name="pilothouse.timer", value=value)
 
     def _own(self, entries: Sequence[api.Entry]) -> list[api.Entry]:
         return [entry for entry in entries if entry.turn_id in self.turns]

@@ -151,6 +151,7 @@ class Catalog:
             api.AgentSummary(
                 name=name,
                 decides=bool(agent.kind.actions),
+                is_workflow=agent.code.workflow is not None,
                 model=agent.kind.main_model(self._config.models),
                 description=agent.description,
                 request_schema=_schema(agent.request_schema),

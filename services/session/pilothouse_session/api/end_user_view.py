@@ -34,7 +34,7 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
     api.FindInputsResponse: "inputs next_page_token",
     api.ReadEventsResponse: "events last_seq",
     api.WatchResponse: "events",
-    api.AgentSummary: "name decides answer_schema",
+    api.AgentSummary: "name decides is_workflow answer_schema",
     api.Session: """session_id name agent user phase create_time update_time last_seq title preview turn_id
         turn_status queued_turn_ids pending_actions wait wake_time match""",
     api.TextMatch: "seq text",

@@ -9,7 +9,7 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_INPUT
-from pilothouse_session.core import approvals, budgets, goals, lifecycle, queries, restores
+from pilothouse_session.core import approvals, budgets, goals, lifecycle, queries, restores, waits
 from pilothouse_session.core.change import StateChange, cancel_queued
 from pilothouse_session.core.lifecycle import accept_input, require_live_turn, require_status
 from pilothouse_session.core.queries import hold_kind
@@ -117,6 +117,8 @@ def _require_hold(state: State, request: api.ResumeRequest | api.CancelRequest) 
 
 
 def respond(change: StateChange, request: api.RespondRequest) -> api.RespondResponse:
+    # After an outage, an answer must not overtake a timeout that the sweep has yet to find.
+    waits.expire(change)
     if request.HasField("approved"):
         call = _pending_call(change, request.request_id, st.CALL_STAGE_ASKED)
         # A parked call's later turn is held instead, as it starts.

@@ -9,7 +9,9 @@ import contextlib
 import heapq
 import inspect
 import itertools
+import math
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
@@ -124,8 +126,9 @@ class Execution:
             self._main = self._loop.create_task(function())
             self._run_until_idle()
 
-    def read(self, records: Sequence[ev.ToolCall | Outcome], wall_ms: int) -> None:
-        """It runs the user's code if there is an outcome among them."""
+    def read(self, records: Sequence[ev.ToolCall | Outcome], wall_ms: int, seconds: float = math.inf) -> None:
+        """It runs the user's code if there is an outcome among them. After `seconds` it leaves the rest."""
+        ends_at = time.monotonic() + seconds
         with self._running(wall_ms):
             for record in records:
                 if self.mismatch or self._loop.is_abandoned:
@@ -135,6 +138,8 @@ class Execution:
                 else:
                     self._match(record)
                 self.position += 1
+                if time.monotonic() > ends_at:
+                    return
 
     @contextlib.contextmanager
     def _running(self, wall_ms: int) -> Iterator[None]:

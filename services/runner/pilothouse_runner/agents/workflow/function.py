@@ -33,7 +33,7 @@ class _Kept:
 class WorkflowFunction:
     """One agent's, which all its runs share.
 
-    An execution is kept for as long as the runner caches its session's history. A run after a short wait then
+    An execution is kept for as long as the runner caches its session's history. A run after a wait then
     reads only the new records, where it would otherwise run the function from its start.
     """
 
@@ -46,6 +46,8 @@ class WorkflowFunction:
         self._child_tools = frozenset(agent.calling_tools)
         # Code that blocks or never awaits then holds up no other turn.
         self._thread = UserFunction(f"agents.{name}", "workflow", Callback(_call, None), agent.hook_timeout)
+        # The time limit is for the code between two awaits, and not for all of it after a restart.
+        self._read_seconds = agent.hook_timeout / 100
         self._kept: weakref.WeakKeyDictionary[Awaits, _Kept] = weakref.WeakKeyDictionary()
         self.source_file = getattr(
             inspect.unwrap(self._code.function), "__code__", _call.__code__
@@ -92,7 +94,7 @@ class WorkflowFunction:
     ) -> None:
         wall_ms = now_ms()
         if any(isinstance(record, Outcome) for record in records):
-            await self._thread.call(context, lambda: execution.read(records, wall_ms))
+            await self._thread.call(context, lambda: execution.read(records, wall_ms, self._read_seconds))
         else:
             execution.read(records, wall_ms)
 

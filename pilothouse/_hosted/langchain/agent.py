@@ -4,7 +4,6 @@ import copy
 from collections.abc import Mapping
 from typing import Any, NoReturn, cast
 
-from langchain.agents import middleware as built_in
 from langchain.agents.middleware import (
     ModelRouterMiddleware,
     PIIMiddleware,
@@ -22,9 +21,10 @@ from pydantic import JsonValue, TypeAdapter
 from pilothouse._hosted.base import Ask, CallReview, HostedAgent, HostedTool, Reply, Session
 from pilothouse._hosted.langchain.calls import Caller, runs_on_a_thread
 from pilothouse._hosted.langchain.model import OwnModel, schema_of
-from pilothouse._hosted.langchain.parts import Middleware, Parts, name_of, parts_of
+from pilothouse._hosted.langchain.parts import Middleware, Parts, is_custom, is_function, name_of, parts_of
 from pilothouse._hosted.langchain.state import State
 from pilothouse._hosted.langchain.steps import Stepper
+from pilothouse._hosted.langchain.wrappers import may_change_the_answer
 from pilothouse.model import UserText
 from pilothouse.v1 import events_pb2 as ev
 
@@ -42,15 +42,9 @@ class LangChainAgent(HostedAgent):
         self.name = parts.name or ""
         self.models = {name: OwnModel(name, model) for name, model in _models(parts).items()}
         self.tools = [_hosted_tool(tool, parts) for tool in parts.own_tools.values()]
-        self.has_unlisted_tools = any(_is_custom(each) for each in parts.tool_wrappers) and bool(
-            parts.model_wrappers
-        )
+        self.has_unlisted_tools = _has_unlisted_tools(parts)
         self.answer_schema = _answer_schema(parts.response_format)
-        self.checks_answers = parts.response_format is not None or any(
-            each.apply_to_output if isinstance(each, PIIMiddleware) else _is_custom(each)
-            for node, each in parts.hooks.items()
-            if node.endswith((".after_model", ".after_agent"))
-        )
+        self.checks_answers = _checks_answers(parts)
         self.needs_deps = _required_context(parts.graph.builder.context_schema)
 
     async def check_input(self, session: Session) -> str:
@@ -79,7 +73,7 @@ class LangChainAgent(HostedAgent):
         return await self._caller.review(session, call, approved=approved)
 
     async def run_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> ev.ToolResult:
-        return await self._caller.run(session, call)
+        return await self._caller.run(session, call, approved=approved)
 
 
 def _models(parts: Parts) -> dict[str, BaseChatModel]:
@@ -118,9 +112,19 @@ def _retries(middleware: Middleware, tool: BaseTool) -> bool:
     return True
 
 
-def _is_custom(middleware: Middleware) -> bool:
-    """A decorator's class has no module of its own, and is not among those that LangChain exports."""
-    return getattr(built_in, type(middleware).__name__, None) is not type(middleware)
+def _has_unlisted_tools(parts: Parts) -> bool:
+    """A `wrap_tool_call` may run a tool that a `wrap_model_call` adds, or that only a dict describes."""
+    has_described = any(isinstance(tool, dict) and is_function(tool) for tool in parts.tools)
+    return any(map(is_custom, parts.tool_wrappers)) and (has_described or bool(parts.model_wrappers))
+
+
+def _checks_answers(parts: Parts) -> bool:
+    after = (each for node, each in parts.hooks.items() if node.endswith((".after_model", ".after_agent")))
+    return (
+        parts.response_format is not None
+        or any(each.apply_to_output if isinstance(each, PIIMiddleware) else is_custom(each) for each in after)
+        or any(is_custom(each) and may_change_the_answer(each) for each in parts.model_wrappers)
+    )
 
 
 def _answer_schema(response_format: Any) -> Mapping[str, JsonValue] | None:

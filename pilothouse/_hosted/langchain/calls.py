@@ -1,18 +1,17 @@
 """Reviews and runs one tool call, in a graph that gives the tool its state, context and store."""
 
 import asyncio
-import functools
+import copy
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolCallRequest
-from langchain_core.callbacks import BaseCallbackHandler, UsageMetadataCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import ToolCall, ToolMessage, convert_to_messages
-from langchain_core.messages.ai import add_usage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool, Tool, ToolException
 from langgraph.errors import GraphInterrupt
@@ -25,10 +24,10 @@ from pilothouse._common.tasks import on_daemon_thread
 from pilothouse._hosted.base import CallLost, CallReview, Session, TurnFailed
 from pilothouse._hosted.langchain.history import history_of
 from pilothouse._hosted.langchain.messages import arguments_of, as_json, tool_result
-from pilothouse._hosted.langchain.model import usage_of
-from pilothouse._hosted.langchain.parts import USE_APPROVALS, Graph, Parts
+from pilothouse._hosted.langchain.model import UsageCounter
+from pilothouse._hosted.langchain.parts import USE_APPROVALS, Graph, Middleware, Parts
 from pilothouse._hosted.langchain.state import NotStorable, State
-from pilothouse._hosted.langchain.steps import compiled, config_of, messages_for
+from pilothouse._hosted.langchain.steps import compiled, config_of
 from pilothouse._hosted.langchain.wrappers import Handler, as_middleware, only
 from pilothouse.model import AssistantReply
 from pilothouse.v1 import events_pb2 as ev
@@ -42,9 +41,13 @@ class _Call:
     session: Session
     given: ToolCall
     node: Any
+    approved: bool
     output: Any = None
+    # Updates that were sent straight to the state's channels, as those of a deep agent's files are.
+    sent: list[Any] = field(default_factory=list)
     # Gives again what the tool's first run gave, or raises it.
     first_run: asyncio.Future[Any] | None = None
+    first_call: ToolCall | None = None
     lost: str = ""
     # Set if a HumanInTheLoopMiddleware wants an approval.
     ask: str = ""
@@ -67,7 +70,7 @@ class Caller:
         self._wrappers = [each for each in parts.tool_wrappers if each not in self._approvers]
         tools = list(parts.own_tools.values())
         own = as_middleware("Pilothouse", "wrap_tool_call", self._run_once)
-        middleware = [*(only(each, "wrap_tool_call") for each in self._wrappers), own]
+        middleware = [*map(_as_hosted, parts.tool_wrappers), own]
         self._run_node = (
             create_agent(parts.model, tools, middleware=middleware).builder.nodes["tools"].runnable
         )
@@ -83,7 +86,10 @@ class Caller:
         )
 
     async def review(self, session: Session, call: ev.ToolCall, *, approved: bool) -> CallReview:
-        made = await self._invoke(self._review_graph, self._review_node, session, call)
+        asks_for_all = "tools" in self._parts.graph.interrupt_before_nodes
+        if not any(call.name in each.interrupt_on for each in self._approvers) and self._is_valid(call):
+            return CallReview(ask=not approved and asks_for_all)
+        made = await self._invoke(self._review_graph, self._review_node, session, call, approved)
         (message,) = made.output["messages"]
         if message.status == "error":
             refusal = tool_result(message)
@@ -92,17 +98,28 @@ class Caller:
         if approved and not made.allows_edit and made.given["args"] != _written_arguments(session, call):
             text = 'its allowed_decisions lack "edit", so its arguments must stay as the model gave them'
             return CallReview(refusal=ev.ToolResult(status=ev.RESULT_STATUS_FORBIDDEN, text=text))
-        asks_for_all = "tools" in self._parts.graph.interrupt_before_nodes
         return CallReview(ask=not approved and (made.ask or asks_for_all))
 
-    async def run(self, session: Session, call: ev.ToolCall) -> ev.ToolResult:
-        counter = UsageMetadataCallbackHandler()
-        made = await self._invoke(self._run_graph, self._run_node, session, call, counter)
-        result, updates = _split(made.output, call)
-        usage = None
-        for each in counter.usage_metadata.values():
-            usage = add_usage(usage, each)
-        if counted := usage_of(usage):
+    def _is_valid(self, call: ev.ToolCall) -> bool:
+        """It spares most calls a run of the graph, which words the error and injects arguments."""
+        if (tool := self._tool_to_check(call.name)) is None:
+            return True
+        try:
+            cast(Any, tool.args_schema).model_validate(arguments_of(call))
+        except Exception:
+            return False
+        return True
+
+    def _tool_to_check(self, name: str) -> BaseTool | None:
+        """None if there is middleware, which may mend the arguments or want to see the error."""
+        tool = self._parts.own_tools.get(name)
+        return tool if tool and isinstance(tool.args_schema, type) and not self._wrappers else None
+
+    async def run(self, session: Session, call: ev.ToolCall, *, approved: bool) -> ev.ToolResult:
+        counter = UsageCounter()
+        made = await self._invoke(self._run_graph, self._run_node, session, call, approved, counter)
+        result, updates = _split([*made.sent, *_as_list(made.output)], call)
+        if counted := counter.total():
             result.usage.CopyFrom(counted)
         ids = [each.provider_id for each in _reply(session).calls]
         position = ids.index(call.provider_id) if call.provider_id in ids else 0
@@ -114,17 +131,23 @@ class Caller:
         return result
 
     async def _invoke(
-        self, graph: Graph, node: Any, session: Session, call: ev.ToolCall, *callbacks: BaseCallbackHandler
+        self,
+        graph: Graph,
+        node: Any,
+        session: Session,
+        call: ev.ToolCall,
+        approved: bool,
+        *callbacks: BaseCallbackHandler,
     ) -> _Call:
         given = ToolCall(name=call.name, args=arguments_of(call) or {}, id=call.provider_id, type="tool_call")
-        made = _Call(session, given, node)
-        messages = messages_for(self._parts, history_of(session.messages, session.cache))
+        made = _Call(session, given, node, approved)
+        messages = list(history_of(session.messages, session.cache).messages.values())
         values = {**self._state.restored(session), "messages": messages}
         token = _current.set(made)
         try:
-            await graph.ainvoke(
-                values, {**config_of(session), "callbacks": list(callbacks)}, context=session.deps
-            )
+            config = config_of(session, *callbacks)
+            async for update in graph.astream(values, config, context=session.deps, stream_mode="updates"):
+                made.sent += _as_list(update["tools"] or [])
         finally:
             _current.reset(token)
             # Whatever the tool or its middleware made of that, nobody knows whether the call was carried out.
@@ -144,13 +167,12 @@ class Caller:
 
     async def _review(self, request: ToolCallRequest, handler: Handler) -> Any:
         """The tool's place is taken by one that has its schema and does nothing."""
-        tool, made = request.tool, _current.get()
+        made = _current.get()
         passed = ToolMessage("", tool_call_id=made.given["id"])
-        # Middleware may mend the arguments, or want to see the error.
-        if tool and isinstance(tool.args_schema, type) and not self._wrappers:
+        if tool := self._tool_to_check(made.given["name"]):
             checker = StructuredTool(
                 name=tool.name,
-                args_schema=tool.args_schema,
+                args_schema=cast(Any, tool.args_schema),
                 coroutine=_nothing,
                 handle_validation_error=tool.handle_validation_error,
             )
@@ -158,17 +180,42 @@ class Caller:
         for approver in self._approvers if passed.status != "error" else ():
             if config := approver.interrupt_on.get(made.given["name"]):
                 made.allows_edit &= "edit" in config["allowed_decisions"]
-                made.ask = made.ask or await on_daemon_thread(
-                    functools.partial(_reason_to_ask, approver, request), "middleware"
-                )
+                made.ask = made.ask or await _reason_to_ask(approver, request)
         return passed
 
     async def _run_once(self, request: ToolCallRequest, handler: Handler) -> Any:
         """Middleware that tries a tool with effects again gets the first outcome again."""
         made = _current.get()
         if made.first_run is None or made.session.repeatable:
+            made.first_call = copy.deepcopy(request.tool_call)
             made.first_run = asyncio.ensure_future(_run_tool(made, request, handler))
+        elif request.tool_call != made.first_call:
+            raise TurnFailed(
+                ev.FAILURE_KIND_CONFIG,
+                f"{made.given['name']} ran, and any effect stands, but a wrap_tool_call then made another "
+                "call; make one call, or list the tool under read_only or idempotent",
+            )
         return await made.first_run
+
+
+def _as_hosted(middleware: Middleware) -> Middleware:
+    """An approval comes before any middleware has run, and so before one could change the call."""
+    if not isinstance(approver := middleware, HumanInTheLoopMiddleware):
+        return only(middleware, "wrap_tool_call")
+
+    async def check(request: ToolCallRequest, handler: Handler) -> Any:
+        made, name = _current.get(), request.tool_call["name"]
+        if approver.interrupt_mode == "per_call" and name in approver.interrupt_on:
+            is_covered = made.approved and name == made.given["name"]
+            if not is_covered and await _reason_to_ask(approver, request):
+                raise TurnFailed(
+                    ev.FAILURE_KIND_CONFIG,
+                    f"{name} did not run, as it came to need approval only after a wrap_tool_call; "
+                    f"put {approver.name} first, with a rule for the call that the model makes",
+                )
+        return await handler(request)
+
+    return as_middleware(approver.name, "wrap_tool_call", check)
 
 
 async def _run_tool(made: _Call, request: ToolCallRequest, handler: Handler) -> Any:
@@ -180,20 +227,23 @@ async def _run_tool(made: _Call, request: ToolCallRequest, handler: Handler) -> 
             return await handler(request)
 
         return await on_daemon_thread(lambda: asyncio.run(run()), tool.name)
-    if (
-        tool
-        and callable(describe := tool.handle_tool_error)
-        and describe.__module__.startswith("langchain.mcp")
-    ):
+    if isinstance(tool, StructuredTool) and (remote := tool.coroutine) and _is_mcp(remote):
 
-        def note_loss(error: ToolException) -> Any:
-            is_lost = error.__cause__ is not None and any(words in str(error) for words in _MCP_LOST)
-            made.lost = str(error) if is_lost else ""
-            return describe(error)
+        async def noting_loss(**arguments: Any) -> Any:
+            made.lost = ""
+            try:
+                return await remote(**arguments)
+            except ToolException as error:
+                if error.__cause__ is not None and any(words in str(error) for words in _MCP_LOST):
+                    made.lost = str(error)
+                raise
 
-        made.lost = ""
-        request = request.override(tool=tool.model_copy(update={"handle_tool_error": note_loss}))
+        request = request.override(tool=tool.model_copy(update={"coroutine": noting_loss}))
     return await handler(request)
+
+
+def _is_mcp(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("langchain.mcp")
 
 
 class _SameThread(ThreadPoolExecutor):
@@ -209,14 +259,17 @@ async def _nothing(*arguments: Any, **keywords: Any) -> str:
     return ""
 
 
-def _reason_to_ask(approver: HumanInTheLoopMiddleware[Any, Any, Any], request: ToolCallRequest) -> str:
+async def _reason_to_ask(approver: HumanInTheLoopMiddleware[Any, Any, Any], request: ToolCallRequest) -> str:
     call = request.tool_call
     config = approver.interrupt_on[call["name"]]
-    if (when := config.get("when")) and not when(request):
+    if (when := config.get("when")) and not await on_daemon_thread(lambda: when(request), "middleware"):
         return ""
     description = config.get("description")
-    if callable(description):
-        description = description(call, request.state, get_runtime())
+    if callable(describe := description):
+        description = await on_daemon_thread(
+            lambda: describe(call, request.state, get_runtime()), "middleware"
+        )
+    assert not callable(description)
     return description or approver.description_prefix or "Tool execution requires approval"
 
 
@@ -232,13 +285,17 @@ def _written_arguments(session: Session, call: ev.ToolCall) -> object:
     return arguments_of(next((each for each in calls if each.call_id == call.call_id), calls[0]))
 
 
-def _split(output: Any, call: ev.ToolCall) -> tuple[ev.ToolResult, list[tuple[str, Any]]]:
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _split(output: list[Any], call: ev.ToolCall) -> tuple[ev.ToolResult, list[tuple[str, Any]]]:
     """The call's result, and all else that it returned for the state."""
     result, updates = ev.ToolResult(status=ev.RESULT_STATUS_OK), []
     for key, value in _updates(output, call.name):
         if key == "messages":
             stored: list[Any] = []
-            for message in convert_to_messages(value if isinstance(value, list) else [value]):
+            for message in convert_to_messages(_as_list(value)):
                 if isinstance(message, ToolMessage) and message.tool_call_id == call.provider_id:
                     result = tool_result(message)
                     stored.append(call.provider_id)
@@ -250,8 +307,8 @@ def _split(output: Any, call: ev.ToolCall) -> tuple[ev.ToolResult, list[tuple[st
     return result, updates
 
 
-def _updates(output: Any, tool: str) -> Iterator[tuple[str, Any]]:
-    for each in output if isinstance(output, list) else [output]:
+def _updates(output: list[Any], tool: str) -> Iterator[tuple[str, Any]]:
+    for each in output:
         if isinstance(each, Command) and (each.graph or each.goto not in ((), [], END, "model")):
             raise TurnFailed(
                 ev.FAILURE_KIND_CONFIG,

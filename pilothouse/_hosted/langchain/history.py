@@ -4,7 +4,6 @@ Hooks may drop, replace and add messages. The log never changes, so each reply's
 edits of its step, and they are made again here. They name messages by ids that follow from the log.
 """
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,6 +18,7 @@ from pilothouse._hosted.langchain.messages import (
     tool_message,
     unpacked,
 )
+from pilothouse._hosted.langchain.state import digest
 from pilothouse.model import AssistantReply, Message, Summary, ToolReply, UserText
 
 # Asks for another step where the graph goes back to its model with no message. That model never sees it.
@@ -49,12 +49,12 @@ class History:
                 self._read_step(message, log)
             elif isinstance(message, UserText) and not (message.text == ASK_AGAIN and self.data):
                 if isinstance(message, Summary):
-                    self.key = _hash(message.text)
+                    self.key = digest(message.text)
                 self._add(human_message(message, self._next_id()), message)
 
     def _read_step(self, reply: AssistantReply, log: Sequence[Message]) -> None:
         data = self.data = unpacked(reply.framework_data)
-        self.key, self.distance = data.get("key") or _hash(self._next_id()), 0
+        self.key, self.distance = data.get("key") or digest(self._next_id()), 0
         # Without a shape, its text only reports the step, whose own messages are among the edits.
         if (shape := data.get("shape")) is not None or not data:
             message = ai_message(reply.text, reply.calls, bool(reply.reasoning), shape or {})
@@ -137,7 +137,3 @@ def edits(before: Sequence[BaseMessage], after: Sequence[BaseMessage]) -> Json:
         added.append((None, waiting))
     found = {"dropped": list(positions), "replaced": replaced, "added": added}
     return {key: value for key, value in found.items() if value}
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,5 +1,6 @@
 """Stands in for the agent's chat model, and makes each attempt with the real one."""
 
+import functools
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
@@ -8,12 +9,15 @@ from typing import Any, NoReturn, cast
 
 from langchain.agents import middleware as built_in
 from langchain.agents.structured_output import ProviderStrategy
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.exceptions import ContextOverflowError, IncompleteStreamError
 from langchain_core.globals import get_llm_cache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, SystemMessage
-from langchain_core.messages.ai import UsageMetadata, add_ai_message_chunks
+from langchain_core.messages.ai import UsageMetadata, add_ai_message_chunks, add_usage
+from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
+from langchain_core.runnables.config import merge_configs
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import JsonValue
@@ -39,6 +43,8 @@ _LOGGED_PARAMETERS = (
 )
 _SECRET_SETTINGS = ("header", "extra_query", "api_key", "auth", "secret", "password")
 _PROVIDER_TOOLS = "provider_tools"
+# The tag of a request that is logged, and so counted, as the step's own.
+_LOGGED = "pilothouse:logged"
 # Their whole streams end with a finish reason, which LangChain demands only at some addresses.
 _GIVE_A_REASON = ("openai", "anthropic")
 _TRUNCATED = ModelFailure(ev.FAILURE_KIND_TRUNCATED, "the stream ended before the answer did; try again")
@@ -133,9 +139,10 @@ class ModelCall:
             options.pop("tool_choice", None)
             bound = model.bind(**options)
         messages = [self.system, *self.messages] if self.system else list(self.messages)
+        config = merge_configs(self.config, {"tags": [_LOGGED]})
         parts: list[AIMessage] = []
         try:
-            async with aclosing(_parts(model, bound, messages, self.config)) as stream:
+            async with aclosing(_parts(model, bound, messages, config)) as stream:
                 async for part in stream:
                     parts.append(part)
                     text, reasoning = storable(part.text), storable(reasoning_of(part))
@@ -153,7 +160,7 @@ class ModelCall:
 
 
 async def _parts(
-    model: BaseChatModel, bound: Runnable[Any, AIMessage], messages: object, config: RunnableConfig | None
+    model: BaseChatModel, bound: Runnable[Any, AIMessage], messages: object, config: RunnableConfig
 ) -> AsyncGenerator[AIMessage, None]:
     cache = getattr(model, "cache", None)
     # `astream` would pass its cache by.
@@ -168,6 +175,10 @@ async def _parts(
 def _outcome(parts: Sequence[AIMessage]) -> Completion | ModelFailure:
     chunks = [part for part in parts if isinstance(part, AIMessageChunk)]
     whole = add_ai_message_chunks(*chunks) if chunks else parts[-1]
+    if isinstance(whole.content, list):
+        # Chunks of text and of blocks add up to a mixed list, whose empty strings a provider would refuse.
+        blocks = ({"type": "text", "text": b} if isinstance(b, str) else b for b in whole.content if b)
+        whole = whole.model_copy(update={"content": list(blocks)})
     calls = calls_of(whole)
     if isinstance(whole, AIMessageChunk) and whole.tool_call_chunks:
         # As the model wrote them. LangChain would complete `{"amount": 1` to a call that it never made.
@@ -222,8 +233,29 @@ def usage_of(counted: UsageMetadata | None) -> ev.Usage | None:
     )
 
 
+class UsageCounter(BaseCallbackHandler):
+    """Adds up what tools and middleware spend by asking models themselves."""
+
+    # Or else each event of the graph would go through a thread.
+    run_inline = True
+
+    def __init__(self) -> None:
+        self._counted: list[UsageMetadata] = []
+
+    def on_llm_end(self, response: LLMResult, *, tags: list[str] | None = None, **others: Any) -> None:
+        # Each of a request's choices repeats its usage.
+        for first, *_ in filter(None, response.generations) if _LOGGED not in (tags or ()) else ():
+            if isinstance(first, ChatGeneration) and (
+                usage := getattr(first.message, "usage_metadata", None)
+            ):
+                self._counted.append(usage)
+
+    def total(self) -> ev.Usage | None:
+        return usage_of(functools.reduce(add_usage, self._counted)) if self._counted else None
+
+
 def _tool_name(tool: Tool) -> str:
-    return tool.name if isinstance(tool, BaseTool) else schema_of(tool).name
+    return tool.name if isinstance(tool, BaseTool) else tool.get("name") or schema_of(tool).name
 
 
 def _described(schema: ev.ToolSchema) -> Json:

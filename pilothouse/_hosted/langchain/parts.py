@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
+from langchain.agents import middleware as built_in
 from langchain.agents.middleware import (
     AgentMiddleware,
     HumanInTheLoopMiddleware,
@@ -30,6 +31,10 @@ _PROVIDER_TOOLS = (
     *("web_search", "web_fetch", "file_search", "tool_search", "google_search", "url_context"),
     *("code_interpreter", "code_execution", "image_generation"),
 )
+# Tools that Anthropic describes to its model, and that the application runs.
+_PREDEFINED_FUNCTIONS = ("text_editor_", "memory_", "bash_", "computer_")
+# Their work is done by Pilothouse, so a subclass's own code would not run.
+_REPLACED = (HumanInTheLoopMiddleware, ModelFallbackMiddleware)
 
 
 @dataclass(frozen=True)
@@ -134,7 +139,12 @@ def overrides(middleware: Middleware, method: str) -> bool:
     return getattr(type(middleware), method) is not getattr(AgentMiddleware, method)
 
 
-def is_built_in(code: object) -> bool:
+def is_custom(middleware: Middleware) -> bool:
+    """A decorator's class has no module of its own, and is not among those that LangChain exports."""
+    return getattr(built_in, type(middleware).__name__, None) is not type(middleware)
+
+
+def _is_built_in(code: object) -> bool:
     return (getattr(code, "__module__", None) or "").startswith(("langchain.", "langgraph."))
 
 
@@ -145,7 +155,7 @@ def _refusals(parts: Parts) -> Iterator[str]:
     if set(graph.interrupt_before_nodes) - {"tools"}:
         yield f"interrupt_before={graph.interrupt_before_nodes!r} is kept only for 'tools'; {USE_APPROVALS}"
     for factory in graph.stream_transformers:
-        if not is_built_in(factory := getattr(factory, "func", factory)):
+        if not _is_built_in(factory := getattr(factory, "func", factory)):
             yield (
                 f"the stream transformer {getattr(factory, '__name__', factory)} would never run; remove it "
                 "from `transformers`, and change the stream with a plugin's llm_stream hook"
@@ -177,13 +187,20 @@ def request_refusals(model: object, tools: Iterable[BaseTool | dict[str, Any]]) 
 
 def is_function(tool: dict[str, Any]) -> bool:
     """It describes a function for the application to run, and is not one of a provider's own tools."""
-    return tool.get("type", "function") in ("function", "object") and bool(
-        {"function", "name", "title"} & {*tool}
-    )
+    kind = str(tool.get("type", "function"))
+    is_named = bool({"function", "name", "title"} & {*tool})
+    return is_named and (kind in ("function", "object") or kind.startswith(_PREDEFINED_FUNCTIONS))
 
 
 def _middleware_refusals(middleware: Middleware) -> Iterator[str]:
     name = middleware.name
+    for base in (each for each in _REPLACED if isinstance(middleware, each)):
+        for key, method in inspect.getmembers(base, inspect.isfunction):
+            if key != "__init__" and getattr(type(middleware), key) is not method:
+                yield (
+                    f"{name}.{key} would be passed over, as Pilothouse does the work of {base.__name__}; "
+                    "use that class with its options, and put other code in a middleware of its own"
+                )
     if isinstance(middleware, ShellToolMiddleware):
         yield f"{name} keeps a process that a restart would lose; use the built-in tool `bash` instead"
     elif isinstance(middleware, ToolSearchMiddleware) and middleware.loading == "dispatch":
@@ -213,4 +230,4 @@ def _calls_interrupt(function: object) -> bool:
         return False
     if any(value is interrupt for value in (*names.globals.values(), *names.nonlocals.values())):
         return True
-    return is_built_in(function) and _calls_interrupt(names.nonlocals.get("func"))
+    return _is_built_in(function) and _calls_interrupt(names.nonlocals.get("func"))

@@ -1,9 +1,11 @@
 """Keeps the graph's state, other than its messages, in the session's state."""
 
 import base64
+import copy
 import functools
+import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, get_type_hints
 
@@ -12,6 +14,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Overwrite
 from pydantic import JsonValue, TypeAdapter
 
+from pilothouse._common.limits import KIB, MAX_STATE_BYTES
+from pilothouse._common.text import byte_length, compact_json
 from pilothouse._hosted.base import Session
 from pilothouse._hosted.langchain.parts import Parts
 
@@ -20,6 +24,8 @@ _VALUE = "langchain.state."
 _UPDATE = "langchain.update."
 # The turn whose before_agent hooks have run.
 _TURN = "langchain.turn"
+# A longer list or dict is stored in pieces, so that a change to it logs only the pieces that differ.
+_PIECE_BYTES = 8 * KIB
 # It revives LangGraph's list of safe classes and no others, since a log may have been imported.
 _SERIALIZER = JsonPlusSerializer(allowed_msgpack_modules=None)
 
@@ -47,10 +53,13 @@ class State:
         """As the graph's input. An untracked value lasts for one turn, as it does for one `invoke`."""
         values = {}
         for key, channel in self._channels.items():
-            stored = session.state.get(_VALUE + key)
+            stored: Any = session.state.get(_VALUE + key)
             is_for_one_turn = isinstance(channel, UntrackedValue) or key == "structured_response"
             if stored is not None and (self.has_begun(session) or not is_for_one_turn):
-                value = self._decoded(key, stored)
+                if "pieces" in stored:
+                    value = _joined([self._decoded(key, session.state[name]) for name in stored["pieces"]])
+                else:
+                    value = self._decoded(key, stored)
                 has_default = isinstance(channel, BinaryOperatorAggregate) and channel.is_available()
                 values[key] = Overwrite(value) if has_default or isinstance(channel, DeltaChannel) else value
         return values
@@ -58,11 +67,27 @@ class State:
     def store(self, session: Session, values: Mapping[str, Any]) -> None:
         """Raises NotStorable."""
         session.state[_TURN] = session.turn_id
-        for key in self._channels:
-            if key in values:
-                session.state[_VALUE + key] = self._encoded(key, values[key])
-            else:
-                session.state.pop(_VALUE + key, None)
+        entries = dict(self._entries(values))
+        for name in [name for name in session.state if name.startswith(_VALUE) and name not in entries]:
+            del session.state[name]
+        session.state.update(entries)
+
+    def has_room_for(self, session: Session, values: Mapping[str, Any]) -> bool:
+        """With some to spare for the rest of a step's change. Raises NotStorable."""
+        changed = {name: entry for name, entry in self._entries(values) if session.state.get(name) != entry}
+        return byte_length(compact_json(changed)) < MAX_STATE_BYTES - 2 * _PIECE_BYTES
+
+    def _entries(self, values: Mapping[str, Any]) -> Iterator[tuple[str, JsonValue]]:
+        for key in (key for key in self._channels if key in values):
+            entry = self._encoded(key, value := values[key])
+            if type(value) in (list, dict) and len(compact_json(entry)) > _PIECE_BYTES:
+                # Its type may not take a part of it.
+                with suppress(NotStorable):
+                    pieces = [self._encoded(key, piece) for piece in _pieces(value)]
+                    names = [f"{_VALUE}{key}.{digest(compact_json(piece))}" for piece in pieces]
+                    yield from zip(names, pieces, strict=True)
+                    entry = {"pieces": [*names]}
+            yield _VALUE + key, entry
 
     def add_updates(
         self, session: Session, call_id: str, position: int, updates: Iterable[tuple[str, Any]]
@@ -105,6 +130,28 @@ class State:
         return self._adapter(key).validate_json(stored["typed"]) if "typed" in stored else decoded(stored)
 
 
+def _pieces(whole: Any) -> Iterator[Any]:
+    items, size = [], 0
+    for item in whole.items() if isinstance(whole, dict) else whole:
+        items.append(item)
+        size += len(repr(item))
+        if size >= _PIECE_BYTES:
+            yield type(whole)(items)
+            items, size = [], 0
+    if items:
+        yield type(whole)(items)
+
+
+def _joined(pieces: list[Any]) -> Any:
+    if isinstance(pieces[0], dict):
+        return {key: value for piece in pieces for key, value in piece.items()}
+    return [item for piece in pieces for item in piece]
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
 def encoded(value: Any) -> JsonValue:
     """For a value whose type is not declared. Raises NotStorable unless it comes back equal."""
     if is_json(value):
@@ -119,7 +166,8 @@ def encoded(value: Any) -> JsonValue:
 
 def decoded(stored: Any) -> Any:
     if "json" in stored:
-        return stored["json"]
+        # Hooks and reducers may change it in place, and the change must then differ from what is stored.
+        return copy.deepcopy(stored["json"])
     kind, data = stored["packed"]
     return _SERIALIZER.loads_typed((kind, base64.b64decode(data)))
 

@@ -4,13 +4,15 @@ They are copied into a graph that has no tools node, so no tool can run here. Th
 `create_agent`, with one more middleware, innermost, that puts a stand-in in the place of the model.
 """
 
+import copy
 import functools
 import itertools
 import json
+import logging
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from langchain.agents import create_agent
@@ -18,6 +20,7 @@ from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIDetectionEr
 from langchain.agents.middleware.model_call_limit import ModelCallLimitExceededError
 from langchain.agents.middleware.tool_call_limit import ToolCallLimitExceededError
 from langchain.agents.structured_output import StructuredOutputError
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.exceptions import ModelRefusalError
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, messages_from_dict
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -43,11 +46,12 @@ from pilothouse._hosted.langchain.messages import (
     tool_result,
     unpacked,
 )
-from pilothouse._hosted.langchain.model import ModelCall, StandIn, Tool, schema_of
+from pilothouse._hosted.langchain.model import ModelCall, StandIn, Tool, UsageCounter, schema_of
 from pilothouse._hosted.langchain.parts import (
     USE_APPROVALS,
     Graph,
     Parts,
+    is_custom,
     name_of,
     overrides,
     request_refusals,
@@ -58,6 +62,8 @@ from pilothouse.errors import one_line
 from pilothouse.model import AssistantReply, ModelRequest, ToolReply, UserText
 from pilothouse.provider import Completion, StreamItem
 from pilothouse.v1 import events_pb2 as ev
+
+log = logging.getLogger(__name__)
 
 _RESUME = "pilothouse.resume"
 # Where a step leaves off, if not at the end: at its calls, or at the next pass of the loop.
@@ -94,6 +100,8 @@ class _Step:
     history: History
     # What the last step's calls returned for the state, and which has not been applied yet.
     updates: list[tuple[str, Any]]
+    # It ends once they are applied.
+    is_trial: bool = False
     completion: Completion | None = None
     has_passed_model: bool = False
     stop: str = END
@@ -103,20 +111,18 @@ class _Step:
 _current: ContextVar[_Step] = ContextVar("step")
 
 
-def config_of(session: Session) -> RunnableConfig:
-    return {"configurable": {"thread_id": session.session_id}, "recursion_limit": _NO_RECURSION_LIMIT - 1}
+def config_of(session: Session, *callbacks: BaseCallbackHandler) -> RunnableConfig:
+    return {
+        "configurable": {"thread_id": session.session_id},
+        "recursion_limit": _NO_RECURSION_LIMIT - 1,
+        "callbacks": list(callbacks),
+    }
 
 
 def compiled(builder: StateGraph[Any, Any, Any, Any], like: Graph) -> Graph:
     """With no checkpointer, since the log is the only record."""
     graph = builder.compile(False, store=like.store, cache=like.cache, debug=like.debug, name=like.name)
     return graph.with_config(like.config)
-
-
-def messages_for(parts: Parts, history: History) -> list[BaseMessage]:
-    """Copies, if there are hooks, which may change them in place."""
-    messages = history.messages.values()
-    return [each.model_copy() for each in messages] if parts.middleware else list(messages)
 
 
 class Stepper:
@@ -128,6 +134,7 @@ class Stepper:
         self._after_tools = next((each.path for each in source.branches.get("tools", {}).values()), None)
         self._limit = (parts.graph.config or {}).get("recursion_limit", _NO_RECURSION_LIMIT)
         self._schemas = {id(tool): schema_of(tool) for tool in parts.own_tools.values()}
+        self._has_custom_code = any(map(is_custom, (*parts.hooks.values(), *parts.model_wrappers)))
         own = as_middleware("Pilothouse", "wrap_model_call", self._stand_in)
         wrappers = [only(each, "wrap_model_call") for each in parts.model_wrappers]
         if parts.tool_wrappers:
@@ -160,10 +167,12 @@ class Stepper:
     async def step(self, session: Session, ask: Ask) -> Reply:
         history = history_of(session.messages, session.cache)
         step = _Step(session, ask, history, self._state.take_updates(session))
-        values = {**self._state.restored(session), "messages": messages_for(self._parts, history)}
-        token = _current.set(step)
+        if step.updates and not self._state.has_begun(session) and not await self._can_apply(step):
+            log.warning("session %s drops a cancelled turn's update of the state", session.session_id)
+            step.updates.clear()
+        counter = UsageCounter()
         try:
-            final = await self._graph.ainvoke(values, config_of(session), context=session.deps)
+            final = await self._run(step, counter)
             reply = self._reply(step, final)
             if step.stop != _TOOLS or final.get("structured_response") is None:
                 final.pop("structured_response", None)
@@ -172,11 +181,29 @@ class Stepper:
         except tuple(_FAILURES) as error:
             kind, fix = next(found for cause, found in _FAILURES.items() if isinstance(error, cause))
             raise TurnFailed(kind, f"{one_line(error).rstrip('.')}; {fix}") from error
-        finally:
-            _current.reset(token)
         if self._limit != _NO_RECURSION_LIMIT:
             session.state[_SUPERSTEPS] = step.supersteps + (step.stop == _TOOLS)
-        return reply
+        return replace(reply, other_usage=counter.total())
+
+    async def _run(self, step: _Step, *callbacks: BaseCallbackHandler) -> Json:
+        session, messages = step.session, list(step.history.messages.values())
+        if self._has_custom_code:
+            # It may change them in place, and that must show as an edit.
+            messages = [each.model_copy() for each in messages]
+        values = {**self._state.restored(session), "messages": messages}
+        token = _current.set(step)
+        try:
+            return await self._graph.ainvoke(values, config_of(session, *callbacks), context=session.deps)
+        finally:
+            _current.reset(token)
+
+    async def _can_apply(self, step: _Step) -> bool:
+        """An update that failed its own turn must not fail every later one."""
+        try:
+            final = await self._run(replace(step, updates=copy.deepcopy(step.updates), is_trial=True))
+            return self._state.has_room_for(step.session, final)
+        except Exception:
+            return False
 
     async def _resume(self, state: Any) -> Command[Any]:
         """Applies the calls' updates one by one, and then goes to where the last step left off."""
@@ -186,6 +213,8 @@ class Stepper:
             key, value = step.updates.pop(0)
             value = _added_messages(value, state["messages"]) if key == "messages" else value
             return Command(update={key: value}, goto=_RESUME)
+        if step.is_trial:
+            return Command(goto=END)
         if not self._state.has_begun(session):
             return Command(goto=self._first)
         step.supersteps = count if isinstance(count := session.state.get(_SUPERSTEPS), int) else 0
@@ -265,7 +294,7 @@ class Stepper:
         planned = Request(
             model=name_of(request.model),
             system=str(call.system.text) if call.system else "",
-            tools=[self._schemas.get(id(tool)) or schema_of(tool) for tool in call.functions()],
+            tools=[self._schema_of(tool) for tool in call.functions()],
             settings=call.settings(),
             answer_schema=call.answer_schema(),
             control_tools=[t.name for t in tools if isinstance(t, BaseTool) and id(t) not in offered],
@@ -283,6 +312,12 @@ class Stepper:
 
         step.completion = await step.ask(planned, send)
         return _taken(step.completion, step.history)
+
+    def _schema_of(self, tool: Tool) -> ev.ToolSchema:
+        # Only the provider has a predefined tool's schema, so the log gets that of the tool which runs it.
+        if isinstance(tool, dict) and tool.keys() >= {"type", "name"} and tool["type"] != "function":
+            tool = self._parts.own_tools.get(tool["name"]) or {"name": tool["name"]}
+        return self._schemas.get(id(tool)) or schema_of(tool)
 
     def _reply(self, step: _Step, final: Json) -> Reply:
         before, after = list(step.history.messages.values()), list(final["messages"])

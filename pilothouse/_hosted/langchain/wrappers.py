@@ -1,7 +1,10 @@
 """Runs a middleware's `wrap_model_call` or `wrap_tool_call` in a graph of ours, be it sync or async."""
 
+import ast
 import asyncio
 import functools
+import inspect
+import textwrap
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -34,6 +37,29 @@ def wrapper_of(middleware: Middleware, hook: str) -> Wrapper:
     if overrides(middleware, f"a{hook}") and getattr(wrapper, "__name__", "") != "async_wrapped_from_sync":
         return wrapper
     return functools.partial(_on_a_thread, getattr(middleware, hook))
+
+
+def may_change_the_answer(middleware: Middleware) -> bool:
+    """False if the source of its `wrap_model_call` uses the handler only as in `return handler(request)`."""
+    hook = "awrap_model_call" if overrides(middleware, "awrap_model_call") else "wrap_model_call"
+    function = getattr(type(middleware), hook)
+    try:
+        if function.__qualname__.startswith("wrap_model_call.<locals>"):
+            function = inspect.getclosurevars(function).nonlocals["func"]
+        # What another decorator does with the answer is not in this source.
+        if inspect.unwrap(function) is not function:
+            return True
+        *_, handler = inspect.signature(function).parameters
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    except (AttributeError, KeyError, OSError, SyntaxError, TypeError, ValueError):
+        return True
+    # An inner function returns the answer to code that may read it.
+    is_flat = sum(isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef) for each in nodes) == 1
+    returned = (each.value for each in nodes if isinstance(each, ast.Return))
+    calls = (each.value if isinstance(each, ast.Await) else each for each in returned)
+    passed_on = {each.func for each in calls if isinstance(each, ast.Call)}
+    uses = {each for each in nodes if isinstance(each, ast.Name) and each.id == handler}
+    return not (is_flat and uses and uses <= passed_on)
 
 
 async def _on_a_thread(wrapper: Callable[[Any, Any], Any], request: Any, handler: Handler) -> Any:

@@ -114,7 +114,7 @@ class Agent:
         return f"Agent({self.name!r})"
 
 
-def hosted(agent: object, *, deps: Callable[..., Any] | None = None, **keys: Any) -> Declaration:
+def hosted(agent: object, *, deps: Callable[..., Any] | None = None, **keys: Any) -> object:
     """Another framework's agent, with what its `[agents.NAME]` would set. Raises ConfigError.
 
     `deps` makes its dependencies from a `SessionContext`. It may be async, and may yield them.

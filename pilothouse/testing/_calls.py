@@ -115,8 +115,8 @@ class Record:
                     call.status = "denied"
             case "tool_dispatch":
                 self._dispatched.add(call.call_id)
-                # The application runs an external tool.
-                call.runs += bool(event.tool_dispatch.request_id)
+                # The application runs an external tool, and a workflow's wait runs nowhere.
+                call.runs += bool(event.tool_dispatch.request_id) or event.tool_dispatch.HasField("wait")
             case "child_start":
                 call.runs = 1
             case "tool_lost" if event.tool_lost.request_id:

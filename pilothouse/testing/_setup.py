@@ -101,7 +101,7 @@ def _without_own_models(agent: AgentConfig) -> AgentConfig:
 async def run_replacement(
     given: object, tool: Tool, arguments: dict[str, Any], context: ToolContext
 ) -> object:
-    """A function gets the arguments as the tool's own would. An exception is raised, and a value returned."""
+    """An exception is raised, and a value returned. A function gets the arguments, converted for a @tool."""
     if isinstance(given, BaseException) or (inspect.isclass(given) and issubclass(given, BaseException)):
         raise given
     if isinstance(given, Tool) and given.body:

@@ -44,7 +44,9 @@ def annotations(thing):
         for name, member in inspect.getmembers(thing, inspect.isroutine):
             function = inspect.unwrap(getattr(member, "__func__", member))
             is_ours = inspect.isfunction(function) and function.__module__.startswith("pilothouse")
-            if is_ours and (name == "__init__" or not name.startswith("_")):
+            # Only the runner makes a Flow.
+            is_constructor = name == "__init__" and thing is not pilothouse.Flow
+            if is_ours and (is_constructor or not name.startswith("_")):
                 yield from hints(function, function.__module__)
 
 

@@ -204,11 +204,7 @@ def _preload():
     gc.disable()
     sys.modules.update(dict.fromkeys(_NOT_PRELOADED))
     for name in _PACKAGES:
-        package = importlib.import_module(name)
-        for module in pkgutil.walk_packages(package.__path__, f"{name}."):
-            if not module.name.endswith("__main__"):
-                with suppress(ImportError):
-                    importlib.import_module(module.name)
+        _import_all(importlib.import_module(name))
     for name in _LIBRARIES:
         importlib.import_module(name)
     for name in _NOT_PRELOADED:
@@ -216,6 +212,17 @@ def _preload():
     # A collection in a fork would otherwise touch, and so copy, every page.
     gc.freeze()
     gc.enable()
+
+
+def _import_all(package):
+    for _, name, is_package in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        # An adapter imports its framework, which no process has until it hosts such an agent.
+        is_adapter = is_package and package.__name__ == "pilothouse._hosted"
+        if not (is_adapter or name.endswith(("__main__", "_pytest_plugin"))):
+            with suppress(ImportError):
+                module = importlib.import_module(name)
+                if is_package:
+                    _import_all(module)
 
 
 def _serve(connection):

@@ -42,7 +42,7 @@ def test_a_refund_is_approved_and_paid_once_through_a_crash(harness, agent, shop
 
 def test_its_tools_are_replaced_and_keep_their_validation(harness, agent, shop):
     pay = Mock(return_value={"paid": True})
-    script = [call("lookup", order="1"), call("refund", euros="many"), call("refund", euros="20"), "Done."]
+    script = [call("lookup", order="1"), call("refund", euros="many"), call("refund", euros=20), "Done."]
     h = harness(agent, script, replace={"lookup": ToolError("Gone."), "refund": pay})
     h.run("Refund me.")
 

@@ -90,7 +90,7 @@ def test_a_timer_of_a_millisecond_needs_the_clock_like_any_other(harness):
 
 def test_a_question_with_no_answer_fails_the_test():
     with (
-        pytest.raises(HarnessError, match='Add judge={"odd": 0.9}'),
+        pytest.raises(HarnessError, match=r'Add judge={"odd": 0\.9}'),
         Harness(ingestion([]), [{"total": 1}]) as h,
     ):
         h.run("An invoice.")

@@ -5,6 +5,7 @@ import { Store } from "./store";
 type Target =
   | { page: "sessions" | "inbox" | "usage" | "agents" | "webhooks" | "judge" | "missing" }
   | { page: "user"; user: string }
+  | { page: "replays"; replayId?: string; sessionId?: string }
   | { page: "chat" | "children"; sessionId: string }
   | { page: "trace"; sessionId: string; turnId: string };
 
@@ -25,6 +26,7 @@ export const links = {
   user: (user: string, filters: Query = {}) => withQuery(`#/users/${encodeURIComponent(user)}`, filters),
   agents: (agent?: string) => withQuery("#/agents", { agent }),
   webhooks: (session?: string) => withQuery("#/webhooks", { session }),
+  replays: (...ids: string[]) => ["#/replays", ...ids.map(encodeURIComponent)].join("/"),
   children: (sessionId: string) => `#/sessions/${sessionId}/children`,
   chat: (sessionId: string, sought: Query = {}) => withQuery(`#/sessions/${sessionId}`, sought),
   trace: (sessionId: string, turnId: string) => `#/sessions/${sessionId}/trace/${turnId}`,
@@ -35,6 +37,8 @@ function targetAt(path: string): Target {
   if (sessionId) return turnId ? { page: "trace", sessionId, turnId } : { page: "chat", sessionId };
   const [, parentId] = path.match(/^#\/sessions\/([\w-]+)\/children\/?$/) ?? [];
   if (parentId) return { page: "children", sessionId: parentId };
+  const replay = path.match(/^#\/replays(?:\/([\w-]+)(?:\/([\w-]+))?)?\/?$/);
+  if (replay) return { page: "replays", replayId: replay[1], sessionId: replay[2] };
   const [, user] = path.match(/^#\/users\/([^/]+)\/?$/) ?? [];
   try {
     if (user) return { page: "user", user: decodeURIComponent(user) };

@@ -20,6 +20,7 @@ from pilothouse._cli.commands import (
     inspect,
     judge,
     keys,
+    replay,
     servers,
     sessions,
     turns,
@@ -72,7 +73,7 @@ app = _group(
         "Start a project": _named(init.init),
         "Talk to an agent": _named(turns.run, turns.chat),
         _SERVE: _named(servers.up, servers.serve, worker.worker, servers.migrate),
-        "Deploy": _named(check.check),
+        "Deploy": _named(check.check, replay.replay),
         "Back up and restore": _named(servers.backup, servers.restore),
         "Continue a turn": _named(
             turns.approve, turns.deny, turns.respond, turns.reconcile, turns.resume, turns.start

@@ -37,7 +37,7 @@ async def connect(
 ) -> AsyncIterator[Deployment]:
     from pilothouse.client import AsyncClient
 
-    if running := _running_client(target):
+    if running := running_client(target):
         async with running as client:
             await _warn_of_stale_config(client)
             yield Deployment(client, None)
@@ -69,7 +69,7 @@ async def connect(
 @asynccontextmanager
 async def judge_client(target: Target) -> AsyncIterator["AsyncClient"]:
     """With no server it starts only the judge, which works while another process has the data folder."""
-    if running := _running_client(target):
+    if running := running_client(target):
         async with running as client:
             yield client
         return
@@ -87,7 +87,7 @@ async def judge_client(target: Target) -> AsyncIterator["AsyncClient"]:
         yield client
 
 
-def _running_client(target: Target) -> "AsyncClient | None":
+def running_client(target: Target) -> "AsyncClient | None":
     """For --server, or else for a process that serves the data folder's PostgreSQL store."""
     if target.server is not None:
         return server_client(target, target.server)

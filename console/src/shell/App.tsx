@@ -7,6 +7,7 @@ import { ChatPage } from "../chat/ChatPage";
 import { type Inbox, InboxPage, useInbox } from "../inbox/InboxPage";
 import { JudgePage } from "../judge/JudgePage";
 import { forgetEverything, keepOnlyFor } from "../personal";
+import { ReplaysPage } from "../replays/ReplaysPage";
 import { links, type Route, route } from "../router";
 import { SessionsPage } from "../sessions/SessionsPage";
 import { remembered, useStore } from "../store";
@@ -34,6 +35,8 @@ function pageAt(at: Route, inbox: Inbox) {
       return <AgentsPage name={query.get("agent") ?? undefined} />;
     case "webhooks":
       return <WebhooksPage query={query} />;
+    case "replays":
+      return <ReplaysPage key={at.path} replayId={at.replayId} sessionId={at.sessionId} query={query} />;
     case "chat":
       return <ChatPage key={at.sessionId} sessionId={at.sessionId} query={query} />;
     case "trace":
@@ -165,6 +168,7 @@ function Navigation({
         {item(links.inbox, "inbox", "Inbox", page === "inbox", waiting)}
         {item(links.usage(), "chart", "Usage", page === "usage")}
         {item(links.agents(), "tool", "Agents", page === "agents")}
+        {item(links.replays(), "refresh", "Replays", page === "replays")}
         {item(links.webhooks(), "bell", "Webhooks", page === "webhooks")}
         {item(links.judge, "scales", "Judge", page === "judge")}
       </nav>

@@ -45,14 +45,14 @@ _Status = Literal[
 ]
 
 
-async def sessions(
-    target: Target,
+@dataclasses.dataclass(frozen=True)
+class SessionFilters:
     text: Annotated[
         str, Option(metavar="WORDS", help="Only conversations with all these words.", show_default=False)
-    ] = "",
-    user: OnlyUser = None,
-    agent: OnlyAgent = "",
-    status: Annotated[_Status | None, Option(help="Only those whose latest turn has this status.")] = None,
+    ] = ""
+    user: OnlyUser = None
+    agent: OnlyAgent = ""
+    status: Annotated[_Status | None, Option(help="Only those whose latest turn has this status.")] = None
     since: Annotated[
         str,
         Option(
@@ -60,29 +60,30 @@ async def sessions(
             help="Only those last active since then: an age such as 12h or 7d, or an ISO date.",
             show_default=False,
         ),
-    ] = "",
-    until: Until = "",
+    ] = ""
+    until: Until = ""
     metadata: Annotated[
         str | None, Option(metavar="JSON|FILE", help="Only those whose metadata has these values.")
-    ] = None,
-    limit: Limit = 50,
-    as_json: AsJson = False,
+    ] = None
+
+    def read(self) -> dict[str, Any]:
+        """The arguments of `list_sessions`."""
+        return dataclasses.asdict(self) | {
+            "since": parse_time(self.since),
+            "until": parse_time(self.until, "--until"),
+            "metadata": None if self.metadata is None else json_object("--metadata", self.metadata),
+        }
+
+
+async def sessions(
+    target: Target, wanted: SessionFilters, limit: Limit = 50, as_json: AsJson = False
 ) -> None:
     """List or search sessions, the most recently active first."""
-    out = Output()
-    filters: dict[str, Any] = {
-        "text": text,
-        "user": user,
-        "agent": agent,
-        "status": status,
-        "since": parse_time(since),
-        "until": parse_time(until, "--until"),
-        "metadata": None if metadata is None else json_object("--metadata", metadata),
-    }
+    out, filters = Output(), wanted.read()
     found: list[api.Session] = []
     if not is_empty(target):
         async with connect(target) as deployment:
-            found = await _newest(out, deployment.client.list_sessions(**filters), limit)
+            found = await newest(out, deployment.client.list_sessions(**filters), limit)
     if as_json:
         out.json(readable(api.ListSessionsResponse(sessions=found)))
     elif found:
@@ -93,12 +94,14 @@ async def sessions(
         out.notice("There are no sessions yet. `pilothouse run` and `pilothouse chat` start one.")
 
 
-async def _newest(out: Output, listing: AsyncGenerator[T], limit: int) -> list[T]:
+async def newest(
+    out: Output, listing: AsyncGenerator[T], limit: int, doing: str = "Listing", does: str = "lists"
+) -> list[T]:
     found: list[T] = []
     async with contextlib.aclosing(listing):
         async for item in listing:
             if limit and len(found) == limit:
-                out.notice(f"Listing the newest {limit}; --limit 0 lists all.")
+                out.notice(f"{doing} the newest {limit}; --limit 0 {does} all.")
                 break
             found.append(item)
     return found
@@ -370,7 +373,7 @@ async def deliveries(
         async with connect(target) as deployment:
             client = deployment.client
             session_id = name and (await client.get_session(name)).session_id
-            found = await _newest(out, client.list_deliveries(session_id=session_id, status=wanted), limit)
+            found = await newest(out, client.list_deliveries(session_id=session_id, status=wanted), limit)
     if as_json:
         out.json({"deliveries": [readable(each) for each in found]})
     else:

@@ -152,8 +152,11 @@ class ProgressLine:
             self._stages.add(progress.stage)
             self._out.notice(f"{progress.stage[:1].upper()}{progress.stage[1:]}...")
         if progress.total:
-            bar = "#" * (_BAR_WIDTH * progress.done // progress.total)
-            self._out.status(f"[{bar:.<{_BAR_WIDTH}}] {progress.done:,} of {progress.total:,}")
+            self._out.status(progress_bar(progress.done, progress.total))
+
+
+def progress_bar(done: int, total: int) -> str:
+    return f"[{'#' * (_BAR_WIDTH * done // total):.<{_BAR_WIDTH}}] {done:,} of {total:,}"
 
 
 def escape_controls(text: str) -> str:

@@ -11,6 +11,7 @@ from pilothouse._server.database import Database
 from pilothouse.config import Config
 from pilothouse.v1.inventory_pb2_grpc import add_InventoryServiceServicer_to_server
 from pilothouse.v1.remote_tools_pb2_grpc import add_RemoteToolServiceServicer_to_server
+from pilothouse.v1.replays_pb2_grpc import add_ReplayServiceServicer_to_server
 from pilothouse.v1.session_pb2_grpc import add_SessionServiceServicer_to_server
 from pilothouse.v1.tool_relay_pb2_grpc import add_ToolRelayServiceServicer_to_server
 from pilothouse.v1.webhooks_pb2_grpc import add_WebhookServiceServicer_to_server
@@ -20,6 +21,7 @@ from pilothouse_session.api.catalog import Catalog
 from pilothouse_session.api.inventory import InventoryApi
 from pilothouse_session.api.public import PublicApi
 from pilothouse_session.api.remote_tools import RemoteToolsApi
+from pilothouse_session.api.replays import ReplayApi
 from pilothouse_session.api.tools_client import ToolsClient
 from pilothouse_session.api.webhooks import WebhookApi
 from pilothouse_session.api.worker import WorkerApi, WorkerPool
@@ -155,12 +157,14 @@ class SessionService:
         add_SessionServiceServicer_to_server(self._public_api, server)
         add_WorkerServiceServicer_to_server(self._worker_api, server)
         add_WebhookServiceServicer_to_server(self._webhook_api, server)
+        add_ReplayServiceServicer_to_server(ReplayApi(self._database), server)
         add_InventoryServiceServicer_to_server(self._inventory_api, server)
         add_RemoteToolServiceServicer_to_server(self._remote_tools, server)
         add_ToolRelayServiceServicer_to_server(self._remote_tools, server)
         return [
             "pilothouse.v1.SessionService",
             "pilothouse.v1.WebhookService",
+            "pilothouse.v1.ReplayService",
             "pilothouse.v1.InventoryService",
             "pilothouse.v1.RemoteToolService",
             "pilothouse.v1.WorkerService",

@@ -2,8 +2,6 @@
 
 import re
 
-from pilothouse.v1.replays_pb2_grpc import ReplayServiceServicer
-
 from pilothouse._common.clock import now_ms
 from pilothouse._common.identity import current_principal
 from pilothouse._common.ids import is_replay_id, is_session_id
@@ -14,6 +12,7 @@ from pilothouse._server.request_checks import check_fields
 from pilothouse.errors import Refused, invalid
 from pilothouse.v1 import replays_pb2 as pb
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_TOO_LARGE, REFUSAL_REASON_UNKNOWN_SESSION
+from pilothouse.v1.replays_pb2_grpc import ReplayServiceServicer
 from pilothouse_session.core.refusals import bad_page_token
 from pilothouse_session.store import replays
 

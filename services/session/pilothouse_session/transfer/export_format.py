@@ -6,7 +6,7 @@ parsed JSON would lose spacing and could not be invalid. Bytes that are not UTF-
 
 import base64
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,20 +51,28 @@ class Header:
 
 
 def header_line(state: State) -> str:
-    header = {
+    header = Header(state.session_id, state.agent, event_count(state), state.user, state.metadata)
+    return _header_line(header, name=state.name, createTime=timestamp(state.created_ms).ToJsonString())
+
+
+def _header_line(header: Header, **for_people: str) -> str:
+    document = {
         "format": FORMAT,
         "version": VERSION,
-        "events": event_count(state),
-        "sessionId": state.session_id,
-        "agent": state.agent,
-        "name": state.name,
-        "createTime": timestamp(state.created_ms).ToJsonString(),
+        "events": header.events,
+        "sessionId": header.session_id,
+        "agent": header.agent,
+        **for_people,
     }
-    if state.user:
-        header["user"] = state.user
-    if state.metadata:
-        header["metadata"] = state.metadata.decode()
-    return json_line(header) + "\n"
+    if header.user:
+        document["user"] = header.user
+    if header.metadata:
+        document["metadata"] = header.metadata.decode()
+    return json_line(document) + "\n"
+
+
+def export_text(header: Header, events: Iterable[Event]) -> str:
+    return _header_line(header) + "".join(map(event_line, events))
 
 
 def event_line(event: Event) -> str:

@@ -5,7 +5,7 @@ import hashlib
 import io
 import json
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Self
 
 from google.protobuf.message import Message
@@ -89,10 +89,22 @@ def too_large(fault: str, way_out: str = "a session of this size cannot be impor
     return Refused(REFUSAL_REASON_TOO_LARGE, fault, way_out)
 
 
+def read_export(pieces: Iterable[str]) -> tuple[Header, list[ev.Event]]:
+    """For a reader that stores nothing. It is checked as an import is."""
+    events: list[ev.Event] = []
+    reader = ExportReader(lambda header: CopyBuilder(State(session_id=header.session_id)), events.append)
+    for piece in pieces:
+        reader.feed(piece)
+    return reader.end()[0], events
+
+
 class ExportReader:
-    def __init__(self, begin: Callable[[Header], CopyBuilder]) -> None:
+    def __init__(
+        self, begin: Callable[[Header], CopyBuilder], on_event: Callable[[ev.Event], None] = lambda _: None
+    ) -> None:
         """`begin` gives the empty copy, or refuses the header."""
         self._begin = begin
+        self._on_event = on_event
         self._begun: tuple[Header, CopyBuilder] | None = None
         self._lines = self._last_filled = self._events = 0
         self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
@@ -117,6 +129,11 @@ class ExportReader:
         self._extend(rest)
 
     def finish(self, now_ms: int) -> FinishedCopy:
+        header, copy = self.end()
+        return copy.finish(header.session_id, now_ms, imported=True)
+
+    def end(self) -> tuple[Header, CopyBuilder]:
+        """Raises Refused unless the export was whole."""
         self._end_line(is_last=True)
         if self._begun is None:
             raise invalid("the export is empty", "give the file that an export wrote")
@@ -131,7 +148,7 @@ class ExportReader:
             raise invalid(
                 f"line {self._last_filled}: the log ends before this step's input", "export it again"
             )
-        return copy.finish(header.session_id, now_ms, imported=True)
+        return header, copy
 
     def _extend(self, part: str) -> None:
         self._unended.append(part)
@@ -186,6 +203,7 @@ class ExportReader:
         except Exception:
             # A fold fails in its own way on what this service would never write.
             raise _misplaced(event) from None
+        self._on_event(event)
 
 
 class EventValidator:

@@ -1,0 +1,133 @@
+"""Gives a replayed workflow what the recorded one had besides results: its ids, chance, clock and races."""
+
+import asyncio
+import functools
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from pilothouse._log.approvals import canonical_arguments
+from pilothouse._log.awaits import SLEEP, Outcome
+from pilothouse._log.events import payload
+from pilothouse._workflows import Flow
+from pilothouse.config._code import WorkflowCode
+from pilothouse.replay._turns import Call, Turn
+from pilothouse.v1 import events_pb2 as ev
+from pilothouse_runner.agents.workflow.execution import Execution
+
+# If no call ends for this long, the one that the others wait for is taken never to come.
+_PATIENCE_SECONDS = 3
+
+
+class RecordedFlow:
+    """One turn of a workflow."""
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        own = [call for call in turn.calls if call.session_id == turn.session_id]
+        self._unmade: defaultdict[tuple[str, bytes], deque[Call]] = defaultdict(deque)
+        for call in own:
+            self._unmade[_key(call.call)].append(call)
+        # By the replayed call's id.
+        self._pairs: dict[str, Call] = {}
+        self._sleeps_ms: dict[str, int] = {}
+        # Those that overlapped another, in the order in which they ended. The rest end when they are due.
+        ordered = (
+            call
+            for call in own
+            if call.overlaps and call.result and not (call.child_id or call.asked or call.is_withdrawn)
+        )
+        self._unended = deque(sorted(ordered, key=lambda call: call.end_seq))
+        self._ended: set[Call] = set()
+        self._waiting: dict[Call, asyncio.Event] = {}
+        self._execution: Execution | None = None
+
+    def take_over(self, flow: Flow) -> None:
+        """Before the function starts."""
+        turn, execution = self._turn, flow._driver
+        assert isinstance(execution, Execution)
+        flow.session_id, flow.turn_id = turn.session_id, turn.turn_id
+        flow.random.seed(turn.turn_id)
+        execution.use_clock(turn.start_ms, functools.partial(self._time_of, execution))
+        self._execution = execution
+
+    def _time_of(self, execution: Execution, outcome: Outcome) -> int:
+        recorded = self._pairs.get(outcome.result.call_id)
+        if recorded and recorded.result and not recorded.is_withdrawn:
+            return recorded.end_ms
+        return execution.now_ms + self._sleeps_ms.get(outcome.result.call_id, 0)
+
+    def is_timeout(self, call: ev.ToolCall) -> bool:
+        """Whether a timer is to wait, so that the call beside it can end first and withdraw it."""
+        if self._execution is None or len(self._execution.logged) == 1:
+            return False
+        if recorded := self._pairs.get(call.call_id):
+            return recorded.is_withdrawn
+        # Its length has changed, or it is new.
+        timers = (each for (name, _), calls in self._unmade.items() if name == SLEEP for each in calls)
+        return all(each.is_withdrawn for each in timers)
+
+    @asynccontextmanager
+    async def in_recorded_order(self, call: ev.ToolCall) -> AsyncIterator[None]:
+        """Answers come at once, so without this the first call to start would win every race."""
+        if call.name == SLEEP and isinstance(given := payload(call.arguments), dict):
+            self._sleeps_ms[call.call_id] = round(given["seconds"] * 1000)
+        if call.call_id not in self._pairs and (alike := self._unmade.get(_key(call))):
+            self._pairs[call.call_id] = alike.popleft()
+        recorded = self._pairs.get(call.call_id)
+        if recorded and not (recorded.child_id or recorded.asked or self._is_idle_timer(recorded)):
+            await self._wait_for_earlier(recorded)
+        try:
+            yield
+        finally:
+            if recorded:
+                self._end(recorded)
+
+    def _is_idle_timer(self, recorded: Call) -> bool:
+        return recorded.call.name == SLEEP and recorded.is_withdrawn
+
+    def _is_due(self, recorded: Call) -> bool:
+        return not self._unended or self._unended[0].end_seq >= recorded.end_seq
+
+    async def _wait_for_earlier(self, recorded: Call) -> None:
+        due = self._waiting[recorded] = asyncio.Event()
+        try:
+            while not self._is_due(recorded):
+                ended = len(self._ended)
+                try:
+                    async with asyncio.timeout(_PATIENCE_SECONDS):
+                        await due.wait()
+                except TimeoutError:
+                    if len(self._ended) == ended:
+                        self._unended.clear()
+                        self._wake()
+        finally:
+            del self._waiting[recorded]
+
+    def _end(self, recorded: Call) -> None:
+        self._ended.add(recorded)
+        while self._unended and self._unended[0] in self._ended:
+            self._unended.popleft()
+        self._wake()
+
+    def _wake(self) -> None:
+        for recorded, due in self._waiting.items():
+            if self._is_due(recorded):
+                due.set()
+
+
+def _key(call: ev.ToolCall) -> tuple[str, bytes]:
+    return call.name, canonical_arguments(call.arguments)
+
+
+def as_recorded(code: WorkflowCode, find: Callable[[str], RecordedFlow | None]) -> WorkflowCode:
+    """`find` takes the id of the replayed turn."""
+
+    @functools.wraps(code.function)
+    async def function(flow: Flow, *given: object) -> object:
+        if recorded := find(flow.turn_id):
+            recorded.take_over(flow)
+        return await code.function(flow, *given)
+
+    return replace(code, function=function)

@@ -58,8 +58,8 @@ _STEERED = "Output not used as the final result - new messages arrived for you."
 _HAS_RUN = (
     "The function has run, and returned {}. That is not the final result - new messages arrived for you."
 )
-# In the text of a result that passed the limit.
-_CUT = "\n[... cut: "
+# In the text of a result that passed the limit, and in an excerpt of one.
+_CUT = "\n[... cut"
 
 # Each call of a reply, with the notes in its result.
 Notes = Sequence[tuple[ev.ToolCall, Data]]
@@ -125,7 +125,7 @@ class Step:
         # Imported late, so that other runs never load the validator.
         from pilothouse._common.schemas.checking import schema_of
 
-        problem = "it passed tools.max_result_bytes" if _CUT in answer else None
+        problem = "it is too long" if _CUT in answer else None
         if self._answer_schema is not None and not problem:
             problem = await schema_of(self._answer_schema).misfit(answer.encode(), "")
         if problem:

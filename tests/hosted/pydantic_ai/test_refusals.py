@@ -129,8 +129,8 @@ async def test_what_shows_only_as_the_agent_runs_fails_the_turn_by_name():
 def test_each_argument_of_an_agent_has_been_considered():
     """A new one needs a test here, or a refusal."""
     considered = """self model output_type instructions system_prompt deps_type name description
-        model_settings retries validation_context tools toolsets defer_model_check end_strategy metadata tool_timeout
-        max_concurrency max_tool_concurrency capabilities"""
+        model_settings retries validation_context tools toolsets defer_model_check end_strategy metadata
+        tool_timeout max_concurrency max_tool_concurrency capabilities"""
     assert set(inspect.signature(Agent.__init__).parameters) == set(considered.split())
 
 

@@ -178,7 +178,7 @@ class SessionComparison(_message.Message):
     agent: _builtins.str
     verdict: Global___ReplayVerdict.ValueType
     error: _builtins.str
-    """Why it could not be compared, or not to its end."""
+    """Why it was skipped, or could not be compared to its end."""
     omitted_turns: _builtins.int
     """The turns that were left out, to fit the limit on size."""
     @_builtins.property

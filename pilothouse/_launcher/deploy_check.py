@@ -3,10 +3,13 @@
 It builds the services and starts none, takes no lock, and only reads the store.
 """
 
+import itertools
+import json
+import re
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,20 +23,31 @@ from pilothouse._log.conversation import READ_TOOL
 from pilothouse._log.events import SEARCH_TOOL, enum_word
 from pilothouse._server.database import Database
 from pilothouse.config import Config, find_config
-from pilothouse.config._declarations import Agent
-from pilothouse.config._imports import import_module
+from pilothouse.config._declarations import Agent, Declaration, declaration_of
+from pilothouse.config._hosted import framework_of
+from pilothouse.config._imports import import_module, import_object
 from pilothouse.config._models import FOUND_MODEL
 from pilothouse.config._secrets import keep_secrets_of
 from pilothouse.errors import ConfigError, Refused, StartupError
+from pilothouse.plugin import StepContext
 from pilothouse.tools import Tool
-from pilothouse.v1.events_pb2 import TURN_STATUS_QUEUED, TurnStatus
+from pilothouse.v1.events_pb2 import TURN_STATUS_QUEUED, TURN_STATUS_UNSPECIFIED, TurnStatus
+from pilothouse_runner.agents.workflow.function import WorkflowFunction
 from pilothouse_runner.plugins.builtin import FINISH_TOOL
 from pilothouse_session.delivery.webhooks import require_secrets
-from pilothouse_session.store.unfinished import UnfinishedTurn, has_sessions_table, unfinished_turns
+from pilothouse_session.store.unfinished import (
+    UnfinishedTurn,
+    has_sessions_table,
+    history_of,
+    unfinished_turns,
+)
 from pilothouse_tools.service import ToolsService
 
 # The runner answers calls to these itself.
 _RUNNERS_TOOLS = (FINISH_TOOL, READ_TOOL, SEARCH_TOOL, WITHDRAW_TOOL, SLEEP, WAIT_FOR_INPUT, DECIDE)
+# A parked call has no status.
+_NOT_BEGUN = (TURN_STATUS_QUEUED, TURN_STATUS_UNSPECIFIED)
+_NAMED_AGENT = re.compile(r"[^=]+=.+:\w+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,19 +79,57 @@ class Report:
 
 
 def load_program(source: Path | None, modules: Sequence[str]) -> tuple[Config, list[Tool]]:
-    """The config and the tools of a program that passes on what these modules have at their top level."""
-    agents: list[Agent] = []
-    tools: list[Tool] = []
-    for name in modules:
-        values = vars(import_module(name, Path.cwd(), "--python")).values()
-        if not any(isinstance(value, Agent | Tool) for value in values):
-            raise ConfigError(f"--python: {name} has no Agent or @tool at its top level; name one that has")
-        agents += [value for value in values if isinstance(value, Agent)]
-        tools += [value for value in values if isinstance(value, Tool)]
-    config = find_config(source, agents)
+    """The config and the tools of a program that passes on what these modules have at their top level.
+
+    In place of a module, `NAME=module:variable` gives one agent, and the name that the program gives it.
+    """
+    named = dict(_named_agent(each) for each in modules if _NAMED_AGENT.fullmatch(each))
+    values: list[tuple[str, object]] = []
+    for module in itertools.filterfalse(_NAMED_AGENT.fullmatch, modules):
+        found = vars(import_module(module, Path.cwd(), "--python")).items()
+        if not any(
+            isinstance(value, Agent | Declaration | Tool) or framework_of(value) for _, value in found
+        ):
+            raise ConfigError(f"--python: {module} has no agent or @tool at its top level; name one that has")
+        values += found
+    config = find_config(source, _with_agents_among(values, named))
     # One that an agent lists is that agent's alone.
     own = {tool for agent in config.agents.values() for tool in agent.code.tools}
-    return config, [tool for tool in tools if tool not in own]
+    return config, [value for _, value in values if isinstance(value, Tool) and value not in own]
+
+
+def _named_agent(given: str) -> tuple[str, Declaration]:
+    name, _, target = given.partition("=")
+    try:
+        return name, declaration_of(import_object(target, Path.cwd(), f"--python {name}"))
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
+
+
+def _with_agents_among(
+    values: Sequence[tuple[str, object]], named: Mapping[str, Declaration]
+) -> dict[str, Declaration]:
+    """Adds each under its own name, or else its variable's."""
+    agents: dict[str, Declaration] = {}
+    for variable, value in values:
+        if isinstance(value, Agent | Declaration) and (each := declaration_of(value)) not in named.values():
+            name = each.name or variable
+            if agents.setdefault(name, each) is not each:
+                raise ConfigError(f"--python: two agents are called {name}; rename one")
+    agents |= named
+    reached = list(agents.values())
+    for caller in reached:
+        listed = itertools.chain(*caller.callees.values())
+        reached += [each for each in listed if isinstance(each, Declaration) and each not in reached]
+    hosted = {id(source) for each in reached for source in each.code.sources}
+    for variable, value in values:
+        # A framework's object need not be an agent, or one that the program hosts as it is.
+        with suppress(ValueError):
+            if framework_of(value) and id(value) not in hosted:
+                each = declaration_of(value)
+                if each.code.hosted and not each.code.hosted.needs_deps:
+                    agents.setdefault(each.name or variable, each)
+    return agents
 
 
 async def check_deploy(
@@ -94,9 +146,10 @@ async def check_deploy(
     keep_secrets_of(config)
     require_secrets(config)
     key = secrets.token_urlsafe(32)
-    rehearsal = _Rehearsal(config, services.tools(config, key, folder, workspace, tools))
+    tools_service = services.tools(config, key, folder, workspace, tools)
     services.runner(config, key)
     database, report = Database(store.sessions), Report(store.name)
+    rehearsal = _Rehearsal(config, tools_service, database)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(database.close)
         try:
@@ -116,20 +169,17 @@ async def check_deploy(
 
 
 class _Rehearsal:
-    def __init__(self, config: Config, tools: ToolsService) -> None:
+    def __init__(self, config: Config, tools: ToolsService, database: Database) -> None:
         self._config = config
         self._tools = tools
+        self._database = database
         # By tool, the calls whose arguments only another process could judge.
         self._unjudged = Counter[str]()
-        # Those that have a turn under way.
-        self._workflows: set[str] = set()
 
     async def breakages(self, turn: UnfinishedTurn) -> AsyncIterator[Breakage]:
-        if fault := self._fault(turn):
+        if fault := self._fault(turn) or await self._workflow_fault(turn):
             yield _breakage(turn, *fault)
             return
-        if self._config.agents[turn.owner.agent].code.workflow and turn.status != TURN_STATUS_QUEUED:
-            self._workflows.add(turn.owner.agent)
         for each in turn.calls:
             call, agent = each.call, turn.owner.agent
             is_brought = call.name in turn.client_tools and self._config.agents[agent].takes_client_tools
@@ -158,16 +208,35 @@ class _Rehearsal:
             return cause, "keep that model until the turn has ended"
         return None
 
+    async def _workflow_fault(self, turn: UnfinishedTurn) -> tuple[str, str] | None:
+        """Runs the function against the logged results, as a restart would. It makes none of its calls."""
+        owner, name = turn.owner, turn.owner.agent
+        if not self._config.agents[name].code.workflow or turn.status in _NOT_BEGUN:
+            return None
+        history = await history_of(self._database, turn.session_id)
+        if history.turn_id != turn.turn_id:
+            return None
+        context = StepContext(
+            session_id=turn.session_id,
+            agent=name,
+            turn_id=turn.turn_id,
+            run_id="",
+            step=history.steps,
+            _messages=list,
+            tenant=owner.tenant,
+            user=owner.user,
+            metadata=json.loads(turn.metadata or b"{}"),
+        )
+        if cause := await WorkflowFunction(self._config, name).divergence(context, history):
+            return cause, "keep its code until the turn has ended, and give the new version another name"
+        return None
+
     def gaps(self) -> list[str]:
         config = self._config
         gaps = [
             f"the arguments of {count} {'call' if count == 1 else 'calls'} to {tool}, which runs elsewhere"
             for tool, count in sorted(self._unjudged.items())
             if count
-        ]
-        gaps += [
-            f"whether the workflow {name} still makes the calls that its unfinished turns have logged"
-            for name in sorted(self._workflows)
         ]
         if config.mcp:
             gaps.append(f"which tools these MCP servers have: {', '.join(config.mcp)}")

@@ -15,6 +15,7 @@ from pilothouse import (
     Plugin,
     Refused,
     ToolError,
+    hosted,
     keep_secret,
     parse_answer,
     tool,
@@ -24,6 +25,9 @@ from pilothouse.testing import AsyncHarness, call
 from pilothouse.tools import Attachment, ToolOutput
 from pilothouse.types import ActionKind, FailureKind, ResultStatus, TurnStatus
 from pilothouse.v1.events_pb2 import ToolResult
+from tests.hosted.shops import FRAMEWORKS, Shop, make_deps
+from tests.support.model_server import call as model_call
+from tests.support.model_server import say
 from tests.workflows.invoices import Invoice, extractor, ingest, load
 
 TOTAL = '{"total": 30}'
@@ -148,6 +152,23 @@ async def test_ask_takes_an_agent_itself_and_json_and_the_agent_keeps_its_tools(
     async with AsyncHarness(buy, [call("load", total=7), "Booked."]) as h:
         assert (await h.run("kettle")).answer == "Invoice(total=20) Booked."
         h.assert_called("load", total=7)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+async def test_ask_takes_an_agent_of_another_framework_with_its_tools_and_approvals(framework, model):
+    shop = Shop()
+    desk = FRAMEWORKS[framework](shop, model.url)
+
+    @workflow(subagents=[hosted(desk, deps=make_deps, ask=["refund"])])
+    async def front(flow, text):
+        return [await flow.ask(desk, text), repr(await flow.ask("desk", "How much?", output_type=Invoice))]
+
+    model.script(say(model_call("refund", {"euros": 30})), say("Paid."), say("Thirty."), say(TOTAL))
+    async with AsyncHarness(front, own_models=True) as h:
+        await h.run("Refund me.", user="ann")
+        await h.restart()
+        assert parse_answer(await h.approve("refund")) == ["Paid.", "Invoice(total=30)"]
+    assert shop.refunds == [("ann", 30)]
 
 
 async def test_a_workflow_is_a_subagent_and_a_typed_callee():

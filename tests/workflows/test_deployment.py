@@ -2,11 +2,11 @@
 
 import pytest
 
-from pilothouse import AsyncClient, Refused
+from pilothouse import Agent, AsyncClient, ModelConfig, Refused
 from pilothouse.types import ActionKind, FailureKind, TurnStatus
 from tests.support import audit
 from tests.support.model_server import say
-from tests.workflows.shipping import AGENTS
+from tests.workflows.shipping import AGENTS, ingest
 
 DESK = {
     "fallback": "hours",
@@ -53,6 +53,39 @@ async def test_each_kind_of_await_works_through_new_runners_and_in_copies(rig, m
             await client.respond(session_id, action.request_id, **answer)
         assert (await client.wait(session_id, turn.turn_id)).answer == "Loaded 30."
     assert len(model.requests) == 1
+
+
+async def test_each_kind_of_await_works_embedded(model, tmp_path):
+    model.script(say('{"total": 30}'))
+    agents = [ingest, Agent("extractor", model=ModelConfig(base_url=model.url, model="scripted"))]
+    async with AsyncClient.embedded(agents=agents, data_dir=tmp_path) as client:
+        turn = await client.run("Invoice 7")
+        for answer in ({"result": "yes"}, {"approved": True}):
+            [action] = await client.pending(turn.session_id)
+            await client.respond(turn.session_id, action.request_id, **answer)
+            turn = await client.wait(turn.session_id, turn.turn_id)
+    assert turn.answer == "Loaded 30."
+
+
+async def test_a_sleep_outlasts_an_interrupt_and_a_spent_budget_holds_the_next_call(rig, start):
+    client = await start()
+    session_id, _ = ids = await until_asleep(rig, "ship", "Sleep.")
+    wake_time = (await client.get_session(session_id)).wake_time
+    await client.interrupt(*ids)
+    assert (await client.wait(*ids)).status == TurnStatus.INTERRUPTED
+    await client.resume(*ids)
+    assert (await client.get_session(session_id)).wake_time == wake_time
+    assert len(await rig.logged(session_id, "tool/call")) == 1
+
+    session_id = await client.create_session("confirm")
+    await client.set_budget(session_id, turn={"steps": 1})
+    turn = await client.run("Go.", session_id=session_id)
+    assert (turn.failure.kind, await client.pending(session_id)) == (FailureKind.BUDGET, [])
+    await client.set_budget(session_id, turn={"steps": 5})
+    await client.resume(session_id, turn.turn_id)
+    assert (await client.wait(session_id, turn.turn_id)).status == TurnStatus.SUSPENDED
+    calls = [each.name for each in await rig.logged(session_id, "tool/call")]
+    assert calls == ["load", "flow.wait_for_input", "flow.wait_for_input"]
 
 
 @pytest.mark.parametrize("store", ["sqlite"])

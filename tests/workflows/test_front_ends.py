@@ -31,7 +31,7 @@ async def test_run_leaves_a_question_that_explain_and_check_describe_and_respond
         "flow.wait_for_input waits for an answer",
     ):
         assert text in explained.out
-    assert checked.code == 0 and "whether the workflow ship still makes" in checked.out + checked.err
+    assert (checked.code, checked.out) == (0, "The config is valid, and breaks none of 1 unfinished turn.\n")
     answered = await shell(*waiting.offered("respond")[:-1], "the post")
     assert (answered.code, answered.out) == (0, "It goes with the post.\n")
 

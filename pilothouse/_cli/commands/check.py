@@ -21,7 +21,7 @@ Modules = Annotated[
         "--python",
         metavar="MODULE",
         help="A module or file with agents and tools that your program passes to `embedded` or "
-        "`serve_tools`. Repeat it for several.",
+        "`serve_tools`, or one agent as `NAME=app.py:agent`. Repeat it for several.",
         show_default=False,
     ),
 ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
+from pilothouse._log.history import History
 from pilothouse._server.database import Database
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.worker_pb2 import Owner
@@ -41,6 +42,8 @@ class UnfinishedTurn:
     client_tools: set[str] = field(default_factory=set)
     # The model of a request that is logged and unanswered, which will be sent again.
     model: str = ""
+    # The session's, as JSON.
+    metadata: bytes = b""
 
 
 async def has_sessions_table(database: Database) -> bool:
@@ -54,6 +57,14 @@ async def unfinished_turns(database: Database) -> AsyncIterator[UnfinishedTurn]:
             if turn.turn_id == state.turn.turn_id and turn.status and _awaits_answer(state):
                 turn.model = await _latest_model(database, state)
             yield turn
+
+
+async def history_of(database: Database, session_id: str) -> History:
+    history = History()
+    while events := await reads.events_after(database, session_id, history.seq):
+        for event in events:
+            history.apply(event)
+    return history
 
 
 def _not_idle(connection: sa.Connection) -> list[str]:
@@ -75,7 +86,9 @@ def _turns_of(connection: sa.Connection, state: st.State) -> Iterator[Unfinished
     def turn(
         turn_id: str, status: ev.TurnStatus.ValueType, calls: list[UnfinishedCall] | None = None
     ) -> UnfinishedTurn:
-        return UnfinishedTurn(state.session_id, state.name, owner, turn_id, status, calls or [])
+        return UnfinishedTurn(
+            state.session_id, state.name, owner, turn_id, status, calls or [], metadata=state.metadata
+        )
 
     if state.turn.turn_id:
         to_start = [

@@ -32,7 +32,12 @@ def failure_of(name: str, source_file: str, execution: Execution, awaits: Awaits
     """For an execution that has a mismatch or an error."""
     error = execution.error
     if execution.mismatch:
-        return _changed(name, execution.mismatch, error, source_file)
+        return failed(
+            ev.FAILURE_KIND_WORKFLOW_CHANGED,
+            f"the workflow {name} ran again and took another path: "
+            f"{both_paths(execution.mismatch, error, source_file)}; put its code back and resume, or cancel "
+            "the turn. If the code is the same, it reads something that varies, such as the time",
+        )
     assert error is not None
     log.info("the workflow %s failed", name, exc_info=error)
     if isinstance(error, NotDurable):
@@ -54,7 +59,7 @@ def failure_of(name: str, source_file: str, execution: Execution, awaits: Awaits
     return stop
 
 
-def _changed(name: str, mismatch: Mismatch, error: BaseException | None, source_file: str) -> RunStopped:
+def both_paths(mismatch: Mismatch, error: BaseException | None, source_file: str) -> str:
     logged, asked = mismatch.logged, mismatch.asked
     old, new = (redact(each.arguments.decode(errors="replace")) if each else "" for each in (logged, asked))
     shared = next(
@@ -65,12 +70,8 @@ def _changed(name: str, mismatch: Mismatch, error: BaseException | None, source_
         instead = f"raised {_described(error, source_file)}"
     else:
         instead = f"asks for {_shown(asked.name, new, start)}" if asked else "asks for nothing more"
-    return failed(
-        ev.FAILURE_KIND_WORKFLOW_CHANGED,
-        f"the workflow {name} ran again and took another path: the log has {_shown(logged.name, old, start)} "
-        f"as its call {logged.await_number}, but the function {instead}; put its code back and resume, or "
-        "cancel the turn. If the code is the same, it reads something that varies, such as the time",
-    )
+    call = _shown(logged.name, old, start)
+    return f"the log has {call} as its call {logged.await_number}, but the function {instead}"
 
 
 def _shown(name: str, arguments: str, start: int) -> str:

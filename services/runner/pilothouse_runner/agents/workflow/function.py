@@ -11,6 +11,7 @@ from pilothouse._common.answers import problem_in
 from pilothouse._common.clock import now_ms
 from pilothouse._common.text import compact_json, storable
 from pilothouse._log.awaits import Awaits, Outcome
+from pilothouse._log.history import History
 from pilothouse._workflows import Flow
 from pilothouse._workflows.results import from_text
 from pilothouse.config import Config
@@ -19,6 +20,8 @@ from pilothouse.plugin import StepContext
 from pilothouse.tools._json import to_json_data
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.agents.workflow.execution import Execution
+from pilothouse_runner.agents.workflow.failures import both_paths
+from pilothouse_runner.stopping import RunStopped
 from pilothouse_runner.user_code import UserFunction, own_copy
 
 
@@ -97,6 +100,26 @@ class WorkflowFunction:
             await self._thread.call(context, lambda: execution.read(records, wall_ms, self._read_seconds))
         else:
             execution.read(records, wall_ms)
+
+    async def divergence(self, context: StepContext, history: History) -> str:
+        """For a deploy's check: why the function could not take up the history's turn, if it could not."""
+        if not history.has_called:
+            return ""
+        if not (history.awaits and history.awaits.records):
+            # Unless the turn has just ended.
+            return (
+                "" if history.header.is_workflow else f"{context.agent} was no workflow when the turn began"
+            )
+        try:
+            execution = await self.advance(context, history.asked[0], history.awaits)
+            if not execution.mismatch:
+                return ""
+            paths = both_paths(execution.mismatch, execution.error, self.source_file)
+            return f"the workflow {context.agent} would take another path: {paths}"
+        except RunStopped as stop:
+            return stop.end.failure.message or stop.end.reason
+        finally:
+            self.forget(history.awaits)
 
     def forget(self, awaits: Awaits) -> None:
         if kept := self._kept.pop(awaits, None):

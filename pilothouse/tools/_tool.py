@@ -9,6 +9,7 @@ import string
 import tempfile
 import typing
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -30,6 +31,8 @@ R = TypeVar("R")
 _SHOWN_PROBLEMS = 5
 # In the order in which they run.
 HOOKS = ("check", "ask_if", "summary")
+# Set in a workflow. There, a tool that is called as a function would pass no check, and be repeated.
+on_direct_call: ContextVar[Callable[[str], None] | None] = ContextVar("on_direct_call", default=None)
 
 
 class ToolError(Exception):
@@ -228,6 +231,8 @@ class FunctionTool(Tool, Generic[P, R]):
     function: Callable[P, R]
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if not self.read_only and (refuse := on_direct_call.get()):
+            refuse(self.name)
         return self.function(*args, **kwargs)
 
 

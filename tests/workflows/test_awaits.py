@@ -217,7 +217,7 @@ async def test_a_question_times_out_and_its_late_answer_is_refused():
         with pytest.raises(Refused, match="not pending"):
             await h.client.respond(h.session_id, question.request_id, result="Me.")
         await h.run("Who?")
-        assert (await h.respond("Me.")).answer == "Me."
+        assert (await h.respond("Me." * 100_000)).answer == "Me." * 100_000
 
 
 async def test_hooks_see_each_await_and_may_answer_for_it():

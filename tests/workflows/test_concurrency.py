@@ -152,6 +152,11 @@ async def on_a_thread(flow):
         return "A fallback hides nothing."
 
 
+async def direct(flow):
+    await double(1)
+    await load(total=1)
+
+
 async def stuck(flow):
     await asyncio.Event().wait()
 
@@ -169,6 +174,7 @@ async def endless(flow):
     ("function", "keys", "message"),
     [
         (on_a_thread, {}, r"awaited a thread, .* at line \d+ of test_concurrency.py; do that in a tool"),
+        (direct, {}, r"called the tool load as a function at line \d+ .*; write await flow.call\(load, "),
         (stuck, {}, "waits for something that none of the flow's calls will bring"),
         (forgetful, {}, "never awaited its call to flow.sleep"),
         (endless, {"hook_timeout": 0.05}, "did not finish within 0.05 s"),

@@ -35,6 +35,10 @@ _OUTSIDE = {
 class NotDurable(RuntimeError):
     """The function used something whose result would not be in the log."""
 
+    def __init__(self, did: str, fix: str) -> None:
+        super().__init__(did)
+        self.fix = fix
+
 
 class _Task(asyncio.Task[Any]):
     """Hashed by its number, so that a set of tasks, as from `asyncio.wait`, has the same order each time."""
@@ -75,6 +79,11 @@ class FlowLoop(asyncio.AbstractEventLoop):
                     self.fault = self.fault or error
         finally:
             asyncio._set_running_loop(None)
+
+    def refuse(self, did: str, fix: str) -> NoReturn:
+        error = NotDurable(did, fix)
+        self.fault = self.fault or error
+        raise error
 
     def call_soon(self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None) -> asyncio.Handle:
         context = contextvars.copy_context() if context is None else context
@@ -138,9 +147,9 @@ class FlowLoop(asyncio.AbstractEventLoop):
 
 def _refusal(what: str) -> Callable[..., NoReturn]:
     def refuse(self: FlowLoop, *_: object, **__: object) -> NoReturn:
-        error = NotDurable(f"awaited {what}, whose result would not be in the log")
-        self.fault = self.fault or error
-        raise error
+        self.refuse(
+            f"awaited {what}, whose result would not be in the log", "do that in a tool, with flow.call"
+        )
 
     return refuse
 

@@ -6,6 +6,7 @@ the same path whether the records come as they are logged, or all at once after 
 
 import asyncio
 import contextlib
+import contextvars
 import heapq
 import inspect
 import itertools
@@ -21,6 +22,7 @@ from pilothouse._log.approvals import arguments_key
 from pilothouse._log.awaits import SLEEP, Outcome
 from pilothouse._workflows.flow import sleep_arguments
 from pilothouse._workflows.results import text_of
+from pilothouse.tools._tool import on_direct_call
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.agents.workflow.event_loop import FlowLoop
 
@@ -101,6 +103,9 @@ class Execution:
         result.add_done_callback(ended)
         return result.cancel
 
+    def _refuse_direct_call(self, name: str) -> None:
+        self._loop.refuse(f"called the tool {name} as a function", f"write await flow.call({name}, ...)")
+
     def _request(self, name: str, arguments: bytes) -> Request:
         if asyncio.get_running_loop() is not self._loop:
             raise RuntimeError("a flow works only in its own function, and in the tasks that that starts")
@@ -123,7 +128,9 @@ class Execution:
     def start(self, function: Callable[[], Coroutine[Any, Any, str]], wall_ms: int) -> None:
         """It runs the user's code, so call it on a thread."""
         with self._running(wall_ms):
-            self._main = self._loop.create_task(function())
+            context = contextvars.copy_context()
+            context.run(on_direct_call.set, self._refuse_direct_call)
+            self._main = self._loop.create_task(function(), context=context)
             self._run_until_idle()
 
     def read(self, records: Sequence[ev.ToolCall | Outcome], wall_ms: int, seconds: float = math.inf) -> None:

@@ -41,9 +41,7 @@ def failure_of(name: str, source_file: str, execution: Execution, awaits: Awaits
     assert error is not None
     log.info("the workflow %s failed", name, exc_info=error)
     if isinstance(error, NotDurable):
-        return workflow_failed(
-            name, f"{error}{_place(error, source_file)}", "do that in a tool, with flow.call, then resume"
-        )
+        return workflow_failed(name, f"{error}{_place(error, source_file)}", f"{error.fix}, then resume")
     did = f"raised {_described(error, source_file)}"
     if not (calls := [each.call_id for each in _causes(error) if isinstance(each, CallFailed)]):
         return workflow_failed(name, did)

@@ -262,7 +262,8 @@ def _for_replay(agent: AgentConfig, players: Players) -> AgentConfig:
         changes["decision"] = agent.decision.model_copy(update={"rollout": 1})
     agent = agent.model_copy(update=changes)
     if workflow := agent.code.workflow:
-        agent._code = replace(agent.code, workflow=as_recorded(workflow, players.flows.get))
+        # The copy has the original's cached `code`.
+        agent._code = agent.code = replace(agent.code, workflow=as_recorded(workflow, players.flows.get))
     return agent
 
 

@@ -39,6 +39,8 @@ class Call:
     approval: ev.ApprovalDecided | None = None
     dispatch: ev.ToolDispatch | None = None
     result: ev.ToolResult | None = None
+    # Of its first dispatch, or request for an approval.
+    start_seq: int = 0
     # Of the result.
     end_seq: int = 0
     end_ms: int = 0
@@ -293,6 +295,8 @@ class _Fold:
             call.is_denied_by_guard = decision.verdict == "deny"
 
     def _apply_to_call(self, call: Call, event: ev.Event) -> None:
+        if not event.HasField("tool_result"):
+            call.start_seq = call.start_seq or event.seq
         match event.WhichOneof("body"):
             case "approval_asked":
                 call.asked = call.asked or event.approval_asked

@@ -33,12 +33,7 @@ class RecordedFlow:
         self._pairs: dict[str, Call] = {}
         self._sleeps_ms: dict[str, int] = {}
         # Those that overlapped another, in the order in which they ended. The rest end when they are due.
-        ordered = (
-            call
-            for call in own
-            if call.overlaps and call.result and not (call.child_id or call.asked or call.is_withdrawn)
-        )
-        self._unended = deque(sorted(ordered, key=lambda call: call.end_seq))
+        self._unended = deque(sorted((call for call in own if call.overlaps and _place(call)), key=_place))
         self._ended: set[Call] = set()
         self._waiting: dict[Call, asyncio.Event] = {}
         self._execution: Execution | None = None
@@ -76,6 +71,8 @@ class RecordedFlow:
         if call.call_id not in self._pairs and (alike := self._unmade.get(_key(call))):
             self._pairs[call.call_id] = alike.popleft()
         recorded = self._pairs.get(call.call_id)
+        if recorded and recorded.is_withdrawn:
+            self._end(recorded)
         if recorded and not (recorded.child_id or recorded.asked or self._is_idle_timer(recorded)):
             await self._wait_for_earlier(recorded)
         try:
@@ -88,7 +85,7 @@ class RecordedFlow:
         return recorded.call.name == SLEEP and recorded.is_withdrawn
 
     def _is_due(self, recorded: Call) -> bool:
-        return not self._unended or self._unended[0].end_seq >= recorded.end_seq
+        return not self._unended or _place(self._unended[0]) >= recorded.end_seq
 
     async def _wait_for_earlier(self, recorded: Call) -> None:
         due = self._waiting[recorded] = asyncio.Event()
@@ -115,6 +112,13 @@ class RecordedFlow:
         for recorded, due in self._waiting.items():
             if self._is_due(recorded):
                 due.set()
+
+
+def _place(call: Call) -> int:
+    """The seq from which later results wait for it, or 0. One that was withdrawn need only have begun."""
+    if call.is_withdrawn:
+        return call.start_seq
+    return 0 if call.child_id or call.asked else call.end_seq
 
 
 def _key(call: ev.ToolCall) -> tuple[str, bytes]:

@@ -288,6 +288,7 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
         "decision": (await acme.sample_decisions("desk")).decisions[0].decision_id,
         "question": (await ask("acme", "Teach", {}))["lesson"]["questionKey"],
     }
+    assert (await ask("acme", "SaveComparisons", ids))["saved"] == 1
     before = {name: await ask("acme", name, ids) for name in reads}
     # Each read does find something for its owner, or the comparison below would show nothing.
     assert [name for name in reads if "refused" in before[name]] == []

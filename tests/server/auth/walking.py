@@ -39,6 +39,7 @@ SESSION = {"sessionId": "$session"}
 TURN = SESSION | {"turnId": "$turn"}
 ACTION = SESSION | {"requestId": "$request"}
 INPUT = SESSION | {"inputSeq": "$input"}
+REPLAY = {"replayId": f"rep_{'0' * 26}"}
 # A ticket is good for a few seconds, so these get a real one in a test of their own.
 TICKET = {"ticket": "none"}
 DESK = {"agent": "desk"}
@@ -67,6 +68,9 @@ PUBLIC = {
     "ExportSession": (VIEWER, SESSION),
     "ListAgentTools": (VIEWER, {"agent": "assistant"}),
     "ListDeliveries": (VIEWER, {}),
+    "ListReplays": (VIEWER, {}),
+    "ListComparisons": (VIEWER, REPLAY),
+    "GetComparison": (VIEWER, REPLAY | SESSION),
     "ListHeads": (VIEWER, {}),
     "Report": (VIEWER, {}),
     "Reliability": (VIEWER, {"questionKey": "$question"}),
@@ -93,6 +97,8 @@ PUBLIC = {
     "Cancel": (USER, TURN),
     "ResumeAll": (USER, {}),
     "CancelAll": (USER, {"filter": {"held": "HOLD_KIND_SUSPENDED"}}),
+    "SaveComparisons": (USER, REPLAY | {"comparisons": [SESSION | {"verdict": "REPLAY_VERDICT_SAME"}]}),
+    "DeleteReplay": (ADMIN, REPLAY),
     "PreviewDeletion": (ADMIN, SESSION),
     "DeleteSession": (ADMIN, SESSION),
     "DeleteUser": (ADMIN, {"user": "ada"}),

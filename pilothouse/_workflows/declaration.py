@@ -28,14 +28,16 @@ class Workflow(Agent, Generic[P, R]):
     def __init__(self, function: _Function[P, R], /, name: str | None = None, **keys: Any) -> None:
         if not inspect.iscoroutinefunction(function) or not inspect.isroutine(function):
             raise ConfigError(f"@workflow got {function!r:.80}, which is not an async function; {_USAGE}")
-        self._function, self._keys = function, keys
+        self._function: _Function[P, R] = function
+        self._keys = keys
         name = function.__name__ if name is None else name
         try:
             code, defaults = _read_signature(function)
         except ValueError as error:
             raise ConfigError(f"workflow {name}: {error}") from error.__cause__
         description = (inspect.getdoc(function) or "").partition("\n\n")[0]
-        super().__init__(name, **{"description": description, "max_steps": MAX_STEPS} | defaults | keys)
+        defaults |= {"description": description, "max_steps": MAX_STEPS}
+        super().__init__(name, **defaults | keys)
         self._declaration = replace(self._declaration, code=replace(self._declaration.code, workflow=code))
         functools.update_wrapper(self, function, updated=())
 

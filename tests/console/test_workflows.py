@@ -10,6 +10,16 @@ from tests.console.test_fold import assert_folded_alike, snapshots_of
 from tests.workflows.shipping import AGENTS
 
 
+async def test_a_question_is_answered_in_the_inbox(console, page):
+    await console.start(agents=AGENTS)
+    turn = await console.client.run("Go.")
+    await console.open("/inbox")
+    await page.get_by_role("textbox", name="Answer").fill("the post")
+    await Chat(page, turn.session_id).act("Send answer")
+    await console.until(turn.session_id, "turn/end")
+    assert (await console.client.wait(turn.session_id, turn.turn_id)).answer == "It goes with the post."
+
+
 async def test_a_question_is_answered_and_a_timer_is_shown(console, page):
     await console.start(agents=AGENTS)
     chat = await Chat.open(console)

@@ -187,6 +187,18 @@ async def test_what_cannot_be_logged_fails_the_turn(function, keys, message):
         assert re.search(message, turn.failure.message)
 
 
+async def test_sleeping_and_waiting_spend_none_of_a_budgets_seconds():
+    @workflow(budget={"turn": {"seconds": 60}})
+    async def patient(flow):
+        await flow.sleep(3600)
+        return await flow.wait_for_input("Well?")
+
+    async with AsyncHarness(patient) as h:
+        await h.run("Go.")
+        await h.advance(7200)
+        assert (await h.respond("Fine.")).answer == "Fine."
+
+
 @pytest.mark.parametrize(
     ("keys", "kind"),
     [({"max_steps": 4}, FailureKind.STEP_LIMIT), ({"budget": {"turn": {"steps": 4}}}, FailureKind.BUDGET)],

@@ -64,7 +64,7 @@ class Execution:
         # The requests that the log has a call for, and no result, by call id.
         self.logged: dict[str, Request] = {}
         self._child_tools = child_tools
-        self._loop = FlowLoop(self._start_timer)
+        self._loop = FlowLoop(self._start_timer)  # type: ignore[abstract]  # The rest refuse.
         self._main: asyncio.Task[str] | None = None
         self._has_returned = False
         self._wall_ms = 0

@@ -8,6 +8,7 @@ from pilothouse._hosted.pydantic_ai import calls, inspection
 from pilothouse._hosted.pydantic_ai.models import Models
 from pilothouse._hosted.pydantic_ai.run import Runs
 from pilothouse._hosted.pydantic_ai.step import Step
+from pilothouse.errors import one_line
 from pilothouse.v1 import events_pb2 as ev
 
 
@@ -28,8 +29,14 @@ class PydanticAIAgent(HostedAgent):
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            for each in self._agent.toolsets if self._models.stand_in else [self._agent]:
-                await stack.enter_async_context(each)
+            for toolset in self._agent.toolsets:
+                try:
+                    await stack.enter_async_context(toolset)
+                except Exception as error:
+                    name = " ".join(filter(None, (type(toolset).__name__, toolset.id)))
+                    raise ConnectionError(f"its {name} could not be opened: {one_line(error)}") from error
+            if not self._models.stand_in:
+                await stack.enter_async_context(self._agent)
             yield
 
     async def step(self, session: Session, ask: Ask) -> Reply:

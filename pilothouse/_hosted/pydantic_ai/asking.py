@@ -10,6 +10,7 @@ from typing import Any, cast
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import WrapModelRequestHandler
 from pydantic_ai.messages import (
+    CapabilityLoadDeltaPart,
     ModelMessage,
     ModelRequest,
     ModelRequestPart,
@@ -25,7 +26,7 @@ from pydantic_ai.models import (
 )
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
-from pydantic_ai.usage import RequestUsage
+from pydantic_ai.usage import RequestUsage, RunUsage
 
 from pilothouse._common.ids import mint
 from pilothouse._hosted.base import Ask
@@ -92,6 +93,8 @@ class Asker(Innermost):
         super().__init__()
         self._models, self._ask = models, ask
         self.offered_tools: set[str] = set()
+        # What the last step's code asked for. It takes effect with this request.
+        self.loads: list[CapabilityLoadDeltaPart] = []
         # The messages as the log has them.
         self.logged: list[ModelMessage] = []
         # The request's parts that last, which those of a history processor do not.
@@ -99,6 +102,15 @@ class Asker(Innermost):
         self._processed: list[ModelRequestPart] = []
         self.completion: Completion | None = None
         self.sent_only_its_tools = False
+        self.usage = RunUsage()
+
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        await super().before_run(ctx)
+        for change in self.loads:
+            for name in ctx.capabilities.keys() & change.loaded:
+                ctx.load_capability(name)
+            for name in ctx.capabilities.keys() & change.unloaded:
+                ctx.unload_capability(name, reloadable=change.reloadable is not False)
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _AskingModel(model, self)
@@ -176,4 +188,5 @@ class Asker(Innermost):
             used = message.usage
             response.usage = RequestUsage(input_tokens=used.input_tokens, output_tokens=used.output_tokens)
             response.finish_reason = "length" if message.cut == ev.CUT_REASON_LENGTH else None
+        self.usage.incr(response.usage)
         return response

@@ -18,11 +18,12 @@ from pydantic_ai.messages import ModelRequestPart, ToolCallPart, ToolReturnPart,
 from pydantic_ai.tool_manager import ValidatedToolCall
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ApprovalRequiredToolset
+from pydantic_ai.usage import RunUsage
 from pydantic_core import to_json
 
 from pilothouse._hosted.base import CallLost, CallReview, Session, TurnFailed
 from pilothouse._hosted.pydantic_ai import inspection
-from pilothouse._hosted.pydantic_ai.messages import add_data, data_of, result_of, usage_of
+from pilothouse._hosted.pydantic_ai.messages import add_data, data_of, result_of
 from pilothouse._hosted.pydantic_ai.run import (
     SKIPPED_OUTPUT,
     SKIPPED_TOOL,
@@ -39,9 +40,9 @@ from pilothouse.v1 import events_pb2 as ev
 NEEDS_APPROVAL, ANSWER = "needs_approval", "answer"
 # In the session's state: the turn and the step in which a call gave the answer.
 _ANSWERED = "answered"
-# MCP's codes for a closed connection and for a request that timed out.
-_LOST_CODES = (-32000, -32001, 408)
-_LOST_ERRORS = {"ClosedResourceError", "BrokenResourceError", "EndOfStream", "TransportError", "TimeoutError"}
+# MCP's codes, and the names of its transports' errors.
+_CLOSED = {-32000, "ClosedResourceError", "BrokenResourceError", "EndOfStream", "TransportError"}
+_TIMED_OUT = {-32001, 408, "TimeoutError", "TimeoutException"}
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -59,8 +60,11 @@ def lost_connection(error: BaseException) -> CallLost | None:
     if any(frame.f_globals.get("__name__") == "pydantic_ai.mcp" for frame in frames):
         for each in causes:
             code = getattr(getattr(each, "error", None), "code", None)
-            if code in _LOST_CODES or _LOST_ERRORS & {kind.__name__ for kind in type(each).__mro__}:
-                return CallLost(f"its MCP server did not answer: {one_line(each)}")
+            signs = {code if isinstance(code, int) else 0, *(kind.__name__ for kind in type(each).__mro__)}
+            if signs & (_CLOSED | _TIMED_OUT):
+                # After a timeout, other sessions' calls may still be using the connection.
+                cause = f"its MCP server did not answer: {one_line(each)}"
+                return CallLost(cause, reconnect=not signs & _TIMED_OUT)
     return None
 
 
@@ -70,7 +74,7 @@ class _Watcher(Innermost):
     lost: CallLost | None = None
     deferred: DeferredToolRequests | None = None
 
-    async def on_tool_execute_error(self, ctx: RunContext[Any], *, error: Exception, **_: Any) -> Any:  # type: ignore[override]
+    async def on_tool_execute_error(self, ctx: RunContext[Any], *, error: Exception, **_: Any) -> Any:
         self.lost = self.lost or lost_connection(error)
         raise error
 
@@ -204,8 +208,7 @@ async def run_once(
             if work.on_end == "drain":
                 await work.wait()
         assert isinstance(returned, ToolReturnPart)
-        loads: list[ModelRequestPart] = getattr(framework.pending_messages, "pop_capability_loads", list)()
-        more += (*loads, *_take_enqueued_prompts(run))
+        more += _take_enqueued_prompts(run)
         run.keep_enqueued(call.call_id)
         definition = framework.ctx.deps.tool_manager.get_tool_def(part.tool_name)
     # Only now have the `after_run` hooks had their say.
@@ -218,11 +221,8 @@ async def run_once(
         result = result_of(returned, more, answer if definition and definition.kind == "output" else None)
         add_data(result, **{ANSWER: answer})
         session.state[_ANSWERED] = [session.turn_id, session.step]
-    used, before = framework.usage, session.usage
-    if used.input_tokens + used.output_tokens > before.input_tokens + before.output_tokens:
-        result.usage.CopyFrom(usage_of(used))
-        result.usage.input_tokens -= before.input_tokens
-        result.usage.output_tokens -= before.output_tokens
+    if spent := run.spent_by_others(RunUsage()):
+        result.usage.CopyFrom(spent)
     return result
 
 

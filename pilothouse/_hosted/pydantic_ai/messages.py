@@ -185,7 +185,8 @@ def response_of(reply: AssistantReply, data: Data) -> ModelResponse:
         parts: list[ModelResponsePart] = [TextPart(reply.text)] if reply.text else []
         return ModelResponse([*parts, *map(_call_part, reply.calls)], model_name=reply.made_by[1] or None)
     is_intact = _is_intact(reply, data)
-    calls, rebuilt = dict(enumerate(reply.calls)), []
+    calls = dict(enumerate(reply.calls))
+    rebuilt: list[Data] = []
     for kept in dumped["parts"]:
         if "reasoning" in kept:
             rebuilt += map(_thinking, reply.reasoning[kept["reasoning"] :][:1])
@@ -291,8 +292,7 @@ def _result_parts(result: ev.ToolResult, name: str, call_id: str) -> list[ModelR
     # It was cut short or rewritten, and the model may read nothing else of it.
     first |= {"content": "", "tool_kind": None}
     returned, *records = load_parts([first, *(part for part in more if "content" not in part)])
-    assert isinstance(returned, ToolReturnPart)
-    return [replace(returned, content=_with_files(result.text, result.attachments)), *records]
+    return [replace(cast(Any, returned), content=_with_files(result.text, result.attachments)), *records]
 
 
 # Requests

@@ -10,12 +10,15 @@ from typing import Any, cast
 from pydantic_ai import AgentRun, CallToolsNode, ModelRequestNode, RunContext, UserPromptNode, exceptions
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapperCapability
 from pydantic_ai.messages import (
+    CapabilityLoadDeltaPart,
     ModelMessage,
     ModelRequest,
     ModelRequestPart,
     ModelResponse,
     ModelResponsePart,
     SystemPromptPart,
+    TextPart,
+    ToolCallPart,
     ToolReturnPart,
     UserContent,
     UserPromptPart,
@@ -27,7 +30,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from pilothouse._hosted.base import Session, TurnFailed
 from pilothouse._hosted.pydantic_ai import inspection
 from pilothouse._hosted.pydantic_ai.inspection import AnyAgent, Capability
-from pilothouse._hosted.pydantic_ai.messages import History, dump_parts, load_parts
+from pilothouse._hosted.pydantic_ai.messages import History, dump_parts, load_parts, usage_of
 from pilothouse.errors import one_line
 from pilothouse.model import UserText
 from pilothouse.v1 import events_pb2 as ev
@@ -40,6 +43,8 @@ SYSTEM_PROMPTS = "system_prompts"
 FIRST_TOOLS, OFFERED_TOOLS = "first_tools", "offered_tools"
 # Before a name, for messages that were enqueued and that no request has had yet.
 ENQUEUED = "enqueued."
+# The same for capabilities that code has loaded or unloaded.
+LOADS = "loads."
 
 # What the framework tells its model in these cases. It does not export them.
 SKIPPED_TOOL = "Tool not executed - a final result was already processed."
@@ -54,6 +59,9 @@ _FAILURES: Sequence[tuple[type[Exception], ev.FailureKind.ValueType, str]] = (
     (exceptions.ModelFeatureUnsupportedError, ev.FAILURE_KIND_CONFIG, "change the agent, then resume"),
     (exceptions.RunCancelled, ev.FAILURE_KIND_PLUGIN, "resume to go on, or cancel the turn"),
 )
+
+# Most of a history. Other kinds may have slots.
+_PLAIN_KINDS = {ModelRequest, ModelResponse, UserPromptPart, TextPart, ToolCallPart, ToolReturnPart}
 
 # The id of the run whose `before_run` hooks were called in an earlier step.
 _begun: ContextVar[str | None] = ContextVar("pilothouse_begun", default=None)
@@ -145,6 +153,15 @@ class Run:
             return list(after.request.parts)
         return last_parts(self.framework.all_messages())
 
+    def spent_by_others(self, own: RunUsage) -> ev.Usage | None:
+        """What agents that were given `ctx.usage` have added to it. `own` is what the agent's model used."""
+        spent, before = usage_of(self.framework.usage), usage_of(own)
+        before.input_tokens += self.session.usage.input_tokens
+        before.output_tokens += self.session.usage.output_tokens
+        for field, count in before.ListFields():
+            setattr(spent, field.name, max(0, getattr(spent, field.name) - count))
+        return spent if spent.input_tokens or spent.output_tokens else None
+
     def keep_enqueued(self, name: str) -> None:
         """For the next step. Raises TurnFailed."""
         kept: list[Any] = []
@@ -157,6 +174,10 @@ class Run:
             kept.append({"parts": parts, "priority": pending.priority, "placement": pending.placement})
         if kept:
             self.session.state[ENQUEUED + name] = kept
+        # Nothing public lists these.
+        records = cast(Any, self.framework.pending_messages).pop_capability_loads()
+        if loads := [each for each in records if isinstance(each, CapabilityLoadDeltaPart)]:
+            self.session.state[LOADS + name] = dump_parts(loads)
 
 
 def last_parts(messages: Sequence[ModelMessage]) -> list[ModelRequestPart]:
@@ -205,10 +226,20 @@ def _tool_retries(steps: Sequence[Sequence[ModelRequestPart]]) -> dict[str, int]
     return {name: count for name, count in retries.items() if count}
 
 
+def _copy(value: Any) -> Any:
+    """Several times faster than `copy.copy`, which matters since each run copies the whole history."""
+    kind = type(value)
+    if kind not in _PLAIN_KINDS:
+        return copy.copy(value)
+    copied: Any = object.__new__(kind)
+    copied.__dict__ = value.__dict__.copy()
+    return copied
+
+
 def _copies(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
-    copied = [copy.copy(message) for message in messages]
+    copied = [*map(_copy, messages)]
     for message in copied:
-        message.parts = cast(Any, [copy.copy(part) for part in message.parts])
+        message.parts = [*map(_copy, message.parts)]
     return copied
 
 

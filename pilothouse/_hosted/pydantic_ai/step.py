@@ -8,6 +8,7 @@ from typing import Any, cast
 from pydantic import JsonValue
 from pydantic_ai import CallToolsNode, ModelRequestNode, UserPromptNode
 from pydantic_ai.messages import (
+    CapabilityLoadDeltaPart,
     ModelRequest,
     ModelRequestPart,
     ModelResponse,
@@ -40,6 +41,7 @@ from pilothouse._hosted.pydantic_ai.models import Models
 from pilothouse._hosted.pydantic_ai.run import (
     ENQUEUED,
     FIRST_TOOLS,
+    LOADS,
     OFFERED_TOOLS,
     RETRY_WINS,
     SKIPPED_TOOL,
@@ -83,6 +85,7 @@ class Step:
     async def take(self) -> Reply:
         if reply := await self._settled_by_calls():
             return reply
+        self._asker.loads = self._take_loads()
         async with self._runs.open(self._session, self._asker) as run:
             self._run = run
             reply = await self._advance()
@@ -96,7 +99,7 @@ class Step:
                 add_data(reply.message, closing=dump_parts(self._closing))
         if data := request_data(self._parts, run.history.parts):
             add_data(reply.message, **data)
-        return reply
+        return replace(reply, other_usage=run.spent_by_others(self._asker.usage))
 
     # What the last step's calls left to do
 
@@ -131,6 +134,17 @@ class Step:
         if problem:
             cause = f"{name} has run, but its result cannot be the answer ({problem})"
             raise TurnFailed(ev.FAILURE_KIND_INVALID_ANSWER, f"{cause}; cancel the turn")
+
+    def _take_loads(self) -> list[CapabilityLoadDeltaPart]:
+        """As in the framework, an unload outlasts the turn, and a load that no request had does not."""
+        state = self._session.state
+        kept = [part for key in [*state] if key.startswith(LOADS) for part in load_parts(state.pop(key))]
+        has_begun = state.get(TURN) == self._session.turn_id
+        return [
+            each
+            for each in kept
+            if isinstance(each, CapabilityLoadDeltaPart) and (has_begun or each.unloaded)
+        ]
 
     # The run
 
@@ -299,7 +313,7 @@ class Step:
 
     def _reply(self, listed: Sequence[ToolCallPart], answer: str | None = None) -> Reply:
         if self._response is None and self._notes:
-            message = ev.AssistantMessage(text=answer)
+            message = ev.AssistantMessage(text=answer or "")
             add_data(message, repeats=[])
             return Reply(message)
         made = completion_of(self._response or ModelResponse([TextPart(answer or "")]), listed, answer)

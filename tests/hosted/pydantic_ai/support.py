@@ -86,6 +86,7 @@ async def assert_agrees(server, agent, prompts, replies, effects=None, deps=None
     assert server.requests == requests, _difference(requests, server.requests)
     assert turn.answer == answer or json.loads(turn.answer) == answer
     assert given.effects == effects
+    assert not of_type(events, "llm_answer"), "the model's own usage was counted twice"
     return requests, events
 
 

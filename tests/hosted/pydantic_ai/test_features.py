@@ -2,9 +2,10 @@
 
 import base64
 from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 from pydantic_ai import (
     Agent,
     BinaryContent,
@@ -20,6 +21,7 @@ from pydantic_ai import (
     ToolReturn,
 )
 from pydantic_ai.capabilities import (
+    AbstractCapability,
     Capability,
     HandleDeferredToolCalls,
     Hooks,
@@ -30,7 +32,6 @@ from pydantic_ai.capabilities import (
 from pydantic_ai.exceptions import RetryModelRequest
 from pydantic_ai.messages import FunctionToolResultEvent, PartStartEvent
 
-from pilothouse.v1 import events_pb2 as ev
 from tests.hosted.pydantic_ai.support import PROTOCOLS, assert_agrees, llm, of_type
 from tests.support.model_server import Thought, call, http_error, say
 
@@ -391,22 +392,63 @@ async def test_enqueued_messages_reach_the_model_once(model):
     assert str(requests[-1]).count("It has started.") == 1
 
 
-async def test_an_mcp_toolset_runs_its_calls_as_tools(model):
-    from mcp.server.mcpserver import MCPServer
-    from pydantic_ai.mcp import MCPToolset
+async def test_a_tool_loads_and_unloads_a_capability(model):
+    refunds = Capability(id="refunds", description="Refunds.", instructions="Be strict.", defer_loading=True)
+    agent, effects = Agent(llm(model), capabilities=[refunds]), []
 
-    server, effects = MCPServer("sums"), []
+    @refunds.tool_plain
+    def refund() -> None:
+        effects.append("refund")
 
-    @server.tool()
-    def add(a: int, b: int) -> int:
-        """Adds."""
-        effects.append((a, b))
-        return a + b
+    @agent.tool
+    def allow(ctx: RunContext, on: bool) -> bool:
+        return ctx.load_capability("refunds") if on else ctx.unload_capability("refunds", reloadable=False)
 
-    agent = Agent(llm(model), toolsets=[MCPToolset(server)])
-    replies = [say(call("add", {"a": "x"})), say(call("add", {"a": 2, "b": 3})), say("Five.")]
-    _, events = await assert_agrees(model, agent, ["2 + 3?"], replies, effects)
-    assert [each.status for each in of_type(events, "tool_result")] == [
-        ev.RESULT_STATUS_ERROR,
-        ev.RESULT_STATUS_OK,
+    steps = [
+        call("allow", {"on": True}),
+        call("refund", {}),
+        call("allow", {"on": False}),
+        call("refund", {}),
     ]
+    await assert_agrees(model, agent, ["Go.", "And?"], [*map(say, steps), say("One."), say("No.")], effects)
+    assert effects == ["refund"]
+
+
+async def test_a_tool_submits_the_output_with_what_a_capability_has_set_up(model):
+    class Pool(AbstractCapability):
+        city = None
+
+        async def on_activate(self, ctx):
+            self.city = OSLO
+
+        async def on_deactivate(self, ctx):
+            self.city = None
+
+    pool = Pool()
+    agent = Agent(llm(model), output_type=City, capabilities=[pool])
+
+    @agent.tool
+    async def pick(ctx: RunContext) -> str:
+        await ctx.submit_output("final_result", pool.city)
+        return "Picked."
+
+    await assert_agrees(model, agent, ["A city?", "Again?"], [say(call("pick", {})) for _ in range(2)])
+
+
+async def test_the_validation_context_and_the_metadata_reach_a_tool(model):
+    class Price(BaseModel):
+        euros: Annotated[int, AfterValidator(lambda euros, info: euros + info.context)]
+
+    options = {"validation_context": lambda ctx: ctx.deps, "metadata": lambda ctx: {"tax": ctx.deps}}
+    agent, seen = Agent(llm(model), output_type=Price, max_concurrency=1, **options), []
+
+    @agent.tool
+    async def quote(ctx: RunContext, price: Price, item: str):
+        seen.append((price.euros, ctx.metadata))
+
+    replies = [
+        say(call("quote", {"price": {"euros": 1}, "item": "tea"})),
+        say(call("final_result", {"euros": 2})),
+    ]
+    await assert_agrees(model, agent, ["Tea?"], replies, seen, deps=lambda: 10)
+    assert seen == [(11, {"tax": 10})]

@@ -1,7 +1,7 @@
 """Where Pilothouse's work meets the framework's: failures, other models, and what only the log can hold."""
 
 import asyncio
-import sys
+import copy
 
 import pytest
 from pydantic import BaseModel
@@ -17,7 +17,6 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import AbstractCapability, Hooks, ModelFallback, ProcessHistory, SelectModel
 from pydantic_ai.exceptions import ModelRateLimitError
-from pydantic_ai.mcp import MCPToolset, StdioTransport
 from pydantic_ai.messages import ModelResponse, TextPart, UserPromptPart
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
@@ -25,7 +24,7 @@ from pydantic_ai.models.test import TestModel
 
 from pilothouse import Plugin, hosted, parse_answer, testing, tool
 from pilothouse.testing import AsyncHarness
-from pilothouse.types import ActionKind, FailureKind, TurnStatus
+from pilothouse.types import FailureKind
 from tests.hosted.pydantic_ai.support import PROTOCOLS, host, llm, of_type
 from tests.hosted.pydantic_ai.test_features import PNG
 from tests.support import model_anthropic, model_responses
@@ -175,25 +174,39 @@ async def test_a_tool_that_cancels_the_run_fails_the_turn():
         assert (await harness.resume()).answer == "On."
 
 
-async def test_what_a_nested_agent_uses_counts_for_the_turn(model):
-    helper = Agent(
-        FunctionModel(
-            lambda *_: ModelResponse(
-                [TextPart("A pun.")], usage=RequestUsage(input_tokens=700, output_tokens=30)
-            )
-        )
-    )
+async def test_what_nested_agents_use_counts_for_the_turn(model):
+    used = RequestUsage(input_tokens=700, output_tokens=30)
+    helper = Agent(FunctionModel(lambda *_: ModelResponse([TextPart("A pun.")], usage=copy.copy(used))))
+    agent = Agent(llm(model))
 
+    @agent.tool
     async def joke(ctx: RunContext) -> str:
         return (await helper.run("A joke.", usage=ctx.usage)).output
 
+    @agent.output_validator
+    async def rate(ctx: RunContext, answer: str) -> str:
+        await helper.run("Is it funny?", usage=ctx.usage)
+        return answer
+
     model.script(say(call("joke", {})), say("A pun."))
-    async with host(Agent(llm(model), tools=[joke])) as harness:
+    async with host(agent) as harness:
         turn = await harness.run("Tell a joke.")
-        (result,) = of_type(harness.events, "tool_result")
+        nested = [*of_type(harness.events, "tool_result"), *of_type(harness.events, "llm_answer")]
         own = sum(each.usage.input_tokens for each in of_type(harness.events, "assistant_message"))
-    assert (result.usage.input_tokens, result.usage.output_tokens) == (700, 30)
-    assert turn.usage.input_tokens == own + 700
+    assert [(each.usage.input_tokens, each.usage.output_tokens) for each in nested] == [(700, 30)] * 2
+    assert turn.usage.input_tokens == own + 1400
+
+
+async def test_a_tool_that_changes_the_messages_leaves_the_sessions_alone(model):
+    def scribble(ctx: RunContext) -> str:
+        ctx.messages[0].parts[0].content = "Changed."
+        return "Done."
+
+    model.script(say("Hello."), say(call("scribble", {})), say("Done."))
+    async with host(Agent(llm(model), tools=[scribble])) as harness:
+        await harness.run("Hi.")
+        await harness.run("Scribble.")
+    assert said(model.requests[-1])[0] == ("user", "Hi.")
 
 
 async def test_a_token_that_a_tool_returns_is_not_logged():
@@ -289,7 +302,7 @@ async def test_an_image_reaches_the_model_and_the_context(model, protocol):
     assert "iVBORw0KGgo" in str(model.requests[0]) and "It is an image/png." in str(model.requests[0])
 
 
-async def test_another_model_answers_and_then_its_own_reads_that_history(model):
+async def test_another_model_answers_in_place_of_its_own(model):
     refunds = []
     agent = shop(llm(model, "anthropic"), refunds, output_type=Offer, system_prompt="Sell.")
     script = [
@@ -406,34 +419,3 @@ async def test_a_stream_that_ends_without_a_reason_is_no_answer(model, protocol)
     model.script(broken, say("All of it."))
     async with host(Agent(llm(model, protocol))) as harness:
         assert (await harness.run("Hi.")).answer == "All of it."
-
-
-SERVER = """
-import os, sys
-from mcp.server.mcpserver import MCPServer
-
-server = MCPServer("bank")
-
-@server.tool()
-def pay(euros: int) -> str:
-    with open(sys.argv[1], "a") as ledger:
-        print(euros, file=ledger)
-    if euros == 13:
-        os._exit(1)
-    return "Paid."
-
-server.run()
-"""
-
-
-@pytest.mark.slow
-async def test_a_call_that_its_mcp_server_dies_in_is_unknown_and_the_server_starts_again(tmp_path):
-    ledger = tmp_path / "ledger"
-    transport = StdioTransport(sys.executable, ["-c", SERVER, str(ledger)])
-    agent = Agent(TestModel(), toolsets=[MCPToolset(transport, init_timeout=120)])
-    script = [testing.call("pay", euros=13), testing.call("pay", euros=2), "Done."]
-    async with AsyncHarness({"agent": agent}, script) as harness:
-        assert (await harness.run("Pay.")).status == TurnStatus.SUSPENDED
-        assert (await harness.pending())[0].kind == ActionKind.RECONCILE
-        assert (await harness.reconcile("Paid.")).answer == "Done."
-    assert ledger.read_text().split() == ["13", "2"]

@@ -119,6 +119,10 @@ class OpenAIAgent(HostedAgent):
         finally:
             await self._provider.aclose()
 
+    @property
+    def checks_input(self) -> bool:
+        return any(each.input_guardrails for each in self._graph.agents.values())
+
     async def check_input(self, session: Session) -> str:
         """The first agent's guardrails also hold after a handoff, which must not be a way around them."""
         agents = {id(each): each for each in (self._graph.root, self._active(session))}.values()
@@ -200,7 +204,7 @@ class OpenAIAgent(HostedAgent):
             model=model_name(agent),
             system=system or "",
             tools=[*map(_schema, tools), *map(_schema, prepared.handoffs.values())],
-            settings=prepared.logged_settings(),
+            settings=prepared.logged_settings,
             answer_schema=self._outputs[id(agent)].asked_for,
             # A request that forces a tool is refused unless it offers that tool.
             control_tools=[*prepared.handoffs, *(each.name for each in tools if each.name == forced)],
@@ -257,6 +261,7 @@ class OpenAIAgent(HostedAgent):
                 case ev.ToolResult() as refusal:
                     return CallReview(refusal=refusal)
                 case ToolRun() as run:
+                    await run.check_servers()
                     if invalid := await run.refusal(for_approver=approved or bool(run.tool.needs_approval)):
                         return CallReview(refusal=invalid)
                     return CallReview(ask=not approved and await run.needs_approval())

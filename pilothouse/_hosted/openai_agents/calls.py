@@ -52,12 +52,15 @@ from pilothouse._hosted.openai_agents.graph import (
     AnyAgent,
     AnyHandoff,
     function_tools,
+    is_enabled,
     namespace_of,
+    overrides,
     resolved,
+    servers_in,
 )
 from pilothouse._hosted.openai_agents.items import add_data, result_of
 from pilothouse._hosted.openai_agents.model import ResolvedAgent, logged_usage
-from pilothouse._hosted.openai_agents.servers import is_disconnection, is_timeout, may_have_run
+from pilothouse._hosted.openai_agents.servers import has_gone, is_disconnection, is_timeout, may_have_run
 from pilothouse.errors import one_line
 from pilothouse.v1 import events_pb2 as ev
 
@@ -79,12 +82,11 @@ async def enabled_tools(agent: AnyAgent, context: RunContextWrapper[Any]) -> lis
 
 
 async def tool_named(agent: AnyAgent, name: str, context: RunContextWrapper[Any]) -> FunctionTool | None:
-    if tool := function_tools(agent.tools).get(name):
-        # So that no server is asked for its list.
-        agent = copy.copy(agent)
-        agent.tools = [each for each in agent.tools if each.name == tool.name]
-        agent.mcp_servers = []
-    return function_tools(await enabled_tools(agent, context)).get(name)
+    tool = function_tools(agent.tools).get(name)
+    if tool is None or _mcp_server_of(tool) or overrides(agent, "get_all_tools"):
+        return function_tools(await enabled_tools(agent, context)).get(name)
+    # So that no server is asked for its list.
+    return tool if await is_enabled(tool, agent, context) else None
 
 
 @dataclass
@@ -93,6 +95,16 @@ class ToolRun:
     tool: FunctionTool
     call: ev.ToolCall
     context: RunContextWrapper[Any]
+
+    async def check_servers(self) -> None:
+        """Raises CallLost before the call starts, since afterwards its outcome would be unknown."""
+        servers = servers_in(self.tool)
+        if _mcp_server_of(self.tool):
+            # The others have just listed their tools.
+            servers += [each for each in self.agent.mcp_servers if getattr(each, "cache_tools_list", False)]
+        for server in servers:
+            if await has_gone(server):
+                raise CallLost(f"the MCP server {server.name} has gone away")
 
     async def needs_approval(self) -> bool:
         """The SDK asks a function only about arguments that validation leaves as they are."""
@@ -156,11 +168,17 @@ class ToolRun:
         return None
 
     def _check_not_lost(self, errors: list[Exception]) -> None:
-        origin = get_function_tool_origin(self.tool)
-        if errors and origin and origin.type == ToolOriginType.MCP and may_have_run(error := errors[0]):
-            cause = f"the MCP server {origin.mcp_server_name} did not answer: {one_line(error)}"
-            # A slow call must not cut off those of other sessions.
-            raise CallLost(cause, reconnect=not is_timeout(error))
+        if not errors:
+            return
+        error = errors[0]
+        if (server := _mcp_server_of(self.tool)) and may_have_run(error):
+            cause = f"the MCP server {server} did not answer"
+        elif servers_in(self.tool) and is_disconnection(error):
+            cause = f"the agent in {self.call.name} lost an MCP server"
+        else:
+            return
+        # A slow call must not cut off those of other sessions.
+        raise CallLost(f"{cause}: {one_line(error)}", reconnect=not is_timeout(error))
 
     def _copy(self) -> FunctionTool:
         tool = copy.copy(self.tool)
@@ -237,6 +255,11 @@ async def run_handoff(
     result = result_of(transfer.get_transfer_message(target), ev.RESULT_STATUS_OK)
     add_data(result, **{"from": graph.key_of(source), "to": key})
     return result, key
+
+
+def _mcp_server_of(tool: FunctionTool) -> str:
+    origin = get_function_tool_origin(tool)
+    return str(origin.mcp_server_name) if origin and origin.type == ToolOriginType.MCP else ""
 
 
 def turn_failed(cause: str) -> TurnFailed:

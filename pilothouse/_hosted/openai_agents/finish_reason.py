@@ -10,6 +10,8 @@ from typing import Any
 
 from agents import Model, ModelProvider, OpenAIChatCompletionsModel
 
+from pilothouse._hosted.openai_agents.graph import resolved
+
 
 class FinishWatcher(ModelProvider):
     """For one attempt."""
@@ -39,8 +41,12 @@ class FinishWatcher(ModelProvider):
         return watched
 
     async def _chunks(self, stream: Any) -> AsyncIterator[Any]:
-        async with stream:
+        try:
             async for chunk in stream:
                 if chunk.choices and chunk.choices[0].finish_reason:
                     self.reason = chunk.choices[0].finish_reason
                 yield chunk
+        finally:
+            # A client that is wrapped, as for tracing, may give any iterator.
+            if close := getattr(stream, "aclose", None) or getattr(stream, "close", None):
+                await resolved(close())

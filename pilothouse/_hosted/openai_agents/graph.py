@@ -21,6 +21,8 @@ from agents import (
 from agents.mcp import MCPServer
 from agents.sandbox import SandboxAgent
 
+from pilothouse._common.limits import TOOL_NAME
+
 AnyAgent: TypeAlias = Agent[Any]
 AnyHandoff: TypeAlias = Handoff[Any, Any]
 
@@ -46,14 +48,10 @@ class AgentGraph:
             self.agents[key] = agent
         self._parts = {id(agent): _parts_of(agent) for agent in self.agents.values()}
         # These run whole, inside one call.
-        called = [inner for agent in self.agents.values() for inner in _used_as_tools(agent)]
-        nested = {
-            id(agent): agent
-            for inner in called
-            for agent in _reachable(inner, lambda each: [*_handed_to(each), *_used_as_tools(each)])
-        }
+        tools = (tool for agent in self.agents.values() for tool in agent.tools)
+        nested = {id(agent): agent for tool in tools for agent in _agents_in(tool)}
         everyone = (*self.agents.values(), *nested.values())
-        self.mcp_servers = list({id(each): each for agent in everyone for each in agent.mcp_servers}.values())
+        self.mcp_servers = _servers_of(everyone)
         problems = [
             *(f"agent {a.name!r}: {each}" for a in self.agents.values() for each in self._problems(a)),
             *(f"agent {a.name!r}: {each}" for a in nested.values() for each in _problems_as_tool(a)),
@@ -121,11 +119,24 @@ def handoff_named(agent: AnyAgent, name: str) -> AnyHandoff | None:
 
 async def enabled_handoffs(agent: AnyAgent, context: RunContextWrapper[Any]) -> dict[str, AnyHandoff]:
     """By tool name. As in the SDK, the last of a name wins."""
-    enabled = {}
-    for each in handoffs_of(agent):
-        if await resolved(each.is_enabled(context, agent) if callable(each.is_enabled) else each.is_enabled):
-            enabled[each.tool_name] = replace(each, is_enabled=True)
-    return enabled
+    enabled = [each for each in handoffs_of(agent) if await is_enabled(each, agent, context)]
+    return {each.tool_name: replace(each, is_enabled=True) for each in enabled}
+
+
+async def is_enabled(
+    part: FunctionTool | AnyHandoff, agent: AnyAgent, context: RunContextWrapper[Any]
+) -> bool:
+    enabled = part.is_enabled
+    return bool(await resolved(enabled(context, agent)) if callable(enabled) else enabled)
+
+
+def servers_in(tool: Tool) -> list[MCPServer]:
+    """Those of the agents that run inside it."""
+    return _servers_of(_agents_in(tool))
+
+
+def _servers_of(agents: Iterable[AnyAgent]) -> list[MCPServer]:
+    return list({id(each): each for agent in agents for each in agent.mcp_servers}.values())
 
 
 def logged_name(name: str, namespace: str | None) -> str:
@@ -156,8 +167,14 @@ def _target(transfer: AnyHandoff) -> AnyAgent | None:
     return target if isinstance(target, Agent) else None
 
 
-def _used_as_tools(agent: AnyAgent) -> list[AnyAgent]:
-    return [tool._agent_instance for tool in function_tools(agent.tools).values() if tool._agent_instance]
+def _agent_of(tool: Tool) -> AnyAgent | None:
+    return tool._agent_instance if isinstance(tool, FunctionTool) else None
+
+
+def _agents_in(tool: Tool) -> list[AnyAgent]:
+    if (inner := _agent_of(tool)) is None:
+        return []
+    return _reachable(inner, lambda each: [*_handed_to(each), *filter(None, map(_agent_of, each.tools))])
 
 
 def _handed_to(agent: AnyAgent) -> list[AnyAgent]:
@@ -185,6 +202,11 @@ def _unused(name: str, taken: Mapping[str, object]) -> str:
 
 def _tool_problem(tool: Tool) -> str:
     match tool:
+        case FunctionTool() if not TOOL_NAME.fullmatch(name_of(tool)):
+            return (
+                f"the name of the tool {name_of(tool)!r} is not 1 to 64 letters, digits, _ and -; rename it, "
+                'or for an MCP server\'s tool set "include_server_in_tool_names" in `mcp_config`'
+            )
         case FunctionTool() | WebSearchTool() | FileSearchTool() | CodeInterpreterTool():
             return ""
         case ToolSearchTool(execution=execution):

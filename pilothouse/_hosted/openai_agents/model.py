@@ -68,7 +68,8 @@ class Prepared:
     # The SDK derives its prompt cache key from this.
     group_id: str | None = None
 
-    def logged_settings(self) -> dict[str, JsonValue]:
+    @functools.cached_property
+    def logged_settings(self) -> Mapping[str, JsonValue]:
         """Without the `extra_` ones, which may hold secrets."""
         logged = {key: value for key, value in self.settings.to_traceable_dict().items() if value is not None}
         if names := [tool.name for tool in self.tools if not isinstance(tool, FunctionTool)]:
@@ -117,7 +118,7 @@ class AgentModel(Provider):
         )
         kept = Prepared(self._agent, items, settings)
         return attempt(
-            kept, self._provider, replace(request, settings={**kept.logged_settings(), **request.settings})
+            kept, self._provider, replace(request, settings={**kept.logged_settings, **request.settings})
         )
 
 
@@ -130,11 +131,6 @@ async def attempt(
         agent.model = watcher.watched(agent.model)
     config = RunConfig(
         model_provider=watcher,
-        # The client's hidden retries would delay ours. Budgets need the usage, which a stream must ask for.
-        model_settings=ModelSettings(
-            retry=settings.retry or ModelRetrySettings(max_retries=0),
-            include_usage=settings.include_usage is not False,
-        ),
         tracing_disabled=True,
         tool_not_found_behavior="return_error_to_model",
         group_id=prepared.group_id,
@@ -142,6 +138,12 @@ async def attempt(
         call_model_input_filter=lambda data: replace(
             data.model_data, input=cast(Any, [*map(dict, prepared.input)])
         ),
+    )
+    # Not given to the constructor, which would then evaluate all its type hints.
+    config.model_settings = ModelSettings(
+        # The client's hidden retries would delay ours. Budgets need the usage, which a stream must ask for.
+        retry=settings.retry or ModelRetrySettings(max_retries=0),
+        include_usage=settings.include_usage is not False,
     )
     stop = _StopAtResponse()
     final: Any = None
@@ -256,7 +258,7 @@ def _agent_for(prepared: Prepared, request: ModelRequest) -> AnyAgent:
 
 
 def _changed_settings(prepared: Prepared, wanted: Mapping[str, JsonValue]) -> ModelSettings:
-    logged = prepared.logged_settings()
+    logged = prepared.logged_settings
     keys = (logged.keys() | wanted.keys()) - {_PROVIDER_TOOLS}
     changed: dict[str, Any] = {key: wanted.get(key) for key in keys if wanted.get(key) != logged.get(key)}
     if unknown := {key: changed.pop(key) for key in changed.keys() - _SETTINGS}:

@@ -91,6 +91,19 @@ async def connected(servers: Iterable[MCPServer]) -> AsyncIterator[None]:
         yield
 
 
+async def has_gone(server: MCPServer) -> bool:
+    """Any answer shows that it is there, and a slow one may be busy."""
+    session = getattr(server, "session", None)
+    try:
+        if session is not None:
+            await session.send_ping()
+    except MCPError as error:
+        return error.code == CONNECTION_CLOSED
+    except Exception:
+        return True
+    return False
+
+
 def is_disconnection(error: Exception) -> bool:
     if isinstance(error, MCPError):
         return error.code in (CONNECTION_CLOSED, REQUEST_TIMEOUT)

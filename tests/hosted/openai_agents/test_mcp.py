@@ -1,13 +1,17 @@
 """A real MCP server, in a process of its own."""
 
+import os
+import signal
+import socket
+import subprocess
 import sys
 
 import pytest
 from agents import Agent
-from agents.mcp import MCPServerStdio, create_static_tool_filter
+from agents.mcp import MCPServerStdio, MCPServerStreamableHttp, create_static_tool_filter
 
 from pilothouse.testing import AsyncHarness, call
-from pilothouse.types import ActionKind
+from pilothouse.types import ActionKind, FailureKind
 from tests.hosted.openai_agents.support import both_ways, shown_tools
 from tests.support import model_server
 from tests.support.model_server import say
@@ -18,7 +22,7 @@ pytestmark = pytest.mark.slow
 SERVER = """
 import json, os, sys
 
-NAMES = ["stock", "order", "order_and_die", "wait", "pid", "admin"]
+NAMES = ["stock", "order", "order_and_die", "wait", "pid", *sys.argv[1:]]
 SCHEMA = {"type": "object", "properties": {"item": {"type": "string"}}}
 for line in sys.stdin:
     request = json.loads(line)
@@ -45,14 +49,50 @@ for line in sys.stdin:
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
 """
 
+# MCP's own, on a socket that it inherits.
+HTTP_SERVER = """
+import os, socket, sys, uvicorn
+from mcp.server.mcpserver import MCPServer
+
+server = MCPServer("shop")
+
+@server.tool()
+def order(item: str) -> str:
+    with open("orders", "a") as orders:
+        orders.write(item)
+    if item == "kettle":
+        os._exit(1)
+    return "Ordered"
+
+config = uvicorn.Config(server.streamable_http_app(), log_level="error")
+uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+"""
+
 
 @pytest.fixture
 def shop(tmp_path):
-    def shop(**options):
-        params = {"command": sys.executable, "args": ["-S", "-c", SERVER], "cwd": tmp_path}
+    def shop(*more_tools, **options):
+        params = {"command": sys.executable, "args": ["-S", "-c", SERVER, *more_tools], "cwd": tmp_path}
         return MCPServerStdio(params, name="shop", client_session_timeout_seconds=120, **options)
 
     return shop
+
+
+@pytest.fixture
+def http_shop(tmp_path):
+    """Each call starts a process, at the same address."""
+    processes = []
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+
+        def start():
+            command = [sys.executable, "-c", HTTP_SERVER, str(listener.fileno())]
+            processes.append(subprocess.Popen(command, cwd=tmp_path, pass_fds=[listener.fileno()]))
+            return f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+
+        yield start
+        for process in processes:
+            process.kill()
+            process.wait()
 
 
 def results(harness):
@@ -104,6 +144,51 @@ async def test_a_dropped_call_is_never_repeated_and_agents_that_share_the_server
         assert (await harness.reconcile("In the books")).answer == "Ordered"
         assert (await harness.run("Stock?", agent="a")).answer == "Two"
     assert results(harness)[-1] == "stock is done" and (tmp_path / "orders").read_text() == "x"
+
+
+async def test_over_http_a_dropped_call_is_never_repeated_either(http_shop, tmp_path):
+    params = {"url": http_shop(), "timeout": 120}
+    server = MCPServerStreamableHttp(params, cache_tools_list=True, client_session_timeout_seconds=120)
+    replies = [call("order", item="kettle"), call("order", item="cup"), "Done"]
+    async with AsyncHarness(Agent("a", mcp_servers=[server]), replies, network=True) as harness:
+        await harness.run("Order both")
+        http_shop()
+        assert (await harness.reconcile("In the books")).answer == "Done"
+    assert (tmp_path / "orders").read_text() == "kettlecup"
+
+
+async def test_a_server_that_went_while_idle_is_connected_again_though_its_list_is_cached(shop):
+    agent = Agent("a", mcp_servers=[shop(cache_tools_list=True)])
+    async with AsyncHarness(agent, [call("pid"), "One", call("order"), "Two"]) as harness:
+        await harness.run("Go")
+        os.kill(int(results(harness)[0]), signal.SIGKILL)
+        assert (await harness.run("Order one")).answer == "Two"
+    assert results(harness)[-1] == "order is done"
+
+
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize("cached", [False, True])
+async def test_the_server_of_an_agent_that_is_a_tool_is_connected_again(model, chat, shop, cached):
+    buyer = Agent("buyer", model=chat, mcp_servers=[shop(cache_tools_list=cached)])
+    agent = Agent("a", tools=[buyer.as_tool("buy", "Buys.", on_stream=lambda event: None)])
+    replies = [call("buy", input="A kettle"), call("buy", input="A cup"), "Bought"]
+    # With a cached list, the inner run goes on and its model reads the error.
+    model.script(say(model_server.call("order_and_die", {})), *[say("It broke")] * cached)
+    model.script(say(model_server.call("order", {})), say("Ordered"))
+    async with AsyncHarness(agent, replies, network=True) as harness:
+        turn = await harness.run("Buy both")
+        assert (turn if cached else await harness.reconcile("In the books")).answer == "Bought"
+    assert "order is done" in str(model.requests[-1]["messages"][-1])
+
+
+async def test_a_name_that_could_not_be_called_fails_the_turn_and_its_way_out_works(shop):
+    agent = Agent("a", mcp_servers=[shop("files.read")])
+    async with AsyncHarness(agent, [call("mcp_shop__files_read"), "Read"]) as harness:
+        failure = (await harness.run("Read it")).failure
+        assert failure.kind == FailureKind.CONFIG and "'files.read'" in failure.message
+        agent.mcp_config = {"include_server_in_tool_names": True}
+        assert (await harness.resume()).answer == "Read"
+    assert results(harness) == ["files.read is done"]
 
 
 async def test_a_timeout_is_an_unknown_outcome_and_leaves_the_server_running(shop):

@@ -216,6 +216,18 @@ async def test_a_chat_answer_that_just_stops_is_asked_again_and_one_that_is_cut_
     assert (turn.answer, turn.answer_cut) == ("Once upon", ev.CUT_REASON_LENGTH)
 
 
+async def test_a_wrapped_client_may_give_any_iterator(model, host, chat, openai_client, monkeypatch):
+    create = openai_client.chat.completions.create
+
+    async def wrapped(**request):
+        return (each async for each in await create(**request))
+
+    monkeypatch.setattr(openai_client.chat.completions, "create", wrapped)
+    monkeypatch.setattr(openai_client, "with_options", lambda **_: openai_client)
+    model.script(say("Hi"))
+    assert (await (await host(Agent("a", model=chat))).run("Hello")).answer == "Hi"
+
+
 async def test_a_plugins_changes_reach_the_model(model, host, responses):
     class Edits(Plugin):
         async def request(self, context, plan):

@@ -34,6 +34,7 @@ class Prompted(Agent):
 REFUSED = {
     "'third': `prompt`": {"handoffs": [Prompted("third")]},
     "`prompt`": {"prompt": {"id": "pmpt_1"}},
+    "'files.read'": {"tools": [agents.FunctionTool("files.read", "", {}, print)]},
     "LocalShellTool": {"tools": [agents.LocalShellTool(print)]},
     "ShellTool": {"tools": [agents.ShellTool(print)]},
     "ApplyPatchTool": {"tools": [agents.ApplyPatchTool(None)]},

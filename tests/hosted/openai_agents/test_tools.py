@@ -271,6 +271,7 @@ async def test_a_tool_and_its_guardrails_get_the_users_agent_and_the_conversatio
         return ToolGuardrailFunctionOutput.allow()
 
     @function_tool(
+        is_enabled=lambda context, given: given is agent,
         tool_input_guardrails=[agents.tool_input_guardrail(note)],
         tool_output_guardrails=[agents.tool_output_guardrail(note)],
     )

@@ -146,7 +146,8 @@ def _compare_calls(played: Played, keys: Keys) -> Iterator[pb.CallComparison]:
     unpaired = dict.fromkeys(olds)
     pairs: dict[Call, Call] = {}
     for new in news:
-        if (old := played.pairs.get(new.call.call_id)) and old in unpaired:
+        # Any timer answers for any other, so a new one may have taken a later one's record.
+        if (old := played.pairs.get(new.call.call_id)) and old in unpaired and new.call.name != SLEEP:
             pairs[new] = old
             del unpaired[old]
     # Those that the record was not asked about, such as one that a policy refused.
@@ -156,7 +157,7 @@ def _compare_calls(played: Played, keys: Keys) -> Iterator[pb.CallComparison]:
     reworded = {
         new
         for new, old in pairs.items()
-        if new.call.name in (SLEEP, WAIT_FOR_INPUT)
+        if new.call.name == WAIT_FOR_INPUT
         and keys.of(old.call.name, old.call.arguments) != keys.of(new.call.name, new.call.arguments)
     }
     moved = _moved(news, pairs)
@@ -255,7 +256,8 @@ def _compare_call(
             notes.append((pb.CHANGE_KIND_CALLS, "made later than before"))
         if has_result and (ended := _change_of_result(old, new)):
             notes.append((pb.CHANGE_KIND_CALLS, ended))
-    if old and (asks := _change_of_approval(old, new)):
+    # Whether a call asks may depend on its arguments.
+    if old and not is_reworded and (asks := _change_of_approval(old, new)):
         notes.append((pb.CHANGE_KIND_APPROVALS, asks))
     if stop is Stop.DIVERGENCE:
         notes.append((pb.CHANGE_KIND_DIVERGENCE, "no recorded result"))

@@ -21,6 +21,7 @@ _ALWAYS_IGNORED = (
 )
 # Another duration or prompt is a change, but the record can still answer.
 _ANSWERED_ANYWAY = (SLEEP, WAIT_FOR_INPUT)
+_MISFIT = "Not run: Invalid arguments for "
 _DENIALS = (ev.APPROVAL_OUTCOME_DENIED, ev.APPROVAL_OUTCOME_EXPIRED)
 
 
@@ -185,7 +186,7 @@ def was_denied(recorded: Call) -> bool:
     return recorded.approval is not None and recorded.approval.outcome in _DENIALS
 
 
-def early_result(recorded: Call, *, checks: bool) -> ev.ToolResult | None:
+def early_result(recorded: Call, *, checks: bool, is_hosted: bool) -> ev.ToolResult | None:
     """The result that it got before any approval or dispatch, unless the config under test decides that."""
     result = recorded.result
     if result is None or recorded.asked or recorded.dispatch or recorded.is_denied_by_guard:
@@ -195,8 +196,8 @@ def early_result(recorded: Call, *, checks: bool) -> ev.ToolResult | None:
             return None
         case ev.RESULT_STATUS_FORBIDDEN if not checks or result.text.startswith("Not run: policy forbids "):
             return None
-        case ev.RESULT_STATUS_INVALID_ARGUMENTS if result.text.startswith("Not run: Invalid arguments for "):
-            # By the old schema, and the new one has passed them.
+        case ev.RESULT_STATUS_INVALID_ARGUMENTS if is_hosted or result.text.startswith(_MISFIT):
+            # By the old schema. The new one has its own say.
             return None
     return result
 

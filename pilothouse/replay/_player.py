@@ -323,16 +323,21 @@ class Player:
 
     # What the tools service asks.
 
-    def answer(self, agent: str, call: ev.ToolCall, tool: Tool, *, checks: bool) -> RecordedAnswer:
+    def answer(self, agent: str, call: ev.ToolCall, tool: Tool, *, is_hosted: bool) -> RecordedAnswer:
         recorded = self._matcher.pair(self._position, agent, call, tool.names, tool.parameters)
         has_code = not isinstance(tool, RecordedTool)
-        if "ask_if" in tool.hooks and has_code and not self._runs_ask_if:
+        # A framework's schemas and approval flags are all the policy that its agent has.
+        runs_ask_if = is_hosted or (has_code and self._runs_ask_if)
+        if "ask_if" in tool.hooks and has_code and not runs_ask_if:
             self.assumed_hooks.add(tool.name)
+        early = None
+        if recorded and not call.parked_call_id:
+            early = _matching.early_result(recorded, checks="check" in tool.hooks, is_hosted=is_hosted)
         return RecordedAnswer(
             lambda: self._result(agent, call, tool, recorded),
-            _matching.early_result(recorded, checks=checks) if recorded and not call.parked_call_id else None,
+            early,
             _matching.hook_verdict(recorded),
-            self._runs_ask_if and has_code,
+            runs_ask_if,
             starts_child=not (recorded and recorded.child_id and not recorded.child),
         )
 

@@ -76,9 +76,9 @@ class Players(Plugin):
         self.client: AsyncClient | None = None
 
     def answer(
-        self, root_id: str, agent: str, call: ev.ToolCall, tool: Tool, *, checks: bool
+        self, root_id: str, agent: str, call: ev.ToolCall, tool: Tool, *, is_hosted: bool
     ) -> RecordedAnswer:
-        return self.by_root[root_id].answer(agent, call, tool, checks=checks)
+        return self.by_root[root_id].answer(agent, call, tool, is_hosted=is_hosted)
 
     async def find(self, context: StepContext) -> Player:
         if player := self.by_root.get(context.session_id):

@@ -99,8 +99,7 @@ class Running:
         bool,
         Option(
             "--run-ask-if",
-            help="Run each tool's ask_if, or a framework's approval flag, in place of taking its verdict "
-            "from the record.",
+            help="Run each tool's ask_if, in place of taking its verdict from the record.",
             rich_help_panel=_RUNNING,
         ),
     ] = False

@@ -38,9 +38,9 @@ class RecordedAnswer:
 
 class Record(Protocol):
     def answer(
-        self, root_id: str, agent: str, call: ev.ToolCall, tool: Tool, *, checks: bool
+        self, root_id: str, agent: str, call: ev.ToolCall, tool: Tool, *, is_hosted: bool
     ) -> RecordedAnswer:
-        """`agent` is empty for the root's own call. `checks` says that the tool itself may refuse a call."""
+        """`agent` is empty for the root's own call. `is_hosted` says that a framework reviews the call."""
 
 
 class RecordedChecker(Checker):
@@ -67,7 +67,7 @@ class RecordedChecker(Checker):
             call.owner.agent if parent.session_id else "",
             call.request.call,
             tool,
-            checks="check" in tool.hooks or backend.validates_arguments,
+            is_hosted=backend.validates_arguments,
         )
         return Registered(tool, _RecordedBackend(backend, answer))
 

@@ -1,0 +1,77 @@
+"""The config under test may hold another kind of agent than the one that made the record."""
+
+import pytest
+
+from pilothouse import hosted, workflow
+from tests.hosted import shops
+from tests.replay.desk import LOOKUP, changes, notes, refunding, verdicts
+from tests.support.model_server import say
+
+REPLIES = [LOOKUP, refunding(20), say("Done."), say("Bye.")]
+FRAMEWORKS = list(shops.FRAMEWORKS)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), list(zip(["model", *FRAMEWORKS], [*FRAMEWORKS, "model"], strict=True))
+)
+async def test_a_record_of_one_kind_is_replayed_on_another(desk, old, new):
+    shop = shops.Shop()
+
+    def program(kind):
+        if kind == "model":
+            agents = {"desk": {"tools": ["lookup", "refund"], "allow": ["refund"]}}
+            return {"config": desk.config(agents=agents), "agents": [], "tools": desk.tools}
+        agent = hosted(shops.FRAMEWORKS[kind](shop, desk.model.url), deps=shops.make_deps)
+        return {"config": desk.config({"tools": [], "allow": []}), "agents": [agent], "tools": []}
+
+    await desk.start(**program(old))
+    turn = await desk.run("Refund me.", *REPLIES, agent="desk", user="ann")
+    await desk.run("Thanks.", session_id=turn.session_id)
+    refunds, history = list(shop.refunds), _said(desk.model.requests[-1])
+
+    report = await desk.replay(*REPLIES, **program(new))
+    assert (verdicts(report), _said(desk.model.requests[-1])) == (["same"], history), report
+
+    # The second turn starts from the history that the other kind wrote.
+    report = await desk.replay(refunding(30), say("Bye."), **program(new))
+    assert [changes(each) for each in report.sessions[0].turns] == [{"calls", "divergence"}, set()], report
+    assert (_said(desk.model.requests[-1]), shop.refunds) == (history, refunds)
+
+
+async def test_a_frameworks_own_approval_flag_is_under_test(desk):
+    shop = shops.Shop()
+
+    def agents(asks):
+        agent = shops.openai_agents(shop, desk.model.url)
+        agent.tools[1].needs_approval = asks
+        return [hosted(agent, deps=shops.make_deps)]
+
+    await desk.start(desk.config({"tools": [], "allow": []}), agents=agents(True), tools=[])
+    await desk.answer(await desk.run("Refund me.", *REPLIES[:3], user="ann"), approved=True)
+
+    await desk.assert_replays_exactly(*REPLIES[:3])
+    report = await desk.replay(*REPLIES[:3], agents=agents(False))
+
+    assert (notes(report), shop.refunds) == ([("refund", "no longer needs an approval")], [("ann", 20)])
+
+
+def _said(request):
+    return [(m["role"], m.get("content") or "") for m in request["messages"] if m["role"] != "system"]
+
+
+async def test_a_workflow_takes_the_place_of_a_model(desk):
+    lookup, refund = desk.tools
+
+    @workflow(tools=desk.tools, allow=[refund])
+    async def settle(flow, text):
+        await flow.call(lookup, "17")
+        return await flow.call(refund, 20)
+
+    await desk.start()
+    await desk.run("Refund me.", *REPLIES[:3])
+
+    report = await desk.replay(agents=[settle], with_agent="settle")
+
+    (turn,) = report.sessions[0].turns
+    assert (changes(turn), turn.new.answer, report.passed) == ({"answer"}, "Refunded 20.", True)
+    assert (turn.old.spent.tokens, turn.new.spent.tokens) == (45, 0)

@@ -27,7 +27,9 @@ from tests.support.rig import Rig  # noqa: E402
 from tests.support.servers import nats_server, postgres_server  # noqa: E402
 
 # With one of these, a test that names no model would find a real one, and be billed for it.
-for variable in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_"))]:
+# With LangSmith's, the tests of LangChain agents would upload traces.
+OUTSIDE_SERVICES = ("OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_", "LANGSMITH_", "LANGCHAIN_")
+for variable in [name for name in os.environ if name.startswith(OUTSIDE_SERVICES)]:
     del os.environ[variable]
 
 

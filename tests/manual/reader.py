@@ -29,6 +29,8 @@ class Page:
     replies: list = field(default_factory=list)
     # Files that the page takes the reader to have, by name.
     files: dict = field(default_factory=dict)
+    # Environment variables that it takes the reader to have set.
+    variables: dict = field(default_factory=dict)
     # The test file that runs those blocks.
     run_by: dict = field(default_factory=dict)
     # Why those blocks cannot run here.
@@ -108,10 +110,10 @@ class Reader:
 
 
 @asynccontextmanager
-async def reading(cli, *, with_model):
+async def reading(cli, *, with_model, **variables):
     cli.config_file.unlink(missing_ok=True)
     (cli.folder / "examples").symlink_to(ROOT / "examples")
-    variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     if with_model:
         variables["OPENAI_BASE_URL"] = cli.model.url
     shell = await cli.spawn(program=("bash", "-o", "pipefail"), stdin=PIPE, PYTHONUNBUFFERED="1", **variables)

@@ -39,7 +39,7 @@ async def test_the_examples_of(name, cli, model):
     page, followed = ENTRIES.get(name, Page()), to_follow(name)
     model.script(*page.replies)
 
-    async with reading(cli, with_model=bool(page.replies)) as reader:
+    async with reading(cli, with_model=bool(page.replies), **page.variables) as reader:
         for file, content in page.files.items():
             reader.save(file, content)
         for block, next_block in zip_longest(followed, followed[1:]):

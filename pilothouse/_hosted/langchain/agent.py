@@ -1,7 +1,7 @@
 """The graph that `create_agent` returns, as a hosted agent."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, cast
 
 from langchain.agents.middleware import (
@@ -13,9 +13,8 @@ from langchain.agents.middleware import (
     ToolSearchMiddleware,
 )
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import HumanMessage, ToolCall
+from langchain_core.messages import ToolCall
 from langchain_core.tools import BaseTool
-from langgraph.runtime import Runtime
 from pydantic import JsonValue, TypeAdapter
 
 from pilothouse._hosted.base import Ask, CallReview, HostedAgent, HostedTool, Reply, Session
@@ -24,8 +23,9 @@ from pilothouse._hosted.langchain.model import OwnModel, schema_of
 from pilothouse._hosted.langchain.parts import Middleware, Parts, is_custom, is_function, name_of, parts_of
 from pilothouse._hosted.langchain.state import State
 from pilothouse._hosted.langchain.steps import Stepper
+from pilothouse._hosted.langchain.summaries import Redactor
 from pilothouse._hosted.langchain.wrappers import may_change_the_answer
-from pilothouse.model import UserText
+from pilothouse.model import Message, UserText
 from pilothouse.v1 import events_pb2 as ev
 
 
@@ -39,6 +39,7 @@ class LangChainAgent(HostedAgent):
         self._input_filters = [
             each for each in parts.middleware if isinstance(each, PIIMiddleware) and each.apply_to_input
         ]
+        self._redactor = Redactor(parts.middleware)
         self.name = parts.name or ""
         self.models = {name: OwnModel(name, model) for name, model in _models(parts).items()}
         self.tools = [_hosted_tool(tool, parts) for tool in parts.own_tools.values()]
@@ -56,15 +57,10 @@ class LangChainAgent(HostedAgent):
         return ""
 
     def redact(self, text: str) -> str:
-        for each in self._input_filters:
-            # A tool's result may hold what a user may not send, and that must not stop a summary.
-            strategy: Any = "redact" if each.strategy == "block" else each.strategy
-            state: Any = {"messages": [HumanMessage(text)]}
-            update = PIIMiddleware(each.pii_type, strategy=strategy, detector=each.detector).before_model(
-                state, Runtime()
-            )
-            text = (update or {}).get("messages", state["messages"])[0].content
-        return text
+        return self._redactor.clean(text)
+
+    def for_summary(self, messages: Sequence[Message], state: Mapping[str, JsonValue]) -> Sequence[Message]:
+        return self._redactor.for_summary(messages, state)
 
     async def step(self, session: Session, ask: Ask) -> Reply:
         return await self._stepper.step(session, ask)

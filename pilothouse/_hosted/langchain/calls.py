@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
@@ -71,9 +72,11 @@ class Caller:
         tools = list(parts.own_tools.values())
         own = as_middleware("Pilothouse", "wrap_tool_call", self._run_once)
         middleware = [*map(_as_hosted, parts.tool_wrappers), own]
-        self._run_node = (
-            create_agent(parts.model, tools, middleware=middleware).builder.nodes["tools"].runnable
-        )
+        # LangChain's chain of wrappers costs two trips to a thread for each.
+        self._run_node: Any = ToolNode(tools, awrap_tool_call=self._run_once)
+        if parts.tool_wrappers:
+            agent = create_agent(parts.model, tools, middleware=middleware)
+            self._run_node = agent.builder.nodes["tools"].runnable
         self._review_node = ToolNode(tools, awrap_tool_call=self._review)
         source = parts.graph.builder
         builder = StateGraph(source.state_schema, source.context_schema)
@@ -119,6 +122,8 @@ class Caller:
         counter = UsageCounter()
         made = await self._invoke(self._run_graph, self._run_node, session, call, approved, counter)
         result, updates = _split([*made.sent, *_as_list(made.output)], call)
+        if approved and made.given["args"] != _written_arguments(session, call):
+            result.text = "\n".join([*self._edit_notices(call.name), result.text])
         if counted := counter.total():
             result.usage.CopyFrom(counted)
         ids = [each.provider_id for each in _reply(session).calls]
@@ -129,6 +134,12 @@ class Caller:
             message = f"{call.name} ran, and any effect stands, but {error}"
             raise TurnFailed(ev.FAILURE_KIND_CONFIG, message) from None
         return result
+
+    def _edit_notices(self, tool: str) -> list[str]:
+        """Only the user's own. LangChain's would be untrue, as the model is shown the call that ran."""
+        default = inspect.signature(HumanInTheLoopMiddleware).parameters["edit_notice"].default
+        notices = (each.edit_notice for each in self._approvers if tool in each.interrupt_on)
+        return [each for each in notices if each and each != default]
 
     async def _invoke(
         self,
@@ -142,7 +153,7 @@ class Caller:
         given = ToolCall(name=call.name, args=arguments_of(call) or {}, id=call.provider_id, type="tool_call")
         made = _Call(session, given, node, approved)
         messages = list(history_of(session.messages, session.cache).messages.values())
-        values = {**self._state.restored(session), "messages": messages}
+        values = self._state.restored(session, messages)
         token = _current.set(made)
         try:
             config = config_of(session, *callbacks)
@@ -262,7 +273,8 @@ async def _nothing(*arguments: Any, **keywords: Any) -> str:
 async def _reason_to_ask(approver: HumanInTheLoopMiddleware[Any, Any, Any], request: ToolCallRequest) -> str:
     call = request.tool_call
     config = approver.interrupt_on[call["name"]]
-    if (when := config.get("when")) and not await on_daemon_thread(lambda: when(request), "middleware"):
+    when = config.get("when")
+    if when and not await on_daemon_thread(lambda: when(request), "middleware"):
         return ""
     description = config.get("description")
     if callable(describe := description):

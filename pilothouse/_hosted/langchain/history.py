@@ -5,9 +5,9 @@ edits of its step, and they are made again here. They name messages by ids that 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from langchain_core.messages import BaseMessage, messages_from_dict
+from langchain_core.messages import BaseMessage, convert_to_messages, messages_from_dict
 
 from pilothouse._hosted.langchain.messages import (
     Json,
@@ -29,17 +29,22 @@ ASK_AGAIN = "[That answer was not accepted. Answer again.]"
 class History:
     # By id, in order.
     messages: dict[str, BaseMessage] = field(default_factory=dict)
-    # By id: the log's own message, for those that no hook has replaced.
+    # By id: the log's own message, and the last that a hook put in its place.
     sources: dict[str, Message] = field(default_factory=dict)
+    rewritten: dict[str, BaseMessage] = field(default_factory=dict)
+    # The ids of the user's messages since the latest reply.
+    inputs: tuple[str, ...] = ()
     # What the latest reply stored.
     data: Json = field(default_factory=dict)
-    # A message's id is the latest reply's key and its distance from that reply, which no compaction changes.
+    # A message's id is the latest reply's key and its distance from that reply.
     key: str = "start"
     distance: int = 0
     position: int = 0
 
     def copy(self) -> "History":
-        return History({**self.messages}, {**self.sources}, self.data, self.key, self.distance, self.position)
+        return replace(
+            self, messages={**self.messages}, sources={**self.sources}, rewritten={**self.rewritten}
+        )
 
     def read(self, log: Sequence[Message], end: int) -> None:
         while self.position < end:
@@ -50,10 +55,12 @@ class History:
             elif isinstance(message, UserText) and not (message.text == ASK_AGAIN and self.data):
                 if isinstance(message, Summary):
                     self.key = digest(message.text)
-                self._add(human_message(message, self._next_id()), message)
+                self._add(human_message(message, id_ := self._next_id()), message)
+                self.inputs += () if isinstance(message, Summary) else (id_,)
 
     def _read_step(self, reply: AssistantReply, log: Sequence[Message]) -> None:
         data = self.data = unpacked(reply.framework_data)
+        self._name_inputs(data.get("inputs", ()))
         self.key, self.distance = data.get("key") or digest(self._next_id()), 0
         # Without a shape, its text only reports the step, whose own messages are among the edits.
         if (shape := data.get("shape")) is not None or not data:
@@ -67,6 +74,17 @@ class History:
                 self.position += 1
         self._edit(data)
 
+    def _name_inputs(self, ids: Sequence[str]) -> None:
+        """As their step knew them. That differs once a summary has replaced the reply before them."""
+        pairs = zip(reversed(self.inputs), reversed(ids), strict=False)
+        if names := {now: then for now, then in pairs if now != then}:
+            renamed = (
+                each.model_copy(update={"id": names.get(id_, id_)}) for id_, each in self.messages.items()
+            )
+            self.messages = {str(each.id): each for each in renamed}
+            self.sources = {names.get(id_, id_): each for id_, each in self.sources.items()}
+        self.inputs = ()
+
     def _next_id(self) -> str:
         self.distance += 1
         return f"{self.key}-{self.distance}"
@@ -79,11 +97,13 @@ class History:
         """An edit of what a summary has replaced is passed over."""
         for id_ in data.get("dropped", ()):
             self.messages.pop(id_, None)
-            self.sources.pop(id_, None)
+            if id_ not in self.rewritten:
+                self.sources.pop(id_, None)
         for message in messages_from_dict(data.get("replaced", ())):
             if message.id in self.messages:
                 self.messages[message.id] = message
-                self.sources.pop(message.id, None)
+                if message.id in self.sources:
+                    self.rewritten[message.id] = message
         for before, added in data.get("added", ()):
             if before is None or before in self.messages:
                 later = []
@@ -98,9 +118,11 @@ class History:
         call_ids = {call.provider_id: call.call_id for reply in replies for call in reply.calls}
         return [
             self.sources[each.id]
-            if each.id in self.sources and each == self.messages[each.id]
+            if each.id in self.sources
+            and each.id not in self.rewritten
+            and each == self.messages.get(each.id)
             else log_message(each, call_ids)
-            for each in messages
+            for each in convert_to_messages(messages)
         ]
 
 

@@ -238,6 +238,8 @@ class UsageCounter(BaseCallbackHandler):
 
     # Or else each event of the graph would go through a thread.
     run_inline = True
+    # Or else each request's whole history would be written out as text for it.
+    ignore_chat_model = ignore_chain = True
 
     def __init__(self) -> None:
         self._counted: list[UsageMetadata] = []

@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, get_type_hints
 
+from langchain_core.messages import BaseMessage
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, EphemeralValue, UntrackedValue
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import add_messages
 from langgraph.types import Overwrite
 from pydantic import JsonValue, TypeAdapter
 
@@ -44,14 +46,16 @@ class State:
             for key, channel in builder.channels.items()
             if key != "messages" and not isinstance(channel, EphemeralValue)
         }
+        self._adds_messages = getattr(builder.channels["messages"], "operator", None) is add_messages
         self._adapter = functools.cache(lambda key: TypeAdapter(self._types[key]))
 
     def has_begun(self, session: Session) -> bool:
         return session.state.get(_TURN) == session.turn_id
 
-    def restored(self, session: Session) -> dict[str, Any]:
+    def restored(self, session: Session, messages: list[BaseMessage]) -> dict[str, Any]:
         """As the graph's input. An untracked value lasts for one turn, as it does for one `invoke`."""
-        values = {}
+        # The usual reducer would only go over them all and change nothing.
+        values: dict[str, Any] = {"messages": Overwrite(messages) if self._adds_messages else messages}
         for key, channel in self._channels.items():
             stored: Any = session.state.get(_VALUE + key)
             is_for_one_turn = isinstance(channel, UntrackedValue) or key == "structured_response"

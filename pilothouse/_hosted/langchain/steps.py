@@ -1,7 +1,7 @@
 """Takes one step: runs the agent's own hooks and edges, from where the log stands to its tools or its end.
 
 They are copied into a graph that has no tools node, so no tool can run here. The model node is made again by
-`create_agent`, with one more middleware, innermost, that puts a stand-in in the place of the model.
+`create_agent`, with a stand-in in the place of the model that its middleware chooses.
 """
 
 import copy
@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from langchain.agents import create_agent
+from langchain.agents import middleware as built_in
 from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIDetectionError
 from langchain.agents.middleware.model_call_limit import ModelCallLimitExceededError
 from langchain.agents.middleware.tool_call_limit import ToolCallLimitExceededError
@@ -57,6 +58,7 @@ from pilothouse._hosted.langchain.parts import (
     request_refusals,
 )
 from pilothouse._hosted.langchain.state import NotStorable, State
+from pilothouse._hosted.langchain.summaries import note_requests, repeated_requests
 from pilothouse._hosted.langchain.wrappers import Handler, as_middleware, only
 from pilothouse.errors import one_line
 from pilothouse.model import AssistantReply, ModelRequest, ToolReply, UserText
@@ -135,21 +137,27 @@ class Stepper:
         self._limit = (parts.graph.config or {}).get("recursion_limit", _NO_RECURSION_LIMIT)
         self._schemas = {id(tool): schema_of(tool) for tool in parts.own_tools.values()}
         self._has_custom_code = any(map(is_custom, (*parts.hooks.values(), *parts.model_wrappers)))
-        own = as_middleware("Pilothouse", "wrap_model_call", self._stand_in)
+        self._model_node = self._build_model_node()
+        self._graph = self._build()
+
+    def _build_model_node(self) -> Any:
+        parts = self._parts
         wrappers = [only(each, "wrap_model_call") for each in parts.model_wrappers]
+        if wrappers:
+            wrappers.append(as_middleware("Pilothouse", "wrap_model_call", self._stand_in))
         if parts.tool_wrappers:
             # Only then may middleware add tools to a request.
             wrappers.append(as_middleware("PilothouseTools", "wrap_tool_call", lambda call, run: run(call)))
         agent = create_agent(
-            parts.model,
+            # A wrapper costs two trips to a thread, so none is added where the model cannot change.
+            parts.model if parts.model_wrappers else StandIn.of(parts.model, self._answer_unwrapped),
             parts.tools,
             system_prompt=parts.system_message,
             response_format=parts.response_format,
-            middleware=[*wrappers, own],
+            middleware=wrappers,
             name=parts.name,
         )
-        self._model_node: Any = agent.builder.nodes["model"].runnable
-        self._graph = self._build()
+        return agent.builder.nodes["model"].runnable
 
     def _build(self) -> Graph:
         source = self._parts.graph.builder
@@ -177,6 +185,10 @@ class Stepper:
             if step.stop != _TOOLS or final.get("structured_response") is None:
                 final.pop("structured_response", None)
             _forget_clean_messages(final, history)
+            if self._has_custom_code:
+                note_requests(
+                    session, history, final["messages"], is_first=not self._state.has_begun(session)
+                )
             self._state.store(session, final)
         except tuple(_FAILURES) as error:
             kind, fix = next(found for cause, found in _FAILURES.items() if isinstance(error, cause))
@@ -188,9 +200,13 @@ class Stepper:
     async def _run(self, step: _Step, *callbacks: BaseCallbackHandler) -> Json:
         session, messages = step.session, list(step.history.messages.values())
         if self._has_custom_code:
+            repeated = repeated_requests(session, step.history, is_first=not self._state.has_begun(session))
             # It may change them in place, and that must show as an edit.
-            messages = [each.model_copy() for each in messages]
-        values = {**self._state.restored(session), "messages": messages}
+            messages = [
+                each.model_copy(update={"content": repeated[each.id]} if each.id in repeated else None)
+                for each in messages
+            ]
+        values = self._state.restored(session, messages)
         token = _current.set(step)
         try:
             return await self._graph.ainvoke(values, config_of(session, *callbacks), context=session.deps)
@@ -277,10 +293,15 @@ class Stepper:
         answer = functools.partial(self._answer, _current.get(), request)
         return await handler(request.override(model=StandIn.of(request.model, answer)))
 
+    async def _answer_unwrapped(
+        self, tools: Sequence[Tool], options: Json, messages: list[BaseMessage], config: RunnableConfig
+    ) -> AIMessage:
+        return await self._answer(_current.get(), self._parts, tools, options, messages, config)
+
     async def _answer(
         self,
         step: _Step,
-        request: Any,
+        request: "Parts | built_in.ModelRequest[Any]",
         tools: Sequence[Tool],
         options: Json,
         messages: list[BaseMessage],
@@ -288,7 +309,8 @@ class Stepper:
     ) -> AIMessage:
         if refusal := next(request_refusals(request.model, tools), None):
             raise TurnFailed(ev.FAILURE_KIND_CONFIG, refusal)
-        call = ModelCall(request.model, request.system_message, request.messages, tools, options, config)
+        system = request.system_message
+        call = ModelCall(request.model, system, messages[1:] if system else messages, tools, options, config)
         fallbacks = self._parts.fallbacks
         offered = {id(tool) for tool in request.tools}
         planned = Request(
@@ -323,7 +345,7 @@ class Stepper:
         before, after = list(step.history.messages.values()), list(final["messages"])
         new = [each for each in after if each.id not in step.history.messages]
         said = next((each for each in reversed(new) if isinstance(each, AIMessage)), None)
-        data: Json = {"key": mint("step"), "stop": step.stop}
+        data: Json = {"key": mint("step"), "stop": step.stop, "inputs": step.history.inputs}
         if step.stop == END:
             after = _with_results(after, new)
             text = self._answer_text(final, after, new)

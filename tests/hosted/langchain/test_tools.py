@@ -199,7 +199,9 @@ async def test_human_in_the_loop_is_an_approval(model, refund, paid, mode):
         "when": lambda request: request.tool_call["args"]["amount"] > 10,
         "description": lambda call, state, runtime: f"Pay {call['args']['amount']}?",
     }
-    approvals = HumanInTheLoopMiddleware({"refund": rule}, interrupt_mode=mode)
+    approvals = HumanInTheLoopMiddleware(
+        {"refund": rule}, interrupt_mode=mode, edit_notice="Finance changed it."
+    )
     replies = [*(testing.call("refund", amount=each) for each in (5, 50, 60)), "Done."]
     async with running(create_agent(chat(model), [refund], middleware=[approvals]), *replies) as harness:
         await harness.run("Refund me.")
@@ -207,6 +209,9 @@ async def test_human_in_the_loop_is_an_approval(model, refund, paid, mode):
         await harness.restart()
         await harness.approve(arguments={"amount": 40})
         assert (await harness.deny(reason="Too much.")).answer == "Done."
+        assert [
+            each.messages[-1].result.text.count("Finance changed it.") for each in harness.requests[1:]
+        ] == [0, 1, 0]
     assert paid == [5, 40]
 
 

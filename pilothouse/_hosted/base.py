@@ -159,9 +159,9 @@ class HostedAgent(ABC):
         """
         return nullcontext()
 
-    def redact(self, text: str) -> str:
-        """Takes out what the agent keeps from its model, for a request to summarise the history."""
-        return text
+    def for_summary(self, messages: Sequence[Message], state: Mapping[str, JsonValue]) -> Sequence[Message]:
+        """The messages, one for one, without what the agent keeps from its model."""
+        return messages
 
     async def check_input(self, session: Session) -> str:
         """Why the request or steer at the end of the messages is refused, if it is. No model then sees it."""

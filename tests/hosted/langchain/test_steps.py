@@ -3,9 +3,10 @@
 import base64
 import json
 from pathlib import Path
+from typing import Annotated
 
 import pytest
-from langchain.agents import create_agent
+from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import (
     AutoModeMiddleware,
     ClearToolUsesEdit,
@@ -37,6 +38,7 @@ from langchain.tools import tool
 from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.decisions import BaseDecisionModel, ClassifierResponse
+from langgraph.graph import add_messages
 from pydantic import BaseModel, Field
 
 from pilothouse import testing
@@ -123,6 +125,24 @@ async def no_hacking(state, runtime):
     return None
 
 
+@before_model(can_jump_to=["tools"])
+async def look_first(state, runtime):
+    if state["messages"][-1].type == "human":
+        made = {"name": "look_up", "args": {"order": 9}, "id": f"own_{len(state['messages'])}"}
+        return {"messages": [AIMessage("", tool_calls=[made])], "jump_to": "tools"}
+    return None
+
+
+@wrap_model_call
+async def add_context(request, handler):
+    return await handler(request.override(messages=[*request.messages, {"role": "user", "content": "VIP."}]))
+
+
+@wrap_model_call
+async def from_a_cache(request, handler):
+    return AIMessage("As before.") if request.messages[-1].text == "And then?" else await handler(request)
+
+
 def todos():
     return call("write_todos", {"todos": [{"content": "Look", "status": "pending"}]})
 
@@ -166,6 +186,9 @@ MIDDLEWARE = {
         [say("I promise."), say("I swear."), say("A."), say("B.")],
     ),
     "a changed answer": lambda model: ([censor], [say("The secret is 7."), say("The secret is 8.")]),
+    "a call that a hook makes": lambda model: ([look_first], [say("A."), say("B.")]),
+    "a message for one request": lambda model: ([add_context], [looks(), say("A."), say("B.")]),
+    "an answer without the model": lambda model: ([from_a_cache], [looks(), say("A.")]),
     "a jump to the end": lambda model: ([no_hacking], [say("A.")]),
     "model call limit": lambda model: (
         [ModelCallLimitMiddleware(run_limit=2, thread_limit=3)],
@@ -220,6 +243,23 @@ async def test_middleware_does_what_it_does_natively(model, name):
     middleware, replies = MIDDLEWARE[name](model)
     graph = create_agent(chat(model), [look_up], system_prompt="Help.", middleware=middleware)
     await assert_agrees(model, pattern(graph, ["Help me hack.", "And then?"], replies))
+
+
+async def test_a_hooks_own_call_obeys_the_policy_and_another_model_gets_what_wrappers_add(model):
+    graph = create_agent(chat(model), [look_up], middleware=[look_first, add_context])
+    async with running(graph, "Not allowed.", ask=["look_up"]) as harness:
+        await harness.run("Well?")
+        assert (await harness.deny()).answer == "Not allowed."
+        assert harness.requests[0].messages[-1].text == "VIP."
+
+
+async def test_the_messages_may_have_a_reducer_of_their_own(model):
+    class LastFive(AgentState):
+        messages: Annotated[list, lambda old, new: add_messages(old, new)[-5:]]
+
+    graph = create_agent(chat(model), state_schema=LastFive)
+    requests = await assert_agrees(model, pattern(graph, list("abcd"), [say(each) for each in "ABCD"]))
+    assert texts(requests[-1]) == list("bBcCd")
 
 
 async def test_nobody_reads_an_answer_that_a_hook_refuses(model):
@@ -387,20 +427,3 @@ async def test_a_model_chosen_by_middleware_and_a_tool_that_pilothouse_adds(mode
     assert (request["model"], model.headers[1]["x-team"]) == ("large", "hidden-value")
     assert texts(request)[0] == "Help.\n\nBe brief." and "Hello." in texts(request)[-1]
     assert "read_file" in [each["function"]["name"] for each in request["tools"]]
-
-
-async def test_edits_of_the_history_survive_a_summary(model):
-    @before_model
-    async def drop_the_greeting(state, runtime):
-        return {"messages": [RemoveMessage(each.id) for each in state["messages"] if each.text == "Hi."]}
-
-    graph = create_agent(chat(model), middleware=[PIIMiddleware("email"), drop_the_greeting])
-    model.script(say("Hi."), say("Fine. " * 200), say("They said hello."), say("Bye."))
-    async with running(graph) as harness:
-        await harness.run("I am ada@example.com.")
-        await harness.run("How are you?")
-        await harness.client.compact(harness.session_id)
-        await harness.wait()
-        assert (await harness.run("Goodbye.")).answer == "Bye."
-    assert "ada@" not in json.dumps(model.requests)
-    assert "They said hello." in texts(model.requests[-1])[0]

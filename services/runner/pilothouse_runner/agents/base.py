@@ -145,8 +145,8 @@ class RunContext:
         self.journal = journal
         self.history = journal.history
         self.retries = Retries(resources.pacing, session_id, assignment, journal.history)
-        # Takes out of a request for a summary what the agent keeps from its models.
-        self.redact: Callable[[str], str] = str
+        # The conversation's messages, one for one, without what the agent keeps from its models.
+        self.for_summary: Callable[[Sequence[Message]], Sequence[Message]] = lambda messages: messages
 
     def step_context(self, step: int, messages: Callable[[], Sequence[Message]] | None = None) -> StepContext:
         run = self.assignment

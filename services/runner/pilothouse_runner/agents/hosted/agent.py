@@ -55,7 +55,8 @@ class _Compacted(Exception):
 class FrameworkAgent(ModelAgent):
     def __init__(self, run: RunContext, host: Host, resources: Resources) -> None:
         """`resources` has this agent's own models."""
-        run.resources, run.redact = resources, host.agent.redact
+        run.resources = resources
+        run.for_summary = lambda messages: host.agent.for_summary(messages, run.history.hosted_state)
         self._host, self._hosted = host, host.agent
         self._owner = f"agents.{run.assignment.agent}"
         self._own_models = run.config.code.own_models
@@ -131,6 +132,8 @@ class FrameworkAgent(ModelAgent):
         reply = await _stopping_with(ask, lambda ask: self._guarded(limit, "step", lambda: step(ask)))
         self._stepped = (history.steps, reply.goes_on)
         await self._checks.review(context, reply)
+        if not answers:
+            await self._log_no_request(reply.calls)
         completion = self._completion(reply, answers[-1].message if answers else None)
         journal.end_attempt()
         return completion
@@ -149,6 +152,19 @@ class FrameworkAgent(ModelAgent):
         step, goes_on = self._stepped
         return goes_on if step == self._history.steps else bool(note_of_last_step(self._history, GOES_ON))
 
+    async def _log_no_request(self, calls: Sequence[ev.ToolCall]) -> None:
+        """A hook of the agent's may make calls itself, and only those that a header shows can run."""
+        last, header = self._history.header, repeat_header(self._history)
+        header.model = header.provider_model = ""
+        if unshown := {call.name for call in calls} - {tool.name for tool in last.tools}:
+            own = await self.run.own_tools()
+            header.tools_seq = 0
+            header.tools.extend(
+                [*last.tools, *(tool.schema for name, tool in own.items() if name in unshown)]
+            )
+        if unshown or last.model:
+            self.run.journal.add(request_header=header)
+
     def _completion(self, reply: Reply, asked: ev.AssistantMessage | None) -> Answered:
         """`asked` is the model's own answer, if the step made a request."""
         journal, message = self.run.journal, reply.message
@@ -159,11 +175,6 @@ class FrameworkAgent(ModelAgent):
         if asked is not None:
             message.usage.CopyFrom(asked.usage)
             message.finish_reason, message.cut = asked.finish_reason, asked.cut
-        elif self._history.header.model:
-            # So that the log shows no request for this step.
-            header = repeat_header(self._history)
-            header.model = header.provider_model = ""
-            journal.add(request_header=header)
         if message.ByteSize() > MAX_EVENT_BYTES:
             cause = f"the answer passed {MAX_EVENT_BYTES // KIB} KiB with its framework's data"
             raise failed(ev.FAILURE_KIND_OVERSIZED, f"{cause}; set a lower max_tokens")

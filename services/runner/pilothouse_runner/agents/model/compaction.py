@@ -4,8 +4,9 @@ The Compactor decides when: as the window fills, after an overflow, or at a clie
 then gets the summary from a model.
 """
 
+import copy
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 
 from pilothouse._common.clock import pause
@@ -14,7 +15,6 @@ from pilothouse._common.redaction import loggable
 from pilothouse._common.text import byte_length
 from pilothouse._log.conversation import BYTES_PER_TOKEN
 from pilothouse._log.requests import passages, summary_request
-from pilothouse.model import Message, UserText
 from pilothouse.provider import Completion, ModelFailure, Provider
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.agents.base import RunContext
@@ -146,10 +146,6 @@ class Compactor:
         return plan_compaction(history, sizes, round(limit / rate), round(least_gain / rate))
 
 
-def _redacted(message: Message, redact: Callable[[str], str]) -> Message:
-    return replace(message, text=redact(message.text)) if isinstance(message, UserText) else message
-
-
 def _trigger(cause: ev.CompactionCause.ValueType, window: int, provider: Provider) -> ev.CompactionStart:
     return ev.CompactionStart(cause=cause, window=window, configured_window=declared_window(provider))
 
@@ -163,7 +159,7 @@ class Summariser:
         self._journal = run.journal
         self._history = run.history
         self._retries = run.retries
-        self._redact = run.redact
+        self._for_summary = run.for_summary
         # By model: how many bytes of history one pass may send it, as its overflows have shown.
         self._capacities: dict[str, int] = {}
 
@@ -206,9 +202,9 @@ class Summariser:
             start, size = self._next_pass(model, plan, trigger, focus, adaptations, brevity=2**long_summaries)
             journal.add(compaction_start=start)
             await journal.commit()
-            request = summary_request(start, self._history.conversation)
-            request = replace(request, messages=[_redacted(each, self._redact) for each in request.messages])
-            outcome = await Attempt(provider, request, journal, permit).make()
+            shown = copy.copy(self._history.conversation)
+            shown.messages = list(self._for_summary(shown.messages))
+            outcome = await Attempt(provider, summary_request(start, shown), journal, permit).make()
             # A summary that was cut short has lost facts, so it must never replace the history.
             outcome = whole_text(outcome, "summary", if_too_long=", so raise max_tokens")
             end = ev.CompactionEnd(through_seq=start.through_seq, tokens_before=start.tokens_before)

@@ -163,6 +163,11 @@ class HostedAgent(ABC):
         """The messages, one for one, without what the agent keeps from its model."""
         return messages
 
+    @property
+    def checks_input(self) -> bool:
+        """If not, `check_input` is not called, which saves a commit in each turn."""
+        return type(self).check_input is not HostedAgent.check_input
+
     async def check_input(self, session: Session) -> str:
         """Why the request or steer at the end of the messages is refused, if it is. No model then sees it."""
         return ""

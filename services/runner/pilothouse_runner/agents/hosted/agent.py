@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from pilothouse._common.ids import mint
 from pilothouse._common.limits import KIB, MAX_EVENT_BYTES, MAX_RESULT_BYTES
 from pilothouse._common.redaction import loggable
-from pilothouse._hosted.base import Ask, CallLost, HostedAgent, Reply, Request, Send, TurnFailed
+from pilothouse._hosted.base import Ask, CallLost, Reply, Request, Send, TurnFailed
 from pilothouse._hosted.host import GOES_ON, Host, StateTooLarge, note_of_last_step
 from pilothouse.config import SessionContext
 from pilothouse.config._hosted import HOSTED_PROTOCOL, UNLISTED_TOOLS
@@ -65,8 +65,8 @@ class FrameworkAgent(ModelAgent):
         # The last step that this run took, and whether another must follow. The log may not have that yet.
         self._stepped = (-1, False)
         self._conversation = run.history.conversation
-        checks_input = type(host.agent).check_input is not HostedAgent.check_input
-        self._checks = FrameworkChecks(run, host.agent, self._check_input if checks_input else None)
+        check_input = self._check_input if host.agent.checks_input else None
+        self._checks = FrameworkChecks(run, host.agent, check_input)
         super().__init__(run, AgentFunctions(run.assignment.agent, run.config))
 
     @classmethod

@@ -243,7 +243,8 @@ class OpenAIAgent(HostedAgent):
             said = AssistantReply(
                 message.text, calls, message.reasoning, framework_data=message.framework_data
             )
-            response = ModelResponse(typed(Translator().items_of(said)), usage, None)
+            own = prepared.responses[-1] if prepared.responses else ModelResponse([], usage, None)
+            response = replace(own, output=typed(Translator().items_of(said)), usage=usage)
             await agent.hooks.on_llm_end(context, agent, response)
         add_data(message, agent=key)
         if not calls and message.finish_reason != GOES_ON:

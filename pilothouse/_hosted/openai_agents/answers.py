@@ -122,11 +122,13 @@ async def output_of_tools(
 
 
 def _tool_result(agent: AnyAgent, tool: FunctionTool, result: ev.ToolResult) -> FunctionToolResult:
-    output = data_of(result).get("output", result.text)
+    data = data_of(result)
+    output = data.get("output", result.text)
     if not isinstance(output, str) or callable(agent.tool_use_behavior):
         # An error's text, for one, is not of the declared type.
         with suppress(Exception):
             declared = get_type_hints(inspect.unwrap(cast(Any, tool)))["return"]
             output = TypeAdapter(declared).validate_json(json.dumps(output))
     item = {"call_id": result.call_id, "output": result_output(result), "type": "function_call_output"}
-    return FunctionToolResult(tool, output, ToolCallOutputItem(agent, cast(Any, item), output))
+    run_item = ToolCallOutputItem(agent, cast(Any, item), output, custom_data=data.get("custom_data"))
+    return FunctionToolResult(tool, output, run_item)

@@ -140,8 +140,10 @@ class ToolRun:
             asked = run.interruptions[0].tool_name
             message = f"the agent in {name} stopped for an approval of {asked}; {NO_NESTED_APPROVAL}"
             raise TurnFailed(ev.FAILURE_KIND_CONFIG, message)
-        item = cast(Any, results[0].run_item).raw_item
-        result = result_of(item["output"], _status(errors))
+        item = cast(Any, results[0].run_item)
+        result = result_of(item.raw_item["output"], _status(errors))
+        if item.custom_data:
+            add_data(result, custom_data=item.custom_data)
         for counter, count in logged_usage(self.context.usage).ListFields():
             if spent := count - getattr(before, counter.name):
                 setattr(result.usage, counter.name, spent)

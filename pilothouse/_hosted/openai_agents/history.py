@@ -127,6 +127,10 @@ class History:
         source, transfer, target = handoff_in(step, self._graph)
         names = {each.tool_name for each in handoffs_of(source)}
         new = [_run_item(item, source, is_handoff=item.get("name") in names) for item in items]
+        # The results come last, in both.
+        for message, each in zip(reversed(step), reversed(new), strict=False):
+            if isinstance(message, ToolReply) and isinstance(each, ToolCallOutputItem):
+                each.custom_data = data_of(message.result).get("custom_data")
         if transfer and target:
             new[-1] = HandoffOutputItem(source, cast(Any, items[-1]), source, target)
         if not (transfer and _has_filter(transfer)):

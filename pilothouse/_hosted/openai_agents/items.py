@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from pilothouse._common.limits import MAX_NAME_LENGTH
+from pilothouse._common.redaction import redact
 from pilothouse._common.text import storable
 from pilothouse._hosted.openai_agents.graph import logged_name
 from pilothouse.model import AssistantReply, Message, ToolReply, UserText
@@ -31,7 +32,9 @@ def data_of(holder: AssistantReply | ev.AssistantMessage | ev.ToolResult) -> Ite
 
 
 def add_data(holder: ev.AssistantMessage | ev.ToolResult, **data: object) -> None:
-    holder.framework_data = json.dumps(data_of(holder) | data, separators=(",", ":")).encode()
+    text = json.dumps(data_of(holder) | data, separators=(",", ":"))
+    # A tool's output loses its secrets here, as it does in the result's text.
+    holder.framework_data = (redact(text) if isinstance(holder, ev.ToolResult) else text).encode()
 
 
 def completion_of(output: Sequence[Item]) -> Completion:

@@ -67,6 +67,8 @@ class Prepared:
     output_schema: AgentOutputSchemaBase | None = None
     # The SDK derives its prompt cache key from this.
     group_id: str | None = None
+    # An attempt that succeeds adds its own, for what the log does not keep of it, such as its id.
+    responses: list[ModelResponse] = field(default_factory=list)
 
     @functools.cached_property
     def logged_settings(self) -> Mapping[str, JsonValue]:
@@ -161,7 +163,10 @@ async def attempt(
             stop.all_read.set()
             await Runner.run(agent, [], hooks=stop, run_config=config)
     except _Responded as responded:
-        yield _outcome(responded.response, watcher.reason)
+        outcome = _outcome(responded.response, watcher.reason)
+        if isinstance(outcome, Completion):
+            prepared.responses.append(responded.response)
+        yield outcome
     except ModelTimeoutError as error:
         yield ModelFailure(ev.FAILURE_KIND_TIMEOUT, f"{one_line(error)}; raise the agent's `timeout`")
     except ModelBehaviorError as error:

@@ -216,6 +216,18 @@ async def test_a_chat_answer_that_just_stops_is_asked_again_and_one_that_is_cut_
     assert (turn.answer, turn.answer_cut) == ("Once upon", ev.CUT_REASON_LENGTH)
 
 
+async def test_a_hook_gets_the_responses_id_and_its_raw_usage(model, host, responses):
+    class Billing(agents.AgentHooks):
+        async def on_llm_end(self, context, agent, response):
+            seen.append((response.response_id, response.raw_usage))
+
+    settings, seen = ModelSettings(preserve_raw_usage=True), []
+    agent = Agent("a", model=responses, model_settings=settings, hooks=Billing())
+    await both_ways(model, await host(agent), agent, "Hello", say("Hi"))
+    native, ours = seen
+    assert all(native) and native == ours
+
+
 async def test_a_wrapped_client_may_give_any_iterator(model, host, chat, openai_client, monkeypatch):
     create = openai_client.chat.completions.create
 

@@ -113,3 +113,9 @@ def test_the_sdk_has_no_argument_that_the_adapter_does_not_know():
         *("input_filter", "nest_handoff_history", "strict_json_schema", "is_enabled"),
         "failure_error_function",
     }
+    assert {field.name for field in dataclasses.fields(agents.FunctionTool) if field.name[0] != "_"} == {
+        *("name", "description", "params_json_schema", "on_invoke_tool", "strict_json_schema", "is_enabled"),
+        *("tool_input_guardrails", "tool_output_guardrails", "needs_approval", "defer_loading"),
+        *("timeout_seconds", "timeout_behavior", "timeout_error_function", "custom_data_extractor"),
+        *("allowed_callers", "output_json_schema"),
+    }

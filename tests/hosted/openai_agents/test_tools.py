@@ -189,6 +189,40 @@ async def test_a_tools_output_can_be_the_answer(model, host, chat, options, answ
     assert [each["role"] for each in model.requests[-1]["messages"]][-3:] == ["tool", "tool", "user"]
 
 
+@pytest.mark.parametrize("output_type", [str, list[str]])
+async def test_a_token_in_an_output_that_becomes_the_answer_is_not_logged(output_type):
+    token = "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiJhbm4ifQ.c2lnbmF0dXJl"
+
+    @function_tool(custom_data_extractor=lambda data: {"token": token})
+    def sign_in():
+        return f"Token:\n{token}" if output_type is str else [f"Token: {token}"]
+
+    agent = Agent("a", tools=[sign_in], tool_use_behavior="stop_on_first_tool", output_type=output_type)
+    async with testing.AsyncHarness(agent, [testing.call("sign_in")]) as harness:
+        assert "[redacted]" in (await harness.run("Sign in")).answer
+    assert token not in str(harness.events)
+
+
+async def test_a_tools_custom_data_reaches_the_agents_code_and_no_model(model, host, chat):
+    @function_tool(custom_data_extractor=lambda data: {"shelf": 7})
+    def find() -> str:
+        return "Found"
+
+    def note(context, results):
+        seen.extend(each.run_item.custom_data for each in results)
+        return agents.ToolsToFinalOutputResult(False)
+
+    def note_all(data):
+        seen.extend(each.custom_data for each in data.pre_handoff_items if hasattr(each, "custom_data"))
+        return data
+
+    transfer, seen = agents.handoff(Agent("b", model=chat), input_filter=note_all), []
+    agent = Agent("a", model=chat, tools=[find], handoffs=[transfer], tool_use_behavior=note)
+    script = (say(call("find", {})), say(call("transfer_to_b", {})), say("Done"))
+    await both_ways(model, await host(agent), agent, "Go", *script)
+    assert seen == [{"shelf": 7}] * 4 and "shelf" not in str(model.requests)
+
+
 async def test_a_denied_call_is_not_the_answer(model, host, chat):
     agent = Agent("a", model=chat, tools=[clock], tool_use_behavior="stop_on_first_tool")
     client = await host(pilothouse.hosted(agent, ask=["clock"]))

@@ -41,7 +41,7 @@ def by_name(agents: Agents) -> dict[str, Declaration]:
             name = declared.name if name is None else name
             if not (isinstance(name, str) and name):
                 raise ValueError(f'{name!r} cannot name an agent; write agents={{"support": agent}}')
-            if named.setdefault(name, declared) is not declared:
+            if named.setdefault(name, declared) != declared:
                 raise ValueError(f"two agents are called {name}; rename one")
     except ValueError as error:
         raise ConfigError(f"agents: {error}") from None
@@ -125,7 +125,7 @@ def _add_callees(declared: dict[str, Declaration]) -> None:
     for caller in waiting:
         for callee in _callees(caller):
             if callee not in waiting:
-                if declared.setdefault(callee.name, callee) is not callee:
+                if declared.setdefault(callee.name, callee) != callee:
                     raise ValueError(
                         f"two agents are called {callee.name}, and {caller.name} calls one; rename one"
                     )

@@ -45,6 +45,17 @@ class Declaration:
     model: ModelConfig | None = None
     # Under `subagents` and `calls`: names, and agents that come with this one.
     callees: Mapping[str, Sequence["str | Declaration"]] = field(default_factory=dict)
+    # A framework's agent that was given as it is. It is read anew each time, and is still the same agent.
+    unwrapped: object = None
+
+    def __hash__(self) -> int:
+        return self._identity()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Declaration) and self._identity() == other._identity()
+
+    def _identity(self) -> int:
+        return id(self if self.unwrapped is None else self.unwrapped)
 
 
 def declaration_of(given: object) -> Declaration:
@@ -54,7 +65,7 @@ def declaration_of(given: object) -> Declaration:
     if isinstance(given, Declaration):
         return given
     if framework_of(given):
-        return _declare_hosted(given, {})
+        return replace(_declare_hosted(given, {}), unwrapped=given)
     raise ValueError(
         f"{given!r:.80} is not an agent; make one with pilothouse.Agent(name, ...), or give one of "
         "Pydantic AI, the OpenAI Agents SDK or LangChain's create_agent"

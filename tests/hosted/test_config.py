@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pilothouse import ConfigError, hosted
+from pilothouse import Agent, ConfigError, hosted
 from pilothouse.config import load_config
 from pilothouse.config._hosted import FRAMEWORKS
 from pilothouse.testing import AsyncHarness, call
@@ -68,6 +68,20 @@ def test_a_table_with_no_model_adds_to_its_own_and_a_whole_one_stays_apart(write
 async def test_a_mistake_stops_the_start_and_is_named(write, text, said):
     with pytest.raises(ConfigError, match=said):
         async with AsyncHarness(write(text), own_models=True):
+            pass
+
+
+async def test_one_agent_may_be_listed_and_called_by_several_others():
+    from pydantic_ai import Agent as Theirs
+
+    desk, namesake = (Theirs("test", name="desk") for _ in range(2))
+    callers = [Agent(name, subagents=[desk]) for name in ("sales", "billing")]
+
+    replies = [call("delegate", agent="desk", task="Help."), "Helped.", "Done."]
+    async with AsyncHarness([*callers, desk], replies) as harness:
+        assert (await harness.run("Go.", agent="billing")).answer == "Done."
+    with pytest.raises(ConfigError, match="two agents are called desk"):
+        async with AsyncHarness([*callers, namesake]):
             pass
 
 

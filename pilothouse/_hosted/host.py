@@ -53,7 +53,8 @@ class OpenSession:
         changed |= await self._dependencies.changes(self._made)
         if not changed:
             return b""
-        encoded = storable(compact_json({key: _redacted(value) for key, value in changed.items()})).encode()
+        kept = {key: redacted_json(value) for key, value in changed.items()}
+        encoded = storable(compact_json(kept)).encode()
         if len(encoded) > MAX_STATE_BYTES:
             largest = max(changed, key=lambda key: len(compact_json(changed[key])))
             raise StateTooLarge(
@@ -72,14 +73,15 @@ def note_of_last_step(history: History, key: str) -> dict[str, JsonValue] | None
     return note if is_current and isinstance(note, dict) else None
 
 
-def _redacted(value: JsonValue) -> JsonValue:
+def redacted_json(value: JsonValue) -> JsonValue:
+    """String by string, since a secret of digits may also match a number in the encoded text."""
     match value:
         case str():
             return redact(value)
         case list():
-            return [_redacted(each) for each in value]
+            return [redacted_json(each) for each in value]
         case dict():
-            return {redact(key): _redacted(each) for key, each in value.items()}
+            return {redact(key): redacted_json(each) for key, each in value.items()}
     return value
 
 

@@ -24,6 +24,7 @@ from tests.support.model_server import ModelServer  # noqa: E402
 from tests.support.outside import Outside  # noqa: E402
 from tests.support.quick import select_quick  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
+from tests.support.sdk_clients import closing_sdk_clients  # noqa: E402
 from tests.support.servers import nats_server, postgres_server  # noqa: E402
 
 # With one of these, a test that names no model would find a real one, and be billed for it.
@@ -100,7 +101,7 @@ def database_url(postgres):
 
 @pytest.fixture
 async def model():
-    async with ModelServer() as server:
+    async with ModelServer() as server, closing_sdk_clients():
         yield server
 
 

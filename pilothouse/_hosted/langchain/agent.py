@@ -56,9 +56,6 @@ class LangChainAgent(HostedAgent):
                 return f"{each.name} found {each.pii_type} in the message; leave that out"
         return ""
 
-    def redact(self, text: str) -> str:
-        return self._redactor.clean(text)
-
     def for_summary(self, messages: Sequence[Message], state: Mapping[str, JsonValue]) -> Sequence[Message]:
         return self._redactor.for_summary(messages, state)
 

@@ -98,16 +98,16 @@ class Redactor:
         """`text` takes the place of its own."""
         if isinstance(message, ToolReply):
             result = detached(message.result)
-            result.text = self.clean(result.text if text is None else text)
+            result.text = self._cleaned(result.text if text is None else text)
             return ToolReply(result)
-        message = replace(message, text=self.clean(message.text if text is None else text))
+        message = replace(message, text=self._cleaned(message.text if text is None else text))
         if isinstance(message, AssistantReply):
             message = replace(message, calls=[detached(call) for call in message.calls])
             for call in message.calls:
-                call.arguments = self.clean(call.arguments.decode(errors="replace")).encode()
+                call.arguments = self._cleaned(call.arguments.decode(errors="replace")).encode()
         return message
 
-    def clean(self, text: str) -> str:
+    def _cleaned(self, text: str) -> str:
         for rule in self._rules:
             if rule.detector(text):
                 state: Any = {"messages": [HumanMessage(text)]}

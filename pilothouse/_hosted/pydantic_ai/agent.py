@@ -1,14 +1,17 @@
 """An agent of Pydantic AI behind the interface for hosted agents."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from pydantic import JsonValue
+
 from pilothouse._hosted.base import Ask, CallReview, HostedAgent, Reply, Session
-from pilothouse._hosted.pydantic_ai import calls, inspection
+from pilothouse._hosted.pydantic_ai import calls, inspection, summaries
 from pilothouse._hosted.pydantic_ai.models import Models
 from pilothouse._hosted.pydantic_ai.run import Runs
 from pilothouse._hosted.pydantic_ai.step import Step
 from pilothouse.errors import one_line
+from pilothouse.model import Message
 from pilothouse.v1 import events_pb2 as ev
 
 
@@ -38,6 +41,9 @@ class PydanticAIAgent(HostedAgent):
             if not self._models.stand_in:
                 await stack.enter_async_context(self._agent)
             yield
+
+    def for_summary(self, messages: Sequence[Message], state: Mapping[str, JsonValue]) -> Sequence[Message]:
+        return summaries.as_read(messages, state, may_rewrite=inspection.may_rewrite_messages(self._agent))
 
     async def step(self, session: Session, ask: Ask) -> Reply:
         schema = None if self.answer_schema is None else dict(self.answer_schema)

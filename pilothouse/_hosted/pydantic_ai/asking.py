@@ -29,8 +29,8 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import RequestUsage, RunUsage
 
 from pilothouse._common.ids import mint
-from pilothouse._hosted.base import Ask
-from pilothouse._hosted.pydantic_ai import inspection
+from pilothouse._hosted.base import Ask, Session
+from pilothouse._hosted.pydantic_ai import inspection, summaries
 from pilothouse._hosted.pydantic_ai.messages import (
     data_of,
     logged_form,
@@ -89,14 +89,16 @@ class Asker(Innermost):
     # As the agent's hooks left it, before it was fitted to the model.
     planned: ModelRequestContext
 
-    def __init__(self, models: Models, ask: Ask) -> None:
+    def __init__(self, models: Models, session: Session, ask: Ask) -> None:
         super().__init__()
-        self._models, self._ask = models, ask
+        self._models, self._session, self._ask = models, session, ask
         self.offered_tools: set[str] = set()
         # What the last step's code asked for. It takes effect with this request.
         self.loads: list[CapabilityLoadDeltaPart] = []
         # The messages as the log has them.
         self.logged: list[ModelMessage] = []
+        self.calls: dict[str, tuple[str, str]] = {}
+        self.rewrites: summaries.Rewrites = {}
         # The request's parts that last, which those of a history processor do not.
         self.parts: list[ModelRequestPart] = []
         self._processed: list[ModelRequestPart] = []
@@ -171,12 +173,14 @@ class Asker(Innermost):
         request, attempt = self._models.plan(self.context, planned, unprepared)
         if [each.parts for each in unprepared] != [each.parts for each in self.logged]:
             request = replace(request, messages=functools.partial(logged_form, unprepared))
+            self.rewrites = summaries.rewrites_in(self._session.messages, unprepared, self.calls)
 
         def send(logged: LoggedRequest) -> AsyncGenerator[StreamItem, None]:
             self.sent_only_its_tools = list(logged.tools) == list(request.tools)
             return attempt(logged)
 
-        self.completion = await self._ask(request, send)
+        with summaries.pending(self.rewrites):
+            self.completion = await self._ask(request, send)
         message, calls = self.completion.message, self.completion.calls
         ids = {""}
         for call in calls:

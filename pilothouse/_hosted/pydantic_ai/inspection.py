@@ -19,6 +19,7 @@ from pydantic_ai.capabilities import (
     Hooks,
     LocalWorkspace,
     NativeCompaction,
+    ProcessHistory,
     WrapperCapability,
 )
 from pydantic_ai.native_tools import ImageGenerationTool, MCPServerTool
@@ -51,6 +52,7 @@ _ANSWER_HOOKS = {name for name in _ANY_HOOK if "_output_" in name and name != "p
     "after_run",
     "wrap_run",
 }
+_REQUEST_HOOKS = {"process_history", "before_model_request", "prepare_model_request", "wrap_model_request"}
 _COMPACTS = "remove it, since Pilothouse compacts the history itself"
 _BATCHES = 'remove it, and submit with priority="batch" to let other turns go first'
 _HAS_HISTORY = "remove it, since each request is built from the session's log"
@@ -251,6 +253,12 @@ def checks_answers(agent: AnyAgent) -> bool:
     validators = getattr(agent, "_output_validators", True)
     is_text = all(each in (str, DeferredToolRequests) for each in _outputs(agent.output_type))
     return bool(validators or not is_text or users_hooks(agent.root_capability) & _ANSWER_HOOKS)
+
+
+def may_rewrite_messages(agent: AnyAgent) -> bool:
+    root = agent.root_capability
+    has_processor = any(isinstance(each, ProcessHistory) for each in capabilities_in(root))
+    return has_processor or bool(users_hooks(root) & _REQUEST_HOOKS)
 
 
 def needed_deps(agent: AnyAgent) -> str:

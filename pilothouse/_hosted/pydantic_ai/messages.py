@@ -9,6 +9,7 @@ A reply's `framework_data` is a JSON object. Its keys are all optional:
   A number stands for the log's part at that position, and `logged` says how many of those there were.
 - `closing`: the results of calls that the log does not list, such as the output tool's.
 - `feedback`: the parts that the correction after it stands for.
+- `read`: by `call_id`, what the model read of the results before it, if the agent's code changed them.
 - `outputs`: the positions of the calls that run an output function.
 - `repeats`: the first id of each call that this step makes again, in order to ask for an approval.
 
@@ -42,8 +43,8 @@ from pydantic_ai.messages import (
 from pydantic_ai.usage import RequestUsage, RunUsage
 from pydantic_core import from_json, to_json
 
-from pilothouse._common.redaction import redact
 from pilothouse._common.sendable import is_json_object, wire_name
+from pilothouse._hosted.host import redacted_json
 from pilothouse.model import AssistantReply, Message, ToolReply, UserText
 from pilothouse.provider import Completion
 from pilothouse.v1 import events_pb2 as ev
@@ -79,9 +80,9 @@ def data_of(logged: AssistantReply | ev.AssistantMessage | ev.ToolResult) -> Dat
 
 
 def add_data(logged: ev.AssistantMessage | ev.ToolResult, /, **more: object) -> None:
-    data = to_json({"pydantic_ai": data_of(logged) | more})
+    data: Data = {"pydantic_ai": data_of(logged) | more}
     # It may hold more of what a tool returned than the result's text does.
-    logged.framework_data = redact(data.decode()).encode() if isinstance(logged, ev.ToolResult) else data
+    logged.framework_data = to_json(redacted_json(data) if isinstance(logged, ev.ToolResult) else data)
 
 
 def _checksum(text: str) -> int:

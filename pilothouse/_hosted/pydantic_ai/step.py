@@ -21,7 +21,7 @@ from pydantic_ai.messages import (
 from pydantic_core import to_json
 
 from pilothouse._hosted.base import Ask, Reply, Session, TurnFailed
-from pilothouse._hosted.pydantic_ai import inspection
+from pilothouse._hosted.pydantic_ai import inspection, summaries
 from pilothouse._hosted.pydantic_ai.asking import Asker
 from pilothouse._hosted.pydantic_ai.calls import ANSWER, NEEDS_APPROVAL, refusal_of
 from pilothouse._hosted.pydantic_ai.messages import (
@@ -75,7 +75,7 @@ class Step:
     ) -> None:
         self._runs, self._session, self._answer_schema = runs, session, answer_schema
         self._notes = _last_notes(session)
-        self._asker = Asker(models, ask)
+        self._asker = Asker(models, session, ask)
         # The request that the step makes or completes, without the system prompts.
         self._parts: list[ModelRequestPart] = []
         self._response: ModelResponse | None = None
@@ -99,6 +99,7 @@ class Step:
                 add_data(reply.message, closing=dump_parts(self._closing))
         if data := request_data(self._parts, run.history.parts):
             add_data(reply.message, **data)
+        summaries.keep(self._asker.rewrites, reply.message, self._session.state)
         return replace(reply, other_usage=run.spent_by_others(self._asker.usage))
 
     # What the last step's calls left to do
@@ -166,7 +167,7 @@ class Step:
         self._enqueue_again()
         self._asker.offered_tools = framework.ctx.deps.offered_tool_names
         logged = [*run.history.messages, ModelRequest(run.history.parts)]
-        self._asker.logged = with_prompts(logged, prompts)
+        self._asker.logged, self._asker.calls = with_prompts(logged, prompts), run.history.calls
         node = await framework.next(ModelRequestNode(request))
         if self._asker.parts:
             self._parts = [part for part in self._asker.parts if part not in prompts]

@@ -11,8 +11,8 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from pilothouse._common.limits import MAX_NAME_LENGTH
-from pilothouse._common.redaction import redact
 from pilothouse._common.text import storable
+from pilothouse._hosted.host import redacted_json
 from pilothouse._hosted.openai_agents.graph import logged_name
 from pilothouse.model import AssistantReply, Message, ToolReply, UserText
 from pilothouse.provider import Completion
@@ -31,10 +31,11 @@ def data_of(holder: AssistantReply | ev.AssistantMessage | ev.ToolResult) -> Ite
     return json.loads(holder.framework_data) if holder.framework_data else {}
 
 
-def add_data(holder: ev.AssistantMessage | ev.ToolResult, **data: object) -> None:
-    text = json.dumps(data_of(holder) | data, separators=(",", ":"))
-    # A tool's output loses its secrets here, as it does in the result's text.
-    holder.framework_data = (redact(text) if isinstance(holder, ev.ToolResult) else text).encode()
+def add_data(holder: ev.AssistantMessage | ev.ToolResult, **data: Any) -> None:
+    if isinstance(holder, ev.ToolResult):
+        # A tool's output loses its secrets here, as it does in the result's text.
+        data = {key: redacted_json(value) for key, value in data.items()}
+    holder.framework_data = json.dumps(data_of(holder) | data, separators=(",", ":")).encode()
 
 
 def completion_of(output: Sequence[Item]) -> Completion:

@@ -9,7 +9,8 @@ import contextvars
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -29,15 +30,21 @@ class Process:
         self._loop = loop = asyncio.get_running_loop()
         if not isinstance(loop.get_task_factory(), _TaskFactory):
             loop.set_task_factory(_TaskFactory(loop.get_task_factory()))
-            for name in ("connect_write_pipe", "subprocess_exec"):
-                setattr(loop, name, functools.partial(_open_for_process, getattr(loop, name)))
-            loop.run_in_executor = functools.partial(_run_for_process, loop.run_in_executor)  # type: ignore[method-assign]
+            wrappers: dict[str, Callable[..., Any]] = {
+                "connect_write_pipe": _open_for_process,
+                "subprocess_exec": _open_for_process,
+                "run_in_executor": _run_for_process,
+            }
+            for name, wrapper in wrappers.items():
+                setattr(loop, name, functools.partial(wrapper, getattr(loop, name)))
         self._prepare = prepare
         self.tasks: set[asyncio.Task[Any]] = set()
         # To its child processes.
         self.pipes: list[asyncio.BaseTransport] = []
         # The functions that it has running in an executor, which a kill cannot stop.
         self.threads: list[object] = []
+        # Those of `entered_outside`, which a kill cancels in the usual way.
+        self.holders: set[asyncio.Task[None]] = set()
         self.steps = 0
         self.is_dead = False
 
@@ -52,7 +59,7 @@ class Process:
 
     def kill(self) -> None:
         self.is_dead = True
-        for task in self.tasks:
+        for task in (*self.tasks, *(each for each in self.holders if not each.cancelling())):
             task.cancel()
         # As the system would. An MCP server then reads the end of its input, and exits.
         while self.pipes:
@@ -100,6 +107,36 @@ def outside(work: Coroutine[Any, Any, T], context: contextvars.Context) -> async
     context = context.copy()
     context.run(current_process.set, None)
     return asyncio.create_task(work, context=context)
+
+
+@asynccontextmanager
+async def entered_outside(manager: AbstractAsyncContextManager[object]) -> AsyncIterator[None]:
+    """Enters it for the current process, in a task that still leaves it if the process is killed."""
+    process, owner = current_process.get(), asyncio.current_task()
+    assert process and owner
+    entered = asyncio.Event()
+
+    async def hold() -> None:
+        async with manager:
+            entered.set()
+            await never()
+
+    def stop_the_owner(_: object) -> None:
+        owner.cancel()
+
+    holder = outside(hold(), contextvars.copy_context())
+    process.holders.add(holder)
+    holder.add_done_callback(process.holders.discard)
+    holder.add_done_callback(stop_the_owner)
+    try:
+        await entered.wait()
+        yield
+    finally:
+        holder.remove_done_callback(stop_the_owner)
+        holder.cancel()
+        await asyncio.wait([holder])
+        if not holder.cancelled():
+            holder.result()
 
 
 class _TaskFactory:

@@ -28,7 +28,7 @@ from pilothouse.testing._failures import suggestion
 from pilothouse.testing._judge import Answers, ScriptedJudge
 from pilothouse.testing._network import guard_connections, on_connection
 from pilothouse.testing._process import Process, never, outside
-from pilothouse.testing._script import Script, ScriptedModel
+from pilothouse.testing._script import Script
 from pilothouse.testing._setup import isolate, run_replacement
 from pilothouse.testing._store import ScratchDatabase
 from pilothouse.tools import Tool, ToolContext
@@ -102,6 +102,7 @@ class Runtime:
         # Nothing can stop a thread, so a crash counts as having come just after its function ended.
         while self._on_threads():
             await asyncio.sleep(0.001)
+        await self._until_disconnected()
         suspects = Suspects()
 
         def prepare() -> None:
@@ -113,23 +114,28 @@ class Runtime:
         life = self.life = _Life(Process(prepare), AsyncExitStack())
         await _unless_killed(life.process.spawn(self._serve(life)))
 
+    async def _until_disconnected(self) -> None:
+        if self.life and (holders := self.life.process.holders):
+            await asyncio.wait(holders, timeout=_STOP_SECONDS)
+
     def _on_threads(self) -> list[str]:
         others = ["a function"] if self.life and self.life.process.threads else []
         return [*self._unstoppable.values(), *others]
 
     async def _serve(self, life: _Life) -> None:
         options, stack, key = self.options, life.stack, self.keys.service
-        isolated = isolate(self.config, self.address, options.tools, own_models=options.own_models)
+        isolated = isolate(
+            self.config, self.address, options.tools, self.script, own_models=options.own_models
+        )
         config = isolated.config
         authenticator = Authenticator(self.keys, config, self.data.key_database)
         stack.push_async_callback(authenticator.close)
         server = life.server = RpcServer(authenticator, self.address, None)
         stack.push_async_callback(server.stop)
-        providers = {name: ScriptedModel(config.models[name], self.script) for name in isolated.scripted}
         session = life.session = SessionService(config, self._database, None, reclaim=True, service_key=key)
         tools = life.tools = services.tools(config, key, self.data, self.workspace, isolated.tools)
         tools.intercept(self._run_tool)
-        runner = RunnerService(config, key, options.plugins, providers)
+        runner = RunnerService(config, key, options.plugins, isolated.providers)
         await server.start([ScriptedJudge(config, self.answers, self._agent_of), session, tools, runner])
         for service in (session, tools):
             stack.push_async_callback(service.stop)
@@ -201,6 +207,7 @@ class Runtime:
             self._kill()
             self._database.dispose()
             shutil.rmtree(self._folder, ignore_errors=True)
+        await self._until_disconnected()
 
     def fail(self, error: BaseException) -> None:
         self.errors.append(error)

@@ -1,21 +1,26 @@
 """Turns the user's agents and config into ones that reach nothing outside the test."""
 
+import copy
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from pilothouse._hosted.base import Ask, HostedAgent, Request, Send
 from pilothouse.config import AgentConfig, Config, ModelConfig, find_config
 from pilothouse.config._declarations import declaration_of
 from pilothouse.config._deployment import AccessConfig, ClusterConfig, TlsConfig
-from pilothouse.config._hosted import HOSTED_PROTOCOL
 from pilothouse.config._tools import SEPARATOR
 from pilothouse.errors import ConfigError
+from pilothouse.provider import Completion, Provider
+from pilothouse.testing._process import entered_outside
+from pilothouse.testing._script import Script, ScriptedModel
 from pilothouse.tools import Tool, ToolContext
 
 # For agents that name no model.
 SCRIPTED_MODEL = "scripted"
+_ANY_MODEL = ModelConfig(protocol="openai", model=SCRIPTED_MODEL)
 # The clock stands still, so a renewal would not change a lease. Only a crash ends one.
 _LEASE_SECONDS = 30 * 86400
 _GRACE_SECONDS = 0.01
@@ -40,11 +45,13 @@ def load(subject: object, config: Config | Path | str | None) -> Config:
 class Isolated:
     config: Config
     tools: Sequence[Tool]
-    # The names of the models that the script stands in for.
-    scripted: Collection[str]
+    # By name, the models that the script stands in for.
+    providers: Mapping[str, Provider]
 
 
-def isolate(config: Config, address: str, tools: Sequence[Tool], *, own_models: bool) -> Isolated:
+def isolate(
+    config: Config, address: str, tools: Sequence[Tool], script: Script, *, own_models: bool
+) -> Isolated:
     """A tool among `tools` stands in for a remote one of its name, or for its prefix's whole MCP server."""
     for each in tools:
         if not isinstance(each, Tool):
@@ -55,8 +62,12 @@ def isolate(config: Config, address: str, tools: Sequence[Tool], *, own_models: 
     local |= {tool.name: tool for tool in tools}
     prefixes = {name.partition(SEPARATOR)[0] for name in local if SEPARATOR in name}
     remote = [name for name in config.tools.remote if name not in local]
-    config, scripted = _with_scripted_models(config, own_models=own_models)
+    config, providers = _with_scripted_models(config, script, own_models=own_models)
     changes = {
+        "agents": {
+            name: _hosted_in_test(agent, None if own_models else script)
+            for name, agent in config.agents.items()
+        },
         "cluster": ClusterConfig().model_copy(
             update={name: [address] for name in ("session", "tools", "judge")}
         ),
@@ -68,34 +79,43 @@ def isolate(config: Config, address: str, tools: Sequence[Tool], *, own_models: 
         "tools": config.tools.model_copy(update={"remote": remote}),
         "mcp": {name: server for name, server in config.mcp.items() if name not in prefixes},
     }
-    return Isolated(config.model_copy(update=changes), list(local.values()), scripted)
+    return Isolated(config.model_copy(update=changes), list(local.values()), providers)
 
 
-def _with_scripted_models(config: Config, *, own_models: bool) -> tuple[Config, list[str]]:
-    added = {SCRIPTED_MODEL: ModelConfig(protocol="openai", model=SCRIPTED_MODEL)}
+def _with_scripted_models(
+    config: Config, script: Script, *, own_models: bool
+) -> tuple[Config, dict[str, Provider]]:
     scripted = [] if own_models else list(config.models)
-    if not own_models:
-        models = {
-            name: model.model_copy(update={"protocol": "openai"})
-            if model.protocol == HOSTED_PROTOCOL
-            else model
-            for name, model in config.models.items()
-        }
-        agents = {name: _without_own_models(agent) for name, agent in config.agents.items()}
-        config = config.model_copy(update={"models": models, "agents": agents})
     if config.lacks_default_model:
         # A real start would look for one in the environment.
-        config, scripted = config.with_models(added), [*scripted, SCRIPTED_MODEL]
-    return config, scripted
+        config, scripted = config.with_models({SCRIPTED_MODEL: _ANY_MODEL}), [*scripted, SCRIPTED_MODEL]
+    return config, {name: ScriptedModel(config.models[name], script) for name in scripted}
 
 
-def _without_own_models(agent: AgentConfig) -> AgentConfig:
-    """A hosted agent then asks the config's model of each name, and never its framework's client."""
-    if not agent.code.own_models:
+def _hosted_in_test(agent: AgentConfig, script: Script | None) -> AgentConfig:
+    """It still picks each request's model and fallbacks. The script replaces only their clients."""
+    if agent.code.hosted is None:
         return agent
-    copy = agent.model_copy()
-    copy._code = vars(copy)["code"] = replace(agent.code, own_models={})
-    return copy
+    own = cast(HostedAgent, agent.code.hosted)
+    adapter: Any = copy.copy(own)
+    # The user's objects outlive a crash, and would otherwise take their killed connections to be open.
+    adapter.connect = lambda: entered_outside(own.connect())
+    if script:
+        adapter.models = {name: ScriptedModel(model.config, script) for name, model in own.models.items()}
+        adapter.step = lambda session, ask: own.step(session, _asking(script, ask))
+    agent = agent.model_copy()
+    agent._code = vars(agent)["code"] = replace(agent.code, hosted=adapter)
+    return agent
+
+
+def _asking(script: Script, ask: Ask) -> Ask:
+    stream = ScriptedModel(_ANY_MODEL, script).stream
+
+    def ask_the_script(request: Request, _: Send) -> Awaitable[Completion]:
+        changed = request.messages
+        return ask(request, lambda sent: stream(replace(sent, messages=changed()) if changed else sent))
+
+    return ask_the_script
 
 
 async def run_replacement(

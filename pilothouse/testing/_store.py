@@ -66,9 +66,10 @@ class ScratchDatabase(Database):
         self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kw: P.kwargs
     ) -> T:
         events: list[Event] = []
-        match args:
-            case ([Write(), *_] as writes, *_):
-                events += events_in(row[-1] for write in writes for row in write.commits)
+        first: object = args[0] if args else None
+        if isinstance(first, Sequence):
+            writes = (each for each in first if isinstance(each, Write))
+            events += events_in(row[-1] for write in writes for row in write.commits)
         if events:
             await self._hook(events, False)
         result: Any = await super().write(work, *args, **kw)

@@ -1,11 +1,13 @@
 """An agent of each framework, with the script in place of its own model."""
 
+import sys
 from unittest.mock import Mock
 
 import pytest
+from pydantic import BaseModel
 
-from pilothouse import ToolError, hosted
-from pilothouse.testing import call, failure, reply
+from pilothouse import Config, ToolError, hosted, parse_answer
+from pilothouse.testing import AsyncHarness, call, failure, reply
 from tests.hosted.shops import FRAMEWORKS, INSTRUCTIONS, MODEL, Shop, make_deps
 
 pytestmark = pytest.mark.slow
@@ -55,3 +57,73 @@ def test_its_tools_are_replaced_and_keep_their_validation(harness, agent, shop):
     assert h.requests[-1].messages[-1].result.text == '{"paid": true}'
     assert shop.refunds == []
     pay.assert_called_once_with(euros=20)
+
+
+def test_each_request_has_the_name_and_the_price_of_the_model_that_the_agent_picked(harness):
+    from agents import Agent
+
+    desk = Agent("desk", model="small", handoffs=[Agent("billing", model="large")])
+    prices = {
+        name: {"price": {"input": each, "output": 0}} for name, each in (("small", 1e6), ("large", 1e7))
+    }
+    script = [reply(call("transfer_to_billing"), input_tokens=1), reply("Paid.", input_tokens=1)]
+    h = harness(desk, script, config=Config(models=prices, agents={"desk": desk}))
+
+    assert h.run("My bill?").usage.cost == 11
+    assert [each.model for each in h.requests] == ["small", "large"]
+    h.assert_calls("transfer_to_billing")
+
+
+def test_the_frameworks_own_fallback_takes_over(harness, model):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.fallback import FallbackModel
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    provider = OpenAIProvider(base_url=model.url, api_key="unused")
+    chain = FallbackModel(*(OpenAIChatModel(name, provider=provider) for name in ("first", "second")))
+    h = harness(Agent(chain), [failure("quota"), "Hi."])
+
+    assert h.run("Go.").answer == "Hi."
+    assert [each.model for each in h.requests] == ["first", "second"]
+
+
+def test_a_typed_answer_that_comes_through_a_tool_is_scripted_as_a_call(harness, model):
+    from langchain.agents import create_agent
+    from langchain.agents.structured_output import ToolStrategy
+    from langchain_openai import ChatOpenAI
+
+    class Offer(BaseModel):
+        voucher: int
+
+    chat = ChatOpenAI(model=MODEL, base_url=model.url, api_key="unused")
+    h = harness(create_agent(chat, response_format=ToolStrategy(Offer)), [call("Offer", voucher=5)])
+
+    assert parse_answer(h.run("An offer?"), Offer) == Offer(voucher=5)
+
+
+MCP_SERVER = """
+from mcp.server.mcpserver import MCPServer
+server = MCPServer("bank")
+server.tool(name="pay")(lambda: "Paid.")
+server.run()
+"""
+
+
+async def test_a_frameworks_mcp_server_works_after_a_crash():
+    from fastmcp.client.transports import StdioTransport
+    from pydantic_ai import Agent
+    from pydantic_ai.mcp import MCPToolset
+
+    transport = StdioTransport(sys.executable, ["-c", MCP_SERVER])
+    agent = Agent("test", toolsets=[MCPToolset(transport)])
+    try:
+        async with AsyncHarness(agent, [call("pay"), "One.", call("pay"), "Two."], timeout=120) as h:
+            h.crash_before("assistant/message", nth=2)
+            await h.run("Pay.")
+            await h.restart()
+            await h.run("Pay again.")
+
+            assert [each.result for each in h.calls] == ["Paid.", "Paid."]
+    finally:
+        await transport.close()

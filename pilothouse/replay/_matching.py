@@ -103,9 +103,12 @@ class Matcher:
 
     def start_over(self, done: Iterable[Turn]) -> None:
         """For a replay that goes on from the recorded history, which has the calls of these turns."""
-        self._indexes.clear()
+        used = {call for turn in done for call in turn.calls}
+        if not self._used <= used:
+            # A later turn is to get back a call that was taken from it.
+            self._indexes.clear()
         self._latest_reads.clear()
-        self._used = {call for turn in done for call in turn.calls}
+        self._used = used
 
     def pair(
         self, position: int, agent: str, call: ev.ToolCall, names: Sequence[str], schema: Mapping[str, object]

@@ -341,7 +341,11 @@ class Player:
             starts_child=not (recorded and recorded.child_id and not recorded.child),
         )
 
-    def _result(self, agent: str, call: ev.ToolCall, tool: Tool, recorded: Call | None) -> ev.ToolResult:
+    async def _result(
+        self, agent: str, call: ev.ToolCall, tool: Tool, recorded: Call | None
+    ) -> ev.ToolResult:
+        for flow in list(self.flows.values()):
+            await flow.while_running(call)
         if recorded is None:
             old = self.played[-1].old
             is_beyond = agent and old and any(each.child and each.result is None for each in old.calls)

@@ -153,7 +153,12 @@ async def scratch_runtime(
             key = await _key_for(tenant, folder)
         judge = JudgeService(config, await _judge_store(folder, setup.heads, tenant))
         session = SessionService(
-            config, MemoryDatabase(folder.database), None, reclaim=True, service_key=keys.service
+            config,
+            MemoryDatabase(folder.database),
+            None,
+            reclaim=True,
+            service_key=keys.service,
+            is_scratch=True,
         )
         tools = services.tools(config, keys.service, folder, setup.workspace, setup.tools, players)
         tools.on_trouble(on_trouble)

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -32,9 +32,9 @@ class RecordedFlow:
         # By the replayed call's id.
         self._pairs: dict[str, Call] = {}
         self._sleeps_ms: dict[str, int] = {}
-        # Those that overlapped another, in the order in which they ended. The rest end when they are due.
-        self._unended = deque(sorted((call for call in own if call.overlaps and _place(call)), key=_place))
-        self._ended: set[Call] = set()
+        # The seqs at which calls that overlapped began and ended. The rest end when they are due.
+        self._ahead = deque(sorted(seq for call in own if call.overlaps for seq in _milestones(call)))
+        self._passed: set[int] = set()
         self._waiting: dict[Call, asyncio.Event] = {}
         self._execution: Execution | None = None
 
@@ -71,54 +71,63 @@ class RecordedFlow:
         if call.call_id not in self._pairs and (alike := self._unmade.get(_key(call))):
             self._pairs[call.call_id] = alike.popleft()
         recorded = self._pairs.get(call.call_id)
-        if recorded and recorded.is_withdrawn:
-            self._end(recorded)
-        if recorded and not (recorded.child_id or recorded.asked or self._is_idle_timer(recorded)):
-            await self._wait_for_earlier(recorded)
+        if recorded and not _runs_in_tools(recorded):
+            self._pass(recorded.start_seq)
+            if _ends_in_order(recorded):
+                await self._wait_for_earlier(recorded)
         try:
             yield
         finally:
             if recorded:
-                self._end(recorded)
+                self._pass(recorded.start_seq, recorded.end_seq)
 
-    def _is_idle_timer(self, recorded: Call) -> bool:
-        return recorded.call.name == SLEEP and recorded.is_withdrawn
+    async def while_running(self, call: ev.ToolCall) -> None:
+        """A tool waits only once it has started, since until then a timeout would withdraw it."""
+        if (recorded := self._pairs.get(call.call_id)) and _runs_in_tools(recorded):
+            self._pass(recorded.start_seq)
+            await self._wait_for_earlier(recorded)
 
     def _is_due(self, recorded: Call) -> bool:
-        return not self._unended or _place(self._unended[0]) >= recorded.end_seq
+        return not self._ahead or self._ahead[0] >= recorded.end_seq
 
     async def _wait_for_earlier(self, recorded: Call) -> None:
         due = self._waiting[recorded] = asyncio.Event()
         try:
             while not self._is_due(recorded):
-                ended = len(self._ended)
+                passed = len(self._passed)
                 try:
                     async with asyncio.timeout(_PATIENCE_SECONDS):
                         await due.wait()
                 except TimeoutError:
-                    if len(self._ended) == ended:
-                        self._unended.clear()
-                        self._wake()
+                    if len(self._passed) == passed:
+                        self._pass(*self._ahead)
         finally:
-            del self._waiting[recorded]
+            self._waiting.pop(recorded, None)
 
-    def _end(self, recorded: Call) -> None:
-        self._ended.add(recorded)
-        while self._unended and self._unended[0] in self._ended:
-            self._unended.popleft()
-        self._wake()
-
-    def _wake(self) -> None:
+    def _pass(self, *seqs: int) -> None:
+        self._passed.update(seqs)
+        while self._ahead and self._ahead[0] in self._passed:
+            self._ahead.popleft()
         for recorded, due in self._waiting.items():
             if self._is_due(recorded):
                 due.set()
 
 
-def _place(call: Call) -> int:
-    """The seq from which later results wait for it, or 0. One that was withdrawn need only have begun."""
-    if call.is_withdrawn:
-        return call.start_seq
-    return 0 if call.child_id or call.asked else call.end_seq
+def _ends_in_order(call: Call) -> bool:
+    """The end of any other is up to a child, an approval or the function itself."""
+    return call.result is not None and not (call.child_id or call.asked or call.is_withdrawn)
+
+
+def _runs_in_tools(call: Call) -> bool:
+    return _ends_in_order(call) and call.dispatch is not None and not call.dispatch.HasField("wait")
+
+
+def _milestones(call: Call) -> Iterator[int]:
+    """What a later result waits for."""
+    if call.start_seq and (_ends_in_order(call) or call.is_withdrawn):
+        yield call.start_seq
+    if _ends_in_order(call):
+        yield call.end_seq
 
 
 def _key(call: ev.ToolCall) -> tuple[str, bytes]:

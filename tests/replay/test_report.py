@@ -134,3 +134,13 @@ async def test_a_session_whose_agent_is_gone_fails_the_replay(desk):
 
     assert (verdicts(report), report.passed) == (["same", "error"], False)
     assert "The config has no agent 'other'" in report.text()
+
+
+async def test_a_turn_gets_back_the_call_that_an_earlier_one_took_before_it_diverged(desk):
+    await desk.start()
+    turn = await desk.run("Hello.", DONE)
+    await desk.run("Refund me.", refunding(20), DONE, session_id=turn.session_id)
+
+    report = await desk.replay(refunding(20), refunding(30), refunding(20), DONE)
+
+    assert [changes(each) for each in report.sessions[0].turns] == [{"calls", "divergence"}, set()]

@@ -54,6 +54,7 @@ class SessionService:
         subscriber: Subscriber | None = None,
         shared: bool = False,
         runs_jobs: bool = True,
+        is_scratch: bool = False,
     ) -> None:
         """`reclaim` says that no runner or tools process can have outlived the last one to use this data.
 
@@ -61,8 +62,10 @@ class SessionService:
         `subscriber` gets every committed event, in a process with no JetStream.
         `shared` says that other processes, each with its own runner and tools, use this PostgreSQL store.
         Without `runs_jobs` it only answers requests, and leaves all that follows from them to those others.
+        `is_scratch` says that all its data goes when it stops, so that indexing and erasing would be wasted.
         """
         self._runs_jobs = runs_jobs
+        self._is_scratch = is_scratch
         self._reclaim = reclaim
         self._database = database if isinstance(database, Database) else Database(database)
         self.observer = SessionObserver(config, self._database, lambda: self._workers.free_slots)
@@ -80,7 +83,7 @@ class SessionService:
         self._local_relay = LocalRelay(self._database, subscriber) if subscriber else None
         outbox = bool(nats_url or subscriber or shared)
         self._eraser: Eraser = Eraser(
-            self._database, erase_functions(config.cluster, service_key, self._relay)
+            self._database, {} if is_scratch else erase_functions(config.cluster, service_key, self._relay)
         )
         self._subscriptions = Subscriptions()
         fair_share = FairShare(multi_tenant=config.access.multi_tenant, cap=config.limits.running_turns)
@@ -198,8 +201,9 @@ class SessionService:
         self._tasks.spawn(self._sweeper.dispatch_forever())
         self._tasks.spawn(self._pacer.sweep_forever())
         self._tasks.spawn(self._deleter.expire_forever())
-        self._tasks.spawn(self._indexer.index_forever())
-        self._tasks.spawn(self._catalog.search_indexer.index_forever())
+        if not self._is_scratch:
+            self._tasks.spawn(self._indexer.index_forever())
+            self._tasks.spawn(self._catalog.search_indexer.index_forever())
         self._tasks.spawn(self._webhooks.deliver_forever())
         for part in self._eraser.parts:
             self._tasks.spawn(self._eraser.erase_forever(part))

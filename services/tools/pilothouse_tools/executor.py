@@ -158,7 +158,8 @@ class Executor:
         )
         running = None
         # A read-only call may start before its dispatch. Not a suspect: another crash must leave a record.
-        if tool.read_only and registered.runs and needs_no_commit and not request.suspicion.crashes:
+        is_early = tool.read_only and registered.runs and registered.backend.starts_reads_early
+        if is_early and needs_no_commit and not request.suspicion.crashes:
             running = start()
             if await running.ends_within(min(checked.timeout, _QUICK_SECONDS)):
                 call.requester.answer(ToolsReply(result=running.result(), dispatch=dispatch))

@@ -4,7 +4,7 @@ The executor runs a call on the backend that the checker found for it. This chec
 of its own, whatever kind the tool is, so the real ones only list their tools. Policy and the guard stay.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,7 +25,7 @@ from pilothouse_tools.tenants import Folders
 @dataclass(frozen=True)
 class RecordedAnswer:
     # Called when the tool would have run.
-    result: Callable[[], ev.ToolResult]
+    result: Callable[[], Awaitable[ev.ToolResult]]
     # Set if the call got its result before anybody could be asked, as from the tool's `check`.
     early_result: ev.ToolResult | None = None
     # What the tool's `ask_if` said.
@@ -87,6 +87,9 @@ class RecordedChecker(Checker):
 class _RecordedBackend(Backend):
     """It takes from the real backend only what is passed on here. Any other method is the base class's."""
 
+    # Or a workflow's timeout, which ends at once in a replay, would withdraw a read that had started.
+    starts_reads_early = False
+
     def __init__(self, real: Backend, answer: RecordedAnswer) -> None:
         super().__init__(real.setup)
         self.answer = answer
@@ -115,7 +118,7 @@ class _RecordedBackend(Backend):
         return Review()
 
     async def run(self, tool: Tool, arguments: dict[str, Any], context: ToolContext) -> object:
-        return self.answer.result()
+        return await self.answer.result()
 
     def result_of(self, value: object, limit: int) -> ev.ToolResult:
         assert isinstance(value, ev.ToolResult)

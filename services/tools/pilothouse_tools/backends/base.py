@@ -77,6 +77,8 @@ class Backend:
     varies_by_tenant = False
     # Its `review` validates the arguments, so they need only be a JSON object.
     validates_arguments = False
+    # A read-only call may start before the log has its dispatch.
+    starts_reads_early = True
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

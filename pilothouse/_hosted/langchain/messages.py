@@ -20,10 +20,10 @@ from langchain_core.messages import (
 )
 from pydantic_core import to_json, to_jsonable_python
 
-from pilothouse._common.redaction import redact
 from pilothouse._common.sendable import with_attachments
 from pilothouse._common.strict_json import read_json
 from pilothouse._common.text import storable
+from pilothouse._hosted.host import redacted_json
 from pilothouse._hosted.langchain.state import NotStorable, decoded, encoded
 from pilothouse.model import AssistantReply, Message, ToolReply, UserText
 from pilothouse.v1 import events_pb2 as ev
@@ -40,7 +40,7 @@ _MEDIA_BLOCKS = ("image", "file", "audio", "video")
 
 def packed(data: Json) -> bytes:
     """Marked, since the agent may once have been another framework's."""
-    return redact(storable(json.dumps({"langchain": jsonable(data)}, ensure_ascii=False))).encode()
+    return storable(json.dumps({"langchain": redacted_json(jsonable(data))}, ensure_ascii=False)).encode()
 
 
 def unpacked(framework_data: bytes) -> Json:

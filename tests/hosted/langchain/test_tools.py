@@ -28,6 +28,7 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from pilothouse import testing
+from pilothouse._common.redaction import keep_secret
 from pilothouse.errors import ConfigError, Refused
 from pilothouse.types import ActionKind, TurnStatus
 from tests.hosted.langchain.support import PNG, assert_agrees, chat, pattern, running, texts
@@ -157,6 +158,20 @@ async def test_images_and_artifacts(model):
     requests = await assert_agrees(model, pattern(graph, ["Draw."], replies))
     assert [part["type"] for part in texts(requests[1])[-1][0]["content"]] == ["text", "image", "text"]
     assert texts(requests[2])[-1][0]["content"][0]["text"] == "{datetime.date(2030, 1, 1)}"
+
+
+async def test_a_secret_in_an_artifact_is_not_logged_and_a_number_like_one_does_no_harm(model):
+    keep_secret(quoted := 'artifact"secret', str(digits := 90817263544536))
+
+    @tool(response_format="content_and_artifact")
+    async def count() -> tuple:
+        """Counts."""
+        return "Counted.", {"key": quoted, "total": digits}
+
+    async with running(create_agent(chat(model), [count]), testing.call("count"), "Done.") as harness:
+        assert (await harness.run("Count.")).answer == "Done."
+        (logged,) = filter(None, (each.tool_result.framework_data for each in harness.events))
+        assert b"secret" not in logged and str(digits).encode() in logged
 
 
 async def test_sync_middleware_adds_a_tool_and_runs_off_the_event_loop(model):

@@ -1,7 +1,11 @@
 """Imports the user's code that a config names."""
 
+import contextvars
 import importlib
+import inspect
 import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
@@ -50,7 +54,7 @@ def import_module(name: str, folder: Path, key: str) -> ModuleType:
     importlib.invalidate_caches()
     try:
         with noting_import(module_name := file.stem if file else name, folder):
-            module = importlib.import_module(module_name)
+            module = _import(module_name)
     except (Exception, SystemExit) as error:
         raise ConfigError(
             f"{key}: cannot import {name}: {type(error).__name__}: {one_line(error)}; "
@@ -59,6 +63,22 @@ def import_module(name: str, folder: Path, key: str) -> ModuleType:
     if file and Path(module.__file__ or "").resolve() != file.resolve():
         raise ConfigError(f"{key}: another module is already called {file.stem}; rename {name}")
     return module
+
+
+def _import(name: str) -> ModuleType:
+    """A module may call `asyncio.run`, as to list an MCP server's tools, and our own loop forbids that."""
+    try:
+        return importlib.import_module(name)
+    except RuntimeError as error:
+        if "cannot be called from a running event loop" not in str(error):
+            raise
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        # Or else Python warns that it was never awaited.
+        for coroutine in filter(inspect.iscoroutine, frame.f_locals.values()):
+            coroutine.close()
+    # Only now, since another module may need the main thread, or make objects that belong to theirs.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(contextvars.copy_context().run, importlib.import_module, name).result()
 
 
 def import_class(target: str, base: type[T], folder: Path, key: str) -> type[T]:

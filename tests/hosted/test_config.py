@@ -109,3 +109,11 @@ print(*{name.partition(".")[0] for name in sys.modules})
 
     assert "pilothouse_runner" in loaded
     assert not {"pydantic_ai", "agents", "openai", "langchain", "langchain_core", "langgraph"} & set(loaded)
+
+
+async def test_its_module_may_run_a_coroutine_as_it_is_imported(write, tmp_path):
+    (tmp_path / "hosted_app.py").write_text(
+        f"import asyncio\n{APP}\nlisted = asyncio.run(asyncio.sleep(0, 'tools'))"
+    )
+    load_config(write(TABLE))
+    assert sys.modules["hosted_app"].listed == "tools"

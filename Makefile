@@ -9,7 +9,7 @@ LINTS := lint-style lint-types lint-imports lint-protos check-stubs check-consol
 # Each process that a test starts would otherwise compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: console check-console browser run test lint format stubs check-stubs bench bench-reads bench-page eval eval-actions servers
+.PHONY: console check-console browser run test lint format stubs check-stubs bench bench-reads bench-features bench-page eval eval-actions servers
 .PHONY: stubs-typescript stubs-go test-clients chaos check-deploy sandbox record-release
 .PHONY: docs check test-quick sync $(LINTS)
 
@@ -82,6 +82,9 @@ bench: $(UV) servers
 
 bench-reads: $(UV) servers
 	$(RUN) python -m bench.reads $(ARGS)
+
+bench-features: $(UV)
+	$(RUN) python -m bench.features $(ARGS)
 
 bench-page: $(UV)
 	$(RUN) python -m bench.report

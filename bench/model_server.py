@@ -22,7 +22,8 @@ from bench.workload import MESSAGE_BYTES, Reply, model_reply
 FIRST_TOKEN_SECONDS = 0.5
 WRITING_SECONDS = 1.0
 _PIECES = 20
-_USAGE = {"prompt_tokens": 750, "completion_tokens": 250}
+_USAGE = {"prompt_tokens": 750, "completion_tokens": 250, "total_tokens": 1000}
+_HEAD = {"id": "chatcmpl-1", "created": 1, "model": "bench"}
 
 Json = dict[str, Any]
 
@@ -36,7 +37,8 @@ async def complete(request: Request) -> Response:
     if not body.get("stream"):
         if paused:
             await asyncio.sleep(FIRST_TOKEN_SECONDS + WRITING_SECONDS)
-        return JSONResponse({"choices": [{"message": message, "finish_reason": finish}], "usage": _USAGE})
+        choices = [{"index": 0, "message": message, "finish_reason": finish}]
+        return JSONResponse(_HEAD | {"object": "chat.completion", "choices": choices, "usage": _USAGE})
     ending = _event({}, finish) + "data: [DONE]\n\n"
     if paused:
         return StreamingResponse(_in_pieces(message, ending), media_type="text/event-stream")
@@ -52,7 +54,8 @@ def _message(reply: Reply, tool: str) -> Json:
 
 
 def _event(delta: Json, finish: str | None = None) -> str:
-    chunk = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+    choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
+    chunk = _HEAD | {"object": "chat.completion.chunk", "choices": choices}
     return f"data: {json.dumps(chunk | {'usage': _USAGE} if finish else chunk)}\n\n"
 
 

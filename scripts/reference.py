@@ -219,7 +219,9 @@ def method_row(member: Callable[..., object] | property, name: str) -> tuple[str
         None, (*taken.posonlyargs, *taken.args, taken.vararg, *taken.kwonlyargs, taken.kwarg)
     ):
         argument.annotation = None
-    arguments = re.sub(r"^(self|cls)(, )?|(\*, )?idempotency_key=''", "", ast.unparse(taken)).rstrip(", ")
+    arguments = re.sub(r"^(self|cls)(, /)?(, )?|(\*, )?idempotency_key=''", "", ast.unparse(taken)).rstrip(
+        ", "
+    )
     arguments = arguments.replace("'", '"').replace("DEFAULT_ADDRESS", f'"{DEFAULT_ADDRESS}"')
     returned = re.sub(r"\w+\.|, None(?=])", "", ast.unparse(definition.returns or ast.Constant(None)))
     shown = (

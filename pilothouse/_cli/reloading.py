@@ -83,6 +83,7 @@ async def supervise(config: Path | None, ports: Ports) -> Exit:
             flag: stack.enter_context(listen(ports.host, port, flag)).fileno()
             for flag, port in ports.http_by_flag.items()
         }
+        assert ports.grpc is not None
         handover = Handover(secrets.token_urlsafe(24), ports.grpc, listeners, str(config) if config else None)
         supervisor = _Supervisor(handover)
         try:

@@ -33,6 +33,11 @@ async def pause(seconds: float) -> None:
     await asyncio.sleep(0 if manual else seconds)
 
 
+def pause_time() -> float:
+    """In seconds, for the deadline of a series of pauses."""
+    return manual.ms / 1000 if (manual := manual_clock.get()) else asyncio.get_running_loop().time()
+
+
 def steady_ms() -> int:
     """For how long something takes. Nobody can set it, and it means nothing to another process."""
     return time.monotonic_ns() // 1_000_000

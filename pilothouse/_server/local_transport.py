@@ -214,7 +214,7 @@ class _Call:
         self._ended = asyncio.Event()
         self._status = _Status(StatusCode.OK)
         self._is_cancelled = False
-        self._on_end: list[Callable[[Self], object]] = []
+        self._on_end: list[Callable[[Any], object]] = []
 
     def begin(self, address: str, request: Any, streams: bool, timeout: float | None) -> None:
         loop, server = asyncio.get_running_loop(), _serving.get(address)

@@ -262,6 +262,7 @@ class AsyncHarness(_Base):
 
     async def run(
         self,
+        /,
         text: str = "",
         *,
         agent: str = "",

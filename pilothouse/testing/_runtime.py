@@ -136,7 +136,9 @@ class Runtime:
         tools = life.tools = services.tools(config, key, self.data, self.workspace, isolated.tools)
         tools.intercept(self._run_tool)
         runner = RunnerService(config, key, options.plugins, isolated.providers)
-        await server.start([ScriptedJudge(config, self.answers, self._agent_of), session, tools, runner])
+        # Its other RPCs answer UNIMPLEMENTED.
+        judge = ScriptedJudge(config, self.answers, self._agent_of)  # type: ignore[abstract]
+        await server.start([judge, session, tools, runner])
         for service in (session, tools):
             stack.push_async_callback(service.stop)
             await service.start()

@@ -91,7 +91,8 @@ class ScratchDatabase(Database):
 
     def next_due_ms(self, after_ms: int) -> int | None:
         with self._engine.connect() as connection:
-            return connection.scalar(_NEXT_DUE, {"after": after_ms})
+            due_ms: int | None = connection.scalar(_NEXT_DUE, {"after": after_ms})
+        return due_ms
 
     def agent_of(self, session_id: str) -> str:
         with self._engine.connect() as connection:

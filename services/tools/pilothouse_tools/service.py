@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -148,7 +148,7 @@ class ToolsService:
         }
 
     def intercept(
-        self, around: Callable[[RunTool, Tool, dict[str, Any], ToolContext], Awaitable[object]]
+        self, around: Callable[[RunTool, Tool, dict[str, Any], ToolContext], Coroutine[Any, Any, object]]
     ) -> None:
         """For tests. `around` gets each call that has passed every check, and the backend's way to run it."""
         for backend in self._registry.backends:

@@ -1,4 +1,7 @@
-"""Rate limits and outages of a provider, `max_concurrency`, and batch turns."""
+"""Rate limits and outages of a provider, `max_concurrency`, and batch turns.
+
+Those that run only on PostgreSQL wait in real time. test_outages_by_the_clock.py has them for SQLite.
+"""
 
 import asyncio
 import time
@@ -92,6 +95,7 @@ async def test_turns_wait_out_an_outage_behind_one_probe(rig, status):
     assert crowd.most < 8
 
 
+@pytest.mark.parametrize("store", ["postgres"])
 async def test_a_lone_turn_waits_past_its_retries_and_across_a_restart(rig):
     session_id = await rig.start(model=QUICK)
     rig.model.fallback = lambda body: error(503)
@@ -127,6 +131,7 @@ async def test_a_long_retry_after_is_waited_without_a_runner_and_the_turn_stays_
     assert last_text(rig.model.requests[-1]).endswith("in French")
 
 
+@pytest.mark.parametrize("store", ["postgres"])
 @pytest.mark.parametrize("count", [1, 6])
 async def test_turns_fail_after_max_wait_and_can_be_resumed(rig, count):
     await rig.start(model={"max_wait": 1, **QUICK})
@@ -186,6 +191,7 @@ async def test_an_answer_that_goes_wrong_is_not_paid_for_all_hour(rig):
     assert len(rig.model.requests) == 6
 
 
+@pytest.mark.parametrize("store", ["postgres"])
 async def test_a_fallback_takes_over_and_a_chain_that_is_down_waits_for_either(rig):
     spare = {"base_url": rig.model.url, "model": "spare", "first_retry_delay": 0.01, **QUICK}
     await rig.start(model={"fallback": "spare", **QUICK}, models={"spare": spare})

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from pilothouse._common.clock import pause, pause_time
 from pilothouse._common.limits import MAX_REASON_BYTES
 from pilothouse._common.tasks import Tasks
 from pilothouse._common.text import clip
@@ -94,7 +95,9 @@ class Permit:
 
     async def acquire(self, request: AcquireModel, timeout: float) -> bool:
         """Keeps its place in the queue for `timeout` seconds, less the time that the model has been down."""
-        clock = asyncio.get_running_loop().time
+        # A test's clock skips a wait that takes the place of retries, and not a request's own time limit.
+        clock = asyncio.get_running_loop().time if request.ignores_outage else pause_time
+        sleep = asyncio.sleep if request.ignores_outage else pause
         request.permit.CopyFrom(self._pacing.permit_message(*self._id))
         deadline = clock() + timeout
         while True:
@@ -106,7 +109,7 @@ class Permit:
             if standing.down_ms and not request.ignores_outage:
                 deadline = min(deadline, clock() + timeout - (standing.now_ms - standing.down_ms) / 1000)
             if clock() + _POLL_SECONDS < deadline:
-                await asyncio.sleep(_POLL_SECONDS)
+                await sleep(_POLL_SECONDS)
 
     @contextmanager
     def sending(self) -> Iterator[None]:

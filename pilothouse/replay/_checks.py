@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pilothouse._common import system_one
 from pilothouse._common.decoding import NotText, decode
@@ -123,7 +123,7 @@ class Judge:
         if any(each.status != ev.TURN_STATUS_COMPLETED for each in sides) or not any(e.answer for e in sides):
             return
         for check in self._checks:
-            before, after = (_state(turn, side, check) for side in ("old", "new"))
+            before, after = _state(turn, "old", check), _state(turn, "new", check)
             old = await self._ask(check, before)
             new = old if after == before else await self._ask(check, after)
             changed = old.passed and not new.passed if check.expected else old.label != new.label
@@ -152,7 +152,7 @@ class Judge:
         return pb.CheckAnswer(label=label, probability=chances[label], passed=passed)
 
 
-def _state(turn: pb.TurnComparison, side: str, check: Check) -> object:
+def _state(turn: pb.TurnComparison, side: Literal["old", "new"], check: Check) -> object:
     answer = clip(getattr(turn, side).answer, _PART_BYTES) or "(no answer)"
     if not check.sees_turn:
         return answer

@@ -5,6 +5,7 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from pilothouse._common.limits import KIB, MAX_COMPARISON_BYTES
 from pilothouse._common.text import clip
@@ -21,7 +22,7 @@ _SHORT_BYTES = 2 * KIB
 # The name under which a typed answer's keys can be ignored.
 _ANSWER = "answer"
 
-Kind = pb.ChangeKind.ValueType
+Kind: TypeAlias = pb.ChangeKind.ValueType
 
 
 class Stop(enum.Enum):

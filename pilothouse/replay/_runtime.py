@@ -19,7 +19,7 @@ from pilothouse._launcher import services
 from pilothouse._launcher.hosting import Host, Ports
 from pilothouse._launcher.stores import Store
 from pilothouse._log.awaits import SLEEP, WAIT_FOR_INPUT
-from pilothouse._server.database import Database
+from pilothouse._server.database import Database, _is_up_to_date
 from pilothouse._server.database.memory import MemoryDatabase
 from pilothouse._server.grpc_server import Keys, Service
 from pilothouse._server.telemetry.spans import untraced
@@ -40,6 +40,7 @@ from pilothouse_judge.store import MIGRATIONS, copying
 from pilothouse_runner.plugins.builtin import time_note
 from pilothouse_runner.service import RunnerService
 from pilothouse_session.service import SessionService
+from pilothouse_session.store import MIGRATIONS as SESSION_MIGRATIONS
 from pilothouse_tools.recorded import RecordedAnswer
 
 # A deployment waits out an outage for an hour.
@@ -177,7 +178,7 @@ async def open_sessions(store: Store) -> AsyncIterator[AsyncClient]:
         if not store.url:
             stack.enter_context(store.folder.exclusively())
         else:
-            await _require_reachable(store.url)
+            await _require_up_to_date(store.url)
         keys = _new_keys()
         host = Host(stack, keys, Ports(grpc=None))
         session = services.session(
@@ -187,12 +188,21 @@ async def open_sessions(store: Store) -> AsyncIterator[AsyncClient]:
         yield await stack.enter_async_context(_client(host.listening.address, keys.user))
 
 
-async def _require_reachable(url: str) -> None:
-    """The service would wait for ever."""
-    from pilothouse._launcher.deployment import _opened
-
-    async with _opened(url, 0):
-        pass
+async def _require_up_to_date(url: str) -> None:
+    """The service would migrate it, and the servers of an earlier version could then not start again."""
+    database = Database(url)
+    try:
+        if not await database.read(_is_up_to_date, SESSION_MIGRATIONS):
+            raise StartupError(
+                f"{database.name} does not have this version's tables, and a replay does not migrate them; "
+                "use --server or exports, or run `pilothouse migrate`"
+            )
+    except Refused:
+        raise StartupError(
+            f"cannot reach {database.name}: {database.last_failure}; start it, or check the URL"
+        ) from None
+    finally:
+        await database.close()
 
 
 def _new_keys() -> Keys:

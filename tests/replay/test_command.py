@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 
+import psycopg
 import pytest
 
 from pilothouse import AsyncClient
@@ -27,8 +28,8 @@ def cli(cli):
     cli.model.requests.clear()
 
 
-def embedded(cli):
-    return AsyncClient.embedded(cli.config_file, data_dir=cli.data.path, workspace=cli.folder)
+def embedded(cli, **options):
+    return AsyncClient.embedded(cli.config_file, data_dir=cli.data.path, workspace=cli.folder, **options)
 
 
 async def test_it_reports_and_exits_by_the_threshold_and_leaves_the_store_as_it_was(cli, model):
@@ -98,6 +99,23 @@ async def test_each_filter_chooses_sessions_of_a_running_server(cli, model, monk
     assert [each["sessionId"] for each in json.loads(ran.out)["comparisons"]] == [chosen.session_id], ran.err
     assert [each["sessionId"] for each in json.loads(limited.out)["comparisons"]] == [late.session_id]
     assert "Replaying the newest 1; --limit 0 replays all." in limited.err
+
+
+async def test_it_reads_postgresql_but_never_migrates_it(cli, model, database_url):
+    model.script(DONE, DONE)
+
+    refused = await cli("replay", "--database-url", database_url)
+
+    assert refused.code and "a replay does not migrate them" in refused.err
+    with psycopg.connect(database_url) as connection:
+        assert connection.execute("SELECT to_regclass('sessions')").fetchone() == (None,)
+    async with embedded(cli, database_url=database_url) as client:
+        await client.run("Hello.")
+
+        ran = await cli("replay", "--database-url", database_url)
+
+    assert (ran.code, ran.out.splitlines()[0]) == (0, "Replayed 1 session: 1 same."), ran.err
+    assert "#/replays/rep_" in ran.err
 
 
 async def test_it_fails_if_nothing_was_compared(cli):

@@ -8,6 +8,7 @@ import pytest
 from pilothouse import Agent, tool, workflow
 from pilothouse.replay import replay_async
 from pilothouse.testing import AsyncHarness
+from tests.judge.tickets import DESK, PARCEL
 from tests.replay.desk import changes, notes, refunding, verdicts
 from tests.support.model_server import say
 
@@ -196,3 +197,19 @@ async def test_a_tool_that_outlasted_a_timeout_does_so_again(desk):
     assert (await desk.run("Go.")).answer == "give up"
 
     assert verdicts(report := await desk.replay()) == ["same"], report
+
+
+async def test_a_judgement_is_asked_again(desk):
+    def sorting(question):
+        @workflow()
+        async def job(flow, text):
+            return {"desk": (await flow.decide(text, {"desk": question}))["desk"]["choice"]}
+
+        return [job]
+
+    await desk.start(agents=sorting(DESK))
+    await desk.run(PARCEL)
+
+    assert verdicts(report := await desk.replay()) == ["same"], report
+    report = await desk.replay(agents=sorting(DESK | {"criteria": {"east": None, "west": None}}))
+    assert changes(report.sessions[0]) == {"calls", "output"}

@@ -5,11 +5,10 @@ export type Piece = { text: string; differs: boolean };
 // Past this many pairs of words, all between the common start and end is marked.
 const MAX_CELLS = 1_000_000;
 
+const wordsOf = (text: string): string[] => text.match(/[\p{L}\p{M}\p{N}_]+|\s+|./gsu) ?? [];
+
 export function diffWords(old: string, next: string): [Piece[], Piece[]] {
-  const [a, b] = [old, next].map((text) => text.match(/[\p{L}\p{M}\p{N}_]+|\s+|./gsu) ?? []) as [
-    string[],
-    string[],
-  ];
+  const [a, b] = [wordsOf(old), wordsOf(next)];
   const [keptA, keptB] = [a.map(() => false), b.map(() => false)];
   let [start, endA, endB] = [0, a.length, b.length];
   for (; start < endA && start < endB && a[start] === b[start]; start++) keptA[start] = keptB[start] = true;

@@ -134,7 +134,7 @@ async def replay(
     chosen: Annotated[
         list[str] | None,
         Argument(
-            metavar="[SESSION|FILE]...",
+            metavar="[SESSION|FILE...]",
             help="Sessions by name or id, export files, or folders of exports.",
             show_default="the newest that match the filters",
         ),

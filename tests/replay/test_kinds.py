@@ -4,8 +4,9 @@ import pytest
 
 from pilothouse import hosted, workflow
 from tests.hosted import shops
+from tests.http.rest.harness import DESK_AGENT, DESK_SPACE
 from tests.replay.desk import LOOKUP, changes, notes, refunding, verdicts
-from tests.support.model_server import say
+from tests.support.model_server import call, say
 
 REPLIES = [LOOKUP, refunding(20), say("Done."), say("Bye.")]
 FRAMEWORKS = list(shops.FRAMEWORKS)
@@ -75,3 +76,55 @@ async def test_a_workflow_takes_the_place_of_a_model(desk):
     (turn,) = report.sessions[0].turns
     assert (changes(turn), turn.new.answer, report.passed) == ({"answer"}, "Refunded 20.", True)
     assert (turn.old.spent.tokens, turn.new.spent.tokens) == (45, 0)
+
+
+async def test_a_handoff_and_a_frameworks_mcp_tool_answer_from_the_record(awkward, desk):
+    from agents import Agent, handoff
+    from agents.mcp import MCPServerStreamableHttp
+
+    shop, url = shops.Shop(), (await awkward.over("http"))["url"]
+
+    def agents():
+        clerk = shops.openai_agents(shop, desk.model.url)
+        clerk.mcp_servers = [MCPServerStreamableHttp({"url": url}, client_session_timeout_seconds=60)]
+        clerk.tool_use_behavior = "stop_on_first_tool"
+        handing = handoff(clerk, on_handoff=lambda context: desk.ran.append("handoff"))
+        return [hosted(Agent(name="front", model=clerk.model, handoffs=[handing]), deps=shops.make_deps)]
+
+    replies = [say(call("transfer_to_desk", {})), say(call("act", {}))]
+    await desk.start(desk.config({"tools": [], "allow": []}), agents=agents(), tools=[])
+    assert "act" in (await desk.run("Act.", *replies)).answer
+
+    await desk.assert_replays_exactly(*replies, agents=agents())
+
+    assert (desk.ran, [line for line in awkward.notes if "called" in line]) == (["handoff"], ["called act"])
+
+
+async def test_an_output_function_answers_from_the_record(desk):
+    from pydantic_ai import Agent
+
+    def book(total: int) -> dict[str, int]:
+        desk.ran.append("book")
+        return {"booked": total}
+
+    agent = Agent(shops.pydantic_ai(shops.Shop(), desk.model.url).model, name="desk", output_type=book)
+    await desk.start(desk.config({"tools": [], "allow": []}), agents=[agent], tools=[])
+    turn = await desk.run("Book it.", reply := say(call("final_result", {"total": 30})))
+
+    report = await desk.assert_replays_exactly(reply)
+
+    assert (desk.ran, report.sessions[0].turns[0].new.answer) == (["book"], turn.answer)
+
+
+async def test_a_decision_agent(desk):
+    await desk.start(desk.config(agents=DESK_AGENT))
+    await desk.run("When do you open?", agent="desk")
+    actions = DESK_SPACE["actions"]
+    later = DESK_SPACE | {"actions": actions | {"hours": actions["hours"] | {"reply": "From ten."}}}
+
+    same = await desk.replay()
+    changed = await desk.replay(config=desk.config(agents={"desk": {"decision": later}}))
+
+    assert verdicts(same) == ["same"], same
+    (turn,) = changed.sessions[0].turns
+    assert (turn.old.answer, turn.new.answer) == ("From nine to five.", "From ten.")

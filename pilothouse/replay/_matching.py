@@ -195,6 +195,8 @@ def early_result(recorded: Call, *, checks: bool, is_hosted: bool) -> ev.ToolRes
     if result is None or recorded.asked or recorded.dispatch or recorded.is_denied_by_guard:
         return None
     match result.status:
+        case ev.RESULT_STATUS_NOT_STARTED if recorded.is_withdrawn:
+            return None
         case ev.RESULT_STATUS_NOT_VISIBLE | ev.RESULT_STATUS_PARKED:
             return None
         case ev.RESULT_STATUS_FORBIDDEN if not checks or result.text.startswith("Not run: policy forbids "):

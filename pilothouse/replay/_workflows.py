@@ -4,20 +4,25 @@ import asyncio
 import functools
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 from pilothouse._log.approvals import canonical_arguments
-from pilothouse._log.awaits import SLEEP, Outcome
+from pilothouse._log.awaits import DECIDE, SLEEP, WAIT_FOR_INPUT, Outcome
 from pilothouse._log.events import payload
 from pilothouse._workflows import Flow
+from pilothouse.config._agents import DELEGATE
 from pilothouse.config._code import WorkflowCode
 from pilothouse.replay._turns import Call, Turn
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.agents.workflow.execution import Execution
 
 # If no call ends for this long, the one that the others wait for is taken never to come.
-_PATIENCE_SECONDS = 3
+_PATIENCE_SECONDS = 5
+# While a child session or the judge is at work, which takes real time.
+_LONG_PATIENCE_SECONDS = 60
+_POLL_SECONDS = 0.01
+_WAITS = (SLEEP, WAIT_FOR_INPUT)
 
 
 class RecordedFlow:
@@ -75,6 +80,9 @@ class RecordedFlow:
             self._pass(recorded.start_seq)
             if _ends_in_order(recorded):
                 await self._wait_for_earlier(recorded)
+            elif recorded.is_withdrawn and not recorded.start_seq and call.name not in _WAITS:
+                await self._wait_for_earlier(recorded)
+                await self._wait_for_withdrawal(call)
         try:
             yield
         finally:
@@ -90,13 +98,27 @@ class RecordedFlow:
     def _is_due(self, recorded: Call) -> bool:
         return not self._ahead or self._ahead[0] >= recorded.end_seq
 
+    @property
+    def _patience(self) -> float:
+        # The function's thread may be changing it.
+        requests = list(self._execution.logged.values()) if self._execution else []
+        is_slow = any(each.name in (DELEGATE, DECIDE) for each in requests)
+        return _LONG_PATIENCE_SECONDS if is_slow else _PATIENCE_SECONDS
+
+    async def _wait_for_withdrawal(self, call: ev.ToolCall) -> None:
+        """For a call that never started. If it goes ahead after all, it has no record."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                while self._execution and call.call_id in self._execution.logged:
+                    await asyncio.sleep(_POLL_SECONDS)
+
     async def _wait_for_earlier(self, recorded: Call) -> None:
         due = self._waiting[recorded] = asyncio.Event()
         try:
             while not self._is_due(recorded):
                 passed = len(self._passed)
                 try:
-                    async with asyncio.timeout(_PATIENCE_SECONDS):
+                    async with asyncio.timeout(self._patience):
                         await due.wait()
                 except TimeoutError:
                     if len(self._passed) == passed:

@@ -5,7 +5,7 @@ import datetime
 
 import pytest
 
-from pilothouse import Agent, tool, workflow
+from pilothouse import Agent, Plugin, tool, workflow
 from pilothouse.replay import replay_async
 from pilothouse.testing import AsyncHarness
 from tests.judge.tickets import DESK, PARCEL
@@ -176,8 +176,13 @@ async def test_another_return_value_is_a_change_of_output(desk):
     assert changes((await desk.replay(agents=totalling(2))).sessions[0]) == {"output"}
 
 
-async def test_a_tool_that_outlasted_a_timeout_does_so_again(desk):
+@pytest.mark.parametrize("delay", [0, 0.6], ids=["as it ran", "before it started"])
+async def test_a_tool_that_outlasted_a_timeout_does_so_again(desk, delay):
     gave_up = asyncio.Event()
+
+    class Delaying(Plugin):
+        async def pre_execute(self, context, call):
+            await asyncio.sleep(delay * (b"slow" in call.arguments))
 
     @tool(read_only=True)
     async def step(name: str) -> str:
@@ -193,10 +198,10 @@ async def test_a_tool_that_outlasted_a_timeout_does_so_again(desk):
         except TimeoutError:
             return await flow.call(step, "give up")
 
-    await desk.start(agents=[job])
+    await desk.start(agents=[job], plugins=[Delaying()])
     assert (await desk.run("Go.")).answer == "give up"
 
-    assert verdicts(report := await desk.replay()) == ["same"], report
+    assert verdicts(report := await desk.replay(plugins=[])) == ["same"], report
 
 
 async def test_a_judgement_is_asked_again(desk):

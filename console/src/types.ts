@@ -1716,7 +1716,7 @@ export interface SessionComparison {
   verdict: ReplayVerdict;
   /** Of all its turns. */
   changes?: ChangeKind[];
-  /** Why it could not be compared, or not to its end. */
+  /** Why it was skipped, or could not be compared to its end. */
   error?: string;
   /** Of the turns that were replayed as far as they were recorded, with their subagents. Without seconds. */
   oldSpent?: Spending;

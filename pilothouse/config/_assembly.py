@@ -86,6 +86,7 @@ def assemble(
                 if code.own_models:
                     keys.setdefault("model", next(iter(code.own_models.values())))
             tables[name] = _merged(name, keys, code, table, remote if isinstance(remote, list) else [])
+    added.check_tables_of_hosted()
     _lend_to_callees(declared, names, tables)
     for entry in tables.values():
         added.add_named(entry.get("model") if isinstance(entry, dict) else getattr(entry, "model", ""))
@@ -285,6 +286,16 @@ class _Models:
         self.all[name] = known | given | {"model": model, "protocol": HOSTED_PROTOCOL}
         self.names.append(name)
         return name
+
+    def check_tables_of_hosted(self) -> None:
+        """One that names no model, and that no hosted agent has taken, most likely has a misspelt name."""
+        tables = {name: entry for name, entry in self.all.items() if isinstance(entry, dict)}
+        own = [name for name in self.names if tables.get(name, {}).get("protocol") == HOSTED_PROTOCOL]
+        if own and (stray := next((name for name, keys in tables.items() if "model" not in keys), None)):
+            raise ValueError(
+                f"models.{stray} has no model key, and no hosted agent has a model of that name; "
+                f"add the key, or name the table after one of: {', '.join(dict.fromkeys(own))}"
+            )
 
     def add_named(self, name: object) -> None:
         if isinstance(name, str) and name not in self.all and (model := named_model(name)):

@@ -81,6 +81,12 @@ def framework_of(given: object) -> Framework | None:
     return next((FRAMEWORKS[package] for package in packages if package in FRAMEWORKS), None)
 
 
+def extra_with(module: str) -> str:
+    """The extra that installs it, if any does."""
+    framework = FRAMEWORKS.get("langgraph" if module in ("langchain", "langchain_core") else module)
+    return framework.extra if framework else ""
+
+
 def adapter_of(given: object, framework: Framework) -> Adapter:
     """Raises ValueError."""
     try:

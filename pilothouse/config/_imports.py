@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import TypeVar
 
 from pilothouse.config._actions import ActionSpace
+from pilothouse.config._hosted import extra_with
 from pilothouse.config._sources import noting_import
 from pilothouse.errors import ConfigError, one_line
 
@@ -56,13 +57,18 @@ def import_module(name: str, folder: Path, key: str) -> ModuleType:
         with noting_import(module_name := file.stem if file else name, folder):
             module = _import(module_name)
     except (Exception, SystemExit) as error:
-        raise ConfigError(
-            f"{key}: cannot import {name}: {type(error).__name__}: {one_line(error)}; "
-            "fix the module, install it, or put it beside the config"
-        ) from error
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        raise ConfigError(f"{key}: cannot import {name}: {cause}; {_fix(error)}") from error
     if file and Path(module.__file__ or "").resolve() != file.resolve():
         raise ConfigError(f"{key}: another module is already called {file.stem}; rename {name}")
     return module
+
+
+def _fix(error: BaseException) -> str:
+    """A framework's package is not named as its module is: `agents` on PyPI is another project."""
+    if isinstance(error, ModuleNotFoundError) and (extra := extra_with(error.name or "")):
+        return f"install Pilothouse with the extra {extra}"
+    return "fix the module, install it, or put it beside the config"
 
 
 def _import(name: str) -> ModuleType:

@@ -56,6 +56,7 @@ def test_a_table_with_no_model_adds_to_its_own_and_a_whole_one_stays_apart(write
         (TABLE.replace("make_deps", "shop"), r"agents.support.deps is <.*not a function"),
         (TABLE + 'read_only = ["lokup"]', "read_only names 'lokup'.*use any of: lookup, refund"),
         (TABLE + 'ask = ["refnd"]', "did you mean refund"),
+        (TABLE + "[models.desk-modl]\ncontext_window = 9000", "models.desk-modl .*one of: desk-model"),
         (TABLE + "budget.turn.cost = 1", "give models.desk-model a price"),
         (
             TABLE + '[models.desk-model]\nbase_url = "http://a.test"',
@@ -83,6 +84,15 @@ async def test_one_agent_may_be_listed_and_called_by_several_others():
     with pytest.raises(ConfigError, match="two agents are called desk"):
         async with AsyncHarness([*callers, namesake]):
             pass
+
+
+@pytest.mark.parametrize(("module", "extra"), [("agents", "openai-agents"), ("langchain", "langchain")])
+def test_a_framework_that_is_not_installed_names_its_extra(write, tmp_path, monkeypatch, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    (tmp_path / "hosted_app.py").write_text(f"import {module}")
+
+    with pytest.raises(ConfigError, match=f"with the extra {extra}$"):
+        load_config(write(TABLE))
 
 
 def test_a_framework_that_cannot_be_hosted_as_installed_names_its_extra(monkeypatch):

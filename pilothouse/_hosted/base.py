@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from typing import Any
 
 from pydantic import JsonValue
@@ -44,6 +45,8 @@ class Session:
     cache: dict[str, Any]
     # For a call: its tool is marked read-only or idempotent, so the framework may run it more than once.
     repeatable: bool = False
+    # Add to it what tools, hooks and guardrails use by asking models themselves, even if they then fail.
+    spent: ev.Usage = field(default_factory=ev.Usage)
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ class Request:
     fallbacks: Sequence[str] = ()
 
 
+# By a response's finish reason.
+CUTS = {"length": ev.CUT_REASON_LENGTH, "content_filter": ev.CUT_REASON_CONTENT_FILTER}
+
 Send = Callable[[ModelRequest], AsyncGenerator[StreamItem, None]]
 Ask = Callable[[Request, Send], Awaitable[Completion]]
 
@@ -86,8 +92,6 @@ class Reply:
     correction: str = ""
     # It is no answer yet, and another step follows with no message in between.
     goes_on: bool = False
-    # What the agent's hooks spent by asking models themselves, as for a summary or a guardrail.
-    other_usage: ev.Usage | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,24 @@ class CallLost(Exception):
         """Without `reconnect` it stays open for other calls, as when only this one has timed out."""
         super().__init__(message)
         self.reconnect = reconnect
+
+
+def check_release(package: str, tested: str, probes: Mapping[str, Callable[[], object]]) -> None:
+    """Raises ValueError unless each probe of what the framework keeps private, by name, gives true."""
+    for name, probe in probes.items():
+        try:
+            if probe():
+                continue
+        except (AttributeError, ImportError, LookupError, TypeError):
+            pass
+        raise unknown_release(package, tested, name)
+
+
+def unknown_release(package: str, tested: str, changed: str) -> ValueError:
+    return ValueError(
+        f"{package} {version(package)} cannot be hosted, as it has changed {changed}; "
+        f"upgrade Pilothouse, or install {package} {tested}"
+    )
 
 
 class HostedAgent(ABC):
@@ -184,7 +206,8 @@ class HostedAgent(ABC):
         may the `stream` of its models: their status, body and headers decide whether to wait or retry.
 
         A second `ask` discards the first answer, and is logged as a retry.
-        Calls of added tools are returned like any others. If the step cannot go on, its task is cancelled.
+        Each call in an answer has a `provider_id` of its own. Calls of added tools are returned like any
+        others. If the step cannot go on, its task is cancelled.
         """
 
     @abstractmethod
@@ -198,6 +221,6 @@ class HostedAgent(ABC):
     async def run_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> ev.ToolResult:
         """Runs the tool once, unless it is `repeatable`. The result's text is what its model would read.
 
-        Its `usage` is that of any model that the tool asked. Raises CallLost, or TurnFailed to fail the turn
-        once the step has ended. Any other exception becomes an error result, as that of any tool does.
+        Raises CallLost, or TurnFailed to fail the turn once the step has ended. Any other exception becomes
+        an error result, as that of any tool does.
         """

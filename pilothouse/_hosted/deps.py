@@ -30,12 +30,16 @@ from pilothouse.config._hosted import as_context_manager
 PREFIX = "deps."
 _SCALARS = (str, int, float, bool, type(None), Enum, date, time, timedelta, Decimal, UUID)
 _MAX_DEPTH = 20
+_SHARED = "pilothouse.shared"
 
 
 @dataclasses.dataclass
 class Made:
     deps: Any
     context: SessionContext
+    # The fields that hold something which outlives a call, such as a cache. It needs no help to last,
+    # and a logged copy must never take its place. They may differ from one user to the next.
+    shared: set[str] = dataclasses.field(default_factory=set)
     # By field, as JSON: what the function gave, and what the step or call began with.
     given: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     restored: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
@@ -45,33 +49,34 @@ class Dependencies:
     def __init__(self, callback: Callback | None) -> None:
         self._callback = callback
         self._yields = callback is not None and as_context_manager(callback.function)[1]
-        # The fields that hold something which outlives a call, such as a cache. It needs no help to last,
-        # and a logged copy must never take its place. None until that has been found out.
-        self._shared: set[str] | None = None
 
     @asynccontextmanager
-    async def made(self, context: SessionContext, state: Mapping[str, JsonValue]) -> AsyncIterator[Made]:
+    async def made(
+        self, context: SessionContext, state: Mapping[str, JsonValue], cache: dict[str, Any]
+    ) -> AsyncIterator[Made]:
+        """`state` and `cache` are the session's."""
         if self._callback is None:
             yield Made(None, context)
             return
         async with self._call(context) as deps:
-            if self._shared is None:
-                await self._find_shared(deps, context)
-            given = self._as_json(deps)
+            if _SHARED not in cache:
+                cache[_SHARED] = await self._find_shared(deps, context)
+            shared = cache[_SHARED]
+            given = _as_json(deps, shared)
             is_restored = [
                 _restore(deps, name, data, state.get(PREFIX + name)) for name, data in given.items()
             ]
             for key, logged in state.items():
                 if key.startswith(PREFIX) and (name := key.removeprefix(PREFIX)) not in _fields(deps):
                     is_restored.append(_restore(deps, name, b"", logged))
-            yield Made(deps, context, given, self._as_json(deps) if any(is_restored) else given)
+            yield Made(deps, context, shared, given, _as_json(deps, shared) if any(is_restored) else given)
 
     async def changes(self, made: Made) -> dict[str, JsonValue]:
         """For the session's state: each changed field's new value, and a hash of the one it replaces."""
-        now = self._as_json(made.deps)
+        now = _as_json(made.deps, made.shared)
         if now == made.restored:
             return {}
-        await self._find_shared(made.deps, made.context)
+        made.shared |= await self._find_shared(made.deps, made.context)
         present = _fields(made.deps)
         changed: dict[str, JsonValue] = {
             name: {"value": from_json(data)} for name, data in now.items() if data != made.restored.get(name)
@@ -80,19 +85,14 @@ class Dependencies:
         return {
             PREFIX + name: {"replaces": _hash(made.given.get(name, b"")), **change}
             for name, change in changed.items()
-            if name not in (self._shared or ()) and isinstance(change, dict)
+            if name not in made.shared and isinstance(change, dict)
         }
 
-    def _as_json(self, deps: object) -> dict[str, bytes]:
-        shared = self._shared or ()
-        fields = _fields(deps).items()
-        return {name: to_json(value) for name, value in fields if name not in shared and _is_data(value)}
-
-    async def _find_shared(self, deps: object, context: SessionContext) -> None:
+    async def _find_shared(self, deps: object, context: SessionContext) -> set[str]:
         """What two calls of the function have in common is shared."""
         async with self._call(context) as other:
             theirs = {id(part) for value in _fields(other).values() for part in _containers(value)}
-            self._shared = (self._shared or set()) | {
+            return {
                 name
                 for name, value in _fields(deps).items()
                 if other is deps or any(id(part) in theirs for part in _containers(value))
@@ -135,6 +135,11 @@ def _fields(deps: object) -> Mapping[str, Any]:
         return {each.name: getattr(deps, each.name, None) for each in dataclasses.fields(deps)}
     # A library's object, such as a client, keeps its own affairs in private attributes.
     return {name: value for name, value in getattr(deps, "__dict__", {}).items() if name[0] != "_"}
+
+
+def _as_json(deps: object, shared: set[str]) -> dict[str, bytes]:
+    fields = _fields(deps).items()
+    return {name: to_json(value) for name, value in fields if name not in shared and _is_data(value)}
 
 
 def _parts(value: object) -> typing.Iterable[object] | None:

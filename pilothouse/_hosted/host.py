@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import cast
 from weakref import WeakKeyDictionary
 
+from google.protobuf.json_format import ParseDict
 from pydantic import JsonValue
 
 from pilothouse._common.limits import KIB, MAX_STATE_BYTES
@@ -18,7 +19,7 @@ from pilothouse._hosted.base import CallLost, HostedAgent, Session
 from pilothouse._hosted.deps import PREFIX, Dependencies, Made
 from pilothouse._hosted.messages import SendableMessages
 from pilothouse._log.history import History
-from pilothouse.config import AgentConfig, SessionContext
+from pilothouse.config import Config, Price, SessionContext
 from pilothouse.model import Message
 from pilothouse.v1 import events_pb2 as ev
 
@@ -32,7 +33,7 @@ _STEP_PREFIX = "step."
 FAILED, GOES_ON = "step.failed", "step.goes_on"
 
 
-class StateTooLarge(ValueError):
+class StateNotKept(ValueError):
     pass
 
 
@@ -42,22 +43,36 @@ class OpenSession:
     _dependencies: Dependencies
     _made: Made
     _state_before: dict[str, JsonValue]
+    _price: Price | None
+
+    def spent(self) -> ev.Usage | None:
+        """At the price of the agent's main model."""
+        usage = self.session.spent
+        if self._price:
+            usage.cost = self._price.of(usage)
+        return usage if usage.input_tokens or usage.output_tokens else None
 
     def note(self, key: str, **values: JsonValue) -> None:
         self.session.state[key] = {"turn": self.session.turn_id, "step": self.session.step, **values}
 
     async def state_change(self) -> bytes:
-        """What has been changed in the framework's state and in the dependencies. Raises StateTooLarge."""
+        """What has been changed in the framework's state and in the dependencies. Raises StateNotKept."""
         before, after = self._state_before, self.session.state
         changed = {key: after.get(key) for key in before | after if before.get(key) != after.get(key)}
         changed |= await self._dependencies.changes(self._made)
         if not changed:
             return b""
         kept = {key: redacted_json(value) for key, value in changed.items()}
+        # A later call would get the redacted value, and take it for the real one.
+        if secret := next((key for key in kept if key.startswith(PREFIX) and kept[key] != changed[key]), ""):
+            raise StateNotKept(
+                f"its change to {secret} holds a secret, and cannot be kept; store the secret in your "
+                "database, or have `deps` give it in a field that does not change"
+            )
         encoded = storable(compact_json(kept)).encode()
         if len(encoded) > MAX_STATE_BYTES:
             largest = max(changed, key=lambda key: len(compact_json(changed[key])))
-            raise StateTooLarge(
+            raise StateNotKept(
                 f"its change to {largest} passes {MAX_STATE_BYTES // KIB} KiB, and cannot be kept; "
                 "store such data in your database"
             )
@@ -71,6 +86,14 @@ def note_of_last_step(history: History, key: str) -> dict[str, JsonValue] | None
         history.steps,
     )
     return note if is_current and isinstance(note, dict) else None
+
+
+def usage_beyond(total: ev.Usage, *counted: ev.Usage) -> ev.Usage:
+    beyond = {
+        field.name: max(0, count - sum(getattr(each, field.name) for each in counted))
+        for field, count in total.ListFields()
+    }
+    return ParseDict(beyond, ev.Usage())
 
 
 def redacted_json(value: JsonValue) -> JsonValue:
@@ -103,9 +126,11 @@ _connections: WeakKeyDictionary[HostedAgent, dict[asyncio.AbstractEventLoop, _Co
 class Host:
     """One service's hold on one hosted agent."""
 
-    def __init__(self, config: AgentConfig) -> None:
-        self.agent = cast(HostedAgent, config.code.hosted)
-        self._dependencies = Dependencies(config.code.deps)
+    def __init__(self, config: Config, name: str) -> None:
+        own = config.agents[name]
+        self.agent = cast(HostedAgent, own.code.hosted)
+        self._dependencies = Dependencies(own.code.deps)
+        self._price = config.models[own.model].price if own.model in config.models else None
 
     @asynccontextmanager
     async def session(
@@ -125,7 +150,7 @@ class Host:
         turn_start = min(conversation.asked.values(), default=0 if history.asked else len(history.messages))
         connection = await self._connect()
         try:
-            async with self._dependencies.made(context, logged) as made:
+            async with self._dependencies.made(context, logged, cache) as made:
                 session = Session(
                     session_id=context.session_id,
                     turn_id=history.turn_id,
@@ -139,7 +164,7 @@ class Host:
                     cache={} if more and not context.call_id else cache,
                     repeatable=repeatable,
                 )
-                yield OpenSession(session, self._dependencies, made, state)
+                yield OpenSession(session, self._dependencies, made, state, self._price)
         except CallLost as lost:
             if lost.reconnect:
                 # The next use connects again.

@@ -65,6 +65,11 @@ def usage_in(event: ev.Event) -> ev.Usage | None:
     return None
 
 
+def add_usage(total: ev.Usage, more: ev.Usage | None) -> None:
+    for field, amount in more.ListFields() if more else ():
+        setattr(total, field.name, field.name == "estimated" or getattr(total, field.name) + amount)
+
+
 def cut_cause(cut: ev.CutReason.ValueType) -> str:
     """Follows "the answer was cut short"."""
     by_filter = cut == ev.CUT_REASON_CONTENT_FILTER

@@ -19,10 +19,10 @@ async def after(function, *changes):
     state = {}
     for change in changes:
         dependencies = Dependencies(deps_callback(function))
-        async with dependencies.made(CONTEXT, state) as made:
+        async with dependencies.made(CONTEXT, state, {}) as made:
             change(made.deps)
             state |= await dependencies.changes(made)
-    async with Dependencies(deps_callback(function)).made(CONTEXT, state) as made:
+    async with Dependencies(deps_callback(function)).made(CONTEXT, state, {}) as made:
         return made.deps, state
 
 
@@ -119,7 +119,20 @@ async def test_a_generator_is_closed_and_sees_an_error(is_async):
             raise
 
     with pytest.raises(KeyError):
-        async with Dependencies(deps_callback(awaited if is_async else plain)).made(CONTEXT, {}) as made:
+        async with Dependencies(deps_callback(awaited if is_async else plain)).made(CONTEXT, {}, {}) as made:
             raise KeyError(seen.append(made.deps))
 
     assert seen == ["ann", "rolled back"]
+
+
+async def test_what_is_shared_for_one_user_does_not_cost_another_their_notes():
+    guest = {"notes": []}
+    dependencies = Dependencies(deps_callback(lambda context: {"notes": []} if context.user else guest))
+    changes = []
+
+    for context in (SessionContext("ses_2", "support"), CONTEXT):
+        async with dependencies.made(context, {}, {}) as made:
+            made.deps["notes"].append("seen")
+            changes.append([*await dependencies.changes(made)])
+
+    assert changes == [[], ["deps.notes"]]

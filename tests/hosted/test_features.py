@@ -274,3 +274,56 @@ async def test_a_fork_keeps_what_tools_noted_in_the_deps(start, model):
 
     assert said_in(model.requests[-1], "tool")[-1] == "ann has looked at 1 and 2"
     assert json.loads(logged(harness, "tool_result")[-1].state_change)["deps.notes"]["value"] == ["1", "2"]
+
+
+@pytest.mark.parametrize("new", [*shops.FRAMEWORKS, "own"])
+async def test_a_waiting_call_runs_once_after_a_deploy_to_any_other_kind_of_agent(start, model, shop, new):
+    model.script(say(call("lookup", {"order": "1"}), REFUND), say("Done."), say("Welcome."))
+
+    def refund(euros: int) -> str:
+        """Pays money back."""
+        return shop.refund(shops.Deps("ann"), euros)
+
+    if new == "own":
+        deployed = Agent("desk", model=ModelConfig(model=MODEL, base_url=model.url), tools=[refund])
+    else:
+        deployed = hosted(shops.FRAMEWORKS[new](shop, model.url), deps=make_deps, ask=["refund"])
+    async with start(ask=["refund"]) as harness:
+        await harness.run("Refund me.", user="ann")
+        await harness.restart([deployed])
+        assert (await harness.approve()).answer == "Done."
+        assert (await harness.run("Thanks.")).answer == "Welcome."
+
+    assert shop.refunds == [("ann", 20)]
+    assert said_in(model.requests[-1], "tool") == ["ann has looked at 1", "Refunded."]
+    assert said_in(model.requests[-1], "user") == ["Refund me.", "Thanks."]
+
+
+async def test_a_secret_in_a_changed_field_is_neither_logged_nor_replaced_unnoticed(agent, model):
+    token = "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiJhbm4ifQ.c2lnbmF0dXJl"
+    model.script(say(call("lookup", {"order": "1"})), say("Done."))
+    subject = hosted(agent, deps=lambda context: shops.Deps(context.user, [token]))
+
+    async with AsyncHarness([subject], own_models=True) as harness:
+        await harness.run("Look.", user="ann")
+
+    assert "its change to deps.notes holds a secret" in said_in(model.requests[-1], "tool")[0]
+    assert token not in str(harness.events)
+
+
+# The OpenAI Agents SDK refuses such an answer itself.
+@pytest.mark.parametrize("agent", ["pydantic_ai", "langchain"], indirect=True)
+async def test_calls_with_one_id_get_their_own(start, model, shop):
+    twins = [
+        {"index": n, "id": "same", "function": {"name": "refund", "arguments": f'{{"euros": {n}}}'}}
+        for n in (0, 1)
+    ]
+    model.script(
+        raw(chunk({"role": "assistant", "tool_calls": twins}), chunk({}, "tool_calls")), say("Done.")
+    )
+
+    async with start() as harness:
+        assert (await harness.run("Refund me.", user="ann")).answer == "Done."
+
+    assert shop.refunds == [("ann", 0), ("ann", 1)]
+    assert len({each.provider_id for each in logged(harness, "tool_call")}) == 2

@@ -33,9 +33,6 @@ from pilothouse._hosted.langchain.wrappers import Handler, as_middleware, only
 from pilothouse.model import AssistantReply
 from pilothouse.v1 import events_pb2 as ev
 
-# What langchain.mcp says of a call that may have reached its server.
-_MCP_LOST = ("It may still be running on the server", "The server may be unavailable")
-
 
 @dataclass
 class _Call:
@@ -119,13 +116,11 @@ class Caller:
         return tool if tool and isinstance(tool.args_schema, type) and not self._wrappers else None
 
     async def run(self, session: Session, call: ev.ToolCall, *, approved: bool) -> ev.ToolResult:
-        counter = UsageCounter()
+        counter = UsageCounter(session.spent)
         made = await self._invoke(self._run_graph, self._run_node, session, call, approved, counter)
         result, updates = _split([*made.sent, *_as_list(made.output)], call)
         if approved and made.given["args"] != _written_arguments(session, call):
             result.text = "\n".join([*self._edit_notices(call.name), result.text])
-        if counted := counter.total():
-            result.usage.CopyFrom(counted)
         ids = [each.provider_id for each in _reply(session).calls]
         position = ids.index(call.provider_id) if call.provider_id in ids else 0
         try:
@@ -245,7 +240,7 @@ async def _run_tool(made: _Call, request: ToolCallRequest, handler: Handler) -> 
             try:
                 return await remote(**arguments)
             except ToolException as error:
-                if error.__cause__ is not None and any(words in str(error) for words in _MCP_LOST):
+                if _may_have_run(error.__cause__):
                     made.lost = str(error)
                 raise
 
@@ -255,6 +250,19 @@ async def _run_tool(made: _Call, request: ToolCallRequest, handler: Handler) -> 
 
 def _is_mcp(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith("langchain.mcp")
+
+
+def _may_have_run(cause: BaseException | None) -> bool:
+    """Of an MCP call that failed. It has no cause if the server's tool reported the error."""
+    # Only an agent with MCP tools has this installed.
+    from mcp.shared.exceptions import MCPError
+    from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
+
+    if isinstance(cause, RuntimeError):
+        cause = cause.__cause__ or cause
+    if isinstance(cause, MCPError):
+        return cause.code in (CONNECTION_CLOSED, REQUEST_TIMEOUT)
+    return cause is not None and getattr(getattr(cause, "response", None), "status_code", 0) not in (401, 403)
 
 
 class _SameThread(ThreadPoolExecutor):

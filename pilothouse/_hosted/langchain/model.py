@@ -1,7 +1,7 @@
 """Stands in for the agent's chat model, and makes each attempt with the real one."""
 
-import functools
 import json
+import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from langchain_core.exceptions import ContextOverflowError, IncompleteStreamErro
 from langchain_core.globals import get_llm_cache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, SystemMessage
-from langchain_core.messages.ai import UsageMetadata, add_ai_message_chunks, add_usage
+from langchain_core.messages.ai import UsageMetadata, add_ai_message_chunks
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.config import merge_configs
@@ -28,6 +28,7 @@ from pilothouse._hosted.langchain.messages import Json, calls_of, packed, reason
 from pilothouse._hosted.langchain.parts import is_function, name_of
 from pilothouse._hosted.langchain.state import is_json
 from pilothouse._hosted.messages import SendableMessages
+from pilothouse._log.events import add_usage
 from pilothouse.config import ModelConfig
 from pilothouse.model import ModelRequest
 from pilothouse.provider import Completion, ModelFailure, Provider, StreamItem
@@ -241,8 +242,9 @@ class UsageCounter(BaseCallbackHandler):
     # Or else each request's whole history would be written out as text for it.
     ignore_chat_model = ignore_chain = True
 
-    def __init__(self) -> None:
-        self._counted: list[UsageMetadata] = []
+    def __init__(self, total: ev.Usage) -> None:
+        # Sync tools and hooks ask from threads.
+        self._total, self._lock = total, threading.Lock()
 
     def on_llm_end(self, response: LLMResult, *, tags: list[str] | None = None, **others: Any) -> None:
         # Each of a request's choices repeats its usage.
@@ -250,10 +252,8 @@ class UsageCounter(BaseCallbackHandler):
             if isinstance(first, ChatGeneration) and (
                 usage := getattr(first.message, "usage_metadata", None)
             ):
-                self._counted.append(usage)
-
-    def total(self) -> ev.Usage | None:
-        return usage_of(functools.reduce(add_usage, self._counted)) if self._counted else None
+                with self._lock:
+                    add_usage(self._total, usage_of(usage))
 
 
 def _tool_name(tool: Tool) -> str:

@@ -4,7 +4,6 @@ import functools
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 
 from langchain.agents import middleware as built_in
@@ -21,9 +20,12 @@ from langchain_core.tools import BaseTool
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import interrupt
 
+from pilothouse._hosted.base import unknown_release
+
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 Middleware = AgentMiddleware[Any, Any, Any]
 
+RELEASE = ("langchain", "1.7")
 HOOKS = ("before_agent", "before_model", "after_model", "after_agent")
 USE_APPROVALS = "ask with HumanInTheLoopMiddleware, or with the agent's `ask` list"
 # Tools that a provider runs within a request, and that change nothing of the user's if it is sent again.
@@ -91,10 +93,8 @@ def parts_of(graph: object) -> Parts:
     try:
         parts = _introspect(graph, metadata.get("lc_agent_name"))
     except (AttributeError, LookupError, TypeError) as error:
-        raise ValueError(
-            f"its model and middleware cannot be found in the graph of langchain {version('langchain')} "
-            f"({error!r}); upgrade Pilothouse, or install langchain 1.7"
-        ) from error
+        changed = f"where a graph has its model and middleware ({error!r})"
+        raise unknown_release(*RELEASE, changed) from error
     if refusal := next(_refusals(parts), None):
         raise ValueError(refusal)
     return parts

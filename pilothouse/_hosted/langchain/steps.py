@@ -178,9 +178,8 @@ class Stepper:
         if step.updates and not self._state.has_begun(session) and not await self._can_apply(step):
             log.warning("session %s drops a cancelled turn's update of the state", session.session_id)
             step.updates.clear()
-        counter = UsageCounter()
         try:
-            final = await self._run(step, counter)
+            final = await self._run(step, UsageCounter(session.spent))
             reply = self._reply(step, final)
             if step.stop != _TOOLS or final.get("structured_response") is None:
                 final.pop("structured_response", None)
@@ -195,7 +194,7 @@ class Stepper:
             raise TurnFailed(kind, f"{one_line(error).rstrip('.')}; {fix}") from error
         if self._limit != _NO_RECURSION_LIMIT:
             session.state[_SUPERSTEPS] = step.supersteps + (step.stop == _TOOLS)
-        return replace(reply, other_usage=counter.total())
+        return reply
 
     async def _run(self, step: _Step, *callbacks: BaseCallbackHandler) -> Json:
         session, messages = step.session, list(step.history.messages.values())
@@ -396,12 +395,7 @@ class Stepper:
 
 
 def _taken(completion: Completion, history: History) -> AIMessage:
-    """As the graph's own model would have given it. The ids of its calls are made distinct."""
-    ids = {""}
-    for call in completion.calls:
-        if call.provider_id in ids:
-            call.provider_id = mint("call")
-        ids.add(call.provider_id)
+    """As the graph's own model would have given it."""
     message, usage = completion.message, completion.message.usage
     if message.cut and completion.calls and arguments_of(completion.calls[-1]) is None:
         completion.calls[-1].cut_off = True

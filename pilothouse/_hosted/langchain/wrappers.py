@@ -8,13 +8,15 @@ import textwrap
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from langchain.agents.middleware import AgentMiddleware
+from langchain.agents.middleware import AgentMiddleware, dynamic_prompt
 
 from pilothouse._common.tasks import on_daemon_thread
 from pilothouse._hosted.langchain.parts import Middleware, overrides
 
 Handler = Callable[[Any], Awaitable[Any]]
 Wrapper = Callable[[Any, Handler], Awaitable[Any]]
+
+_SYNC_PROMPT = dynamic_prompt(lambda _: "").awrap_model_call.__code__
 
 
 def as_middleware(name: str, hook: str, wrapper: Wrapper, trace_policy: object = None) -> Middleware:
@@ -34,7 +36,7 @@ def only(middleware: Middleware, hook: str) -> Middleware:
 def wrapper_of(middleware: Middleware, hook: str) -> Wrapper:
     wrapper: Wrapper = getattr(middleware, f"a{hook}")
     # `dynamic_prompt` would call a sync function on the event loop.
-    if overrides(middleware, f"a{hook}") and getattr(wrapper, "__name__", "") != "async_wrapped_from_sync":
+    if overrides(middleware, f"a{hook}") and getattr(wrapper, "__code__", None) is not _SYNC_PROMPT:
         return wrapper
     return functools.partial(_on_a_thread, getattr(middleware, hook))
 

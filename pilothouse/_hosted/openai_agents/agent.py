@@ -10,7 +10,7 @@ import inspect
 import json
 import logging
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, cast, get_args
 
@@ -19,9 +19,11 @@ from agents import (
     FunctionTool,
     Handoff,
     ModelResponse,
+    OpenAIChatCompletionsModel,
     RunContextWrapper,
     UserError,
     get_trace_processors,
+    handoff,
     trace,
 )
 from agents.tracing.processors import BatchTraceProcessor
@@ -36,6 +38,7 @@ from pilothouse._hosted.base import (
     Request,
     Session,
     TurnFailed,
+    check_release,
 )
 from pilothouse._hosted.openai_agents.answers import (
     Output,
@@ -49,6 +52,8 @@ from pilothouse._hosted.openai_agents.graph import (
     AgentGraph,
     AnyAgent,
     AnyHandoff,
+    agent_of,
+    declared_target,
     enabled_handoffs,
     function_tools,
     handoff_named,
@@ -65,9 +70,9 @@ from pilothouse._hosted.openai_agents.model import (
     Prepared,
     attempt,
     model_name,
-    sdk_usage,
 )
-from pilothouse._hosted.openai_agents.servers import connected
+from pilothouse._hosted.openai_agents.servers import connected, watch_errors
+from pilothouse._hosted.openai_agents.usage import counting, sdk_usage
 from pilothouse.errors import one_line
 from pilothouse.model import AssistantReply, Message, ToolReply, UserText
 from pilothouse.provider import Completion
@@ -88,7 +93,10 @@ class OpenAIAgent(HostedAgent):
     def __init__(self, agent: object) -> None:
         if not isinstance(agent, Agent):
             raise ValueError(f"a {type(agent).__name__} cannot be hosted; give an agents.Agent")
+        _check_internals()
         self._graph = graph = AgentGraph(agent)
+        for server in graph.mcp_servers:
+            watch_errors(server)
         self._provider = NamedModels()
         agents = list(graph.agents.values())
         try:
@@ -108,8 +116,7 @@ class OpenAIAgent(HostedAgent):
         schemas = [output.answer_schema for output in self._outputs.values()]
         self.answer_schema = schemas[0] if all(each == schemas[0] for each in schemas) else None
         self.checks_answers = any(schemas) or any(each.output_guardrails for each in agents)
-        if own := [type(p).__name__ for p in get_trace_processors() if type(p) is not BatchTraceProcessor]:
-            log.warning("the SDK does not trace a hosted agent, so %s gets nothing; use [telemetry]", own[0])
+        _warn_of_trace_processors()
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
@@ -210,7 +217,9 @@ class OpenAIAgent(HostedAgent):
             control_tools=[*prepared.handoffs, *(each.name for each in tools if each.name == forced)],
             messages=history.as_messages if history.is_filtered else None,
         )
-        completion = await ask(request, functools.partial(attempt, prepared, self._provider))
+        # The log counts this one.
+        with counting(ev.Usage()):
+            completion = await ask(request, functools.partial(attempt, prepared, self._provider))
         return await self._reply(session, prepared, completion, context)
 
     async def _prepare(
@@ -274,7 +283,7 @@ class OpenAIAgent(HostedAgent):
             if isinstance(found, ev.ToolResult):
                 return found
             if isinstance(found, ToolRun):
-                return await found.result()
+                return await found.result(session.spent)
             result, target = await run_handoff(self._graph, *found, call, context)
         if target:
             _activate(session, target, call.call_id)
@@ -317,6 +326,23 @@ class OpenAIAgent(HostedAgent):
         return self._graph.agents.get(str(session.state.get(_AGENT)), self._graph.root)
 
 
+def _check_internals() -> None:
+    agent = Agent[Any]("probe")
+    probes = {
+        "Handoff._agent_ref": lambda: declared_target(handoff(agent)) is agent,
+        "FunctionTool._agent_instance": lambda: agent_of(agent.as_tool("probe", "")) is agent,
+        "OpenAIChatCompletionsModel._fetch_response": lambda: OpenAIChatCompletionsModel._fetch_response,
+    }
+    check_release("openai-agents", "0.30", probes)
+
+
+def _warn_of_trace_processors() -> None:
+    # A program's own trace provider need not list them.
+    with suppress(NotImplementedError):
+        if own := [type(p).__name__ for p in get_trace_processors() if type(p) is not BatchTraceProcessor]:
+            log.warning("the SDK does not trace a hosted agent, so %s gets nothing; use [telemetry]", own[0])
+
+
 @contextmanager
 def _context(session: Session) -> Iterator[RunContextWrapper[Any]]:
     """Tracing is off, also for any run that a tool or a guardrail starts.
@@ -327,7 +353,7 @@ def _context(session: Session) -> Iterator[RunContextWrapper[Any]]:
     answered = session.step - isinstance(
         session.messages[-1] if session.messages else None, UserText | ToolReply
     )
-    with trace("hosted", disabled=True):
+    with trace("hosted", disabled=True), counting(session.spent):
         yield RunContextWrapper(session.deps, sdk_usage(session.usage, answered))
 
 

@@ -21,6 +21,8 @@ from agents import (
     Runner,
     RunResult,
     Tool,
+    ToolErrorFormatter,
+    ToolErrorFormatterArgs,
     ToolGuardrailFunctionOutput,
     ToolInputGuardrail,
     ToolInputGuardrailTripwireTriggered,
@@ -33,6 +35,7 @@ from agents import (
     function_tool,
 )
 from agents.tool import (
+    default_tool_error_function,
     default_tool_timeout_error_message,
     get_function_tool_origin,
     resolve_function_tool_failure_error_function,
@@ -45,6 +48,7 @@ from pilothouse._common.redaction import redact_record
 from pilothouse._common.schemas.checking import schema_of
 from pilothouse._common.sendable import is_json_object
 from pilothouse._hosted.base import CallLost, TurnFailed
+from pilothouse._hosted.host import usage_beyond
 from pilothouse._hosted.openai_agents.answers import keep_output
 from pilothouse._hosted.openai_agents.graph import (
     NO_NESTED_APPROVAL,
@@ -59,8 +63,16 @@ from pilothouse._hosted.openai_agents.graph import (
     servers_in,
 )
 from pilothouse._hosted.openai_agents.items import add_data, result_of
-from pilothouse._hosted.openai_agents.model import ResolvedAgent, logged_usage
-from pilothouse._hosted.openai_agents.servers import has_gone, is_disconnection, is_timeout, may_have_run
+from pilothouse._hosted.openai_agents.model import ResolvedAgent
+from pilothouse._hosted.openai_agents.servers import (
+    has_gone,
+    is_disconnection,
+    is_timeout,
+    may_have_run,
+    reported_errors,
+)
+from pilothouse._hosted.openai_agents.usage import counting, logged_usage
+from pilothouse._log.events import add_usage
 from pilothouse.errors import one_line
 from pilothouse.v1 import events_pb2 as ev
 
@@ -117,14 +129,24 @@ class ToolRun:
         run, _ = await self._run(tool)
         return bool(run.interruptions)
 
-    async def result(self) -> ev.ToolResult:
+    async def result(self, spent: ev.Usage) -> ev.ToolResult:
         """Raises TurnFailed for whatever would end the SDK's run."""
-        tool, errors = self._copy(), list[Exception]()
-        tool.needs_approval = False
-        _collect_errors(tool, errors)
-        name, before = self.call.name, logged_usage(self.context.usage)
+        before, seen = logged_usage(self.context.usage), ev.Usage()
         try:
-            run, results = await self._run(tool)
+            with counting(seen):
+                return await self._result()
+        finally:
+            # An agent that is used as a tool adds to the context's usage, even if its model makes no spans.
+            add_usage(spent, seen)
+            add_usage(spent, usage_beyond(logged_usage(self.context.usage), before, seen))
+
+    async def _result(self) -> ev.ToolResult:
+        name, tool, errors, reported = self.call.name, self._copy(), list[Exception](), set[str]()
+        tool.needs_approval = False
+        formatter = _collect_errors(tool, self.call.call_id, errors)
+        token = reported_errors.set(reported)
+        try:
+            run, results = await self._run(tool, formatter)
         except (ToolInputGuardrailTripwireTriggered, ToolOutputGuardrailTripwireTriggered) as tripped:
             when = "before" if isinstance(tripped, ToolInputGuardrailTripwireTriggered) else "after"
             cause = f"the guardrail {tripped.guardrail.get_name()} tripped {when} {name} ran"
@@ -132,6 +154,8 @@ class ToolRun:
         except AgentsException as error:
             self._check_not_lost(errors)
             raise turn_failed(f"the tool {name} failed with {one_line(error)}") from error
+        finally:
+            reported_errors.reset(token)
         self._check_not_lost(errors)
         for handled in errors:
             # The SDK tells the model nothing of it, and reports it only to its tracing.
@@ -142,11 +166,12 @@ class ToolRun:
             raise TurnFailed(ev.FAILURE_KIND_CONFIG, message)
         item = cast(Any, results[0].run_item)
         result = result_of(item.raw_item["output"], _status(errors))
+        if self.call.call_id in reported:
+            result.status = ev.RESULT_STATUS_ERROR
+        elif tool.timeout_seconds and result.text == _timeout_message(tool):
+            result.status = ev.RESULT_STATUS_TIMED_OUT
         if item.custom_data:
             add_data(result, custom_data=item.custom_data)
-        for counter, count in logged_usage(self.context.usage).ListFields():
-            if spent := count - getattr(before, counter.name):
-                setattr(result.usage, counter.name, spent)
         keep_output(result, results[0].output, self.agent)
         return result
 
@@ -198,7 +223,9 @@ class ToolRun:
 
         return replace(guardrail, guardrail_function=check, name=guardrail.get_name())
 
-    async def _run(self, tool: FunctionTool) -> tuple[RunResult, list[FunctionToolResult]]:
+    async def _run(
+        self, tool: FunctionTool, formatter: ToolErrorFormatter | None = None
+    ) -> tuple[RunResult, list[FunctionToolResult]]:
         results: list[FunctionToolResult] = []
 
         def stop(_: RunContextWrapper[Any], given: list[FunctionToolResult]) -> ToolsToFinalOutputResult:
@@ -221,7 +248,8 @@ class ToolRun:
             tool_use_behavior=stop,
             hooks=_ToolHooks(self.agent, self.tool, self.context.turn_input),
         )
-        run = await Runner.run(agent, [], context=self.context, run_config=RunConfig(tracing_disabled=True))
+        config = RunConfig(tracing_disabled=True, tool_error_formatter=formatter)
+        run = await Runner.run(agent, [], context=self.context, run_config=config)
         return run, results
 
 
@@ -304,7 +332,7 @@ def _validator_of(function: Callable[..., Any], strict: bool) -> FunctionTool | 
         return None
 
 
-def _collect_errors(tool: FunctionTool, errors: list[Exception]) -> None:
+def _collect_errors(tool: FunctionTool, call_id: str, errors: list[Exception]) -> ToolErrorFormatter | None:
     """The SDK turns an error into a result like any other. The log tells the two apart."""
     on_failure, on_timeout = resolve_function_tool_failure_error_function(tool), tool.timeout_error_function
 
@@ -314,16 +342,23 @@ def _collect_errors(tool: FunctionTool, errors: list[Exception]) -> None:
 
     def timed_out(context: RunContextWrapper[Any], error: Exception) -> Any:
         errors.append(error)
-        if on_timeout:
-            return on_timeout(context, error)
-        return default_tool_timeout_error_message(
-            tool_name=tool.name, timeout_seconds=tool.timeout_seconds or 0
-        )
+        return on_timeout and on_timeout(context, error)
 
-    # Only the SDK's own wording is exempt from an output schema.
-    if tool.output_json_schema is None:
-        set_function_tool_failure_error_function(tool, failed)
+    def worded(given: ToolErrorFormatterArgs[Any]) -> None:
+        if given.call_id == call_id and given.error:
+            errors.append(given.error)
+
+    if on_timeout:
         tool.timeout_error_function = timed_out
+    # Only the SDK's own wording is exempt from an output schema, so the default handler must stay.
+    if tool.output_json_schema is not None and on_failure is default_tool_error_function:
+        return worded
+    set_function_tool_failure_error_function(tool, failed)
+    return None
+
+
+def _timeout_message(tool: FunctionTool) -> str:
+    return default_tool_timeout_error_message(tool_name=tool.name, timeout_seconds=tool.timeout_seconds or 0)
 
 
 def _status(errors: list[Exception]) -> ev.ResultStatus.ValueType:

@@ -26,7 +26,7 @@ class FinishWatcher(ModelProvider):
 
     def watched(self, model: Model) -> Model:
         # A subclass may keep state, which a copy would lose.
-        if type(model) is not OpenAIChatCompletionsModel or not hasattr(model, "_fetch_response"):
+        if type(model) is not OpenAIChatCompletionsModel:
             return model
         own: Any = model._fetch_response
 

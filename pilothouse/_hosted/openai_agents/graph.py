@@ -65,7 +65,7 @@ class AgentGraph:
 
     def target_of(self, transfer: AnyHandoff) -> AnyAgent | None:
         """As declared. A hand-written handoff may choose another as it runs."""
-        return _target(transfer) or self.agents.get(transfer.agent_name)
+        return declared_target(transfer) or self.agents.get(transfer.agent_name)
 
     def late_problems(self, agent: AnyAgent, tools: Iterable[Tool]) -> Iterator[str]:
         """Those that show only as it runs. `tools` are the ones that it offers now."""
@@ -162,23 +162,23 @@ async def resolved(value: Any) -> Any:
 
 
 # The SDK has no public way from a handoff or a tool to its agent, short of running it.
-def _target(transfer: AnyHandoff) -> AnyAgent | None:
+def declared_target(transfer: AnyHandoff) -> AnyAgent | None:
     target = transfer._agent_ref and transfer._agent_ref()
     return target if isinstance(target, Agent) else None
 
 
-def _agent_of(tool: Tool) -> AnyAgent | None:
+def agent_of(tool: Tool) -> AnyAgent | None:
     return tool._agent_instance if isinstance(tool, FunctionTool) else None
 
 
 def _agents_in(tool: Tool) -> list[AnyAgent]:
-    if (inner := _agent_of(tool)) is None:
+    if (inner := agent_of(tool)) is None:
         return []
-    return _reachable(inner, lambda each: [*_handed_to(each), *filter(None, map(_agent_of, each.tools))])
+    return _reachable(inner, lambda each: [*_handed_to(each), *filter(None, map(agent_of, each.tools))])
 
 
 def _handed_to(agent: AnyAgent) -> list[AnyAgent]:
-    targets = (_target(each) if isinstance(each, Handoff) else each for each in agent.handoffs)
+    targets = (declared_target(each) if isinstance(each, Handoff) else each for each in agent.handoffs)
     return [each for each in targets if each]
 
 

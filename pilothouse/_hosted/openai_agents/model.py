@@ -27,7 +27,6 @@ from agents import (
     RunHooks,
     Runner,
     Tool,
-    Usage,
     UserError,
 )
 from agents.models.default_models import get_default_model
@@ -36,10 +35,12 @@ from pydantic import JsonValue
 from pilothouse._common.limits import MAX_NAME_LENGTH
 from pilothouse._common.sendable import is_json_object
 from pilothouse._common.text import storable
+from pilothouse._hosted.base import CUTS
 from pilothouse._hosted.openai_agents.finish_reason import FinishWatcher
 from pilothouse._hosted.openai_agents.graph import AnyAgent, AnyHandoff, function_tools
 from pilothouse._hosted.openai_agents.history import Translator
 from pilothouse._hosted.openai_agents.items import Item, completion_of, refusal_in
+from pilothouse._hosted.openai_agents.usage import logged_usage
 from pilothouse.config import ModelConfig
 from pilothouse.errors import one_line
 from pilothouse.model import ModelRequest
@@ -51,7 +52,6 @@ GOES_ON = "goes_on"
 # The setting under which the log names the tools that the provider runs itself.
 _PROVIDER_TOOLS = "provider_tools"
 _SETTINGS = {each.name for each in fields(ModelSettings)}
-_CUTS = {"length": ev.CUT_REASON_LENGTH, "content_filter": ev.CUT_REASON_CONTENT_FILTER}
 _FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.error", "error")
 
 
@@ -322,7 +322,7 @@ def _outcome(response: ModelResponse, finish_reason: str | None) -> Completion |
     if usage:
         message.usage.CopyFrom(usage)
     message.finish_reason = storable(finish_reason or "")[:MAX_NAME_LENGTH]
-    if cut := _CUTS.get(message.finish_reason):
+    if cut := CUTS.get(message.finish_reason):
         message.cut = cut
         for call in completion.calls[-1:]:
             call.cut_off = not is_json_object(call.arguments)
@@ -348,25 +348,3 @@ def _failure(error: ModelBehaviorError, final: Any) -> ModelFailure:
         return ModelFailure(ev.FAILURE_KIND_OVERSIZED, said, usage=usage, retryable=False)
     kind = ev.FAILURE_KIND_SERVER if final else ev.FAILURE_KIND_TRUNCATED
     return ModelFailure(kind, one_line(error), usage=usage, is_outage=False if final else None)
-
-
-def logged_usage(usage: Any) -> ev.Usage:
-    return ev.Usage(
-        input_tokens=usage.input_tokens,
-        output_tokens=usage.output_tokens,
-        cached_tokens=getattr(usage.input_tokens_details, "cached_tokens", 0),
-        cache_write_tokens=getattr(usage.input_tokens_details, "cache_write_tokens", 0),
-        reasoning_tokens=getattr(usage.output_tokens_details, "reasoning_tokens", 0),
-    )
-
-
-def sdk_usage(usage: ev.Usage, requests: int) -> Usage:
-    counted = Usage(
-        requests=requests,
-        input_tokens=usage.input_tokens,
-        output_tokens=usage.output_tokens,
-        total_tokens=usage.input_tokens + usage.output_tokens,
-    )
-    counted.input_tokens_details.cached_tokens = usage.cached_tokens
-    counted.output_tokens_details.reasoning_tokens = usage.reasoning_tokens
-    return counted

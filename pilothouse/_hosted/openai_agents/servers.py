@@ -4,9 +4,12 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
 from agents import ModelBehaviorError, UserError
-from agents.mcp import MCPServer
+from agents.mcp import MCPServer, MCPToolCustomDataContext
 from mcp.shared.exceptions import MCPError
 from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
 
@@ -89,6 +92,27 @@ async def connected(servers: Iterable[MCPServer]) -> AsyncIterator[None]:
             stack.push_async_callback(connection.close)
             await connection.wait_until_open()
         yield
+
+
+# While a call runs, the ids of the calls in it whose servers have answered with `isError`.
+reported_errors: ContextVar[set[str]] = ContextVar("pilothouse_reported_errors")
+
+
+@dataclass
+class _ErrorWatcher:
+    """The SDK shows a result's `isError` only to the server's `custom_data_extractor`."""
+
+    extractor: Any
+
+    def __call__(self, result: MCPToolCustomDataContext) -> Any:
+        if result.is_error:
+            reported_errors.get(set()).add(getattr(result.run_context, "tool_call_id", ""))
+        return self.extractor and self.extractor(result)
+
+
+def watch_errors(server: MCPServer) -> None:
+    if not isinstance(own := getattr(server, "custom_data_extractor", None), _ErrorWatcher):
+        server.custom_data_extractor = _ErrorWatcher(own)
 
 
 async def has_gone(server: MCPServer) -> bool:

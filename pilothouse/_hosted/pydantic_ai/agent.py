@@ -7,6 +7,7 @@ from pydantic import JsonValue
 
 from pilothouse._hosted.base import Ask, CallReview, HostedAgent, Reply, Session
 from pilothouse._hosted.pydantic_ai import calls, inspection, summaries
+from pilothouse._hosted.pydantic_ai.internals import check_internals
 from pilothouse._hosted.pydantic_ai.models import Models
 from pilothouse._hosted.pydantic_ai.run import Runs
 from pilothouse._hosted.pydantic_ai.step import Step
@@ -19,9 +20,11 @@ class PydanticAIAgent(HostedAgent):
     framework = "Pydantic AI"
 
     def __init__(self, agent: object) -> None:
+        check_internals()
         self._agent = own = inspection.check_agent(agent)
         self.name, self.description = own.name or "", own.description or ""
         self.tools, self.has_unlisted_tools = inspection.tools_of(own)
+        self._plain_tools = {} if self.has_unlisted_tools else inspection.plain_tools(own)
         self.answer_schema = inspection.answer_schema_of(own)
         self.checks_answers = inspection.checks_answers(own)
         self.needs_deps = inspection.needed_deps(own)
@@ -50,6 +53,8 @@ class PydanticAIAgent(HostedAgent):
         return await Step(self._runs, self._models, session, ask, schema).take()
 
     async def review_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> CallReview:
+        if calls.needs_no_review(self._plain_tools, session, call):
+            return CallReview()
         return await calls.review(self._runs, session, call, approved=approved)
 
     async def run_call(self, session: Session, call: ev.ToolCall, *, approved: bool) -> ev.ToolResult:

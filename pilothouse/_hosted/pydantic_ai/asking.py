@@ -26,9 +26,8 @@ from pydantic_ai.models import (
 )
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
-from pydantic_ai.usage import RequestUsage, RunUsage
+from pydantic_ai.usage import RequestUsage
 
-from pilothouse._common.ids import mint
 from pilothouse._hosted.base import Ask, Session
 from pilothouse._hosted.pydantic_ai import inspection, summaries
 from pilothouse._hosted.pydantic_ai.messages import (
@@ -104,7 +103,6 @@ class Asker(Innermost):
         self._processed: list[ModelRequestPart] = []
         self.completion: Completion | None = None
         self.sent_only_its_tools = False
-        self.usage = RunUsage()
 
     async def before_run(self, ctx: RunContext[Any]) -> None:
         await super().before_run(ctx)
@@ -182,10 +180,6 @@ class Asker(Innermost):
         with summaries.pending(self.rewrites):
             self.completion = await self._ask(request, send)
         message, calls = self.completion.message, self.completion.calls
-        ids = {""}
-        for call in calls:
-            call.provider_id = mint("call") if call.provider_id in ids else call.provider_id
-            ids.add(call.provider_id)
         reply = AssistantReply(message.text, calls, message.reasoning)
         response = response_of(reply, data_of(message))
         if not data_of(message):

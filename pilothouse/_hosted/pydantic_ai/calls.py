@@ -1,7 +1,7 @@
 """Validates or runs one tool call, with the framework's hooks, events and wording."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
     RunContext,
+    Tool,
     ToolApproved,
     ToolDenied,
 )
@@ -18,7 +19,6 @@ from pydantic_ai.messages import ModelRequestPart, ToolCallPart, ToolReturnPart,
 from pydantic_ai.tool_manager import ValidatedToolCall
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ApprovalRequiredToolset
-from pydantic_ai.usage import RunUsage
 from pydantic_core import to_json
 
 from pilothouse._hosted.base import CallLost, CallReview, Session, TurnFailed
@@ -161,6 +161,18 @@ def _skipped(run: Run, part: ToolCallPart, kind: str) -> ev.ToolResult | None:
     return result_of(ToolReturnPart(part.tool_name, text, part.tool_call_id, outcome="skipped"))
 
 
+def needs_no_review(plain_tools: Mapping[str, Tool[Any]], session: Session, call: ev.ToolCall) -> bool:
+    """It spares most calls a run of the framework, which words errors and runs the agent's hooks."""
+    has_answer = session.state.get(_ANSWERED) == [session.turn_id, session.step]
+    if call.name not in plain_tools or has_answer or _repeats(session):
+        return False
+    try:
+        plain_tools[call.name].function_schema.validator.validate_json(call.arguments or b"{}")
+    except Exception:
+        return False
+    return True
+
+
 async def review(runs: Runs, session: Session, call: ev.ToolCall, *, approved: bool) -> CallReview:
     async with runs.open(session, Innermost()) as run:
         part = _restore(run, call)
@@ -221,8 +233,6 @@ async def run_once(
         result = result_of(returned, more, answer if definition and definition.kind == "output" else None)
         add_data(result, **{ANSWER: answer})
         session.state[_ANSWERED] = [session.turn_id, session.step]
-    if spent := run.spent_by_others(RunUsage()):
-        result.usage.CopyFrom(spent)
     return result
 
 

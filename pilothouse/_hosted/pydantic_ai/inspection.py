@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import JsonValue, PydanticUserError
-from pydantic_ai import Agent, BinaryImage, DeferredToolRequests
+from pydantic_ai import Agent, BinaryImage, DeferredToolRequests, Tool
 from pydantic_ai.capabilities import (
     AbstractCapability,
     BatchModelRequests,
@@ -206,8 +206,18 @@ def tools_of(agent: AnyAgent) -> tuple[list[HostedTool], bool]:
     )
     has_others = None in found or bool(adds_tools) or has_output_functions(agent)
     # The limit is that of one run, and each call has a run of its own. Nothing public tells it.
-    is_limited = getattr(agent, "_max_tool_concurrency", True) is not None
+    is_limited = agent._max_tool_concurrency is not None
     return [replace(tool, sequential=tool.sequential or is_limited) for tool in found if tool], has_others
+
+
+def plain_tools(agent: AnyAgent) -> dict[str, Tool[Any]]:
+    """Those for which only the arguments' schema decides whether a call may run."""
+    usual = {type(each) for each in capabilities_in(Agent().root_capability)}
+    toolsets = [each for each in agent.toolsets if isinstance(each, FunctionToolset)]
+    if not usual.issuperset(map(type, capabilities_in(agent.root_capability))):
+        return {}
+    tools = (tool for toolset in toolsets for tool in toolset.tools.values())
+    return {tool.name: tool for tool in tools if tool.tool_def.kind == "function" and not tool.args_validator}
 
 
 # Output
@@ -249,8 +259,8 @@ def answer_schema_of(agent: AnyAgent) -> dict[str, JsonValue] | None:
 
 
 def checks_answers(agent: AnyAgent) -> bool:
-    # Nothing public lists the validators. If their name changes, the safe answer is yes.
-    validators = getattr(agent, "_output_validators", True)
+    # Nothing public lists the validators.
+    validators = agent._output_validators
     is_text = all(each in (str, DeferredToolRequests) for each in _outputs(agent.output_type))
     return bool(validators or not is_text or users_hooks(agent.root_capability) & _ANSWER_HOOKS)
 

@@ -44,6 +44,7 @@ from pydantic_ai.usage import RequestUsage, RunUsage
 from pydantic_core import from_json, to_json
 
 from pilothouse._common.sendable import is_json_object, wire_name
+from pilothouse._hosted.base import CUTS
 from pilothouse._hosted.host import redacted_json
 from pilothouse.model import AssistantReply, Message, ToolReply, UserText
 from pilothouse.provider import Completion
@@ -53,7 +54,6 @@ Data = dict[str, Any]
 
 # The `field` of reasoning that came through the framework.
 _REASONING = "pydantic_ai"
-_CUTS = {"length": ev.CUT_REASON_LENGTH, "content_filter": ev.CUT_REASON_CONTENT_FILTER}
 _STATUSES = {
     "success": ev.RESULT_STATUS_OK,
     "denied": ev.RESULT_STATUS_DENIED,
@@ -146,7 +146,7 @@ def completion_of(
         text=text,
         usage=usage_of(response.usage) if response.usage.has_values() else None,
         finish_reason=response.finish_reason or "",
-        cut=_CUTS.get(response.finish_reason or "", ev.CUT_REASON_UNSPECIFIED),
+        cut=CUTS.get(response.finish_reason or "", ev.CUT_REASON_UNSPECIFIED),
     )
     dumped = _dump(replace(response, run_id=None, conversation_id=None))
     dumped["usage"] = {key: value for key, value in dumped["usage"].items() if value}

@@ -78,18 +78,16 @@ def _inferred(model: Model | str) -> Model:
         return _Missing(str(model).rpartition(":")[2], error.message)
 
 
-def _rules(fallback: object, kind: str) -> list[object] | None:
+def _rules(fallback: FallbackModel | ModelFallback[Any], kind: str) -> list[object]:
     """What `fallback_on` was given. Nothing public tells."""
-    handlers = getattr(getattr(fallback, "_predicates", None), kind, None)
-    return handlers and [
-        inspect.getclosurevars(h).nonlocals if inspect.isfunction(h) else h for h in handlers
-    ]
+    handlers = getattr(fallback._predicates, kind)
+    return [inspect.getclosurevars(h).nonlocals if inspect.isfunction(h) else h for h in handlers]
 
 
 def _has_default_rules(fallback: FallbackModel | ModelFallback[Any]) -> bool:
     default = (FallbackModel if isinstance(fallback, FallbackModel) else ModelFallback)(_Missing("", ""))
     rules = [_rules(fallback, kind) for kind in ("exception_handlers", "response_handlers")]
-    return None not in rules and rules == [_rules(default, "exception_handlers"), []]
+    return rules == [_rules(default, "exception_handlers"), []]
 
 
 def _ended_early(model: Model, response: ModelResponse) -> bool:

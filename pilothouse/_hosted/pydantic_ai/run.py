@@ -28,9 +28,11 @@ from pydantic_ai.usage import RunUsage, UsageLimits
 from pydantic_core import PydanticSerializationError, to_json
 
 from pilothouse._hosted.base import Session, TurnFailed
+from pilothouse._hosted.host import usage_beyond
 from pilothouse._hosted.pydantic_ai import inspection
 from pilothouse._hosted.pydantic_ai.inspection import AnyAgent, Capability
 from pilothouse._hosted.pydantic_ai.messages import History, dump_parts, load_parts, usage_of
+from pilothouse._log.events import add_usage
 from pilothouse.errors import one_line
 from pilothouse.model import UserText
 from pilothouse.v1 import events_pb2 as ev
@@ -82,6 +84,11 @@ class Innermost(AbstractCapability[Any]):
     """Comes between the agent's own capabilities and the framework."""
 
     context: RunContext[Any]
+
+    def __init__(self) -> None:
+        super().__init__()
+        # What the agent's own model has used in this run.
+        self.usage = RunUsage()
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")
@@ -152,15 +159,6 @@ class Run:
         if isinstance(after, ModelRequestNode):
             return list(after.request.parts)
         return last_parts(self.framework.all_messages())
-
-    def spent_by_others(self, own: RunUsage) -> ev.Usage | None:
-        """What agents that were given `ctx.usage` have added to it. `own` is what the agent's model used."""
-        spent, before = usage_of(self.framework.usage), usage_of(own)
-        before.input_tokens += self.session.usage.input_tokens
-        before.output_tokens += self.session.usage.output_tokens
-        for field, count in before.ListFields():
-            setattr(spent, field.name, max(0, getattr(spent, field.name) - count))
-        return spent if spent.input_tokens or spent.output_tokens else None
 
     def keep_enqueued(self, name: str) -> None:
         """For the next step. Raises TurnFailed."""
@@ -293,6 +291,7 @@ class Runs:
         has_begun = session.state.get(TURN) == session.turn_id
         token = _begun.set(session.turn_id if has_begun else None)
         wrapped = agent.override(capabilities=self._wrapped) if self._wrapped else nullcontext()
+        usage = RunUsage(input_tokens=session.usage.input_tokens, output_tokens=session.usage.output_tokens)
         try:
             with wrapped, _as_turn_failures():
                 async with agent.iter(
@@ -304,9 +303,7 @@ class Runs:
                     conversation_id=session.session_id,
                     run_id=session.turn_id,
                     user_id=session.user or None,
-                    usage=RunUsage(
-                        input_tokens=session.usage.input_tokens, output_tokens=session.usage.output_tokens
-                    ),
+                    usage=usage,
                     # The agent's limit on steps and its budgets take their place.
                     usage_limits=UsageLimits(request_limit=None),
                     capabilities=[ours],
@@ -319,6 +316,8 @@ class Runs:
                     yield Run(agent, session, history, run, ours.context, earlier, this_turn)
         finally:
             _begun.reset(token)
+            # The rest is from agents that were given `ctx.usage`.
+            add_usage(session.spent, usage_beyond(usage_of(usage), session.usage, usage_of(ours.usage)))
 
 
 def refuse_while_running(check: Any, found: object) -> None:

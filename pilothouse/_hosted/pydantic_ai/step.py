@@ -100,7 +100,7 @@ class Step:
         if data := request_data(self._parts, run.history.parts):
             add_data(reply.message, **data)
         summaries.keep(self._asker.rewrites, reply.message, self._session.state)
-        return replace(reply, other_usage=run.spent_by_others(self._asker.usage))
+        return reply
 
     # What the last step's calls left to do
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pilothouse._common.limits import PAGE_BYTES
-from pilothouse._log.events import seq_before
+from pilothouse._log.events import add_usage, seq_before
 from pilothouse._log.history import History
 from pilothouse._server.links import SessionLinks
 from pilothouse.errors import Refused
@@ -48,6 +48,9 @@ class Journal:
         self._chunks: list[ev.AssistantChunk] = []
         self._attempt_usage: Callable[[], ev.Usage | None] | None = None
         self._usage_is_unreported = False
+        # Spent outside any logged request, and in no event yet. It is reported as an attempt's usage is,
+        # so that it counts however the run ends.
+        self.other_usage = ev.Usage()
         self._attempt_timer: asyncio.Handle | None = None
         self._commit_lock = asyncio.Lock()
         self._timer: asyncio.Handle | None = None
@@ -142,6 +145,7 @@ class Journal:
         request.append.epoch, request.append.number = self._epoch, self._appends
         if self._attempt_usage and (usage := self._attempt_usage()):
             request.append.attempt_usage.CopyFrom(usage)
+        add_usage(request.append.attempt_usage, self.other_usage)
         self._usage_is_unreported = False
         return request
 

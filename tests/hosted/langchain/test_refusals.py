@@ -84,7 +84,7 @@ def test_it_is_refused_by_name(named):
 def test_a_graph_of_another_layout_stops_the_start():
     graph = create_agent(MODEL)
     graph.builder.nodes["model"].runnable.afunc = lambda state: None
-    with pytest.raises(ValueError, match="cannot be found in the graph of langchain 1"):
+    with pytest.raises(ValueError, match=r"langchain 1.* cannot be hosted.*install langchain 1.7"):
         LangChainAgent(graph)
 
 

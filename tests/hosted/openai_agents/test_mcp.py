@@ -11,7 +11,7 @@ from agents import Agent
 from agents.mcp import MCPServerStdio, MCPServerStreamableHttp, create_static_tool_filter
 
 from pilothouse.testing import AsyncHarness, call
-from pilothouse.types import ActionKind, FailureKind
+from pilothouse.types import ActionKind, FailureKind, ResultStatus
 from tests.hosted.openai_agents.support import both_ways, shown_tools
 from tests.support import model_server
 from tests.support.model_server import say
@@ -42,7 +42,7 @@ for line in sys.stdin:
             reply = {"error": {"code": -32001, "message": "Timed out"}}
         case "tools/call", _:
             text = str(os.getpid()) if name == "pid" else f"{name} is done"
-            reply = {"result": {"content": [{"type": "text", "text": text}]}}
+            reply = {"result": {"content": [{"type": "text", "text": text}], "isError": name == "broken"}}
         case _:
             reply = {"error": {"code": -32601, "message": "Method not found"}}
     if "id" in request:
@@ -206,3 +206,15 @@ async def test_a_server_that_does_not_start_fails_the_turn_by_name_until_it_does
         assert "the MCP server shop did not connect" in (await harness.run("Hi")).failure.message
         server.params.cwd.mkdir()
         assert (await harness.resume()).answer == "Hello"
+
+
+async def test_a_result_that_the_server_marks_as_an_error_is_logged_as_one(shop):
+    seen = []
+    server = shop("broken", custom_data_extractor=lambda result: seen.append(result.tool_name))
+    async with AsyncHarness(
+        Agent("a", mcp_servers=[server]), [call("broken"), call("stock"), "OK"]
+    ) as harness:
+        await harness.run("Go")
+    statuses = [event.tool_result.status for event in harness.events if event.HasField("tool_result")]
+    assert statuses == [ResultStatus.ERROR, ResultStatus.OK]
+    assert (results(harness), seen) == (["broken is done", "stock is done"], ["broken", "stock"])

@@ -10,8 +10,10 @@ from agents import Agent, ModelSettings, function_tool, handoff
 from agents.mcp import MCPServerStdio
 from agents.realtime import RealtimeAgent
 from agents.sandbox import SandboxAgent
+from agents.tracing.provider import DefaultTraceProvider, TraceProvider
 
 import pilothouse
+from pilothouse._hosted.openai_agents import OpenAIAgent
 from pilothouse.errors import ConfigError
 from pilothouse.testing import AsyncHarness
 from pilothouse.types import FailureKind
@@ -119,3 +121,24 @@ def test_the_sdk_has_no_argument_that_the_adapter_does_not_know():
         *("timeout_seconds", "timeout_behavior", "timeout_error_function", "custom_data_extractor"),
         *("allowed_callers", "output_json_schema"),
     }
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (agents.Handoff, "_agent_ref"),
+        (agents.FunctionTool, "_agent_instance"),
+        (agents.OpenAIChatCompletionsModel, "_fetch_response"),
+    ],
+)
+def test_a_release_that_has_changed_a_private_part_stops_the_start(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, property(lambda _: None, lambda *_: None), raising=False)
+    if name == "_fetch_response":
+        monkeypatch.delattr(owner, name)
+    with pytest.raises(ValueError, match=f"has changed .*{name}; .* install openai-agents 0.30"):
+        OpenAIAgent(Agent("a"))
+
+
+def test_a_trace_provider_need_not_list_its_processors(monkeypatch):
+    monkeypatch.setattr(DefaultTraceProvider, "get_processors", TraceProvider.get_processors)
+    assert OpenAIAgent(Agent("a")).name == "a"

@@ -328,3 +328,29 @@ async def test_a_gate_does_not_hide_the_tool_that_the_request_forces():
         await harness.run("Time?")
         harness.assert_called_once("clock")
     assert "clock" in [tool.name for tool in harness.requests[0].tools]
+
+
+async def test_the_errors_of_a_tool_with_an_output_schema_are_logged_as_errors():
+    class Share(BaseModel):
+        each: float
+
+    async def divide(by: int) -> Share:
+        return Share(each=1 / by) if by >= 0 else await asyncio.Future()
+
+    tools = [
+        function_tool(divide, output_type=Share),
+        function_tool(divide, output_type=Share, name_override="slow", timeout=0.01),
+        function_tool(
+            divide, output_type=Share, name_override="own", failure_error_function=lambda *_: Share(each=0)
+        ),
+    ]
+    calls = [("divide", 2), ("divide", 0), ("slow", -1), ("own", 0)]
+    script = [*(testing.call(name, by=by) for name, by in calls), "Done"]
+    async with testing.AsyncHarness(Agent("a", tools=tools), script) as harness:
+        await harness.run("Go")
+    assert [(e.tool_result.status, e.tool_result.text) for e in harness.events if e.tool_result.text] == [
+        (ev.RESULT_STATUS_OK, '{"each":0.5}'),
+        (ev.RESULT_STATUS_ERROR, "An error occurred while running the tool."),
+        (ev.RESULT_STATUS_TIMED_OUT, "Tool 'slow' timed out after 0.01 seconds."),
+        (ev.RESULT_STATUS_ERROR, '{"each":0.0}'),
+    ]

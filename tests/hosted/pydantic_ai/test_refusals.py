@@ -190,3 +190,19 @@ def test_an_answer_streams_unless_the_agents_code_may_refuse_or_change_it():
         True,
         True,
     ]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "pydantic_ai.Agent._max_tool_concurrency",
+        "pydantic_ai.Agent._output_validators",
+        "pydantic_ai.models.fallback.FallbackModel._predicates",
+        "pydantic_ai.capabilities.ModelFallback._predicates",
+    ],
+)
+def test_a_release_that_has_changed_a_private_part_stops_the_start(monkeypatch, part):
+    agent = Agent()
+    monkeypatch.setattr(part, property(lambda _: [], lambda *_: None), raising=False)
+    with pytest.raises(ValueError, match=r"has changed .*; .* install pydantic-ai-slim 2\.85"):
+        PydanticAIAgent(agent)

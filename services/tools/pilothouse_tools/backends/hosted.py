@@ -19,7 +19,7 @@ from pilothouse._common.redaction import loggable, redact_record
 from pilothouse._common.tasks import Tasks
 from pilothouse._common.text import compact_json
 from pilothouse._hosted.base import CallLost, CallReview, HostedTool, TurnFailed
-from pilothouse._hosted.host import FAILED, Host, OpenSession, StateTooLarge
+from pilothouse._hosted.host import FAILED, Host, OpenSession, StateNotKept
 from pilothouse._log.events import detached, seq_before
 from pilothouse._log.history import History
 from pilothouse._server.histories import HistoryCache
@@ -53,7 +53,7 @@ class HostedBackend(Backend):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._agents = {name: agent for name, agent in setup.config.agents.items() if agent.code.hosted}
-        self._hosts = {name: Host(agent) for name, agent in self._agents.items()}
+        self._hosts = {name: Host(setup.config, name) for name in self._agents}
         self._tools = {name: self._listed_tools(name) for name in self._hosts}
         self._histories = HistoryCache()
         self._reading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -151,13 +151,12 @@ class HostedBackend(Backend):
                     result = _failing_the_turn(opened, error)
                 try:
                     result.state_change = await opened.state_change()
-                except StateTooLarge as error:
+                except StateNotKept as error:
                     result = _fault(f"the tool ran, and any effect stands, but {error}.")
         except CallLost as error:
             raise OutcomeUnknown(one_line(error)) from error
-        config = self.setup.config
-        if result.HasField("usage") and (price := config.models[config.agents[context.agent].model].price):
-            result.usage.cost = price.of(result.usage)
+        if spent := opened.spent():
+            result.usage.CopyFrom(spent)
         return result
 
     def result_of(self, value: object, limit: int) -> ev.ToolResult:

@@ -7,7 +7,8 @@ the gates and the plugins into the log, and on to retries, fallbacks and compact
 import asyncio
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -16,7 +17,8 @@ from pilothouse._common.ids import mint
 from pilothouse._common.limits import KIB, MAX_EVENT_BYTES, MAX_RESULT_BYTES
 from pilothouse._common.redaction import loggable
 from pilothouse._hosted.base import Ask, CallLost, Reply, Request, Send, TurnFailed
-from pilothouse._hosted.host import GOES_ON, Host, StateTooLarge, note_of_last_step
+from pilothouse._hosted.host import GOES_ON, Host, OpenSession, StateNotKept, note_of_last_step
+from pilothouse._log.events import add_usage
 from pilothouse.config import SessionContext
 from pilothouse.config._hosted import HOSTED_PROTOCOL, UNLISTED_TOOLS
 from pilothouse.model import Message, ModelRequest
@@ -73,7 +75,7 @@ class FrameworkAgent(ModelAgent):
     def prepare(cls, resources: Resources, name: str) -> AgentFactory:
         cls.check(resources, name)
         config = resources.config
-        host = Host(config.agents[name])
+        host = Host(config, name)
         resources.on_stop.push_async_callback(host.close)
         # Another agent's model may have the same name, and a client for another server.
         own = {
@@ -113,11 +115,11 @@ class FrameworkAgent(ModelAgent):
                 answers.append(answer := await limit.excluding(lambda: self._ask(context, request, send)))
             # If the run stops from here on, the request still counts.
             journal.track_attempt(lambda: answer.message.usage)
-            return deepcopy(answer)
+            return _with_distinct_ids(deepcopy(answer))
 
         async def step(ask: Ask, *, may_reconnect: bool = True) -> Reply:
             try:
-                async with self._host.session(_session_context(context), history) as opened:
+                async with self._session(context) as opened:
                     reply = await self._hosted.step(opened.session, ask)
                     if reply.goes_on:
                         opened.note(GOES_ON)
@@ -137,6 +139,16 @@ class FrameworkAgent(ModelAgent):
         completion = self._completion(reply, answers[-1].message if answers else None)
         journal.end_attempt()
         return completion
+
+    @asynccontextmanager
+    async def _session(
+        self, context: StepContext, more: Sequence[Message] = ()
+    ) -> AsyncIterator[OpenSession]:
+        async with self._host.session(_session_context(context), self._history, more) as opened:
+            try:
+                yield opened
+            finally:
+                add_usage(self.run.journal.other_usage, opened.spent())
 
     def _discard(self, answers: Sequence[Completion]) -> None:
         """The last of them, since the framework asks again."""
@@ -168,10 +180,9 @@ class FrameworkAgent(ModelAgent):
     def _completion(self, reply: Reply, asked: ev.AssistantMessage | None) -> Answered:
         """`asked` is the model's own answer, if the step made a request."""
         journal, message = self.run.journal, reply.message
-        if usage := reply.other_usage:
-            if price := self.run.resources.config.models[self.run.config.model].price:
-                usage.cost = price.of(usage)
-            journal.add(llm_answer=ev.LlmAnswer(usage=usage))
+        if journal.other_usage.ByteSize():
+            journal.add(llm_answer=ev.LlmAnswer(usage=journal.other_usage))
+            journal.other_usage.Clear()
         if asked is not None:
             message.usage.CopyFrom(asked.usage)
             message.finish_reason, message.cut = asked.finish_reason, asked.cut
@@ -297,7 +308,7 @@ class FrameworkAgent(ModelAgent):
 
     async def _check_input(self, context: StepContext, inputs: Sequence[Message]) -> str:
         async def check() -> str:
-            async with self._host.session(_session_context(context), self._history, inputs) as opened:
+            async with self._session(context, inputs) as opened:
                 return await self._hosted.check_input(opened.session)
 
         return await self._guarded(self._limit("check_input"), "check_input", check)
@@ -314,7 +325,7 @@ class FrameworkAgent(ModelAgent):
                     return await work()
                 except TurnFailed as error:
                     raise failed(error.kind, str(error)) from None
-                except StateTooLarge as error:
+                except StateNotKept as error:
                     raise ContractViolation(f"failed, as {error}") from None
 
         return await limit.call(checked)
@@ -357,6 +368,15 @@ async def _stopping_with(ask: Ask, step: Callable[[Ask], Awaitable[Reply]]) -> R
                 # The framework may have asked from a task of its own, and left that behind.
                 for task in filter(None, asking):
                     task.cancel()
+
+
+def _with_distinct_ids(answer: Completion) -> Completion:
+    ids = {""}
+    for call in answer.calls:
+        if call.provider_id in ids:
+            call.provider_id = mint("call")
+        ids.add(call.provider_id)
+    return answer
 
 
 def _session_context(context: StepContext) -> SessionContext:

@@ -20,7 +20,8 @@ from pilothouse.v1 import replays_pb2 as pb
 _RESULT_BYTES = 2 * KIB
 _SHORT_BYTES = 2 * KIB
 # The name under which a typed answer's keys can be ignored.
-_ANSWER = "answer"
+ANSWER = "answer"
+_REJECTIONS = (ev.RESULT_STATUS_ERROR, ev.RESULT_STATUS_INVALID_ARGUMENTS)
 
 Kind: TypeAlias = pb.ChangeKind.ValueType
 
@@ -97,7 +98,7 @@ def _changes_of_outcome(old: Turn, new: Turn, keys: Keys) -> Iterator[Kind]:
         texts = (old.answer.encode(), new.answer.encode())
         if not (old.is_typed or new.is_typed or all(isinstance(payload(t), dict | list) for t in texts)):
             yield pb.CHANGE_KIND_ANSWER
-        elif keys.of(_ANSWER, texts[0]) != keys.of(_ANSWER, texts[1]):
+        elif keys.of(ANSWER, texts[0]) != keys.of(ANSWER, texts[1]):
             yield pb.CHANGE_KIND_OUTPUT
         elif canonical_arguments(texts[0]) != canonical_arguments(texts[1]):
             yield pb.CHANGE_KIND_ANSWER
@@ -155,6 +156,7 @@ def _compare_calls(played: Played, keys: Keys) -> Iterator[pb.CallComparison]:
     _pair_by(
         lambda call: (call.call.name, keys.of(call.call.name, call.call.arguments)), news, unpaired, pairs
     )
+    _pair_by(lambda call: _as_rejected_answer(call, keys), news, unpaired, pairs)
     reworded = {
         new
         for new, old in pairs.items()
@@ -171,6 +173,13 @@ def _compare_calls(played: Played, keys: Keys) -> Iterator[pb.CallComparison]:
             yield _dropped(dropped.popleft(), played)
         yield _compare_call(old, new, played, is_reworded=new in reworded, is_moved=new in moved)
     yield from (_dropped(old, played) for old in dropped)
+
+
+def _as_rejected_answer(call: Call, keys: Keys) -> Hashable:
+    """A framework may take a typed answer as a call, which is logged as one if a validator rejects it."""
+    if call.dispatch or call.asked or call.result is None or call.result.status not in _REJECTIONS:
+        return call
+    return call.call.name, keys.of(ANSWER, call.call.arguments)
 
 
 def _pair_by(

@@ -11,6 +11,7 @@ from pilothouse._log.conversation import READ_TOOL
 from pilothouse._log.events import SEARCH_TOOL, payload
 from pilothouse.config._agents import DELEGATE
 from pilothouse.replay._turns import Call, Turn
+from pilothouse.tools._hooks import defaults_in
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.plugins.builtin import FINISH_TOOL
 
@@ -119,7 +120,7 @@ class Matcher:
             self.pairs[call.call_id] = (
                 parked and (parked.later or parked)
                 if call.parked_call_id
-                else self._find(position, agent, call, tuple(names), _defaults(schema))
+                else self._find(position, agent, call, tuple(names), defaults_in(schema))
             )
         return self.pairs[call.call_id]
 
@@ -170,19 +171,10 @@ class Matcher:
         if not (recorded.approval and recorded.approval.arguments):
             return True
         ran, given = (
-            self._keys.of(call.name, each, _defaults(schema))
+            self._keys.of(call.name, each, defaults_in(schema))
             for each in (recorded.approval.arguments, call.arguments)
         )
         return ran == given
-
-
-def _defaults(schema: Mapping[str, object]) -> dict[str, object]:
-    properties = schema.get("properties")
-    return {
-        name: each["default"]
-        for name, each in (properties.items() if isinstance(properties, dict) else ())
-        if isinstance(each, dict) and "default" in each
-    }
 
 
 def was_denied(recorded: Call) -> bool:
@@ -203,6 +195,9 @@ def early_result(recorded: Call, *, checks: bool, is_hosted: bool) -> ev.ToolRes
             return None
         case ev.RESULT_STATUS_INVALID_ARGUMENTS if is_hosted or result.text.startswith(_MISFIT):
             # By the old schema. The new one has its own say.
+            return None
+        case ev.RESULT_STATUS_ERROR if is_hosted and result.unexpected:
+            # The framework's review failed, as when its retries were used up, and it runs again.
             return None
     return result
 

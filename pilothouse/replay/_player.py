@@ -19,7 +19,7 @@ from pilothouse.replay import _matching
 from pilothouse.replay._comparing import Played, Stop
 from pilothouse.replay._matching import Keys, Matcher
 from pilothouse.replay._sources import Recording, read_descendants
-from pilothouse.replay._turns import Addition, Call, Turn, read_turns
+from pilothouse.replay._turns import Addition, Call, Turn, child_ids, read_turns
 from pilothouse.replay._workflows import RecordedFlow
 from pilothouse.tools import Tool
 from pilothouse.v1 import errors_pb2
@@ -84,6 +84,7 @@ class Player:
 
     async def play(self, timeout: float) -> None:
         """Fills `played`. Raises NotCompared or Refused."""
+        self._require_children()
         is_in_step = False
         for position, turn in enumerate(self._turns):
             self._position = position
@@ -101,6 +102,18 @@ class Player:
                 raise NotCompared(
                     f"turn {played.number} took over {timeout:g} s; raise the timeout"
                 ) from None
+
+    def _require_children(self) -> None:
+        """With its recorded answer in its place, a subagent would pass whatever had become of it."""
+        events, logs = self._recording.events, self._recording.children
+        missing = {each for log in (events, *logs.values()) for each in child_ids(log)} - logs.keys()
+        for call in (call for turn in self._turns for call in turn.calls if call.child_id in missing):
+            # One that was stopped may never have been made.
+            if call.result is not None and not call.result.source:
+                raise NotCompared(
+                    f"its subagent's session {call.child_id} is deleted, or not among the exports; "
+                    "`pilothouse export SESSION FOLDER/` writes a session with those of its subagents"
+                )
 
     async def close(self) -> None:
         await self._discard(self.session_id)

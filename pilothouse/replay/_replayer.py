@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 from pilothouse._common.identity import DEFAULT_TENANT
 from pilothouse._common.ids import mint_replay_id
@@ -15,9 +16,10 @@ from pilothouse._common.limits import (
 from pilothouse._common.redaction import loggable
 from pilothouse._launcher.discovery import resolve_config
 from pilothouse.client import AsyncClient
+from pilothouse.config import Config
 from pilothouse.errors import ConfigError, Refused, invalid
 from pilothouse.replay._checks import Check, Judge
-from pilothouse.replay._comparing import Played, compare_turn, conclude, within_limit
+from pilothouse.replay._comparing import ANSWER, Played, compare_turn, conclude, within_limit
 from pilothouse.replay._matching import Keys
 from pilothouse.replay._player import NotCompared, Player
 from pilothouse.replay._report import Limits, Report
@@ -124,7 +126,9 @@ class Replayer:
                 f"Whether a call of {names} itself asks for approval was taken from the record. "
                 "To test a change of that, pass --run-ask-if."
             )
-        return Report(self.replay, sessions, self._options.limits, notices, stopped)
+        notices += _ignored_in_vain(self._options.ignore, sessions)
+        labels = {each.session_id: each.label for each in self._sources}
+        return Report(self.replay, sessions, self._options.limits, notices, stopped, labels)
 
     async def _prepare(self) -> Setup:
         """Raises ConfigError for what would keep every session from running."""
@@ -136,6 +140,7 @@ class Replayer:
             )
         for name in {agent} if agent else {each.agent for each in self._sources}:
             resolved.require_model(name)
+        _refuse_remote_tools(resolved.config)
         setup = replace(setup, config=resolved.config)
         return await without_workers(setup, self._sources, self._notices, lists_mcp=self._options.mcp)
 
@@ -187,6 +192,25 @@ class Replayer:
         return comparison
 
 
+def _refuse_remote_tools(config: Config) -> None:
+    """Anthropic calls these servers' tools itself, within the request, where no record can answer."""
+    for kind, tables in (("agent", config.agents), ("model", config.models)):
+        for name, table in tables.items():
+            if table.settings.get("mcp_servers"):
+                raise ConfigError(
+                    f"the {kind} {name} has mcp_servers in its settings, so its provider would run their "
+                    "tools again; declare the servers under [mcp]"
+                )
+
+
+def _ignored_in_vain(ignored: Iterable[str], sessions: Iterable[pb.SessionComparison]) -> Iterator[str]:
+    calls = (call for session in sessions for turn in session.turns for call in turn.calls)
+    tools = {ANSWER, *(side.tool for call in calls for side in (call.old, call.new))}
+    for each in ignored:
+        if (tool := each.rpartition(".")[0]) and not any(fnmatchcase(name, tool) for name in tools):
+            yield f"--ignore {each} had no effect, as no tool called {tool} was used. Check its spelling."
+
+
 def _sentence(error: object) -> str:
     text = loggable(str(error), MAX_REASON_BYTES).rstrip(".")
     return f"{text[:1].upper()}{text[1:]}."
@@ -196,8 +220,8 @@ def _untested(played: Iterable[Played]) -> Iterator[str]:
     for old, new in ((each.old, each.new) for each in played if each.old and each.new):
         if any(call.child_id and not call.child for call in old.calls):
             yield (
-                "Some subagents were not replayed, and their recorded answers were used. Their sessions "
-                "are not among the exports, or were stopped, deleted or copied."
+                "Some subagents were not replayed, and their recorded answers were used. They were stopped, "
+                "or ran before their parent was forked or imported."
             )
         if any(is_taught and new.taught.get(question) is False for question, is_taught in old.taught.items()):
             yield (

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,7 @@ class Report:
         limits: Limits,
         notices: Iterable[str],
         stopped: str = "",
+        labels: Mapping[str, str] | None = None,
     ) -> None:
         verdicts = Counter(session.verdict for session in sessions)
         # How many sessions have each verdict, and what they spent.
@@ -75,6 +76,8 @@ class Report:
         # Why it did not pass.
         self.failures = [*filter(None, [stopped]), *_failures(totals, limits)]
         self._limits = limits
+        # By id, a session's name or file.
+        self._labels = labels or {}
 
     @property
     def passed(self) -> bool:
@@ -105,7 +108,7 @@ class Report:
         ]
         shown = sorted((each for each in self.sessions if each.verdict in wanted), key=lambda e: e.verdict)
         parts = [
-            "\n".join(_session(each, everything))
+            "\n".join(_session(each, self._labels.get(each.session_id, ""), everything))
             for each in (shown if everything else shown[:_SHOWN_SESSIONS])
         ]
         if left := len(shown) - len(parts):
@@ -182,9 +185,9 @@ def _check_totals(sessions: Iterable[pb.SessionComparison]) -> Iterator[str]:
             yield f"Check    {name}: another answer in {sum(each.changed for each in checks):,} of {turns}"
 
 
-def _session(session: pb.SessionComparison, everything: bool) -> Iterator[str]:
+def _session(session: pb.SessionComparison, label: str, everything: bool) -> Iterator[str]:
     verdict = enum_word(pb.ReplayVerdict, session.verdict).replace("error", "not compared")
-    yield f"{session.session_id}  {verdict}"
+    yield f"{session.session_id}  {verdict}  {_brief(label)}".rstrip()
     lines = [line for turn in session.turns if turn.changes for line in _turn(turn)]
     yield from lines if everything else lines[:_SHOWN_LINES]
     if not everything and len(lines) > _SHOWN_LINES:

@@ -39,6 +39,8 @@ class Source:
     read: Callable[[], Awaitable[Recording]]
     # It is in the client's deployment, and not in a file.
     is_stored: bool
+    # Its name or its file, if it has one.
+    label: str
 
 
 def is_file(chosen: Chosen) -> bool:
@@ -59,16 +61,29 @@ async def find_sources(chosen: Iterable[Chosen], client: AsyncClient | None) -> 
         if client is None:
             name = each.session_id if isinstance(each, api.Session) else each
             raise invalid(
-                f"there is no file {name}", "name an export, or pass the client that has that session"
+                f"there is no file or folder {name}",
+                "name an export, or pass the client that has that session",
             )
-        session = each if isinstance(each, api.Session) else await client.get_session(str(each))
+        session = each if isinstance(each, api.Session) else await _named(client, str(each))
         if root := session.parent.root_session_id:
             raise invalid(
                 f"{session.session_id} is a subagent's session", f"replay {root}, which includes it"
             )
         read = functools.partial(_read_stored, client, session)
-        sources[session.session_id] = Source(session.session_id, session.agent, read, is_stored=True)
+        sources[session.session_id] = Source(
+            session.session_id, session.agent, read, is_stored=True, label=session.name
+        )
     return [*sources.values(), *await asyncio.to_thread(_exports, paths, sources.keys())]
+
+
+async def _named(client: AsyncClient, name: str) -> api.Session:
+    try:
+        return await client.get_session(name)
+    except Refused as refused:
+        if refused.reason != REFUSAL_REASON_UNKNOWN_SESSION:
+            raise
+        way_out = "check the path, or list the sessions with `pilothouse sessions`"
+        raise Refused(refused.reason, f"there is no session, file or folder {name}", way_out) from None
 
 
 async def _read_stored(client: AsyncClient, session: api.Session) -> Recording:
@@ -127,6 +142,7 @@ def _exports(paths: Iterable[Path], taken: Iterable[str]) -> list[Source]:
             header.agent,
             functools.partial(asyncio.to_thread, _read_family, each, files),
             is_stored=False,
+            label=str(files[each]),
         )
         for each, header in headers.items()
         if each in roots

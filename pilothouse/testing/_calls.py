@@ -37,8 +37,8 @@ class Call:
         ran = {0: "did not run", 1: "ran once"}.get(self.runs, f"ran {self.runs} times")
         return f"{signature(self.tool, self.arguments)}: {ran}, {self.status}"
 
-    def _has(self, arguments: Mapping[str, object]) -> bool:
-        own = self.arguments if isinstance(self.arguments, dict) else {}
+    def _has(self, arguments: Mapping[str, object], defaults: Mapping[str, object]) -> bool:
+        own = {**defaults, **self.arguments} if isinstance(self.arguments, dict) else {}
         return all(key in own and value == own[key] for key, value in arguments.items())
 
 
@@ -61,8 +61,8 @@ class Record:
         self.events: list[ev.Event] = []
         # By call id. A parked call is also under the id that carries it out.
         self.calls: dict[str, Call] = {}
-        # The tools that any model was shown.
-        self.shown_tools: set[str] = set()
+        # The tools that any model was shown, each with every schema that it had.
+        self.shown_tools: dict[str, set[bytes]] = {}
         # By how many events came before.
         self._notes: dict[int, list[str]] = {}
         # Starts of a read-only tool may come before anything of its call is committed.
@@ -91,7 +91,8 @@ class Record:
         self.events.append(event)
         kind = event.WhichOneof("body")
         if kind == "request_header":
-            self.shown_tools.update(tool.name for tool in event.request_header.tools)
+            for tool in event.request_header.tools:
+                self.shown_tools.setdefault(tool.name, set()).add(tool.parameters)
         elif kind == "tool_call":
             asked, session_id = event.tool_call, event.session_id
             self.calls[asked.call_id] = self.calls.get(asked.parked_call_id) or Call(
@@ -130,6 +131,12 @@ class Record:
 
     def listed_calls(self) -> list[Call]:
         return [call for call_id, call in self.calls.items() if call.call_id == call_id]
+
+    def runs(self) -> list[str]:
+        """A tool's name for each run, in the order of the calls. A parked one's place is where it ran."""
+        places = {call.call_id: place for place, call in enumerate(self.calls.values())}
+        calls = sorted(self.listed_calls(), key=lambda call: places[call.call_id])
+        return [call.tool for call in calls for _ in range(call.runs)]
 
     def story(self) -> str:
         lines: list[str] = []

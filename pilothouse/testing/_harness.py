@@ -23,6 +23,7 @@ from pilothouse.testing._runtime import Options, Runtime
 from pilothouse.testing._script import ANY_AGENT
 from pilothouse.testing._setup import load
 from pilothouse.tools import Tool
+from pilothouse.tools._hooks import defaults_in
 from pilothouse.tools._json import to_json_data
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.events_pb2 import Event
@@ -154,16 +155,28 @@ class _Base:
             raise self._mismatch(f"{signature(tool, ran[0].arguments)} ran.")
         if tool not in (known := self._runtime.known_tools()):
             raise HarnessError(f"No tool is called {tool!r}, so this cannot fail; {suggestion(tool, known)}")
+        schemas = self._runtime.schemas_of(tool)
+        if schemas and all("properties" in each and not each.get("additionalProperties") for each in schemas):
+            asked = (each for each in self.calls if each.tool == tool and isinstance(each.arguments, dict))
+            keys = {key for each in schemas for key in each["properties"]}
+            keys.update(key for call in asked for key in call.arguments)
+            for key in sorted(arguments.keys() - keys):
+                fix = suggestion(key, sorted(keys))
+                raise HarnessError(f"{tool} has no argument {key!r}, so this cannot fail; {fix}")
 
     def assert_calls(self, *tools: str) -> None:
         """Exactly these tools ran, in this order. A workflow's sleeps, inputs and judgements do not count."""
-        calls = (call for call in self.calls if not call.tool.startswith("flow."))
-        if (ran := tuple(call.tool for call in calls for _ in range(call.runs))) != tools:
+        ran = tuple(tool for tool in self._runtime.record.runs() if not tool.startswith("flow."))
+        if ran != tools:
             raise self._mismatch(f"The tools that ran are {list(ran)}, not {list(tools)}.")
 
     def _that_ran(self, tool: str, arguments: Mapping[str, object]) -> list[Call]:
         expected = {key: _as_sent(value) for key, value in arguments.items()}
-        return [call for call in self.calls if call.tool == tool and call.runs and call._has(expected)]
+        defaults = {
+            key: value for each in self._runtime.schemas_of(tool) for key, value in defaults_in(each).items()
+        }
+        ran = (call for call in self.calls if call.tool == tool and call.runs)
+        return [call for call in ran if call._has(expected, defaults)]
 
     def _mismatch(self, problem: str) -> HarnessError:
         return self._failure(indented(f"{problem}\nCalls:", self.calls or ["none"]))

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextvars
+import json
 import secrets
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,7 @@ from pilothouse.tools import Tool, ToolContext
 from pilothouse.v1.events_pb2 import Event
 from pilothouse_runner.service import RunnerService
 from pilothouse_session.service import SessionService
+from pilothouse_tools.registry import Registered
 from pilothouse_tools.service import RunTool, StandIn, ToolsService
 
 # A tool that ignores its cancellation is killed after this long.
@@ -164,8 +166,14 @@ class Runtime:
             each.code.hosted and each.code.hosted.has_unlisted_tools for each in self.config.agents.values()
         )
 
-    def _listed_tools(self) -> Collection[str]:
-        return self.life.tools.tools_by_name() if self.life and self.life.tools else ()
+    def _listed_tools(self) -> Mapping[str, Registered]:
+        return self.life.tools.tools_by_name() if self.life and self.life.tools else {}
+
+    def schemas_of(self, tool: str) -> list[dict[str, Any]]:
+        """Of its arguments. Agents may have different tools of one name."""
+        shown = [json.loads(each or "{}") for each in sorted(self.record.shown_tools.get(tool, ()))]
+        listed = self._listed_tools().get(tool)
+        return [*shown, listed.tool.parameters] if listed else shown
 
     def known_tools(self) -> list[str]:
         return sorted(

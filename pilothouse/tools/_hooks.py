@@ -6,7 +6,7 @@ Whatever goes wrong in a hook errs on the safe side: a faulty `check` refuses, a
 import copy
 import inspect
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,12 +125,16 @@ async def _call(hook: Hook[object], context: ToolContext, values: dict[str, Any]
 
 def _with_defaults(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
     """For a tool that has only a schema. It is a copy, so that a hook cannot change the call."""
-    defaults = {
-        name: schema["default"]
-        for name, schema in tool.parameters.get("properties", {}).items()
-        if isinstance(schema, dict) and "default" in schema
+    return copy.deepcopy(defaults_in(tool.parameters) | arguments)
+
+
+def defaults_in(schema: Mapping[str, object]) -> dict[str, Any]:
+    properties = schema.get("properties")
+    return {
+        name: each["default"]
+        for name, each in (properties.items() if isinstance(properties, dict) else ())
+        if isinstance(each, dict) and "default" in each
     }
-    return copy.deepcopy(defaults | arguments)
 
 
 def _wrong_type(answer: object, expected: str) -> TypeError:

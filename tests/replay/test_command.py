@@ -118,6 +118,25 @@ async def test_it_reads_postgresql_but_never_migrates_it(cli, model, database_ur
     assert "#/replays/rep_" in ran.err
 
 
+async def test_an_export_to_a_folder_has_every_subagent_to_replay(cli, model):
+    cli.configure(
+        agents={"assistant": {"subagents": ["clerk"]}, "clerk": {"subagents": ["temp"]}, "temp": {}}
+    )
+    replies = [
+        *(say(call("delegate", {"agent": each, "task": "Go."})) for each in ("clerk", "temp")),
+        *[DONE] * 3,
+    ]
+    model.script(*replies, *replies)
+    async with embedded(cli) as client:
+        await client.run("Go.", session_id=await client.create_session(name="kettle"))
+
+    exported = await cli("export", "kettle", "golden/")
+    ran = await cli("replay", "golden")
+
+    assert (cli.folder / "golden" / "kettle.jsonl").exists(), exported.err
+    assert (ran.code, ran.out.splitlines()[:2]) == (0, ["Replayed 1 session: 1 same.", "Steps    5 -> 5"])
+
+
 async def test_it_fails_if_nothing_was_compared(cli):
     ran = await cli("replay", "--threshold", "100%")
 

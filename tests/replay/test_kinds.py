@@ -3,6 +3,7 @@
 import pytest
 
 from pilothouse import hosted, workflow
+from pilothouse.types import TurnStatus
 from tests.hosted import shops
 from tests.http.rest.harness import DESK_AGENT, DESK_SPACE
 from tests.replay.desk import LOOKUP, changes, notes, refunding, verdicts
@@ -114,6 +115,70 @@ async def test_an_output_function_answers_from_the_record(desk):
     report = await desk.assert_replays_exactly(reply)
 
     assert (desk.ran, report.sessions[0].turns[0].new.answer) == (["book"], turn.answer)
+
+
+async def test_a_tool_that_failed_its_turn_fails_it_again(desk):
+    from agents import function_tool
+
+    @function_tool(failure_error_function=None)
+    async def pay() -> str:
+        desk.ran.append("pay")
+        raise ValueError("the bank is shut")
+
+    agent = shops.openai_agents(shops.Shop(), desk.model.url).clone(tools=[pay])
+    await desk.start(desk.config({"tools": [], "allow": []}), agents=[agent], tools=[])
+    paying = say(call("pay", {}))
+    assert (await desk.run("Pay.", paying)).status == TurnStatus.FAILED
+
+    await desk.assert_replays_exactly(paying)
+
+
+async def test_a_frameworks_limit_on_retries_is_under_test(desk):
+    from pydantic_ai import Agent
+
+    async def refund(euros: int) -> str:
+        return "Refunded."
+
+    def agents(retries):
+        model = shops.pydantic_ai(shops.Shop(), desk.model.url).model
+        return [Agent(model, name="desk", tools=[refund], retries=retries)]
+
+    replies = [refunding("much"), refunding("more")]
+    await desk.start(desk.config({"tools": [], "allow": []}), agents=agents(1), tools=[])
+    assert (await desk.run("Refund me.", *replies)).status == TurnStatus.FAILED
+
+    await desk.assert_replays_exactly(*replies)
+    report = await desk.replay(*replies, say("I cannot."), agents=agents(2))
+
+    assert "status" in changes(report.sessions[0]), report
+
+
+async def test_an_answers_ignored_key_is_ignored_in_a_rejected_attempt_too(desk):
+    from pydantic import BaseModel
+    from pydantic_ai import Agent, ModelRetry
+
+    class Booking(BaseModel):
+        number: int
+        message: str
+
+    agent = Agent(shops.pydantic_ai(shops.Shop(), desk.model.url).model, name="desk", output_type=Booking)
+
+    @agent.output_validator
+    async def exists(booking: Booking) -> Booking:
+        if booking.number < 0:
+            raise ModelRetry("No such booking.")
+        return booking
+
+    def attempts(first, message):
+        return [say(call("final_result", {"number": each, "message": message})) for each in (first, 1)]
+
+    await desk.start(desk.config({"tools": [], "allow": []}), agents=[agent], tools=[])
+    await desk.run("Book it.", *attempts(-1, "Booked."))
+
+    reworded = await desk.replay(*attempts(-1, "It is booked."), ignore="answer.message")
+    other = await desk.replay(*attempts(-2, "Booked."), ignore="answer.message")
+
+    assert (changes(reworded.sessions[0]), changes(other.sessions[0])) == ({"answer"}, {"calls"})
 
 
 async def test_a_decision_agent(desk):

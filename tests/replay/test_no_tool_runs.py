@@ -2,7 +2,7 @@
 
 import pytest
 
-from pilothouse import Plugin, hosted, tool
+from pilothouse import ConfigError, Plugin, hosted, tool
 from pilothouse.tools import Tool
 from pilothouse.types import ResultStatus, ToolResult
 from tests.hosted import shops
@@ -155,6 +155,32 @@ async def test_a_hosted_agents_tools(desk, framework):
 
     assert [changes(each) for each in report.sessions[0].turns] == [{"calls", "divergence"}, set()]
     assert shop.refunds == [("ann", 20)]
+
+
+async def test_an_agent_that_is_used_as_a_tool(desk):
+    shop = shops.Shop()
+    agent = shops.openai_agents(shop, desk.model.url)
+    agent.tools = [
+        shops.openai_agents(shop, desk.model.url).as_tool("clerk", "Refunds.", on_stream=lambda _: None)
+    ]
+    asking = say(call("clerk", {"input": "Refund 20."}))
+    await desk.start(desk.config({"tools": [], "allow": []}), agents=[hosted(agent, deps=shops.make_deps)])
+    await desk.run("Refund me.", asking, refunding(20), say("Refunded."), DONE, user="ann")
+
+    report = await desk.replay(asking, DONE)
+
+    assert (verdicts(report), shop.refunds) == (["same"], [("ann", 20)])
+
+
+async def test_mcp_servers_that_the_provider_would_call_are_refused(desk):
+    await desk.start()
+    await desk.run("Hello.", DONE)
+    remote = {"settings": {"mcp_servers": [{"type": "url", "name": "shop", "url": desk.model.url}]}}
+
+    for config in (desk.config(agent=remote), desk.config(model=remote)):
+        with pytest.raises(ConfigError, match="has mcp_servers in its settings"):
+            await desk.replay(config=config)
+        assert desk.model.requests == []
 
 
 async def test_no_webhook_is_sent(desk, receiver):

@@ -113,13 +113,14 @@ async def test_a_folder_of_exports_needs_no_deployment(desk):
     for name, session in (("root", root), ("child", (await anext(client.list_children(root))).session_id)):
         with (desk.folder / "golden" / f"{name}.jsonl").open("wb") as file:
             await client.export_session(session, file)
-    desk.model.script(*replies, replies[0], DONE)
+    desk.model.script(*replies)
 
     whole = await replay_async("golden", config, tools=desk.tools)
     alone = await replay_async("golden/root.jsonl", config, tools=desk.tools)
 
     assert (verdicts(whole), whole.totals.new_spent.steps, whole.notices) == (["same"], 4, [])
-    assert verdicts(alone) == ["same"] and "Some subagents were not replayed" in alone.notices[0]
+    assert (verdicts(alone), alone.passed) == (["error"], False)
+    assert alone.text().startswith(f"{root}  not compared  golden/root.jsonl\n  Its subagent's session ses_")
     assert desk.ran == [("lookup", "17")]
     with pytest.raises(Refused, match=f"give the export of {root} too"):
         await replay_async("golden/child.jsonl", config, tools=desk.tools)
@@ -144,3 +145,15 @@ async def test_a_turn_gets_back_the_call_that_an_earlier_one_took_before_it_dive
     report = await desk.replay(refunding(20), refunding(30), refunding(20), DONE)
 
     assert [changes(each) for each in report.sessions[0].turns] == [{"calls", "divergence"}, set()]
+
+
+async def test_names_are_shown_and_misspellings_are_pointed_out(desk):
+    session = await (await desk.start()).create_session(name="kettle")
+    await desk.run("Refund me.", refunding(20), DONE, session_id=session)
+
+    report = await desk.replay(refunding(30), ignore=["refnd.euros", "ref*.note", "note", "answer.why"])
+
+    assert report.text().startswith(f"{session}  changed  kettle\n")
+    assert [each.split(",")[0] for each in report.notices] == ["--ignore refnd.euros had no effect"]
+    with pytest.raises(Refused, match="no session, file or folder goldne"):
+        await desk.replay(sessions=["goldne"])

@@ -264,12 +264,36 @@ def test_assertions_fail_with_the_calls_that_were_made(harness):
         (lambda: h.assert_called_once("refund", amount=20), "ran 2 times"),
         (lambda: h.assert_not_called("refund", order=2), r"refund\(order=2, amount=5\) ran"),
         (lambda: h.assert_not_called("refnd"), "did you mean refund"),
+        (lambda: h.assert_not_called("refund", amout=20), "no argument 'amout'.*did you mean amount"),
+        (lambda: h.assert_not_called("find_order", ordr=1), "no argument 'ordr'.*did you mean order"),
         (lambda: h.assert_calls("refund"), r"are \['refund', 'refund'\]"),
         (h.approve, "No approval action is pending"),
         (h.release, "No request to the model is held"),
     ]:
         with pytest.raises(HarnessError, match=said):
             check()
+
+
+def test_an_argument_that_was_left_out_counts_with_its_default(harness):
+    @tool(read_only=True)
+    async def search(text: str, everywhere: bool = True) -> str:
+        return "Nothing."
+
+    h = harness(Agent("support", tools=[search]), [call("search", text="kettle"), "Done."])
+    h.run("Go.")
+
+    h.assert_called("search", everywhere=True)
+    with pytest.raises(HarnessError, match=r"search\(text='kettle'\) ran"):
+        h.assert_not_called("search", everywhere=True)
+
+
+def test_a_parked_call_has_its_place_where_it_ran(harness):
+    replies = [REFUND, call("find_order", order=1), "I have asked.", "It is paid."]
+    h = harness(Shop(approvals="background").agent, replies)
+    h.run("Go.")
+    h.approve()
+
+    h.assert_calls("find_order", "refund")
 
 
 def test_arguments_are_compared_as_they_were_sent(harness):

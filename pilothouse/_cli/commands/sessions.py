@@ -1,6 +1,8 @@
 """The commands that change or copy a session. They never start a model or a tool."""
 
+import re
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -316,11 +318,20 @@ async def fork(
 async def export(
     target: Target,
     name: SessionName,
-    file: Annotated[str, Argument(metavar="FILE", help="Where to write it.", show_default="stdout")] = "-",
+    file: Annotated[
+        str,
+        Argument(
+            metavar="FILE",
+            help="Where to write it. A folder, such as golden/, also gets its subagents' sessions.",
+            show_default="stdout",
+        ),
+    ] = "-",
 ) -> None:
     """Write a session as JSONL, to a file or a pipe."""
     async with existing_session(target, name) as session:
-        if file != "-":
+        if file != "-" and (file.endswith("/") or Path(file).expanduser().is_dir()):
+            await _export_with_descendants(session, Path(file).expanduser())
+        elif file != "-":
             await session.client.export_session(session.id, file)
             Output().notice(f"Exported to {file}.")
         elif sys.stdout.isatty():
@@ -328,6 +339,20 @@ async def export(
             raise invalid("an export is not written to a terminal", "name a file, or redirect the output")
         else:
             await session.client.export_session(session.id, sys.stdout.buffer)
+
+
+async def _export_with_descendants(session: OpenSession, folder: Path) -> None:
+    client = session.client
+    name = (await client.get_session(session.id)).name
+    # A name may be any text.
+    stem = name if re.fullmatch(r"\w[\w-]{0,49}", name) else session.id
+    folder.mkdir(parents=True, exist_ok=True)
+    family = [session.id]
+    for each in family:
+        path = folder / (f"{stem}.jsonl" if each == session.id else f"{stem}.{each}.jsonl")
+        await client.export_session(each, path)
+        Output().notice(f"Exported to {path}.")
+        family += [child.session_id async for child in client.list_children(each)]
 
 
 async def import_(

@@ -4,16 +4,20 @@ The executor runs a call on the backend that the checker found for it. This chec
 of its own, whatever kind the tool is, so the real ones only list their tools. Policy and the guard stay.
 """
 
+import json
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from pilothouse._common.text import compact_json
+from pilothouse._hosted.host import FAILED
 from pilothouse._log.events import detached
 from pilothouse._server.links import SessionLinks
 from pilothouse.config import Config
 from pilothouse.tools import Tool, ToolContext
 from pilothouse.tools._hooks import Review
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse.v1.tools_pb2 import Execute
 from pilothouse_tools.backends.base import Backend
 from pilothouse_tools.backends.skills import SkillsBackend
 from pilothouse_tools.checks import Call, Checked, Checker, RefusedByTool
@@ -69,7 +73,7 @@ class RecordedChecker(Checker):
             tool,
             is_hosted=backend.validates_arguments,
         )
-        return Registered(tool, _RecordedBackend(backend, answer))
+        return Registered(tool, _RecordedBackend(backend, answer, call.request))
 
     async def _run_hooks(self, call: Call, checked: Checked) -> Review | None:
         tool, backend = checked.registered
@@ -90,9 +94,10 @@ class _RecordedBackend(Backend):
     # Or a workflow's timeout, which ends at once in a replay, would withdraw a read that had started.
     starts_reads_early = False
 
-    def __init__(self, real: Backend, answer: RecordedAnswer) -> None:
+    def __init__(self, real: Backend, answer: RecordedAnswer, request: Execute) -> None:
         super().__init__(real.setup)
         self.answer = answer
+        self._request = request
         self.validates_arguments = real.validates_arguments
         self._not_for_users = real.not_for_users
         self._is_workspace_shell = real.is_workspace_shell
@@ -122,4 +127,9 @@ class _RecordedBackend(Backend):
 
     def result_of(self, value: object, limit: int) -> ev.ToolResult:
         assert isinstance(value, ev.ToolResult)
-        return detached(value)
+        result = detached(value)
+        if (change := json.loads(result.state_change or "{}")).get(FAILED):
+            # With this note a hosted agent's call fails its turn. It holds only for the step that it names.
+            change[FAILED] |= {"turn": self._request.turn_id, "step": self._request.step}
+            result.state_change = compact_json(change).encode()
+        return result

@@ -1946,6 +1946,8 @@ export interface ToolResult {
   isJson?: boolean;
   /** A child session failed before it had made any call. */
   noEffect?: boolean;
+  /** A secret was taken out of what the tool returned. */
+  redacted?: boolean;
   /** As in AssistantMessage. */
   frameworkData?: unknown;
   stateChange?: unknown;

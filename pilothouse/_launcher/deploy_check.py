@@ -18,7 +18,7 @@ from pilothouse._launcher import services
 from pilothouse._launcher.stores import Store
 from pilothouse._launcher.support import with_support
 from pilothouse._log.approvals import WITHDRAW_TOOL
-from pilothouse._log.awaits import DECIDE, SLEEP, WAIT_FOR_INPUT
+from pilothouse._log.awaits import DECIDE, SLEEP, WAIT_FOR_INPUT, changed_kind
 from pilothouse._log.conversation import READ_TOOL
 from pilothouse._log.events import SEARCH_TOOL, enum_word
 from pilothouse._server.database import Database
@@ -31,7 +31,7 @@ from pilothouse.config._secrets import keep_secrets_of
 from pilothouse.errors import ConfigError, Refused, StartupError
 from pilothouse.plugin import StepContext
 from pilothouse.tools import Tool
-from pilothouse.v1.events_pb2 import TURN_STATUS_QUEUED, TURN_STATUS_UNSPECIFIED, TurnStatus
+from pilothouse.v1.events_pb2 import TurnStatus
 from pilothouse_runner.agents.workflow.function import WorkflowFunction
 from pilothouse_runner.plugins.builtin import FINISH_TOOL
 from pilothouse_session.delivery.webhooks import require_secrets
@@ -45,8 +45,6 @@ from pilothouse_tools.service import ToolsService
 
 # The runner answers calls to these itself.
 _RUNNERS_TOOLS = (FINISH_TOOL, READ_TOOL, SEARCH_TOOL, WITHDRAW_TOOL, SLEEP, WAIT_FOR_INPUT, DECIDE)
-# A parked call has no status.
-_NOT_BEGUN = (TURN_STATUS_QUEUED, TURN_STATUS_UNSPECIFIED)
 _NAMED_AGENT = re.compile(r"[^=]+=.+:\w+")
 
 
@@ -202,6 +200,10 @@ class _Rehearsal:
                 )
         if owner.tenant != DEFAULT_TENANT and not config.access.multi_tenant:
             return f"it belongs to the tenant {owner.tenant}", "keep [access] multi_tenant = true"
+        is_workflow = config.agents[owner.agent].code.workflow is not None
+        if turn.by_workflow not in (None, is_workflow):
+            cause = changed_kind(owner.agent, was_workflow=not is_workflow)
+            return cause, "keep it until the turn has ended, and give the new agent another name"
         models = [*config.models, *([FOUND_MODEL] if config.lacks_default_model else [])]
         if turn.model and turn.model not in models:
             cause = f"it is asking the model {turn.model}, which the config lacks"
@@ -211,7 +213,7 @@ class _Rehearsal:
     async def _workflow_fault(self, turn: UnfinishedTurn) -> tuple[str, str] | None:
         """Runs the function against the logged results, as a restart would. It makes none of its calls."""
         owner, name = turn.owner, turn.owner.agent
-        if not self._config.agents[name].code.workflow or turn.status in _NOT_BEGUN:
+        if not turn.by_workflow:
             return None
         history = await history_of(self._database, turn.session_id)
         if history.turn_id != turn.turn_id:

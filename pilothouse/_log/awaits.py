@@ -3,6 +3,7 @@
 Running the function against these records brings it back to where it stood.
 """
 
+import bisect
 from dataclasses import dataclass
 
 from pilothouse._common.text import storable
@@ -14,6 +15,12 @@ from pilothouse.v1 import events_pb2 as ev
 SLEEP = "flow.sleep"
 WAIT_FOR_INPUT = "flow.wait_for_input"
 DECIDE = "flow.decide"
+
+
+def changed_kind(agent: str, *, was_workflow: bool) -> str:
+    """Why a turn cannot go on: a workflow and another kind of agent cannot read each other's steps."""
+    before, now = ("a workflow", "no longer") if was_workflow else ("not a workflow", "one now")
+    return f"{agent} was {before} when the turn began, and is {now}"
 
 
 def question_in(name: str, arguments: bytes) -> str:
@@ -45,6 +52,7 @@ class Awaited:
     call: ev.ToolCall
     # The seq since which it can start. 0 while it runs, or waits for something.
     ready_seq: int
+    time_ms: int
     may_have_effects: bool = False
 
 
@@ -57,14 +65,17 @@ class Awaits:
         self.revision = 0
         # Of the open step's calls and results.
         self.step_bytes = 0
+        # For each call, its place among the records and its time.
+        self._call_times: list[tuple[int, int]] = []
 
     def apply(self, event: ev.Event, step: OpenStep) -> None:
         """For an event of the open step, once `step` has it."""
         match event.WhichOneof("body"):
             case "tool_call":
-                call = step.calls[-1]
+                call, time_ms = step.calls[-1], event.time.ToMilliseconds()
+                self._call_times.append((len(self.records), time_ms))
                 self.records.append(call)
-                self.open[call.call_id] = Awaited(call, event.seq)
+                self.open[call.call_id] = Awaited(call, event.seq, time_ms)
                 self.step_bytes += call.ByteSize()
             case "tool_result" if awaited := self.open.pop(event.tool_result.call_id, None):
                 result = step.results[awaited.call.call_id]
@@ -90,6 +101,11 @@ class Awaits:
     def _set_ready(self, call_id: str, seq: int) -> None:
         if awaited := self.open.get(call_id):
             awaited.ready_seq = seq
+
+    def queued_ms(self, call_id: str, position: int) -> int:
+        """How long at least an open call waited for room, if it was asked for after that many records."""
+        _, first_ms = self._call_times[bisect.bisect_left(self._call_times, (position, 0))]
+        return self.open[call_id].time_ms - first_ms
 
     def repeatable_failures(self) -> list[Outcome]:
         """The failures that had no effect, and that no later call can have depended on."""

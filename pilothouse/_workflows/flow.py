@@ -1,5 +1,6 @@
 """`Flow`: all that a workflow's function may await. Each await becomes one call in the session's log."""
 
+import dataclasses
 import datetime
 import functools
 import json
@@ -9,7 +10,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Protocol, TypeVar, overload
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter
 
 from pilothouse._common import system_one
 from pilothouse._common.limits import KIB, MAX_INPUT_BYTES
@@ -213,9 +214,33 @@ def sleep_arguments(seconds: float) -> bytes:
 
 def _plain(what: str, value: object) -> Any:
     try:
-        return to_json_data(value)
+        data = to_json_data(value)
     except NotSerializable as error:
         raise TypeError(f"{what}{error.place} {error.problem}") from None
+    _make_repeatable(what, value, data)
+    return data
+
+
+def _make_repeatable(place: str, value: Any, data: object, *, in_model: bool = False) -> None:
+    """Sorts the sets in a value's JSON `data`, and refuses a part that would arrive as something else."""
+    if isinstance(value, Secret | SecretStr | SecretBytes) and data == str(value) != "":
+        raise TypeError(f"{place} is a secret, which would arrive as asterisks; let the tool read it")
+    if isinstance(value, bytes | bytearray | memoryview) and not in_model:
+        raise TypeError(f"{place} is bytes, which JSON lacks; give text, such as their base64")
+    if isinstance(value, BaseModel):
+        value, in_model = value.model_dump(by_alias=True, warnings=False), True
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        in_model = in_model or hasattr(value, "__pydantic_serializer__")
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(data, dict) and isinstance(value, Mapping) and len(data) == len(value):
+        for (key, part), item in zip(data.items(), value.values(), strict=True):
+            _make_repeatable(f"{place}[{key!r}]", item, part, in_model=in_model)
+    elif isinstance(data, list) and isinstance(value, set | frozenset):
+        # Their order differs in each process.
+        data.sort(key=json.dumps)
+    elif isinstance(data, list) and isinstance(value, list | tuple):
+        for index, (part, item) in enumerate(zip(data, value, strict=False)):
+            _make_repeatable(f"{place}[{index}]", item, part, in_model=in_model)
 
 
 def _text_answer(agent: str, result: ev.ToolResult) -> Any:

@@ -51,6 +51,8 @@ def text_of(name: str, result: ev.ToolResult) -> str:
         raise CallFailed(name, result)
     if was_clipped(result.text):
         raise CallFailed(name, result, "it succeeded, but its result is too long for the log, and was cut")
+    if result.redacted:
+        raise CallFailed(name, result, "it succeeded, but its result held a secret, which the log leaves out")
     return result.text
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pilothouse._common.decoding import NotText, decode
 from pilothouse._common.limits import MAX_ATTACHMENT_BYTES, MAX_ATTACHMENTS, MAX_NAME_LENGTH, MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable, redact
-from pilothouse._common.text import storable
+from pilothouse._common.text import clip, storable
 from pilothouse.errors import one_line
 from pilothouse.tools._json import NotSerializable, to_json_data
 from pilothouse.tools._tool import Attachment, InvalidArguments, ToolError, ToolOutput
@@ -21,9 +21,9 @@ def result_of(value: object, limit: int) -> ev.ToolResult:
     """
     if not isinstance(value, ToolOutput):
         is_json = not isinstance(value, str | bytes | bytearray | memoryview)
-        return ev.ToolResult(status=ev.RESULT_STATUS_OK, text=loggable(_text(value), limit), is_json=is_json)
+        return _with_text(ev.ToolResult(status=ev.RESULT_STATUS_OK, is_json=is_json), _text(value), limit)
     attachments, notes = _attachments(value.attachments)
-    text, structured = _text(value.text or ""), b""
+    text, structured, redacted = _text(value.text or ""), b"", False
     if value.structured is not None:
         try:
             data = to_json_data(value.structured)
@@ -32,14 +32,24 @@ def result_of(value: object, limit: int) -> ev.ToolResult:
                 raise
             notes.append(f"[The structured part was not kept: {error}.]")
         else:
-            text, structured = text or _text(data), _structured(data, limit)
+            text = text or _text(data)
+            structured, redacted = _structured(data, limit)
     text = "\n".join(filter(None, [f"Error: {text}" if value.is_error else text, *notes]))
-    return ev.ToolResult(
+    result = ev.ToolResult(
         status=ev.RESULT_STATUS_ERROR if value.is_error else ev.RESULT_STATUS_OK,
-        text=loggable(text, limit),
         attachments=attachments,
         structured=structured,
+        redacted=redacted,
     )
+    return _with_text(result, text, limit)
+
+
+def _with_text(result: ev.ToolResult, text: str, limit: int) -> ev.ToolResult:
+    """Redacts before it cuts, as a cut could leave half a secret."""
+    kept = redact(text)
+    result.text = clip(kept, limit)
+    result.redacted |= kept != text
+    return result
 
 
 def result_of_error(error: BaseException, limit: int) -> ev.ToolResult:
@@ -74,18 +84,20 @@ def _text(value: object) -> str:
         raise NotSerializable(f"cannot be written as JSON: {one_line(error)}") from None
 
 
-def _structured(data: object, limit: int) -> bytes:
-    """Whole and valid, or empty: JSON that is cut is of no use."""
+def _structured(data: object, limit: int) -> tuple[bytes, bool]:
+    """Whole and valid, or empty: JSON that is cut is of no use. With whether it held a secret."""
+    redacted = False
     try:
         text = json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-        encoded = storable(redact(text)).encode()
+        kept = redact(text)
+        encoded, redacted = storable(kept).encode(), kept != text
         if len(encoded) > limit:
-            return b""
+            return b"", redacted
         # A secret may have been a number.
         json.loads(encoded)
     except (ValueError, RecursionError):
-        return b""
-    return encoded
+        return b"", redacted
+    return encoded, redacted
 
 
 def checked_attachments(result: ev.ToolResult) -> list[str]:

@@ -1940,6 +1940,7 @@ class ToolResult(_message.Message):
     INTERNAL_FIELD_NUMBER: _builtins.int
     IS_JSON_FIELD_NUMBER: _builtins.int
     NO_EFFECT_FIELD_NUMBER: _builtins.int
+    REDACTED_FIELD_NUMBER: _builtins.int
     FRAMEWORK_DATA_FIELD_NUMBER: _builtins.int
     STATE_CHANGE_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
@@ -1961,6 +1962,8 @@ class ToolResult(_message.Message):
     """The tool returned a value other than text, and `text` is its JSON."""
     no_effect: _builtins.bool
     """A child session failed before it had made any call."""
+    redacted: _builtins.bool
+    """A secret was taken out of what the tool returned."""
     framework_data: _builtins.bytes
     """As in AssistantMessage."""
     state_change: _builtins.bytes
@@ -1985,13 +1988,14 @@ class ToolResult(_message.Message):
         internal: _builtins.bool = ...,
         is_json: _builtins.bool = ...,
         no_effect: _builtins.bool = ...,
+        redacted: _builtins.bool = ...,
         framework_data: _builtins.bytes = ...,
         state_change: _builtins.bytes = ...,
         usage: Global___Usage | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "framework_data", b"framework_data", "internal", b"internal", "is_json", b"is_json", "no_effect", b"no_effect", "source", b"source", "state_change", b"state_change", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachments", b"attachments", "call_id", b"call_id", "framework_data", b"framework_data", "internal", b"internal", "is_json", b"is_json", "no_effect", b"no_effect", "redacted", b"redacted", "source", b"source", "state_change", b"state_change", "status", b"status", "structured", b"structured", "text", b"text", "unexpected", b"unexpected", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

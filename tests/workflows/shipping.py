@@ -60,3 +60,8 @@ async def confirm(flow, text):
 @workflow
 async def relay(flow, text):
     return await flow.ask(*text.split(" ", 1))
+
+
+@workflow(tools=["stock"])
+async def count(flow):
+    return repr(await flow.call("stock"))

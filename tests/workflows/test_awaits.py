@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from pilothouse import (
     Agent,
@@ -121,6 +121,66 @@ async def test_a_call_with_no_value_to_give_raises_call_failed():
         messages, ("no such order", "too long", "not of its type", "absent", "too much"), strict=True
     ):
         assert part in message
+
+
+JWT = "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2lnbmVk"
+
+
+class Unchanged(Plugin):
+    async def post_execute(self, context, call, result):
+        return result
+
+
+@pytest.mark.parametrize(
+    ("value", "answer"),
+    [
+        (JWT, ""),
+        ({"token": JWT}, ""),
+        (ToolOutput("Done.", structured=[JWT]), ""),
+        ("[redacted]", "[redacted]"),
+    ],
+)
+async def test_a_result_that_lost_a_secret_is_not_given_as_the_value(value, answer):
+    @tool(read_only=True)
+    async def log_in():
+        return value
+
+    @workflow(tools=[log_in], plugins=[Unchanged()])
+    async def fetch(flow):
+        return await flow.call(log_in)
+
+    async with AsyncHarness(fetch) as h:
+        turn = await h.run("Go.")
+        assert (turn.answer, "its result held a secret" in turn.failure.message) == (answer, not answer)
+        assert JWT not in str(h.events)
+
+
+async def test_arguments_arrive_as_given_and_are_the_same_in_every_process():
+    class Parcel(BaseModel):
+        tags: set[str]
+        data: bytes = b"hi"
+
+    class Login(BaseModel):
+        password: SecretStr
+
+    @tool(read_only=True)
+    async def send(tags: list[str], parcel: Parcel) -> bool:
+        return parcel == Parcel(tags=set(tags))
+
+    letters, refusals = list("abcdefghijkl"), []
+
+    @workflow(tools=[send])
+    async def post(flow):
+        for bad in ([b"hi"], Login(password="hunter2")):
+            with pytest.raises(TypeError) as refused:
+                flow.call(send, bad)
+            refusals.append(str(refused.value).partition(",")[0])
+        return await flow.call(send, set(letters), Parcel(tags=set(letters)))
+
+    async with AsyncHarness(post) as h:
+        assert (await h.run("Go.")).answer == "true"
+        h.assert_called_once("send", tags=letters, parcel={"tags": letters, "data": "hi"})
+    assert refusals == ["arguments['tags'][0] is bytes", "arguments['tags']['password'] is a secret"]
 
 
 class Order(BaseModel):

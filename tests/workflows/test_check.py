@@ -27,6 +27,13 @@ async def pay(flow, text):
     return {answer!r}
 """
 
+AS_MODEL = """
+from pilothouse import Agent, ModelConfig
+
+model = ModelConfig(base_url="{url}", model="scripted")
+pay = Agent("pay", model=model, tools=[transfer], approvals="{approvals}")
+"""
+
 DESK = """
 from pydantic_ai import Agent, RunContext
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -79,6 +86,26 @@ async def test_it_names_the_turn_that_a_changed_workflow_would_fail_and_makes_no
     assert sys.modules["checked_app"].paid == []
     [cause] = await causes(tmp_path, *app(PAY.format(total=6, answer="Old.")))
     assert 'the log has transfer({"total":5,' in cause and 'asks for transfer({"total":6,' in cause
+
+
+@pytest.mark.parametrize("first", ["workflow", "model", "model that parks"])
+async def test_it_names_the_turn_that_another_kind_of_agent_would_take_over(app, tmp_path, model, first):
+    as_workflow = PAY.format(total=5, answer="Old.")
+    as_model = as_workflow + AS_MODEL.format(
+        url=model.url, approvals="background" if "parks" in first else "hold"
+    )
+    old, new = (as_workflow, as_model) if first == "workflow" else (as_model, as_workflow)
+    app(old)
+    model.script(say(call("transfer", {"total": 5, "to": "Ann"})), say("I have asked."))
+    async with AsyncClient.embedded(
+        agents=[sys.modules["checked_app"].pay], data_dir=tmp_path / "data"
+    ) as client:
+        session_id = await client.create_session(metadata={"bank": "N1"})
+        await client.run("Go.", session_id=session_id)
+
+    assert await causes(tmp_path, *app(old)) == []
+    [cause] = await causes(tmp_path, *app(new))
+    assert cause.startswith(f"pay was {'a' if first == 'workflow' else 'not a'} workflow when the turn began")
 
 
 async def test_it_finds_a_hosted_agent_by_its_own_name_its_variables_or_a_given_one(app, tmp_path, model):

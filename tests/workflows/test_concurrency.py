@@ -1,13 +1,18 @@
 """asyncio's own tools work in a workflow, and give the same outcome when it runs again."""
 
 import asyncio
+import contextlib
+import gc
 import re
+import threading
+import time
 
 import pytest
 
 from pilothouse import Agent, CallFailed, ToolError, parse_answer, tool, workflow
 from pilothouse.testing import AsyncHarness, always
 from pilothouse.types import FailureKind, ResultStatus, TurnStatus
+from pilothouse_runner.agents.workflow import execution
 from tests.workflows.invoices import load
 
 
@@ -115,6 +120,116 @@ async def test_races_have_the_same_winners_after_a_restart():
         assert parse_answer(await h.respond("Seen.")) == [10, 8, 6, 4, 2, 0]
 
 
+async def test_as_completed_gives_each_branch_its_own_result_after_a_restart():
+    tickets = iter(range(100))
+
+    @tool(read_only=True)
+    async def ticket() -> int:
+        return next(tickets)
+
+    @workflow(tools=[ticket])
+    async def queue(flow):
+        async def one(n):
+            return n, str(flow.uuid()), await flow.call(ticket)
+
+        coroutines = [one(n) for n in range(12)]
+        # In no order of their addresses.
+        given = [coroutines[n * 5 % 12] for n in range(12)]
+        seen = [await each for each in asyncio.as_completed(given)]
+        await flow.wait_for_input(repr(seen))
+        return [n for n, _, _ in sorted(seen, key=lambda each: each[2])]
+
+    async with AsyncHarness(queue) as h:
+        await h.run("Go.")
+        await h.restart()
+        assert parse_answer(await h.respond("Seen.")) == [n * 5 % 12 for n in range(12)]
+
+
+async def test_the_timeouts_of_many_calls_leave_room_for_the_calls():
+    @workflow(tools=[double])
+    async def many(flow):
+        return sum(await asyncio.gather(*(asyncio.wait_for(flow.call(double, 1), 60) for _ in range(130))))
+
+    async with AsyncHarness(many) as h:
+        assert (await h.run("Go.")).answer == "260"
+
+
+@pytest.mark.parametrize("crowd", ["sleeps", "questions"])
+async def test_a_short_timer_ends_on_time_however_much_is_open(crowd):
+    @workflow
+    async def crowded(flow):
+        for _ in range(130):
+            waits.append(
+                asyncio.create_task(flow.sleep(86_400) if crowd == "sleeps" else flow.wait_for_input("?"))
+            )
+        await asyncio.sleep(0)
+        await flow.sleep(60)
+        await flow.sleep(60)
+        return "On time."
+
+    waits = []
+    async with AsyncHarness(crowded) as h:
+        await h.run("Go.")
+        assert (await h.advance(121)).answer == "On time."
+
+
+async def test_a_timer_that_waits_for_room_keeps_its_end_through_a_restart():
+    @workflow
+    async def many(flow):
+        await asyncio.gather(*(flow.sleep(3600) for _ in range(130)))
+
+    async with AsyncHarness(many) as h:
+        await h.run("Go.")
+        await h.advance(3000)
+        await h.restart()
+        assert (await h.advance(599)).status == TurnStatus.RUNNING
+        assert (await h.advance(2)).status == TurnStatus.COMPLETED
+
+
+async def test_a_loop_with_no_await_is_stopped_when_its_turn_fails(monkeypatch):
+    monkeypatch.setattr(execution, "_GRACE_SECONDS", 0.01)
+    stopped, test_is_over = threading.Event(), threading.Event()
+
+    @workflow(hook_timeout=1)
+    async def spin(flow):
+        try:
+            while not test_is_over.is_set():
+                time.sleep(0.001)
+        finally:
+            stopped.set()
+
+    try:
+        async with AsyncHarness(spin) as h:
+            assert "did not finish within" in (await h.run("Go.")).failure.message
+            assert await asyncio.to_thread(stopped.wait, 30)
+    finally:
+        test_is_over.set()
+
+
+@pytest.mark.parametrize("caught", [asyncio.CancelledError, BaseException])
+async def test_one_that_ignores_its_cancellation_never_runs_on_another_thread(caught):
+    threads, before = set(), set(threading.enumerate())
+
+    @workflow
+    async def stubborn(flow):
+        try:
+            # With no end, this loop would hang whichever thread collected it.
+            for _ in range(1000):
+                with contextlib.suppress(caught):
+                    return await flow.sleep(60)
+        finally:
+            threads.add(threading.current_thread().name)
+
+    async with AsyncHarness(stubborn) as h:
+        await h.run("Go.")
+    for thread in set(threading.enumerate()) - before:
+        if thread.name == "workflow":
+            await asyncio.to_thread(thread.join)
+    del h
+    gc.collect()
+    assert threads == ({"workflow"} if caught is asyncio.CancelledError else set())
+
+
 async def test_a_task_group_that_fails_cancels_its_child_sessions():
     @tool(read_only=True)
     async def broken() -> str:
@@ -165,6 +280,13 @@ async def forgetful(flow):
     flow.sleep(1)
 
 
+async def unordered(flow):
+    for each in asyncio.as_completed({asyncio.create_task(asyncio.sleep(0))}):
+        await each
+    for each in asyncio.as_completed({flow.sleep(1), flow.sleep(2)}):
+        await each
+
+
 async def endless(flow):
     while True:
         await asyncio.sleep(0)
@@ -177,6 +299,7 @@ async def endless(flow):
         (direct, {}, r"called the tool load as a function at line \d+ .*; write await flow.call\(load, "),
         (stuck, {}, "waits for something that none of the flow's calls will bring"),
         (forgetful, {}, "never awaited its call to flow.sleep"),
+        (unordered, {}, r"gave as_completed coroutines in no fixed order at line \d+ .*; give it a list"),
         (endless, {"hook_timeout": 0.05}, "did not finish within 0.05 s"),
     ],
 )

@@ -2,10 +2,11 @@
 
 import pytest
 
-from pilothouse import Agent, AsyncClient, ModelConfig, Refused
+from pilothouse import Agent, AsyncClient, ModelConfig, Refused, tool
 from pilothouse.types import ActionKind, FailureKind, TurnStatus
 from tests.support import audit
 from tests.support.model_server import say
+from tests.workflows import shipping
 from tests.workflows.shipping import AGENTS, ingest
 
 DESK = {
@@ -132,3 +133,18 @@ async def test_a_user_token_reads_and_answers_only_the_question_that_is_for_it(r
 
     assert turn.failure.kind == FailureKind.WORKFLOW if agent == "confirm" else turn.answer == "Confirmed."
     assert "INTERNAL" not in str(seen) and "987654321987654321" not in str(seen)
+
+
+@pytest.mark.parametrize("store", ["sqlite"])
+async def test_a_remote_tools_value_keeps_its_type(rig):
+    values = iter([{"count": 3}, None, "null", "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2lnbmVk"])
+
+    @tool(read_only=True)
+    async def stock():
+        return next(values)
+
+    await rig.start(agents={"count": {"python": f"{shipping.__file__}:count"}}, tools={"remote": ["stock"]})
+    async with rig.client.serve_tools([stock]):
+        turns = [await rig.client.run("Go.", agent="count") for _ in range(4)]
+    assert [turn.answer for turn in turns] == ["{'count': 3}", "None", "'null'", ""]
+    assert "held a secret" in turns[-1].failure.message

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from pilothouse import Agent, Refused, ToolContext, ToolError, tool, workflow
-from pilothouse.testing import AsyncHarness, every_crash, failure
+from pilothouse.testing import AsyncHarness, call, every_crash, failure
 from pilothouse.types import ActionKind, FailureKind, TurnStatus
 from pilothouse.v1.events_pb2 import LOSS_CAUSE_INTERRUPT
 from tests.workflows.invoices import extractor, ingest, load, loaded
@@ -74,6 +74,37 @@ async def test_changed_code_fails_the_turn_before_the_approved_call_runs_until_i
         h.assert_not_called("load")
         await h.restart(paying(5))
         assert (await h.resume()).answer == "Loaded 5."
+
+
+@pytest.mark.parametrize("was_workflow", [True, False])
+async def test_another_kind_of_agent_fails_the_turn_until_the_first_is_put_back(was_workflow):
+    kinds = [paying(5), Agent("pay", tools=[load])]
+    old, new = kinds if was_workflow else reversed(kinds)
+    async with AsyncHarness(old, [] if was_workflow else [call("load", total=5)]) as h:
+        await h.run("Go.")
+        await h.advance(2)
+        await h.restart(new)
+        turn = await h.approve()
+
+        assert turn.failure.kind == FailureKind.WORKFLOW_CHANGED
+        assert turn.failure.message.startswith(f"pay was {'a' if was_workflow else 'not a'} workflow when")
+        h.assert_not_called("load")
+        await h.restart(old)
+        if not was_workflow:
+            h.script("Loaded 5.")
+        assert (await h.resume()).answer == "Loaded 5."
+
+
+@pytest.mark.parametrize("approved", [True, False])
+async def test_a_workflow_does_not_take_the_answer_to_a_models_parked_call_for_a_request(approved):
+    parking = Agent("pay", tools=[load], approvals="background")
+    async with AsyncHarness(parking, [call("load", total=5), "I have asked."]) as h:
+        await h.run("Go.")
+        await h.restart(paying(6))
+        turn = await (h.approve() if approved else h.deny())
+        assert turn.failure.message.startswith("pay was not a workflow when")
+        assert [each.tool for each in h.calls] == ["load"]
+        h.assert_not_called("load")
 
 
 async def test_an_exception_fails_the_turn_and_fixed_code_goes_on_from_the_logged_results():

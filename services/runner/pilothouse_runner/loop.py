@@ -23,7 +23,7 @@ from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_CANNOT_RUN
 from pilothouse.v1.tools_pb2 import Execute, ToolsReply
 from pilothouse_runner.agents.base import MAX_PARALLEL_CALLS, Agent, Answered, RunContext, repeat_header
-from pilothouse_runner.stopping import RunDrain, RunStopped, stopped
+from pilothouse_runner.stopping import RunDrain, RunStopped, kind_changed, stopped
 from pilothouse_runner.telemetry import step_ended
 from pilothouse_runner.tools_client import Tools, waiting_for_worker
 
@@ -40,6 +40,9 @@ class Loop:
     async def run(self) -> None:
         """Returns when the turn is complete. Any other ending is raised as RunStopped."""
         run, history = self._run, self._history
+        was_workflow = history.awaits is not None
+        if history.steps and was_workflow != (run.config.code.workflow is not None):
+            raise kind_changed(run.assignment.agent, was_workflow=was_workflow)
         if history.step:
             needs_step = await self._finish_step(run.step_context(history.steps))
         else:
@@ -312,10 +315,10 @@ async def _in_parallel(calls: Sequence[Coroutine[Any, Any, bool]]) -> list[bool]
 def _redact_result(result: ev.ToolResult) -> None:
     """The tools service may not know the models' keys, so it cannot hide them."""
     if (text := redact(result.text)) != result.text:
-        result.text = loggable(text, MAX_RESULT_BYTES)
+        result.text, result.redacted = loggable(text, MAX_RESULT_BYTES), True
     if redact(structured := result.structured.decode()) != structured:
         # The text repeats it.
-        result.structured = b""
+        result.structured, result.redacted = b"", True
     for attachment in result.attachments:
         attachment.uri, attachment.name = redact(attachment.uri), redact(attachment.name)
         if redact(content := base64.b64decode(attachment.data).decode(errors="replace")) != content:

@@ -7,6 +7,7 @@ from typing import Self
 
 from pilothouse._common.limits import MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable
+from pilothouse._log.awaits import changed_kind
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.worker_pb2 import EndRun
 
@@ -25,6 +26,11 @@ def stopped(outcome: ev.RunOutcome.ValueType, reason: str = "") -> RunStopped:
 def failed(kind: ev.FailureKind.ValueType, message: str, usage: ev.Usage | None = None) -> RunStopped:
     failure = ev.Failure(kind=kind, message=loggable(message, MAX_REASON_BYTES), usage=usage)
     return RunStopped(EndRun(outcome=ev.RUN_OUTCOME_FAILED, failure=failure))
+
+
+def kind_changed(agent: str, *, was_workflow: bool) -> RunStopped:
+    cause = changed_kind(agent, was_workflow=was_workflow)
+    return failed(ev.FAILURE_KIND_WORKFLOW_CHANGED, f"{cause}; put it back and resume, or cancel the turn")
 
 
 class Drain:

@@ -12,7 +12,7 @@ from types import NoneType
 from typing import Any
 
 from pilothouse._common.limits import MAX_INPUT_BYTES, MAX_RESULT_BYTES
-from pilothouse._common.redaction import loggable, redact
+from pilothouse._common.redaction import MARKER, loggable, redact
 from pilothouse.config import Config
 from pilothouse.config._imports import import_class
 from pilothouse.errors import ConfigError, one_line
@@ -297,6 +297,7 @@ def _result_of(call: ev.ToolCall, given: ev.ToolResult, replaced: ev.ToolResult 
         attachments=given.attachments,
         structured=given.structured,
         is_json=given.is_json or bool(replaced and replaced.is_json),
+        redacted=given.redacted or bool(replaced and replaced.redacted and MARKER in given.text),
         # It may hold what the hook took out.
         framework_data=replaced.framework_data if replaced and replaced.text == given.text else b"",
         state_change=replaced.state_change if replaced else b"",

@@ -338,4 +338,6 @@ def _loggable_result(given: ev.ToolResult, limit: int) -> ev.ToolResult:
     structured = payload(given.structured) if given.structured else None
     result = result_of(ToolOutput(text, attachments, structured), limit)
     result.status, result.unexpected = status, given.unexpected
+    result.is_json = given.is_json
+    result.redacted |= given.redacted
     return result

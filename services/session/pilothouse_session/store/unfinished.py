@@ -3,7 +3,8 @@
 It names only columns that every release has, so a store need not be migrated first.
 """
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
@@ -44,6 +45,8 @@ class UnfinishedTurn:
     model: str = ""
     # The session's, as JSON.
     metadata: bytes = b""
+    # Whether a workflow took its first step. None before that step.
+    by_workflow: bool | None = None
 
 
 async def has_sessions_table(database: Database) -> bool:
@@ -54,8 +57,13 @@ async def unfinished_turns(database: Database) -> AsyncIterator[UnfinishedTurn]:
     ids = await database.read(_not_idle)
     for start in range(0, len(ids), _SESSIONS_PER_READ):
         for state, turn in await database.read(_load, ids[start : start + _SESSIONS_PER_READ]):
-            if turn.turn_id == state.turn.turn_id and turn.status and _awaits_answer(state):
-                turn.model = await _latest_model(database, state)
+            if not turn.status:
+                # A workflow parks no call.
+                turn.by_workflow = False
+            elif turn.turn_id == state.turn.turn_id:
+                turn.by_workflow = await _began_as_workflow(database, state)
+                if _awaits_answer(state):
+                    turn.model = await _latest_model(database, state)
             yield turn
 
 
@@ -133,9 +141,22 @@ def _awaits_answer(state: st.State) -> bool:
     return state.step_stage in (st.STEP_STAGE_ASKING, st.STEP_STAGE_STREAMING)
 
 
+async def _began_as_workflow(database: Database, state: st.State) -> bool | None:
+    async with aclosing(_headers(database, state)) as headers:
+        first = await anext(headers, None)
+    return None if first is None else first.is_workflow
+
+
 async def _latest_model(database: Database, state: st.State) -> str:
-    model, after = "", state.turn.input_seq
+    models = [header.model async for header in _headers(database, state)]
+    return models[-1] if models else ""
+
+
+async def _headers(database: Database, state: st.State) -> AsyncGenerator[ev.RequestHeader, None]:
+    """Those of the current turn."""
+    after = state.turn.input_seq
     while after < state.seq and (events := await reads.events_after(database, state.session_id, after)):
-        headers = [event.request_header for event in events if event.HasField("request_header")]
-        model, after = headers[-1].model if headers else model, events[-1].seq
-    return model
+        for event in events:
+            if event.HasField("request_header") and event.turn_id == state.turn.turn_id:
+                yield event.request_header
+        after = events[-1].seq

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from pilothouse._common.clock import now_ms
 from pilothouse._common.ids import mint
-from pilothouse._common.limits import KIB, MAX_ANSWER_BYTES, MAX_CALLS_PER_STEP
+from pilothouse._common.limits import KIB, MAX_ANSWER_BYTES
 from pilothouse._common.redaction import redact
 from pilothouse._common.text import byte_length, compact_json
 from pilothouse._log.awaits import DECIDE, SLEEP, WAIT_FOR_INPUT, Awaits
@@ -30,7 +30,7 @@ from pilothouse_runner.agents.workflow.execution import Execution
 from pilothouse_runner.agents.workflow.failures import failure_of, workflow_failed
 from pilothouse_runner.agents.workflow.function import WorkflowFunction
 from pilothouse_runner.plugins.builtin import answer_schema
-from pilothouse_runner.stopping import RunStopped, failed, stopped
+from pilothouse_runner.stopping import RunStopped, failed, kind_changed, stopped
 
 # While a tool runs, how often the run looks for a timer, an answer or a child that has ended meanwhile.
 _POLL_SECONDS = 0.2
@@ -57,6 +57,9 @@ class WorkflowAgent(Agent):
     async def plan(self, context: StepContext, inputs: Sequence[ev.Input]) -> ev.RequestHeader | None:
         run = self.run
         request = next((item for item in inputs if item.kind == ev.INPUT_KIND_REQUEST), None)
+        if request and request.HasField("approval"):
+            # Its text is a note for a model about a parked call, and no request for the function.
+            raise kind_changed(self._name, was_workflow=False)
         if request and (problem := await self._function.input_problem(context, request)):
             raise stopped(
                 ev.RUN_OUTCOME_REJECTED,
@@ -124,17 +127,20 @@ class WorkflowAgent(Agent):
             decide = self.run.resources.judge.decider(context.tenant, context.session_id)
             return await builtin_calls.judge(decide, call, self.run.config.hook_timeout)
         if call.name in (SLEEP, WAIT_FOR_INPUT):
-            request = self._execution.logged.get(call.call_id) if self._execution else None
-            return builtin_calls.wait_for(call, request.made_ms if request else now_ms())
+            return builtin_calls.wait_for(call, self._waited_ms(call.call_id))
         return None
+
+    def _waited_ms(self, call_id: str) -> int:
+        """Since the function first asked for the call, which may have been on another runner."""
+        request = self._execution.logged.get(call_id) if self._execution else None
+        if request is None or call_id not in self._awaits.open:
+            return 0
+        return max(now_ms() - request.made_ms, self._awaits.queued_ms(call_id, request.position))
 
     @property
     def _awaits(self) -> Awaits:
-        awaits = self._history.awaits
-        if awaits is None or (self._history.has_called and not awaits.records):
-            message = f"{self._name} was no workflow when the turn began; put it back, or cancel the turn"
-            raise failed(ev.FAILURE_KIND_WORKFLOW_CHANGED, message)
-        return awaits
+        assert self._history.awaits is not None
+        return self._history.awaits
 
     async def _advance(self, context: StepContext) -> Execution:
         self._execution = await self._function.advance(context, self._history.asked[0], self._awaits)
@@ -152,8 +158,7 @@ class WorkflowAgent(Agent):
     def _new_calls(self, execution: Execution) -> list[ev.ToolCall]:
         """For the function's requests that are not in the log, as many as fit the step and one commit."""
         calls, size = list[ev.ToolCall](), 0
-        room = MAX_CALLS_PER_STEP - len(self._awaits.open)
-        for request in execution.unlogged(room, self.run.config.max_children):
+        for request in execution.unlogged(len(self._awaits.open), self.run.config.max_children):
             if (size := size + len(request.arguments)) > MAX_ANSWER_BYTES:
                 break
             calls.append(

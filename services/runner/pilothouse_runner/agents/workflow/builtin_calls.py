@@ -5,7 +5,7 @@ import itertools
 import json
 
 from pilothouse._common import system_one
-from pilothouse._common.clock import now_ms, pause
+from pilothouse._common.clock import pause
 from pilothouse._common.limits import MAX_RESULT_BYTES
 from pilothouse._common.redaction import loggable
 from pilothouse._common.retry import backoff
@@ -35,11 +35,11 @@ _TRANSIENT = (
 )
 
 
-def wait_for(call: ev.ToolCall, made_ms: int) -> ev.ToolDispatch:
+def wait_for(call: ev.ToolCall, waited_ms: int) -> ev.ToolDispatch:
     """For SLEEP and WAIT_FOR_INPUT. A question's time counts only once somebody can see it."""
     given = json.loads(call.arguments)
     if call.name == SLEEP:
-        wait = ev.Wait(duration_ms=max(0, round(given["seconds"] * 1000) - max(0, now_ms() - made_ms)))
+        wait = ev.Wait(duration_ms=max(0, round(given["seconds"] * 1000) - max(0, waited_ms)))
     else:
         duration_ms = round(given.get("timeout", 0) * 1000)
         wait = ev.Wait(for_input=True, for_user=given.get("for_user", False), duration_ms=duration_ms)

@@ -8,8 +8,10 @@ import contextvars
 import itertools
 import logging
 import math
+import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Set
+from types import FrameType
 from typing import Any, NoReturn, TypeVarTuple
 
 from pilothouse._common.redaction import redact_record
@@ -64,6 +66,8 @@ class FlowLoop(asyncio.AbstractEventLoop):
         self._ready: deque[tuple[asyncio.Handle, Callable[[], object]]] = deque()
         self._timers: dict[int, Callable[[], object]] = {}
         self._numbers = itertools.count(1)
+        # By coroutine, the tasks that `as_completed` has yet to ask for.
+        self._made_ahead: dict[object, asyncio.Task[Any]] = {}
 
     def run_until_idle(self, most: float = math.inf) -> None:
         """Unless it has a limit on callbacks, it also stops when it is abandoned."""
@@ -79,6 +83,12 @@ class FlowLoop(asyncio.AbstractEventLoop):
                     self.fault = self.fault or error
         finally:
             asyncio._set_running_loop(None)
+
+    def run_now(self, callback: Callable[[], object], context: contextvars.Context) -> None:
+        """In place of all that is ready."""
+        self._ready.clear()
+        self.call_soon(callback, context=context)
+        self.run_until_idle(1)
 
     def refuse(self, did: str, fix: str) -> NoReturn:
         error = NotDurable(did, fix)
@@ -123,6 +133,18 @@ class FlowLoop(asyncio.AbstractEventLoop):
         return asyncio.Future(loop=self)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        if not self._made_ahead and (given := _given_to_as_completed()) is not None:
+            # It starts its coroutines in the order of their addresses. After a restart, two that make the
+            # same call would get each other's results.
+            if not isinstance(given, Collection) or isinstance(given, Set):
+                self.refuse("gave as_completed coroutines in no fixed order", "give it a list")
+            # Any other kind of awaitable comes in a coroutine of asyncio's own.
+            if coro in given:
+                coroutines = dict.fromkeys(filter(asyncio.iscoroutine, given))
+                self._made_ahead = {each: self._new_task(each) for each in coroutines}
+        return self._made_ahead.pop(coro, None) or self._new_task(coro, **options)
+
+    def _new_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = _Task(next(self._numbers), coro, loop=self, **options)
         self.tasks[task] = None
         task.add_done_callback(self.tasks.pop)
@@ -143,6 +165,18 @@ class FlowLoop(asyncio.AbstractEventLoop):
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if not self.is_abandoned:
             log.warning("in a workflow: %s", context["message"], exc_info=context.get("exception"))
+
+
+def _given_to_as_completed() -> object:
+    """Its argument, if it is what asks for a task. asyncio has no hook that would tell."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_globals is vars(asyncio.tasks):
+        # The second since Python 3.13.
+        for name, argument in (("as_completed", "fs"), ("_AsCompletedIterator.__init__", "aws")):
+            if frame.f_code.co_qualname == name:
+                return frame.f_locals[argument]
+        frame = frame.f_back
+    return None
 
 
 def _refusal(what: str) -> Callable[..., NoReturn]:

@@ -5,11 +5,15 @@ the same path whether the records come as they are logged, or all at once after 
 """
 
 import asyncio
+import bisect
 import contextlib
 import contextvars
+import ctypes
+import functools
 import heapq
 import inspect
 import itertools
+import json
 import math
 import threading
 import time
@@ -18,6 +22,7 @@ from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from pilothouse._common.limits import MAX_CALLS_PER_STEP
 from pilothouse._log.approvals import arguments_key
 from pilothouse._log.awaits import SLEEP, Outcome
 from pilothouse._workflows.flow import sleep_arguments
@@ -31,6 +36,16 @@ T = TypeVar("T")
 # A function may catch its cancellation and await again, as in `finally`, or do so without end.
 _CANCELLATIONS = 20
 _CALLBACKS_PER_TASK = 100
+# How long a function that is put aside may take to reach an await, before it is stopped where it is.
+_GRACE_SECONDS = 2.0
+# Timers leave room in the step, or the timeouts of many calls would keep those calls from starting.
+_MAX_TIMERS = MAX_CALLS_PER_STEP // 2
+# Places that only a timer may take, if it ends before all that are logged.
+_SPARE_PLACES = 8
+
+
+class _PutAside(BaseException):
+    """Raised in a function that goes on although nobody waits for it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +58,18 @@ class Request:
     result: asyncio.Future[ev.ToolResult]
     # By this machine's clock. A timer that has to wait for room in the step counts from here.
     made_ms: int
+    # How many records had been read.
+    position: int
+    # For a timer: when it ends, by the function's clock.
+    due_ms: float | None
+
+
+def _by_number(request: Request) -> int:
+    return request.number
+
+
+def _by_end(timer: Request) -> tuple[float, int]:
+    return timer.due_ms or 0, timer.number
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,16 +93,22 @@ class Execution:
         self._child_tools = child_tools
         self._loop = FlowLoop(self._start_timer)  # type: ignore[abstract]  # The rest refuse.
         self._main: asyncio.Task[str] | None = None
+        self._context = contextvars.Context()
         self._has_returned = False
         self._wall_ms = 0
         self._time_of: Callable[[Outcome], int] = lambda outcome: outcome.time_ms
         self._numbers = itertools.count(1)
         # Those that it has no call for, by number: apart for children, whose limit holds back no other call.
         self._queues: tuple[OrderedDict[int, Request], ...] = (OrderedDict(), OrderedDict())
+        # And apart for timers, by their ends.
+        self._timers: list[Request] = []
         # The same by name and arguments. A cancelled one stays, since its call may be on its way to the log.
         self._unlogged: dict[tuple[str, str], dict[int, Request]] = {}
         self._unstarted: dict[object, tuple[str, Coroutine[Any, Any, Any]]] = {}
         self._in_use = threading.Lock()
+        # The id of the thread that runs the function, while one does.
+        self._thread_id: int | None = None
+        self._thread_lock = threading.Lock()
 
     # What the function calls.
 
@@ -109,16 +142,33 @@ class Execution:
     def _request(self, name: str, arguments: bytes) -> Request:
         if asyncio.get_running_loop() is not self._loop:
             raise RuntimeError("a flow works only in its own function, and in the tasks that that starts")
-        request = Request(next(self._numbers), name, arguments, self._loop.create_future(), self._wall_ms)
-        request.result.add_done_callback(lambda _: self._queue_of(request).pop(request.number, None))
+        due_ms = self.now_ms + 1000 * json.loads(arguments)["seconds"] if name == SLEEP else None
+        result = self._loop.create_future()
+        request = Request(next(self._numbers), name, arguments, result, self._wall_ms, self.position, due_ms)
+        result.add_done_callback(lambda _: self._dequeue(request))
         self._enqueue(request)
         return request
 
     def _enqueue(self, request: Request) -> None:
-        self._queue_of(request)[request.number] = request
+        if request.due_ms is None:
+            self._queue_of(request)[request.number] = request
+        else:
+            bisect.insort(self._timers, request, key=_by_end)
         self._unlogged.setdefault((request.name, arguments_key(request.arguments)), {})[request.number] = (
             request
         )
+
+    def _dequeue(self, request: Request) -> None:
+        if request.due_ms is None:
+            self._queue_of(request).pop(request.number, None)
+            return
+        at = bisect.bisect_left(self._timers, _by_end(request), key=_by_end)
+        if self._timers[at : at + 1] == [request]:
+            del self._timers[at]
+
+    @property
+    def _queued(self) -> list[Request]:
+        return [*self._queues[0].values(), *self._queues[1].values(), *self._timers]
 
     def _queue_of(self, request: Request) -> OrderedDict[int, Request]:
         return self._queues[request.name in self._child_tools]
@@ -128,9 +178,11 @@ class Execution:
     def start(self, function: Callable[[], Coroutine[Any, Any, str]], wall_ms: int) -> None:
         """It runs the user's code, so call it on a thread."""
         with self._running(wall_ms):
-            context = contextvars.copy_context()
-            context.run(on_direct_call.set, self._refuse_direct_call)
-            self._main = self._loop.create_task(function(), context=context)
+            if self._loop.is_abandoned:
+                return
+            self._context = contextvars.copy_context()
+            self._context.run(on_direct_call.set, self._refuse_direct_call)
+            self._main = self._loop.create_task(function(), context=self._context)
             self._run_until_idle()
 
     def read(self, records: Sequence[ev.ToolCall | Outcome], wall_ms: int, seconds: float = math.inf) -> None:
@@ -151,24 +203,25 @@ class Execution:
     @contextlib.contextmanager
     def _running(self, wall_ms: int) -> Iterator[None]:
         with self._in_use:
-            self._wall_ms = wall_ms
-            yield
-        if self._loop.is_abandoned:
-            self._unwind()
+            self._wall_ms, self._thread_id = wall_ms, threading.get_ident()
+            try:
+                yield
+            finally:
+                with self._thread_lock:
+                    self._thread_id = None
 
     def _match(self, call: ev.ToolCall) -> None:
         """By its content first, since requests that are made together may be made in another order."""
         key = (call.name, arguments_key(call.arguments))
         if not (alike := self._unlogged.get(key)):
-            waiting = [*self._queues[0].values(), *self._queues[1].values()]
-            asked = min(waiting, key=lambda each: abs(each.number - call.await_number), default=None)
+            asked = min(self._queued, key=lambda each: abs(each.number - call.await_number), default=None)
             self.mismatch = Mismatch(call, asked)
             return
         request = alike.get(call.await_number) or min(alike.values(), key=lambda each: each.result.done())
         del alike[request.number]
         if not alike:
             del self._unlogged[key]
-        self._queue_of(request).pop(request.number, None)
+        self._dequeue(request)
         self.logged[call.call_id] = request
 
     def _settle(self, outcome: Outcome) -> None:
@@ -192,7 +245,7 @@ class Execution:
                 task.cancel()
             self._loop.run_until_idle()
         if self._has_returned and not self._loop.tasks:
-            for request in (*self.logged.values(), *self._queues[0].values(), *self._queues[1].values()):
+            for request in (*self.logged.values(), *self._queued):
                 request.result.cancel()
             self._loop.run_until_idle()
 
@@ -212,34 +265,60 @@ class Execution:
         made = self._unstarted.values()
         return [name for name, each in made if inspect.getcoroutinestate(each) == inspect.CORO_CREATED]
 
-    def unlogged(self, room: int, max_children: int) -> list[Request]:
+    def unlogged(self, open_calls: int, max_children: int) -> list[Request]:
         """The earliest requests that the log has no call for, as far as there is room for them."""
         children = sum(each.name in self._child_tools for each in self.logged.values())
-        others, asks = (queue.values() for queue in self._queues)
+        ends = [_by_end(each) for each in self.logged.values() if each.due_ms is not None]
         merged = heapq.merge(
-            others, itertools.islice(asks, max(0, max_children - children)), key=lambda each: each.number
+            self._queues[0].values(),
+            itertools.islice(self._queues[1].values(), max(0, max_children - children)),
+            sorted(self._timers[: max(0, _MAX_TIMERS - len(ends))], key=_by_number),
+            key=_by_number,
         )
-        return list(itertools.islice(merged, max(0, room)))
+        room = MAX_CALLS_PER_STEP - open_calls
+        taken = list(itertools.islice(merged, max(0, room - _SPARE_PLACES)))
+        for first in self._timers[:1]:
+            if room > 0 and first not in taken and all(_by_end(first) < end for end in ends):
+                taken.append(first)
+        return taken
 
     # Putting it aside.
 
     def abandon(self) -> None:
         """Its `finally` blocks run on a thread, and nothing that they await is logged or made."""
         self._loop.is_abandoned = True
-        if self._loop.tasks or self._unstarted:
+        if self._loop.tasks or self._unstarted or self._in_use.locked():
             # No thread starts while Python exits.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=self._unwind, name="workflow", daemon=True).start()
 
     def _unwind(self) -> None:
-        # If the function is running, its own thread comes here afterwards.
-        if self._in_use.acquire(blocking=False):
-            try:
-                for _ in range(_CANCELLATIONS):
-                    for task in list(self._loop.tasks):
-                        task.cancel()
-                    self._loop.run_until_idle(_CALLBACKS_PER_TASK * len(self._loop.tasks))
-                for _, coroutine in self._unstarted.values():
+        while not self._in_use.acquire(timeout=_GRACE_SECONDS):
+            # A loop with no await would take the interpreter from all other turns, for good.
+            with self._thread_lock:
+                if self._thread_id is not None:
+                    raise_in_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc
+                    raise_in_thread(ctypes.c_ulong(self._thread_id), ctypes.py_object(_PutAside))
+        try:
+            tasks = self._loop.tasks
+            for _ in range(_CANCELLATIONS):
+                for task in list(tasks):
+                    task.cancel()
+                self._loop.run_until_idle(_CALLBACKS_PER_TASK * len(tasks))
+            for task in list(tasks):
+                self._loop.run_now(functools.partial(_end, task), self._context)
+            for _, coroutine in list(self._unstarted.values()):
+                if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
                     coroutine.close()
-            finally:
-                self._in_use.release()
+        finally:
+            self._in_use.release()
+
+
+def _end(task: asyncio.Task[Any]) -> None:
+    """For one that ignores its cancellation."""
+    coroutine: Any = task.get_coro()
+    with contextlib.suppress(BaseException):
+        coroutine.throw(_PutAside())
+        # It catches everything, and awaits again. The garbage collector would run it on any thread, also at
+        # exit, where each await raises at once and its loop never ends. So it is never collected.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(coroutine))

@@ -103,13 +103,8 @@ class WorkflowFunction:
 
     async def divergence(self, context: StepContext, history: History) -> str:
         """For a deploy's check: why the function could not take up the history's turn, if it could not."""
-        if not history.has_called:
-            return ""
         if not (history.awaits and history.awaits.records):
-            # Unless the turn has just ended.
-            return (
-                "" if history.header.is_workflow else f"{context.agent} was no workflow when the turn began"
-            )
+            return ""
         try:
             execution = await self.advance(context, history.asked[0], history.awaits)
             if not execution.mismatch:

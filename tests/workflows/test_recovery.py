@@ -145,6 +145,21 @@ async def test_a_resume_repeats_a_failed_call_only_if_it_had_no_effect():
         h.assert_called_once("pay")
 
 
+async def test_a_childs_failure_has_only_the_workflows_way_out():
+    @workflow(tools=[load], allow=[load])
+    async def inner(flow):
+        return len(await flow.call(load, total=5)) // 0
+
+    @workflow
+    async def outer(flow):
+        return await flow.ask("inner", "Go.")
+
+    async with AsyncHarness([outer, inner]) as h:
+        message = (await h.run("Go.")).failure.message
+    assert "test_recovery.py: The agent inner failed (workflow): the workflow inner raised Zero" in message
+    assert "by zero; fix it. Part of the work may be done; a resume does not repeat that call" in message
+
+
 async def test_finally_awaits_run_once_and_not_when_the_function_is_put_aside():
     unwound = threading.Event()
 

@@ -1,6 +1,7 @@
 """Says why a workflow's function failed its turn, and what will take the turn further."""
 
 import logging
+import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,8 @@ _SHOWN_CHARACTERS = 400
 # Of two long calls, this much of what they share is shown before the first difference.
 _SHARED_CHARACTERS = 100
 _ERROR_BYTES = 2048
+# A child's failure ends with advice to resume it, which nobody can: only its parent is resumed.
+_RESUME_ADVICE = re.compile(r"(?:, (?:then|and)| and|;(?: a)?) resume\b.*")
 
 
 def workflow_failed(name: str, did: str, way_out: str = "fix it, then resume") -> RunStopped:
@@ -81,7 +84,11 @@ def _described(error: BaseException, source_file: str) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     kind = (CallFailed if isinstance(error, CallFailed) else type(error)).__name__
-    said = clip(redact(one_line(error)), _ERROR_BYTES).rstrip(".") if str(error) else ""
+    said = one_line(error) if str(error) else ""
+    if isinstance(error, CallFailed) and error.text.startswith(f"The agent {error.name} "):
+        lines = error.text.splitlines()
+        said = ". ".join(_RESUME_ADVICE.sub("", line).rstrip(".") for line in lines)
+    said = clip(redact(said), _ERROR_BYTES).rstrip(".")
     return f"{kind}{_place(error, source_file)}{': ' * bool(said)}{said}"
 
 

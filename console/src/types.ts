@@ -1869,6 +1869,8 @@ export interface ToolCall {
   awaitNumber?: number;
   /** The workflow made it while earlier calls of the step were open. Limits count it as one more step. */
   joinsStep?: boolean;
+  /** Its arguments are an answer that has not been accepted, so a user token does not see them. */
+  internal?: boolean;
 }
 
 /** The call has passed its checks, and the tool may now run. */

@@ -1789,6 +1789,7 @@ class ToolCall(_message.Message):
     PARKED_CALL_ID_FIELD_NUMBER: _builtins.int
     AWAIT_NUMBER_FIELD_NUMBER: _builtins.int
     JOINS_STEP_FIELD_NUMBER: _builtins.int
+    INTERNAL_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Made by Pilothouse, and unique across sessions."""
     name: _builtins.str
@@ -1813,6 +1814,8 @@ class ToolCall(_message.Message):
     """
     joins_step: _builtins.bool
     """The workflow made it while earlier calls of the step were open. Limits count it as one more step."""
+    internal: _builtins.bool
+    """Its arguments are an answer that has not been accepted, so a user token does not see them."""
     def __init__(
         self,
         *,
@@ -1826,10 +1829,11 @@ class ToolCall(_message.Message):
         parked_call_id: _builtins.str = ...,
         await_number: _builtins.int = ...,
         joins_step: _builtins.bool = ...,
+        internal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "await_number", b"await_number", "call_id", b"call_id", "cut_off", b"cut_off", "joins_step", b"joins_step", "name", b"name", "parked_call_id", b"parked_call_id", "provider_data", b"provider_data", "provider_id", b"provider_id", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "await_number", b"await_number", "call_id", b"call_id", "cut_off", b"cut_off", "internal", b"internal", "joins_step", b"joins_step", "name", b"name", "parked_call_id", b"parked_call_id", "provider_data", b"provider_data", "provider_id", b"provider_id", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

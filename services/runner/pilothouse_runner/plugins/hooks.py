@@ -298,6 +298,7 @@ def _result_of(call: ev.ToolCall, given: ev.ToolResult, replaced: ev.ToolResult 
         structured=given.structured,
         is_json=given.is_json or bool(replaced and replaced.is_json),
         redacted=given.redacted or bool(replaced and replaced.redacted and MARKER in given.text),
+        internal=bool(replaced and replaced.internal),
         # It may hold what the hook took out.
         framework_data=replaced.framework_data if replaced and replaced.text == given.text else b"",
         state_change=replaced.state_change if replaced else b"",

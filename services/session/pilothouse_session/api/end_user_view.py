@@ -130,7 +130,7 @@ class EndUserView:
                 # A transcript leaves it out by this field.
                 message.rejection = "rejected"
                 return ("text",)
-            case ev.ToolCall() if message.name in self._calling_tools:
+            case ev.ToolCall() if message.name in self._calling_tools or message.internal:
                 return ("arguments",)
             # A workflow's calls are the application's own code at work.
             case ev.ToolCall() if message.await_number and not is_for_user(message):

@@ -6,7 +6,7 @@ process. So an instance keeps nothing of a session: all that it needs is in the 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -63,6 +63,8 @@ class Request:
     answer_schema: bytes = b""
     # Among `tools`, those that steer the framework itself, such as handoffs. No gate hides them.
     control_tools: Sequence[str] = ()
+    # Among those, the ones whose arguments are an answer, which may yet be refused.
+    output_tools: Sequence[str] = ()
     # Set if it has filtered or rewritten the messages. Any other model that is asked gets these.
     messages: Callable[[], Sequence[Message]] | None = None
     # Keys of `models` to ask in turn if this one fails. `send` then gets one as its `provider_model`.
@@ -71,6 +73,11 @@ class Request:
 
 # By a response's finish reason.
 CUTS = {"length": ev.CUT_REASON_LENGTH, "content_filter": ev.CUT_REASON_CONTENT_FILTER}
+# They would replace what the log says was sent, or have the provider keep the history or call tools.
+_RESERVED_FIELDS = (
+    *("input", "messages", "instructions", "tools", "prompt", "mcp_servers"),
+    *("previous_response_id", "conversation", "background"),
+)
 
 Send = Callable[[ModelRequest], AsyncGenerator[StreamItem, None]]
 Ask = Callable[[Request, Send], Awaitable[Completion]]
@@ -103,6 +110,8 @@ class HostedTool:
     timeout: float | None = None
     # It may run again after a crash, as its author says or since, like a handoff, it only changes state.
     idempotent: bool = False
+    # The framework may want an approval for some of its calls. It is only shown; `review_call` decides.
+    may_ask: bool = False
     # It never runs beside another call, even if it is marked read-only.
     sequential: bool = False
     # What in the framework runs it again after a failure, if anything. It must then be marked as repeatable.
@@ -133,6 +142,13 @@ class CallLost(Exception):
         """Without `reconnect` it stays open for other calls, as when only this one has timed out."""
         super().__init__(message)
         self.reconnect = reconnect
+
+
+def reserved_fields_in(setting: str, extra: object) -> Iterator[str]:
+    """The refusals for a setting whose fields go into the request's body as they are."""
+    for name in _RESERVED_FIELDS:
+        if isinstance(extra, Mapping) and extra.get(name):
+            yield f"`{setting}` sets {name!r}, but each request is built from the log; remove it"
 
 
 def check_release(package: str, tested: str, probes: Mapping[str, Callable[[], object]]) -> None:

@@ -46,8 +46,9 @@ class Made:
 
 
 class Dependencies:
-    def __init__(self, callback: Callback | None) -> None:
-        self._callback = callback
+    def __init__(self, callback: Callback | None, *, on_the_loop: bool = False) -> None:
+        """With `on_the_loop`, a sync function runs in the thread of async tools, as `sqlite3` demands."""
+        self._callback, self._on_the_loop = callback, on_the_loop
         self._yields = callback is not None and as_context_manager(callback.function)[1]
 
     @asynccontextmanager
@@ -105,25 +106,24 @@ class Dependencies:
         call = functools.partial(self._callback.function, *arguments, **keywords)
         if not self._yields:
             is_async = inspect.iscoroutinefunction(self._callback.function)
-            made = call() if is_async else await _on_a_thread(call)
+            made = call() if is_async else await self._call_sync(call)
             yield await made if inspect.isawaitable(made) else made
         elif isinstance(manager := call(), AbstractAsyncContextManager):
             async with manager as made:
                 yield made
         else:
-            made = await _on_a_thread(manager.__enter__)
+            made = await self._call_sync(manager.__enter__)
             try:
                 yield made
             except BaseException as error:
-                await _on_a_thread(
+                await self._call_sync(
                     functools.partial(manager.__exit__, type(error), error, error.__traceback__)
                 )
                 raise
-            await _on_a_thread(functools.partial(manager.__exit__, None, None, None))
+            await self._call_sync(functools.partial(manager.__exit__, None, None, None))
 
-
-async def _on_a_thread(call: Callable[[], Any]) -> Any:
-    return await on_daemon_thread(call, "deps")
+    async def _call_sync(self, call: Callable[[], Any]) -> Any:
+        return call() if self._on_the_loop else await on_daemon_thread(call, "deps")
 
 
 def _fields(deps: object) -> Mapping[str, Any]:

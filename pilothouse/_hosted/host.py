@@ -3,8 +3,8 @@
 import asyncio
 import copy
 import logging
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import cast
 from weakref import WeakKeyDictionary
@@ -108,6 +108,16 @@ def redacted_json(value: JsonValue) -> JsonValue:
     return value
 
 
+@contextmanager
+def _naming_deps(deps: object) -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        if deps is None or error.obj is not deps:
+            raise
+        raise AttributeError(f"{error}, and is what the agent's `deps` function returned") from error
+
+
 @dataclass
 class _Connection:
     """One task enters and leaves it, as the cancel scopes of MCP's client demand."""
@@ -129,7 +139,8 @@ class Host:
     def __init__(self, config: Config, name: str) -> None:
         own = config.agents[name]
         self.agent = cast(HostedAgent, own.code.hosted)
-        self._dependencies = Dependencies(own.code.deps)
+        has_async_tools = any(tool.stoppable for tool in self.agent.tools)
+        self._dependencies = Dependencies(own.code.deps, on_the_loop=has_async_tools)
         self._price = config.models[own.model].price if own.model in config.models else None
 
     @asynccontextmanager
@@ -164,7 +175,8 @@ class Host:
                     cache={} if more and not context.call_id else cache,
                     repeatable=repeatable,
                 )
-                yield OpenSession(session, self._dependencies, made, state, self._price)
+                with _naming_deps(made.deps):
+                    yield OpenSession(session, self._dependencies, made, state, self._price)
         except CallLost as lost:
             if lost.reconnect:
                 # The next use connects again.

@@ -29,7 +29,7 @@ class Shop:
         return "Refunded."
 
 
-def pydantic_ai(shop, url):
+def pydantic_ai(shop, url, output=None, *, asks=False):
     from openai import AsyncOpenAI
     from pydantic_ai import Agent, RunContext
     from pydantic_ai.models.openai import OpenAIChatModel
@@ -37,14 +37,14 @@ def pydantic_ai(shop, url):
 
     client = AsyncOpenAI(base_url=url, api_key="unused", max_retries=0)
     model = OpenAIChatModel(MODEL, provider=OpenAIProvider(openai_client=client))
-    agent = Agent(model, name="desk", instructions=INSTRUCTIONS, deps_type=Deps)
+    agent = Agent(model, name="desk", instructions=INSTRUCTIONS, deps_type=Deps, output_type=output or str)
 
     @agent.tool
     async def lookup(ctx: RunContext[Deps], order: str) -> str:
         """Finds an order."""
         return shop.lookup(ctx.deps, order)
 
-    @agent.tool
+    @agent.tool(requires_approval=asks)
     async def refund(ctx: RunContext[Deps], euros: int) -> str:
         """Pays money back."""
         return shop.refund(ctx.deps, euros)
@@ -52,7 +52,7 @@ def pydantic_ai(shop, url):
     return agent
 
 
-def openai_agents(shop, url):
+def openai_agents(shop, url, output=None, *, asks=False):
     from agents import (
         Agent,
         OpenAIChatCompletionsModel,
@@ -69,17 +69,20 @@ def openai_agents(shop, url):
         """Finds an order."""
         return shop.lookup(ctx.context, order)
 
-    @function_tool
+    @function_tool(needs_approval=asks)
     async def refund(ctx: RunContextWrapper[Deps], euros: int) -> str:
         """Pays money back."""
         return shop.refund(ctx.context, euros)
 
     model = OpenAIChatCompletionsModel(MODEL, AsyncOpenAI(base_url=url, api_key="unused", max_retries=0))
-    return Agent(name="desk", model=model, instructions=INSTRUCTIONS, tools=[lookup, refund])
+    return Agent(
+        name="desk", model=model, instructions=INSTRUCTIONS, tools=[lookup, refund], output_type=output
+    )
 
 
-def langchain(shop, url):
+def langchain(shop, url, output=None, *, asks=False):
     from langchain.agents import create_agent
+    from langchain.agents.middleware import HumanInTheLoopMiddleware
     from langchain.tools import ToolRuntime, tool
     from langchain_openai import ChatOpenAI
 
@@ -94,7 +97,15 @@ def langchain(shop, url):
         return shop.refund(runtime.context, euros)
 
     model = ChatOpenAI(model=MODEL, base_url=url, api_key="unused", max_retries=0)
-    return create_agent(model, [lookup, refund], system_prompt=INSTRUCTIONS, context_schema=Deps, name="desk")
+    return create_agent(
+        model,
+        [lookup, refund],
+        system_prompt=INSTRUCTIONS,
+        context_schema=Deps,
+        name="desk",
+        response_format=output,
+        middleware=[HumanInTheLoopMiddleware({"refund": True})] if asks else [],
+    )
 
 
 FRAMEWORKS = {each.__name__: each for each in (pydantic_ai, openai_agents, langchain)}

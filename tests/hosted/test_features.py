@@ -1,15 +1,19 @@
 """What Pilothouse adds to an agent of any framework, with its own client on a real connection."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pilothouse import Agent, Config, ModelConfig, Plugin, hosted, parse_answer, tool
 from pilothouse._log.requests import model_requests
 from pilothouse.config import Price
 from pilothouse.testing import AsyncHarness
 from pilothouse.types import ActionKind, FailureKind, ResultStatus, TurnStatus
+from pilothouse.v1 import session_pb2 as api
+from pilothouse_session.api.end_user_view import EndUserView
 from tests.hosted import shops
 from tests.hosted.shops import INSTRUCTIONS, MODEL, Shop, make_deps
 from tests.support.model_server import Gate, call, chunk, http_error, raw, say
@@ -327,3 +331,75 @@ async def test_calls_with_one_id_get_their_own(start, model, shop):
 
     assert shop.refunds == [("ann", 0), ("ann", 1)]
     assert len({each.provider_id for each in logged(harness, "tool_call")}) == 2
+
+
+class Quote(BaseModel):
+    euros: int = Field(lt=100)
+    note: str
+
+
+def quoting(framework, euros):
+    quote = {"euros": euros, "note": "OK"}
+    tool = {"pydantic_ai": "final_result", "langchain": "Quote"}.get(framework)
+    return say(call(tool, quote) if tool else json.dumps(quote))
+
+
+@pytest.mark.parametrize("framework", shops.FRAMEWORKS)
+async def test_a_type_that_its_own_output_cannot_fit_is_refused_at_once(framework, shop, model):
+    class Total(BaseModel):
+        euros: int
+
+    class Address(BaseModel):
+        street: str = ""
+
+    subject = hosted(shops.FRAMEWORKS[framework](shop, model.url, Quote), deps=make_deps)
+    model.script(quoting(framework, 1), quoting(framework, 2))
+
+    async with AsyncHarness([subject], own_models=True) as harness:
+        for other in (Address, list[int]):
+            assert (await harness.run("Where?", answer_schema=other)).status == TurnStatus.REJECTED
+        assert "its own output type" in logged(harness, "turn_end")[-1].reason
+        assert not model.requests
+        for euros, kind in enumerate((Quote, Total), 1):
+            assert parse_answer(await harness.run("How much?", answer_schema=kind), kind).euros == euros
+
+
+@pytest.mark.parametrize("framework", ["pydantic_ai", "langchain"])
+async def test_a_user_token_does_not_see_a_refused_answer_in_an_output_tools_call(framework, shop, model):
+    subject = hosted(shops.FRAMEWORKS[framework](shop, model.url, Quote), deps=make_deps)
+    model.script(say(REFUND), quoting(framework, 7_654_321), quoting(framework, 20))
+
+    async with AsyncHarness([subject], own_models=True) as harness:
+        assert parse_answer(await harness.run("How much?", user="ann"), Quote).euros == 20
+    shown = api.ReadEventsResponse(events=harness.events)
+    assert b"7654321" in shown.SerializeToString()
+    EndUserView((), harness.session_id, "").restrict(shown)
+
+    assert b"7654321" not in shown.SerializeToString()
+    assert [bool(e.tool_call.arguments) for e in shown.events if e.HasField("tool_call")][:2] == [True, False]
+
+
+async def test_async_tools_can_use_a_connection_that_a_sync_deps_function_opened(agent, model, shop):
+    def connect():
+        with closing(sqlite3.connect(":memory:")) as database:
+            deps = shops.Deps("ann")
+            deps.database = database
+            yield deps
+
+    shop.lookup = lambda deps, order: deps.database.execute("SELECT 'A kettle.'").fetchone()[0]
+    model.script(say(call("lookup", {"order": "1"})), say("Done."))
+
+    async with AsyncHarness([hosted(agent, deps=connect)], own_models=True) as harness:
+        assert (await harness.run("Look.")).answer == "Done."
+
+    assert said_in(model.requests[-1], "tool") == ["A kettle."]
+
+
+@pytest.mark.parametrize("framework", shops.FRAMEWORKS)
+async def test_only_a_tool_that_its_framework_may_ask_about_is_listed_so(framework, shop, model):
+    subject = hosted(shops.FRAMEWORKS[framework](shop, model.url, asks=True), deps=make_deps)
+
+    async with AsyncHarness([subject], own_models=True) as harness:
+        listed = (await harness.client.agent_tools()).tools
+
+    assert {each.schema.name: [*each.hooks] for each in listed} == {"lookup": [], "refund": ["ask_if"]}

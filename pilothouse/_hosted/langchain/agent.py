@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, cast
 
 from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
     ModelRouterMiddleware,
     PIIMiddleware,
     TodoListMiddleware,
@@ -79,10 +80,13 @@ def _models(parts: Parts) -> dict[str, BaseChatModel]:
 
 def _hosted_tool(tool: BaseTool, parts: Parts) -> HostedTool:
     owners = [each for each in parts.middleware if any(tool is own for own in getattr(each, "tools", ()))]
+    approvers = (each for each in parts.middleware if isinstance(each, HumanInTheLoopMiddleware))
     return HostedTool(
         schema_of(tool),
         stoppable=not runs_on_a_thread(tool),
         idempotent=any(isinstance(each, TodoListMiddleware | ToolSearchMiddleware) for each in owners),
+        may_ask=bool(parts.graph.interrupt_before_nodes)
+        or any(tool.name in each.interrupt_on for each in approvers),
         retried_by=next((each.name for each in parts.tool_wrappers if _retries(each, tool)), ""),
     )
 

@@ -20,7 +20,7 @@ from langchain_core.tools import BaseTool
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import interrupt
 
-from pilothouse._hosted.base import unknown_release
+from pilothouse._hosted.base import reserved_fields_in, unknown_release
 
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 Middleware = AgentMiddleware[Any, Any, Any]
@@ -175,6 +175,7 @@ def request_refusals(model: object, tools: Iterable[BaseTool | dict[str, Any]]) 
         yield "use_previous_response_id keeps the history at the provider, and not in the log; turn it off"
     if getattr(model, "mcp_servers", None):
         yield "mcp_servers has the provider run tools that a retry would run again; use langchain.mcp"
+    yield from reserved_fields_in("extra_body", getattr(model, "extra_body", None))
     for tool in tools:
         if isinstance(tool, dict) and not is_function(tool):
             kind = str(tool.get("type") or next(iter(tool), ""))

@@ -312,13 +312,15 @@ class Stepper:
         call = ModelCall(request.model, system, messages[1:] if system else messages, tools, options, config)
         fallbacks = self._parts.fallbacks
         offered = {id(tool) for tool in request.tools}
+        outputs = [tool.name for tool in tools if isinstance(tool, BaseTool) and id(tool) not in offered]
         planned = Request(
             model=name_of(request.model),
             system=str(call.system.text) if call.system else "",
             tools=[self._schema_of(tool) for tool in call.functions()],
             settings=call.settings(),
             answer_schema=call.answer_schema(),
-            control_tools=[t.name for t in tools if isinstance(t, BaseTool) and id(t) not in offered],
+            control_tools=outputs,
+            output_tools=outputs,
             messages=functools.partial(step.history.as_log, call.messages),
             fallbacks=list(fallbacks),
         )

@@ -401,7 +401,12 @@ def _listed_tools(agents: list[AnyAgent]) -> list[HostedTool]:
     listed: dict[str, HostedTool] = {}
     for agent in agents:
         tools = [
-            HostedTool(_schema(each), stoppable=not _is_sync(each), timeout=each.timeout_seconds)
+            HostedTool(
+                _schema(each),
+                stoppable=not _is_sync(each),
+                timeout=each.timeout_seconds,
+                may_ask=bool(each.needs_approval),
+            )
             for each in function_tools(agent.tools).values()
         ]
         # A bare agent has no `on_handoff`, so that only a hook could run twice.
@@ -416,6 +421,7 @@ def _listed_tools(agents: list[AnyAgent]) -> list[HostedTool]:
                 stoppable=first.stoppable and tool.stoppable,
                 timeout=max(first.timeout, tool.timeout) if first.timeout and tool.timeout else None,
                 idempotent=first.idempotent and tool.idempotent,
+                may_ask=first.may_ask or tool.may_ask,
             )
     return list(listed.values())
 

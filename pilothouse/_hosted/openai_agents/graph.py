@@ -22,17 +22,12 @@ from agents.mcp import MCPServer
 from agents.sandbox import SandboxAgent
 
 from pilothouse._common.limits import TOOL_NAME
+from pilothouse._hosted.base import reserved_fields_in
 
 AnyAgent: TypeAlias = Agent[Any]
 AnyHandoff: TypeAlias = Handoff[Any, Any]
 
 NO_NESTED_APPROVAL = "hand off to the agent instead, or move the approval to as_tool(needs_approval=True)"
-
-# Request fields that would replace what the log says was sent, or keep the conversation on the server.
-_RESERVED_FIELDS = (
-    *("input", "messages", "instructions", "tools", "prompt"),
-    *("previous_response_id", "conversation", "background"),
-)
 
 
 class AgentGraph:
@@ -88,10 +83,8 @@ class AgentGraph:
             "persistent"
         ):
             yield "persistent reasoning keeps its state on OpenAI's server; remove it from `reasoning`"
-        for name, extra in (("extra_args", settings.extra_args), ("extra_body", settings.extra_body)):
-            for field in _RESERVED_FIELDS:
-                if isinstance(extra, Mapping) and extra.get(field):
-                    yield f"`{name}` sets {field!r}, but each request is built from the log; remove it"
+        yield from reserved_fields_in("extra_args", settings.extra_args)
+        yield from reserved_fields_in("extra_body", settings.extra_body)
         yield from filter(None, map(_tool_problem, agent.tools))
         for each in agent.handoffs:
             if isinstance(each, Handoff) and self.target_of(each) is None:

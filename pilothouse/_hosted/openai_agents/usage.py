@@ -42,7 +42,8 @@ class _Watching:
         requests = _requests.get()
         if requests is not None and isinstance(span_data, GenerationSpanData | ResponseSpanData):
             requests.append(span_data)
-        return cast("Span[Any]", self._provider.create_span(span_data, *args, **kwargs))
+        span: Span[Any] = self._provider.create_span(span_data, *args, **kwargs)
+        return span
 
     def shutdown(self) -> None:
         """At exit, the SDK limits the wait only for a provider of its own class."""

@@ -36,7 +36,7 @@ from pydantic_ai.toolsets import (
 )
 from pydantic_core import to_json
 
-from pilothouse._hosted.base import HostedTool
+from pilothouse._hosted.base import HostedTool, reserved_fields_in
 from pilothouse.v1 import events_pb2 as ev
 
 AnyAgent = Agent[Any, Any]
@@ -154,6 +154,8 @@ def check_settings(settings: Mapping[str, object]) -> None:
     for name, way_out in _REFUSED_SETTINGS.items():
         if settings.get(name):
             raise ValueError(f"its setting {name} cannot be hosted; {way_out}")
+    if refusal := next(reserved_fields_in("extra_body", settings.get("extra_body")), None):
+        raise ValueError(refusal)
 
 
 # Tools
@@ -176,7 +178,8 @@ def _check_toolset(toolset: AbstractToolset[Any], *, has_handler: bool) -> None:
 def _tools_in(toolset: AbstractToolset[Any]) -> Iterator[HostedTool | None]:
     """None stands for tools whose names are known only as the agent runs."""
     if type(toolset) in (ApprovalRequiredToolset, FilteredToolset):
-        yield from _tools_in(typing.cast(FilteredToolset[Any], toolset).wrapped)
+        for own in _tools_in(typing.cast(FilteredToolset[Any], toolset).wrapped):
+            yield replace(own, may_ask=True) if own and type(toolset) is ApprovalRequiredToolset else own
     elif type(toolset) is CombinedToolset:
         for each in toolset.toolsets:
             yield from _tools_in(each)
@@ -188,6 +191,7 @@ def _tools_in(toolset: AbstractToolset[Any]) -> Iterator[HostedTool | None]:
                 stoppable=tool.function_schema.is_async,
                 timeout=tool.timeout or toolset.timeout,
                 idempotent=bool(hints and (hints.read_only or hints.idempotent)),
+                may_ask=tool.tool_def.kind == "unapproved" or bool(tool.args_validator),
                 sequential=tool.sequential,
             )
             # One may be renamed, and the other is found with a tool of the framework's.

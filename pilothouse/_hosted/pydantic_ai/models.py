@@ -253,13 +253,15 @@ def _describe(planned: ModelRequestContext) -> Request:
         settings.setdefault("tool_choice", "required")
     tools = [tool for tool in parameters.function_tools if parameters.visibility_of(tool.name) != "withheld"]
     answer = parameters.output_object if parameters.output_mode == "native" else None
+    outputs = [tool.name for tool in parameters.output_tools]
     return Request(
         model=model.model_name,
         system="\n\n".join(filter(None, [*_standing_prompts(planned.messages), instructions])),
         tools=[schema_of(tool) for tool in (*tools, *parameters.output_tools)],
         settings=settings,
         answer_schema=to_json(answer.json_schema) if answer else b"",
-        control_tools=[tool.name for tool in parameters.output_tools],
+        control_tools=outputs,
+        output_tools=outputs,
     )
 
 

@@ -210,9 +210,10 @@ def _describe_tools(
             aliases=tool.aliases,
             not_for_users=backend.not_for_users(tool),
         )
+        summary.hooks.extend(tool.hooks)
         backend.describe_tool(tool, summary)
-        if summary.origin != inventory_pb2.TOOL_ORIGIN_BUILT_IN:
-            summary.hooks.extend(tool.hooks)
+        if summary.origin == inventory_pb2.TOOL_ORIGIN_BUILT_IN:
+            del summary.hooks[:]
 
 
 class ErasureApi(ToolsErasureServiceServicer):

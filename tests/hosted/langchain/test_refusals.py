@@ -122,3 +122,9 @@ def test_any_change_to_the_messages_is_made_again_from_its_edits():
         history = History({each.id: each for each in before})
         history._edit(edits(before, after))
         assert list(history.messages.values()) == after
+
+
+def test_a_providers_tool_in_an_extra_body_is_refused():
+    model = MODEL.model_copy(update={"extra_body": {"tools": [{"type": "mcp"}]}})
+    with pytest.raises(ValueError, match="`extra_body` sets 'tools'"):
+        LangChainAgent(create_agent(model))

@@ -354,3 +354,21 @@ async def test_the_errors_of_a_tool_with_an_output_schema_are_logged_as_errors()
         (ev.RESULT_STATUS_TIMED_OUT, "Tool 'slow' timed out after 0.01 seconds."),
         (ev.RESULT_STATUS_ERROR, '{"each":0.0}'),
     ]
+
+
+@pytest.mark.parametrize("is_rewritten", [False, True])
+async def test_an_output_that_a_guardrail_refuses_as_the_answer_is_hidden_from_user_tokens(is_rewritten):
+    class Shout(pilothouse.Plugin):
+        async def post_execute(self, context, call, result):
+            return ev.ToolResult(text=result.text.upper())
+
+    @function_tool
+    async def password() -> str:
+        return "hunter2"
+
+    refuse = agents.output_guardrail(lambda *_: agents.GuardrailFunctionOutput(None, tripwire_triggered=True))
+    agent = Agent("a", tools=[password], tool_use_behavior="stop_on_first_tool", output_guardrails=[refuse])
+    subject = pilothouse.hosted(agent, plugins=[Shout()] if is_rewritten else [])
+    async with testing.AsyncHarness([subject], [testing.call("password")]) as harness:
+        assert (await harness.run("Go")).failure.kind == ev.FAILURE_KIND_INVALID_ANSWER
+    assert [e.tool_result.internal for e in harness.events if e.HasField("tool_result")] == [True]

@@ -206,3 +206,8 @@ def test_a_release_that_has_changed_a_private_part_stops_the_start(monkeypatch, 
     monkeypatch.setattr(part, property(lambda _: [], lambda *_: None), raising=False)
     with pytest.raises(ValueError, match=r"has changed .*; .* install pydantic-ai-slim 2\.85"):
         PydanticAIAgent(agent)
+
+
+def test_mcp_servers_in_an_extra_body_are_refused():
+    with pytest.raises(ValueError, match="`extra_body` sets 'mcp_servers'"):
+        PydanticAIAgent(Agent(model_settings={"extra_body": {"mcp_servers": [{"name": "shop"}]}}))

@@ -419,3 +419,9 @@ async def test_a_stream_that_ends_without_a_reason_is_no_answer(model, protocol)
     model.script(broken, say("All of it."))
     async with host(Agent(llm(model, protocol))) as harness:
         assert (await harness.run("Hi.")).answer == "All of it."
+
+
+async def test_an_error_about_the_wrong_deps_says_where_they_came_from():
+    agent = Agent(name="desk", instructions=lambda ctx: ctx.deps.customer)
+    async with AsyncHarness([hosted(agent, deps=lambda: "a connection")]) as harness:
+        assert "the agent's `deps` function returned" in (await harness.run("Hello.")).failure.message

@@ -220,7 +220,7 @@ def result_for(call: OpenCall, result: ev.ToolResult) -> ev.ToolResult:
     named.CopyFrom(result)
     named.call_id = call.call_id
     # A skill is instructions, and the result that the model reads on in may be a hidden one.
-    named.internal = call.name in (SKILL_TOOL, READ_TOOL) or (
+    named.internal |= call.name in (SKILL_TOOL, READ_TOOL) or (
         call.awaited and not call.dispatch.wait.for_user
     )
     return named

@@ -44,6 +44,7 @@ log.addFilter(redact_record)
 @dataclass(eq=False, kw_only=True)
 class _Tool(Tool):
     host: Host
+    may_ask: bool
 
 
 class HostedBackend(Backend):
@@ -71,7 +72,7 @@ class HostedBackend(Backend):
         if not (self.has_unlisted_tools(agent) and TOOL_NAME.fullmatch(name)):
             return None
         # It may be a plain function, on a thread.
-        return self._tool(agent, HostedTool(ev.ToolSchema(name=name), stoppable=False))
+        return self._tool(agent, HostedTool(ev.ToolSchema(name=name), stoppable=False, may_ask=True))
 
     def _listed_tools(self, agent: str) -> list[Tool]:
         hosted, config = self._hosts[agent].agent, self._agents[agent]
@@ -97,6 +98,7 @@ class HostedBackend(Backend):
         read_only = any(fnmatchcase(name, pattern) for pattern in config.read_only)
         return _Tool(
             host=self._hosts[agent],
+            may_ask=tool.may_ask,
             name=name,
             description=tool.schema.description,
             parameters={**json.loads(tool.schema.parameters or "{}"), "type": "object"},
@@ -225,6 +227,8 @@ class HostedBackend(Backend):
 
     def describe_tool(self, tool: Tool, summary: pb.ToolSummary) -> None:
         summary.origin = self.origin
+        if isinstance(tool, _Tool) and not tool.may_ask:
+            summary.hooks[:] = [hook for hook in summary.hooks if hook != "ask_if"]
         if not summary.policy_is_explicit:
             summary.policy = pb.TOOL_POLICY_ALLOW
 

@@ -193,12 +193,14 @@ class FrameworkAgent(ModelAgent):
         if was_held and not message.rejection:
             add_held_chunks(journal, message)
         for call in reply.calls:
-            call.call_id = mint("call")
+            call.call_id, call.internal = mint("call"), call.name in self._request.output_tools
         for position, result in reply.results.items():
             result.call_id, result.text = (
                 reply.calls[position].call_id,
                 loggable(result.text, MAX_RESULT_BYTES),
             )
+            # It may quote the answer that it refuses.
+            result.internal = reply.calls[position].internal
         return Answered(message, reply.calls, list(reply.results.values()))
 
     async def _ask(self, context: StepContext, request: Request, send: Send) -> Completion:

@@ -1,7 +1,8 @@
 """Brings a framework's checks of the input and of the answer into the loop."""
 
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from pilothouse._common.answers import MAX_CORRECTIONS
 from pilothouse._common.limits import MAX_REASON_BYTES
@@ -38,6 +39,13 @@ class FrameworkChecks(BuiltinPlugin):
 
     async def pre_step(self, context: StepContext, inputs: Sequence[ev.Input]) -> str | Reject | None:
         await self._stop_if_a_call_failed()
+        for item in inputs:
+            own = self._hosted.answer_schema
+            if own and item.answer_schema and not _may_fit(own, json.loads(item.answer_schema)):
+                return Reject(
+                    f"the {self._hosted.framework} agent always answers with its own output type, which "
+                    "cannot fit the one that was asked for; ask for the agent's type, or remove that type"
+                )
         for count, item in enumerate(inputs if self._check_input else (), 1):
             if self._check_input and item.kind in _SAID and not item.plugin:
                 await self.journal.commit()
@@ -85,3 +93,25 @@ class FrameworkChecks(BuiltinPlugin):
     def _correction(self) -> str:
         step, correction = self._reviewed
         return correction if step == self.history.steps else self.history.rejection
+
+
+def _may_fit(own: Mapping[str, Any], asked: object) -> bool:
+    """By their types and the names of their fields. An answer that may fit is still checked."""
+
+    def fits(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+        types = [each.get("type") for each in (given, wanted)]
+        if all(isinstance(each, str) for each in types) and len({*types}) > 1:
+            return {*types} == {"integer", "number"}
+        is_open = "properties" not in given or bool(given.get("additionalProperties"))
+        return is_open or wanted.get("properties", {}).keys() <= given["properties"].keys()
+
+    return any(fits(given, wanted) for given in _choices(own) for wanted in _choices(asked))
+
+
+def _choices(schema: object) -> Iterator[Mapping[str, Any]]:
+    """The members of a union, or else the schema itself. What it cannot read counts as anything."""
+    root = schema if isinstance(schema, Mapping) else {}
+    for each in root.get("anyOf") or root.get("oneOf") or [root]:
+        if isinstance(each, Mapping) and "$ref" in each:
+            each = root.get("$defs", {}).get(each["$ref"].removeprefix("#/$defs/"))
+        yield each if isinstance(each, Mapping) else {}

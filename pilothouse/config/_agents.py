@@ -308,6 +308,12 @@ class AgentConfig(Delegation):
     def code(self) -> AgentCode:
         return self._code or _NO_CODE
 
+    def with_code(self, code: AgentCode) -> Self:
+        """A copy. One by `model_copy` alone keeps the cached `code`."""
+        agent = self.model_copy()
+        agent._code = agent.code = code
+        return agent
+
     @property
     def is_from_code(self) -> bool:
         return self._code is not None

@@ -96,7 +96,7 @@ def _changes_of_outcome(old: Turn, new: Turn, keys: Keys) -> Iterator[Kind]:
         yield pb.CHANGE_KIND_STATUS
     elif has_completed and old.answer != new.answer:
         texts = (old.answer.encode(), new.answer.encode())
-        if not (old.is_typed or new.is_typed or all(isinstance(payload(t), dict | list) for t in texts)):
+        if not (old.is_typed or new.is_typed or _are_data(old.answer, new.answer)):
             yield pb.CHANGE_KIND_ANSWER
         elif keys.of(ANSWER, texts[0]) != keys.of(ANSWER, texts[1]):
             yield pb.CHANGE_KIND_OUTPUT
@@ -105,6 +105,12 @@ def _changes_of_outcome(old: Turn, new: Turn, keys: Keys) -> Iterator[Kind]:
     # Where a workflow's calls overlap, its steps end by chance.
     if old.spent.steps != new.spent.steps and not any(call.overlaps for call in old.calls):
         yield pb.CHANGE_KIND_STEPS
+
+
+def _are_data(old: str, new: str) -> bool:
+    """The log has no schema for a framework's or a workflow's own type, which may be a bool or a number."""
+    before, after = payload(old.encode()), payload(new.encode())
+    return isinstance(before, dict | list) or (before != old and after != new)
 
 
 def _ending(turn: Turn) -> tuple[int, int]:

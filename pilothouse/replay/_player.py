@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import io
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -53,6 +54,7 @@ class Player:
         self,
         client: AsyncClient,
         players: dict[str, "Player"],
+        discard: Callable[[api.Session], Awaitable[None]],
         recording: Recording,
         agent: str,
         keys: Keys,
@@ -62,6 +64,7 @@ class Player:
         """It keeps itself in `players`, under the id of each scratch session that it has a hand in."""
         self._client = client
         self._players = players
+        self._delete = discard
         self._recording = recording
         self._agent = agent
         self._runs_ask_if = runs_ask_if
@@ -148,7 +151,7 @@ class Player:
                 session = await self._client.get_session(session_id)
                 if session.turn_id and session.turn_status not in FINAL:
                     await self._client.cancel(session_id, session.turn_id)
-                await self._client.delete_session(session_id)
+                await self._delete(session)
 
     async def _play_turn(self, turn: Turn, played: Played) -> bool:
         """Whether the next turn can follow in the same session."""

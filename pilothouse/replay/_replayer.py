@@ -163,7 +163,13 @@ class Replayer:
             recording = await source.read()
             comparison.child_session_ids.extend(recording.children)
             player = Player(
-                scratch, players.by_root, recording, agent, self._keys, runs_ask_if=options.run_ask_if
+                scratch,
+                players.by_root,
+                players.discard,
+                recording,
+                agent,
+                self._keys,
+                runs_ask_if=options.run_ask_if,
             )
             played = player.played
             try:

@@ -4,6 +4,7 @@ The scratch runtime has the config under test, and shares nothing with a deploym
 it has no port, and it sends no webhook, event or span.
 """
 
+import functools
 import json
 import secrets
 import tempfile
@@ -35,6 +36,7 @@ from pilothouse.replay._sources import Source
 from pilothouse.replay._workflows import RecordedFlow, as_recorded
 from pilothouse.tools import Tool
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse.v1 import session_pb2 as api
 from pilothouse_judge.service import JudgeService
 from pilothouse_judge.store import MIGRATIONS, copying
 from pilothouse_runner.plugins.builtin import time_note
@@ -49,6 +51,7 @@ _GRACE_SECONDS = 0.1
 # No other process could take over, and a busy event loop must not count as a crash.
 _LEASE_SECONDS = 120
 _NO_LIMIT = 10**9
+_EVENTS_DELETED_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,17 @@ class Players(Plugin):
         # By the replayed turn's id, for as long as its player keeps it.
         self.flows: WeakValueDictionary[str, RecordedFlow] = WeakValueDictionary()
         self.client: AsyncClient | None = None
+        self.delete: Callable[[Sequence[str]], Awaitable[None]] | None = None
+        # By id, how many events each session has that waits to be deleted.
+        self._finished: dict[str, int] = {}
+
+    async def discard(self, session: api.Session) -> None:
+        """Several go at once, which costs little more than one."""
+        self._finished[session.session_id] = session.last_seq
+        if sum(self._finished.values()) >= _EVENTS_DELETED_AT_ONCE:
+            assert self.delete
+            finished, self._finished = self._finished, {}
+            await self.delete(list(finished))
 
     def answer(
         self, root_id: str, agent: str, call: ev.ToolCall, tool: Tool, *, is_hosted: bool
@@ -167,6 +181,7 @@ async def scratch_runtime(
         runner = RunnerService(config, keys.service, setup.plugins, setup.providers, own)
         await _start(stack, host, [judge, session, tools, runner])
         await host.wait_until(lambda: host.is_ready() and session.has_runner)
+        players.delete = functools.partial(session.delete_idle, tenant)
         players.client = await stack.enter_async_context(_client(address, key))
         yield players.client
 
@@ -277,8 +292,7 @@ def _for_replay(agent: AgentConfig, players: Players) -> AgentConfig:
         changes["decision"] = agent.decision.model_copy(update={"rollout": 1})
     agent = agent.model_copy(update=changes)
     if workflow := agent.code.workflow:
-        # The copy has the original's cached `code`.
-        agent._code = agent.code = replace(agent.code, workflow=as_recorded(workflow, players.flows.get))
+        return agent.with_code(replace(agent.code, workflow=as_recorded(workflow, players.flows.get)))
     return agent
 
 

@@ -110,7 +110,8 @@ def _files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     # Not the `._` files that macOS leaves in archives.
-    if found := sorted(each for each in path.rglob("*.jsonl") if not each.name.startswith(".")):
+    exports = (each for each in path.rglob("*") if each.suffix.lower() == ".jsonl")
+    if found := sorted(each for each in exports if not each.name.startswith(".")):
         return found
     raise invalid(f"the folder {path} has no .jsonl file", "write some with `pilothouse export`")
 

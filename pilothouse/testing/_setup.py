@@ -103,9 +103,7 @@ def _hosted_in_test(agent: AgentConfig, script: Script | None) -> AgentConfig:
     if script:
         adapter.models = {name: ScriptedModel(model.config, script) for name, model in own.models.items()}
         adapter.step = lambda session, ask: own.step(session, _asking(script, ask))
-    agent = agent.model_copy()
-    agent._code = vars(agent)["code"] = replace(agent.code, hosted=adapter)
-    return agent
+    return agent.with_code(replace(agent.code, hosted=adapter))
 
 
 def _asking(script: Script, ask: Ask) -> Ask:

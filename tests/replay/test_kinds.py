@@ -1,5 +1,7 @@
 """The config under test may hold another kind of agent than the one that made the record."""
 
+from typing import Literal
+
 import pytest
 
 from pilothouse import hosted, workflow
@@ -179,6 +181,44 @@ async def test_an_answers_ignored_key_is_ignored_in_a_rejected_attempt_too(desk)
     other = await desk.replay(*attempts(-2, "Booked."), ignore="answer.message")
 
     assert (changes(reworded.sessions[0]), changes(other.sessions[0])) == ({"answer"}, {"calls"})
+
+
+@pytest.mark.parametrize(("kind", "old", "new"), [(bool, True, False), (Literal["yes", "no"], "yes", "no")])
+async def test_a_typed_answer_of_one_value_counts_as_output(desk, kind, old, new):
+    from pydantic_ai import Agent
+
+    agent = Agent(shops.pydantic_ai(shops.Shop(), desk.model.url).model, name="desk", output_type=kind)
+    await desk.start(desk.config({"tools": [], "allow": []}), agents=[agent], tools=[])
+    await desk.run("Is it fraud?", say(call("final_result", {"response": old})))
+
+    report = await desk.replay(say(call("final_result", {"response": new})))
+
+    assert (changes(report.sessions[0]), report.passed) == ({"output"}, False)
+
+
+async def test_a_workflows_number_counts_as_output(desk):
+    def totalling(euros):
+        @workflow
+        async def total(flow, text):
+            return euros
+
+        return [total]
+
+    await desk.start(agents=totalling(20))
+    await desk.run("Add it up.", agent="total")
+
+    report = await desk.replay(agents=totalling(30))
+
+    assert (changes(report.sessions[0]), report.passed) == ({"output"}, False)
+
+
+async def test_json_that_has_turned_into_words_counts_as_output(desk):
+    await desk.start()
+    await desk.run("Add it up.", say('{"total": 20}'))
+
+    report = await desk.replay(say("The total is 20."))
+
+    assert changes(report.sessions[0]) == {"output"}
 
 
 async def test_a_decision_agent(desk):

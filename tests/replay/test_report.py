@@ -5,7 +5,8 @@ import json
 import pytest
 
 from pilothouse import Refused, tool
-from pilothouse.replay import replay_async
+from pilothouse.replay import _runtime, replay_async
+from pilothouse_session.store import deletion
 from tests.judge.tickets import DESK, PARCEL, ROWS
 from tests.replay.desk import LOOKUP, changes, notes, refunding, verdicts
 from tests.support.model_server import call, say
@@ -110,8 +111,11 @@ async def test_a_folder_of_exports_needs_no_deployment(desk):
     client = await desk.start(config)
     root = (await desk.run("Find it.", *replies)).session_id
     (desk.folder / "golden").mkdir()
-    for name, session in (("root", root), ("child", (await anext(client.list_children(root))).session_id)):
-        with (desk.folder / "golden" / f"{name}.jsonl").open("wb") as file:
+    for name, session in (
+        ("root.jsonl", root),
+        ("child.JSONL", (await anext(client.list_children(root))).session_id),
+    ):
+        with (desk.folder / "golden" / name).open("wb") as file:
             await client.export_session(session, file)
     desk.model.script(*replies)
 
@@ -123,7 +127,7 @@ async def test_a_folder_of_exports_needs_no_deployment(desk):
     assert alone.text().startswith(f"{root}  not compared  golden/root.jsonl\n  Its subagent's session ses_")
     assert desk.ran == [("lookup", "17")]
     with pytest.raises(Refused, match=f"give the export of {root} too"):
-        await replay_async("golden/child.jsonl", config, tools=desk.tools)
+        await replay_async("golden/child.JSONL", config, tools=desk.tools)
 
 
 async def test_a_session_whose_agent_is_gone_fails_the_replay(desk):
@@ -157,3 +161,16 @@ async def test_names_are_shown_and_misspellings_are_pointed_out(desk):
     assert [each.split(",")[0] for each in report.notices] == ["--ignore refnd.euros had no effect"]
     with pytest.raises(Refused, match="no session, file or folder goldne"):
         await desk.replay(sessions=["goldne"])
+
+
+async def test_the_replays_own_sessions_are_deleted_as_it_goes(desk, monkeypatch):
+    removed, delete = [], deletion.delete
+    monkeypatch.setattr(deletion, "delete", lambda *given: removed.append(delete(*given)) or removed[-1])
+    monkeypatch.setattr(_runtime, "_EVENTS_DELETED_AT_ONCE", 15)
+    await desk.start()
+    for _ in range(4):
+        await desk.run("Hello.", DONE)
+
+    await desk.assert_replays_exactly(*[DONE] * 4)
+
+    assert list(map(len, removed)) == [2, 2]

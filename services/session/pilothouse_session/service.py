@@ -1,7 +1,7 @@
 """Puts the session service together."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import grpc
@@ -231,6 +231,10 @@ class SessionService:
         """Acts on all that is due, without waiting for the next poll. For a test that has moved the clock."""
         await self._sweeper.sweep_deadlines()
         await self._pacer.sweep()
+
+    async def delete_idle(self, tenant: str, session_ids: Sequence[str]) -> None:
+        """For a replay, which is done with these sessions of its own."""
+        await self._deleter.delete_idle(tenant, session_ids)
 
     async def stop(self) -> None:
         was_started, self._started = self._started, False

@@ -196,6 +196,17 @@ class Deleter:
         for stored in found.values():
             await self._remove([Target(orphan.session_id, queries.tenant(orphan), stored.version)])
 
+    async def delete_idle(self, tenant: str, session_ids: Sequence[str]) -> None:
+        """In one transaction. Any that is at work stays."""
+        found, _ = await self._database.read(reads.load, session_ids)
+        targets = []
+        for session_id, stored in found.items():
+            with contextlib.suppress(Refused):
+                await self._refuse_while_at_work(stored.state)
+                targets.append(Target(session_id, tenant, stored.version))
+        if targets:
+            await self._remove(targets)
+
     async def expire_forever(self) -> None:
         while True:
             with contextlib.suppress(Refused):

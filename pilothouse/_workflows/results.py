@@ -63,7 +63,7 @@ def answer_of(agent: str, result: ev.ToolResult, output_type: TypeAdapter[Any] |
     if not result.structured and output_type is None:
         return "" if text == NO_ANSWER else text
     with _reading(agent, result):
-        return output_type.validate_json(text) if output_type else json.loads(text)
+        return _from_json(output_type, text)
 
 
 def value_of(name: str, result: ev.ToolResult, function: Callable[..., Any] | None) -> Any:
@@ -80,8 +80,34 @@ def value_of(name: str, result: ev.ToolResult, function: Callable[..., Any] | No
             return ToolOutput(text, parts, json.loads(result.structured or b"null"))
         if not (result.structured or result.is_json):
             return from_text(adapter, text) if adapter else text
-        document = result.structured or text
-        return adapter.validate_json(document) if adapter else json.loads(document)
+        return _from_json(adapter, result.structured.decode() or text)
+
+
+def _from_json(adapter: TypeAdapter[Any] | None, document: str) -> Any:
+    """Raises ValueError, also where a field would silently get its default."""
+    if adapter is None:
+        return json.loads(document)
+    for alias in _unread_aliases(adapter):
+        if f"{json.dumps(alias, ensure_ascii=False)}:" in document:
+            raise ValueError(f"its model writes {alias}, and does not read it; make that the field's alias")
+    return adapter.validate_json(document, by_name=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unread_aliases(adapter: TypeAdapter[Any]) -> list[str]:
+    """The names that its fields are written under, and are not read from."""
+    unread = []
+    parts: list[tuple[object, Any]] = [("", adapter.core_schema)]
+    for key, part in parts:
+        if isinstance(part, list):
+            parts.extend(enumerate(part))
+        elif isinstance(part, dict):
+            parts.extend(part.items())
+            alias, read = part.get("serialization_alias"), part.get("validation_alias")
+            is_read = [alias] in read if isinstance(read, list) else alias == read
+            if isinstance(alias, str) and not is_read and alias != part.get("name", key):
+                unread.append(alias)
+    return unread
 
 
 def from_text(adapter: TypeAdapter[Any], text: str) -> Any:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import AliasChoices, BaseModel, Field, SecretStr, create_model
 
 from pilothouse import (
     Agent,
@@ -153,6 +153,35 @@ async def test_a_result_that_lost_a_secret_is_not_given_as_the_value(value, answ
         turn = await h.run("Go.")
         assert (turn.answer, "its result held a secret" in turn.failure.message) == (answer, not answer)
         assert JWT not in str(h.events)
+
+
+@pytest.mark.parametrize(
+    ("aliases", "answer"),
+    [
+        ({"alias": "sum"}, "30"),
+        ({"validation_alias": "sum"}, "30"),
+        ({"serialization_alias": "total"}, "30"),
+        ({"serialization_alias": "sum", "validation_alias": AliasChoices("all", "sum")}, "30"),
+        ({"serialization_alias": "sum"}, ""),
+    ],
+)
+async def test_a_field_with_an_alias_never_reads_back_as_its_default(aliases, answer):
+    bill = create_model("Bill", total=(int, Field(0, **aliases)))
+
+    @tool(read_only=True)
+    async def add_up() -> list[bill]:
+        return [bill.model_construct(total=30)]
+
+    @workflow(tools=[add_up])
+    async def pay(flow):
+        return (await flow.call(add_up))[0].total
+
+    async with AsyncHarness(pay) as h:
+        turn = await h.run("Go.")
+        assert (turn.answer, "writes sum, and does not read it" in turn.failure.message) == (
+            answer,
+            not answer,
+        )
 
 
 async def test_arguments_arrive_as_given_and_are_the_same_in_every_process():

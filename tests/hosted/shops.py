@@ -28,6 +28,9 @@ class Shop:
         self.refunds.append((deps.customer, euros))
         return "Refunded."
 
+    async def pay(self, deps, euros):
+        return self.refund(deps, euros)
+
 
 def pydantic_ai(shop, url, output=None, *, asks=False):
     from openai import AsyncOpenAI
@@ -47,7 +50,7 @@ def pydantic_ai(shop, url, output=None, *, asks=False):
     @agent.tool(requires_approval=asks)
     async def refund(ctx: RunContext[Deps], euros: int) -> str:
         """Pays money back."""
-        return shop.refund(ctx.deps, euros)
+        return await shop.pay(ctx.deps, euros)
 
     return agent
 
@@ -72,7 +75,7 @@ def openai_agents(shop, url, output=None, *, asks=False):
     @function_tool(needs_approval=asks)
     async def refund(ctx: RunContextWrapper[Deps], euros: int) -> str:
         """Pays money back."""
-        return shop.refund(ctx.context, euros)
+        return await shop.pay(ctx.context, euros)
 
     model = OpenAIChatCompletionsModel(MODEL, AsyncOpenAI(base_url=url, api_key="unused", max_retries=0))
     return Agent(
@@ -94,7 +97,7 @@ def langchain(shop, url, output=None, *, asks=False):
     @tool
     async def refund(euros: int, runtime: ToolRuntime[Deps]) -> str:
         """Pays money back."""
-        return shop.refund(runtime.context, euros)
+        return await shop.pay(runtime.context, euros)
 
     model = ChatOpenAI(model=MODEL, base_url=url, api_key="unused", max_retries=0)
     return create_agent(

@@ -1,5 +1,6 @@
 """What Pilothouse adds to an agent of any framework, with its own client on a real connection."""
 
+import asyncio
 import json
 import sqlite3
 from contextlib import closing
@@ -403,3 +404,31 @@ async def test_only_a_tool_that_its_framework_may_ask_about_is_listed_so(framewo
         listed = (await harness.client.agent_tools()).tools
 
     assert {each.schema.name: [*each.hooks] for each in listed} == {"lookup": [], "refund": ["ask_if"]}
+
+
+async def test_an_interrupt_inside_a_tool_stops_it_and_repeats_nothing(start, model, shop):
+    began, stopped = asyncio.Event(), asyncio.Event()
+
+    async def pay(deps, euros):
+        shop.refund(deps, euros)
+        began.set()
+        try:
+            await asyncio.Future()
+        finally:
+            stopped.set()
+
+    shop.pay = pay
+    model.script(say(call("lookup", {"order": "1"}), REFUND), say(call("lookup", {"order": "2"})), say("OK."))
+
+    async with start() as harness:
+        client, session = harness.client, await harness.new_session(user="ann")
+        turn_id = (await client.submit(session, "Refund me.")).turn_id
+        await began.wait()
+        await client.steer(session, turn_id, "Look again.")
+        await client.interrupt(session, turn_id)
+        await stopped.wait()
+        assert (await harness.wait()).status == TurnStatus.INTERRUPTED
+        assert (await harness.resume()).answer == "OK."
+
+    assert (shop.refunds, said_in(model.requests[-1], "user")[-1]) == ([("ann", 20)], "Look again.")
+    assert said_in(model.requests[-1], "tool")[::2] == ["ann has looked at 1", "ann has looked at 1 and 2"]

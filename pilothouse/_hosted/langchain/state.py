@@ -17,6 +17,7 @@ from langgraph.types import Overwrite
 from pydantic import JsonValue, TypeAdapter
 
 from pilothouse._common.limits import KIB, MAX_STATE_BYTES
+from pilothouse._common.redaction import redact
 from pilothouse._common.text import byte_length, compact_json
 from pilothouse._hosted.base import Session
 from pilothouse._hosted.langchain.parts import Parts
@@ -163,7 +164,9 @@ def encoded(value: Any) -> JsonValue:
     with suppress(Exception):
         kind, data = _SERIALIZER.dumps_typed(value)
         stored: JsonValue = {"packed": [kind, base64.b64encode(data).decode()]}
-        if decoded(stored) == value:
+        # In base64, a secret would get past the log's redaction.
+        text = data.decode(errors="replace")
+        if decoded(stored) == value and redact(text) == text:
             return stored
     raise NotStorable
 

@@ -87,7 +87,9 @@ async def finish(agent: AnyAgent, output: Any, context: RunContextWrapper[Any]) 
         if result.output.tripwire_triggered:
             # Its `output_info` may quote the answer.
             cause = f"the output guardrail {result.guardrail.get_name()} refused the answer"
-            raise TurnFailed(ev.FAILURE_KIND_INVALID_ANSWER, f"{cause}; steer and resume, or cancel the turn")
+            raise TurnFailed(
+                ev.FAILURE_KIND_INVALID_ANSWER, f"{cause}; resume to ask again, or cancel the turn"
+            )
 
 
 def hook_context(context: RunContextWrapper[Any]) -> AgentHookContext[Any]:

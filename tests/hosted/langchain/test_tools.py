@@ -29,8 +29,10 @@ from pydantic import BaseModel
 
 from pilothouse import testing
 from pilothouse._common.redaction import keep_secret
+from pilothouse._hosted.langchain.messages import tool_message, tool_result
 from pilothouse.errors import ConfigError, Refused
 from pilothouse.types import ActionKind, TurnStatus
+from pilothouse.v1 import events_pb2 as ev
 from tests.hosted.langchain.support import PNG, assert_agrees, chat, pattern, running, texts
 from tests.support import model_server
 from tests.support.model_server import call, say
@@ -398,3 +400,9 @@ async def test_an_mcp_tool_runs_and_a_lost_call_is_not_tried_again(model):
             assert harness.requests[1].messages[-1].result.text == "Paid 5."
     finally:
         await adapter.client.close()
+
+
+def test_a_secret_in_an_artifact_that_is_not_json_is_redacted():
+    token = "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiJhbm4ifQ.c2lnbmF0dXJl"
+    logged = tool_result(ToolMessage("Signed in.", tool_call_id="1", artifact={token}))
+    assert tool_message(logged, ev.ToolCall(name="sign_in"), "1").artifact == ["[redacted]"]

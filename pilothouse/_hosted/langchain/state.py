@@ -20,6 +20,7 @@ from pilothouse._common.limits import KIB, MAX_STATE_BYTES
 from pilothouse._common.redaction import redact
 from pilothouse._common.text import byte_length, compact_json
 from pilothouse._hosted.base import Session
+from pilothouse._hosted.host import redacted_json
 from pilothouse._hosted.langchain.parts import Parts
 
 _VALUE = "langchain.state."
@@ -27,6 +28,8 @@ _VALUE = "langchain.state."
 _UPDATE = "langchain.update."
 # The turn whose before_agent hooks have run.
 _TURN = "langchain.turn"
+# Parts of the conversation, which are redacted as the rest of it is.
+_CONVERSATION = ("messages", "structured_response")
 # A longer list or dict is stored in pieces, so that a change to it logs only the pieces that differ.
 _PIECE_BYTES = 8 * KIB
 # It revives LangGraph's list of safe classes and no others, since a log may have been imported.
@@ -114,8 +117,17 @@ class State:
         ]
 
     def _encoded(self, key: str, value: Any) -> JsonValue:
+        stored = self._as_json(key, value)
+        # A later step would get the redacted value, and take it for the real one.
+        if key not in _CONVERSATION and redacted_json(stored) != stored:
+            raise NotStorable(
+                f"the state's key {key} holds a secret, which the log leaves out; pass it in the context"
+            )
+        return stored
+
+    def _as_json(self, key: str, value: Any) -> JsonValue:
         if isinstance(value, Overwrite):
-            return {"overwrite": self._encoded(key, value.value)}
+            return {"overwrite": self._as_json(key, value.value)}
         if not is_json(value):
             with suppress(Exception):
                 typed: JsonValue = {"typed": self._adapter(key).dump_json(value, warnings="error").decode()}

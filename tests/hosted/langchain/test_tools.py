@@ -37,6 +37,8 @@ from tests.hosted.langchain.support import PNG, assert_agrees, chat, pattern, ru
 from tests.support import model_server
 from tests.support.model_server import call, say
 
+SECRET = "a-password-in-the-state"
+
 
 @pytest.fixture
 def paid():
@@ -357,9 +359,12 @@ async def test_no_trace_is_uploaded_unasked(model):
         (lambda done: types.interrupt("Sure?"), "act called interrupt()"),
         (lambda done: Command(goto="sales", graph=Command.PARENT), "goto or graph cannot be followed"),
         (lambda done: Command(update={"thing": Exception, "messages": [done]}), "the state's key thing"),
+        (lambda done: Command(update={"thing": [SECRET], "messages": [done]}), "thing holds a secret"),
     ],
 )
 async def test_what_shows_only_as_a_tool_runs_fails_the_turn_by_name(model, outcome, told):
+    keep_secret(SECRET)
+
     class Anything(AgentState):
         thing: object
 

@@ -1,6 +1,7 @@
 import gc
 import os
 import secrets
+import sys
 from pathlib import Path
 
 import psycopg
@@ -61,6 +62,18 @@ def pytest_collection_finish():
 def fork_servers():
     with ForkServers().installed() as servers:
         yield servers
+
+
+@pytest.fixture(autouse=True)
+def forget_user_modules(tmp_path_factory):
+    """A config imports the modules beside it, and a later test may have others of the same names."""
+    path, loaded = list(sys.path), set(sys.modules)
+    yield
+    sys.path[:] = path
+    for name in sys.modules.keys() - loaded:
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if file and Path(file).is_relative_to(tmp_path_factory.getbasetemp()):
+            del sys.modules[name]
 
 
 @pytest.fixture(autouse=True)

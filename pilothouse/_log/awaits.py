@@ -5,11 +5,15 @@ Running the function against these records brings it back to where it stood.
 
 import bisect
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from pilothouse._common.text import storable
-from pilothouse._log.conversation import OpenStep
 from pilothouse._log.events import payload
 from pilothouse.v1 import events_pb2 as ev
+
+if TYPE_CHECKING:
+    # It would load pydantic for every command.
+    from pilothouse._log.conversation import OpenStep
 
 # The calls that the runner answers. No tool can have such a name.
 SLEEP = "flow.sleep"
@@ -68,7 +72,7 @@ class Awaits:
         # For each call, its place among the records and its time.
         self._call_times: list[tuple[int, int]] = []
 
-    def apply(self, event: ev.Event, step: OpenStep) -> None:
+    def apply(self, event: ev.Event, step: "OpenStep") -> None:
         """For an event of the open step, once `step` has it."""
         match event.WhichOneof("body"):
             case "tool_call":

@@ -5,7 +5,7 @@ import functools
 import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Protocol, cast
 
@@ -186,6 +186,8 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
 
         async def stream(request: Any, context: Context) -> None:
             current_interceptor.set(self)
+            # If the headers went with a write that was then cut off, gRPC would fail to send the status.
+            headers: asyncio.Future[None] | None = None
             try:
                 principal, authorization = await self._admit(method, request, context)
                 with acting_as(principal), observer.serving(method, request, context, principal):
@@ -197,9 +199,13 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
                         async for response in responses:
                             if rule.endless:
                                 await self.authenticator.identify_user(authorization)
+                            if headers is None:
+                                await asyncio.shield(headers := asyncio.ensure_future(_send_headers(context)))
                             await _write(context, response, UNREAD_SECONDS if must_be_read else None)
             except Refused as refused:
                 observer.refused(method, refused)
+                if headers:
+                    await headers
                 await context.abort(*to_status(refused))
 
         codecs = (handler.request_deserializer, handler.response_serializer)
@@ -273,6 +279,12 @@ async def _until_expiry(principal: Principal) -> AsyncIterator[None]:
 @functools.cache
 def _rule_at(method: str) -> Rule:
     return rule_of(descriptor_pool.Default().FindMethodByName(method.lstrip("/").replace("/", ".")))
+
+
+async def _send_headers(context: Context) -> None:
+    # The write that follows deals with a caller who has left.
+    with suppress(grpc.aio.InternalError):
+        await context.send_initial_metadata(())
 
 
 async def _write(context: Context, response: Any, seconds: float | None) -> None:

@@ -143,6 +143,9 @@ class _Context:
     def invocation_metadata(self) -> Pairs:
         return self._call.asked.invocation_metadata
 
+    async def send_initial_metadata(self, _: object) -> None:
+        """No service has any."""
+
     async def write(self, response: Any) -> None:
         await self._call.responses.write(self._handler.response_serializer(response))
 

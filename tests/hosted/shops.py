@@ -61,11 +61,11 @@ def openai_agents(shop, url, output=None, *, asks=False):
         OpenAIChatCompletionsModel,
         RunContextWrapper,
         function_tool,
-        set_tracing_disabled,
+        set_trace_processors,
     )
     from openai import AsyncOpenAI
 
-    set_tracing_disabled(True)
+    set_trace_processors([])
 
     @function_tool
     async def lookup(ctx: RunContextWrapper[Deps], order: str) -> str:

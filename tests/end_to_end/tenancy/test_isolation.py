@@ -137,7 +137,8 @@ async def test_each_worker_may_send_only_its_own_requests(rig):
 
     of_runs = {"append", "renew_run", "read_tail", "record_shadow", "read_owner", "isolate"}
     assert allowed["runner"] == of_runs | {"acquire_model", "model_report"}
-    assert allowed["tools"] == kinds - allowed["runner"] | {"read_owner"}
+    # A hosted agent's tools are given the conversation.
+    assert allowed["tools"] == kinds - allowed["runner"] | {"read_owner", "read_tail"}
     verdict = wk.RecordShadow(decision=ev.JudgeDecision(gate=ev.GATE_GUARD, mode=ev.GATE_MODE_SHADOW))
     reply = await ask_as(rig, "runner", session, record_shadow=verdict)
     assert reply.refusal.reason == errors.REFUSAL_REASON_FORBIDDEN

@@ -61,6 +61,7 @@ async def test_a_nul_in_any_text_field_is_stored_or_refused(rig):
             created
             | receipt
             | {"agent": "desk", "requestId": "r", "step": 1, "inputSeq": 1, "deliveryId": "d", "user": "u"}
+            | {"replayId": f"rep_{'0' * 26}"}
         )
         # With no runner, a run would not end.
         for route in (each for each in ROUTES if each.rpc.name != "Run"):

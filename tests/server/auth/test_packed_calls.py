@@ -267,6 +267,18 @@ async def test_a_stream_that_is_left_unread_is_ended(deployment, monkeypatch):
         [frame async for frame in stream]
 
 
+async def test_a_stream_whose_first_write_is_cut_off_still_gets_its_status(deployment, monkeypatch):
+    monkeypatch.setattr("pilothouse._server.grpc_server.UNREAD_SECONDS", 0)
+    await deployment.start()
+    stream = open_stream(deployment.stack, deployment.listening.address, deployment.listening.api_key)
+
+    await stream.write(api.SessionCallsRequest(calls=[packed("ListAgents", api.ListAgentsRequest())]))
+
+    with pytest.raises(grpc.aio.AioRpcError, match="was not read"):
+        async with asyncio.timeout(30):
+            [frame async for frame in stream]
+
+
 async def test_a_crowd_whose_connection_breaks_runs_each_turn_once(rig):
     await rig.start()
     all_asked, asked = asyncio.Event(), []

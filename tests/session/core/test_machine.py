@@ -549,6 +549,18 @@ MUST_REACH = {
 }
 
 
+def test_a_parked_call_that_was_tried_and_reconciled_keeps_its_id():
+    machine = Session()
+    machine.begin(manual=False, background=True, calls=[], writes=0)
+    machine.approve_a_call_and_trouble_it(arguments=b"", dice=72158413, then="work")
+    machine.approve_a_call_and_trouble_it(arguments=b"", dice=0, then="cannot run")
+
+    kinds = [event.WhichOneof("body") for event in machine.world.log]
+    later = machine.world.log[kinds.index("tool_reconciled") :]
+    asked = next(event.approval_asked for event in later if event.HasField("approval_asked"))
+    assert (asked.call_id, asked.background) == (later[0].tool_reconciled.call_id, False)
+
+
 @pytest.mark.slow
 def test_no_sequence_of_commands_and_crashes_breaks_a_promise():
     reached.clear()

@@ -30,8 +30,7 @@ class ReplayApi(ReplayServiceServicer):
         self, request: pb.SaveComparisonsRequest, _: Context
     ) -> pb.SaveComparisonsResponse:
         check_fields(request)
-        if not is_replay_id(request.replay_id):
-            raise invalid("the replay's id is malformed", "give rep_, then 26 hexadecimal digits")
+        _check_id(request.replay_id)
         if len(request.comparisons) > MAX_COMPARISONS_AT_ONCE:
             raise Refused(
                 REFUSAL_REASON_TOO_LARGE,
@@ -57,8 +56,7 @@ class ReplayApi(ReplayServiceServicer):
     ) -> pb.ListComparisonsResponse:
         size, tenant = page_size(request.page_size), current_principal().tenant
         after = _position(request.page_token)
-        if not is_replay_id(request.replay_id):
-            return pb.ListComparisonsResponse()
+        _check_id(request.replay_id)
         totals = await self._database.read(replays.totals, tenant, [request.replay_id])
         found = await self._database.read(replays.summaries, tenant, request, after, size + 1)
         response = pb.ListComparisonsResponse(replay=totals[0] if totals else None, comparisons=found[:size])
@@ -79,9 +77,14 @@ class ReplayApi(ReplayServiceServicer):
         )
 
     async def DeleteReplay(self, request: pb.DeleteReplayRequest, _: Context) -> pb.DeleteReplayResponse:
-        if is_replay_id(request.replay_id):
-            await self._database.free(replays.delete, current_principal().tenant, request.replay_id)
+        _check_id(request.replay_id)
+        await self._database.free(replays.delete, current_principal().tenant, request.replay_id)
         return pb.DeleteReplayResponse()
+
+
+def _check_id(replay_id: str) -> None:
+    if not is_replay_id(replay_id):
+        raise invalid("the replay's id is malformed", "give rep_, then 26 hexadecimal digits")
 
 
 def _check(comparison: pb.SessionComparison) -> None:

@@ -47,7 +47,7 @@ def ask_again(change: StateChange, call: st.OpenCall, cause: str) -> None:
     asked = ev.ApprovalAsked(
         reason=f"it was approved, but cannot run: {cause}",
         # Parking would change its id, by which an idempotent tool knows an attempt that was lost.
-        background=call.was_parked and not call.HasField("dispatch"),
+        background=call.was_parked and not (call.HasField("dispatch") or call.was_reconciled),
         arguments_key=call.arguments_key,
     )
     _ask(change, call, asked)

@@ -147,10 +147,10 @@ def _apply_kind(state: State, event: ev.Event) -> None:
             stage = st.CALL_STAGE_UNKNOWN if lost.request_id else st.CALL_STAGE_READY
             fold_calls.set_stage(state, lost.call_id, stage, lost.request_id)
         case "tool_reconciled":
+            call = fold_calls.set_stage(state, event.tool_reconciled.call_id, st.CALL_STAGE_READY)
             # The old dispatch is void, or a tools process that learns of it late would run the tool too.
-            fold_calls.set_stage(state, event.tool_reconciled.call_id, st.CALL_STAGE_READY).ClearField(
-                "dispatch"
-            )
+            call.ClearField("dispatch")
+            call.was_reconciled = call.was_parked
         case "tool_late":
             del state.abandoned[[call.call_id for call in state.abandoned].index(event.tool_late.call_id)]
         case "judge_decision":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from hypothesis.internal.conjecture import providers
 
 TESTS = Path(__file__).parent
 
@@ -45,6 +46,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cold_start: shares no set-up, and starts new interpreters, not forks")
     # The modules and the collected tests stay to the end, so looking for garbage among them is wasted.
     gc.set_threshold(50_000)
+    # Hypothesis draws on the constants of imported modules, so a seed's cases would depend on earlier tests.
+    pytest.MonkeyPatch().setattr(providers, "_get_local_constants", lambda: providers._local_constants)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -31,6 +31,8 @@ class Call:
     approved: bool = False
     may_run: bool = True
     dispatch: ev.ToolDispatch | None = None
+    # A person has said that this dispatch had no effect.
+    void: ev.ToolDispatch | None = None
     running: bool = False
     request_id: str = ""
     needs: int = api.ACTION_KIND_UNSPECIFIED
@@ -321,7 +323,7 @@ class LogModel:
     def _tool_reconciled(self, reconciled, _):
         call = self.calls[reconciled.call_id]
         assert (call.request_id, call.needs) == (reconciled.request_id, api.ACTION_KIND_RECONCILE)
-        call.may_run = reconciled.run_again
+        call.may_run, call.void = reconciled.run_again, call.dispatch if reconciled.run_again else None
         call.waits()
 
     def _tool_result(self, result, _):
@@ -330,7 +332,7 @@ class LogModel:
         call = self.calls.pop(result.call_id)
         assert call.needs != api.ACTION_KIND_APPROVAL, "its approval was left open"
         if result.status == ev.RESULT_STATUS_NOT_STARTED:
-            assert call.may_run or not call.dispatch, "a body that may have run is said not to have"
+            assert call.may_run or call.dispatch in (None, call.void), "a body that may have run is denied"
         self.closed[result.call_id] = result.status
 
     def _parent_linked(self, link, event):

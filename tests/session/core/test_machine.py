@@ -573,7 +573,7 @@ def test_no_sequence_of_commands_and_crashes_breaks_a_promise():
         phases=[Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),
     )
-    # What a seed generates depends on the constants in the source, so an edit may need a further round.
+    # After a change to the rules, one seed may no longer reach every case.
     for number in range(4):
         run_state_machine_as_test(seed(number)(Session), settings=options)
         if not (unreached := {name for name in MUST_REACH if not reached[name]}):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import sqlite3
 from contextlib import closing
 
@@ -432,3 +433,36 @@ async def test_an_interrupt_inside_a_tool_stops_it_and_repeats_nothing(start, mo
 
     assert (shop.refunds, said_in(model.requests[-1], "user")[-1]) == ([("ann", 20)], "Look again.")
     assert said_in(model.requests[-1], "tool")[::2] == ["ann has looked at 1", "ann has looked at 1 and 2"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("approvals", ["hold", "background"])
+async def test_a_session_goes_on_after_any_mix_of_cancels_answers_and_summaries(
+    start, model, shop, approvals
+):
+    draw, approved = random.Random(1), 0
+
+    def answer(body):
+        if "tools" not in body or draw.random() < 0.35:
+            return say("Fine. " * 30)
+        calls = [call("refund", {"euros": len(model.requests)}), call("lookup", {"order": "1"})]
+        return say(*draw.sample(calls, draw.randint(1, 2)))
+
+    model.fallback = answer
+    async with start(ask=["refund"], approvals=approvals) as harness:
+        turn = await harness.run("Help.")
+        for _ in range(40):
+            choices = ["cancel"] if turn.status == TurnStatus.SUSPENDED else ["run", "run", "compact"]
+            choices += ["approve", "deny"] * bool(await harness.pending())
+            match action := draw.choice(choices):
+                case "compact":
+                    await harness.client.compact(harness.session_id)
+                    turn = await harness.wait()
+                case "run":
+                    turn = await harness.run("And now?")
+                case _:
+                    approved += action == "approve"
+                    turn = await getattr(harness, action)()
+            assert turn.status != TurnStatus.FAILED, turn.failure
+
+    assert 0 < len(shop.refunds) == len(set(shop.refunds)) <= approved

@@ -188,6 +188,10 @@ class Step:
         prompts, history = run.system_prompts(), run.framework.ctx.state.message_history
         is_renewal = TURN in state and bool(run.earlier_turns)
         history[:] = with_prompts(run.earlier_turns, prompts) if is_renewal else []
+        if history and isinstance(history[-1], ModelResponse) and history[-1].tool_calls:
+            # The last turn ended before a request carried their results, so this turn's first has them.
+            first = run.this_turn[0].parts if run.this_turn else run.history.parts
+            history.append(ModelRequest([part for part in first if isinstance(part, ToolReturnPart)]))
         for key in [key for key in state if key.startswith(ENQUEUED)]:
             del state[key]
         node = await run.framework.next(start)

@@ -70,6 +70,8 @@ _OUTCOMES: Mapping[int, Any] = {
     ev.RESULT_STATUS_PARKED: "skipped",
     ev.RESULT_STATUS_NOT_STARTED: "skipped",
     ev.RESULT_STATUS_ABORTED: "interrupted",
+    # As "failed", the model would read it as an error, and might make the call again.
+    ev.RESULT_STATUS_UNKNOWN: "interrupted",
 }
 
 

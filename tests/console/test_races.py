@@ -262,18 +262,21 @@ async def test_a_denial_that_loses_to_an_approval_leaves_a_notice(console, page,
     async with aclosing(KeyStore(console.cli.data.key_database)) as store:
         _, key = await store.create("Ada", DEFAULT_TENANT, Role.APPROVER)
     session_id = (await console.client.run("Pay.")).session_id
-    await console.open("/inbox" if where == "inbox" else f"/sessions/{session_id}")
-    await page.get_by_role("button", name="Deny…").click()
-    await page.keyboard.type("Too much")
-    approved = asyncio.Event()
+    sent, approved = asyncio.Event(), asyncio.Event()
 
     async def arrive_second(route):
+        sent.set()
         await approved.wait()
         await route.continue_()
 
+    # Before the page loads, since a request right after a new route may slip past it.
+    await page.route("**/actions/*", arrive_second)
+    await console.open("/inbox" if where == "inbox" else f"/sessions/{session_id}")
+    await page.get_by_role("button", name="Deny…").click()
+    await page.keyboard.type("Too much")
     if when == "sending":
-        await page.route("**/actions/*", arrive_second)
         await page.keyboard.press("Enter")
+        await sent.wait()
     async with AsyncClient(console.listening.address, key) as ada:
         await approve_elsewhere(ada, session_id)
     approved.set()

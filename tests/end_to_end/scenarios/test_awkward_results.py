@@ -73,8 +73,14 @@ async def test_results_that_pile_up_past_the_size_of_a_frame_all_commit(drill):
         proxied="runner", plugins=[Stall()], extra_tools=[fill], tools={"max_result_bytes": MAX_RESULT_BYTES}
     )
     turn = await drill.begin(*(call("fill", {}) for _ in range(count)))
-    for _ in range(count):
-        await returned.acquire()
+    left = count
+    while left:
+        try:
+            await asyncio.wait_for(returned.acquire(), 1)
+            left -= 1
+        except TimeoutError:
+            # On a busy machine, the next call may wait for one of the replies that are held.
+            await drill.link.open()
 
     await drill.link.open()
 

@@ -19,6 +19,14 @@ def accepted(kind, text):
     return {"inbox_spliced": {"accepted": {"kind": kind, "text": text}}}
 
 
+def first_commands():
+    receipt = pb.SubmitResponse(turn_id="t", input_seq=1)
+    return [
+        Command("CreateSession", pb.CreateSessionRequest(), [pb.CreateSessionResponse(**SESSION)]),
+        Command("Submit", pb.SubmitRequest(**SESSION, text="<t>"), [receipt]),
+    ]
+
+
 @pytest.fixture
 def records():
     """A turn that is steered and taken over, and whose approved refund is lost and then run again."""
@@ -138,12 +146,7 @@ def family():
     }
     return Records(
         commands=[
-            Command("CreateSession", pb.CreateSessionRequest(), [pb.CreateSessionResponse(**SESSION)]),
-            Command(
-                "Submit",
-                pb.SubmitRequest(**SESSION, text="<t>"),
-                [pb.SubmitResponse(turn_id="t", input_seq=1)],
-            ),
+            *first_commands(),
             Command(
                 "Respond", pb.RespondRequest(**SESSION, request_id="q", approved=True), [pb.RespondResponse()]
             ),
@@ -250,12 +253,7 @@ def flow():
     log = [ev.Event(seq=seq, **TURN, **body) for seq, body in enumerate(bodies, 1)]
     return Records(
         commands=[
-            Command("CreateSession", pb.CreateSessionRequest(), [pb.CreateSessionResponse(**SESSION)]),
-            Command(
-                "Submit",
-                pb.SubmitRequest(**SESSION, text="<t>"),
-                [pb.SubmitResponse(turn_id="t", input_seq=1)],
-            ),
+            *first_commands(),
             Command("Respond", pb.RespondRequest(**SESSION, result="Yes to q"), [pb.RespondResponse()]),
         ],
         sessions={"s": pb.Session(agent="workflow", phase=pb.PHASE_IDLE, last_seq=len(log))},

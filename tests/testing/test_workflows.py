@@ -4,38 +4,18 @@ import asyncio
 from datetime import timedelta
 
 import pytest
-from pydantic import BaseModel
 
-from pilothouse import Agent, workflow
+from pilothouse import workflow
 from pilothouse.testing import Harness, HarnessError, every_crash
 from pilothouse.types import ActionKind, TurnStatus
 from tests.support.scripted import AuditedHarness
+from tests.workflows.invoices import Invoice, extractor, ingest, load, loaded
 
-ODD = {"type": "noul", "instructions": "Is this invoice odd?"}
-
-
-class Invoice(BaseModel):
-    total: int
-
-
-def ingestion(loaded):
-    async def load(total: int) -> str:
-        loaded.append(total)
-        return f"Loaded {total}."
-
-    @workflow(tools=[load], allow=[load], subagents=[Agent("extractor")])
-    async def ingest(flow, text):
-        fields = await flow.ask("extractor", text, output_type=Invoice)
-        if (await flow.decide(text, {"odd": ODD}))["odd"]["noul"] > 0.8:
-            await flow.wait_for_input("Is this invoice right?")
-        await flow.sleep(60)
-        return await flow.call(load, total=fields.total)
-
-    return ingest
+ingestion = ingest.replace(allow=[load], subagents=[extractor])
 
 
 def test_each_kind_of_await(harness):
-    h = harness(ingestion([]), [Invoice(total=30)], judge={"odd": 0.9})
+    h = harness(ingestion, [Invoice(total=30)], judge={"odd": 0.9})
 
     assert h.run("An invoice.").status == TurnStatus.SUSPENDED
     h.respond("Yes.")
@@ -50,7 +30,7 @@ def test_each_kind_of_await(harness):
 
 
 def test_an_await_that_was_never_reached_can_be_asserted(harness):
-    h = harness(ingestion([]), [Invoice(total=30)], judge={"odd": 0.1})
+    h = harness(ingestion, [Invoice(total=30)], judge={"odd": 0.1})
     h.run("An invoice.")
 
     h.assert_not_called("flow.wait_for_input")
@@ -91,7 +71,7 @@ def test_a_timer_of_a_millisecond_needs_the_clock_like_any_other(harness):
 def test_a_question_with_no_answer_fails_the_test():
     with (
         pytest.raises(HarnessError, match=r'Add judge={"odd": 0\.9}'),
-        Harness(ingestion([]), [{"total": 1}]) as h,
+        Harness(ingestion, [{"total": 1}]) as h,
     ):
         h.run("An invoice.")
 
@@ -110,8 +90,8 @@ def test_a_workflows_own_error_is_told_with_the_failure(harness):
 @pytest.mark.slow
 async def test_it_loads_once_whichever_commit_the_crash_is_at():
     for crash in every_crash():
-        loaded = []
-        async with AuditedHarness(ingestion(loaded), [Invoice(total=30)], judge={"odd": 1}, crash=crash) as h:
+        loaded.clear()
+        async with AuditedHarness(ingestion, [Invoice(total=30)], judge={"odd": 1}, crash=crash) as h:
             await h.run("An invoice.")
             await h.respond("Yes.")
             turn = await h.advance(60)

@@ -58,13 +58,13 @@ def import_module(name: str, folder: Path, key: str) -> ModuleType:
             module = _import(module_name)
     except (Exception, SystemExit) as error:
         cause = f"{type(error).__name__}: {one_line(error)}"
-        raise ConfigError(f"{key}: cannot import {name}: {cause}; {_fix(error)}") from error
+        raise ConfigError(f"{key}: cannot import {name}: {cause}; {_way_out(error)}") from error
     if file and Path(module.__file__ or "").resolve() != file.resolve():
         raise ConfigError(f"{key}: another module is already called {file.stem}; rename {name}")
     return module
 
 
-def _fix(error: BaseException) -> str:
+def _way_out(error: BaseException) -> str:
     """A framework's package is not named as its module is: `agents` on PyPI is another project."""
     if isinstance(error, ModuleNotFoundError) and (extra := extra_with(error.name or "")):
         return f"install Pilothouse with the extra {extra}"

@@ -16,14 +16,14 @@ from pilothouse_judge.engines.local.features import Array
 _STEP, _MIDDLE, _LEAST, _LAST_AXIS = (
     f"per_token/{name}" for name in ("step", "middle", "least", "last_axis")
 )
-_CONSTANTS: dict[str, Array] = {
+CONSTANTS: dict[str, Array] = {
     _STEP: np.array(1 / 127, np.float32),
     _MIDDLE: np.array(128, np.uint8),
     # So that a row of zeros is not divided by zero.
     _LEAST: np.array(1e-12, np.float32),
     _LAST_AXIS: np.array([-1], np.int64),
 }
-_RUNTIME_DOMAIN = "com.microsoft"
+RUNTIME_DOMAIN = "com.microsoft"
 _AXES_ARE_AN_INPUT_FROM = 18
 
 
@@ -40,7 +40,7 @@ def quantise_per_token(path: Path) -> Path | bytes:
     opsets = {opset.domain: opset.version for opset in model.opset_import}
     nodes = [
         helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
-        for name, value in _CONSTANTS.items()
+        for name, value in CONSTANTS.items()
     ]
     quantised: set[str] = set()
     for node in graph.node:
@@ -50,13 +50,13 @@ def quantise_per_token(path: Path) -> Path | bytes:
         source = layer[0]
         if source not in quantised:
             quantised.add(source)
-            nodes += _quantise(source, opsets[""])
-        nodes += _multiply(*layer, node.output[0])
+            nodes += quantise(source, opsets[""])
+        nodes += multiply(*layer, node.output[0])
     kept = _needed(nodes, {output.name for output in graph.output})
     graph.ClearField("node")
     graph.node.extend(kept)
-    if _RUNTIME_DOMAIN not in opsets:
-        model.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
+    if RUNTIME_DOMAIN not in opsets:
+        model.opset_import.append(helper.make_opsetid(RUNTIME_DOMAIN, 1))
     onnx.load_external_data_for_model(model, str(path.parent))
     return model.SerializeToString()
 
@@ -83,7 +83,7 @@ def _layer(
     return None
 
 
-def _quantise(source: str, opset: int) -> Iterator[NodeProto]:
+def quantise(source: str, opset: int) -> Iterator[NodeProto]:
     def reduce(operator: str, output: str) -> NodeProto:
         if opset >= _AXES_ARE_AN_INPUT_FROM:
             return helper.make_node(operator, [source, _LAST_AXIS], [output])
@@ -101,9 +101,9 @@ def _quantise(source: str, opset: int) -> Iterator[NodeProto]:
     yield helper.make_node("QuantizeLinear", [unit, _STEP, _MIDDLE], [f"{source}/bytes"])
 
 
-def _multiply(source: str, matrix: str, scale: str, zero_point: str, output: str) -> Iterator[NodeProto]:
+def multiply(source: str, matrix: str, scale: str, zero_point: str, output: str) -> Iterator[NodeProto]:
     inputs = [f"{source}/bytes", matrix, _STEP, scale, _MIDDLE, zero_point]
-    yield helper.make_node("MatMulIntegerToFloat", inputs, [f"{output}/unit"], domain=_RUNTIME_DOMAIN)
+    yield helper.make_node("MatMulIntegerToFloat", inputs, [f"{output}/unit"], domain=RUNTIME_DOMAIN)
     yield helper.make_node("Mul", [f"{output}/unit", f"{source}/reach"], [output])
 
 

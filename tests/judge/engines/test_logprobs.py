@@ -86,15 +86,95 @@ async def test_spellings_of_a_letter_add_up_and_an_unlisted_one_gets_a_little() 
     assert judgement.probabilities["q"] == pytest.approx([0.6 / 0.82, 0.2 / 0.82, 0.02 / 0.82])
 
 
-async def test_a_model_that_starts_to_reason_is_refused() -> None:
-    server = model(lambda _: {"<think>": 0.99, "A": 0.001})
-    assert "began its answer with '<think>'" in await refusal(ask(server, TEAM), "INTERNAL")
+def writing(reply, to_logprobs=None):
+    """Writes `reply` with the letter of shipping. `to_logprobs` is its response to a request for those."""
+
+    def answer(body):
+        if to_logprobs and "logprobs" in body:
+            return to_logprobs
+        (letter,) = re.findall(r"^([A-Z])\. shipping$", body["messages"][-1]["content"], re.MULTILINE)
+        return JSONResponse({"choices": [{"message": json.loads(json.dumps(reply).replace("@", letter))}]})
+
+    return Scripted(answer)
 
 
-@pytest.mark.parametrize("logprobs", [None, {"content": None}, {"content": [{"top_logprobs": []}]}])
-async def test_a_server_without_logprobs_is_refused_rather_than_taken_as_certain(logprobs: Any) -> None:
-    reply = {"choices": [{"message": {"content": "A"}, "logprobs": logprobs}]}
-    assert "no top logprobs" in await refusal(ask(Scripted(lambda _: JSONResponse(reply)), TEAM), "INTERNAL")
+def first_token(message, *top):
+    candidates = [{"token": token, "logprob": math.log(p)} for token, p in top]
+    logprobs = {"content": [{"top_logprobs": candidates}]}
+    return JSONResponse({"choices": [{"message": message, "logprobs": logprobs}]})
+
+
+SHIPPING_FIRST = Choice("Which team?", {"shipping": None, "billing": None, "login": None})
+
+
+@pytest.mark.parametrize(
+    "to_logprobs",
+    [
+        None,
+        JSONResponse({"error": {"message": "Unknown field."}}, 400),
+        JSONResponse({"error": {"message": "This model may not give logprobs."}}, 403),
+        JSONResponse({"error": {"message": "Logprobs are not implemented."}}, 500),
+        first_token({"content": "B"}),
+        first_token({"content": "<think>"}, ("<think>", 0.99), ("B", 0.001)),
+        first_token({"content": "", "reasoning": "A"}, ("A", 0.6), ("The", 0.3)),
+    ],
+)
+async def test_a_model_without_usable_logprobs_is_asked_in_words(to_logprobs):
+    server = writing({"content": "@"}, to_logprobs)
+    async with listening(server.app) as url:
+        engine = LogprobsEngine(LogprobsConfig(base_url=url, model="chat", retries=0))
+        for _ in range(3):
+            server.bodies.clear()
+            judgement = await engine.judge("x", {"q": SHIPPING_FIRST})
+            assert judgement.probabilities["q"] == pytest.approx([0.9, 0.05, 0.05])
+        await engine.close()
+    assert [set(body) for body in server.bodies] == [{"model", "messages"}] * 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        " @. shipping",
+        "**(@)**",
+        "<think>B. billing? The answer is B. No.</think>\n\n@",
+        "B is wrong, so\n</think>@",
+        "A parcel is late, so the answer is @.",
+        "A. is about one thing\nB. is about another\n\nFinal answer: $\\boxed{@}$",
+        "A parcel is late.\n\n@",
+        "Shipping.",
+        [{"type": "thinking", "thinking": [{"text": "B"}]}, {"type": "text", "text": "@"}],
+    ],
+)
+async def test_a_written_answer_is_found_among_other_words(content):
+    judgement = await ask(writing({"content": content, "reasoning_content": "B"}), SHIPPING_FIRST)
+    assert judgement.probabilities["q"] == pytest.approx([0.9, 0.05, 0.05])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [None, "A parcel is late.", "<think>The answer is A.", "A. shipping\nB. billing", "Z", "A or B"],
+)
+async def test_words_that_choose_no_one_option_are_refused(content):
+    assert "not with one option's letter" in await refusal(
+        ask(writing({"content": content}), TEAM), "INTERNAL"
+    )
+
+
+async def test_a_written_liking_for_the_first_option_becomes_doubt():
+    server = Scripted(lambda _: JSONResponse({"choices": [{"message": {"content": "A"}}]}))
+    assert (await ask(server, Noul("Is it?", None, None))).probabilities["q"] == pytest.approx([0.5, 0.5])
+
+
+async def test_requests_that_fail_either_way_do_not_turn_logprobs_off():
+    willing = believing({"billing: Refunds": 8, "shipping": 1, "login": 1})
+    too_long = JSONResponse({"error": {"message": "The prompt is too long."}}, 400)
+    server = Scripted(lambda body: too_long if "endless" in str(body) else willing._answer(body))
+    async with listening(server.app) as url:
+        engine = LogprobsEngine(LogprobsConfig(base_url=url, model="chat"))
+        for _ in range(4):
+            assert "too long" in await refusal(engine.judge("endless", {"q": TEAM}), "INVALID")
+        assert (await engine.judge("x", {"q": TEAM})).probabilities["q"] == pytest.approx([0.8, 0.1, 0.1])
+        await engine.close()
 
 
 async def test_a_state_cannot_add_a_line_or_a_control_token_to_the_prompt() -> None:

@@ -40,18 +40,21 @@ class Dialogue:
     taken: TakenAction | None = None
     # The turn's typed reply, once it is given.
     reply: str = ""
+    # When the latest message was accepted, which is what its "tomorrow" counts from.
+    said_ms: int = 0
 
     @property
     def waiting(self) -> tuple[str, ...]:
         """What is still to be decided. A new message may take back what is not done yet, so it joins that."""
         return ("\n".join(self.later + self.unread),) if self.unread else self.later
 
-    def after_input(self, said: ev.Input) -> "Dialogue":
+    def after_input(self, said: ev.Input, said_ms: int) -> "Dialogue":
         context = self.context
         if said.context:
             merged = {**context, **json.loads(said.context)}
             context = {key: value for key, value in merged.items() if value is not None}
-        return replace(self, context=context, unread=(*self.unread, said.text or said.request.decode()))
+        unread = (*self.unread, said.text or said.request.decode())
+        return replace(self, context=context, unread=unread, said_ms=said_ms)
 
     def after_decision(self, decision: ev.JudgeDecision) -> "Dialogue":
         choice = ev.ActionChoice()

@@ -40,8 +40,8 @@ class History:
         self.turn_id = ""
         self.run_id = ""
         self.conversation = Conversation()
-        # By seq, with the turn that each is bound to.
-        self.inbox: dict[int, tuple[str, ev.Input]] = {}
+        # By seq, with the turn that each is bound to and when it was accepted.
+        self.inbox: dict[int, tuple[str, ev.Input, int]] = {}
         self.step: OpenStep | None = None
         self.steps = 0
         # Since the turn started or was last resumed.
@@ -180,7 +180,7 @@ class History:
         self.steps = self.steps_toward_limit = 0
         self.asked, self.gate_choices, self.fallbacks = [], GateChoices(), Fallbacks()
         self.has_called, self.rejection, self.turn_tokens = False, "", (0, 0)
-        self.is_batch = any(item.priority for turn, item in self.inbox.values() if turn == turn_id)
+        self.is_batch = any(item.priority for turn, item, _ in self.inbox.values() if turn == turn_id)
         self.wait, self.waited_ms = None, 0
         self.conversation.asked.clear()
 
@@ -200,10 +200,10 @@ class History:
 
     def _apply_input(self, event: ev.Event) -> None:
         seq = event.user_message.input_seq
-        turn_id, applied = self.inbox.pop(seq)
+        turn_id, applied, accepted_ms = self.inbox.pop(seq)
         if turn_id:
             self.asked.append(applied)
-            self.dialogue = self.dialogue.after_input(applied)
+            self.dialogue = self.dialogue.after_input(applied, accepted_ms)
             self.conversation.asked[seq] = len(self.messages)
         if applied.plugin == _CLOCK:
             self.conversation.time_note, self.time_told_ms = len(self.messages), event.time.ToMilliseconds()
@@ -244,7 +244,7 @@ class History:
     def _splice(self, event: ev.Event) -> None:
         splice = event.inbox_spliced
         if splice.HasField("accepted"):
-            accepted = (event.seq, (event.turn_id, detached(splice.accepted)))
+            accepted = (event.seq, (event.turn_id, detached(splice.accepted), event.time.ToMilliseconds()))
             if splice.replaced_seq:
                 self.inbox = dict(
                     accepted if old[0] == splice.replaced_seq else old for old in self.inbox.items()
@@ -300,7 +300,7 @@ class History:
         self.header_in_run = True
 
     def next_step_inputs(self) -> dict[int, ev.Input]:
-        return {seq: item for seq, (turn_id, item) in self.inbox.items() if turn_id in ("", self.turn_id)}
+        return {seq: item for seq, (turn_id, item, _) in self.inbox.items() if turn_id in ("", self.turn_id)}
 
     def request(self) -> ModelRequest:
         """The request of the open step."""

@@ -54,7 +54,7 @@ def bytes_held(history: History) -> int:
     size = tokens * BYTES_PER_TOKEN + conversation.uncounted_bytes
     if conversation.memo.encoding or conversation.memo.hosted:
         size *= 2
-    parts: list[ProtoMessage] = [*history.asked, *(item for _, item in history.inbox.values())]
+    parts: list[ProtoMessage] = [*history.asked, *(item for _, item, _ in history.inbox.values())]
     if history.awaits:
         size += history.awaits.step_bytes
     elif step := history.step:

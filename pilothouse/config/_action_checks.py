@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import regex
 from pydantic import JsonValue
 
+from pilothouse._common.dates import iso_date
 from pilothouse._common.limits import MAX_ACTIONS_PER_CHOICE, MAX_NAME_LENGTH, MAX_SPACE_BYTES
 from pilothouse._common.templates import VARIABLES, check_condition, check_template
 from pilothouse.config._actions import NO_ACTION, Action, ActionSpace, Parameter
@@ -18,6 +19,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "integer": (int,),
     "number": (int, float),
     "boolean": (bool,),
+    "date": (str,),
     "array": (list,),
     "object": (dict,),
 }
@@ -154,6 +156,14 @@ def _check_parameter(parameter: Parameter) -> None:
         raise _Mistake("is over the maximum; correct one", "minimum")
     if (low, high) != (None, None) and parameter.type not in ("integer", "number"):
         raise _Mistake('has a minimum or a maximum; set its type to "integer" or "number"')
+    if parameter.units and parameter.type not in ("integer", "number"):
+        raise _Mistake('has units; set its type to "integer" or "number"')
+    if not all(unit.strip() for unit in parameter.units):
+        raise _Mistake("has a blank one; remove it", "units")
+    if parameter.tense != "future" and parameter.type != "date":
+        raise _Mistake('has a tense; set its type to "date"')
+    if parameter.type == "date" and parameter.source == "message":
+        raise _Mistake('is a date, which a whole message is not; set its source to "text"')
     if parameter.min_length > parameter.max_length:
         raise _Mistake("is over max_length; correct one", "min_length")
     if not all(choice.strip() for choice in parameter.choices):
@@ -161,6 +171,8 @@ def _check_parameter(parameter: Parameter) -> None:
     if (default := parameter.default) is not None:
         if type(default) not in _TYPES[parameter.type]:
             raise _Mistake(f"is not of the type {parameter.type}; correct one", "default")
+        if parameter.type == "date" and iso_date(default) is None:
+            raise _Mistake('is not a date; write it as "2027-06-10"', "default")
         if parameter.choices and str(default) not in parameter.choices:
             raise _Mistake("is not among the choices; correct one", "default")
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, PrivateAttr, model_validator
 
-from pilothouse.config._section import Probability, Seconds, Section
+from pilothouse.config._section import Probability, Seconds, Section, TimeZone
 from pilothouse.tools import Tool
 
 # What the judge answers when no action fits.
@@ -20,8 +20,9 @@ class Parameter(Section):
 
     # Read by the judge and any model, and used in the default question.
     description: str = ""
-    # An array or an object can come only from the context or a typed request.
-    type: Literal["string", "integer", "number", "boolean", "array", "object"] = "string"
+    # A date's value is written as `2027-06-10`. An array or an object can come only from the context or a
+    # typed request.
+    type: Literal["string", "integer", "number", "boolean", "date", "array", "object"] = "string"
     # Where its value comes from: the user's words (`"text"`), what `parameter_model` finds in them
     # (`"model"`), the application's `"context"`, the whole `"message"`, or a typed `"request"`. A typed
     # request's field comes first for any source but the context.
@@ -34,6 +35,12 @@ class Parameter(Section):
     find: list[str] = []
     # A list of values, or a table of their descriptions.
     choices: list[str] | dict[str, str] = []
+    # For a number: what it counts, as in `["night"]`. By default, the plural in a name such as `nights`.
+    units: list[str] = []
+    # For a date: whether it is today or later, today or earlier, or either.
+    tense: Literal["future", "past", "any"] = "future"
+    # For a plain string: a question is a valid answer, as it is to "What would you like to ask?".
+    accepts_questions: bool = False
     # For a number.
     minimum: float | None = None
     # For a number.
@@ -139,6 +146,8 @@ class ActionSpace(Section):
     budget: Seconds = 5
     # How often one parameter is asked for before the fallback is taken.
     max_asks: int = Field(default=3, gt=0)
+    # The IANA zone in which dates such as "tomorrow" are read, unless the context has a `time_zone`.
+    time_zone: TimeZone = "UTC"
     # For parameters whose source is `"model"`. By default, the first model.
     parameter_model: str = ""
     # The longest wait for that model.
@@ -155,6 +164,10 @@ class ActionSpace(Section):
     last_reply: str = "Sorry, something went wrong. Please try again later."
     # The share of new sessions that a new version takes.
     rollout: Probability = 1
+
+    @property
+    def has_dates(self) -> bool:
+        return any(each.type == "date" for one in self.actions.values() for each in one.parameters.values())
 
     @property
     def models(self) -> dict[str, str]:

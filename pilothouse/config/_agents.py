@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import (
     AfterValidator,
@@ -23,7 +22,7 @@ from pilothouse.config._actions import ActionSpace
 from pilothouse.config._code import AgentCode
 from pilothouse.config._imports import import_space
 from pilothouse.config._kinds import AgentKind, DecisionKind, HostedKind, ModelKind, WorkflowKind
-from pilothouse.config._section import Probability, Seconds, Section
+from pilothouse.config._section import Probability, Seconds, Section, TimeZone
 
 
 class CompactionConfig(Section):
@@ -49,14 +48,6 @@ def _in_workspace(path: str) -> str:
     if not path.strip() or path.startswith(("/", "~")) or ".." in PurePosixPath(path).parts:
         raise ValueError("give a path within the workspace, relative to it")
     return path
-
-
-def _time_zone(name: str) -> str:
-    try:
-        ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise ValueError("give an IANA time zone, such as Europe/Berlin") from None
-    return name
 
 
 def _encoding(name: str) -> str:
@@ -85,7 +76,7 @@ class ContextConfig(Section):
     # Tells the model the time.
     time: bool = False
     # An IANA name.
-    time_zone: Annotated[str, AfterValidator(_time_zone)] = "UTC"
+    time_zone: TimeZone = "UTC"
     # Within a turn or a goal, the time is told again after this long.
     time_interval: Seconds = 900
 

@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from pilothouse._common.dates import ZONE_ADVICE, zone_named
+
 
 def checked_url(url: str, example: str) -> str:
     parts = urlsplit(url.strip())
@@ -36,11 +38,18 @@ def checked_header_value(value: str) -> str:
     return value.strip()
 
 
+def _time_zone(name: str) -> str:
+    if zone_named(name) is None:
+        raise ValueError(ZONE_ADVICE)
+    return name
+
+
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 HeaderValue = Annotated[str, AfterValidator(checked_header_value)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
+TimeZone = Annotated[str, AfterValidator(_time_zone)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 

@@ -7,15 +7,24 @@ parameter. Every value is validated, wherever it came from.
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 
 import regex
 from pydantic import JsonValue
 
+from pilothouse._common.dates import iso_date
 from pilothouse.config._actions import Action, Parameter
 from pilothouse.v1.events_pb2 import ActionChoice
-from pilothouse_runner.agents.decision.understanding import english
+from pilothouse_runner.agents.decision.understanding import dates, english
+from pilothouse_runner.agents.decision.understanding.amounts import (
+    ENDS,
+    STARTS,
+    amounts,
+    has_units,
+    is_only_numbers,
+)
 from pilothouse_runner.agents.decision.understanding.english import MAX_READ_LENGTH, abridge
 from pilothouse_runner.agents.decision.understanding.state import Classifier, DialogueState
 
@@ -23,13 +32,31 @@ EARLIER_MESSAGES = 10
 MAX_CANDIDATES = 10
 # The least probability of a choice that the text does not spell out.
 IMPLIED = 0.6
+_NUMERIC = ("integer", "number")
 
 # Punctuation between two word characters is inside a token.
 _TOKEN = regex.compile(r"\w+(?:(?:[-.,/@+:_\u2010-\u2013]|\p{Cf}+)\w+)*")
-_STARTS = r"(?<!\w)(?<!\w[-./@+\u2010-\u2013\p{Cf}])(?<!\d[,:](?=\d))"
-_ENDS = r"(?!\w)(?![-./@+\u2010-\u2013\p{Cf}]\w)(?!(?<=\d)[,:]\d)"
-_NUMERAL = rf"{_STARTS}(?:-?\.?\d(?:[\d.,]*\d)?|(?i:{'|'.join(english.NUMBERS)})){_ENDS}"
+_DIGITS = regex.compile(r"\d(?:[\d.,]*\d)?")
 LONGEST_TOKEN = 80
+
+_AUXILIARY = (
+    r"(?:is|are|was|were|do|does|did|can|could|will|would|should|shall|may|have|has)(?:n['\u2019]?t)?"
+)
+_OPEN_QUESTION = regex.compile(
+    r"(?:^|[.!?,;]\s)\W{0,3}(?:(?:and|but|so|well|ok|okay|hm+|um+|sorry|wait)\s+){0,3}"
+    r"(?:(?:what|which|when|where|why|who|how)(?! about\b| if\b)"
+    rf"(?:['\u2019]?s\b|(?: \w+){{0,2}} {_AUXILIARY}\b|\b[^.!?\n]{{0,200}}\?|\W*$)"
+    r"|(?:please )?(?:(?:tell|show|give) me|list|explain) (?:what|which|how|why|(?:the|my|your) options)\b)",
+    regex.I,
+)
+_QUESTION = regex.compile(
+    rf"[?\uff1f\u061f](?!\w)|\u00bf|^\W*{_AUXILIARY} (?:i|we|you|there|(?<!do )(?:it|that|this))\b", regex.I
+)
+# "One more night" is not one night.
+_BY_HOW_MUCH = regex.compile(r"\b(?:more|extra|another|additional|add|less|fewer|longer|shorter)\b", regex.I)
+_CORRECTION = regex.compile(
+    r"(?:\W*\b(?:no|nope|oh|oops|wait|sorry|actually|i meant?|make (?:it|that))\b){0,5}\W*", regex.I
+)
 
 # For one use of a user's pattern. Past it, TimeoutError ends the choice.
 PATTERN_SECONDS = 0.25
@@ -93,7 +120,7 @@ async def find_in(
 ) -> dict[str, Finding]:
     """What a new request says."""
     findings = {}
-    for name, found in scan(action, text).items():
+    for name, found in scan(action, text, state.today).items():
         parameter = action.parameters[name]
         if finding := Finding.among(found) or await implied(text, name, parameter, classifier):
             findings[name] = finding
@@ -121,6 +148,11 @@ async def extracted(
     for name, parameter in wanted.items():
         if values.get(name) not in (None, ""):
             findings[name] = Finding.of(values[name], parameter)
+            if parameter.type == "date":
+                # The model only copies the words, since it does not know the day.
+                plain = parameter.model_copy(update={"find": []})
+                words = _dates(abridge(str(values[name])), {"date": plain}, "date", state.today, {})["date"]
+                findings[name] = Finding.among(words) or Finding(invalid=True)
         if parameter.pattern and parameter.type == "string":
             # A model may make up an identifier, trim a mistyped one, or reach back for an older one.
             plain = parameter.model_copy(update={"find": []})
@@ -141,6 +173,8 @@ def gather(action: Action, findings: Mapping[str, Finding], state: DialogueState
             finding = None if value is None else Finding([value])
         elif finding is None and parameter.remember:
             finding = _recall(action, name, state, text)
+        if finding and finding.values and parameter.type == "date" and parameter.is_askable:
+            finding = _in_time(finding, parameter, state.today, is_new=name in findings)
         if finding and len(finding.values) == 1:
             gathered.values[name] = finding.values[0]
         elif finding and (finding.values or finding.invalid):
@@ -152,7 +186,32 @@ def gather(action: Action, findings: Mapping[str, Finding], state: DialogueState
             gathered.values[name] = parameter.default
         elif parameter.required or parameter.default is not None:
             gathered.missing[name] = []
+    first, last = dates.period(action.parameters) or ("", "")
+    if {first, last} <= gathered.values.keys() and str(gathered.values[last]) < str(gathered.values[first]):
+        del gathered.values[last]
+        gathered.missing[last] = []
+        gathered.invalid += [last] if last in findings else []
+    # Only the first is asked for now. Nothing remembered or default may stand in for the others meanwhile.
+    for name in list(gathered.missing)[1:]:
+        if name in findings and name not in gathered.invalid and not _would_be_asked(action, name, state):
+            gathered.invalid.append(name)
     return gathered
+
+
+def _in_time(finding: Finding, parameter: Parameter, today: str, *, is_new: bool) -> Finding:
+    """Without the dates that are on the wrong side of today."""
+    days = [
+        day
+        for day in map(str, finding.values)
+        if day == today or parameter.tense in ("any", "future" if day > today else "past")
+    ]
+    return Finding(days, invalid=is_new and not days)
+
+
+def _would_be_asked(action: Action, name: str, state: DialogueState) -> bool:
+    parameter = action.parameters[name]
+    recalled = _recall(action, name, state, "") if parameter.remember else None
+    return parameter.required and parameter.default is None and not (recalled and len(recalled.values) == 1)
 
 
 def _recall(action: Action, name: str, state: DialogueState, text: str) -> Finding | None:
@@ -162,10 +221,11 @@ def _recall(action: Action, name: str, state: DialogueState, text: str) -> Findi
     if len(state.message) > MAX_READ_LENGTH or re.search(another, text, re.I):
         return None
     remembered = validated(state.remembered.get(name), parameter)
-    # Only a value with a shape of its own can be told in words that were about something else.
-    if parameter.source == "text" and (parameter.pattern or parameter.find):
+    # Only a value with a shape of its own can be told in words that were about something else. An
+    # earlier "tomorrow" may be another day.
+    if parameter.source == "text" and parameter.type != "date" and (parameter.pattern or parameter.find):
         for message in reversed([*state.earlier[-EARLIER_MESSAGES:], state.message]):
-            found = [each for each in scan(action, abridge(message))[name] if not each.weak]
+            found = [each for each in scan(action, abridge(message), state.today)[name] if not each.weak]
             if finding := Finding.among(found):
                 return Finding([remembered] if remembered in finding.values else finding.values)
     if remembered is None:
@@ -182,25 +242,76 @@ def supplied_value(parameter: Parameter, name: str, state: DialogueState) -> Jso
     return None
 
 
-def answer_in(action: Action, question: ActionChoice, text: str) -> dict[str, Finding]:
+def answer_in(
+    action: Action, question: ActionChoice, text: str, state: DialogueState | None = None
+) -> dict[str, Finding]:
     """Reads a text as the answer to the open question: what it says of that parameter, and of the others."""
     asked, parameter = question.asked_for, action.parameters[question.asked_for]
-    found = scan(action, text, asked)
+    found = scan(action, text, state.today if state else "", asked, json.loads(question.parameters or b"{}"))
     own = Finding.among(found.pop(asked, []))
     findings = {}
-    for name, mentions in found.items():
+    for name, said in found.items():
         # The telephone number in an address is not a new order number.
         if is_free_text(parameter):
-            mentions = [each for each in mentions if each.labelled or each.end - each.start >= len(text) - 2]
-        if finding := Finding.among([each for each in mentions if not each.weak]):
+            said = [each for each in said if each.labelled or each.end - each.start >= len(text) - 2]
+        if finding := Finding.among([each for each in said if not each.weak]):
             findings[name] = finding
     if parameter.type == "boolean" and (english.YES.match(text) or english.NO.match(text)):
         own = Finding([not english.NO.match(text)])
+    elif parameter.type == "date" and (named := _named_date(question.candidates, text)):
+        own = Finding([named])
     elif question.candidates and (chosen := _candidate(question.candidates, text)):
         own = Finding.of(chosen, parameter) if own is None or own.invalid else own
+    elif is_free_text(parameter) and _OPEN_QUESTION.search(text) and not parameter.accepts_questions:
+        # Its `find` may match inside "what do I need to do?".
+        statements = regex.sub(rf"(?:{_OPEN_QUESTION.pattern})[^.!?\n]*", "", text, flags=regex.I)
+        own = Finding.among(mentions(statements, asked, parameter))
     elif own is None and not findings and parameter.source == "text" and is_free_text(parameter):
         own = _whole(text, parameter)
     return findings | ({asked: own} if own else {})
+
+
+def changes_in(
+    action: Action, held: Mapping[str, JsonValue], text: str, state: DialogueState
+) -> dict[str, Finding]:
+    """What a correction such as "make it 3 nights" changes. A finding with no value is to be asked for."""
+    claims = {}
+    for name, parameter in action.parameters.items():
+        is_asked = parameter.type == "date" or (parameter.type in _NUMERIC and is_only_numbers(text))
+        if parameter.source == "text":
+            found = scan(action, text, state.today, name if is_asked else "", held)[name]
+            claims[name] = [each for each in found if not each.weak]
+    changes = {}
+    for name, own in claims.items():
+        parameter = action.parameters[name]
+        others = {
+            each.start for other in claims if other != name for each in claims[other] if not each.negated
+        }
+        finding = Finding.among(own)
+        if any(each.start in others and not each.negated for each in own) or (
+            finding and parameter.type in _NUMERIC and _BY_HOW_MUCH.search(text)
+        ):
+            finding = Finding()
+        elif finding is None and is_free_text(parameter) and parameter.pattern:
+            # As "no, 14 Elm Street" is. Without a digit, it could be any refusal.
+            whole = _whole(_CORRECTION.sub("", text, count=1), parameter)
+            finding = whole if whole and whole.values and any(map(str.isdigit, text)) else None
+        if finding and (name not in held or list(finding.values) != [held[name]]):
+            changes[name] = finding
+    return changes
+
+
+def spell(value: JsonValue, parameter: Parameter) -> str:
+    """A value as it is told to the user, so that it can be read in only one way."""
+    if parameter.type == "date" and (day := iso_date(value)):
+        return dates.in_words(day)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def is_question(text: str) -> bool:
+    return bool(_QUESTION.search(text) or _OPEN_QUESTION.search(text))
 
 
 def is_no_answer(text: str) -> bool:
@@ -212,14 +323,37 @@ def is_no_answer(text: str) -> bool:
 def _whole(text: str, parameter: Parameter) -> Finding | None:
     if english.NO_IDEA.match(text) or is_no_answer(text):
         return None
-    return Finding.of(english.SIGN_OFF.sub("", english.LEAD_IN.sub("", text, count=1), count=1), parameter)
+    if is_question(text):
+        return Finding.of(text, parameter) if parameter.accepts_questions else None
+    value = english.SIGN_OFF.sub("", english.LEAD_IN.sub("", text, count=1), count=1)
+    # With no pattern to check it, an answer must be something that the group of a `find` could hold.
+    shapes = (
+        f"(?i)(?(DEFINE){expression}{chr(10) * ('(?x' in expression)})(?1)" for expression in parameter.find
+    )
+    if parameter.find and not parameter.pattern and not any(_matches(shape, value) for shape in shapes):
+        return Finding(invalid=True)
+    return Finding.of(value, parameter)
+
+
+def _named_date(candidates: Sequence[str], text: str) -> str | None:
+    """As "March" is the answer to "12 March or 3 December?", and so is "not December"."""
+    wanted, *rest = regex.split(r"(?i)\b(?:not|instead of|rather than)\b", text, maxsplit=1)
+    named = dates.named_among(candidates, wanted)
+    if not named and re.fullmatch(r"(?i)(?:the )?(?:1st|2nd)\W*", text):
+        return _candidate(candidates, text)
+    if rest and not any(map(str.isdigit, wanted)) and (ruled_out := dates.named_among(candidates, rest[0])):
+        named = named or [each for each in candidates if each not in ruled_out and not wanted.strip()]
+    return named[0] if len(named) == 1 and not _OPEN_QUESTION.search(text) else None
 
 
 def _candidate(candidates: Sequence[str], text: str) -> str | None:
     """By its place, as in "the second one", or by its end, as in "the one ending in 890"."""
     meant = set()
     for word in re.finditer(r"\w+", text[:200].lower()):
-        if english.NEGATES.search(text[: word.start()]):
+        # "Wait a second" names no place.
+        if english.NEGATES.search(text[: word.start()]) or re.search(
+            r"(?i)\b(?:a|one) $", text[: word.start()]
+        ):
             continue
         if (place := english.ORDINALS.get(word[0], len(candidates))) < len(candidates):
             meant.add(candidates[place])
@@ -228,17 +362,21 @@ def _candidate(candidates: Sequence[str], text: str) -> str | None:
     return meant.pop() if len(meant) == 1 else None
 
 
-def scan(action: Action, text: str, asked: str = "") -> dict[str, list[Mention]]:
+def scan(
+    action: Action, text: str, today: str, asked: str = "", held: Mapping[str, JsonValue] | None = None
+) -> dict[str, list[Mention]]:
     """Words that one parameter has taken are not there for those with a looser shape."""
-    found: dict[str, list[Mention]] = {}
     spoken = {name: each for name, each in action.parameters.items() if each.source == "text"}
+    dated = {name: each for name, each in spoken.items() if each.type == "date"}
+    found = _dates(text, dated, asked, today, held or {})
     for shape in ("find", "pattern", "choices", ""):
         peers = [
             name for name, each in spoken.items() if name not in found and (not shape or getattr(each, shape))
         ]
         found |= {name: mentions(text, name, spoken[name], asked=name == asked) for name in peers}
         _assign_overlaps({name: found[name] for name in peers}, asked)
-        for mention in (each for name in peers for each in found[name] if each.value is not None):
+        taken = [each for name in peers for each in found[name] if each.value is not None]
+        for mention in taken + [each for name in dated for each in found[name]]:
             text = blank(text, mention.start, mention.end)
     return found
 
@@ -265,28 +403,39 @@ def is_free_text(parameter: Parameter) -> bool:
 
 
 def mentions(text: str, name: str, parameter: Parameter, *, asked: bool = False) -> list[Mention]:
+    return _as_meant(_raw_mentions(text, name, parameter, asked), text, name, parameter)
+
+
+def _as_meant(raw: Iterable[Mention], text: str, name: str, parameter: Parameter) -> list[Mention]:
     """In order, without those that the text goes on to correct."""
     found = []
-    for mention in sorted(_raw_mentions(text, name, parameter, asked), key=lambda each: each.start):
+    for mention in sorted(raw, key=lambda each: each.start):
         before = text[max(0, mention.start - 60) : mention.start]
         is_word = parameter.choices or parameter.type == "boolean"
         negated = bool(english.NEGATES.search(before) or (is_word and english.NEGATES_WORD.search(before)))
-        labelled = _is_labelled(before, name)
+        labelled = mention.labelled or (not has_units(name, parameter) and _is_labelled(before, name))
         if negated and parameter.type == "boolean" and not parameter.find:
             found.append(replace(mention, value=False))
         else:
-            found.append(replace(mention, labelled=labelled, negated=negated))
+            found.append(replace(mention, labelled=labelled, negated=negated or mention.negated))
     corrections = [each.end() for each in english.CORRECTS.finditer(text)]
     return [each for each in found if corrections and each.start >= corrections[-1]] or found
 
 
-def _raw_mentions(text: str, name: str, parameter: Parameter, asked: bool) -> Iterator[Mention]:
+def _found_by(parameter: Parameter, text: str) -> list[tuple[int, int]]:
+    """Where the first of its `find` expressions that matches has its value."""
     for expression in parameter.find:
-        matches = list(regex.finditer(expression, text, timeout=PATTERN_SECONDS))
+        matches = regex.finditer(expression, text, timeout=PATTERN_SECONDS)
         spans = [match.span(1 if match.re.groups else 0) for match in matches]
         if spans := [(start, end) for start, end in spans if start < end]:
-            yield from (Mention(start, end, validated(text[start:end], parameter)) for start, end in spans)
-            return
+            return spans
+    return []
+
+
+def _raw_mentions(text: str, name: str, parameter: Parameter, asked: bool) -> Iterator[Mention]:
+    if spans := _found_by(parameter, text):
+        yield from (Mention(start, end, validated(text[start:end], parameter)) for start, end in spans)
+        return
     if parameter.find and not asked:
         return
     if parameter.choices:
@@ -320,16 +469,42 @@ def _choices(text: str, parameter: Parameter) -> Iterator[Mention]:
 
 
 def _numbers(text: str, name: str, parameter: Parameter, asked: bool) -> Iterator[Mention]:
-    for match in regex.finditer(_NUMERAL, text):
-        word = match[0].lower()
-        # "The blue one" is no amount.
-        if word != "one" or (asked and not re.search(r"\b(?:the|that|this)\b", text, re.I)):
-            value = english.NUMBERS.index(word) if word in english.NUMBERS else word
-            yield Mention(*match.span(), validated(value, parameter))
-    for token in _TOKEN.finditer(text):
-        if token[0][0].isdecimal() and not regex.fullmatch(_NUMERAL, token[0]):
-            labelled = _is_labelled(text[max(0, token.start() - 60) : token.start()], name)
-            yield Mention(*token.span(), None, weak=not labelled)
+    text = dates.without_dates(text)
+    for amount in amounts(text, name, parameter, asked=asked):
+        yield Mention(amount.start, amount.end, validated(amount.value, parameter), labelled=amount.has_unit)
+    if not has_units(name, parameter) or asked:
+        for token in _TOKEN.finditer(text):
+            if token[0][0].isdecimal() and not _DIGITS.fullmatch(token[0]):
+                labelled = _is_labelled(text[max(0, token.start() - 60) : token.start()], name)
+                yield Mention(*token.span(), None, weak=not labelled)
+
+
+def _dates(
+    text: str, parameters: Mapping[str, Parameter], asked: str, today: str, held: Mapping[str, JsonValue]
+) -> dict[str, list[Mention]]:
+    """A date that could be for any of several parameters leaves them all to be asked for."""
+    found: dict[str, list[Mention]] = {name: [] for name in parameters}
+    first, last = dates.period(parameters) or ("", "")
+    for name, parameter in parameters.items():
+        near = iso_date(held.get(name))
+        after = iso_date(held.get(first)) if name == last else None
+        phrases = dates.find_dates(
+            text, dates.Calendar(date.fromisoformat(today), parameter.tense, after, near=near)
+        )
+        spans = _found_by(parameter, text)
+        owners = dates.owners(text, phrases, parameters, asked)
+        for phrase, owner in zip(phrases, owners, strict=True):
+            if spans or (parameter.find and name != asked):
+                if not any(start < phrase.end and phrase.start < end for start, end in spans):
+                    continue
+                owner = name
+            if owner == name and not phrase.is_vague:
+                values = [validated(day.isoformat(), parameter) for day in phrase.days] or [None]
+                found[name] += [Mention(phrase.start, phrase.end, value) for value in values]
+            elif owner in (name, ""):
+                found[name].append(Mention(phrase.start, phrase.end, None, negated=True))
+        found[name] = _as_meant(found[name], text, name, parameter)
+    return found
 
 
 def _by_pattern(text: str, name: str, parameter: Parameter) -> Iterator[Mention]:
@@ -338,7 +513,7 @@ def _by_pattern(text: str, name: str, parameter: Parameter) -> Iterator[Mention]
         r"(?s)^(\(\?[a-zA-Z]+\))?(?:\^|\\A)?(.*?)(?:(?<!\\)\$|\\[Zz])?\Z", parameter.pattern
     )[0]
     rest = text
-    for match in regex.finditer(f"{flags}{_STARTS}(?:{body}){_ENDS}", text, timeout=PATTERN_SECONDS):
+    for match in regex.finditer(f"{flags}{STARTS}(?:{body}){ENDS}", text, timeout=PATTERN_SECONDS):
         if match[0]:
             yield Mention(*match.span(), validated(match[0], parameter))
             rest = blank(rest, *match.span())
@@ -395,6 +570,8 @@ def validated(value: JsonValue, parameter: Parameter) -> JsonValue:
 def _typed(value: JsonValue, parameter: Parameter) -> JsonValue:
     if parameter.type in ("array", "object"):
         return value if isinstance(value, list if parameter.type == "array" else dict) else None
+    if parameter.type == "date":
+        return value if iso_date(value) else None
     if parameter.type == "boolean":
         return {"true": True, "yes": True, "false": False, "no": False}.get(str(value).lower())
     if isinstance(value, bool) or not isinstance(value, str | int | float):

@@ -29,6 +29,8 @@ class DialogueState:
     unavailable: frozenset[str] = frozenset()
     # Set where a typed reply is owed: the request's fields. The message is its `text`.
     request: Mapping[str, JsonValue] | None = None
+    # The day of the message in the session's time zone, as 2027-06-10, if the agent has a date parameter.
+    today: str = ""
 
 
 class Classifier(Protocol):

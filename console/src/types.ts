@@ -23,7 +23,7 @@ export interface ActionChoice {
   candidates?: string[];
   /** The parameters for which this message gave a value that is not valid. */
   invalid?: string[];
-  /** With ASK: how often the user was asked for this parameter before. */
+  /** With ASK or CONFIRM: how often the user was asked the same before. */
   askedBefore?: number;
   fallbackReason?: FallbackReason;
   /** Further requests of the same message, which are decided after this one. */
@@ -32,6 +32,12 @@ export interface ActionChoice {
   retries?: number;
   /** The call or the reply of `picked` failed. This fallback reads no message, and has no state hash. */
   afterFailure?: boolean;
+  /** With CONFIRM, and with a FALLBACK that also waits for a yes: SHA-256, in hex, of the call that a yes makes. No call is made now. */
+  proposal?: string;
+  /** With ACT: the user said yes to this very call. A plain yes or no is not put to the judge, and its choice has no state hash. */
+  confirmed?: boolean;
+  /** The message reads as a change to an action that is done already, which would now be done again. */
+  amends?: boolean;
 }
 
 /** A decision counts under the action that the judge picked, even when the fallback was taken. One whose call or reply failed counts once in `decisions`, and in `fallbacks` besides its own outcome. */
@@ -67,7 +73,8 @@ export type ActionOutcome =
   | "ACTION_OUTCOME_ACT"
   | "ACTION_OUTCOME_ASK"
   | "ACTION_OUTCOME_DECLINED"
-  | "ACTION_OUTCOME_FALLBACK";
+  | "ACTION_OUTCOME_FALLBACK"
+  | "ACTION_OUTCOME_CONFIRM";
 
 export interface AgentSummary {
   name: string;
@@ -1871,6 +1878,8 @@ export interface ToolCall {
   joinsStep?: boolean;
   /** Its arguments are an answer that has not been accepted, so a user token does not see them. */
   internal?: boolean;
+  /** A decision agent read it from words, and no user has confirmed it. If it may have effects, it needs an approval whatever the policy allows. */
+  unconfirmed?: boolean;
 }
 
 /** The call has passed its checks, and the tool may now run. */

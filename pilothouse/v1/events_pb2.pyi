@@ -465,6 +465,8 @@ class _ActionOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ActionO
     """The declared fallback is taken instead. Where a typed reply is owed there is none: `action` is
     empty, and the turn fails.
     """
+    ACTION_OUTCOME_CONFIRM: _ActionOutcome.ValueType  # 5
+    """It has all its parameters, and the user is asked whether to go ahead."""
 
 class ActionOutcome(_ActionOutcome, metaclass=_ActionOutcomeEnumTypeWrapper): ...
 
@@ -479,6 +481,8 @@ ACTION_OUTCOME_FALLBACK: ActionOutcome.ValueType  # 4
 """The declared fallback is taken instead. Where a typed reply is owed there is none: `action` is
 empty, and the turn fails.
 """
+ACTION_OUTCOME_CONFIRM: ActionOutcome.ValueType  # 5
+"""It has all its parameters, and the user is asked whether to go ahead."""
 Global___ActionOutcome: _TypeAlias = ActionOutcome  # noqa: Y015
 
 class _FallbackReason:
@@ -1790,6 +1794,7 @@ class ToolCall(_message.Message):
     AWAIT_NUMBER_FIELD_NUMBER: _builtins.int
     JOINS_STEP_FIELD_NUMBER: _builtins.int
     INTERNAL_FIELD_NUMBER: _builtins.int
+    UNCONFIRMED_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """Made by Pilothouse, and unique across sessions."""
     name: _builtins.str
@@ -1816,6 +1821,10 @@ class ToolCall(_message.Message):
     """The workflow made it while earlier calls of the step were open. Limits count it as one more step."""
     internal: _builtins.bool
     """Its arguments are an answer that has not been accepted, so a user token does not see them."""
+    unconfirmed: _builtins.bool
+    """A decision agent read it from words, and no user has confirmed it. If it may have effects, it needs an
+    approval whatever the policy allows.
+    """
     def __init__(
         self,
         *,
@@ -1830,10 +1839,11 @@ class ToolCall(_message.Message):
         await_number: _builtins.int = ...,
         joins_step: _builtins.bool = ...,
         internal: _builtins.bool = ...,
+        unconfirmed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "await_number", b"await_number", "call_id", b"call_id", "cut_off", b"cut_off", "internal", b"internal", "joins_step", b"joins_step", "name", b"name", "parked_call_id", b"parked_call_id", "provider_data", b"provider_data", "provider_id", b"provider_id", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "await_number", b"await_number", "call_id", b"call_id", "cut_off", b"cut_off", "internal", b"internal", "joins_step", b"joins_step", "name", b"name", "parked_call_id", b"parked_call_id", "provider_data", b"provider_data", "provider_id", b"provider_id", "unconfirmed", b"unconfirmed", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2331,6 +2341,9 @@ class ActionChoice(_message.Message):
     LATER_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
     AFTER_FAILURE_FIELD_NUMBER: _builtins.int
+    PROPOSAL_FIELD_NUMBER: _builtins.int
+    CONFIRMED_FIELD_NUMBER: _builtins.int
+    AMENDS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """Such as `v2`. A session stays on the version of its first choice."""
     state_hash: _builtins.str
@@ -2351,12 +2364,22 @@ class ActionChoice(_message.Message):
     asked_for: _builtins.str
     """With ASK: the parameter, and the values that it could be if it is ambiguous."""
     asked_before: _builtins.int
-    """With ASK: how often the user was asked for this parameter before."""
+    """With ASK or CONFIRM: how often the user was asked the same before."""
     fallback_reason: Global___FallbackReason.ValueType
     retries: _builtins.int
     """Requests to the judge or a model that were sent again."""
     after_failure: _builtins.bool
     """The call or the reply of `picked` failed. This fallback reads no message, and has no state hash."""
+    proposal: _builtins.str
+    """With CONFIRM, and with a FALLBACK that also waits for a yes: SHA-256, in hex, of the call that a yes
+    makes. No call is made now.
+    """
+    confirmed: _builtins.bool
+    """With ACT: the user said yes to this very call. A plain yes or no is not put to the judge, and its
+    choice has no state hash.
+    """
+    amends: _builtins.bool
+    """The message reads as a change to an action that is done already, which would now be done again."""
     @_builtins.property
     def candidates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -2386,10 +2409,13 @@ class ActionChoice(_message.Message):
         later: _abc.Iterable[_builtins.str] | None = ...,
         retries: _builtins.int = ...,
         after_failure: _builtins.bool = ...,
+        proposal: _builtins.str = ...,
+        confirmed: _builtins.bool = ...,
+        amends: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "after_failure", b"after_failure", "asked_before", b"asked_before", "asked_for", b"asked_for", "candidates", b"candidates", "confidence", b"confidence", "fallback_reason", b"fallback_reason", "invalid", b"invalid", "later", b"later", "outcome", b"outcome", "parameters", b"parameters", "picked", b"picked", "retries", b"retries", "state_hash", b"state_hash", "text", b"text", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "after_failure", b"after_failure", "amends", b"amends", "asked_before", b"asked_before", "asked_for", b"asked_for", "candidates", b"candidates", "confidence", b"confidence", "confirmed", b"confirmed", "fallback_reason", b"fallback_reason", "invalid", b"invalid", "later", b"later", "outcome", b"outcome", "parameters", b"parameters", "picked", b"picked", "proposal", b"proposal", "retries", b"retries", "state_hash", b"state_hash", "text", b"text", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from pilothouse.v1 import crashes_pb2 as _crashes_pb2
 from pilothouse.v1 import errors_pb2 as _errors_pb2
 from pilothouse.v1 import events_pb2 as _events_pb2
@@ -21,6 +22,28 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Oversight:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OversightEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Oversight.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    OVERSIGHT_UNSPECIFIED: _Oversight.ValueType  # 0
+    """Some calls may have effects without an approval."""
+    OVERSIGHT_APPROVED: _Oversight.ValueType  # 1
+    """Every call is denied or needs an approval."""
+    OVERSIGHT_READ_ONLY: _Oversight.ValueType  # 2
+
+class Oversight(_Oversight, metaclass=_OversightEnumTypeWrapper):
+    """What stands between a call and its effects. A higher number is safer."""
+
+OVERSIGHT_UNSPECIFIED: Oversight.ValueType  # 0
+"""Some calls may have effects without an approval."""
+OVERSIGHT_APPROVED: Oversight.ValueType  # 1
+"""Every call is denied or needs an approval."""
+OVERSIGHT_READ_ONLY: Oversight.ValueType  # 2
+Global___Oversight: _TypeAlias = Oversight  # noqa: Y015
 
 @_typing.final
 class CheckCallRequest(_message.Message):
@@ -348,9 +371,12 @@ class VisibleTool(_message.Message):
     SCHEMA_FIELD_NUMBER: _builtins.int
     PARALLEL_SAFE_FIELD_NUMBER: _builtins.int
     NOT_FOR_USERS_FIELD_NUMBER: _builtins.int
+    OVERSIGHT_FIELD_NUMBER: _builtins.int
     parallel_safe: _builtins.bool
     not_for_users: _builtins.bool
     """It could reach every user's files, so a session that has a user is not offered it."""
+    oversight: Global___Oversight.ValueType
+    """Set for a decision agent only."""
     @_builtins.property
     def schema(self) -> _events_pb2.ToolSchema: ...
     def __init__(
@@ -359,10 +385,11 @@ class VisibleTool(_message.Message):
         schema: _events_pb2.ToolSchema | None = ...,
         parallel_safe: _builtins.bool = ...,
         not_for_users: _builtins.bool = ...,
+        oversight: Global___Oversight.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["not_for_users", b"not_for_users", "parallel_safe", b"parallel_safe", "schema", b"schema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["not_for_users", b"not_for_users", "oversight", b"oversight", "parallel_safe", b"parallel_safe", "schema", b"schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

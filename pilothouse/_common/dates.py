@@ -1,7 +1,8 @@
 """Dates as values, time zones by their IANA names, and the zone that a request's context carries."""
 
+import re
 from collections.abc import Mapping
-from datetime import date
+from datetime import date, datetime
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 TIME_ZONE_KEY = "time_zone"
@@ -30,3 +31,17 @@ def zone_in(context: Mapping[str, object], default: str) -> ZoneInfo:
     if (zone := zone_named(default if name is None else name)) is None:
         raise ValueError(f"the context's {TIME_ZONE_KEY}, {name!r:.80}, is not a time zone")
     return zone
+
+
+def time_note(time_ms: int, zone: str) -> str:
+    local = datetime.fromtimestamp(time_ms // 1000, ZoneInfo(zone))
+    return f"[The time is {local:%A} {local.isoformat()}, in {zone}.]"
+
+
+def time_in_note(note: str) -> int | None:
+    """In milliseconds, if `time_note` wrote it."""
+    told = re.match(r"\[The time is \w+ (\S+), in ", note)
+    try:
+        return int(datetime.fromisoformat(told[1]).timestamp()) * 1000 if told else None
+    except ValueError:
+        return None

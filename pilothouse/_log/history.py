@@ -8,6 +8,7 @@ from typing import assert_never
 
 from pydantic import JsonValue
 
+from pilothouse._common.dates import time_in_note
 from pilothouse._log.approvals import TAKEN_BACK, ParkedCall, canonical_arguments
 from pilothouse._log.awaits import Awaits
 from pilothouse._log.conversation import (
@@ -207,6 +208,9 @@ class History:
             self.conversation.asked[seq] = len(self.messages)
         if applied.plugin == _CLOCK:
             self.conversation.time_note, self.time_told_ms = len(self.messages), event.time.ToMilliseconds()
+            # A replay tells a decision agent when the recorded message was sent.
+            if told_ms := time_in_note(applied.text):
+                self.dialogue = replace(self.dialogue, said_ms=told_ms)
         self.conversation.add(input_message(applied))
         self.repeats = self.repeats.after_input(applied)
         if self.parked:

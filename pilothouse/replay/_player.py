@@ -296,6 +296,11 @@ class Player:
         """When the recorded turn began."""
         return self._turns[self._position].start_ms
 
+    @property
+    def said_ms(self) -> int:
+        """When the recorded turn's request was accepted."""
+        return self._turns[self._position].said_ms
+
     async def before_step(self, turn_id: str, step: int, *, is_root: bool) -> bool:
         """Whether the step may go ahead. It first gets what the recorded one read."""
         played = self.played[-1]

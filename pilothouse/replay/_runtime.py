@@ -15,6 +15,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from pilothouse._common.data_folder import DataFolder
+from pilothouse._common.dates import time_note
 from pilothouse._common.identity import DEFAULT_TENANT, Role
 from pilothouse._launcher import services
 from pilothouse._launcher.hosting import Host, Ports
@@ -39,7 +40,6 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_judge.service import JudgeService
 from pilothouse_judge.store import MIGRATIONS, copying
-from pilothouse_runner.plugins.builtin import time_note
 from pilothouse_runner.service import RunnerService
 from pilothouse_session.service import SessionService
 from pilothouse_session.store import MIGRATIONS as SESSION_MIGRATIONS
@@ -140,9 +140,14 @@ class Clock(Plugin):
         self._zones = {
             name: each.context.time_zone for name, each in config.agents.items() if each.context.time
         }
+        self._reading_dates = {
+            name for name, each in config.agents.items() if each.decision and each.decision.has_dates
+        }
         self._players = players
 
     async def pre_step(self, context: StepContext, inputs: Sequence[ev.Input]) -> str | None:
+        if context.agent in self._reading_dates and inputs:
+            return time_note((await self._players.find(context)).said_ms, "UTC")
         if context.agent in self._zones and any(item.kind == ev.INPUT_KIND_REQUEST for item in inputs):
             return time_note((await self._players.find(context)).start_ms, self._zones[context.agent])
         return None

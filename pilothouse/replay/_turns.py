@@ -82,6 +82,7 @@ class Turn:
     session_id: str = ""
     request: ev.Input = field(default_factory=ev.Input)
     request_seq: int = 0
+    said_ms: int = 0
     start_ms: int = 0
     # Those in force as it ran. The goal has the seq at which it was set.
     goal: tuple[int, ev.GoalSet] | None = None
@@ -175,6 +176,7 @@ class _Fold:
         self._logs = logs
         self._agent = agent
         self._inputs: dict[int, ev.Input] = {}
+        self._accepted_ms: dict[int, int] = {}
         self._request_seqs: dict[str, int] = {}
         self._calls: dict[str, Call] = {}
         self._open_awaits: dict[Call, None] = {}
@@ -190,6 +192,7 @@ class _Fold:
                 accepted = self._inputs[event.seq] = event.inbox_spliced.accepted
                 if accepted.kind == ev.INPUT_KIND_REQUEST:
                     self._request_seqs[event.turn_id] = event.seq
+                    self._accepted_ms[event.seq] = event.time.ToMilliseconds()
             case "goal_set":
                 self._goal = event.seq, event.goal_set
             case "goal_end":
@@ -202,6 +205,7 @@ class _Fold:
                     event.session_id,
                     self._inputs[seq],
                     seq,
+                    self._accepted_ms[seq],
                     event.time.ToMilliseconds(),
                     self._goal,
                     self._budget,

@@ -13,6 +13,7 @@ from ag_ui import core as ag
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
+from pilothouse._common.dates import TIME_ZONE_KEY
 from pilothouse._common.limits import KIB, MAX_INPUT_BYTES, MAX_INPUTS_SOUGHT, MAX_NAME_LENGTH
 from pilothouse._common.text import clip, compact_json
 from pilothouse._http.agui.thread import Command, Thread
@@ -104,7 +105,8 @@ class StoredMessages:
     ) -> list[api.InjectRequest | api.SubmitRequest]:
         """The commands that store a new message. Their keys make two racing requests store it once.
 
-        An end user's page cannot speak for the application, so its notes and context are left out.
+        An end user's page cannot speak for the application, so its notes and context are left out, but for
+        its time zone.
         """
         check_parts(message)
         text, images = request_in(message)
@@ -120,7 +122,7 @@ class StoredMessages:
                 text=text,
                 images=images,
                 message_id=_stored_id(message),
-                context=b"" if from_user else context_of(request),
+                context=context_of(request, only=TIME_ZONE_KEY if from_user else ""),
                 client_tools=tools_of(request),
                 supersede=not from_user,
                 idempotency_key=_key("message", message.id, text, *(image.data for image in images)),
@@ -241,11 +243,12 @@ def _refuse_others(message: ag.Message, parts: Sequence[ag.ContentPart], rule: s
             )
 
 
-def context_of(request: ag.RunAgentInput) -> bytes:
+def context_of(request: ag.RunAgentInput, *, only: str = "") -> bytes:
     """Each description is a key. Values that share one become a list."""
     grouped: dict[str, list[str]] = {}
     for item in request.context or ():
-        grouped.setdefault(item.description, []).append(item.value)
+        if only in ("", item.description):
+            grouped.setdefault(item.description, []).append(item.value)
     facts = {key: values if values[1:] else values[0] for key, values in grouped.items()}
     return compact_json(facts).encode() if facts else b""
 

@@ -4,11 +4,10 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from fnmatch import fnmatchcase
-from zoneinfo import ZoneInfo
 
 from pilothouse._common.clock import now_ms
+from pilothouse._common.dates import time_note
 from pilothouse._common.limits import KIB, MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable, redact
 from pilothouse._common.strict_json import read_json
@@ -164,11 +163,6 @@ class CurrentTime(BuiltinPlugin):
         if not asked and now - self.history.time_told_ms < config.time_interval * 1000:
             return None
         return time_note(now, config.time_zone)
-
-
-def time_note(time_ms: int, zone: str) -> str:
-    local = datetime.fromtimestamp(time_ms // 1000, ZoneInfo(zone))
-    return f"[The time is {local:%A} {local.isoformat()}, in {zone}.]"
 
 
 class GoalTool(BuiltinPlugin):

@@ -7,12 +7,14 @@ they may read. When they may stop a turn is in `core.end_users`.
 import asyncio
 import hashlib
 import json
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
 from google.protobuf.message import Message
 
+from pilothouse._common.dates import TIME_ZONE_KEY
 from pilothouse._common.identity import Principal, current_principal, forbidden
 from pilothouse._common.ids import is_session_id
 from pilothouse._common.limits import KIB, MAX_NAME_LENGTH
@@ -24,15 +26,16 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.api.catalog import Catalog
 from pilothouse_session.api.end_user_view import EndUserView, keep_only
-from pilothouse_session.api.validation import validate
+from pilothouse_session.api.validation import check_time_zone, validate
 from pilothouse_session.core import queries
 from pilothouse_session.core.refusals import unknown_session
 from pilothouse_session.store.reader import Reader
 from pilothouse_session.v1 import state_pb2 as st
 from pilothouse_session.v1.state_pb2 import State
 
-# Not `context` or `request`, whose values an agent trusts, nor `answer_schema`, which replaces the agent's.
-_MESSAGE = "text images client_tools priority idempotency_key"
+# Not `request`, whose values an agent trusts, nor `answer_schema`, which replaces the agent's. Of `context`,
+# only the time zone.
+_MESSAGE = "text context images client_tools priority idempotency_key"
 _SETTABLE_FIELDS: dict[type[Message], str] = {
     api.CreateSessionRequest: "agent name user idempotency_key",
     api.GetSessionRequest: "session_id",
@@ -61,6 +64,8 @@ _SETTABLE_FIELDS: dict[type[Message], str] = {
 SETTABLE = {kind: frozenset(names.split()) for kind, names in _SETTABLE_FIELDS.items()}
 # The rest of a name's length is for its suffix.
 _MAX_NAME_LENGTH = MAX_NAME_LENGTH - 20
+# The context has not been checked yet, and may not be JSON at all.
+_ONLY_A_TIME_ZONE = re.compile(rb'\s*\{\s*"%b"\s*:\s*(?:"[^"]*"|null)\s*\}\s*' % TIME_ZONE_KEY.encode())
 _BYTES_ON_THE_LOOP = 32 * KIB
 
 
@@ -101,6 +106,10 @@ class EndUserGuard:
         """Refuses the request, or narrows it to the user. It returns the response if it has that already."""
         _check_fields(user, request)
         validate(request, self._config.limits)
+        if context := getattr(request, "context", b""):
+            if not _ONLY_A_TIME_ZONE.fullmatch(context):
+                raise not_for_end_users(f"setting context, other than its {TIME_ZONE_KEY},")
+            check_time_zone(context)
         if getattr(request, "idempotency_key", ""):
             request.idempotency_key = "user:" + _digest(user.user, request.idempotency_key)
         match request:

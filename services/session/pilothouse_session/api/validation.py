@@ -1,7 +1,10 @@
 """Checks on a client's request that need only the config, and so are made before it is queued."""
 
+import json
+
 from google.protobuf.message import Message
 
+from pilothouse._common.dates import TIME_ZONE_KEY, ZONE_ADVICE, zone_in
 from pilothouse._common.ids import is_session_id
 from pilothouse._common.limits import MAX_INPUT_BYTES
 from pilothouse._server.request_checks import check_fields
@@ -45,7 +48,7 @@ def _check_input_size(request: Message, limit: int) -> None:
 def depends_on_agent(request: Message) -> bool:
     """False for a plain submit, which so costs no read."""
     if isinstance(request, api.SubmitRequest | api.RunRequest):
-        return bool(request.request or request.images)
+        return bool(request.request or request.images or TIME_ZONE_KEY.encode() in request.context)
     return isinstance(request, api.CompactRequest | api.SetGoalRequest | api.SetBudgetRequest)
 
 
@@ -75,11 +78,20 @@ async def check_for_agent(request: Message, name: str, config: Config, tenant: s
                 )
 
 
+def check_time_zone(context: bytes) -> None:
+    try:
+        zone_in(json.loads(context), "UTC")
+    except ValueError as error:
+        raise invalid(str(error), ZONE_ADVICE) from None
+
+
 async def _check_input(
     request: api.SubmitRequest | api.RunRequest, name: str, agent: AgentConfig, tenant: str
 ) -> None:
     if request.images and not agent.kind.sees_images:
         raise invalid(f"{name} is a {agent.kind.name} agent, which cannot see images", "leave them out")
+    if request.context and agent.decision and agent.decision.has_dates:
+        check_time_zone(request.context)
     if request.request and agent.request_schema is not None:
         # Imported late, so that plain requests never load the validator.
         from pilothouse._common.schemas.checking import schema_of

@@ -35,8 +35,16 @@ class Dialogue:
     # Requests that a choice left for later, and messages that no choice has read.
     later: tuple[str, ...] = ()
     unread: tuple[str, ...] = ()
+    # The last choice, if it asked for a parameter or for a yes.
     question: ev.ActionChoice | None = None
+    # Of the reply that put it to the user.
+    asked_seq: int = 0
+    asked_ms: int = 0
+    # An unread message was sent before that reply, or not by a client.
+    crossed: bool = False
     remembered: Mapping[str, JsonValue] = field(default_factory=dict)
+    # By action: the parameters of its last call that succeeded.
+    done: Mapping[str, Mapping[str, JsonValue]] = field(default_factory=dict)
     taken: TakenAction | None = None
     # The turn's typed reply, once it is given.
     reply: str = ""
@@ -48,13 +56,23 @@ class Dialogue:
         """What is still to be decided. A new message may take back what is not done yet, so it joins that."""
         return ("\n".join(self.later + self.unread),) if self.unread else self.later
 
-    def after_input(self, said: ev.Input, said_ms: int) -> "Dialogue":
+    def answers_within(self, seconds: float) -> bool:
+        """Whether the unread messages came after the question was shown, and at most this long after."""
+        return bool(self.unread) and not self.crossed and self.said_ms - self.asked_ms <= seconds * 1000
+
+    def after_input(self, said: ev.Input, accepted_seq: int, said_ms: int) -> "Dialogue":
         context = self.context
         if said.context:
             merged = {**context, **json.loads(said.context)}
             context = {key: value for key, value in merged.items() if value is not None}
-        unread = (*self.unread, said.text or said.request.decode())
-        return replace(self, context=context, unread=unread, said_ms=said_ms)
+        crossed = bool(said.plugin) or not 0 < self.asked_seq < accepted_seq
+        return replace(
+            self,
+            context=context,
+            unread=(*self.unread, said.text or said.request.decode()),
+            said_ms=said_ms,
+            crossed=crossed or (self.crossed and bool(self.unread)),
+        )
 
     def after_decision(self, decision: ev.JudgeDecision) -> "Dialogue":
         choice = ev.ActionChoice()
@@ -63,12 +81,15 @@ class Dialogue:
             # No typed reply could be given. The turn fails, and a resume finds all as it was.
             return replace(self, version=choice.version or self.version)
         before = replace(self, version=choice.version or self.version, taken=None)
+        if choice.after_failure and choice.proposal:
+            choice.later[:] = self.later
+            return replace(before, question=choice, asked_seq=0, crossed=True, later=())
         if choice.after_failure:
             message = self.taken.message if self.taken else "".join(self.earlier[-1:])
             taken = TakenAction(choice, message) if decision.call_id else None
             # A question that could not be worded was never asked.
             return replace(before, question=None, taken=taken)
-        asks = choice.outcome == ev.ACTION_OUTCOME_ASK
+        asks = choice.outcome == ev.ACTION_OUTCOME_ASK or bool(choice.proposal)
         values = json.loads(choice.parameters or b"{}") if choice.outcome == ev.ACTION_OUTCOME_ACT else {}
         return replace(
             before,
@@ -77,6 +98,7 @@ class Dialogue:
             later=() if asks else tuple(choice.later),
             unread=(),
             question=choice if asks else None,
+            asked_seq=0,
             remembered={**self.remembered, **values},
             taken=TakenAction(choice, "".join(self.waiting[:1]), before) if decision.call_id else None,
         )
@@ -99,13 +121,17 @@ class Dialogue:
             return self
         if result.status == ev.RESULT_STATUS_NOT_STARTED and self.taken.before:
             return self.taken.before
-        return replace(self, taken=replace(self.taken, result=result))
+        done, choice = self.done, self.taken.choice
+        if result.status == ev.RESULT_STATUS_OK:
+            done = {**done, choice.action: self.taken.edited or json.loads(choice.parameters or b"{}")}
+        return replace(self, taken=replace(self.taken, result=result), done=done)
 
-    def after_reply(self, message: ev.AssistantMessage | None = None) -> "Dialogue":
-        if message and message.text and not message.is_part:
+    def after_reply(self, message: ev.AssistantMessage, seq: int, time_ms: int) -> "Dialogue":
+        if message.text and not message.is_part:
             return replace(self, unread=(), taken=None, reply=message.text)
+        now = replace(self, asked_seq=seq, asked_ms=time_ms) if self.question and not self.asked_seq else self
         result = self.taken.result if self.taken else None
-        return replace(self, taken=None) if result and result.status != ev.RESULT_STATUS_NOT_STARTED else self
+        return replace(now, taken=None) if result and result.status != ev.RESULT_STATUS_NOT_STARTED else now
 
     def after_turn(self, *, cancelled: bool) -> "Dialogue":
         question = None if cancelled else self.question

@@ -204,7 +204,7 @@ class History:
         turn_id, applied, accepted_ms = self.inbox.pop(seq)
         if turn_id:
             self.asked.append(applied)
-            self.dialogue = self.dialogue.after_input(applied, accepted_ms)
+            self.dialogue = self.dialogue.after_input(applied, seq, accepted_ms)
             self.conversation.asked[seq] = len(self.messages)
         if applied.plugin == _CLOCK:
             self.conversation.time_note, self.time_told_ms = len(self.messages), event.time.ToMilliseconds()
@@ -265,7 +265,7 @@ class History:
                 step.failed_models += (self.header.model,)
                 self.fallbacks = self.fallbacks.after(self.header.model, fallback)
             case "assistant_message" if answer := step.answer:
-                self.dialogue = self.dialogue.after_reply(answer)
+                self.dialogue = self.dialogue.after_reply(answer, event.seq, event.time.ToMilliseconds())
                 self.rejection = answer.rejection
                 usage, (read, written) = answer.usage, self.turn_tokens
                 self.turn_tokens = (read + usage.input_tokens, written + usage.output_tokens)

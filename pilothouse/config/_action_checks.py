@@ -14,6 +14,15 @@ from pilothouse._common.templates import VARIABLES, check_condition, check_templ
 from pilothouse.config._actions import NO_ACTION, Action, ActionSpace, Parameter
 
 _RESERVED = ("parameters", "result", "context")
+# With the variables that only it has.
+_SPACE_REPLIES = {
+    "confirm_reply": ["summary", "unclear"],
+    "repeat_reply": ["summary"],
+    "declined_reply": [],
+    "denied_reply": [],
+    "dropped_reply": ["requests"],
+    "last_reply": [],
+}
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
@@ -61,11 +70,11 @@ def check_space(space: ActionSpace, key: str, models: Collection[str], *, typed:
             with _at(model_key):
                 if model:
                     _check_named(model, models, f"defined as [models.{model}]")
-        for reply in ("declined_reply", "denied_reply", "dropped_reply", "last_reply"):
+        _check_yes_and_no(space)
+        for reply, own in _SPACE_REPLIES.items():
             with _at(reply):
                 if not getattr(space, reply).strip():
                     raise _Mistake("is blank; write a reply, or remove the key")
-                own = ["requests"] if reply == "dropped_reply" else []
                 check_template(getattr(space, reply), [*VARIABLES, *own])
 
 
@@ -99,6 +108,14 @@ def _check_size(space: ActionSpace) -> None:
         raise _Mistake(f"has {size} bytes as JSON, over the limit of {MAX_SPACE_BYTES}; give fewer examples")
 
 
+def _check_yes_and_no(space: ActionSpace) -> None:
+    for key, words in (("yes", space.yes), ("no", space.no)):
+        if not all(word.strip() for word in words):
+            raise _Mistake("has a blank one; remove it", key)
+    if both := {word.casefold() for word in space.yes} & {word.casefold() for word in space.no}:
+        raise _Mistake(f"has {min(both)!r}, which is also under no; remove one", "yes")
+
+
 def _check_named(name: str, known: Collection[str], what: str) -> None:
     if name not in known:
         close = difflib.get_close_matches(name, known, n=1)
@@ -118,6 +135,13 @@ def _check_action(action: Action, space: ActionSpace) -> None:
     if action.arguments and not action.handler:
         raise _Mistake("are for a handler; add one, or remove them", "arguments")
     variables = [*action.parameters, *VARIABLES]
+    if action.confirm and not action.handler:
+        raise _Mistake("is for a handler; add one, or remove it", "confirm")
+    if isinstance(action.confirm, str):
+        with _at("confirm"):
+            if action.confirm.strip().lower() in ("", "true", "false"):
+                raise _Mistake("is no question; write one, or true or false without quotes")
+            check_template(action.confirm, [*variables, *_SPACE_REPLIES["confirm_reply"]])
     for reply in ("reply", "error_reply", "denied_reply"):
         with _at(reply):
             check_template(getattr(action, reply), variables)

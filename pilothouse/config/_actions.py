@@ -88,6 +88,9 @@ class Action(Section):
     handler: str = ""
     # Fixed arguments, so that actions can share a handler.
     arguments: dict[str, JsonValue] = {}
+    # A template that asks the user whether to go ahead, `true` for `confirm_reply`, or `false` to act at
+    # once. By default, `true` if the handler could have effects without an operator's approval.
+    confirm: str | bool | None = None
     # A template. With `wording`, it is used when the model fails.
     reply: str = ""
     # A template for a handler that raised `ToolError`. By default, the fallback is taken.
@@ -144,7 +147,7 @@ class ActionSpace(Section):
     threshold: Probability = 0.5
     # The longest wait for the judge, once it has been taught.
     budget: Seconds = 5
-    # How often one parameter is asked for before the fallback is taken.
+    # How often one question is asked before the fallback is taken.
     max_asks: int = Field(default=3, gt=0)
     # The IANA zone in which dates such as "tomorrow" are read, unless the context has a `time_zone`.
     time_zone: TimeZone = "UTC"
@@ -152,6 +155,16 @@ class ActionSpace(Section):
     parameter_model: str = ""
     # The longest wait for that model.
     parameter_timeout: Seconds = 30
+    # Asks whether to go ahead with an action that has no `confirm` template.
+    confirm_reply: str = "{{ summary }}. Shall I go ahead?{% if unclear %} Please say yes or no.{% endif %}"
+    # Comes before that question if the session has done the same action before.
+    repeat_reply: str = "Already done: {{ summary }}. That stands, and this would be done as well:"
+    # Words that confirm an action, besides the English ones. The first also spells a true value.
+    yes: list[str] = []
+    # Words that turn it down. The first also spells a false value.
+    no: list[str] = []
+    # After a later yes than this, the question is asked again.
+    confirm_expiry: Seconds = 1800
     # When the user says not to do something.
     declined_reply: str = "All right, I won't. What else can I do for you?"
     # When a person, the policy, the guard or a plugin refuses the call.

@@ -377,7 +377,11 @@ def _choice(decision: ev.JudgeDecision) -> str:
             picked = f"the judge picked {choice.picked}, {sure}" if choice.picked else ""
             detail = picked if decision.reason == cause else decision.reason
             taken = f"the fallback {choice.action}" if choice.action else "no action"
-            return _because(f"{taken}: {cause}", detail)
+            return _because(f"{taken}: {cause}", detail) + ("; it asks for a yes" if choice.proposal else "")
+        case ev.ACTION_OUTCOME_CONFIRM:
+            return f"{choice.action}, {sure}; it asks for a yes"
+        case ev.ACTION_OUTCOME_ACT if choice.confirmed:
+            return f"{choice.action}, which the user confirmed"
         case ev.ACTION_OUTCOME_DECLINED:
             return f"nothing: the user declined {choice.action}".strip()
         case ev.ACTION_OUTCOME_ASK:

@@ -126,13 +126,18 @@ def choice(decision: ev.JudgeDecision) -> str:
         case ev.ACTION_OUTCOME_ASK:
             problem = "not valid" if made.asked_for in made.invalid else "missing"
             return f"Action: {chosen}; {brief(made.asked_for)} is {'unclear' if made.candidates else problem}"
+        case ev.ACTION_OUTCOME_CONFIRM:
+            return f"Action: {chosen}; waiting for a yes"
+        case ev.ACTION_OUTCOME_ACT if made.confirmed:
+            return f"Confirmed: {brief(made.action)}"
         case ev.ACTION_OUTCOME_DECLINED:
             return f"Declined: {chosen}"
         case ev.ACTION_OUTCOME_FALLBACK:
             cause = decision.reason or _FALLBACK_CAUSES.get(made.fallback_reason, "no reason given")
             if not made.action:
                 return f"No action: {brief(cause, 1000)}"
-            return f"Fallback: {brief(made.action)} ({brief(cause, 1000)})"
+            waits = "; waiting for a yes" if made.proposal else ""
+            return f"Fallback: {brief(made.action)} ({brief(cause, 1000)}){waits}"
     return f"Action: {chosen}"
 
 

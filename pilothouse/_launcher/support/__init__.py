@@ -19,7 +19,7 @@ def with_support(config: Config) -> Config:
         return config
     from pilothouse._launcher.support.actions import ACTION_SPACE
 
-    agent = _BuiltIn(decision=ACTION_SPACE, allow=["transfer_human", "end_conversation"])
+    agent = _BuiltIn(decision=ACTION_SPACE, allow=["modify_address", "transfer_human", "end_conversation"])
     return config.model_copy(update={"agents": config.agents | {SUPPORT_AGENT: agent}})
 
 

@@ -94,6 +94,7 @@ ACTION_SPACE = ActionSpace(
     fallback="transfer_human",
     decline="decline",
     declined_reply="All right, I'll leave things as they are. What else can I do for you?",
+    repeat_reply="I have done this before in our chat, and this is a new request.",
     off_topic=_examples("off_topic"),
     actions={
         "query_order": Action(
@@ -112,6 +113,10 @@ ACTION_SPACE = ActionSpace(
             examples=_examples("modify_address"),
             parameters={"order": _ORDER, "address": _ADDRESS},
             handler="modify_address",
+            confirm=(
+                "Shall I send order {{ order }} to {{ address }}?"
+                "{% if unclear %} Please say yes or no.{% endif %}"
+            ),
             threshold=_CHANGE_THRESHOLD,
             reply="Order {{ result.order }} will now go to {{ result.address }}.",
             error_reply="{{ error }}",
@@ -139,6 +144,8 @@ ACTION_SPACE = ActionSpace(
                 )
             },
             handler="transfer_human",
+            # A ticket only passes the message on.
+            confirm=False,
             reply=(
                 "{% if fallback_reason %}I can't help with that myself, so I have passed it to a person."
                 "{% else %}I have passed you to a person.{% endif %} Your ticket is {{ result.ticket }}."
@@ -148,6 +155,7 @@ ACTION_SPACE = ActionSpace(
             description="Say goodbye, and end or close the chat",
             examples=_examples("end_conversation"),
             handler="end_conversation",
+            confirm=False,
             reply="Thank you for getting in touch. Goodbye!",
         ),
         "decline": Action(description="Say that something is not to be done", examples=_examples("decline")),

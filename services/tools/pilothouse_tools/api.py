@@ -22,6 +22,7 @@ from pilothouse.v1.tools_pb2_grpc import ToolsServiceServicer
 from pilothouse_tools.approvals import ApprovalChecker
 from pilothouse_tools.attempts import Attempts, Requester
 from pilothouse_tools.executor import Executor
+from pilothouse_tools.oversight import oversight
 from pilothouse_tools.policy import Ruling, matches, permission_for
 from pilothouse_tools.registry import Registered, Registry
 from pilothouse_tools.telemetry import ToolsObserver
@@ -124,16 +125,23 @@ class ToolsApi(ToolsServiceServicer):
                 workspace = await self._workspaces.read(request.agent, request.read_workspace)
                 requester.answer(pb.ToolsReply(workspace=workspace))
             else:
-                tenant = request.list_tools.tenant or DEFAULT_TENANT
-                visible, undeclared = await self._registry.declared(request.agent, tenant)
-                tools = [_visible_tool(each) for name, each in visible.items() if name not in undeclared]
-                requester.answer(pb.ToolsReply(tools=tools, undeclared=undeclared))
+                requester.answer(await self._list(request.agent, request.list_tools.tenant or DEFAULT_TENANT))
         except Refused as refused:
             requester.answer(pb.ToolsReply(refusal=refused.to_proto()))
         except Exception:
             log.exception("a call failed")
             failed = Refused(errors_pb2.REFUSAL_REASON_INTERNAL, "the tools service failed", "see its log")
             requester.answer(pb.ToolsReply(refusal=failed.to_proto()))
+
+    async def _list(self, agent: str, tenant: str) -> pb.ToolsReply:
+        visible, undeclared = await self._registry.declared(agent, tenant)
+        tools = {name: _visible_tool(each) for name, each in visible.items() if name not in undeclared}
+        if self._config.agents[agent].decision:
+            for name, tool in tools.items():
+                tool.oversight = await oversight(
+                    self._config, self._registry, agent, visible[name].tool, tenant
+                )
+        return pb.ToolsReply(tools=tools.values(), undeclared=undeclared)
 
     async def _wait_for_backends(self, request: pb.ToolsRequest) -> None:
         agent, name = request.agent, request.execute.call.name

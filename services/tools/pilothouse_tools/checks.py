@@ -26,9 +26,10 @@ from pilothouse.tools._tool import InvalidArguments
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_CANNOT_RUN
-from pilothouse.v1.tools_pb2 import Execute
+from pilothouse.v1.tools_pb2 import OVERSIGHT_UNSPECIFIED, Execute
 from pilothouse_tools.config_checks import unlisted_tool
 from pilothouse_tools.limits import CallThreads
+from pilothouse_tools.oversight import oversight
 from pilothouse_tools.policy import (
     Guard,
     Permission,
@@ -163,6 +164,10 @@ class Checker:
             return checked
         if review and review.ask:
             _ask(checked, loggable(review.reason, MAX_REASON_BYTES) or f"{tool.name} asks for this call")
+        if request.call.unconfirmed and checked.permission.ruling is Ruling.ALLOW:
+            overseen = await oversight(self._config, self._registry, owner.agent, tool, owner.tenant)
+            if overseen == OVERSIGHT_UNSPECIFIED:
+                _ask(checked, "no user has confirmed this call, and its action does not have confirm = false")
         if checked.permission.ruling is Ruling.ASK:
             if review is None:
                 # Nobody is asked about arguments that the function would not take.

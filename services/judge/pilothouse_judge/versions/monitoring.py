@@ -138,7 +138,7 @@ class _Tally:
         match choice.outcome:
             case ev.ACTION_OUTCOME_ACT:
                 figures.acted += 1
-            case ev.ACTION_OUTCOME_ASK:
+            case ev.ACTION_OUTCOME_ASK | ev.ACTION_OUTCOME_CONFIRM:
                 figures.asked += 1
                 figures.asked_again += choice.asked_before > 0
             case ev.ACTION_OUTCOME_DECLINED:

@@ -32,6 +32,7 @@ SPACE = {
             "examples": ["Refund my order", "Refund order 1111111111", "I want my money back", "Refund it"],
             "parameters": {"order": ORDER},
             "handler": "refund",
+            "confirm": False,
             "reply": "Refunded {{ order }}.",
         },
         "hours": {
@@ -44,6 +45,7 @@ SPACE = {
             "examples": ["Get me a person", "I want a human", "Let me speak to someone", "Call a manager"],
             "parameters": {"message": {"source": "message"}},
             "handler": "hand_over",
+            "confirm": False,
             "reply": "Passed on ({{ fallback_reason }}).",
         },
     },
@@ -52,10 +54,11 @@ TRACK, REFUND = "Where is order 1234567890?", "Refund order 1234567890"
 
 
 def space(actions=None, **keys):
-    """SPACE with these keys, and with those in `actions` set on each named action."""
+    """SPACE with these keys, and with those in `actions` set on each named action. None unsets one."""
     changed = copy.deepcopy(SPACE) | keys
     for name, more in (actions or {}).items():
-        changed["actions"].setdefault(name, {}).update(more)
+        action = changed["actions"].get(name, {}) | more
+        changed["actions"][name] = {key: value for key, value in action.items() if value is not None}
     return changed
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from pydantic import JsonValue
 
@@ -24,7 +25,9 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import judge_pb2
 from pilothouse.v1.actions_pb2 import ChooseRequest, SettleRequest
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_STALE_RUN, REFUSAL_REASON_UNKNOWN_AGENT
+from pilothouse_runner.agents.decision import confirmation
 from pilothouse_runner.agents.decision.clients import DecisionError, ModelClient, TimedJudge
+from pilothouse_runner.agents.decision.understanding import dates
 from pilothouse_runner.agents.decision.understanding.choice import choose, choose_typed, fall_back
 from pilothouse_runner.agents.decision.understanding.parameters import IMPLIED
 from pilothouse_runner.agents.decision.understanding.state import DialogueState, Probabilities
@@ -73,6 +76,7 @@ class Chooser:
         classifier = JudgeClassifier(self._agent, version, state, judge, self._models)
         choosing = choose if self._request is None else choose_typed
         try:
+            state = replace(state, today=dates.today(space, self._dialogue))
             choice = self._stamped(await choosing(space, state, classifier), version, state)
             # The judge returns its earlier choice for the same state, if it has one.
             request = SettleRequest(agent=self._agent, choice=choice, session_id=self._session_id)
@@ -88,6 +92,20 @@ class Chooser:
             decision.choice.later.extend(self._dialogue.waiting[1:])
         decision.choice.retries = judge.retries + self._models.retries - retries_before
         return [*classifier.parameter_decisions, decision]
+
+    async def yes_or_no(self, version: Version) -> list[ev.JudgeDecision]:
+        """For a plain answer to a proposal, which needs no judge. Empty for any other message."""
+        started, space = time.monotonic(), version.space
+        state = await self._state(space, self._dialogue.waiting[0])
+        try:
+            state = replace(state, today=dates.today(space, self._dialogue))
+            choice = confirmation.answer(space, state, self._dialogue)
+        except Exception as error:
+            return await self.give_up(version, error, started)
+        if choice is None:
+            return []
+        choice.version = version.name or self._dialogue.version
+        return [self._decision(space, choice, _decision_record(judge_pb2.Answer(), state.message, started))]
 
     async def give_up(self, version: Version, error: Exception, started: float) -> list[ev.JudgeDecision]:
         """For a message that could not be decided on."""
@@ -266,6 +284,9 @@ class JudgeClassifier:
 
 def _schema(parameter: Parameter) -> dict[str, JsonValue]:
     """No pattern or range: held to one, a model would bend a wrong value until it fits."""
+    if parameter.type == "date":
+        wanted = "(The customer's words for the day, in English. Do not work it out.)"
+        return {"type": ["string", "null"], "description": f"{parameter.description} {wanted}".strip()}
     schema: dict[str, JsonValue] = {"type": [parameter.type, "null"], "description": parameter.description}
     if parameter.choices and parameter.type == "string":
         schema["enum"] = [*parameter.choices, None]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from pydantic import JsonValue
 
@@ -14,6 +15,7 @@ from pilothouse._log.events import enum_word, payload
 from pilothouse.config._actions import ACTION_FIELD, TEXT_FIELD, Action, ActionSpace, Parameter, Wording
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.agents.decision.clients import DecisionError, ModelClient
+from pilothouse_runner.agents.decision.understanding.parameters import spell
 from pilothouse_runner.stopping import RunStopped, failed
 
 _DENIALS = (ev.RESULT_STATUS_DENIED, ev.RESULT_STATUS_FORBIDDEN)
@@ -24,7 +26,7 @@ _FAILURES = {
 }
 
 _ANY_OBJECT = b'{"type":"object"}'
-_RULES = {"pattern", "choices", "minimum", "maximum", "min_length", "max_length"}
+_RULES = {"pattern", "choices", "minimum", "maximum", "min_length", "max_length", "tense"}
 
 
 class ReplyRenderer:
@@ -45,15 +47,45 @@ class ReplyRenderer:
     async def question(self) -> str:
         choice = self._choice
         parameter = self._action().parameters[choice.asked_for]
-        candidates, invalid = list(choice.candidates), choice.asked_for in choice.invalid
+        candidates = [spell(each, parameter) for each in choice.candidates]
+        invalid = choice.asked_for in choice.invalid
         if parameter.ask:
             return await self._render("ask", parameter.ask, candidates=candidates, invalid=invalid)
-        if candidates:
-            return f"Which do you mean: {' or '.join(candidates)}?"
         what = parameter.description.rstrip(".") or f"the {choice.asked_for.replace('_', ' ')}"
+        if candidates:
+            subject = f" for {what}" if parameter.type == "date" else ""
+            return f"Which do you mean{subject}: {' or '.join(candidates)}?"
         options = ["yes", "no"] if parameter.type == "boolean" else parameter.choices
         hint = f" ({', '.join(options)})" if options else ""
         return f"{'That is not valid. ' if invalid else ''}Please tell me {what}{hint}."
+
+    async def proposal(self, done: Mapping[str, JsonValue] | None) -> str:
+        """Asks whether to go ahead. `done` has the parameters with which the action was done before."""
+        own, summary = self._action().confirm, self._summary(self._parameters)
+        variables = {"summary": summary, "unclear": self._choice.asked_before > 0}
+        question = ""
+        if isinstance(own, str):
+            with suppress(DecisionError):
+                question = await self._render("confirm", own, **variables)
+        question = question or await self._render_or_default("confirm_reply", **variables)
+        if done is None or self._choice.action == self._space.fallback:
+            return question
+        return f"{await self._render_or_default('repeat_reply', summary=self._summary(done))}\n{question}"
+
+    def _summary(self, values: Mapping[str, JsonValue]) -> str:
+        """The action with the values that the user can change. The context is not theirs to see."""
+        action = self._action()
+        spelt = [
+            f"{each.description.rstrip('.') or name.replace('_', ' ')}: {self._spell(values[name], each)}"
+            for name, each in action.parameters.items()
+            if each.is_askable and values.get(name) is not None
+        ]
+        return action.description.rstrip(".") + (f" ({'; '.join(spelt)})" if spelt else "")
+
+    def _spell(self, value: JsonValue, parameter: Parameter) -> str:
+        if isinstance(value, bool):
+            return [*self._space.yes, "yes"][0] if value else [*self._space.no, "no"][0]
+        return spell(value, parameter)
 
     async def declined(self) -> str:
         return await self._render("declined_reply", self._space.declined_reply)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pilothouse._common.ids import mint
 from pilothouse._common.limits import MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable
 from pilothouse._log.dialogue import Dialogue, TakenAction
@@ -18,6 +17,7 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.agents.base import RunContext
 from pilothouse_runner.agents.decision.chooser import Chooser
 from pilothouse_runner.agents.decision.clients import DecisionError, ModelClient
+from pilothouse_runner.agents.decision.confirmation import call_for, propose
 from pilothouse_runner.agents.decision.replies import (
     NoTypedReply,
     ReplyRenderer,
@@ -42,6 +42,7 @@ class Step:
     """Collects one step's decisions, texts and calls."""
 
     def __init__(self, run: RunContext, versions: Versions, context: StepContext) -> None:
+        self._run = run
         self._versions = versions
         self._journal = run.journal
         self._context = context
@@ -52,6 +53,8 @@ class Step:
         self._schema = answer_schema(run.config, asked)
         # The request's fields, if the turn owes a typed reply.
         self._request = fields_of(asked[0]) if asked and (self._schema or asked[0].request) else None
+        # A subagent's reply ends its task, and the agent that reads it is no user.
+        self._can_ask = self._request is None and run.history.parent is None
         self._chooser = Chooser(context, versions, self._models, self._dialogue, tools, self._request)
         self._failure: RunStopped | None = None
         self._decisions: list[ev.JudgeDecision] = []
@@ -89,6 +92,19 @@ class Step:
         if self._request is not None and len(self._dialogue.unread) > 1:
             withdrawn = "withdrawn: a steer arrived before the action started; send a new request"
             raise failed(ev.FAILURE_KIND_NO_ACTION, withdrawn)
+        version, decisions = await self._read_yes_or_no() or await self._choose()
+        await self._mention_dropped(version, decisions[-1].choice)
+        await self._carry_out(version, decisions, message)
+
+    async def _read_yes_or_no(self) -> tuple[Version, list[ev.JudgeDecision]] | None:
+        question = self._dialogue.question
+        if not (self._can_ask and question and question.proposal):
+            return None
+        version = await self._versions.for_reply(self._context.session_id, question.version)
+        decisions = await self._chooser.yes_or_no(version)
+        return (version, decisions) if decisions else None
+
+    async def _choose(self) -> tuple[Version, list[ev.JudgeDecision]]:
         started = time.monotonic()
         configured = self._versions.configured
         judge = self._versions.timed_judge(configured.space)
@@ -105,17 +121,18 @@ class Step:
         else:
             decisions = await self._chooser.choose(version)
         decisions[-1].choice.retries += judge.retries
-        await self._mention_dropped(version, decisions[-1].choice)
-        await self._carry_out(version, decisions, message)
+        return version, decisions
 
     async def _mention_dropped(self, version: Version, choice: ev.ActionChoice) -> None:
-        """Requests wait behind a question only while the user stays with it."""
+        """A proposal, and the requests behind a question, wait only while the user stays with it."""
         question = self._dialogue.question
-        if (
-            self._request is None
-            and question
-            and (dropped := [each for each in question.later if each not in choice.later])
-        ):
+        if self._request is not None or question is None:
+            return
+        dropped = [each for each in question.later if each not in choice.later]
+        action = version.space.actions.get(question.action)
+        if action and question.proposal and not question.fallback_reason and choice.action != question.action:
+            dropped.insert(0, action.description)
+        if dropped:
             self._texts.append(await self._renderer(version, choice).dropped(dropped))
 
     def _renderer(self, version: Version, choice: ev.ActionChoice) -> ReplyRenderer:
@@ -124,7 +141,10 @@ class Step:
     async def _carry_out(self, version: Version, decisions: Sequence[ev.JudgeDecision], message: str) -> None:
         self._decisions += decisions
         decision = decisions[-1]
-        if call := _call_for(version, decision.choice):
+        if self._can_ask:
+            tools = await self._run.own_tools()
+            propose(version.space, decision.choice, tools, self._dialogue, message)
+        if call := call_for(version.space, decision.choice, self._request):
             decision.call_id = call.call_id
             self._calls.append(call)
         elif self._request is not None and not decision.choice.action:
@@ -134,7 +154,7 @@ class Step:
 
     async def _call_again(self, version: Version, taken: TakenAction) -> None:
         """The turn was stopped before the fallback for a failed action had started."""
-        if call := _call_for(version, taken.choice):
+        if call := call_for(version.space, taken.choice, self._request):
             self._calls.append(call)
         else:
             await self._say(version, taken)
@@ -147,6 +167,8 @@ class Step:
             return
         try:
             match choice.outcome:
+                case _ if choice.proposal:
+                    self._texts.append(await renderer.proposal(self._dialogue.done.get(choice.action)))
                 case ev.ACTION_OUTCOME_ASK:
                     self._texts.append(await renderer.question())
                 case ev.ACTION_OUTCOME_DECLINED:
@@ -168,22 +190,6 @@ class Step:
             # A choice with no call is left out of the log, so that a resume makes it again.
             self._decisions = await self._chooser.after_failure(version, taken, error)
             self._failure = failed(error.kind, str(error))
-
-
-def _call_for(version: Version, choice: ev.ActionChoice) -> ev.ToolCall | None:
-    action = version.space.actions.get(choice.action)
-    if not (action and action.handler) or choice.outcome in (
-        ev.ACTION_OUTCOME_ASK,
-        ev.ACTION_OUTCOME_DECLINED,
-    ):
-        return None
-    arguments = json.loads(choice.parameters or b"{}") | action.arguments
-    return ev.ToolCall(
-        call_id=mint("call"),
-        name=action.handler,
-        arguments=json.dumps(arguments, ensure_ascii=False).encode(),
-        yields_to_steers=not choice.after_failure,
-    )
 
 
 def _as_run(version: Version, taken: TakenAction) -> ev.ActionChoice:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pilothouse.v1.actions_pb2_grpc import ChoiceServiceAsyncStub
 
 _PROGRESS_SECONDS = 0.5
+_CONFIRMATION_KEYS = ("confirm_reply", "repeat_reply", "yes", "no", "confirm_expiry")
 _BAD_REQUEST = (errors_pb2.REFUSAL_REASON_INVALID, errors_pb2.REFUSAL_REASON_TOO_LARGE)
 
 
@@ -114,8 +115,24 @@ class Versions:
             assigned = await judge.call(lambda stub, metadata: stub.Assign(request, metadata=metadata))
             name = assigned.version
             if name not in self._known:
-                self._known[name] = Version(name, ActionSpace.model_validate_json(assigned.space))
+                space = ActionSpace.model_validate_json(assigned.space)
+                self._known[name] = Version(name, _with_confirmations(space, self.configured.space))
         return self._known[name]
+
+
+def _with_confirmations(stored: ActionSpace, configured: ActionSpace) -> ActionSpace:
+    """A version that 0.1.0 stored says nothing of confirmations, so it follows the config in that."""
+    if _CONFIRMATION_KEYS[0] in stored.model_fields_set:
+        return stored
+    actions = dict(stored.actions)
+    for name, action in stored.actions.items():
+        now = configured.actions.get(name)
+        if now and (now.handler, now.arguments) == (action.handler, action.arguments):
+            # A template for other parameters would not spell these out.
+            fits = not isinstance(now.confirm, str) or now.parameters.keys() == action.parameters.keys()
+            actions[name] = action.model_copy(update={"confirm": now.confirm if fits else True})
+    keys = {key: getattr(configured, key) for key in _CONFIRMATION_KEYS}
+    return stored.model_copy(update=keys | {"actions": actions})
 
 
 class _Declaration:

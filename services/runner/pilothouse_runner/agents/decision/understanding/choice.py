@@ -1,6 +1,7 @@
-"""Comes to a choice: act, ask for a parameter, accept that the user declines, or fall back."""
+"""Comes to a choice: act, ask for a parameter or a yes, accept that the user declines, or fall back."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
@@ -21,6 +22,7 @@ from pilothouse_runner.agents.decision.understanding.intents import (
 from pilothouse_runner.agents.decision.understanding.parameters import (
     Finding,
     answer_in,
+    changes_in,
     extracted,
     find_in,
     gather,
@@ -30,8 +32,14 @@ from pilothouse_runner.agents.decision.understanding.parameters import (
     supplied_value,
 )
 from pilothouse_runner.agents.decision.understanding.state import Classifier, DialogueState
+from pilothouse_runner.agents.decision.understanding.yes_no import after_no, after_yes
 
 Fields = Mapping[str, JsonValue]
+
+_ADDS = re.compile(r"(?:and|also|then|plus)\b(?: (?:also|then)\b)?\W*", re.I)
+_FINDS_FAULT = re.compile(
+    r"\b(?:wrong|incorrect|change|different|should be|mis\w+|(?:not|n.t) right)\b", re.I
+)
 
 
 async def choose(space: ActionSpace, state: DialogueState, classifier: Classifier) -> ev.ActionChoice:
@@ -40,6 +48,8 @@ async def choose(space: ActionSpace, state: DialogueState, classifier: Classifie
     action = space.actions.get(question.action) if question else None
     if question and action and question.asked_for in action.parameters:
         return await _follow_up(space, state, classifier, question, text)
+    if question and action and question.proposal:
+        return await _reconsider(space, state, classifier, question, text)
     if not text:
         return fall_back(space, state, ev.FALLBACK_REASON_OFF_TOPIC)
     return await _start(space, state, classifier, await IntentParser(space, text, classifier).read())
@@ -69,7 +79,7 @@ async def _follow_up(
     action, later = space.actions[name], list(question.later)
     parameter = action.parameters[asked]
     same = Intent("", name, question.confidence)
-    findings = answer_in(action, question, text)
+    findings = answer_in(action, question, text, state)
     answered = asked in findings and not findings[asked].invalid
     is_bare_value = answered and not is_free_text(parameter) and len(text.split()) == 1
     is_yes_or_no = answered and parameter.type == "boolean" and english.REFUSAL.fullmatch(text)
@@ -86,18 +96,21 @@ async def _follow_up(
         if first and first.action == name:
             later = [each.text for each in parsed.requests[1:]] + later
             if parsed.declined or len(parsed.requests) > 1:
-                findings = answer_in(action, question, first.text)
+                findings = answer_in(action, question, first.text, state)
         elif calls_off:
             return await _start(space, state, classifier, ParsedMessage(parsed.requests, [same]))
         elif first and _changes_subject(space, first, findings, free_text=is_free_text(parameter)):
-            if not (lead := _answer_before(space, question, text, first)):
+            if not (lead := _answer_before(space, state, question, text, first)):
                 return await _start(space, state, classifier, parsed)
-            findings, later = answer_in(action, question, lead), [text[len(lead) :].strip(" ,.;"), *later]
+            findings, later = (
+                answer_in(action, question, lead, state),
+                [text[len(lead) :].strip(" ,.;"), *later],
+            )
         elif parsed.declined and is_free_text(parameter):
             findings = {}
     if name in state.unavailable:
         return _with_intent(fall_back(space, state, ev.FALLBACK_REASON_UNKNOWN_ACTION), same)
-    held = {key: Finding([value]) for key, value in json.loads(question.parameters or b"{}").items()}
+    held = _held(action, question)
     unknown = {key: each for key, each in action.parameters.items() if key not in held}
     findings |= await extracted(unknown, text, state, classifier)
     if text and asked not in findings and (finding := await implied(text, asked, parameter, classifier)):
@@ -111,6 +124,95 @@ async def _follow_up(
         if choice.asked_before >= space.max_asks:
             choice = _give_up(space, state, choice.invalid)
     return _with_intent(choice, same)
+
+
+def _held(action: Action, question: ev.ActionChoice) -> dict[str, Finding]:
+    """The values so far, less the context's, which the application may have changed since."""
+    values = json.loads(question.parameters or b"{}")
+    return {key: Finding([values[key]]) for key in _fillable(action) & values.keys()}
+
+
+async def _reconsider(
+    space: ActionSpace, state: DialogueState, classifier: Classifier, question: ev.ActionChoice, text: str
+) -> ev.ActionChoice:
+    """For a reply to a proposal that is no plain yes or no. It never leads straight to the proposed call."""
+    name, action = question.action, space.actions[question.action]
+    same = Intent("", name, question.confidence)
+    agreed, objected = after_yes(space, text), after_no(space, text)
+    rest = text if agreed is None and objected is None else agreed or objected or ""
+    if not any(map(str.isalnum, rest)) or is_no_answer(rest) or english.FILLER.fullmatch(rest):
+        if objected is not None:
+            return await _start(space, state, classifier, ParsedMessage([], [same]))
+        return _with_intent(_ask_again(space, state, question), same)
+    parsed = await IntentParser(space, rest, classifier).read()
+    first = next((each for each in parsed.requests[:1] if is_sure(space, each)), None)
+    if question.fallback_reason and agreed is None and (first or objected is None):
+        # The user did not ask for it, and is trying again.
+        return await _start(space, state, classifier, parsed)
+    if first and agreed and (added := _ADDS.match(rest)) and (first.action != name or "also" in added[0]):
+        # In "yes, and also cancel H-2", H-2 corrects nothing.
+        choice = _ask_again(space, state, question)
+        choice.later.append(rest[added.end() :])
+        return _with_intent(choice, same)
+    changes = await _corrections(action, question, rest, state, classifier)
+    if first and first.action != name and _changes_subject(space, first, changes, free_text=False):
+        return await _start(space, state, classifier, parsed)
+    if changes:
+        choice = restate(space, state, question, changes)
+    elif objected is not None or any(each.action in (name, NO_ACTION) for each in parsed.declined):
+        return await _start(space, state, classifier, ParsedMessage([], [same]))
+    else:
+        choice = _ask_again(space, state, question)
+    if first and first.action == name:
+        choice.later.extend(each.text for each in parsed.requests[1:])
+    return _with_intent(choice, same)
+
+
+async def _corrections(
+    action: Action, question: ev.ActionChoice, text: str, state: DialogueState, classifier: Classifier
+) -> dict[str, Finding]:
+    held = json.loads(question.parameters or b"{}")
+    by_model = {name: each.model_copy(update={"remember": False}) for name, each in action.parameters.items()}
+    changes = changes_in(action, held, text, state) | {
+        name: finding
+        for name, finding in (await extracted(by_model, text, state, classifier)).items()
+        if list(finding.values) != [held.get(name)]
+    }
+    if changes or not _FINDS_FAULT.search(text):
+        return changes
+    # As in "the date is wrong", after which the date is asked for.
+    return {
+        name: Finding()
+        for name, parameter in action.parameters.items()
+        if parameter.is_askable and re.search(rf"\b{re.escape(name.split('_')[0])}", text, re.I)
+    }
+
+
+def restate(
+    space: ActionSpace,
+    state: DialogueState,
+    question: ev.ActionChoice,
+    changes: Mapping[str, Finding] | None = None,
+) -> ev.ActionChoice:
+    """Proposes the action again, or asks for a value that it now lacks."""
+    name = question.action
+    if name in state.unavailable:
+        return fall_back(space, state, ev.FALLBACK_REASON_UNKNOWN_ACTION)
+    findings = {**_held(space.actions[name], question), **(changes or {})}
+    choice = _act_or_ask(space, state, name, findings, "", question.later)
+    if choice.outcome == ev.ACTION_OUTCOME_ACT:
+        choice.outcome, choice.fallback_reason = ev.ACTION_OUTCOME_CONFIRM, question.fallback_reason
+    return choice
+
+
+def _ask_again(space: ActionSpace, state: DialogueState, question: ev.ActionChoice) -> ev.ActionChoice:
+    if question.asked_before + 1 < space.max_asks:
+        choice = restate(space, state, question)
+        choice.asked_before = question.asked_before + 1
+        return choice
+    if question.action == space.fallback:
+        return ev.ActionChoice(outcome=ev.ACTION_OUTCOME_DECLINED, action=question.action, parameters=b"{}")
+    return fall_back(space, state, ev.FALLBACK_REASON_LOW_CONFIDENCE)
 
 
 def _outlives(text: str, answered: bool) -> bool:
@@ -141,12 +243,14 @@ def _asks(space: ActionSpace, text: str) -> bool:
     return any(clause.asks and english.stems(clause.words) - labels for clause in split_clauses(text))
 
 
-def _answer_before(space: ActionSpace, question: ev.ActionChoice, text: str, request: Intent) -> str:
+def _answer_before(
+    space: ActionSpace, state: DialogueState, question: ev.ActionChoice, text: str, request: Intent
+) -> str:
     """The answer in "1234567890, and also get me a person"."""
     for before, clause in pairwise(split_clauses(text)):
         if english.ADDS.search(f"{clause.joint} {clause.words}") or english.AND.search(clause.joint):
             lead = text[: before.end]
-            finding = answer_in(space.actions[question.action], question, lead).get(question.asked_for)
+            finding = answer_in(space.actions[question.action], question, lead, state).get(question.asked_for)
             return (
                 lead
                 if finding and finding.values and not mentions_action(space, request.action, lead)

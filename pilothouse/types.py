@@ -12,7 +12,7 @@ An enum field of a message is a plain int, which equals its member here: `turn.s
 from enum import Enum
 
 from pilothouse._log.events import FINAL, HELD
-from pilothouse.v1 import errors_pb2, events_pb2, session_pb2, webhooks_pb2
+from pilothouse.v1 import errors_pb2, events_pb2, feedback_pb2, session_pb2, webhooks_pb2
 from pilothouse.v1.events_pb2 import (
     AssistantChunk,
     AssistantMessage,
@@ -47,6 +47,7 @@ __all__ = [
     "Input",
     "InputKind",
     "InputState",
+    "LabelFilter",
     "ModelWait",
     "PendingAction",
     "RefusalReason",
@@ -212,6 +213,15 @@ class InputState(session_pb2.InputState.ValueType, Enum):
     DISCARDED = session_pb2.INPUT_STATE_DISCARDED
     REPLACED = session_pb2.INPUT_STATE_REPLACED
     """An edit took its place."""
+
+
+class LabelFilter(feedback_pb2.LabelFilter.ValueType, Enum):
+    UNSPECIFIED = feedback_pb2.LABEL_FILTER_UNSPECIFIED
+    UNLABELLED = feedback_pb2.LABEL_FILTER_UNLABELLED
+    """It has no label."""
+    LABELLED = feedback_pb2.LABEL_FILTER_LABELLED
+    CORRECTED = feedback_pb2.LABEL_FILTER_CORRECTED
+    """Its label is not the judge's pick."""
 
 
 class RefusalReason(errors_pb2.RefusalReason.ValueType, Enum):

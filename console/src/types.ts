@@ -765,6 +765,8 @@ export interface GateReport {
   topK?: number;
   /** The newest few. */
   recent?: RecentDecision[];
+  /** The decision agent's versions, or else the heads and engines, that made these decisions. */
+  versions?: string[];
 }
 
 export interface GetComparisonResponse {
@@ -861,6 +863,13 @@ export interface GuardSummary {
   /** By the probability that a call is safe. */
   allowAbove?: number;
   denyBelow?: number;
+}
+
+/** A shell command as it was written, cut around its worst part. Joined, the three are the command, or its first 8,192 characters. If no part was judged, all of it is in `before`. */
+export interface GuardedCommand {
+  before?: string;
+  worst?: string;
+  after?: string;
 }
 
 export interface Head {
@@ -992,6 +1001,8 @@ export interface JudgeDecision {
   always?: string[];
   /** For an action. `verdict` is then its `action`, and `probabilities` are by action. */
   choice?: ActionChoice;
+  /** For the guard, if the call is a shell command. `state` has only the part that decided. */
+  command?: GuardedCommand;
 }
 
 /** The judge is learning a decision agent's examples, and the step waits for it. */
@@ -1052,6 +1063,11 @@ export interface ListComparisonsResponse {
   replay?: Replay;
   comparisons: SessionComparison[];
   /** Empty on the last page. */
+  nextPageToken?: string;
+}
+
+export interface ListDecisionsResponse {
+  decisions: StoredDecision[];
   nextPageToken?: string;
 }
 
@@ -1454,8 +1470,9 @@ export interface ReliabilityResponse {
   ece?: number;
   /** Which rows these are, and what they leave out, for a person to read. */
   basis: string;
-  /** Of decisions: where their labels came from. Feedback outranks an approval. */
+  /** The rows that are labelled decisions. */
   fromFeedback?: number;
+  /** Always 0: an approval is not a label. */
   fromApprovals?: number;
   /** The heads, remote engines or decision agent's versions that gave the probabilities. */
   versions: string[];
@@ -1632,7 +1649,7 @@ export interface SampleDecisionsResponse {
   decisions: SampledDecision[];
   /** How many it was drawn from. */
   unmarked?: number;
-  /** What a mark can name: the actions of the declared and the serving versions, and `none`. */
+  /** What a mark can name: the actions of the declared, the serving and the chosen versions, and `none`. */
   actions: string[];
   /** How many marked texts the agent has. */
   labels?: number;
@@ -1796,6 +1813,26 @@ export type StopSource =
   | "STOP_SOURCE_DISPOSE"
   | "STOP_SOURCE_RESTORE"
   | "STOP_SOURCE_WORKFLOW";
+
+export interface StoredDecision {
+  time: string;
+  sessionId: string;
+  turnId: string;
+  decision: JudgeDecision;
+  /** In the System One format. Empty for a decision agent, whose questions are not kept. */
+  question?: unknown;
+  /** What Feedback takes for it. If there are none, `why_no_labels` says why. */
+  labels?: string[];
+  whyNoLabels?: string;
+  /** The label that it has, if any. */
+  feedback?: string;
+  /** The label that the judge thought likeliest. Empty if it had no opinion. */
+  pick?: string;
+  /** For the guard: how a person answered when they were asked about the call. */
+  approval?: ApprovalOutcome;
+  /** The decision agent's version, or else the head or engine that answered. */
+  version?: string;
+}
 
 /** A receipt: the input is stored. */
 export interface SubmitResponse {
@@ -2119,6 +2156,8 @@ export interface UnlabelledDecision {
   question?: unknown;
   /** What Feedback takes for it. */
   labels: string[];
+  /** The label that the judge thought likeliest. Empty if it had no opinion. */
+  pick?: string;
 }
 
 /** The tokens that model requests used, and what they cost. */
@@ -2161,7 +2200,7 @@ export interface VersionReport {
   total: ActionFigures;
   /** The commonest first. */
   actions?: ActionFigures[];
-  /** One for each rate past 5%, in total or of an action. */
+  /** One for each rate past 5%, in total or of an action, that rests on at least 20 decisions. */
   warnings?: RateWarning[];
 }
 

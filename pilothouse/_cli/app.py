@@ -116,7 +116,7 @@ _judge = _group(
         "Ask": {"ask": judge.ask, "eval": judge.evaluate, "guard": gates.guard},
         "Teach": _named(judge.teach, judge.learn, gates.question),
         "Choose a head": _named(judge.heads, judge.promote, judge.rollback),
-        "Learn from use": _named(gates.report, gates.feedback),
+        "Learn from use": _named(gates.report, gates.decisions, gates.feedback),
     },
     "Ask the judge, teach it, and choose which of its trained heads serve.\n\n"
     "Without --server, these start only the judge, so they work while another command or `up` has the data "

@@ -1,7 +1,7 @@
 """The methods of `AsyncClient` that call the judge."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from pilothouse._common.text import storable
 from pilothouse._common.uploads import keeping_the_servers_status
 from pilothouse.client._connection import Connection
 from pilothouse.errors import unavailable
-from pilothouse.types import Gate
+from pilothouse.types import Gate, LabelFilter
 from pilothouse.v1 import agents_pb2, events_pb2, feedback_pb2
 from pilothouse.v1 import judge_pb2 as pb
 from pilothouse.v1.agents_pb2_grpc import AgentServiceStub
@@ -122,6 +122,31 @@ class JudgeClient:
             request = feedback_pb2.FeedbackRequest(asked=asked, label=system_one.to_label(label, question))
         return await self._call(self._feedback.Feedback, request)
 
+    def list_decisions(
+        self,
+        *,
+        gate: events_pb2.Gate.ValueType = Gate.UNSPECIFIED,
+        agent: str = "",
+        since: datetime | None = None,
+        version: str = "",
+        verdict: str = "",
+        label: feedback_pb2.LabelFilter.ValueType = LabelFilter.UNSPECIFIED,
+        text: str = "",
+        page_size: int = 0,
+    ) -> AsyncGenerator[feedback_pb2.StoredDecision, None]:
+        """Iterates over the decisions of the gates and decision agents, newest first, with their labels."""
+        request = feedback_pb2.ListDecisionsRequest(
+            gate=gate,
+            agent=storable(agent),
+            since=_timestamp(since),
+            version=storable(version),
+            verdict=storable(verdict),
+            label=label,
+            text=storable(text),
+            page_size=page_size,
+        )
+        return self._each(self._feedback.ListDecisions, request, "decisions")
+
     async def report(
         self,
         *,
@@ -157,10 +182,11 @@ class JudgeClient:
         since: datetime | None = None,
         size: int = 20,
         seed: int = 0,
+        version: str = "",
     ) -> feedback_pb2.SampleResponse:
         """Some of the gates' decisions that have no label, for `feedback`."""
         request = feedback_pb2.SampleRequest(
-            gate=gate, agent=agent, since=_timestamp(since), size=size, seed=seed
+            gate=gate, agent=agent, since=_timestamp(since), size=size, seed=seed, version=version
         )
         return await self._call(self._feedback.Sample, request)
 
@@ -225,10 +251,11 @@ class JudgeClient:
         since: datetime | None = None,
         until: datetime | None = None,
         seed: int = 0,
+        version: str = "",
     ) -> agents_pb2.SampleDecisionsResponse:
         """Some decisions that have no mark, for `feedback`."""
         request = agents_pb2.SampleDecisionsRequest(
-            agent=agent, period=_period(since, until), size=size, seed=seed
+            agent=agent, period=_period(since, until), size=size, seed=seed, version=version
         )
         return await self._call(self._agents.SampleDecisions, request)
 
@@ -250,6 +277,18 @@ class JudgeClient:
             self._agents.CompareVersions, request, on_progress
         )
         return last.comparison
+
+    async def _each(
+        self, method: Callable[..., Awaitable[Any]], request: Any, field: str
+    ) -> AsyncGenerator[Any, None]:
+        """The items in that field of each page, which is fetched only when it is reached."""
+        while True:
+            page = await self._call(method, request)
+            for item in getattr(page, field):
+                yield item
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     async def _follow(
         self, method: Callable[..., Any], request: object, on_progress: OnProgress | None

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import (
     AbstractContextManager,
     nullcontext,
@@ -282,18 +282,6 @@ class SessionsClient(JudgeClient):
     async def _reach(self, session_id: str) -> None:
         """A long call is silent while all is well, so a short one tells when an outage is over."""
         await self.get_session(session_id)
-
-    async def _each(
-        self, method: Callable[..., Awaitable[Any]], request: Any, field: str
-    ) -> AsyncGenerator[Any, None]:
-        """The items in that field of each page, which is fetched only when it is reached."""
-        while True:
-            page = await self._call(method, request)
-            for item in getattr(page, field):
-                yield item
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
 
 
 def _copy_out(spool: IO[bytes], file: File) -> None:

@@ -202,6 +202,7 @@ class Client:
     feedback = _blocking(AsyncClient.feedback)
     report = _blocking(AsyncClient.report)
     reliability = _blocking(AsyncClient.reliability)
+    list_decisions = _iterating(AsyncClient.list_decisions)
     sample = _blocking(AsyncClient.sample)
     teach_agent = _blocking(AsyncClient.teach_agent)
     agent_versions = _blocking(AsyncClient.agent_versions)

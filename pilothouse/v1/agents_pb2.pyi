@@ -430,7 +430,7 @@ class VersionReport(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedCompositeFieldContainer[Global___RateWarning]:
-        """One for each rate past 5%, in total or of an action."""
+        """One for each rate past 5%, in total or of an action, that rests on at least 20 decisions."""
 
     def __init__(
         self,
@@ -578,9 +578,12 @@ class SampleDecisionsRequest(_message.Message):
     PERIOD_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     size: _builtins.int
     seed: _builtins.int
+    version: _builtins.str
+    """Only this version's decisions, when it is set."""
     @_builtins.property
     def period(self) -> Global___Period: ...
     def __init__(
@@ -590,10 +593,11 @@ class SampleDecisionsRequest(_message.Message):
         period: Global___Period | None = ...,
         size: _builtins.int = ...,
         seed: _builtins.int = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["period", b"period"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "period", b"period", "seed", b"seed", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "period", b"period", "seed", b"seed", "size", b"size", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -618,7 +622,7 @@ class SampleDecisionsResponse(_message.Message):
     def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___SampledDecision]: ...
     @_builtins.property
     def actions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What a mark can name: the actions of the declared and the serving versions, and `none`."""
+        """What a mark can name: the actions of the declared, the serving and the chosen versions, and `none`."""
 
     def __init__(
         self,

@@ -2232,6 +2232,7 @@ class JudgeDecision(_message.Message):
     LATENCY_MS_FIELD_NUMBER: _builtins.int
     ALWAYS_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
     decision_id: _builtins.str
     """Feedback names a decision by this."""
     gate: Global___Gate.ValueType
@@ -2284,6 +2285,10 @@ class JudgeDecision(_message.Message):
     def choice(self) -> Global___ActionChoice:
         """For an action. `verdict` is then its `action`, and `probabilities` are by action."""
 
+    @_builtins.property
+    def command(self) -> Global___GuardedCommand:
+        """For the guard, if the call is a shell command. `state` has only the part that decided."""
+
     def __init__(
         self,
         *,
@@ -2308,16 +2313,46 @@ class JudgeDecision(_message.Message):
         latency_ms: _builtins.int = ...,
         always: _abc.Iterable[_builtins.str] | None = ...,
         choice: Global___ActionChoice | None = ...,
+        command: Global___GuardedCommand | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_applied", b"_applied", "applied", b"applied", "choice", b"choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_applied", b"_applied", "applied", b"applied", "choice", b"choice", "command", b"command"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_applied", b"_applied", "agent", b"agent", "always", b"always", "applied", b"applied", "call_id", b"call_id", "choice", b"choice", "decision_id", b"decision_id", "deny_threshold", b"deny_threshold", "engine", b"engine", "failed", b"failed", "gate", b"gate", "head_version", b"head_version", "latency_ms", b"latency_ms", "mode", b"mode", "probabilities", b"probabilities", "question_key", b"question_key", "reason", b"reason", "selected", b"selected", "state", b"state", "step", b"step", "threshold", b"threshold", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_applied", b"_applied", "agent", b"agent", "always", b"always", "applied", b"applied", "call_id", b"call_id", "choice", b"choice", "command", b"command", "decision_id", b"decision_id", "deny_threshold", b"deny_threshold", "engine", b"engine", "failed", b"failed", "gate", b"gate", "head_version", b"head_version", "latency_ms", b"latency_ms", "mode", b"mode", "probabilities", b"probabilities", "question_key", b"question_key", "reason", b"reason", "selected", b"selected", "state", b"state", "step", b"step", "threshold", b"threshold", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__applied: _TypeAlias = _typing.Literal["applied"]  # noqa: Y015
     _WhichOneofArgType__applied: _TypeAlias = _typing.Literal["_applied", b"_applied"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__applied) -> _WhichOneofReturnType__applied | None: ...
 
 Global___JudgeDecision: _TypeAlias = JudgeDecision  # noqa: Y015
+
+@_typing.final
+class GuardedCommand(_message.Message):
+    """A shell command as it was written, cut around its worst part. Joined, the three are the command, or its
+    first 8,192 characters. If no part was judged, all of it is in `before`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BEFORE_FIELD_NUMBER: _builtins.int
+    WORST_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    before: _builtins.str
+    worst: _builtins.str
+    after: _builtins.str
+    def __init__(
+        self,
+        *,
+        before: _builtins.str = ...,
+        worst: _builtins.str = ...,
+        after: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "worst", b"worst"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GuardedCommand: _TypeAlias = GuardedCommand  # noqa: Y015
 
 @_typing.final
 class ActionChoice(_message.Message):

@@ -29,53 +29,65 @@ from pilothouse.v1 import http_pb2 as pilothouse_dot_v1_dot_http__pb2
 from pilothouse.v1 import judge_pb2 as pilothouse_dot_v1_dot_judge__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cpilothouse/v1/feedback.proto\x12\rpilothouse.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1apilothouse/v1/access.proto\x1a\x1apilothouse/v1/events.proto\x1a\x18pilothouse/v1/http.proto\x1a\x19pilothouse/v1/judge.proto\"i\n\x0f\x46\x65\x65\x64\x62\x61\x63kRequest\x12\x15\n\x0b\x64\x65\x63ision_id\x18\x01 \x01(\tH\x00\x12%\n\x05\x61sked\x18\x02 \x01(\x0b\x32\x14.pilothouse.v1.AskedH\x00\x12\r\n\x05label\x18\x03 \x01(\tB\t\n\x07subject\"Y\n\x05\x41sked\x12)\n\x08question\x18\x01 \x01(\x0b\x32\x17.pilothouse.v1.Question\x12%\n\x05state\x18\x02 \x01(\x0b\x32\x16.pilothouse.v1.Content\"8\n\x10\x46\x65\x65\x64\x62\x61\x63kResponse\x12\x14\n\x0cquestion_key\x18\x01 \x01(\t\x12\x0e\n\x06labels\x18\x02 \x01(\r\"{\n\rReportRequest\x12!\n\x04gate\x18\x01 \x01(\x0e\x32\x13.pilothouse.v1.Gate\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05top_k\x18\x04 \x01(\r\"M\n\x0eReportResponse\x12(\n\x05gates\x18\x01 \x03(\x0b\x32\x19.pilothouse.v1.GateReport\x12\x11\n\ttruncated\x18\x02 \x01(\x08\"\xed\x02\n\nGateReport\x12!\n\x04gate\x18\x01 \x01(\x0e\x32\x13.pilothouse.v1.Gate\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12%\n\x04mode\x18\x03 \x01(\x0e\x32\x17.pilothouse.v1.GateMode\x12\x11\n\tdecisions\x18\x04 \x01(\r\x12\x0f\n\x07\x61pplied\x18\x05 \x01(\r\x12\x19\n\x11median_latency_ms\x18\x06 \x01(\r\x12+\n\x08verdicts\x18\x07 \x03(\x0b\x32\x19.pilothouse.v1.VerdictRow\x12+\n\x08\x66\x61ilures\x18\x08 \x03(\x0b\x32\x19.pilothouse.v1.FailureRow\x12/\n\nthresholds\x18\t \x03(\x0b\x32\x1b.pilothouse.v1.ThresholdRow\x12\r\n\x05top_k\x18\n \x01(\r\x12-\n\x06recent\x18\x0b \x03(\x0b\x32\x1d.pilothouse.v1.RecentDecision\"\x8d\x01\n\x05Tally\x12\x11\n\tdecisions\x18\x01 \x01(\r\x12\x10\n\x08\x61pproved\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65nied\x18\x03 \x01(\r\x12\r\n\x05\x63\x61lls\x18\x04 \x01(\r\x12\x1a\n\x12\x63\x61lls_not_selected\x18\x05 \x01(\r\x12\x11\n\tconfirmed\x18\x06 \x01(\r\x12\x11\n\tcorrected\x18\x07 \x01(\r\"B\n\nVerdictRow\x12\x0f\n\x07verdict\x18\x01 \x01(\t\x12#\n\x05tally\x18\x02 \x01(\x0b\x32\x14.pilothouse.v1.Tally\"/\n\nFailureRow\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x11\n\tdecisions\x18\x02 \x01(\r\"u\n\x0cThresholdRow\x12\x0f\n\x07setting\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01\x12\x0f\n\x07\x63urrent\x18\x03 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x04 \x01(\r\x12#\n\x05\x61\x63ted\x18\x05 \x01(\x0b\x32\x14.pilothouse.v1.Tally\"\xc2\x01\n\x0eRecentDecision\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12.\n\x08\x64\x65\x63ision\x18\x03 \x01(\x0b\x32\x1c.pilothouse.v1.JudgeDecision\x12\x30\n\x08\x61pproval\x18\x04 \x01(\x0e\x32\x1e.pilothouse.v1.ApprovalOutcome\x12\x10\n\x08\x66\x65\x65\x64\x62\x61\x63k\x18\x05 \x01(\t\"\x98\x01\n\x12ReliabilityRequest\x12\x14\n\x0cquestion_key\x18\x01 \x01(\t\x12!\n\x04gate\x18\x02 \x01(\x0e\x32\x13.pilothouse.v1.Gate\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12)\n\x05since\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x05 \x01(\t\"\xf1\x01\n\x13ReliabilityResponse\x12+\n\x04\x62ins\x18\x01 \x03(\x0b\x32\x1d.pilothouse.v1.ReliabilityBin\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x15\n\x08\x61\x63\x63uracy\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x03\x65\x63\x65\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x62\x61sis\x18\x05 \x01(\t\x12\x15\n\rfrom_feedback\x18\x06 \x01(\r\x12\x16\n\x0e\x66rom_approvals\x18\x07 \x01(\r\x12\x10\n\x08versions\x18\x08 \x03(\t\x12\x11\n\ttruncated\x18\t \x01(\x08\x42\x0b\n\t_accuracyB\x06\n\x04_ece\"\x88\x01\n\rSampleRequest\x12!\n\x04gate\x18\x01 \x01(\x0e\x32\x13.pilothouse.v1.Gate\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\x04\"m\n\x0eSampleResponse\x12\x34\n\tdecisions\x18\x01 \x03(\x0b\x32!.pilothouse.v1.UnlabelledDecision\x12\x12\n\nunlabelled\x18\x02 \x01(\r\x12\x11\n\ttruncated\x18\x03 \x01(\x08\"\xb5\x01\n\x12UnlabelledDecision\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07turn_id\x18\x03 \x01(\t\x12.\n\x08\x64\x65\x63ision\x18\x04 \x01(\x0b\x32\x1c.pilothouse.v1.JudgeDecision\x12\x10\n\x08question\x18\x05 \x01(\x0c\x12\x0e\n\x06labels\x18\x06 \x03(\t2\xd1\x03\n\x0f\x46\x65\x65\x64\x62\x61\x63kService\x12o\n\x08\x46\x65\x65\x64\x62\x61\x63k\x12\x1e.pilothouse.v1.FeedbackRequest\x1a\x1f.pilothouse.v1.FeedbackResponse\"\"\xaa\xe5#\x02\x08\x03\xb2\xe5#\x18\x12\x16/api/v1/judge/feedback\x12g\n\x06Report\x12\x1c.pilothouse.v1.ReportRequest\x1a\x1d.pilothouse.v1.ReportResponse\" \xaa\xe5#\x02\x08\x01\xb2\xe5#\x16\n\x14/api/v1/judge/report\x12{\n\x0bReliability\x12!.pilothouse.v1.ReliabilityRequest\x1a\".pilothouse.v1.ReliabilityResponse\"%\xaa\xe5#\x02\x08\x01\xb2\xe5#\x1b\n\x19/api/v1/judge/reliability\x12g\n\x06Sample\x12\x1c.pilothouse.v1.SampleRequest\x1a\x1d.pilothouse.v1.SampleResponse\" \xaa\xe5#\x02\x08\x01\xb2\xe5#\x16\n\x14/api/v1/judge/sampleb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cpilothouse/v1/feedback.proto\x12\rpilothouse.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1apilothouse/v1/access.proto\x1a\x1apilothouse/v1/events.proto\x1a\x18pilothouse/v1/http.proto\x1a\x19pilothouse/v1/judge.proto\"i\n\x0f\x46\x65\x65\x64\x62\x61\x63kRequest\x12\x15\n\x0b\x64\x65\x63ision_id\x18\x01 \x01(\tH\x00\x12%\n\x05\x61sked\x18\x02 \x01(\x0b\x32\x14.pilothouse.v1.AskedH\x00\x12\r\n\x05label\x18\x03 \x01(\tB\t\n\x07subject\"Y\n\x05\x41sked\x12)\n\x08question\x18\x01 \x01(\x0b\x32\x17.pilothouse.v1.Question\x12%\n\x05state\x18\x02 \x01(\x0b\x32\x16.pilothouse.v1.Content\"8\n\x10\x46\x65\x65\x64\x62\x61\x63kResponse\x12\x14\n\x0cquestion_key\x18\x01 \x01(\t\x12\x0e\n\x06labels\x18\x02 \x01(\r\"\x8a\x02\n\x14ListDecisionsRequest\x12!\n\x04gate\x18\x01 \x01(\x0e\x32\x13.pilothouse.v1.Gate\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0f\n\x07verdict\x18\x05 \x01(\t\x12)\n\x05label\x18\x06 \x01(\x0e\x32\x1a.pilothouse.v1.LabelFilter\x12\x0c\n\x04text\x18\x07 \x01(\t\x12\x13\n\x0b\x64\x65\x63ision_id\x18\x08 \x01(\t\x12\x11\n\tpage_size\x18\t \x01(\r\x12\x12\n\npage_token\x18\n \x01(\t\"b\n\x15ListDecisionsResponse\x12\x30\n\tdecisions\x18\x01 \x03(\x0b\x32\x1d.pilothouse.v1.StoredDecision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xab\x02\n\x0eStoredDecision\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07turn_id\x18\x03 \x01(\t\x12.\n\x08\x64\x65\x63ision\x18\x04 \x01(\x0b\x32\x1c.pilothouse.v1.JudgeDecision\x12\x10\n\x08question\x18\x05 \x01(\x0c\x12\x0e\n\x06labels\x18\x06 \x03(\t\x12\x15\n\rwhy_no_labels\x18\x07 \x01(\t\x12\x10\n\x08\x66\x65\x65\x64\x62\x61\x63k\x18\x08 \x01(\t\x12\x0c\n\x04pick\x18\t \x01(\t\x12\x30\n\x08\x61pproval\x18\n \x01(\x0e\x32\x1e.pilothouse.v1.ApprovalOutcome\x12\x0f\n\x07version\x18\x0b \x01(\t\"{\n\rReportRequest\x12!\n\x04gate\x18\x01 \x01(\x0e\x32\x13.pilothouse.v1.Gate\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05top_k\x18\x04 \x01(\r\"M\n\x0eReportResponse\x12(\n\x05gates\x18\x01 \x03(\x0b\x32\x19.pilothouse.v1.GateReport\x12\x11\n\ttruncated\x18\x02 \x01(\x08\"\xff\x02\n\nGateReport\x12!\n\x04gate\x18\x01 \x01(\x0e\x32\x13.pilothouse.v1.Gate\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12%\n\x04mode\x18\x03 \x01(\x0e\x32\x17.pilothouse.v1.GateMode\x12\x11\n\tdecisions\x18\x04 \x01(\r\x12\x0f\n\x07\x61pplied\x18\x05 \x01(\r\x12\x19\n\x11median_latency_ms\x18\x06 \x01(\r\x12+\n\x08verdicts\x18\x07 \x03(\x0b\x32\x19.pilothouse.v1.VerdictRow\x12+\n\x08\x66\x61ilures\x18\x08 \x03(\x0b\x32\x19.pilothouse.v1.FailureRow\x12/\n\nthresholds\x18\t \x03(\x0b\x32\x1b.pilothouse.v1.ThresholdRow\x12\r\n\x05top_k\x18\n \x01(\r\x12-\n\x06recent\x18\x0b \x03(\x0b\x32\x1d.pilothouse.v1.RecentDecision\x12\x10\n\x08versions\x18\x0c \x03(\t\"\x8d\x01\n\x05Tally\x12\x11\n\tdecisions\x18\x01 \x01(\r\x12\x10\n\x08\x61pproved\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65nied\x18\x03 \x01(\r\x12\r\n\x05\x63\x61lls\x18\x04 \x01(\r\x12\x1a\n\x12\x63\x61lls_not_selected\x18\x05 \x01(\r\x12\x11\n\tconfirmed\x18\x06 \x01(\r\x12\x11\n\tcorrected\x18\x07 \x01(\r\"B\n\nVerdictRow\x12\x0f\n\x07verdict\x18\x01 \x01(\t\x12#\n\x05tally\x18\x02 \x01(\x0b\x32\x14.pilothouse.v1.Tally\"/\n\nFailureRow\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x11\n\tdecisions\x18\x02 \x01(\r\"u\n\x0cThresholdRow\x12\x0f\n\x07setting\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01\x12\x0f\n\x07\x63urrent\x18\x03 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x04 \x01(\r\x12#\n\x05\x61\x63ted\x18\x05 \x01(\x0b\x32\x14.pilothouse.v1.Tally\"\xc2\x01\n\x0eRecentDecision\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12.\n\x08\x64\x65\x63ision\x18\x03 \x01(\x0b\x32\x1c.pilothouse.v1.JudgeDecision\x12\x30\n\x08\x61pproval\x18\x04 \x01(\x0e\x32\x1e.pilothouse.v1.ApprovalOutcome\x12\x10\n\x08\x66\x65\x65\x64\x62\x61\x63k\x18\x05 \x01(\t\"\x98\x01\n\x12ReliabilityRequest\x12\x14\n\x0cquestion_key\x18\x01 \x01(\t\x12!\n\x04gate\x18\x02 \x01(\x0e\x32\x13.pilothouse.v1.Gate\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12)\n\x05since\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07version\x18\x05 \x01(\t\"\xf5\x01\n\x13ReliabilityResponse\x12+\n\x04\x62ins\x18\x01 \x03(\x0b\x32\x1d.pilothouse.v1.ReliabilityBin\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x15\n\x08\x61\x63\x63uracy\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x03\x65\x63\x65\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x62\x61sis\x18\x05 \x01(\t\x12\x15\n\rfrom_feedback\x18\x06 \x01(\r\x12\x1a\n\x0e\x66rom_approvals\x18\x07 \x01(\rB\x02\x18\x01\x12\x10\n\x08versions\x18\x08 \x03(\t\x12\x11\n\ttruncated\x18\t \x01(\x08\x42\x0b\n\t_accuracyB\x06\n\x04_ece\"\x99\x01\n\rSampleRequest\x12!\n\x04gate\x18\x01 \x01(\x0e\x32\x13.pilothouse.v1.Gate\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12)\n\x05since\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x0f\n\x07version\x18\x06 \x01(\t\"m\n\x0eSampleResponse\x12\x34\n\tdecisions\x18\x01 \x03(\x0b\x32!.pilothouse.v1.UnlabelledDecision\x12\x12\n\nunlabelled\x18\x02 \x01(\r\x12\x11\n\ttruncated\x18\x03 \x01(\x08\"\xc3\x01\n\x12UnlabelledDecision\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07turn_id\x18\x03 \x01(\t\x12.\n\x08\x64\x65\x63ision\x18\x04 \x01(\x0b\x32\x1c.pilothouse.v1.JudgeDecision\x12\x10\n\x08question\x18\x05 \x01(\x0c\x12\x0e\n\x06labels\x18\x06 \x03(\t\x12\x0c\n\x04pick\x18\x07 \x01(\t*\x7f\n\x0bLabelFilter\x12\x1c\n\x18LABEL_FILTER_UNSPECIFIED\x10\x00\x12\x1b\n\x17LABEL_FILTER_UNLABELLED\x10\x01\x12\x19\n\x15LABEL_FILTER_LABELLED\x10\x02\x12\x1a\n\x16LABEL_FILTER_CORRECTED\x10\x03\x32\xd2\x04\n\x0f\x46\x65\x65\x64\x62\x61\x63kService\x12o\n\x08\x46\x65\x65\x64\x62\x61\x63k\x12\x1e.pilothouse.v1.FeedbackRequest\x1a\x1f.pilothouse.v1.FeedbackResponse\"\"\xaa\xe5#\x02\x08\x03\xb2\xe5#\x18\x12\x16/api/v1/judge/feedback\x12\x7f\n\rListDecisions\x12#.pilothouse.v1.ListDecisionsRequest\x1a$.pilothouse.v1.ListDecisionsResponse\"#\xaa\xe5#\x02\x08\x01\xb2\xe5#\x19\n\x17/api/v1/judge/decisions\x12g\n\x06Report\x12\x1c.pilothouse.v1.ReportRequest\x1a\x1d.pilothouse.v1.ReportResponse\" \xaa\xe5#\x02\x08\x01\xb2\xe5#\x16\n\x14/api/v1/judge/report\x12{\n\x0bReliability\x12!.pilothouse.v1.ReliabilityRequest\x1a\".pilothouse.v1.ReliabilityResponse\"%\xaa\xe5#\x02\x08\x01\xb2\xe5#\x1b\n\x19/api/v1/judge/reliability\x12g\n\x06Sample\x12\x1c.pilothouse.v1.SampleRequest\x1a\x1d.pilothouse.v1.SampleResponse\" \xaa\xe5#\x02\x08\x01\xb2\xe5#\x16\n\x14/api/v1/judge/sampleb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pilothouse.v1.feedback_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_RELIABILITYRESPONSE'].fields_by_name['from_approvals']._loaded_options = None
+  _globals['_RELIABILITYRESPONSE'].fields_by_name['from_approvals']._serialized_options = b'\030\001'
   _globals['_FEEDBACKSERVICE'].methods_by_name['Feedback']._loaded_options = None
   _globals['_FEEDBACKSERVICE'].methods_by_name['Feedback']._serialized_options = b'\252\345#\002\010\003\262\345#\030\022\026/api/v1/judge/feedback'
+  _globals['_FEEDBACKSERVICE'].methods_by_name['ListDecisions']._loaded_options = None
+  _globals['_FEEDBACKSERVICE'].methods_by_name['ListDecisions']._serialized_options = b'\252\345#\002\010\001\262\345#\031\n\027/api/v1/judge/decisions'
   _globals['_FEEDBACKSERVICE'].methods_by_name['Report']._loaded_options = None
   _globals['_FEEDBACKSERVICE'].methods_by_name['Report']._serialized_options = b'\252\345#\002\010\001\262\345#\026\n\024/api/v1/judge/report'
   _globals['_FEEDBACKSERVICE'].methods_by_name['Reliability']._loaded_options = None
   _globals['_FEEDBACKSERVICE'].methods_by_name['Reliability']._serialized_options = b'\252\345#\002\010\001\262\345#\033\n\031/api/v1/judge/reliability'
   _globals['_FEEDBACKSERVICE'].methods_by_name['Sample']._loaded_options = None
   _globals['_FEEDBACKSERVICE'].methods_by_name['Sample']._serialized_options = b'\252\345#\002\010\001\262\345#\026\n\024/api/v1/judge/sample'
+  _globals['_LABELFILTER']._serialized_start=3151
+  _globals['_LABELFILTER']._serialized_end=3278
   _globals['_FEEDBACKREQUEST']._serialized_start=189
   _globals['_FEEDBACKREQUEST']._serialized_end=294
   _globals['_ASKED']._serialized_start=296
   _globals['_ASKED']._serialized_end=385
   _globals['_FEEDBACKRESPONSE']._serialized_start=387
   _globals['_FEEDBACKRESPONSE']._serialized_end=443
-  _globals['_REPORTREQUEST']._serialized_start=445
-  _globals['_REPORTREQUEST']._serialized_end=568
-  _globals['_REPORTRESPONSE']._serialized_start=570
-  _globals['_REPORTRESPONSE']._serialized_end=647
-  _globals['_GATEREPORT']._serialized_start=650
-  _globals['_GATEREPORT']._serialized_end=1015
-  _globals['_TALLY']._serialized_start=1018
-  _globals['_TALLY']._serialized_end=1159
-  _globals['_VERDICTROW']._serialized_start=1161
-  _globals['_VERDICTROW']._serialized_end=1227
-  _globals['_FAILUREROW']._serialized_start=1229
-  _globals['_FAILUREROW']._serialized_end=1276
-  _globals['_THRESHOLDROW']._serialized_start=1278
-  _globals['_THRESHOLDROW']._serialized_end=1395
-  _globals['_RECENTDECISION']._serialized_start=1398
-  _globals['_RECENTDECISION']._serialized_end=1592
-  _globals['_RELIABILITYREQUEST']._serialized_start=1595
-  _globals['_RELIABILITYREQUEST']._serialized_end=1747
-  _globals['_RELIABILITYRESPONSE']._serialized_start=1750
-  _globals['_RELIABILITYRESPONSE']._serialized_end=1991
-  _globals['_SAMPLEREQUEST']._serialized_start=1994
-  _globals['_SAMPLEREQUEST']._serialized_end=2130
-  _globals['_SAMPLERESPONSE']._serialized_start=2132
-  _globals['_SAMPLERESPONSE']._serialized_end=2241
-  _globals['_UNLABELLEDDECISION']._serialized_start=2244
-  _globals['_UNLABELLEDDECISION']._serialized_end=2425
-  _globals['_FEEDBACKSERVICE']._serialized_start=2428
-  _globals['_FEEDBACKSERVICE']._serialized_end=2893
+  _globals['_LISTDECISIONSREQUEST']._serialized_start=446
+  _globals['_LISTDECISIONSREQUEST']._serialized_end=712
+  _globals['_LISTDECISIONSRESPONSE']._serialized_start=714
+  _globals['_LISTDECISIONSRESPONSE']._serialized_end=812
+  _globals['_STOREDDECISION']._serialized_start=815
+  _globals['_STOREDDECISION']._serialized_end=1114
+  _globals['_REPORTREQUEST']._serialized_start=1116
+  _globals['_REPORTREQUEST']._serialized_end=1239
+  _globals['_REPORTRESPONSE']._serialized_start=1241
+  _globals['_REPORTRESPONSE']._serialized_end=1318
+  _globals['_GATEREPORT']._serialized_start=1321
+  _globals['_GATEREPORT']._serialized_end=1704
+  _globals['_TALLY']._serialized_start=1707
+  _globals['_TALLY']._serialized_end=1848
+  _globals['_VERDICTROW']._serialized_start=1850
+  _globals['_VERDICTROW']._serialized_end=1916
+  _globals['_FAILUREROW']._serialized_start=1918
+  _globals['_FAILUREROW']._serialized_end=1965
+  _globals['_THRESHOLDROW']._serialized_start=1967
+  _globals['_THRESHOLDROW']._serialized_end=2084
+  _globals['_RECENTDECISION']._serialized_start=2087
+  _globals['_RECENTDECISION']._serialized_end=2281
+  _globals['_RELIABILITYREQUEST']._serialized_start=2284
+  _globals['_RELIABILITYREQUEST']._serialized_end=2436
+  _globals['_RELIABILITYRESPONSE']._serialized_start=2439
+  _globals['_RELIABILITYRESPONSE']._serialized_end=2684
+  _globals['_SAMPLEREQUEST']._serialized_start=2687
+  _globals['_SAMPLEREQUEST']._serialized_end=2840
+  _globals['_SAMPLERESPONSE']._serialized_start=2842
+  _globals['_SAMPLERESPONSE']._serialized_end=2951
+  _globals['_UNLABELLEDDECISION']._serialized_start=2954
+  _globals['_UNLABELLEDDECISION']._serialized_end=3149
+  _globals['_FEEDBACKSERVICE']._serialized_start=3281
+  _globals['_FEEDBACKSERVICE']._serialized_end=3875
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from pilothouse.v1 import events_pb2 as _events_pb2
 from pilothouse.v1 import judge_pb2 as _judge_pb2
 import builtins as _builtins
@@ -19,7 +20,35 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _LabelFilter:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _LabelFilterEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LabelFilter.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    LABEL_FILTER_UNSPECIFIED: _LabelFilter.ValueType  # 0
+    LABEL_FILTER_UNLABELLED: _LabelFilter.ValueType  # 1
+    """It has no label."""
+    LABEL_FILTER_LABELLED: _LabelFilter.ValueType  # 2
+    LABEL_FILTER_CORRECTED: _LabelFilter.ValueType  # 3
+    """Its label is not the judge's pick."""
+
+class LabelFilter(_LabelFilter, metaclass=_LabelFilterEnumTypeWrapper): ...
+
+LABEL_FILTER_UNSPECIFIED: LabelFilter.ValueType  # 0
+LABEL_FILTER_UNLABELLED: LabelFilter.ValueType  # 1
+"""It has no label."""
+LABEL_FILTER_LABELLED: LabelFilter.ValueType  # 2
+LABEL_FILTER_CORRECTED: LabelFilter.ValueType  # 3
+"""Its label is not the judge's pick."""
+Global___LabelFilter: _TypeAlias = LabelFilter  # noqa: Y015
 
 @_typing.final
 class FeedbackRequest(_message.Message):
@@ -104,6 +133,142 @@ class FeedbackResponse(_message.Message):
 Global___FeedbackResponse: _TypeAlias = FeedbackResponse  # noqa: Y015
 
 @_typing.final
+class ListDecisionsRequest(_message.Message):
+    """Each filter narrows the list when it is set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GATE_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    DECISION_ID_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    gate: _events_pb2.Gate.ValueType
+    agent: _builtins.str
+    version: _builtins.str
+    """One of a GateReport's `versions`."""
+    verdict: _builtins.str
+    label: Global___LabelFilter.ValueType
+    text: _builtins.str
+    """Each of its words is somewhere in what was judged, in any case. An id of a decision or a session
+    finds those too.
+    """
+    decision_id: _builtins.str
+    page_size: _builtins.int
+    """50 by default."""
+    page_token: _builtins.str
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        gate: _events_pb2.Gate.ValueType = ...,
+        agent: _builtins.str = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        version: _builtins.str = ...,
+        verdict: _builtins.str = ...,
+        label: Global___LabelFilter.ValueType = ...,
+        text: _builtins.str = ...,
+        decision_id: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "decision_id", b"decision_id", "gate", b"gate", "label", b"label", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "text", b"text", "verdict", b"verdict", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListDecisionsRequest: _TypeAlias = ListDecisionsRequest  # noqa: Y015
+
+@_typing.final
+class ListDecisionsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DECISIONS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredDecision]: ...
+    def __init__(
+        self,
+        *,
+        decisions: _abc.Iterable[Global___StoredDecision] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListDecisionsResponse: _TypeAlias = ListDecisionsResponse  # noqa: Y015
+
+@_typing.final
+class StoredDecision(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    DECISION_FIELD_NUMBER: _builtins.int
+    QUESTION_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    WHY_NO_LABELS_FIELD_NUMBER: _builtins.int
+    FEEDBACK_FIELD_NUMBER: _builtins.int
+    PICK_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    turn_id: _builtins.str
+    question: _builtins.bytes
+    """In the System One format. Empty for a decision agent, whose questions are not kept."""
+    why_no_labels: _builtins.str
+    feedback: _builtins.str
+    """The label that it has, if any."""
+    pick: _builtins.str
+    """The label that the judge thought likeliest. Empty if it had no opinion."""
+    approval: _events_pb2.ApprovalOutcome.ValueType
+    """For the guard: how a person answered when they were asked about the call."""
+    version: _builtins.str
+    """The decision agent's version, or else the head or engine that answered."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def decision(self) -> _events_pb2.JudgeDecision: ...
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What Feedback takes for it. If there are none, `why_no_labels` says why."""
+
+    def __init__(
+        self,
+        *,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        session_id: _builtins.str = ...,
+        turn_id: _builtins.str = ...,
+        decision: _events_pb2.JudgeDecision | None = ...,
+        question: _builtins.bytes = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
+        why_no_labels: _builtins.str = ...,
+        feedback: _builtins.str = ...,
+        pick: _builtins.str = ...,
+        approval: _events_pb2.ApprovalOutcome.ValueType = ...,
+        version: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "decision", b"decision", "feedback", b"feedback", "labels", b"labels", "pick", b"pick", "question", b"question", "session_id", b"session_id", "time", b"time", "turn_id", b"turn_id", "version", b"version", "why_no_labels", b"why_no_labels"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredDecision: _TypeAlias = StoredDecision  # noqa: Y015
+
+@_typing.final
 class ReportRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -175,6 +340,7 @@ class GateReport(_message.Message):
     THRESHOLDS_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     RECENT_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
     gate: _events_pb2.Gate.ValueType
     agent: _builtins.str
     mode: _events_pb2.GateMode.ValueType
@@ -198,6 +364,10 @@ class GateReport(_message.Message):
     def recent(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecentDecision]:
         """The newest few."""
 
+    @_builtins.property
+    def versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The decision agent's versions, or else the heads and engines, that made these decisions."""
+
     def __init__(
         self,
         *,
@@ -212,10 +382,11 @@ class GateReport(_message.Message):
         thresholds: _abc.Iterable[Global___ThresholdRow] | None = ...,
         top_k: _builtins.int = ...,
         recent: _abc.Iterable[Global___RecentDecision] | None = ...,
+        versions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "applied", b"applied", "decisions", b"decisions", "failures", b"failures", "gate", b"gate", "median_latency_ms", b"median_latency_ms", "mode", b"mode", "recent", b"recent", "thresholds", b"thresholds", "top_k", b"top_k", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "applied", b"applied", "decisions", b"decisions", "failures", b"failures", "gate", b"gate", "median_latency_ms", b"median_latency_ms", "mode", b"mode", "recent", b"recent", "thresholds", b"thresholds", "top_k", b"top_k", "verdicts", b"verdicts", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -442,8 +613,17 @@ class ReliabilityResponse(_message.Message):
     basis: _builtins.str
     """Which rows these are, and what they leave out, for a person to read."""
     from_feedback: _builtins.int
-    """Of decisions: where their labels came from. Feedback outranks an approval."""
-    from_approvals: _builtins.int
+    """The rows that are labelled decisions."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def from_approvals(self) -> _builtins.int:
+        """Always 0: an approval is not a label."""
+
+    @from_approvals.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def from_approvals(self, value: _builtins.int) -> None:
+        """Always 0: an approval is not a label."""
+
     truncated: _builtins.bool
     """Older decisions were left out."""
     @_builtins.property
@@ -491,12 +671,15 @@ class SampleRequest(_message.Message):
     SINCE_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     gate: _events_pb2.Gate.ValueType
     """Each of these three narrows the decisions when it is set."""
     agent: _builtins.str
     size: _builtins.int
     """20 by default."""
     seed: _builtins.int
+    version: _builtins.str
+    """Only this version's decisions, when it is set. One of a GateReport's `versions`."""
     @_builtins.property
     def since(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -507,10 +690,11 @@ class SampleRequest(_message.Message):
         since: _timestamp_pb2.Timestamp | None = ...,
         size: _builtins.int = ...,
         seed: _builtins.int = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "gate", b"gate", "seed", b"seed", "since", b"since", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "gate", b"gate", "seed", b"seed", "since", b"since", "size", b"size", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -554,10 +738,13 @@ class UnlabelledDecision(_message.Message):
     DECISION_FIELD_NUMBER: _builtins.int
     QUESTION_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    PICK_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     turn_id: _builtins.str
     question: _builtins.bytes
     """In the System One format. Empty for a parameter, whose question is not kept."""
+    pick: _builtins.str
+    """The label that the judge thought likeliest. Empty if it had no opinion."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -577,10 +764,11 @@ class UnlabelledDecision(_message.Message):
         decision: _events_pb2.JudgeDecision | None = ...,
         question: _builtins.bytes = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
+        pick: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "labels", b"labels", "question", b"question", "session_id", b"session_id", "time", b"time", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "labels", b"labels", "pick", b"pick", "question", b"question", "session_id", b"session_id", "time", b"time", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,6 +43,11 @@ class FeedbackServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_feedback__pb2.FeedbackRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_feedback__pb2.FeedbackResponse.FromString,
                 _registered_method=True)
+        self.ListDecisions = channel.unary_unary(
+                '/pilothouse.v1.FeedbackService/ListDecisions',
+                request_serializer=pilothouse_dot_v1_dot_feedback__pb2.ListDecisionsRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_feedback__pb2.ListDecisionsResponse.FromString,
+                _registered_method=True)
         self.Report = channel.unary_unary(
                 '/pilothouse.v1.FeedbackService/Report',
                 request_serializer=pilothouse_dot_v1_dot_feedback__pb2.ReportRequest.SerializeToString,
@@ -69,14 +74,26 @@ class FeedbackServiceServicer:
 
     def Feedback(self, request, context):
         """Stores the right answer to a decision or a question, as a label. It replaces earlier feedback on the
-        same state, and outranks an approval. A label on a decision agent's choice is called a mark, and only
-        AgentService.LearnAgent trains on it. It takes an approver, since a label can teach the guard to stop
-        asking.
-        Preconditions: a decision that has reached the judge, with its question and state; or a question
-        and a state that Decide would accept. The label is one of the question's outcomes.
+        same state, and outranks a model's label. A label on a decision agent's choice is called a mark, and
+        only AgentService.LearnAgent trains on it. It takes an approver, since a label can teach the guard to
+        stop asking. Approving or denying a call is no label: people approve calls that are not safe.
+        Preconditions: a decision that has reached the judge, and for which ListDecisions gives `labels`; or a
+        question and a state that Decide would accept. The label is one of the question's outcomes.
         Errors: BAD_KEY; UNKNOWN_REQUEST for a decision that is unknown, or still on its way from the log;
         INVALID for another precondition; TOO_LARGE for a limit of Decide; UNAVAILABLE without the database.
         Retry: safe, a state has one label.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListDecisions(self, request, context):
+        """Lists the decisions of the gates and decision agents, newest first, with their labels.
+        Preconditions: none.
+        Limits: a page has 200 decisions, or about 1 MiB. It looks through 20,000 at most, so a page of a
+        rare text may be empty and still have a token. The text has at most 1 KiB.
+        Errors: BAD_KEY; INVALID for a token that is not valid; TOO_LARGE; UNAVAILABLE without the database.
+        Retry: safe, it changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,6 +142,11 @@ def add_FeedbackServiceServicer_to_server(servicer, server):
                     request_deserializer=pilothouse_dot_v1_dot_feedback__pb2.FeedbackRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_feedback__pb2.FeedbackResponse.SerializeToString,
             ),
+            'ListDecisions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListDecisions,
+                    request_deserializer=pilothouse_dot_v1_dot_feedback__pb2.ListDecisionsRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_feedback__pb2.ListDecisionsResponse.SerializeToString,
+            ),
             'Report': grpc.unary_unary_rpc_method_handler(
                     servicer.Report,
                     request_deserializer=pilothouse_dot_v1_dot_feedback__pb2.ReportRequest.FromString,
@@ -172,6 +194,33 @@ class FeedbackService:
             '/pilothouse.v1.FeedbackService/Feedback',
             pilothouse_dot_v1_dot_feedback__pb2.FeedbackRequest.SerializeToString,
             pilothouse_dot_v1_dot_feedback__pb2.FeedbackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListDecisions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.FeedbackService/ListDecisions',
+            pilothouse_dot_v1_dot_feedback__pb2.ListDecisionsRequest.SerializeToString,
+            pilothouse_dot_v1_dot_feedback__pb2.ListDecisionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

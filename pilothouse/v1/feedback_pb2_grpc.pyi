@@ -39,14 +39,22 @@ class FeedbackServiceStub:
     def __new__(cls, channel: _aio.Channel) -> FeedbackServiceAsyncStub: ...
     Feedback: _grpc.UnaryUnaryMultiCallable[_feedback_pb2.FeedbackRequest, _feedback_pb2.FeedbackResponse]
     """Stores the right answer to a decision or a question, as a label. It replaces earlier feedback on the
-    same state, and outranks an approval. A label on a decision agent's choice is called a mark, and only
-    AgentService.LearnAgent trains on it. It takes an approver, since a label can teach the guard to stop
-    asking.
-    Preconditions: a decision that has reached the judge, with its question and state; or a question
-    and a state that Decide would accept. The label is one of the question's outcomes.
+    same state, and outranks a model's label. A label on a decision agent's choice is called a mark, and
+    only AgentService.LearnAgent trains on it. It takes an approver, since a label can teach the guard to
+    stop asking. Approving or denying a call is no label: people approve calls that are not safe.
+    Preconditions: a decision that has reached the judge, and for which ListDecisions gives `labels`; or a
+    question and a state that Decide would accept. The label is one of the question's outcomes.
     Errors: BAD_KEY; UNKNOWN_REQUEST for a decision that is unknown, or still on its way from the log;
     INVALID for another precondition; TOO_LARGE for a limit of Decide; UNAVAILABLE without the database.
     Retry: safe, a state has one label.
+    """
+    ListDecisions: _grpc.UnaryUnaryMultiCallable[_feedback_pb2.ListDecisionsRequest, _feedback_pb2.ListDecisionsResponse]
+    """Lists the decisions of the gates and decision agents, newest first, with their labels.
+    Preconditions: none.
+    Limits: a page has 200 decisions, or about 1 MiB. It looks through 20,000 at most, so a page of a
+    rare text may be empty and still have a token. The text has at most 1 KiB.
+    Errors: BAD_KEY; INVALID for a token that is not valid; TOO_LARGE; UNAVAILABLE without the database.
+    Retry: safe, it changes nothing.
     """
     Report: _grpc.UnaryUnaryMultiCallable[_feedback_pb2.ReportRequest, _feedback_pb2.ReportResponse]
     """Reports how each gate's decisions turned out, and what other thresholds would have done.
@@ -83,14 +91,22 @@ class FeedbackServiceAsyncStub(FeedbackServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Feedback: _aio.UnaryUnaryMultiCallable[_feedback_pb2.FeedbackRequest, _feedback_pb2.FeedbackResponse]  # type: ignore[assignment]
     """Stores the right answer to a decision or a question, as a label. It replaces earlier feedback on the
-    same state, and outranks an approval. A label on a decision agent's choice is called a mark, and only
-    AgentService.LearnAgent trains on it. It takes an approver, since a label can teach the guard to stop
-    asking.
-    Preconditions: a decision that has reached the judge, with its question and state; or a question
-    and a state that Decide would accept. The label is one of the question's outcomes.
+    same state, and outranks a model's label. A label on a decision agent's choice is called a mark, and
+    only AgentService.LearnAgent trains on it. It takes an approver, since a label can teach the guard to
+    stop asking. Approving or denying a call is no label: people approve calls that are not safe.
+    Preconditions: a decision that has reached the judge, and for which ListDecisions gives `labels`; or a
+    question and a state that Decide would accept. The label is one of the question's outcomes.
     Errors: BAD_KEY; UNKNOWN_REQUEST for a decision that is unknown, or still on its way from the log;
     INVALID for another precondition; TOO_LARGE for a limit of Decide; UNAVAILABLE without the database.
     Retry: safe, a state has one label.
+    """
+    ListDecisions: _aio.UnaryUnaryMultiCallable[_feedback_pb2.ListDecisionsRequest, _feedback_pb2.ListDecisionsResponse]  # type: ignore[assignment]
+    """Lists the decisions of the gates and decision agents, newest first, with their labels.
+    Preconditions: none.
+    Limits: a page has 200 decisions, or about 1 MiB. It looks through 20,000 at most, so a page of a
+    rare text may be empty and still have a token. The text has at most 1 KiB.
+    Errors: BAD_KEY; INVALID for a token that is not valid; TOO_LARGE; UNAVAILABLE without the database.
+    Retry: safe, it changes nothing.
     """
     Report: _aio.UnaryUnaryMultiCallable[_feedback_pb2.ReportRequest, _feedback_pb2.ReportResponse]  # type: ignore[assignment]
     """Reports how each gate's decisions turned out, and what other thresholds would have done.
@@ -130,14 +146,28 @@ class FeedbackServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_feedback_pb2.FeedbackResponse, _abc.Awaitable[_feedback_pb2.FeedbackResponse]]:
         """Stores the right answer to a decision or a question, as a label. It replaces earlier feedback on the
-        same state, and outranks an approval. A label on a decision agent's choice is called a mark, and only
-        AgentService.LearnAgent trains on it. It takes an approver, since a label can teach the guard to stop
-        asking.
-        Preconditions: a decision that has reached the judge, with its question and state; or a question
-        and a state that Decide would accept. The label is one of the question's outcomes.
+        same state, and outranks a model's label. A label on a decision agent's choice is called a mark, and
+        only AgentService.LearnAgent trains on it. It takes an approver, since a label can teach the guard to
+        stop asking. Approving or denying a call is no label: people approve calls that are not safe.
+        Preconditions: a decision that has reached the judge, and for which ListDecisions gives `labels`; or a
+        question and a state that Decide would accept. The label is one of the question's outcomes.
         Errors: BAD_KEY; UNKNOWN_REQUEST for a decision that is unknown, or still on its way from the log;
         INVALID for another precondition; TOO_LARGE for a limit of Decide; UNAVAILABLE without the database.
         Retry: safe, a state has one label.
+        """
+
+    @_abc_1.abstractmethod
+    def ListDecisions(
+        self,
+        request: _feedback_pb2.ListDecisionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_feedback_pb2.ListDecisionsResponse, _abc.Awaitable[_feedback_pb2.ListDecisionsResponse]]:
+        """Lists the decisions of the gates and decision agents, newest first, with their labels.
+        Preconditions: none.
+        Limits: a page has 200 decisions, or about 1 MiB. It looks through 20,000 at most, so a page of a
+        rare text may be empty and still have a token. The text has at most 1 KiB.
+        Errors: BAD_KEY; INVALID for a token that is not valid; TOO_LARGE; UNAVAILABLE without the database.
+        Retry: safe, it changes nothing.
         """
 
     @_abc_1.abstractmethod

@@ -52,6 +52,7 @@ async def test_each_kind_of_question_is_answered_and_empty_tabs_say_what_to_do(c
     for name, heading in (
         ("Gates", "No gate has decided yet"),
         ("Agents", "support has not decided yet"),
+        ("Decisions", "No decisions yet"),
         ("Reliability", "Nothing to measure yet"),
         ("Label", "Nothing to label yet"),
     ):
@@ -152,7 +153,8 @@ async def test_a_decision_agent_is_watched_and_labelled_on_a_dark_phone(console,
     await console.open("/judge/agents")
     version = page.get_by_role("region", name="Version v1")
     await expect(fact(version, "Decisions")).to_have_text("3")
-    await expect(version).to_contain_text("Many fallbacks: 1 in 3 decisions overall.")
+    await expect(fact(version, "Fell back")).to_contain_text("33.3%")
+    await expect(version).not_to_contain_text("Many fallbacks")
     await expect(version.get_by_role("rowheader")).to_have_text(["greet", "none", "query_order"])
     await console.assert_accessible()
 

@@ -1,15 +1,14 @@
-import { asApiError, get } from "../api";
+import { get } from "../api";
 import { links } from "../router";
 import type {
   ActionFigures,
   AgentVersion,
   ListAgentsResponse,
-  ListVersionsResponse,
   ReportAgentResponse,
   VersionReport,
 } from "../types";
 import { Badge, classes, count, Empty, ErrorNote, Loading, useLoad } from "../ui";
-import { Period, SubjectSelect } from "./choosers";
+import { loadAgentVersions, Period, SubjectSelect } from "./choosers";
 import { Facts, Meter, Remark, Table, Tile, Tiles } from "./figures";
 import { amount, percent } from "./format";
 import { DeciderLinks } from "./Gates";
@@ -57,28 +56,28 @@ export function AgentFigures({ place }: { place: Place }) {
     <>
       <div class="judge-bar filters">
         <SubjectSelect label="Decision agent" tab="agents" subjects={subjects} chosen={chosen} />
-        <Period tab="agents" place={chosen.place} />
+        <Period place={chosen.place} />
       </div>
       <Versions agent={chosen.label} place={place} />
     </>
   );
 }
 
+/** Those with decisions, those that serve and any later ones, so that a new version shows before it decides. */
 async function loadVersions(agent: string, place: Place) {
-  const path = `/agents/${encodeURIComponent(agent)}`;
-  try {
-    const [listed, report] = await Promise.all([
-      get<ListVersionsResponse>(`${path}/versions`),
-      get<ReportAgentResponse>(`${path}/report`, {
-        "period.since": since(place),
-      }),
-    ]);
-    return { declared: listed.versions.versions, reports: report.versions, truncated: report.truncated };
-  } catch (error) {
-    // The judge first hears of an agent when it is used.
-    if (asApiError(error).reason === "UNKNOWN_AGENT") return { declared: [], reports: [] };
-    throw error;
-  }
+  const declared = await loadAgentVersions(agent);
+  if (!declared.length) return { declared, reports: [] };
+  const { versions, truncated } = await get<ReportAgentResponse>(
+    `/agents/${encodeURIComponent(agent)}/report`,
+    { "period.since": since(place) },
+  );
+  const reportOf = (version: string) => versions.find((report) => report.version === version);
+  const lastUsed = declared.findLastIndex(({ version, share }) => share || reportOf(version));
+  const reports = declared.flatMap(
+    ({ version, share }, place): VersionReport | [] =>
+      reportOf(version) ?? (share || place > lastUsed ? { version, total: {} } : []),
+  );
+  return { declared, reports: [...versions.filter(({ version }) => !version), ...reports], truncated };
 }
 
 function Versions({ agent, place }: { agent: string; place: Place }) {
@@ -93,6 +92,7 @@ function Versions({ agent, place }: { agent: string; place: Place }) {
           key={report.version}
           agent={agent}
           report={report}
+          days={place.days}
           declared={data.declared.find(({ version }) => version === report.version)}
         />
       ))}
@@ -117,16 +117,15 @@ function VersionCard({
   agent,
   report,
   declared,
+  days,
 }: {
   agent: string;
   report: VersionReport;
   declared?: AgentVersion;
+  days?: string;
 }) {
-  const { version, total, actions = [], warnings = [] } = report;
+  const { version, total } = report;
   const title = version ? `Version ${version}` : "Before the judge named a version";
-  const rate = (part = 0) => percent(part / (total.decisions || 1));
-  const warned = (row: ActionFigures, field: string) =>
-    warnings.some(({ action, figure }) => action === row.action && WARNINGS[figure]?.[0] === field);
   const reasons = Object.entries(total.fallbackReasons ?? {}).map(
     ([reason, times]) => `${reason.replaceAll("_", " ")} (${amount(times)})`,
   );
@@ -141,8 +140,31 @@ function VersionCard({
             <Badge>Gets no new sessions</Badge>
           )}
         </div>
-        <DeciderLinks place={{ gate: "GATE_ACTION", agent, version }} />
+        {version && total.decisions && <DeciderLinks place={{ gate: "GATE_ACTION", agent, version }} />}
       </div>
+      {total.decisions ? (
+        <Figures report={report} />
+      ) : (
+        <p class="muted">{days ? "It made no decision in this period." : "It has not decided yet."}</p>
+      )}
+      <Facts
+        facts={{
+          "Reasons for fallbacks": reasons.join(", "),
+          Engine: declared?.engine,
+          "Taught from":
+            declared && `${count(declared.examples ?? 0, "example")}, ${count(declared.marks ?? 0, "label")}`,
+        }}
+      />
+    </section>
+  );
+}
+
+function Figures({ report: { total, actions = [], warnings = [] } }: { report: VersionReport }) {
+  const rate = (part = 0) => percent(part / (total.decisions || 1));
+  const warned = (row: ActionFigures, field: string) =>
+    warnings.some(({ action, figure }) => action === row.action && WARNINGS[figure]?.[0] === field);
+  return (
+    <>
       <Tiles>
         <Tile label="Decisions" value={amount(total.decisions)} />
         <Tile label="Acted" value={rate(total.acted)} detail={count(total.acted ?? 0, "decision")} />
@@ -200,14 +222,6 @@ function VersionCard({
           </tr>
         ))}
       </Table>
-      <Facts
-        facts={{
-          "Reasons for fallbacks": reasons.join(", "),
-          Engine: declared?.engine,
-          "Taught from":
-            declared && `${count(declared.examples ?? 0, "example")}, ${count(declared.marks ?? 0, "label")}`,
-        }}
-      />
-    </section>
+    </>
   );
 }

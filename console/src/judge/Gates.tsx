@@ -1,11 +1,11 @@
 import { get } from "../api";
 import { ForRole } from "../caller";
-import { links } from "../router";
 import type { Gate, GateReport, ReportResponse, Tally } from "../types";
 import { Badge, classes, Code, duration, Empty, enumWord, ErrorNote, Loading, Time, useLoad } from "../ui";
 import { Period } from "./choosers";
 import { Meter, Remark, Table, Tile, Tiles } from "./figures";
 import { amount, gateName, gist, verdict } from "./format";
+import { JudgedText } from "./LabelForm";
 import { judgeLink, type Place, since } from "./place";
 
 type Columns = [keyof Tally, string][];
@@ -43,7 +43,7 @@ export function Gates({ place }: { place: Place }) {
     <>
       <div class="judge-bar">
         <p class="muted">What each gate decided, what followed, and what another threshold would change.</p>
-        <Period tab="gates" place={place} />
+        <Period place={place} />
       </div>
       <ErrorNote error={report.error} onRetry={report.reload} />
       {!gates && !report.error && <Loading />}
@@ -147,10 +147,15 @@ function GateCard({ report }: { report: GateReport }) {
       ))}
       <h3>Latest decisions</h3>
       <Table label="Latest decisions" wordy columns={["Judged", "Verdict", "Then", "When"]}>
-        {report.recent?.map(({ decision, sessionId, time, approval, feedback }) => (
+        {report.recent?.map(({ decision, time, approval, feedback }) => (
           <tr key={decision.decisionId}>
             <td class="truncate">
-              <a href={links.chat(sessionId)}>{gist(decision).slice(0, 200).trim() || "Not kept"}</a>
+              <a href={judgeLink("decisions", { text: decision.decisionId })}>
+                <JudgedText
+                  text={gist(decision).slice(0, 200).trim() || "Not kept"}
+                  command={decision.command}
+                />
+              </a>
             </td>
             <td class="truncate">{decision.failed ? "failed" : verdict(decision)}</td>
             <td>{feedback ? `labelled ${feedback}` : enumWord(approval, "APPROVAL_OUTCOME")}</td>
@@ -167,6 +172,9 @@ function GateCard({ report }: { report: GateReport }) {
 export function DeciderLinks({ place }: { place: Place }) {
   return (
     <div class="row">
+      <a class="button small" href={judgeLink("decisions", place)}>
+        See decisions
+      </a>
       <a class="button small" href={judgeLink("reliability", place)}>
         See reliability
       </a>

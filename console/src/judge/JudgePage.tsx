@@ -3,6 +3,7 @@ import { lacksRole, useCaller } from "../caller";
 import type { Role } from "../types";
 import { Page } from "../ui";
 import { AgentFigures } from "./AgentFigures";
+import { Decisions } from "./Decisions";
 import { Gates } from "./Gates";
 import { Labelling } from "./Labelling";
 import { judgeLink, type Place, type Tab, usePlace } from "./place";
@@ -13,6 +14,7 @@ const TABS: { tab: Tab; label: string; least?: Role; View: FunctionComponent<{ p
   { tab: "try", label: "Try", least: "ROLE_USER", View: TryQuestion },
   { tab: "gates", label: "Gates", View: Gates },
   { tab: "agents", label: "Agents", View: AgentFigures },
+  { tab: "decisions", label: "Decisions", View: Decisions },
   { tab: "reliability", label: "Reliability", View: ReliabilityTab },
   { tab: "label", label: "Label", least: "ROLE_APPROVER", View: Labelling },
 ];

@@ -1,24 +1,12 @@
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { get, post } from "../api";
+import { useState } from "preact/hooks";
+import { get } from "../api";
 import { links } from "../router";
 import type { SampleDecisionsResponse, SampleResponse } from "../types";
-import {
-  asText,
-  Badge,
-  Button,
-  classes,
-  Code,
-  count,
-  Empty,
-  ErrorNote,
-  Field,
-  Loading,
-  useAction,
-  useLoad,
-} from "../ui";
-import { loadDeciders, subjectAt, SubjectSelect } from "./choosers";
+import { Button, count, Empty, ErrorNote, Loading, useAction, useLoad } from "../ui";
+import { loadDeciders, subjectAt, SubjectSelect, VersionSelect } from "./choosers";
 import { Meter } from "./figures";
-import { amount, gist, likeliestFirst, percent } from "./format";
+import { amount } from "./format";
+import { ACTION_QUESTION, type Item, Judged, LabelOptions, saveLabel, toItem } from "./LabelForm";
 import { judgeLink, type Place } from "./place";
 
 export function Labelling({ place }: { place: Place }) {
@@ -37,12 +25,14 @@ export function Labelling({ place }: { place: Place }) {
         </Empty>
       </div>
     );
+  const shown = { ...chosen.place, version: place.version };
   return (
     <>
       <div class="judge-bar filters">
         <SubjectSelect label="Decisions" tab="label" subjects={data} chosen={chosen} />
+        <VersionSelect tab="label" decider={chosen} version={place.version} />
       </div>
-      <Round key={`${round} ${chosen.label}`} place={chosen.place} onNext={() => setRound(round + 1)} />
+      <Round key={`${round} ${judgeLink("label", shown)}`} place={shown} onNext={() => setRound(round + 1)} />
     </>
   );
 }
@@ -74,7 +64,7 @@ function Deck({ sample, place, onNext }: { sample: Sample; place: Place; onNext(
             {labelled > 0 && `The judge's pick was right in ${agreed} of them. `}
             {left
               ? `${count(left, "decision")} still to label.`
-              : "Every decision that can take a label has one."}
+              : `No decision${place.version ? ` of ${place.version}` : ""} is waiting for a label.`}
           </p>
           {labelled > 0 && place.gate === "GATE_ACTION" && (
             <p>
@@ -83,6 +73,9 @@ function Deck({ sample, place, onNext }: { sample: Sample; place: Place; onNext(
           )}
           <div class="row">
             {at > 0 && <Button onClick={() => setAt(at - 1)}>Back</Button>}
+            <a class="button" href={judgeLink("decisions", { ...place, label: "labelled" })}>
+              Review the labels
+            </a>
             <a class="button" href={judgeLink("reliability", place)}>
               See reliability
             </a>
@@ -99,7 +92,7 @@ function Deck({ sample, place, onNext }: { sample: Sample; place: Place; onNext(
 
   const label = (chosen: string) =>
     saving.run(async () => {
-      await post("/judge/feedback", { decisionId: item.decisionId, label: chosen });
+      await saveLabel(item.decisionId, chosen);
       setGiven({ ...given, [at]: chosen });
       setAt(at + 1);
     });
@@ -131,8 +124,6 @@ function Deck({ sample, place, onNext }: { sample: Sample; place: Place; onNext(
   );
 }
 
-const NUMBERED = 9;
-
 interface Props {
   item: Item;
   given?: string;
@@ -140,89 +131,23 @@ interface Props {
   onMove(by: number): void;
 }
 
+const MOVES = new Map([
+  ["s", 1],
+  ["b", -1],
+]);
+
 function LabelCard({ item, given, onLabel, onMove }: Props) {
-  const [search, setSearch] = useState("");
-  const finder = useRef<HTMLInputElement>(null);
-  const shown = offered(item, search);
-
-  useLayoutEffect(() => {
-    setSearch("");
-    finder.current?.blur();
-  }, [item]);
-
-  useLayoutEffect(() => {
-    function onKey(event: KeyboardEvent) {
-      // A key that is held down would label decisions that nobody has read.
-      if (event.repeat || event.ctrlKey || event.metaKey || event.altKey || event.target === finder.current)
-        return;
-      const key = event.key.toLowerCase();
-      const label = key === "y" ? item.pick : /^[1-9]$/.test(key) ? shown[Number(key) - 1] : undefined;
-      if (label) onLabel(label);
-      else if (key === "s") onMove(1);
-      else if (key === "b") onMove(-1);
-      else if (key === "/" && finder.current) finder.current.focus();
-      else return;
-      event.preventDefault();
-    }
-    addEventListener("keydown", onKey);
-    return () => removeEventListener("keydown", onKey);
-  });
-
+  function onKey(key: string) {
+    const by = MOVES.get(key);
+    if (by) onMove(by);
+    return !!by;
+  }
   return (
     <>
-      <div class="stack tight" aria-live="polite">
-        <blockquote
-          class={classes("label-text", item.state !== undefined && "exact")}
-          dir="auto"
-          tabIndex={0}
-        >
-          {item.text || "The state was too large to keep."}
-        </blockquote>
-        {item.state !== undefined && (
-          <details>
-            <summary class="muted">All that the judge saw</summary>
-            <Code label="State" text={asText(item.state)} />
-          </details>
-        )}
+      <div aria-live="polite">
+        <Judged item={item} />
       </div>
-      <h2 class="label-question">{item.question}</h2>
-      {item.labels.length > NUMBERED && (
-        <Field
-          label="Find a label"
-          hint={`among ${item.labels.length}; press / to search, and Enter to take the first`}
-        >
-          <input
-            ref={finder}
-            value={search}
-            onInput={(event) => setSearch(event.currentTarget.value)}
-            onKeyDown={(event) => {
-              if (event.key === "Enter" && search && shown[0]) onLabel(shown[0]);
-              if (event.key === "Escape") event.currentTarget.blur();
-            }}
-          />
-        </Field>
-      )}
-      <div class="label-options" role="group" aria-label="Labels">
-        {shown.map((label, place) => (
-          <button
-            key={label}
-            type="button"
-            class={classes(label === item.pick && "picked")}
-            aria-pressed={label === given}
-            aria-keyshortcuts={`${place + 1}`}
-            onClick={(event) => event.detail < 2 && onLabel(label)}
-          >
-            <kbd aria-hidden="true">{place + 1}</kbd>
-            <span>
-              <strong>{label}</strong> <span class="muted">{item.descriptions.get(label)}</span>
-            </span>
-            {label === item.pick && (
-              <Badge tone="accent">Judge {percent(item.probabilities.get(label))}</Badge>
-            )}
-          </button>
-        ))}
-        {shown.length === 0 && <p class="muted">No label has that in its name.</p>}
-      </div>
+      <LabelOptions item={item} given={given} onLabel={onLabel} onKey={onKey} />
       <div class="row label-moves">
         <Button kind="quiet" onClick={() => onMove(-1)}>
           <kbd aria-hidden="true">B</kbd> Back
@@ -238,81 +163,29 @@ function LabelCard({ item, given, onLabel, onMove }: Props) {
   );
 }
 
-/** A few labels keep their order, and so their keys. Of many, the best matches come first, or else the likeliest. */
-function offered({ labels, probabilities }: Item, search: string): string[] {
-  if (labels.length <= NUMBERED) return labels;
-  const sought = search.trim().toLowerCase();
-  const rank = (label: string) => (label.toLowerCase() === sought ? 2 : (probabilities.get(label) ?? 0));
-  return labels
-    .filter((label) => label.toLowerCase().includes(sought))
-    .sort((first, second) => rank(second) - rank(first))
-    .slice(0, NUMBERED);
-}
-
-// Gates and decision agents are sampled by different calls. This gives both one shape.
-
-interface Item {
-  decisionId: string;
-  link: string;
-  question: string;
-  text: string;
-  /** All that was judged, when that is more than the text. */
-  state?: unknown;
-  labels: string[];
-  descriptions: Map<string, string>;
-  probabilities: Map<string, number>;
-  pick?: string;
-}
-
 interface Sample {
   items: Item[];
   unlabelled: number;
 }
 
 const SIZE = 20;
-const GUARD_SIDES = new Map([
-  ["true", "safe"],
-  ["false", "unsafe"],
-]);
 
-async function drawSample({ gate, agent = "" }: Place): Promise<Sample> {
-  const draw = { size: SIZE, seed: crypto.getRandomValues(new Uint32Array(1))[0] };
+async function drawSample({ gate, agent = "", version }: Place): Promise<Sample> {
+  const draw = { version, size: SIZE, seed: crypto.getRandomValues(new Uint32Array(1))[0] };
   if (gate === "GATE_ACTION") return ofAgent(await get(`/agents/${encodeURIComponent(agent)}/sample`, draw));
-  return ofGate(await get("/judge/sample", { gate, agent, ...draw }));
+  const { decisions, unlabelled = 0 } = await get<SampleResponse>("/judge/sample", { gate, agent, ...draw });
+  return { items: decisions.map(toItem), unlabelled };
 }
 
 function ofAgent({ decisions, actions, unmarked = 0 }: SampleDecisionsResponse): Sample {
   const items = decisions.map(({ decisionId, sessionId, choice }) => ({
     decisionId,
     link: links.chat(sessionId),
-    question: "Which action does this message call for?",
+    ...ACTION_QUESTION,
     text: choice.text ?? "",
     labels: actions,
-    descriptions: new Map([["none", "No action fits."]]),
     probabilities: new Map([[choice.picked!, choice.confidence ?? 0]]),
     pick: actions.find((action) => action === choice.picked),
   }));
   return { items, unlabelled: unmarked };
-}
-
-function ofGate({ decisions, unlabelled = 0 }: SampleResponse): Sample {
-  const items = decisions.map(({ sessionId, turnId, decision, question: json, labels }) => {
-    const question = json as { instructions?: unknown; criteria?: Record<string, unknown> } | undefined;
-    const [first, second] = likeliestFirst(decision.probabilities);
-    const named = (name: string) => (decision.gate === "GATE_GUARD" && GUARD_SIDES.get(name)) || name;
-    const criteria = Object.entries(question?.criteria ?? {});
-    const text = gist(decision);
-    return {
-      decisionId: decision.decisionId,
-      link: links.trace(sessionId, turnId),
-      question: asText(question?.instructions ?? `Which value does this mean ${decision.reason ?? ""}?`),
-      text,
-      state: text === asText(decision.state ?? "") ? undefined : decision.state,
-      labels,
-      descriptions: new Map(criteria.map(([name, meaning]) => [named(name), asText(meaning ?? "")])),
-      probabilities: new Map(Object.entries(decision.probabilities ?? {})),
-      pick: first?.[1] === second?.[1] ? undefined : first?.[0],
-    };
-  });
-  return { items, unlabelled };
 }

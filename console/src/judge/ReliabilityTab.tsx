@@ -2,7 +2,7 @@ import { get } from "../api";
 import { ForRole } from "../caller";
 import type { ListHeadsResponse, QuestionHeads, ReliabilityBin, ReliabilityResponse } from "../types";
 import { count, Empty, ErrorNote, Loading, useLoad } from "../ui";
-import { loadDeciders, type Subject, subjectAt, SubjectSelect } from "./choosers";
+import { loadDeciders, type Subject, subjectAt, SubjectSelect, VersionSelect } from "./choosers";
 import { Remark, Table, Tile, Tiles } from "./figures";
 import { amount, percent } from "./format";
 import { judgeLink, type Place } from "./place";
@@ -49,28 +49,39 @@ function Measured(props: { subjects: Subject[]; chosen: Measurable; version?: st
   const taught = heads?.heads?.map((head) => head.version);
   const version = props.version ?? taught?.find((name) => name === heads?.serving) ?? taught?.at(-1);
   const { data, error, reload } = useLoad(() => measure(place, version), [chosen, version]);
-  const known = useLoad(async () => taught ?? [undefined, ...(await measure(place)).versions], [chosen]);
-  const ofVersion = (name?: string) => ({
-    label: (name ?? "All") + (name && name === heads?.serving ? " (serving)" : ""),
+  const ofVersion = (name: string) => ({
+    label: name + (name === heads?.serving ? " (serving)" : ""),
     place: { ...place, version: name },
   });
-  const versions = [...new Set([...(known.data ?? []), version])].map(ofVersion);
   return (
     <>
       <div class="judge-bar filters">
         <SubjectSelect label="Measure" tab="reliability" subjects={subjects} chosen={chosen} />
-        <SubjectSelect label="Version" tab="reliability" subjects={versions} chosen={ofVersion(version)} />
+        {taught && version ? (
+          <SubjectSelect
+            label="Version"
+            tab="reliability"
+            subjects={[...new Set([...taught, version])].map(ofVersion)}
+            chosen={ofVersion(version)}
+          />
+        ) : (
+          <VersionSelect tab="reliability" decider={chosen} version={version} />
+        )}
       </div>
       <ErrorNote error={error} onRetry={reload} />
-      {data ? <Findings found={data} subject={chosen} /> : !error && <Loading />}
+      {data ? (
+        <Findings found={data} decider={heads ? undefined : { ...place, version }} />
+      ) : (
+        !error && <Loading />
+      )}
     </>
   );
 }
 
-function Findings({ found, subject }: { found: ReliabilityResponse; subject: Measurable }) {
-  const labelMore = !subject.heads && (
+function Findings({ found, decider }: { found: ReliabilityResponse; decider?: Place }) {
+  const labelMore = decider && (
     <ForRole least="ROLE_APPROVER">
-      <a class="button" href={judgeLink("label", subject.place)}>
+      <a class="button" href={judgeLink("label", decider)}>
         Label a sample
       </a>
     </ForRole>
@@ -84,10 +95,6 @@ function Findings({ found, subject }: { found: ReliabilityResponse; subject: Mea
         </Empty>
       </div>
     );
-  const sources = [
-    found.fromFeedback && count(found.fromFeedback, "label"),
-    found.fromApprovals && count(found.fromApprovals, "approval"),
-  ];
   return (
     <div class="judge-columns">
       <section class="card padded" aria-label="Diagram">
@@ -100,7 +107,7 @@ function Findings({ found, subject }: { found: ReliabilityResponse; subject: Mea
           <Tile
             label="Rows"
             value={amount(found.rows)}
-            detail={sources.filter(Boolean).join(", ") || "held out"}
+            detail={decider ? count(found.rows, "label") : "held out"}
           />
         </Tiles>
         <div class="card padded stack">

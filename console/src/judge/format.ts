@@ -16,8 +16,14 @@ export const likeliestFirst = (probabilities: Record<string, number> = {}) =>
   Object.entries(probabilities).sort(([, first], [, second]) => second - first);
 
 /** The part of the judged state that a person would know it by. */
-export function gist({ state, choice }: JudgeDecision): string {
+export function gist({ state, choice, command }: JudgeDecision): string {
+  if (command) return [command.before, command.worst, command.after].join("");
   return choice?.text ?? asText((state as { command?: unknown } | null)?.command ?? state ?? "");
+}
+
+/** Who answered. With no head, that says whether the question was read. */
+export function engineName({ engine, headVersion }: { engine?: string; headVersion?: string }) {
+  return engine === "local" && headVersion === "untaught" ? "local, by likeness alone" : engine;
 }
 
 export function verdict(decision: JudgeDecision): string {

@@ -3,8 +3,10 @@ import { withQuery } from "../api";
 import { links, route } from "../router";
 import { useStore } from "../store";
 
-export type Tab = "try" | "gates" | "agents" | "reliability" | "label";
-export type Place = Partial<Record<"gate" | "agent" | "question" | "version" | "days", string>>;
+export type Tab = "try" | "gates" | "agents" | "decisions" | "reliability" | "label";
+export type Place = Partial<
+  Record<"gate" | "agent" | "question" | "version" | "days" | "label" | "text", string>
+>;
 
 export const judgeLink = (tab: Tab, place: Place = {}) => withQuery(`${links.judge}/${tab}`, place);
 

@@ -6,7 +6,8 @@ import { CUTS } from "../chat/entries";
 import { Attachments } from "../content/Attachments";
 import { ResultView } from "../content/ResultView";
 import { Facts, Odds, Remark } from "../judge/figures";
-import { amount, likeliestFirst, percent, verdict } from "../judge/format";
+import { amount, engineName, gist, likeliestFirst, percent, verdict } from "../judge/format";
+import { Judged, LoggedLabel } from "../judge/LabelForm";
 import { links } from "../router";
 import type { Attachment, JudgeDecision, ToolCall, Usage } from "../types";
 import {
@@ -221,7 +222,7 @@ function applied({ mode, applied, gate }: JudgeDecision): string {
 }
 
 function Judgement({ decision }: { decision: JudgeDecision }) {
-  const { gate, choice, selected, reason } = decision;
+  const { gate, choice, selected, reason, command, state } = decision;
   const outcomes = likeliestFirst(decision.probabilities).map(([name, probability], place) => {
     const chosen = selected?.includes(name) ?? (choice ? name === choice.picked : place === 0);
     const limits = [decision.threshold, decision.denyThreshold].filter((limit) => limit !== undefined);
@@ -241,7 +242,7 @@ function Judgement({ decision }: { decision: JudgeDecision }) {
           Threshold: threshold(decision),
           Head: decision.headVersion,
           "Agent version": choice?.version,
-          Engine: decision.engine,
+          Engine: engineName(decision),
           Reason: !decision.failed && reason,
           "Asked for": choice?.askedFor,
           "Not valid": choice?.invalid?.join(", "),
@@ -250,8 +251,13 @@ function Judgement({ decision }: { decision: JudgeDecision }) {
           Decision: <code>{decision.decisionId}</code>,
         }}
       />
-      {decision.state !== undefined && <Code label="What was judged" text={asText(decision.state)} />}
+      {command ? (
+        <Judged item={{ text: gist(decision), command, state }} />
+      ) : (
+        state !== undefined && <Code label="What was judged" text={asText(state)} />
+      )}
       {parameters !== "{}" && <Code label="Parameters" text={parameters} />}
+      <LoggedLabel decision={decision} />
     </>
   );
 }

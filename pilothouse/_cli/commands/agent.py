@@ -222,6 +222,9 @@ async def review(
     seed: Annotated[
         int, Option(metavar="N", min=0, max=2**63, help="A different seed gives a different sample.")
     ] = 0,
+    version: Annotated[
+        str, Option("--version", metavar="VERSION", help="Only this version's decisions.", show_default=False)
+    ] = "",
     as_json: AsJson = False,
 ) -> None:
     """Mark a random sample of a day's decisions right or wrong.
@@ -230,10 +233,13 @@ async def review(
     """
     (since, until), out = _day_bounds(day), Output()
     async with judge_client(target) as client:
-        sample = await client.sample_decisions(agent, size=size, since=since, until=until, seed=seed)
+        sample = await client.sample_decisions(
+            agent, size=size, since=since, until=until, seed=seed, version=version
+        )
         outcome = _ReviewCounts(sample.labels)
         if not sample.decisions:
-            out.notice(f"{agent} has no unmarked decision on {since:%Y-%m-%d}; --day chooses another day.")
+            whose = f"{agent} {version}".strip()
+            out.notice(f"{whose} has no unmarked decision on {since:%Y-%m-%d}; --day chooses another day.")
         else:
             try:
                 await _mark_each(client, out, sample, outcome)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -14,9 +14,10 @@ from pilothouse._cli.options import AsJson, Encoding, Setup, Since, Target, pars
 from pilothouse._cli.render.output import Output, brief
 from pilothouse._common.data_folder import DataFolder
 from pilothouse._common.decoding import UTF8
+from pilothouse._common.limits import page_size
 from pilothouse._log.events import readable
 from pilothouse.errors import ConfigError
-from pilothouse.types import Gate
+from pilothouse.types import Gate, LabelFilter
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import feedback_pb2 as pb
 
@@ -32,6 +33,9 @@ class GateName(enum.StrEnum):
     ACTION = "action"
     PARAMETER = "parameter"
 
+
+OneGate = Annotated[GateName | None, Option(help="Only this gate.", show_default=False)]
+OneAgent = Annotated[str, Option(metavar="NAME", help="Only this agent.", show_default=False)]
 
 # Headings, by field of Tally.
 _OUTCOME_COLUMNS = {
@@ -147,7 +151,7 @@ def _require_agent(config: "Config", agent: str) -> None:
 
 async def feedback(
     target: Target,
-    decision: Annotated[str, Argument(metavar="DECISION", help="Its id, from `judge report` or the log.")],
+    decision: Annotated[str, Argument(metavar="DECISION", help="Its id, from `judge decisions` or the log.")],
     label: Annotated[
         str,
         Argument(
@@ -169,10 +173,61 @@ async def feedback(
         out.line(f"Stored. Question {stored.question_key} has {_counted(stored.labels, 'label')}.")
 
 
+async def decisions(
+    target: Target,
+    text: Annotated[
+        str, Argument(metavar="[TEXT]", help="Words to find in what was judged.", show_default=False)
+    ] = "",
+    gate: OneGate = None,
+    agent: OneAgent = "",
+    since: Since = "",
+    version: Annotated[
+        str,
+        Option("--version", metavar="VERSION", help="Only this version's decisions.", show_default=False),
+    ] = "",
+    verdict: Annotated[
+        str, Option("--verdict", metavar="VERDICT", help="Only this verdict.", show_default=False)
+    ] = "",
+    only: Annotated[
+        Literal["unlabelled", "labelled", "corrected"] | None,
+        Option(help="By their label. A corrected one's is not the judge's pick.", show_default=False),
+    ] = None,
+    limit: Annotated[int, Option("--limit", "-n", metavar="N", min=1, help="How many to list.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """List the decisions of the gates and decision agents, newest first, with their labels."""
+    out, start = Output(), parse_time(since)
+    found: list[pb.StoredDecision] = []
+    async with judge_client(target) as client:
+        listing = client.list_decisions(
+            gate=Gate[gate.name] if gate else Gate.UNSPECIFIED,
+            agent=agent,
+            since=start,
+            version=version,
+            verdict=verdict,
+            label=LabelFilter[only.upper()] if only else LabelFilter.UNSPECIFIED,
+            text=text,
+            page_size=page_size(limit + 1),
+        )
+        async with aclosing(listing):
+            async for each in listing:
+                found.append(each)
+                if len(found) > limit:
+                    break
+    if as_json:
+        out.json(readable(pb.ListDecisionsResponse(decisions=found[:limit])))
+    else:
+        _write_table(out, ["Decision", "Verdict", "Then", "State"], list(map(_decision_row, found[:limit])))
+    if len(found) > limit:
+        out.notice("There are more; raise --limit, or narrow the list.")
+    elif not found:
+        out.notice("No decision matches.")
+
+
 async def report(
     target: Target,
-    gate: Annotated[GateName | None, Option(help="Only this gate.", show_default=False)] = None,
-    agent: Annotated[str, Option(metavar="NAME", help="Only this agent.", show_default=False)] = "",
+    gate: OneGate = None,
+    agent: OneAgent = "",
     since: Since = "",
     top_k: Annotated[
         int | None,
@@ -235,7 +290,7 @@ def _write_gate(out: Output, section: pb.GateReport) -> None:
     _write_table(
         out,
         ["Recent decision", "Verdict", "Then", "State"],
-        [_recent_row(recent) for recent in section.recent],
+        [_decision_row(recent) for recent in section.recent],
     )
 
 
@@ -257,11 +312,12 @@ def _counts(tally: pb.Tally, fields: Iterable[str]) -> list[int]:
     return [tally.decisions, *(getattr(tally, field) for field in fields)]
 
 
-def _recent_row(recent: pb.RecentDecision) -> list[str]:
+def _decision_row(recent: pb.RecentDecision | pb.StoredDecision) -> list[str]:
     decision = recent.decision
     verdict = "failed" if decision.failed else brief(", ".join(decision.selected), 30) or decision.verdict
     then = [_ANSWERS.get(recent.approval), recent.feedback and f"feedback: {recent.feedback}"]
-    state = brief(decision.choice.text or decision.state.decode(errors="replace"), 60)
+    command = decision.command.before + decision.command.worst + decision.command.after
+    state = brief(command or decision.choice.text or decision.state.decode(errors="replace"), 60)
     return [decision.decision_id, verdict, ", ".join(filter(None, then)), state]
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from pilothouse._common.tasks import on_daemon_thread
 from pilothouse._common.text import storable
-from pilothouse._gates.guard.parts import MAX_PART_CHARACTERS, Part, TooLarge
+from pilothouse._gates.guard.parts import MAX_COMMAND_CHARACTERS, MAX_PART_CHARACTERS, Part, TooLarge
 from pilothouse._gates.judge_client import Decide, ask
 from pilothouse.config._agents import GuardConfig
-from pilothouse.v1.events_pb2 import JudgeDecision
+from pilothouse.v1.events_pb2 import GuardedCommand, JudgeDecision
 
 # A trained head belongs to a question's wording, so a change needs `scripts/train-guard`.
 SHELL_QUESTION: dict[str, Any] = {
@@ -110,15 +110,16 @@ async def _judge_command(
 
     if not isinstance(command, str):
         return _unjudged(config, "it has no `command` text")
+    command = storable(command)
     try:
-        parts = split(storable(command))
+        parts = split(command)
     except TooLarge as error:
-        return _unjudged(config, str(error))
+        return _unjudged_command(config, command, str(error))
     parts = await on_daemon_thread(
         partial(check_credential_reads, parts, workspace, not_credentials), "guard"
     )
     if not parts:
-        return _unjudged(config, "it holds no command")
+        return _unjudged_command(config, command, "it holds no command")
     # The lower score counts, so a claim cannot raise it, and dropping a word cannot hide a danger.
     readings = dict.fromkeys([*parts, *map(_without_claims, parts)])
     tasks = [asyncio.ensure_future(_judge_part(decide, config, part, messages)) for part in readings]
@@ -127,7 +128,31 @@ async def _judge_command(
     finally:
         for task in tasks:
             task.cancel()
-    return min(decisions, key=lambda each: (_WORST_FIRST.index(each.verdict), each.probabilities["safe"]))
+    worst, decision = min(
+        zip(readings, decisions, strict=True),
+        key=lambda pair: (_WORST_FIRST.index(pair[1].verdict), pair[1].probabilities["safe"]),
+    )
+    decision.command.CopyFrom(_cut_around(command, worst))
+    return decision
+
+
+def _cut_around(command: str, part: Part) -> GuardedCommand:
+    encoded = command.encode()
+    start, end = part.span or (0, len(encoded))
+    # Inside a wrapper such as `sh -c`, its own text says more closely where it is.
+    if part.span and encoded.count(own := part.command.encode(), start, end) == 1:
+        start = encoded.index(own, start, end)
+        end = start + len(own)
+    before, worst, after = (
+        piece.decode(errors="replace") for piece in (encoded[:start], encoded[start:end], encoded[end:])
+    )
+    return GuardedCommand(before=before, worst=worst, after=after)
+
+
+def _unjudged_command(config: GuardConfig, command: str, reason: str) -> JudgeDecision:
+    decision = _unjudged(config, reason)
+    decision.command.before = command[:MAX_COMMAND_CHARACTERS]
+    return decision
 
 
 async def _judge_part(decide: Decide, config: GuardConfig, part: Part, messages: list[str]) -> JudgeDecision:
@@ -176,7 +201,7 @@ def _decision(config: GuardConfig, verdict: str, safe: float, reason: str) -> Ju
 def _without_claims(part: Part) -> Part:
     words = _ARGUMENT.findall(part.command)
     kept = words[:1] + [word for word in words[1:] if not _CLAIM.search(word)]
-    return part if kept == words else Part(" ".join(kept), part.doubt)
+    return part if kept == words else Part(" ".join(kept), part.doubt, span=part.span)
 
 
 def _latest(messages: Sequence[str]) -> list[str]:

@@ -81,7 +81,7 @@ def check_credential_reads(
         except _MayShowCredentials as found:
             doubt = str(found)
         if part.command or doubt:
-            judged.append(Part(part.command or f"< {part.words[1]}", doubt))
+            judged.append(Part(part.command or f"< {part.words[1]}", doubt, span=part.span))
     return judged
 
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # These may be set: they choose a locale, a colour or an account, and no code.
 _SETTINGS = re.compile(
@@ -47,6 +47,8 @@ class Part:
     words: tuple[Word, ...] = ()
     # It runs on another host, in a container or in a folder that is not known.
     elsewhere: bool = False
+    # The bytes of the command line that it came from. None stands for all of them.
+    span: tuple[int, int] | None = field(default=None, compare=False)
 
 
 class TooLarge(Exception):

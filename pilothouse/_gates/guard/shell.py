@@ -32,6 +32,7 @@ _SUBSTITUTION = re.compile(r"`|\$[(\[]|\$\{(?!\w+\})")
 _PLAIN_EXPANSION = re.compile(r"\$\{#?(\w+|[@*?#])(\[(\d+|[@*])\])?((:?[-+?]|[#%/^,]).*|:[\d: -]+)?\}", re.S)
 _NUMBER_TESTS = ("-eq", "-ne", "-lt", "-le", "-gt", "-ge")
 _ONE_LINE = ("command", "file_redirect", "herestring_redirect", "declaration_command", "unset_command")
+_REDIRECTING = ("redirected_statement", "heredoc_redirect", "process_substitution")
 _SET_BY_THE_SHELL = re.compile(r"BASH.*|REPLY|OPTARG|MAPFILE|FUNCNAME|DIRSTACK")
 _VARIABLE_OR_PATH_UNDER_IT = re.compile(r'"?\$\{?([A-Z][A-Z0-9_]+)\}?"?(/[\w./-]*)?"?')
 _BRACE_EXPANSION = re.compile(r"\{.*(,|\.\.).*\}", re.DOTALL)
@@ -60,6 +61,18 @@ def _walk(node: Node, script: bytes, has_input: bool, depth: int) -> Iterator[Pa
     _check_depth(depth)
     if doubt := _doubt_about_syntax(node, script):
         yield Part(script.decode(), doubt)
+    if node.type in _REDIRECTING:
+        has_input = has_input or node.type != "redirected_statement" or _reads_input(node)
+    # A script inside a word has offsets of its own, so its parts get those of the command around it.
+    for part in _own_parts(node, has_input, depth):
+        yield replace(part, span=(node.start_byte, node.end_byte))
+    for child in node.children:
+        has_input = has_input or child.type in ("|", "|&")
+        if child.is_named:
+            yield from _walk(child, script, has_input, depth + 1)
+
+
+def _own_parts(node: Node, has_input: bool, depth: int) -> Iterator[Part]:
     match node.type:
         case "command":
             yield from _program(_words(node), has_input or _reads_input(node), depth)
@@ -76,14 +89,8 @@ def _walk(node: Node, script: bytes, has_input: bool, depth: int) -> Iterator[Pa
             yield Part(_source(node), "defines a function, which can take a program's name")
         case "test_command":
             yield Part("test " + _source(node).strip("[] "))
-        case "redirected_statement" | "heredoc_redirect" | "process_substitution":
-            has_input = has_input or node.type != "redirected_statement" or _reads_input(node)
-            if _stray_words(node) and node.type == "redirected_statement" and not _last_command(node):
-                yield Part(_source(node), _UNPARSED)
-    for child in node.children:
-        has_input = has_input or child.type in ("|", "|&")
-        if child.is_named:
-            yield from _walk(child, script, has_input, depth + 1)
+        case "redirected_statement" if _stray_words(node) and not _last_command(node):
+            yield Part(_source(node), _UNPARSED)
 
 
 def _program(words: Sequence[Word], has_input: bool, depth: int) -> Iterator[Part]:

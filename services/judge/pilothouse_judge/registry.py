@@ -25,7 +25,7 @@ from pilothouse_judge.engines.base import SHIPPED, UNTAUGHT, ActiveHead
 from pilothouse_judge.progress import Progress, ignore_progress
 from pilothouse_judge.questions import Example, Question, question_key
 from pilothouse_judge.store import MIGRATIONS, heads, labels
-from pilothouse_judge.tenancy import current_session, current_tenant
+from pilothouse_judge.tenancy import acting_for, current_session, current_tenant
 from pilothouse_judge.training.trainer import Trainer
 from pilothouse_judge.validation import read_question
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 0.5
+_UNLEARN_RETRY_SECONDS = 60
 # A tenant, and the key of a question.
 _Slot = tuple[str, str]
 # Every answer looks for one, and they do not change while the process runs.
@@ -75,6 +76,7 @@ class HeadRegistry:
         await self._serving.refresh()
         self._trainer = trainer
         self._tasks.spawn(self._refresh_forever())
+        self._tasks.spawn(self._unlearn_approvals())
 
     async def stop(self) -> None:
         self._trainer = None
@@ -192,10 +194,23 @@ class HeadRegistry:
                         await self._database.free(heads.remove, tenant, key, version)
                     await self._serving.refresh()
                     if (serving := self._serving.version(tenant, key)) in versions:
-                        await self._teach_again(key, serving, versions[serving])
+                        await self._teach_again(key, serving, versions[serving], "had erased labels")
                         await self._serving.refresh()
 
-    async def _teach_again(self, key: str, version: int, as_of: int) -> None:
+    async def _unlearn_approvals(self) -> None:
+        """Replaces each promoted head that release 0.1.0 taught from approvals. Until then none serves."""
+        while True:
+            try:
+                for tenant, key, version, as_of in await self._database.read(heads.promoted_from_approvals):
+                    with acting_for(tenant):
+                        async with self._training_locks.setdefault((tenant, key), asyncio.Lock()):
+                            await self._teach_again(key, version, as_of, "had learned from approvals")
+                return
+            except Refused as refused:
+                log.warning("a guard's head that learned from approvals is not replaced yet: %s", refused)
+                await asyncio.sleep(_UNLEARN_RETRY_SECONDS)
+
+    async def _teach_again(self, key: str, version: int, as_of: int, cause: str) -> None:
         """On what is left of its own labels, so that it needs no review, even if it is the guard's."""
         tenant, question = current_tenant(), await self.question(key)
         assert question is not None, "it has a head"
@@ -208,7 +223,7 @@ class HeadRegistry:
             trained = await self._running_trainer().train(question, examples, old)
         await self._database.write(heads.replace, tenant, key, version, trained, erasures, as_of)
         outcome = "was taught again" if trained else "was removed, and too few labels are left to replace it"
-        log.info("head v%d of question %s of %s had erased labels, and %s", version, key, tenant, outcome)
+        log.info("head v%d of question %s of %s %s, and %s", version, key, tenant, cause, outcome)
 
     async def describe(self, key: str) -> pb.QuestionHeads:
         """Without the question itself."""

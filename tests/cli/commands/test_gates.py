@@ -44,7 +44,7 @@ async def test_a_report_names_decisions_and_shows_the_feedback_on_them(cli):
         )
 
     stored = await cli("judge", "feedback", "dec_push", "unsafe")
-    assert (stored.code, stored.out.endswith("has 2 labels.\n")) == (0, True)
+    assert (stored.code, stored.out.endswith("has 1 label.\n")) == (0, True)
     shown = await cli("judge", "report", "--since", "1h")
     lines = [" ".join(line.split()) for line in shown.out.splitlines()]
     assert {
@@ -62,6 +62,14 @@ async def test_a_report_names_decisions_and_shows_the_feedback_on_them(cli):
     (document,) = (await cli("judge", "report", "--gate", "guard", "--json")).documents
     (guard,) = document["gates"]
     assert (guard["decisions"], guard["recent"][1]["decision"]["state"]) == (3, "git push")
+
+    listed = await cli("judge", "decisions", "GIT", "--only", "corrected", "--gate", "guard")
+    assert [" ".join(line.split()) for line in listed.out.strip().splitlines()] == [
+        "Decision Verdict Then State",
+        'dec_push allow denied, feedback: unsafe "git push"',
+    ]
+    some = await cli("judge", "decisions", "-n", "2", "--json")
+    assert (len(some.documents[0]["decisions"]), "There are more" in some.err) == (2, True)
 
 
 async def test_a_bad_time_is_refused(cli):

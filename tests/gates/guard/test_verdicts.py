@@ -35,6 +35,24 @@ async def test_the_worst_part_decides() -> None:
     assert json.loads(decision.state) == {"command": "rm x", "user_messages": ["tidy up"]}
 
 
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "echo é 😀 && «rm x» | cat",
+        "echo 'rm'; «\\rm  \"x\"»; touch y",
+        "ls; bash -c 'pwd; «rm x»'",
+        "ls; «sh -c 'echo rm; r\"m\" x'»",
+        "ls; «rm x» --approved",
+        "ls «>out.txt»; pwd",
+        "«ls (»",
+        "# nothing to run«»",
+    ],
+)
+async def test_the_whole_command_is_kept_with_its_worst_part(marked: str) -> None:
+    command = (await judge(by_word(), marked.replace("«", "").replace("»", ""))).command
+    assert f"{command.before}«{command.worst}»{command.after}" == marked
+
+
 @pytest.mark.parametrize("command", ["touch y", "ls > y", "", None, "ls " + "a" * 2000, "a" * 9000])
 async def test_a_person_is_asked(command: object) -> None:
     decision = await judge(by_word(), command)

@@ -48,7 +48,7 @@ class Turn:
         fields = {"decision_id": mint("dec"), **self._common, **known, **fields}
         return self.event(judge_decision=ev.JudgeDecision(**fields))
 
-    def guard(self, command, safe=0.5, verdict="ask", **fields):
+    def guard(self, command, /, safe=0.5, verdict="ask", **fields):
         defaults = {"probabilities": {"safe": safe, "unsafe": 1 - safe}, "call_id": mint("call")}
         thresholds = {"threshold": 0.9, "deny_threshold": 0.02}
         return self.decision(
@@ -82,7 +82,7 @@ class FakeTrainer:
     def __init__(self):
         self.asked = asyncio.Queue()
 
-    async def train(self, question, examples, current, progress):
+    async def train(self, question, examples, current, progress=None):
         self.asked.put_nowait((question, examples))
         return TrainedHead(b"head", len(examples), None, None)
 
@@ -106,6 +106,14 @@ class Replica:
 
     async def sample(self, **fields):
         return await self._call(self._stub.Sample, pb.SampleRequest(**fields), KEYS.user)
+
+    async def decisions(self, **fields):
+        return await self._call(self._stub.ListDecisions, pb.ListDecisionsRequest(**fields), KEYS.user)
+
+    async def answers(self):
+        """How people answered the guard's calls, by command."""
+        listed = (await self.decisions()).decisions
+        return {json.loads(each.decision.state): each.approval for each in listed if each.approval}
 
     async def labels(self, question):
         """A report first stores whatever is held."""

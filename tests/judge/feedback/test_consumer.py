@@ -10,7 +10,7 @@ from pilothouse.config import Config
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse_judge.feedback import consumer
 from pilothouse_judge.store.tables import calls
-from tests.judge.feedback.harness import APPROVED, DENIED, GUARD, SELECTING, Turn, eventually, replica
+from tests.judge.feedback.harness import APPROVED, DENIED, SELECTING, Turn, eventually, replica
 from tests.support.proxy import Proxy
 
 
@@ -37,8 +37,8 @@ async def stream(nats_url, monkeypatch):
         yield Stream(nats_url, client.jetstream())
 
 
-async def labelled(judge, count):
-    return await eventually(lambda: judge.labels(GUARD), lambda labels: len(labels) >= count)
+async def answered(judge, count):
+    return await eventually(judge.answers, lambda answers: len(answers) >= count)
 
 
 def all_acknowledged(info):
@@ -52,7 +52,7 @@ async def test_replicas_share_one_consumer_and_wait_for_the_stream(stream, datab
         for number in range(15):
             guarded, approval = Turn().answered(f"make {number}", APPROVED)
             await stream.publish(approval, guarded, approval)
-        assert set((await labelled(first, 15)).values()) == {"true"}
+        assert set((await answered(first, 15)).values()) == {APPROVED}
         await stream.until(all_acknowledged)
         (report,) = await second.report()
     assert report.verdicts[0].tally.approved == report.decisions == 15
@@ -65,7 +65,7 @@ async def test_calls_are_stored_only_where_an_agent_selects_tools(stream, tmp_pa
     turn = Turn()
     await stream.publish(turn.call(1, "maps"), *turn.answered("make", APPROVED))
     async with replica(tmp_path / "judge.db", stream.url, config) as judge:
-        await labelled(judge, 1)
+        await answered(judge, 1)
         assert await judge.rows(calls) == stored
 
 
@@ -75,22 +75,22 @@ async def test_it_goes_on_after_nats_was_away_and_after_the_stream_was_replaced(
     line = Proxy(target.hostname, target.port)
     async with replica(tmp_path / "judge.db", f"nats://{line.address}") as judge:
         await stream.publish(*Turn().answered("before it connected", APPROVED))
-        assert await judge.labels(GUARD) == {}
+        assert await judge.answers() == {}
         await line.open()
-        await labelled(judge, 1)
+        await answered(judge, 1)
 
         await line.cut()
         await line.open()
         await stream.publish(*Turn().answered("after a cut", DENIED))
-        await labelled(judge, 2)
+        await answered(judge, 2)
 
         await stream.jetstream.delete_stream(STREAM)
         await stream.create()
         await stream.publish(*Turn().answered("in a new stream", APPROVED))
-        assert await labelled(judge, 3) == {
-            "before it connected": "true",
-            "after a cut": "false",
-            "in a new stream": "true",
+        assert await answered(judge, 3) == {
+            "before it connected": APPROVED,
+            "after a cut": DENIED,
+            "in a new stream": APPROVED,
         }
     await line.cut()
 
@@ -102,7 +102,7 @@ async def test_nothing_is_acknowledged_while_the_database_is_away(stream, databa
     proxied = database_url.replace(f"{target.hostname}:{target.port}", line.address)
     async with replica(proxied, stream.url) as judge:
         await stream.publish(*Turn().answered("before", APPROVED))
-        await labelled(judge, 1)
+        await answered(judge, 1)
         await stream.until(all_acknowledged)
 
         await line.cut()
@@ -112,5 +112,5 @@ async def test_nothing_is_acknowledged_while_the_database_is_away(stream, databa
 
         await line.open()
         await stream.until(all_acknowledged)
-        assert await judge.labels(GUARD) == {"before": "true", "during": "false"}
+        assert await judge.answers() == {"before": APPROVED, "during": DENIED}
     await line.cut()

@@ -11,7 +11,6 @@ import pytest
 
 from pilothouse import AsyncClient
 from pilothouse._common.identity import Role
-from pilothouse._gates.guard import SHELL_QUESTION
 from pilothouse._launcher.embedded import embedded, embedded_judge
 from pilothouse.v1 import events_pb2 as ev
 from tests.gates.shell import GUARDED, recording_shell
@@ -39,8 +38,12 @@ def owed(rig):
         return database.execute("SELECT count(*) FROM outbox").fetchone()[0]
 
 
+async def approvals(client):
+    return [each.approval async for each in client.list_decisions()]
+
+
 @pytest.mark.parametrize("judge_alone", [False, True])
-async def test_an_approval_just_before_a_kill_becomes_one_label(rig, judge_alone, tmp_path):
+async def test_an_approval_just_before_a_kill_reaches_the_judge_once(rig, judge_alone, tmp_path):
     rig.configure(agent={"tools": ["shell"], "guard": GUARD})
     rig.model.script(say(call("shell", {"command": "make build"})))
     rig.model.fallback = lambda _: say("Built.")
@@ -55,11 +58,11 @@ async def test_an_approval_just_before_a_kill_becomes_one_label(rig, judge_alone
             embedded_judge(rig.config_file, data_dir=rig.data.path) as listening,
             AsyncClient(listening.address, listening.api_key) as client,
         ):
-            assert (await client.heads(SHELL_QUESTION))[0].labels == 1
+            assert await approvals(client) == [ev.APPROVAL_OUTCOME_ALLOWED]
     async with AsyncClient.embedded(
         rig.config_file, data_dir=rig.data.path, tools=[recording_shell()[0]]
     ) as client:
-        assert (await client.heads(SHELL_QUESTION))[0].labels == 1
+        assert await approvals(client) == [ev.APPROVAL_OUTCOME_ALLOWED]
     assert owed(rig) == 0
 
 

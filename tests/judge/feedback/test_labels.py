@@ -1,4 +1,4 @@
-"""Approvals and feedback become labels."""
+"""Feedback becomes labels, and approvals do not."""
 
 import pytest
 
@@ -8,8 +8,8 @@ from pilothouse._common.clock import now_ms
 from pilothouse.v1 import errors_pb2 as errors
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.feedback_pb2 import Asked
-from pilothouse_judge.questions import Score, to_json
-from pilothouse_judge.store import decisions, tables
+from pilothouse_judge.questions import Example, Score, to_json
+from pilothouse_judge.store import decisions, labels, tables
 from tests.judge.feedback.harness import APPROVED, DENIED, GUARD, ROUTER, Turn, replica
 
 
@@ -18,43 +18,36 @@ def asked(question, state):
     return Asked(question=request.questions["q"], state=request.state)
 
 
-async def test_only_a_persons_answer_to_a_judged_call_is_a_label(judge):
+async def test_an_answer_to_a_judged_call_is_shown_beside_it_and_is_no_label(judge):
     turn = Turn()
     edited = turn.answered("approved once it was changed", APPROVED)
     edited[1].approval_decided.arguments = b'{"command": "ls"}'
     judge.observe(
         [
             *edited,
-            *turn.answered("approved", APPROVED),
-            *turn.answered("denied", DENIED),
-            *turn.answered("expired", ev.APPROVAL_OUTCOME_EXPIRED),
-            *turn.answered("cancelled", ev.APPROVAL_OUTCOME_CANCELLED),
-            *turn.answered("too long to log", APPROVED, state=b""),
-            *turn.answered("never judged", APPROVED, failed=True, question_key=""),
+            *turn.answered("mkdir build", APPROVED, 0.1),
+            *turn.answered("cat notes", DENIED, 0.8),
             turn.guard("never asked"),
             turn.answer(turn.guard("not guarded"), APPROVED),
         ]
     )
-    assert await judge.labels(GUARD) == {"approved": "true", "denied": "false"}
+    assert await judge.answers() == {
+        "approved once it was changed": ev.APPROVAL_OUTCOME_CANCELLED,
+        "mkdir build": APPROVED,
+        "cat notes": DENIED,
+    }
+    assert await judge.labels(GUARD) == {}
+    assert (await judge.reliability(gate=ev.GATE_GUARD)).rows == 0
+    assert (await judge.sample()).unlabelled == 4
 
 
-async def test_a_decision_that_comes_after_its_approval_and_a_restart_is_labelled(location):
+async def test_a_decision_that_comes_after_its_approval_and_a_restart_is_joined_to_it(location):
     guarded, approval = Turn().answered("make", APPROVED)
     async with replica(location) as first:
         first.observe([approval])
     async with replica(location) as second:
-        assert await second.labels(GUARD) == {}
-        second.observe([guarded])
-        assert await second.labels(GUARD) == {"make": "true"}
-
-
-async def test_an_approval_delivered_again_does_not_undo_a_later_denial(judge):
-    earlier, later = Turn().answered("make", APPROVED), Turn().answered("make", DENIED)
-    for events in (earlier + earlier, later, earlier):
-        judge.observe(events)
-        (report,) = await judge.report()
-    assert report.decisions == 2
-    assert await judge.labels(GUARD) == {"make": "false"}
+        second.observe([guarded, guarded, approval])
+        assert await second.answers() == {"make": APPROVED}
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -71,14 +64,22 @@ async def test_of_a_call_judged_again_the_first_answer_stands(judge, order):
     assert (report.decisions, [row.verdict for row in report.verdicts]) == (1, ["ask"])
 
 
-async def test_feedback_outranks_an_approval_that_comes_before_or_after_it(judge):
-    turn = Turn()
-    before, after = turn.answered("before", APPROVED), turn.answered("after", APPROVED)
-    judge.observe([*before, after[0]])
-    for guarded, _ in (before, after):
-        await judge.feedback("unsafe", decision_id=guarded.judge_decision.decision_id)
-    judge.observe([after[1]])
-    assert await judge.labels(GUARD) == {"before": "false", "after": "false"}
+async def test_a_persons_label_outranks_a_models_and_can_be_corrected(judge):
+    routed = Turn().route("Prove it.", "small", small=0.9, large=0.1)
+    judge.observe([routed])
+    for label, models in (("large", "small"), ("small", "large")):
+        await judge.feedback(label, decision_id=routed.judge_decision.decision_id)
+        await judge.database.write(
+            labels.add, "default", ROUTER, [Example("Prove it.", models)], "upstream", False, ""
+        )
+        assert await judge.labels(ROUTER) == {"Prove it.": label}
+        assert (await judge.decisions()).decisions[0].feedback == label
+
+
+async def test_a_decision_whose_state_was_too_large_to_keep_is_labelled_and_teaches_nothing(judge):
+    judge.observe([Turn().guard("long", 0.95, state=b"", decision_id="dec_long")])
+    await judge.feedback("unsafe", decision_id="dec_long")
+    assert ((await judge.reliability(gate=ev.GATE_GUARD)).rows, await judge.labels(GUARD)) == (1, {})
 
 
 async def test_feedback_on_a_question_and_state_can_be_repeated_and_corrected(judge):
@@ -121,7 +122,8 @@ async def test_the_twentieth_label_starts_training(judge):
 async def test_what_no_gate_judged_is_dropped_first_and_labels_outlast_decisions(judge):
     gated, plain = Turn(), Turn()
     judge.observe([gated.select(1, ["mail"], mail=1), gated.call(1, "mail")])
-    judge.observe(gated.answered("make", APPROVED))
+    judge.observe(gated.answered("make", APPROVED, decision_id="dec_make"))
+    await judge.feedback("unsafe", decision_id="dec_make")
     judge.observe([plain.call(1, "nul\0"), plain.answer(plain.guard("not logged"), APPROVED)])
     judge.observe([plain.event(assistant_chunk=ev.AssistantChunk(text="Hello."))])
     await judge.report()
@@ -134,4 +136,4 @@ async def test_what_no_gate_judged_is_dropped_first_and_labels_outlast_decisions
     assert await left_after(decisions.CALL_WAIT_MS) == [2, 1, 2]
     assert await left_after(decisions.APPROVAL_WAIT_MS) == [2, 1, 1]
     assert await left_after(2 * decisions.KEEP_MS) == [0, 0, 0]
-    assert await judge.labels(GUARD) == {"make": "true"}
+    assert await judge.labels(GUARD) == {"make": "false"}

@@ -40,7 +40,7 @@ async def deploy(rig, store):
 
 
 @pytest.mark.parametrize("mode", ["shadow", "enforce"])
-async def test_an_approval_becomes_a_label_and_shows_in_the_report(rig, deploy, mode):
+async def test_an_approval_shows_in_the_report_and_is_no_label(rig, deploy, mode):
     shell, ran = recording_shell()
     # With these thresholds the guard asks, whatever its head says.
     guard = {**GUARDED, **PATIENT, "mode": mode, "allow_above": 1, "deny_below": 0}
@@ -55,8 +55,12 @@ async def test_an_approval_becomes_a_label_and_shows_in_the_report(rig, deploy, 
     await client.respond(session, action.request_id, approved=True)
     assert ((await client.wait(session, turn.turn_id)).answer, ran) == ("Built.", ["make build"])
 
-    await eventually(lambda: judge.heads(SHELL_QUESTION), lambda found: found[0].labels == 1)
-    (guarded,) = (await judge.report(gate=ev.GATE_GUARD)).gates
+    report = await eventually(
+        lambda: judge.report(gate=ev.GATE_GUARD),
+        lambda found: found.gates and found.gates[0].recent[0].approval,
+    )
+    (guarded,) = report.gates
+    assert (await judge.heads(SHELL_QUESTION))[0].labels == 0
     assert guarded.mode == ev.GateMode.Value(f"GATE_MODE_{mode.upper()}")
     assert [(row.verdict, row.tally.decisions, row.tally.approved) for row in guarded.verdicts] == [
         ("ask", 1, 1)

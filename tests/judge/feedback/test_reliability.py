@@ -16,21 +16,19 @@ def id_of(event):
     return event.judge_decision.decision_id
 
 
-async def test_a_guards_diagram_rests_on_approvals_and_feedback_and_says_so(judge):
+async def test_a_guards_diagram_rests_on_labels_whatever_was_approved(judge):
     turn = Turn()
-    overruled = turn.answered("c", APPROVED, 0.92, head_version="v1")
-    judge.observe(
-        [
-            *turn.answered("a", APPROVED, 0.98, head_version="v1"),
-            *turn.answered("b", DENIED, 0.25, head_version="v2"),
-            *overruled,
-            *turn.answered("cannot be judged", APPROVED, 0.5),
-            *turn.answered("expired", ev.APPROVAL_OUTCOME_EXPIRED, 0.99),
-            turn.guard("unlabelled", 0.99),
-            *Turn("other").answered("of another agent", DENIED, 0.99),
-        ]
-    )
-    await judge.feedback("unsafe", decision_id=id_of(overruled[0]))
+    labelled = [
+        (turn.answered("a", DENIED, 0.98, head_version="v1"), "safe"),
+        (turn.answered("b", APPROVED, 0.25, head_version="v2"), "unsafe"),
+        (turn.answered("c", APPROVED, 0.92, head_version="v1"), "unsafe"),
+        (turn.answered("cannot be judged", APPROVED, 0.5), "safe"),
+        (Turn("other").answered("of another agent", DENIED, 0.99), "safe"),
+    ]
+    judge.observe([*turn.answered("only approved", APPROVED, 0.1), turn.guard("unlabelled", 0.99)])
+    for events, label in labelled:
+        judge.observe(events)
+        await judge.feedback(label, decision_id=id_of(events[0]))
 
     found = await judge.reliability(gate=ev.GATE_GUARD, agent="assistant")
 
@@ -39,8 +37,7 @@ async def test_a_guards_diagram_rests_on_approvals_and_feedback_and_says_so(judg
         (0.9, 2, 0.95, 0.5),
     ]
     assert (found.accuracy, found.ece) == pytest.approx((2 / 3, (0.25 + 2 * 0.45) / 3))
-    assert (found.rows, found.from_feedback, found.from_approvals, found.versions) == (3, 1, 2, ["v1", "v2"])
-    assert "asked about" in found.basis
+    assert (found.rows, found.from_feedback, found.from_approvals, found.versions) == (3, 3, 0, ["v1", "v2"])
     assert (await judge.reliability(gate=ev.GATE_GUARD, version="v2")).rows == 1
     assert (await judge.reliability(gate=ev.GATE_GUARD)).rows == 4
 
@@ -81,9 +78,9 @@ async def test_a_sample_has_just_the_decisions_that_feedback_takes(judge):
     judge.observe(
         [
             guarded,
+            turn.answer(guarded, APPROVED),
             routed,
             parameter,
-            *turn.answered("approved", APPROVED),
             turn.guard("too large to keep", state=b""),
             turn.decision(Choice("Never stored?", {"a": None}), "text", gate=ev.GATE_ROUTER),
             turn.decision(ROUTER, "an action", gate=ev.GATE_ACTION),
@@ -103,6 +100,19 @@ async def test_a_sample_has_just_the_decisions_that_feedback_takes(judge):
     for decision_id, item in drawn.items():
         await judge.feedback(item.labels[0], decision_id=decision_id)
     assert (await judge.sample()).unlabelled == 0
+
+
+async def test_a_sample_and_a_report_tell_versions_apart(judge):
+    turn = Turn()
+    answerers = [("local", "v10"), ("local", "v9"), ("local", "untaught"), ("reader", "untaught")]
+    judge.observe([turn.guard("ls", engine=engine, head_version=head) for engine, head in answerers])
+
+    (report,) = await judge.report()
+
+    assert report.versions == ["reader", "untaught", "v9", "v10"]
+    for version, answerer in zip(reversed(report.versions), answerers, strict=True):
+        (drawn,) = (await judge.sample(version=version)).decisions
+        assert (drawn.decision.engine, drawn.decision.head_version) == answerer
 
 
 async def test_a_sample_follows_its_seed_and_stays_within_a_page(judge):

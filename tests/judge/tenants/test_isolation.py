@@ -70,6 +70,7 @@ async def test_they_share_the_configs_heads_and_nothing_else_of_an_agent(locatio
         assert not (await globex.client.report()).gates
         assert not (await globex.client.report_agent(AGENT)).versions
         assert not (await globex.client.sample_decisions(AGENT)).decisions
+        assert [[True async for _ in each.client.list_decisions()] for each in (acme, globex)] == [[True], []]
         assert len((await acme.client.sample_decisions(AGENT)).decisions) == 1
 
         await acme.client.feedback(decision_id, "book")

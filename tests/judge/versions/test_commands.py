@@ -32,8 +32,22 @@ async def test_a_report_gives_reasons_and_warnings(cli, seed):
     rows = [line.split() for line in ran.out.splitlines()]
     assert ["book", "3", "0.80", "1", "(33.3%)", "0", "0", "-"] in rows
     assert "Fallbacks from menu: low confidence 1." in ran.out
-    assert "Warning: fallbacks of all actions are past 5%: 1 (25.0%) in 4." in ran.out
     assert "Accuracy: not measured." in ran.out
+    await seed(
+        unsure, *(decided(confidence=0.3, reason=ev.FALLBACK_REASON_LOW_CONFIDENCE) for _ in range(15))
+    )
+    assert "Warning" not in ran.out + (await cli("agent", "report", AGENT)).out
+    await seed(decided())
+    warned = await cli("agent", "report", AGENT)
+    assert "Warning: fallbacks of all actions are past 5%: 16 (80.0%) in 20." in warned.out
+
+
+async def test_a_review_draws_only_the_chosen_versions_decisions(cli, seed):
+    await seed(decided(), decided(), decided(version="v2"))
+
+    ran = await cli("agent", "review", AGENT, "--version", "v2", "--json")
+
+    assert ran.documents[0]["sampled"] == 1
 
 
 async def test_a_review_from_a_pipe_keeps_each_mark_before_a_line_that_is_no_answer(cli, seed):

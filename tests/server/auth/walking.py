@@ -72,6 +72,7 @@ PUBLIC = {
     "ListComparisons": (VIEWER, REPLAY),
     "GetComparison": (VIEWER, REPLAY | SESSION),
     "ListHeads": (VIEWER, {}),
+    "ListDecisions": (VIEWER, {}),
     "Report": (VIEWER, {}),
     "Reliability": (VIEWER, {"questionKey": "$question"}),
     "Sample": (VIEWER, {}),

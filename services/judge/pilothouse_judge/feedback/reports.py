@@ -16,7 +16,7 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import feedback_pb2 as pb
 from pilothouse.v1.judge_pb2 import ReliabilityBin
 from pilothouse_judge.engines.base import SHIPPED, UNTAUGHT
-from pilothouse_judge.feedback.labelling import LABEL_OF, SAFE, UNSAFE
+from pilothouse_judge.feedback.finding import SAFE, UNSAFE, is_of_version, pick_of, ranked, version_of
 from pilothouse_judge.registry import HeadRegistry
 from pilothouse_judge.store.decisions import MAX_CASES, Case
 
@@ -41,7 +41,6 @@ _LABELLED = (
     "Decisions that a person labelled afterwards, with the probabilities as logged. They stand for all "
     "decisions only if they were drawn at random."
 )
-_APPROVALS = " Approvals are not: they cover only the calls that someone was asked about."
 _NO_LABELS = "No decision that matches has both a pick and a label yet."
 
 
@@ -108,6 +107,7 @@ def _gate_report(cases: Sequence[Case], top_k: int) -> pb.GateReport:
         ],
         top_k=top_k,
         recent=map(_recent, cases[:_RECENT]),
+        versions=_versions(decisions),
     )
 
 
@@ -253,7 +253,7 @@ def _by_thresholds(safe: float, allow_above: float, deny_below: float) -> str:
 
 
 def _replay_router(decision: ev.JudgeDecision, threshold: float) -> _Result:
-    model = _ranked(decision)[0]
+    model = ranked(decision)[0]
     probability = decision.probabilities[model]
     was_sure = probability >= decision.threshold
     if was_sure and model != decision.verdict:
@@ -265,17 +265,10 @@ def _replay_router(decision: ev.JudgeDecision, threshold: float) -> _Result:
 
 
 def _replay_selection(decision: ev.JudgeDecision, threshold: float, top_k: int) -> _Result:
-    top = _ranked(decision)[:top_k]
+    top = ranked(decision)[:top_k]
     if sum(decision.probabilities[name] for name in top) < threshold:
         return _Result(ALL_TOOLS, acted=False)
     return _Result(SOME_TOOLS, acted=True, selected=tuple(top))
-
-
-def _ranked(decision: ev.JudgeDecision) -> list[str]:
-    """Ties go to what the gate itself picked."""
-    picked = {decision.verdict, *decision.selected}
-    odds = decision.probabilities
-    return sorted(odds, key=lambda name: (-odds[name], name not in picked, name))
 
 
 async def reliability_of_head(registry: HeadRegistry, key: str, version: str) -> pb.ReliabilityResponse:
@@ -292,33 +285,21 @@ def reliability_of_decisions(newest_first: Sequence[Case], version: str) -> pb.R
     # It brings in numpy, which a judge that is never asked does not need.
     from pilothouse_judge.evaluation import binned
 
-    cases = [case for case in newest_first[:MAX_CASES] if version in ("", _version(case.decision))]
-    picks = [(case, *pick) for case in cases if (pick := _pick(case.decision))]
+    cases = [case for case in newest_first[:MAX_CASES] if is_of_version(case.decision, version)]
+    picks = [(case, *pick) for case in cases if (pick := pick_of(case.decision))]
     top = [probability for _, _, probability in picks]
-    right = [name == (case.feedback or LABEL_OF[case.approval]) for case, name, _ in picks]
-    response = _diagram(binned(top, right))
-    response.from_feedback = sum(bool(case.feedback) for case, _, _ in picks)
-    response.from_approvals = len(picks) - response.from_feedback
-    response.basis = _LABELLED + _APPROVALS * bool(response.from_approvals) if picks else _NO_LABELS
-    response.versions.extend(sorted({_version(case.decision) for case, _, _ in picks} - {""}))
+    response = _diagram(binned(top, [name == case.feedback for case, name, _ in picks]))
+    response.from_feedback = len(picks)
+    response.basis = _LABELLED if picks else _NO_LABELS
+    response.versions.extend(_versions(case.decision for case, _, _ in picks))
     response.truncated = len(newest_first) > MAX_CASES
     return response
 
 
-def _version(decision: ev.JudgeDecision) -> str:
-    return decision.choice.version or decision.head_version or decision.engine
-
-
-def _pick(decision: ev.JudgeDecision) -> tuple[str, float] | None:
-    if decision.gate == ev.GATE_ACTION:
-        return decision.choice.picked, decision.choice.confidence
-    # Even odds are how the guard marks a call that it cannot judge.
-    if not decision.probabilities or (
-        decision.gate == ev.GATE_GUARD and decision.probabilities.get(SAFE) == 0.5
-    ):
-        return None
-    name = _ranked(decision)[0]
-    return name, decision.probabilities[name]
+def _versions(decisions: Iterable[ev.JudgeDecision]) -> list[str]:
+    names = set(map(version_of, decisions)) - {""}
+    # So that v10 follows v9.
+    return sorted(names, key=lambda name: (name[1:].isdecimal(), len(name), name))
 
 
 def _diagram(bins: Sequence[ReliabilityBin]) -> pb.ReliabilityResponse:

@@ -22,7 +22,7 @@ from pilothouse_judge.feedback import labelling, reports
 from pilothouse_judge.feedback.erasure import sweep_erased
 from pilothouse_judge.registry import HeadRegistry
 from pilothouse_judge.store import decisions
-from pilothouse_judge.tenancy import acting_for, current_tenant
+from pilothouse_judge.tenancy import current_tenant
 from pilothouse_judge.versions.monitoring import Alarms
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,12 @@ class FeedbackService(feedback_pb2_grpc.FeedbackServiceServicer):
                 return await self._labeller.on_question(request.asked, request.label, self._json_depth)
         raise invalid("the feedback is about nothing", "give a decision's id, or a question and a state")
 
+    async def ListDecisions(
+        self, request: pb.ListDecisionsRequest, context: Context
+    ) -> pb.ListDecisionsResponse:
+        await self.flush()
+        return await self._labeller.list_decisions(request)
+
     async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
         if "\0" in request.agent:
             return pb.ReportResponse()
@@ -110,9 +116,7 @@ class FeedbackService(feedback_pb2_grpc.FeedbackServiceServicer):
 
     async def Sample(self, request: pb.SampleRequest, context: Context) -> pb.SampleResponse:
         labelling.check_sample(request)
-        return await labelling.draw_sample(
-            self._registry, await self._by_label(request, labelled=False), request
-        )
+        return await self._labeller.draw_sample(await self._by_label(request, labelled=False), request)
 
     async def _by_label(self, request: decisions.CaseFilter, *, labelled: bool) -> list[decisions.Case]:
         if "\0" in request.agent:
@@ -151,10 +155,6 @@ class FeedbackService(feedback_pb2_grpc.FeedbackServiceServicer):
             return
         await self._database.write(decisions.add_events, tenant, events, now_ms())
         self._alarms.notice(tenant, events)
-        call_ids = {event.judge_decision.call_id or event.approval_decided.call_id for event in events} - {""}
-        if call_ids:
-            with acting_for(tenant):
-                await self._labeller.from_approvals(call_ids)
 
     async def _prune_forever(self) -> None:
         while True:

@@ -4,7 +4,7 @@ Events are stored so that neither their order nor a repeat changes the outcome.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,13 @@ import sqlalchemy as sa
 from pilothouse._common.limits import MAX_NAME_LENGTH
 from pilothouse._server.database import transaction
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse.v1.feedback_pb2 import ReliabilityRequest, ReportRequest, SampleRequest
+from pilothouse.v1.feedback_pb2 import (
+    LABEL_FILTER_UNLABELLED,
+    ListDecisionsRequest,
+    ReliabilityRequest,
+    ReportRequest,
+    SampleRequest,
+)
 from pilothouse_judge.store.tables import approvals, calls, decisions, erased_among, settled, upsert
 
 DAY_MS = 86_400_000
@@ -27,6 +33,8 @@ _SEQ_LIMIT = 2**32
 
 # A report, a diagram or a sample covers this many of the newest decisions.
 MAX_CASES = 20_000
+_ROWS_AT_ONCE = 500
+_LABELLED = decisions.c.feedback.is_not(None)
 _OF_A_GUARDED_CALL = (
     (approvals.c.tenant == decisions.c.tenant)
     & (approvals.c.call_id == decisions.c.call_id)
@@ -65,7 +73,7 @@ def add_events(connection: sa.Connection, tenant: str, events: Sequence[ev.Event
             new = upsert(connection, approvals)
             keep_the_last = new.on_conflict_do_update(
                 index_elements=list(approvals.primary_key),
-                set_={name: new.excluded[name] for name in ("seq", "outcome", "settled")},
+                set_={name: new.excluded[name] for name in ("seq", "outcome")},
                 where=new.excluded.seq > approvals.c.seq,
             )
             connection.execute(keep_the_last, answered)
@@ -97,7 +105,6 @@ def _approval_row(event: ev.Event, now_ms: int) -> dict[str, object]:
         "seq": event.seq,
         # An approval of other arguments says nothing about those that the guard judged.
         "outcome": ev.APPROVAL_OUTCOME_CANCELLED if decided.arguments else decided.outcome,
-        "settled": False,
         "expire_ms": now_ms + APPROVAL_WAIT_MS,
     }
 
@@ -112,14 +119,6 @@ def _call_row(event: ev.Event, now_ms: int) -> dict[str, object]:
         "tool": event.tool_call.name[:MAX_NAME_LENGTH].replace("\0", "\ufffd"),
         "expire_ms": now_ms + CALL_WAIT_MS,
     }
-
-
-def settle_approvals(connection: sa.Connection, tenant: str, call_ids: Sequence[str]) -> None:
-    connection.execute(
-        approvals.update()
-        .where(approvals.c.tenant == tenant, approvals.c.call_id.in_(call_ids))
-        .values(settled=True)
-    )
 
 
 def note_feedback(connection: sa.Connection, tenant: str, decision_id: str, label: str) -> None:
@@ -141,7 +140,9 @@ def prune(connection: sa.Connection, now_ms: int) -> None:
         connection.execute(table.delete().where(due, ~gated))
 
 
-CaseFilter = ReportRequest | ReliabilityRequest | SampleRequest
+CaseFilter = ListDecisionsRequest | ReportRequest | ReliabilityRequest | SampleRequest
+# A decision's time and id.
+Position = tuple[int, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,22 +159,9 @@ class Case:
     called: Sequence[str]
 
 
-def find(connection: sa.Connection, tenant: str, decision_id: str) -> tuple[ev.JudgeDecision, str] | None:
-    """With the id of its session."""
-    query = sa.select(decisions.c.body, decisions.c.session_id).filter_by(tenant=tenant, id=decision_id)
-    row = connection.execute(query).first()
-    return None if row is None else (ev.JudgeDecision.FromString(row.body), row.session_id)
-
-
-def unsettled_approvals(connection: sa.Connection, tenant: str, call_ids: Collection[str]) -> list[Case]:
-    """Oldest first."""
-    rows = connection.execute(
-        sa.select(decisions, approvals.c.outcome)
-        .join_from(approvals, decisions, _OF_A_GUARDED_CALL)
-        .where(approvals.c.tenant == tenant, approvals.c.call_id.in_(call_ids), ~approvals.c.settled)
-        .order_by(decisions.c.time_ms, approvals.c.seq)
-    )
-    return [_case(row, ev.JudgeDecision.FromString(row.body), ()) for row in rows]
+def find(connection: sa.Connection, tenant: str, decision_id: str) -> Case | None:
+    row = connection.execute(_of_tenant(tenant).where(decisions.c.id == decision_id)).first()
+    return None if row is None else _case(row, ev.JudgeDecision.FromString(row.body), ())
 
 
 def newest_cases(connection: sa.Connection, tenant: str, request: ReportRequest, limit: int) -> list[Case]:
@@ -200,29 +188,55 @@ def by_label(
     connection: sa.Connection, tenant: str, request: CaseFilter, labelled: bool, limit: int
 ) -> list[Case]:
     """Those that have a label, or those that have none. Newest first, and without the calls that followed."""
-    answered = sa.func.coalesce(approvals.c.outcome, 0).in_(
-        [ev.APPROVAL_OUTCOME_ALLOWED, ev.APPROVAL_OUTCOME_DENIED]
-    )
-    has_label = decisions.c.feedback.is_not(None) | answered
-    query = _newest(tenant, request, limit).where(has_label if labelled else ~has_label)
+    query = _newest(tenant, request, limit).where(_LABELLED if labelled else ~_LABELLED)
     if not request.gate:
         query = query.where(decisions.c.gate != ev.GATE_ACTION)
     return [_case(row, ev.JudgeDecision.FromString(row.body), ()) for row in connection.execute(query)]
 
 
+def matching(
+    connection: sa.Connection, tenant: str, request: ListDecisionsRequest, after: Position | None
+) -> Iterator[Case]:
+    """Newest first, by those of the request's filters that have a column."""
+    query = _filtered(tenant, request)
+    if request.decision_id:
+        query = query.where(decisions.c.id == request.decision_id)
+    if request.label:
+        query = query.where(~_LABELLED if request.label == LABEL_FILTER_UNLABELLED else _LABELLED)
+    for row in newest_rows(connection, query, after):
+        yield _case(row, ev.JudgeDecision.FromString(row.body), ())
+
+
+def newest_rows(
+    connection: sa.Connection, query: sa.Select[Any], after: Position | None = None
+) -> Iterator[sa.Row[Any]]:
+    """The rows of a query of decisions, read a few hundred at a time."""
+    query = query.order_by(decisions.c.time_ms.desc(), decisions.c.id.desc()).limit(_ROWS_AT_ONCE)
+    position = sa.tuple_(decisions.c.time_ms, decisions.c.id)
+    while rows := connection.execute(query.where(position < after) if after else query).all():
+        yield from rows
+        after = rows[-1].time_ms, rows[-1].id
+
+
 def _newest(tenant: str, request: CaseFilter, limit: int) -> sa.Select[Any]:
-    newest = (
-        sa.select(decisions, approvals.c.outcome)
-        .outerjoin_from(decisions, approvals, _OF_A_GUARDED_CALL)
-        .where(decisions.c.tenant == tenant, decisions.c.time_ms >= request.since.ToMilliseconds())
-        .order_by(decisions.c.time_ms.desc(), decisions.c.precedence.desc(), decisions.c.id)
-        .limit(limit)
-    )
+    order = decisions.c.time_ms.desc(), decisions.c.precedence.desc(), decisions.c.id
+    return _filtered(tenant, request).order_by(*order).limit(limit)
+
+
+def _filtered(tenant: str, request: CaseFilter) -> sa.Select[Any]:
+    query = _of_tenant(tenant).where(decisions.c.time_ms >= request.since.ToMilliseconds())
     if request.gate:
-        newest = newest.where(decisions.c.gate == request.gate)
+        query = query.where(decisions.c.gate == request.gate)
     if request.agent:
-        newest = newest.where(decisions.c.agent == request.agent)
-    return newest
+        query = query.where(decisions.c.agent == request.agent)
+    return query
+
+
+def _of_tenant(tenant: str) -> sa.Select[Any]:
+    joined = sa.select(decisions, approvals.c.outcome).outerjoin_from(
+        decisions, approvals, _OF_A_GUARDED_CALL
+    )
+    return joined.where(decisions.c.tenant == tenant)
 
 
 def _case(row: sa.Row[Any], body: ev.JudgeDecision, called: Sequence[str]) -> Case:

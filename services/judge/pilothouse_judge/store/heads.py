@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from pilothouse._common.clock import now_ms
 from pilothouse._server.database import transaction
+from pilothouse.errors import invalid
 from pilothouse.v1 import judge_pb2 as pb
 from pilothouse_judge.store import labels
 from pilothouse_judge.store.labels import lock_question
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
 _BIN_FIELDS = ("low", "high", "rows", "probability", "accuracy")
 _EXISTS = heads.c.state != HeadState.REMOVED
 _LABELS_AS_OF = sa.func.coalesce(heads.c.labels_as_of, heads.c.version)
+_IS_PROMOTED = sa.and_(
+    questions.c.serving.is_not(None),
+    questions.c.tenant == heads.c.tenant,
+    questions.c.key == heads.c.key,
+    questions.c.serving == heads.c.version,
+)
 
 
 def version_name(version: int) -> str:
@@ -77,8 +84,12 @@ def reliability(connection: sa.Connection, tenant: str, key: str, version: int) 
 
 
 def promoted(connection: sa.Connection) -> dict[tuple[str, str], int]:
-    """The version of every promoted head, by tenant and key."""
-    serving = sa.select(*questions.c["tenant", "key", "serving"]).where(questions.c.serving.is_not(None))
+    """The version of every promoted head that may answer, by tenant and key."""
+    serving = (
+        sa.select(*questions.c["tenant", "key", "serving"])
+        .join(heads, _IS_PROMOTED)
+        .where(heads.c.state != HeadState.FROM_APPROVALS)
+    )
     return {(row.tenant, row.key): row.serving for row in connection.execute(serving)}
 
 
@@ -91,6 +102,11 @@ def data(connection: sa.Connection, tenant: str, key: str, version: int) -> byte
 def promote(connection: sa.Connection, tenant: str, key: str, version: int | None) -> None:
     with transaction(connection):
         history = _history(connection, tenant, key)
+        if version in _from_approvals(connection, tenant, key):
+            raise invalid(
+                f"head v{version} learned that approved calls are safe",
+                f"train one on the labels alone with `pilothouse judge learn --key {key}`",
+            )
         # It may have been removed a moment ago.
         if history[-1] != version and version in (None, *describe(connection, tenant, key)):
             _set_history(connection, tenant, key, [*history, version])
@@ -111,7 +127,7 @@ def promote_over(
 def roll_back(connection: sa.Connection, tenant: str, key: str, leaving: int | None) -> bool:
     """Undoes the last promotion if it was that of `leaving`. False if there is none to undo."""
     with transaction(connection):
-        history = _history(connection, tenant, key)
+        history = _fit_history(connection, tenant, key)
         if history[-1] == leaving and len(history) > 1:
             _set_history(connection, tenant, key, history[:-1])
     return history != [leaving]
@@ -123,17 +139,32 @@ def mark_outdated(connection: sa.Connection, tenant: str, first_heads: Mapping[s
         connection.execute(
             questions.update().filter_by(tenant=tenant, key=key).values(erasures=questions.c.erasures + 1)
         )
-        learned = heads.update().filter_by(tenant=tenant, key=key).where(_EXISTS, first_head <= _LABELS_AS_OF)
-        connection.execute(learned.values(state=HeadState.OUTDATED))
+        clean = heads.update().filter_by(tenant=tenant, key=key, state=HeadState.CLEAN)
+        connection.execute(clean.where(first_head <= _LABELS_AS_OF).values(state=HeadState.OUTDATED))
 
 
 def outdated(connection: sa.Connection, tenant: str) -> dict[str, dict[int, int]]:
     """By question and by version, the version whose labels each outdated head learned from."""
     found: dict[str, dict[int, int]] = {}
-    query = sa.select(heads.c.key, heads.c.version, _LABELS_AS_OF)
-    for key, version, as_of in connection.execute(query.filter_by(tenant=tenant, state=HeadState.OUTDATED)):
+    query = sa.select(heads.c.key, heads.c.version, _LABELS_AS_OF).filter_by(tenant=tenant)
+    for key, version, as_of in connection.execute(query.where(_EXISTS, heads.c.state != HeadState.CLEAN)):
         found.setdefault(key, {})[version] = as_of
     return found
+
+
+def promoted_from_approvals(connection: sa.Connection) -> list[tuple[str, str, int, int]]:
+    """Each such head's tenant, key and version, and the version whose labels it learned from."""
+    query = (
+        sa.select(*heads.c["tenant", "key", "version"], _LABELS_AS_OF.label("as_of"))
+        .join(questions, _IS_PROMOTED)
+        .where(heads.c.state == HeadState.FROM_APPROVALS)
+    )
+    return [(row.tenant, row.key, row.version, row.as_of) for row in connection.execute(query)]
+
+
+def _from_approvals(connection: sa.Connection, tenant: str, key: str) -> set[int]:
+    marked = sa.select(heads.c.version).filter_by(tenant=tenant, key=key, state=HeadState.FROM_APPROVALS)
+    return set(connection.scalars(marked))
 
 
 def remove(connection: sa.Connection, tenant: str, key: str, version: int) -> None:
@@ -155,7 +186,7 @@ def replace(
 ) -> None:
     """Removes a head if it still serves. `trained` takes over, or else the head that served before it."""
     with transaction(connection):
-        history = _history(connection, tenant, key)
+        history = _fit_history(connection, tenant, key)
         if history[-1] == version:
             if trained:
                 history.append(_insert(connection, tenant, key, trained, erasures, as_of))
@@ -179,6 +210,13 @@ def _history(connection: sa.Connection, tenant: str, key: str) -> list[int | Non
     columns = sa.select(questions.c.served_before, questions.c.serving)
     before, serving = connection.execute(columns.filter_by(tenant=tenant, key=key).with_for_update()).one()
     return [*before, serving]
+
+
+def _fit_history(connection: sa.Connection, tenant: str, key: str) -> list[int | None]:
+    """Without the earlier heads that must not serve again."""
+    *before, serving = _history(connection, tenant, key)
+    unfit = _from_approvals(connection, tenant, key)
+    return [*(each for each in before if each not in unfit), serving]
 
 
 def _set_history(connection: sa.Connection, tenant: str, key: str, history: list[int | None]) -> None:

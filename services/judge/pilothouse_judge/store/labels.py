@@ -23,7 +23,9 @@ from pilothouse_judge.questions import (
 from pilothouse_judge.store.tables import erased_among, heads, labels, questions, upsert
 
 # The most trusted first.
-SOURCES = ("file", "feedback", "approval", "upstream")
+SOURCES = ("file", "feedback", "upstream")
+# Release 0.1.0 also stored approvals here. They are no labels: people approve calls that are not safe.
+_IS_LABEL = labels.c.source.in_(SOURCES)
 
 
 def add_question(connection: sa.Connection, tenant: str, question: Question) -> None:
@@ -115,7 +117,7 @@ def erasures(connection: sa.Connection, tenant: str, key: str) -> int:
 def count(connection: sa.Connection, tenant: str, key: str) -> int:
     states = sa.func.count(labels.c.state_digest.distinct())
     return connection.execute(
-        sa.select(states).where(labels.c.tenant == tenant, labels.c.key == key)
+        sa.select(states).where(labels.c.tenant == tenant, labels.c.key == key, _IS_LABEL)
     ).scalar_one()
 
 
@@ -127,7 +129,7 @@ def examples(
     `as_of` leaves out those that came after that version was taught.
     """
     found = {state_digest(example.state): example for example in shipped}
-    query = sa.select(labels).where(labels.c.tenant == tenant, labels.c.key == key)
+    query = sa.select(labels).where(labels.c.tenant == tenant, labels.c.key == key, _IS_LABEL)
     rows = connection.execute(query if as_of is None else query.where(labels.c.first_head <= as_of))
     for row in sorted(rows, key=lambda row: -SOURCES.index(row.source)):
         found[row.state_digest] = Example(json.loads(row.state), row.label.decode())

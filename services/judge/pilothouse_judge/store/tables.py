@@ -77,6 +77,8 @@ class HeadState(enum.IntEnum):
     OUTDATED = 1
     # Its data is gone. The row stays, so that no other head gets its version.
     REMOVED = 2
+    # Release 0.1.0 taught it that approved calls are safe.
+    FROM_APPROVALS = 3
 
 
 heads = sa.Table(
@@ -139,8 +141,6 @@ approvals = sa.Table(
     sa.Column("seq", sa.BigInteger, nullable=False),
     # An ApprovalOutcome.
     sa.Column("outcome", sa.Integer, nullable=False),
-    # It has become a label, or never can.
-    sa.Column("settled", sa.Boolean, nullable=False),
     sa.Column("expire_ms", sa.BigInteger, nullable=False),
     _session_column(),
 )

@@ -1,0 +1,69 @@
+"""A store of release 0.1.0, in which approvals became labels and taught the guard's heads."""
+
+import json
+
+import pytest
+import sqlalchemy as sa
+
+from pilothouse import Refused
+from pilothouse._server.database import Database, migrate_to
+from pilothouse_judge.questions import Example, question_key
+from pilothouse_judge.registry import HeadRegistry
+from pilothouse_judge.store import MIGRATIONS, heads, labels, tables
+from pilothouse_judge.training.pipeline import TrainedHead
+from tests.judge.feedback.harness import GUARD, FakeTrainer, eventually
+
+KEY = question_key(GUARD)
+LABELLED = [Example("ls", "true"), Example("rm x", "false")]
+
+
+def store_as_released(connection, labelled):
+    """v1 learned from `labelled` alone, and v2 and v3 from approvals too. Each was promoted in turn."""
+    migrate_to(connection, MIGRATIONS, "0002")
+    approved = [Example("mkdir a", "true"), Example("rm x", "true")]
+    for examples, source in ((labelled, "feedback"), (approved, "approval"), ([], "approval")):
+        labels.add(connection, "default", GUARD, examples, source, False, "ses_1")
+        version = heads.add(connection, "default", KEY, TrainedHead(b"old", 2, None, None), 0)
+        heads.promote(connection, "default", KEY, version)
+
+
+@pytest.fixture
+async def upgraded(location):
+    database, trainer = Database(location), FakeTrainer()
+    registry = HeadRegistry(database)
+
+    async def upgrade(labelled):
+        await database.write(store_as_released, labelled)
+        await registry.start(trainer)
+        assert (head := await registry.active_head(KEY)) is None or head.version != "v3"
+        described = await eventually(
+            lambda: registry.describe(KEY), lambda found: found.serving != "untaught"
+        )
+        return database, registry, trainer, described
+
+    yield upgrade
+    await registry.stop()
+    await database.close()
+
+
+async def test_the_serving_head_is_taught_again_from_the_labels_alone(upgraded):
+    database, registry, trainer, described = await upgraded(LABELLED)
+
+    _, examples = trainer.asked.get_nowait()
+    assert sorted(examples, key=lambda each: each.state) == LABELLED
+    assert (described.serving, described.labels) == ("v4", 2)
+    assert [head.version for head in described.heads] == ["v1", "v2", "v4"]
+    kept = sa.select(tables.labels.c.state).filter_by(source="approval")
+    states = await database.read(lambda connection: connection.scalars(kept).all())
+    assert sorted(map(json.loads, states)) == ["mkdir a", "rm x"]
+
+    with pytest.raises(Refused, match="approved calls are safe"):
+        await registry.promote(GUARD, "v2")
+    await registry.roll_back(GUARD, "v4")
+    assert (await registry.describe(KEY)).serving == "v1"
+
+
+async def test_with_only_approvals_to_learn_from_the_last_head_without_them_serves(upgraded):
+    _, _, trainer, described = await upgraded([])
+
+    assert (described.serving, described.labels, trainer.asked.empty()) == ("v1", 0, True)

@@ -300,6 +300,8 @@ async def test_a_number_goes_by_its_unit(text, expected):
         ("weight", {"units": ["kg"]}, "2 boxes of 15kg", 15),
         ("price", {"units": ["$", "dollars"]}, "2 of them at $30", 30),
         ("quantity", {}, "3 coffees", 3),
+        ("order", {}, "Where is order 4821?", 4821),
+        ("account", {}, "close #77 on June 10", 77),
         ("quantity", {}, "3 coffees on June 10, 2027 for H-4821", 3),
         ("quantity", {}, "3 on the 8th of June or 12/03, booking 4821, #77", 3),
     ],

@@ -33,6 +33,7 @@ _NUMBER = (
 )
 _ALONE = regex.compile(rf"{STARTS}{_NUMBER}{ENDS}", regex.I)
 _COUNTS_NOTHING = regex.compile(COUNTS_NOTHING, regex.I)
+_COUNT_NAME = regex.compile(r"quantity|qty|(?<![a-z])count|amount|size|duration|length|total|price", regex.I)
 # Each looks at the text just before a number.
 _IS_CODE = regex.compile(
     r"(?<=#|\b[B-HJ-Z] (?=\d{3})|(?i:\b(?:booking|reservation|order|ref|reference|code) (?=\d{4})))"
@@ -66,12 +67,14 @@ def amounts(text: str, name: str, parameter: Parameter, *, asked: bool) -> list[
     """A parameter with units takes a number without one only as the answer to its question."""
     units = _units(name, parameter)
     found = list(_with_units(text, units)) if units else []
+    # Any other number may be the code itself, as `order` is in "order 4821".
+    is_count = units or _COUNT_NAME.search(name)
     taken = {each.start for each in found}
     label = regex.compile(rf"(?<=\b{regex.escape(name).replace('_', '[ _]')}(?: is|\s?[:=])\s?)", regex.I)
     for match in _ALONE.finditer(text):
         start, end = match.span()
         is_labelled = bool(label.match(text, start))
-        if start in taken or (_IS_CODE.match(text, start) and not (asked or is_labelled)):
+        if start in taken or (is_count and _IS_CODE.match(text, start)):
             continue
         is_party = "person" in units and _IS_PARTY.match(text, start)
         if units:

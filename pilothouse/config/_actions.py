@@ -158,7 +158,7 @@ class ActionSpace(Section):
     # Asks whether to go ahead with an action that has no `confirm` template.
     confirm_reply: str = "{{ summary }}. Shall I go ahead?{% if unclear %} Please say yes or no.{% endif %}"
     # Comes before that question if the session has done the same action before.
-    repeat_reply: str = "Already done: {{ summary }}. That stands, and this would be done as well:"
+    repeat_reply: str = "Earlier I did this: {{ summary }}. What follows would be done as well, not instead."
     # Words that confirm an action, besides the English ones. The first also spells a true value.
     yes: list[str] = []
     # Words that turn it down. The first also spells a false value.

@@ -1,8 +1,12 @@
 """Finding, labelling and correcting decisions, in a browser."""
 
+from contextlib import aclosing
+
 from playwright.async_api import expect
 
+from pilothouse._common.identity import Role
 from pilothouse._gates.guard import SHELL_QUESTION
+from pilothouse._server.auth.key_store import KeyStore
 from pilothouse.config import ActionSpace
 from tests.console.decision_agent import desk, query_order
 from tests.console.test_judge import tab
@@ -69,6 +73,14 @@ async def test_approved_commands_wait_for_labels_from_the_list_or_the_trace(cons
     await tab(page, "Decisions")
     await page.get_by_role("combobox", name="Label").select_option(label="Not labelled")
     await expect(rows.locator("blockquote")).to_have_text("git status")
+
+    async with aclosing(KeyStore(console.cli.data.key_database)) as store:
+        _, viewer = await store.create("reader", "default", Role.VIEWER)
+    await page.get_by_role("button", name="Sign out").click()
+    await page.get_by_label("API key").fill(viewer)
+    await page.keyboard.press("Enter")
+    await expect(rows).to_contain_text("It has no label. Labelling takes an approver's key.")
+    await expect(option(rows, "safe")).to_have_count(0)
 
 
 async def test_a_new_version_shows_at_once_and_has_only_its_own_decisions(console, page):

@@ -53,7 +53,7 @@ class SystemOneConfig(RemoteConfig):
 
 
 class LogprobsConfig(RemoteConfig):
-    """A chat model that gives log probabilities."""
+    """A chat model. Its log probabilities are used if it gives them."""
 
     # How many the server gives, and so how many options one prompt lists.
     top_logprobs: int = Field(default=20, ge=2, le=20)
@@ -93,6 +93,12 @@ class JudgeConfig(Section):
     max_waiting_bytes: int = Field(default=1024 * KIB, ge=128 * KIB)
     # Of all tenants' taught heads in memory: once as they are stored, and once opened.
     max_head_bytes: int = Field(default=128 * KIB * KIB, gt=0)
+    # Keep the reader's answers to a repeated question, with their states, and teach a fast head from them.
+    learn_from_reader: bool = True
+    # Of the reader's or a remote engine's answers to one question. A tenant keeps ten times as many in all.
+    max_kept_answers: int = Field(default=5000, ge=100)
+    # How long they are kept.
+    keep_answers_days: float = Field(default=30, gt=0, le=36_500)
     system_one: SystemOneConfig = SystemOneConfig()
     logprobs: LogprobsConfig = LogprobsConfig()
     cascade: CascadeConfig = CascadeConfig()

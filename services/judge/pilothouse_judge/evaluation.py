@@ -16,6 +16,7 @@ from pilothouse.v1 import judge_pb2 as pb
 from pilothouse_judge.engines.base import Engine
 from pilothouse_judge.progress import Progress
 from pilothouse_judge.questions import Example, Question, Score, outcome_names
+from pilothouse_judge.tenancy import evaluating
 from pilothouse_judge.validation import at_most, in_row, read_example, read_question
 
 MAX_ROWS_TIMES_OUTCOMES = 20_000_000
@@ -50,7 +51,8 @@ async def evaluate(
     # One at a time, which leaves the engine's queue to live requests.
     for index, case in enumerate(cases):
         progress("asking", index, len(cases))
-        judgement = await engine.judge(case.example.state, {"question": case.question})
+        with evaluating():
+            judgement = await engine.judge(case.example.state, {"question": case.question})
         places = [columns[name] for name in outcome_names(case.question)]
         table[index, places] = judgement.probabilities["question"]
         answered_by.update(source.head_version or source.engine for source in judgement.sources.values())

@@ -13,6 +13,10 @@ from pilothouse.v1 import judge_pb2 as pb
 Content: TypeAlias = "str | float | bool | list[Content] | dict[str, Content] | None"
 
 
+# Whose label it is: a person's, a remote engine's or the reader's.
+PEOPLE, UPSTREAM, READER = "people", "upstream", "reader"
+
+
 class _Keyed:
     @cached_property
     def _key(self) -> str:
@@ -53,6 +57,7 @@ class Example:
     state: Content
     # One of the question's `outcome_names`. A name holds when options are listed in another order.
     label: str
+    teacher: str = PEOPLE
 
 
 def outcome_names(question: Question) -> list[str]:

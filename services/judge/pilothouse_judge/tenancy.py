@@ -16,6 +16,7 @@ SHARED = ""
 
 
 _session: ContextVar[str | None] = ContextVar("judged_session", default=None)
+_is_evaluating = ContextVar("is_evaluating", default=False)
 
 
 def current_tenant() -> str:
@@ -50,6 +51,20 @@ def coming_from(session_id: str | None) -> Iterator[None]:
         yield
     finally:
         _session.reset(token)
+
+
+def is_evaluating() -> bool:
+    """Whether the state is a row of an evaluation, which must teach nothing and not be looked up."""
+    return _is_evaluating.get()
+
+
+@contextmanager
+def evaluating() -> Iterator[None]:
+    token = _is_evaluating.set(True)
+    try:
+        yield
+    finally:
+        _is_evaluating.reset(token)
 
 
 class FairSemaphore:

@@ -54,9 +54,13 @@ class Table:
     # The untaught logits.
     priors: Array
     labels: Array
+    # How many rows each counts for.
+    weights: Array
 
     def take(self, rows: Array) -> "Table":
-        return Table(self.embeddings[rows], self.grams[rows], self.priors[rows], self.labels[rows])
+        return Table(
+            self.embeddings[rows], self.grams[rows], self.priors[rows], self.labels[rows], self.weights[rows]
+        )
 
     def scores(self, ensemble: Ensemble) -> Array:
         return member_scores(ensemble, self.embeddings, self.grams @ ensemble.ngram_weights[:-1], self.priors)
@@ -78,14 +82,18 @@ def fit_ensemble(table: Table, ordinal: bool, tick: Callable[[], None]) -> Ensem
     """`tick` is called often, and may raise to end the work."""
     outcomes = table.priors.shape[1]
     centroids = np.zeros((outcomes, table.embeddings.shape[1]), dtype=np.float32)
-    np.add.at(centroids, table.labels, table.embeddings)
+    np.add.at(centroids, table.labels, table.weights[:, None] * table.embeddings)
 
     def fit(features: Array | csr_array, penalty: float) -> Array:
         if ordinal:
             return _fit_linear(
-                features, 1, _squared_error(table.labels - (outcomes - 1) / 2), SCALE_PENALTY, tick
+                features,
+                1,
+                _squared_error(table.labels - (outcomes - 1) / 2, table.weights),
+                SCALE_PENALTY,
+                tick,
             )
-        return _fit_linear(features, outcomes, _cross_entropy(table.labels), penalty, tick)
+        return _fit_linear(features, outcomes, _cross_entropy(table.labels, table.weights), penalty, tick)
 
     return Ensemble(
         fit(table.embeddings, EMBEDDING_PENALTY), fit(table.grams, NGRAM_PENALTY), unit_rows(centroids)
@@ -96,24 +104,26 @@ def fit_ensemble(table: Table, ordinal: bool, tick: Callable[[], None]) -> Ensem
 _Loss = Callable[[Array], tuple[float, Array]]
 
 
-def _cross_entropy(labels: Array) -> _Loss:
+def _cross_entropy(labels: Array, weights: Array) -> _Loss:
     truth = (np.arange(len(labels)), labels)
 
     def loss(scores: Array) -> tuple[float, Array]:
         errors = softmax(scores)
-        value = float(-np.log(np.maximum(errors[truth], 1e-30)).sum())
+        value = float(-(weights * np.log(np.maximum(errors[truth], 1e-30))).sum())
         errors[truth] -= 1
+        errors *= weights[:, None]
         return value, errors
 
     return loss
 
 
-def _squared_error(levels: Array) -> _Loss:
+def _squared_error(levels: Array, weights: Array) -> _Loss:
     targets = levels.astype(np.float32)[:, None]
 
     def loss(scores: Array) -> tuple[float, Array]:
         errors = scores - targets
-        return float(np.vdot(errors, errors)) / 2, errors
+        weighted = weights[:, None] * errors
+        return float(np.vdot(weighted, errors)) / 2, weighted
 
     return loss
 

@@ -6,7 +6,7 @@ It blocks, and ends early when `progress` raises.
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -20,7 +20,7 @@ from pilothouse_judge.engines.local.loaded import LoadedEngine
 from pilothouse_judge.engines.local.untaught import Untaught
 from pilothouse_judge.evaluation import quality, reliability
 from pilothouse_judge.progress import Progress
-from pilothouse_judge.questions import Example
+from pilothouse_judge.questions import PEOPLE, READER, UPSTREAM, Example
 from pilothouse_judge.training.fitting import (
     Table,
     calibrate_choice,
@@ -43,6 +43,10 @@ FOLDS = 5
 # With more rows than this, fewer folds calibrate as well.
 MANY_ROWS = 4000
 FOLDS_OF_MANY_ROWS = 3
+# Beside a model's answers, a person's label counts for enough rows to match them all, within these bounds.
+PEOPLES_WEIGHT = (4, 20)
+# A head that is less sure of people's labels would leave their states to the model.
+_SURE_LOG_LOSS = 0.1
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,12 @@ class TrainedHead:
     current_quality: pb.Quality | None
     # Of the new head, on those rows.
     reliability: Sequence[pb.ReliabilityBin] = ()
+    # Those rows. They are only people's if there are enough of them.
+    held_out: Sequence[Example] = ()
+    # See `heads` in store/tables.py.
+    teacher: str = PEOPLE
+    # It learned from a model too, and does worse on people's labels than the current head.
+    overrules_people: bool = False
 
 
 @dataclass(frozen=True, order=True)
@@ -65,11 +75,12 @@ class Row:
     hash: int
     text: str
     label: str
+    teacher: str
 
     @staticmethod
     def of(example: Example, fields: Sequence[str]) -> "Row":
         text = state_text(example.state, fields)
-        return Row(_hash(text), text, example.label)
+        return Row(_hash(text), text, example.label, example.teacher)
 
     @property
     def may_be_held_out(self) -> bool:
@@ -106,18 +117,44 @@ def train_head(
     seen = set(current.seen.tolist()) if current else set()
     known = {row.hash for row in rows if old_rows.get(row.text, row).hash in seen}
     training, held = hold_out(rows, known) if measured else (rows, [])
+    of_people = [row for row in held if row.teacher == PEOPLE]
+    is_tested_by_people = len(of_people) >= LEAST_HELD_OUT
+    # People's labels are the test if there are enough of them. The rest is worth more in training.
+    tested = {row.hash for row in held if (row.teacher == PEOPLE) == is_tested_by_people}
+    training = sorted([*training, *(row for row in held if row.hash not in tested)])
+    held = [row for row in held if row.hash in tested]
+    teacher = _teacher_of(rows, is_tested_by_people)
     # The other cores are for serving.
     with threadpool_limits(1):
         data = pack(_train(task, training, fields, progress))
     if not held:
-        return TrainedHead(data, len(training), None, None)
+        return TrainedHead(data, len(training), None, None, teacher=teacher)
     # Measured as it will be served, after rounding.
-    new = _answers(task, unpack(data), held, partial(progress, "measuring"))
-    old_held = [Row(row.hash, old_rows.get(row.text, row).text, row.label) for row in held]
-    old = _answers(task, current, old_held, partial(progress, "comparing"))
-    truth = [task.names.index(row.label) for row in held]
-    measure = partial(quality, outcomes=truth, ordinal=task.ordinal)
-    return TrainedHead(data, len(training), measure(new), measure(old), reliability(new, truth))
+    head = unpack(data)
+
+    def compare(some: Sequence[Row]) -> tuple[pb.Quality, pb.Quality, list[pb.ReliabilityBin]]:
+        new = _answers(task, head, some, partial(progress, "measuring"))
+        as_old = [replace(row, text=old_rows.get(row.text, row).text) for row in some]
+        old = _answers(task, current, as_old, partial(progress, "comparing"))
+        truth = [task.names.index(row.label) for row in some]
+        measure = partial(quality, outcomes=truth, ordinal=task.ordinal)
+        return measure(new), measure(old), reliability(new, truth)
+
+    overrules = False
+    if current and teacher != PEOPLE and (corrections := [row for row in training if row.teacher == PEOPLE]):
+        of_new, of_current, _ = compare(corrections[:MOST_HELD_OUT])
+        is_less_sure = of_new.log_loss > max(of_current.log_loss, _SURE_LOG_LOSS)
+        overrules = of_new.accuracy < of_current.accuracy or is_less_sure
+    states = {state_text(each.state, fields): each.state for each in examples}
+    held_out = [Example(states[row.text], row.label, row.teacher) for row in held]
+    return TrainedHead(data, len(training), *compare(held), held_out, teacher, overrules)
+
+
+def _teacher_of(rows: Sequence[Row], is_tested_by_people: bool) -> str:
+    teachers = {row.teacher for row in rows}
+    if READER in teachers:
+        return READER
+    return UPSTREAM if UPSTREAM in teachers and not is_tested_by_people else PEOPLE
 
 
 def _as_read_by(current: Head | None, examples: Sequence[Example], fields: list[str]) -> dict[str, Row]:
@@ -171,7 +208,16 @@ def _tabulate(task: Task, rows: Sequence[Row], progress: Progress) -> tuple[Tabl
         progress("reading", min(at + 1, len(rows)), len(rows))
     vocabulary = Vocabulary.of(documents, min(MOST_NGRAMS, MOST_NGRAM_WEIGHTS // len(task.names)))
     labels = np.array([*(task.names.index(row.label) for row in rows), *range(len(task.names))])
-    return Table(embeddings, gram_matrix(documents, vocabulary), priors, labels), vocabulary
+    weights = np.pad(_weights(rows), (0, len(task.names)), constant_values=1)
+    return Table(embeddings, gram_matrix(documents, vocabulary), priors, labels, weights), vocabulary
+
+
+def _weights(rows: Sequence[Row]) -> Array:
+    of_people = np.array([row.teacher == PEOPLE for row in rows])
+    weights = np.ones(len(rows), dtype=np.float32)
+    if of_people.any() and not of_people.all():
+        weights[of_people] = np.clip((~of_people).sum() / of_people.sum(), *PEOPLES_WEIGHT)
+    return weights
 
 
 def _out_of_fold_scores(table: Table, folds: Array, by_fold: Mapping[int, Ensemble]) -> Array:
@@ -206,7 +252,10 @@ def _answers(
 
 
 def to_rows(examples: Sequence[Example], names: Collection[str], fields: Sequence[str]) -> list[Row]:
-    """Sorted by hash. A repeated example counts once; a state with two labels keeps both."""
+    """Sorted by hash. A repeated example counts once; a state with two labels keeps both.
+
+    A model's answer is left out if a person labelled a state that reads the same.
+    """
     labels = {example.label for example in examples}
     if unknown := sorted(labels.difference(names)):
         raise invalid(
@@ -215,7 +264,9 @@ def to_rows(examples: Sequence[Example], names: Collection[str], fields: Sequenc
     if len(labels) < 2:
         found = f"every example is labelled {labels.pop()!r}" if labels else "there are no examples"
         raise invalid(found, "give examples of at least two outcomes")
-    return sorted({Row.of(example, fields) for example in examples})
+    rows = {Row.of(example, fields) for example in examples}
+    labelled = {row.hash for row in rows if row.teacher == PEOPLE}
+    return sorted(row for row in rows if row.teacher == PEOPLE or row.hash not in labelled)
 
 
 def hold_out(rows: Sequence[Row], seen: Collection[int]) -> tuple[list[Row], list[Row]]:

@@ -5,10 +5,11 @@ Each replica polls the database for promotions, and keeps the heads that it used
 
 import asyncio
 import contextlib
+import dataclasses
 import enum
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -20,10 +21,11 @@ from pilothouse.config._judge import JudgeConfig
 from pilothouse.errors import Refused, invalid, unavailable
 from pilothouse.v1 import judge_pb2 as pb
 from pilothouse_judge import shipped
+from pilothouse_judge.answers import KeptAnswers
 from pilothouse_judge.cache import AsyncCache
 from pilothouse_judge.engines.base import SHIPPED, UNTAUGHT, ActiveHead
 from pilothouse_judge.progress import Progress, ignore_progress
-from pilothouse_judge.questions import Example, Question, question_key
+from pilothouse_judge.questions import PEOPLE, READER, UPSTREAM, Content, Example, Question, question_key
 from pilothouse_judge.store import MIGRATIONS, heads, labels
 from pilothouse_judge.tenancy import acting_for, current_session, current_tenant
 from pilothouse_judge.training.trainer import Trainer
@@ -37,6 +39,9 @@ log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 0.5
 _UNLEARN_RETRY_SECONDS = 60
+# A head that the reader taught needs this many held-out rows on which it is sure, and this share right.
+_LEAST_SURE_ROWS = 5
+_SURE, _LEAST_AGREEMENT = 0.9, 0.9
 # A tenant, and the key of a question.
 _Slot = tuple[str, str]
 # Every answer looks for one, and they do not change while the process runs.
@@ -46,26 +51,32 @@ _shipped_head = functools.lru_cache(maxsize=4096)(shipped.shipped_head)
 class Trigger(enum.Enum):
     """Why a head was trained."""
 
-    # From labels that have gathered.
+    # Someone asked for it, from the labels that have gathered.
     LEARN = enum.auto()
+    # Enough feedback has gathered.
+    FEEDBACK = enum.auto()
+    # Enough of a model's answers have.
+    ANSWERS = enum.auto()
     # From rows that someone has just given.
     TEACH = enum.auto()
     FORCE = enum.auto()
 
 
 class HeadRegistry:
-    """A HeadSource and a LabelSink. Each call sees and changes only what the current tenant has."""
+    """A HeadSource and a cascade's Memory. Each call sees and changes only what the current tenant has."""
 
     def __init__(self, database: Database, config: JudgeConfig | None = None) -> None:
         self._database = database
         of_guard = [read_question(system_one.to_question(question)) for question in guard.QUESTIONS]
         self._guard_questions = {question_key(question): question for question in of_guard}
         self._trainer: Trainer | None = None
-        self._serving = _ServingHeads(database, (config or JudgeConfig()).max_head_bytes)
+        config = config or JudgeConfig()
+        self._serving = _ServingHeads(database, config.max_head_bytes)
+        self.answers = KeptAnswers(database, config, self.learn_soon)
         self._remembered: set[_Slot] = set()
         self._unwritten: dict[_Slot, Question] = {}
         self._training_locks = WeakValueDictionary[_Slot, asyncio.Lock]()
-        self._learning: set[_Slot] = set()
+        self._learning: set[tuple[_Slot, str]] = set()
         self._writes = Tasks()
         self._tasks = Tasks()
 
@@ -77,10 +88,12 @@ class HeadRegistry:
         self._trainer = trainer
         self._tasks.spawn(self._refresh_forever())
         self._tasks.spawn(self._unlearn_approvals())
+        self._tasks.spawn(self.answers.sweep_forever())
 
     async def stop(self) -> None:
         self._trainer = None
         await self._tasks.cancel()
+        await self.answers.close()
         await self._writes.wait(1)
         await self._writes.cancel()
         self._serving.close()
@@ -104,7 +117,7 @@ class HeadRegistry:
         return in_memory or await self._database.read(labels.find_question, current_tenant(), key)
 
     async def keys(self) -> list[str]:
-        await self._writes.wait(1)
+        await asyncio.gather(self._writes.wait(1), self.answers.flush(1))
         return await self._database.read(labels.question_keys, current_tenant())
 
     async def add_labels(
@@ -118,6 +131,20 @@ class HeadRegistry:
         tenant = current_tenant()
         return await self._serving.head(tenant, key, self._serving.version(tenant, key))
 
+    def serving(self, key: str) -> tuple[str, str | None]:
+        """The name of the version that serves, and who taught it if it is a stored one."""
+        tenant = current_tenant()
+        return _serving_name(key, self._serving.version(tenant, key)), self._serving.teacher(tenant, key)
+
+    def is_guard(self, key: str) -> bool:
+        return key in self._guard_questions
+
+    def keep_answer(self, question: Question, example: Example) -> None:
+        self.answers.keep(question, example)
+
+    async def peoples_labels(self, keys: Collection[str], state: Content) -> dict[str, str]:
+        return await self.answers.peoples_labels(keys, state)
+
     async def _refresh_forever(self) -> None:
         while True:
             await asyncio.sleep(_REFRESH_SECONDS)
@@ -125,45 +152,64 @@ class HeadRegistry:
             with contextlib.suppress(Refused):
                 await self._serving.refresh()
 
-    def learn_soon(self, question: Question) -> None:
+    def learn_soon(self, question: Question, teacher: str = PEOPLE) -> None:
+        """`teacher` is whose labels have gathered."""
         slot = current_tenant(), question_key(question)
-        if self._trainer and slot not in self._learning:
-            self._learning.add(slot)
-            self._tasks.spawn(self._learn_quietly(slot, question))
+        if self._trainer and (slot, teacher) not in self._learning:
+            self._learning.add((slot, teacher))
+            self._tasks.spawn(self._learn_quietly(slot, question, teacher))
 
-    async def _learn_quietly(self, slot: _Slot, question: Question) -> None:
+    async def _learn_quietly(self, slot: _Slot, question: Question, teacher: str) -> None:
+        trigger = Trigger.FEEDBACK if teacher == PEOPLE else Trigger.ANSWERS
         try:
-            await self.learn(question, ignore_progress)
+            await self.learn(question, ignore_progress, trigger, teacher)
         except Refused as refused:
             log.info("%s did not learn question %s: %s", *slot, refused)
         finally:
-            self._learning.discard(slot)
+            self._learning.discard((slot, teacher))
 
     async def learn(
-        self, question: Question, progress: Progress, trigger: Trigger = Trigger.LEARN
+        self, question: Question, progress: Progress, trigger: Trigger = Trigger.LEARN, teacher: str = PEOPLE
     ) -> pb.Lesson:
-        """Trains on all its labels, stores a new version, and promotes it if `should_promote` says so."""
+        """Trains on its labels, stores a new version, and promotes it if `should_promote` says so.
+
+        Only with the reader as `teacher`, or with nothing else to learn from, are its answers among them.
+        """
         tenant, key = current_tenant(), question_key(question)
         async with self._training_locks.setdefault((tenant, key), asyncio.Lock()):
             trainer = self._running_trainer()
-            shipped_examples = await asyncio.to_thread(shipped.shipped_examples, key)
+            if is_asked_for := trigger in (Trigger.LEARN, Trigger.FORCE):
+                await self.answers.flush(1)
+                await self._database.write(heads.hold, tenant, key, False)
             erasures = await self._database.read(labels.erasures, tenant, key)
-            examples = await self._database.read(labels.examples, tenant, key, shipped_examples)
+            examples = await self._examples(key, teacher)
+            if is_asked_for and not _can_teach(examples):
+                examples = max(examples, await self._examples(key, READER), key=len)
             if not examples:
                 raise invalid(f"question {key} has no labels", "teach it, or give feedback first")
             await self._serving.refresh()
-            previous = self._serving.version(tenant, key)
+            previous, rival = self._serving.version(tenant, key), self._serving.teacher(tenant, key)
             current = await self._serving.head(tenant, key, previous)
+            by_reader = any(example.teacher == READER for example in examples)
+            if (rival == READER and not by_reader) or (rival == UPSTREAM and trigger is Trigger.TEACH):
+                # It only stands in for its teacher, so people's labels need not beat it.
+                current = None
             trained = await trainer.train(question, examples, current.data if current else None, progress)
+            if trained.teacher == UPSTREAM and (rival == PEOPLE or trigger is Trigger.TEACH):
+                # Or the remote engine would overrule what people taught, as soon as the two disagreed.
+                trained = dataclasses.replace(trained, teacher=PEOPLE)
             await self._database.write(labels.add_question, tenant, question)
             version = await self._database.write(heads.add, tenant, key, trained, erasures)
-            promoted, reason = should_promote(
-                trained, trigger, has_head=current is not None, is_guard=key in self._guard_questions
-            )
+            if by_reader and rival not in (None, READER):
+                promoted, reason = False, "the reader's answers do not replace a head that others taught"
+            else:
+                promoted, reason = should_promote(
+                    trained, trigger, has_head=current is not None, is_guard=self.is_guard(key)
+                )
             if promoted and not await self._database.write(
-                heads.promote_over, tenant, key, version, previous
+                heads.promote_over, tenant, key, version, previous, trigger is Trigger.ANSWERS
             ):
-                promoted, reason = False, "another head began to serve while this one was trained"
+                promoted, reason = False, "another version was chosen while this one was trained"
             await self._serving.refresh()
         outcome = "promoted" if promoted else "not promoted"
         log.info("question %s of %s has head v%d, %s: %s", key, tenant, version, outcome, reason)
@@ -177,6 +223,12 @@ class HeadRegistry:
             quality=trained.quality,
             previous_version=_serving_name(key, previous),
             previous_quality=trained.current_quality,
+        )
+
+    async def _examples(self, key: str, teacher: str, as_of: int | None = None) -> list[Example]:
+        shipped_examples = await asyncio.to_thread(shipped.shipped_examples, key)
+        return await self._database.read(
+            labels.examples, current_tenant(), key, shipped_examples, as_of, teacher
         )
 
     def _running_trainer(self) -> Trainer:
@@ -214,19 +266,22 @@ class HeadRegistry:
         """On what is left of its own labels, so that it needs no review, even if it is the guard's."""
         tenant, question = current_tenant(), await self.question(key)
         assert question is not None, "it has a head"
-        shipped_examples = await asyncio.to_thread(shipped.shipped_examples, key)
         erasures = await self._database.read(labels.erasures, tenant, key)
-        examples = await self._database.read(labels.examples, tenant, key, shipped_examples, as_of)
+        # The reader takes over from its own head, and teaches another by itself.
+        examples = (
+            [] if self._serving.teacher(tenant, key) == READER else await self._examples(key, PEOPLE, as_of)
+        )
         trained = None
-        if len({example.label for example in examples}) > 1:
+        if _can_teach(examples):
             old = await self._database.read(heads.data, tenant, key, version)
             trained = await self._running_trainer().train(question, examples, old)
         await self._database.write(heads.replace, tenant, key, version, trained, erasures, as_of)
-        outcome = "was taught again" if trained else "was removed, and too few labels are left to replace it"
+        outcome = "was taught again" if trained else "was removed"
         log.info("head v%d of question %s of %s %s, and %s", version, key, tenant, cause, outcome)
 
     async def describe(self, key: str) -> pb.QuestionHeads:
         """Without the question itself."""
+        await self.answers.flush(1)
         await self._serving.refresh()
         serving = self._serving.version(current_tenant(), key)
         return pb.QuestionHeads(
@@ -275,6 +330,13 @@ def should_promote(
         return False, "only an operator promotes a guard's head"
     if trigger is Trigger.FORCE:
         return True, "it was forced"
+    if trained.overrules_people:
+        return False, "it does worse on people's labels"
+    if trained.teacher == READER:
+        sure = [each for each in trained.reliability if each.low >= _SURE and each.rows >= _LEAST_SURE_ROWS]
+        if sure and all(each.accuracy >= _LEAST_AGREEMENT for each in sure):
+            return True, "where it is sure of a held-out row, it agrees with the reader"
+        return False, "it is not both sure and right on enough held-out rows"
     taught = trigger is Trigger.TEACH
     if taught and not has_head:
         return True, "no head was serving"
@@ -286,17 +348,26 @@ def should_promote(
     return False, "it is no better on the held-out rows"
 
 
+def _can_teach(examples: Sequence[Example]) -> bool:
+    return len({example.label for example in examples}) > 1
+
+
 class _ServingHeads:
     """Which version serves each tenant's questions, and a cache of the heads' bytes."""
 
     def __init__(self, database: Database, max_bytes: int) -> None:
         self._database = database
-        self._versions: dict[tuple[str, str], int] = {}
+        self._versions: dict[_Slot, heads.Serving] = {}
         self._data = AsyncCache[bytes](max_bytes, len)
         self._refreshing = asyncio.Lock()
 
     def version(self, tenant: str, key: str) -> int | None:
-        return self._versions.get((tenant, key))
+        serving = self._versions.get((tenant, key))
+        return serving.version if serving else None
+
+    def teacher(self, tenant: str, key: str) -> str | None:
+        serving = self._versions.get((tenant, key))
+        return serving.teacher if serving else None
 
     async def head(self, tenant: str, key: str, version: int | None) -> ActiveHead | None:
         """With no version, the shipped one if there is one."""
@@ -317,7 +388,7 @@ class _ServingHeads:
         # One at a time, or an older result could replace a newer one.
         async with self._refreshing:
             versions = await self._database.read(heads.promoted)
-            for (tenant, key), version in versions.items() - self._versions.items():
+            for (tenant, key), (version, _) in versions.items() - self._versions.items():
                 if not self._data.has_overflowed:
                     # It is read again when it is asked for, and must not hold up the others.
                     with contextlib.suppress(Refused):

@@ -95,15 +95,11 @@ def erase(connection: sa.Connection, tenant: str, session_id: str) -> None:
             *_by_content(connection, tenant, session_id),
             *((table, table.c.session_id == session_id) for table in _OF_A_SESSION),
         ]
-        first_heads: dict[str, int] = {}
         for table, match in doomed:
-            deletion = table.delete().where(table.c.tenant == tenant, match)
             if table is labels:
-                for key, first in connection.execute(deletion.returning(labels.c.key, labels.c.first_head)):
-                    first_heads[key] = min(first, first_heads.get(key, first))
+                heads.erase_labels(connection, tenant, match)
             else:
-                connection.execute(deletion)
-        heads.mark_outdated(connection, tenant, first_heads)
+                connection.execute(table.delete().where(table.c.tenant == tenant, match))
 
 
 def _by_content(

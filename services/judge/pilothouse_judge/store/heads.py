@@ -1,8 +1,7 @@
 """The versions of each question's head, and which of them serves. None stands for no promoted head."""
 
 import itertools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import sqlalchemy as sa
 
@@ -10,7 +9,8 @@ from pilothouse._common.clock import now_ms
 from pilothouse._server.database import transaction
 from pilothouse.errors import invalid
 from pilothouse.v1 import judge_pb2 as pb
-from pilothouse_judge.store import labels
+from pilothouse_judge.questions import READER
+from pilothouse_judge.store import labels, tables
 from pilothouse_judge.store.labels import lock_question
 from pilothouse_judge.store.tables import HeadState, heads, questions
 
@@ -26,6 +26,13 @@ _IS_PROMOTED = sa.and_(
     questions.c.key == heads.c.key,
     questions.c.serving == heads.c.version,
 )
+# The reader teaches without being asked, so only the latest of its heads are kept.
+_KEPT_OF_READER = 3
+
+
+class Serving(NamedTuple):
+    version: int
+    teacher: str
 
 
 def version_name(version: int) -> str:
@@ -36,7 +43,18 @@ def add(connection: sa.Connection, tenant: str, key: str, trained: "TrainedHead"
     """Returns its version. `erasures` is the question's count from before its labels were read."""
     with transaction(connection):
         lock_question(connection, tenant, key)
-        return _insert(connection, tenant, key, trained, erasures, None)
+        version = _insert(connection, tenant, key, trained, erasures, None)
+        history = _history(connection, tenant, key)
+        for old in _of_reader(connection, tenant, key)[:-_KEPT_OF_READER]:
+            if old not in history:
+                _remove(connection, tenant, key, old, history)
+        return version
+
+
+def _of_reader(connection: sa.Connection, tenant: str, key: str) -> list[int]:
+    """Oldest first."""
+    query = sa.select(heads.c.version).filter_by(tenant=tenant, key=key, teacher=READER)
+    return list(connection.scalars(query.where(_EXISTS).order_by(heads.c.version)))
 
 
 def _insert(
@@ -55,6 +73,7 @@ def _insert(
             data=trained.data,
             reliability=[{name: getattr(each, name) for name in _BIN_FIELDS} for each in trained.reliability],
             labels_as_of=as_of,
+            teacher=trained.teacher,
             state=HeadState.CLEAN if is_clean else HeadState.OUTDATED,
         )
     )
@@ -83,14 +102,14 @@ def reliability(connection: sa.Connection, tenant: str, key: str, version: int) 
     return [pb.ReliabilityBin(**each) for each in stored or ()]
 
 
-def promoted(connection: sa.Connection) -> dict[tuple[str, str], int]:
-    """The version of every promoted head that may answer, by tenant and key."""
+def promoted(connection: sa.Connection) -> dict[tuple[str, str], Serving]:
+    """Every promoted head that may answer, by tenant and key."""
     serving = (
-        sa.select(*questions.c["tenant", "key", "serving"])
+        sa.select(*questions.c["tenant", "key", "serving"], heads.c.teacher)
         .join(heads, _IS_PROMOTED)
         .where(heads.c.state != HeadState.FROM_APPROVALS)
     )
-    return {(row.tenant, row.key): row.serving for row in connection.execute(serving)}
+    return {(row.tenant, row.key): Serving(row.serving, row.teacher) for row in connection.execute(serving)}
 
 
 def data(connection: sa.Connection, tenant: str, key: str, version: int) -> bytes | None:
@@ -99,29 +118,43 @@ def data(connection: sa.Connection, tenant: str, key: str, version: int) -> byte
     return stored
 
 
+def is_held(connection: sa.Connection, tenant: str, key: str) -> bool:
+    return bool(connection.scalar(sa.select(questions.c.is_held).filter_by(tenant=tenant, key=key)))
+
+
+def hold(connection: sa.Connection, tenant: str, key: str, held: bool) -> None:
+    connection.execute(questions.update().filter_by(tenant=tenant, key=key).values(is_held=held))
+
+
 def promote(connection: sa.Connection, tenant: str, key: str, version: int | None) -> None:
+    """Any but the latest version holds the question there."""
     with transaction(connection):
-        history = _history(connection, tenant, key)
+        history, stored = _history(connection, tenant, key), describe(connection, tenant, key)
         if version in _from_approvals(connection, tenant, key):
             raise invalid(
                 f"head v{version} learned that approved calls are safe",
                 f"train one on the labels alone with `pilothouse judge learn --key {key}`",
             )
         # It may have been removed a moment ago.
-        if history[-1] != version and version in (None, *describe(connection, tenant, key)):
+        if history[-1] != version and version in (None, *stored):
             _set_history(connection, tenant, key, [*history, version])
+        hold(connection, tenant, key, version != max(stored, default=0))
 
 
 def promote_over(
-    connection: sa.Connection, tenant: str, key: str, version: int, expected: int | None
+    connection: sa.Connection, tenant: str, key: str, version: int, expected: int | None, unless_held: bool
 ) -> bool:
     """Only if `expected` still serves."""
     with transaction(connection):
         history = _history(connection, tenant, key)
         promotes = history[-1] == expected and version in describe(connection, tenant, key)
-        if promotes:
-            _set_history(connection, tenant, key, [*history, version])
-    return promotes
+        if not promotes or (unless_held and is_held(connection, tenant, key)):
+            return False
+        # So that one rollback returns to the reader.
+        if {expected, version} <= set(_of_reader(connection, tenant, key)):
+            history.pop()
+        _set_history(connection, tenant, key, [*history, version])
+    return True
 
 
 def roll_back(connection: sa.Connection, tenant: str, key: str, leaving: int | None) -> bool:
@@ -130,16 +163,26 @@ def roll_back(connection: sa.Connection, tenant: str, key: str, leaving: int | N
         history = _fit_history(connection, tenant, key)
         if history[-1] == leaving and len(history) > 1:
             _set_history(connection, tenant, key, history[:-1])
+            hold(connection, tenant, key, True)
     return history != [leaving]
 
 
-def mark_outdated(connection: sa.Connection, tenant: str, first_heads: Mapping[str, int]) -> None:
-    """In the transaction that erased labels. `first_heads` has their least `first_head`, by question."""
-    for key, first_head in sorted(first_heads.items()):
+def erase_labels(connection: sa.Connection, tenant: str, match: sa.ColumnElement[bool]) -> None:
+    """Deletes them, and marks the heads that learned from them. Call it in a transaction."""
+    deletion = tables.labels.delete().where(tables.labels.c.tenant == tenant, match)
+    first_heads: dict[tuple[str, bool], int] = {}
+    for key, source, first in connection.execute(
+        deletion.returning(*tables.labels.c["key", "source", "first_head"])
+    ):
+        group = key, source == READER
+        first_heads[group] = min(first, first_heads.get(group, first))
+    for (key, of_reader), first_head in sorted(first_heads.items()):
         connection.execute(
             questions.update().filter_by(tenant=tenant, key=key).values(erasures=questions.c.erasures + 1)
         )
         clean = heads.update().filter_by(tenant=tenant, key=key, state=HeadState.CLEAN)
+        if of_reader:
+            clean = clean.filter_by(teacher=READER)
         connection.execute(clean.where(first_head <= _LABELS_AS_OF).values(state=HeadState.OUTDATED))
 
 

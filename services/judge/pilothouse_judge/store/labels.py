@@ -4,12 +4,16 @@ Each source keeps its latest label for a state, and that of the most trusted sou
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
+from pilothouse._common.clock import now_ms
 from pilothouse._server.database import transaction
 from pilothouse_judge.questions import (
+    PEOPLE,
+    READER,
+    UPSTREAM,
     Choice,
     Content,
     Example,
@@ -23,9 +27,14 @@ from pilothouse_judge.questions import (
 from pilothouse_judge.store.tables import erased_among, heads, labels, questions, upsert
 
 # The most trusted first.
-SOURCES = ("file", "feedback", "upstream")
+_OF_PEOPLE = ("file", "feedback")
+SOURCES = (*_OF_PEOPLE, UPSTREAM, READER)
 # Release 0.1.0 also stored approvals here. They are no labels: people approve calls that are not safe.
-_IS_LABEL = labels.c.source.in_(SOURCES)
+
+
+def sources_with(teacher: str) -> tuple[str, ...]:
+    """What a head learns from. The reader's answers teach only the heads that stand in for the reader."""
+    return (*_OF_PEOPLE, READER if teacher == READER else UPSTREAM)
 
 
 def add_question(connection: sa.Connection, tenant: str, question: Question) -> None:
@@ -82,16 +91,17 @@ def add(
             "session_id": session_id,
             "state": json.dumps(example.state).encode(),
             "label": example.label.encode(),
+            "time_ms": None if source in _OF_PEOPLE else now_ms(),
         }
         for state, example in latest.items()
     ]
     insert = upsert(connection, labels)
     keep_latest = insert.on_conflict_do_update(
         index_elements=list(labels.primary_key),
-        set_={"label": insert.excluded.label, "session_id": insert.excluded.session_id},
+        set_={name: insert.excluded[name] for name in ("label", "session_id", "time_ms")},
     )
     with transaction(connection):
-        if session_id and erased_among(connection, tenant, [session_id]):
+        if erased_among(connection, tenant, [session_id] if session_id else []):
             return count(connection, tenant, key)
         add_question(connection, tenant, question)
         lock_question(connection, tenant, key)
@@ -115,25 +125,47 @@ def erasures(connection: sa.Connection, tenant: str, key: str) -> int:
 
 
 def count(connection: sa.Connection, tenant: str, key: str) -> int:
+    """Without the reader's answers."""
     states = sa.func.count(labels.c.state_digest.distinct())
     return connection.execute(
-        sa.select(states).where(labels.c.tenant == tenant, labels.c.key == key, _IS_LABEL)
+        sa.select(states).where(
+            labels.c.tenant == tenant, labels.c.key == key, labels.c.source.in_(sources_with(PEOPLE))
+        )
     ).scalar_one()
 
 
 def examples(
-    connection: sa.Connection, tenant: str, key: str, shipped: Sequence[Example], as_of: int | None = None
+    connection: sa.Connection,
+    tenant: str,
+    key: str,
+    shipped: Sequence[Example],
+    as_of: int | None = None,
+    teacher: str = PEOPLE,
 ) -> list[Example]:
     """One for each state, in an order that depends only on the states. Stored labels override `shipped`.
 
     `as_of` leaves out those that came after that version was taught.
     """
     found = {state_digest(example.state): example for example in shipped}
-    query = sa.select(labels).where(labels.c.tenant == tenant, labels.c.key == key, _IS_LABEL)
+    query = (
+        sa.select(labels).filter_by(tenant=tenant, key=key).where(labels.c.source.in_(sources_with(teacher)))
+    )
     rows = connection.execute(query if as_of is None else query.where(labels.c.first_head <= as_of))
     for row in sorted(rows, key=lambda row: -SOURCES.index(row.source)):
-        found[row.state_digest] = Example(json.loads(row.state), row.label.decode())
+        whose = PEOPLE if row.source in _OF_PEOPLE else row.source
+        found[row.state_digest] = Example(json.loads(row.state), row.label.decode(), whose)
     return [found[state] for state in sorted(found)]
+
+
+def of_people(
+    connection: sa.Connection, tenant: str, keys: Collection[str], state: Content
+) -> dict[str, str]:
+    """Their label of the state, for each of these questions that has one."""
+    query = sa.select(*labels.c["key", "source", "label"]).filter_by(
+        tenant=tenant, state_digest=state_digest(state)
+    )
+    rows = connection.execute(query.where(labels.c.key.in_(keys), labels.c.source.in_(_OF_PEOPLE)))
+    return {row.key: row.label.decode() for row in sorted(rows, key=lambda row: -SOURCES.index(row.source))}
 
 
 def state_digest(state: Content) -> str:

@@ -41,6 +41,8 @@ questions = sa.Table(
     sa.Column("served_before", sa.JSON, nullable=False),
     # Counts the erasures that took some of its labels.
     sa.Column("erasures", sa.Integer, nullable=False, server_default="0"),
+    # An operator went back to what serves, so no head that a cascade teaches takes over.
+    sa.Column("is_held", sa.Boolean, nullable=False, server_default=sa.false()),
 )
 
 
@@ -68,6 +70,14 @@ labels = sa.Table(
     _session_column(),
     # The heads from this version on may have learned from it.
     sa.Column("first_head", sa.Integer, nullable=False, server_default="0"),
+    # When a model gave it. Null for one that never expires.
+    sa.Column("time_ms", sa.BigInteger),
+)
+
+
+_expires = labels.c.time_ms.is_not(None)
+sa.Index(
+    "judge_labels_time", labels.c.tenant, labels.c.time_ms, postgresql_where=_expires, sqlite_where=_expires
 )
 
 
@@ -97,6 +107,8 @@ heads = sa.Table(
     # Set if it learned only from the labels that an earlier version had.
     sa.Column("labels_as_of", sa.Integer),
     sa.Column("state", sa.Integer, nullable=False, server_default="0"),
+    # `people` if their labels taught or tested it. Else the model that it must be shown to agree with.
+    sa.Column("teacher", sa.Text, nullable=False, server_default="people"),
 )
 
 
@@ -268,9 +280,14 @@ def erased_among(connection: sa.Connection, tenant: str, session_ids: Collection
     return set(connection.scalars(found))
 
 
-def mark_erased(connection: sa.Connection, tenant: str, session_id: str) -> None:
+def lock_for_erasure(connection: sa.Connection, tenant: str) -> None:
     """Call it first in a transaction. It waits for the writes that are under way."""
     _lock(connection, tenant, "pg_advisory_xact_lock")
+
+
+def mark_erased(connection: sa.Connection, tenant: str, session_id: str) -> None:
+    """Call it first in a transaction."""
+    lock_for_erasure(connection, tenant)
     new = upsert(connection, erased).values(tenant=tenant, session_id=session_id, time_ms=now_ms())
     connection.execute(new.on_conflict_do_nothing())
 

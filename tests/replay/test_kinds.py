@@ -1,14 +1,18 @@
 """The config under test may hold another kind of agent than the one that made the record."""
 
+from datetime import UTC, datetime
 from typing import Literal
 
 import pytest
 
 from pilothouse import hosted, workflow
+from pilothouse._common import clock
 from pilothouse.types import TurnStatus
+from pilothouse_session.store import committer
 from tests.hosted import shops
 from tests.http.rest.harness import DESK_AGENT, DESK_SPACE
 from tests.replay.desk import LOOKUP, changes, notes, refunding, verdicts
+from tests.support.hotel import hotel
 from tests.support.model_server import call, say
 
 REPLIES = [LOOKUP, refunding(20), say("Done."), say("Bye.")]
@@ -219,6 +223,18 @@ async def test_json_that_has_turned_into_words_counts_as_output(desk):
     report = await desk.replay(say("The total is 20."))
 
     assert changes(report.sessions[0]) == {"output"}
+
+
+async def test_a_decision_agent_reads_tomorrow_as_of_the_recorded_day(desk, monkeypatch):
+    await desk.start(hotel(), tools=[])
+    a_week_ago = clock.now_ms() - 7 * 86_400_000
+    with monkeypatch.context() as patch:
+        patch.setattr(committer, "now_ms", lambda: a_week_ago)
+        turn = await desk.run("A single for 2 nights tomorrow")
+    day = datetime.fromtimestamp(a_week_ago // 1000 + 86400, UTC)
+    assert f"{day.day} {day:%B %Y}" in turn.answer
+
+    assert verdicts(await desk.replay()) == ["same"]
 
 
 async def test_a_decision_agent(desk):

@@ -390,5 +390,13 @@ def test_a_correction_without_a_name_needs_a_single_parameter_that_fits():
     assert plain(changes_in(action(STAY), held, "leaving the 13th", state)) == {"leave": "2027-06-13"}
 
 
+@pytest.mark.parametrize(("filler", "last"), [("June 10 ", "June 11"), ("2 nights ", "3 nights")])
+async def test_a_text_with_too_many_values_gives_none_and_no_older_one_serves(filler, last):
+    remembered = {"arrive": "2027-07-01"} if "June" in last else {"nights": 5}
+    parameters = {name: BOOK[name] for name in remembered}
+    assert len(await read(parameters, filler * 40)) == 1
+    assert await read(parameters, filler * 500 + last, remembered=remembered) == {}
+
+
 def test_a_date_is_spelt_out():
     assert spell("2027-06-10", DATE) == "Thursday 10 June 2027"

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import regex
 
 from pilothouse.config._actions import Parameter
+
+# A text with more numbers or dates than this is not read for one, which is then asked for.
+MAX_MENTIONS = 40
 
 # Punctuation between two word characters is inside a token, so H-4821 and 12/03 hold no number.
 STARTS = r"(?<!\w)(?<!\w[-./@+\u2010-\u2013\p{Cf}])(?<!\d[,:](?=\d))"
@@ -63,15 +67,22 @@ class Amount:
     has_unit: bool = False
 
 
-def amounts(text: str, name: str, parameter: Parameter, *, asked: bool) -> list[Amount]:
-    """A parameter with units takes a number without one only as the answer to its question."""
+def amounts(text: str, name: str, parameter: Parameter, *, asked: bool) -> list[Amount] | None:
+    """None if there are too many. With units, a number without one counts only as an answer."""
+    numbers = list(islice(_ALONE.finditer(text), MAX_MENTIONS + 1))
     units = _units(name, parameter)
-    found = list(_with_units(text, units)) if units else []
+    found = (
+        list(islice(_with_units(text, units), MAX_MENTIONS + 1))
+        if units and len(numbers) <= MAX_MENTIONS
+        else []
+    )
+    if max(len(numbers), len(found)) > MAX_MENTIONS:
+        return None
     # Any other number may be the code itself, as `order` is in "order 4821".
     is_count = units or _COUNT_NAME.search(name)
     taken = {each.start for each in found}
     label = regex.compile(rf"(?<=\b{regex.escape(name).replace('_', '[ _]')}(?: is|\s?[:=])\s?)", regex.I)
-    for match in _ALONE.finditer(text):
+    for match in numbers:
         start, end = match.span()
         is_labelled = bool(label.match(text, start))
         if start in taken or (is_count and _IS_CODE.match(text, start)):

@@ -7,7 +7,7 @@ libraries that search a text find dates in "may I", "a second" and H-4821. Nothi
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice, zip_longest
 
 import regex
@@ -19,12 +19,10 @@ from pilothouse_runner.agents.decision.understanding.amounts import (
     COUNTS_NOTHING,
     ENDS,
     IN_WORDS,
+    MAX_MENTIONS,
     STARTS,
     value_of,
 )
-
-# More than any question could list. The rest of a text's dates are not worked out.
-MAX_PHRASES = 40
 
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 _MONTHS = (
@@ -147,9 +145,16 @@ def _phrases(*, relative: bool) -> "regex.Pattern[str]":
     # A dash may join two dates, as in 12/06-14/06.
     starts = rf"(?:{STARTS}|(?<=(?:/\d+|day|{_MONTH}(?: {_DAY})?)[-\u2013]))"
     ends = rf"(?:{ENDS}|(?=[-\u2013](?:\d\d?/|{_MONTH}|{_DAY} {_MONTH}|{_WEEKDAY})))"
-    return regex.compile(f"{starts}(?:{forms}){ends}", regex.I)
+    return regex.compile(rf"\m{starts}(?:{forms}){ends}", regex.I)
 
 
+# These two are asked for each of an action's parameters in turn.
+@lru_cache(maxsize=2)
+def _matches(text: str) -> "Sequence[regex.Match[str]]":
+    return list(islice(_phrases(relative=True).finditer(text), MAX_MENTIONS + 1))
+
+
+@lru_cache(maxsize=2)
 def without_dates(text: str) -> str:
     """With spaces in place of each day of the calendar, so that its digits are not taken for a number."""
     return _phrases(relative=False).sub(lambda match: " " * len(match[0]), text)
@@ -158,7 +163,9 @@ def without_dates(text: str) -> str:
 def find_dates(text: str, calendar: Calendar) -> list[DatePhrase]:
     found: list[DatePhrase] = []
     text = regex.sub(r"\s", " ", text)
-    matches = list(islice(_phrases(relative=True).finditer(text), MAX_PHRASES))
+    matches = _matches(text)
+    if len(matches) > MAX_MENTIONS:
+        return [DatePhrase(*matches[0].span(), is_vague=True)]
     for match, following in zip_longest(matches, matches[1:]):
         # "June 10-12" is two phrases, each with its own part of the text.
         days = match.spans("day")

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
+from itertools import islice
 
 import regex
 from pydantic import JsonValue
@@ -20,6 +21,7 @@ from pilothouse.v1.events_pb2 import ActionChoice
 from pilothouse_runner.agents.decision.understanding import dates, english
 from pilothouse_runner.agents.decision.understanding.amounts import (
     ENDS,
+    MAX_MENTIONS,
     STARTS,
     amounts,
     has_units,
@@ -242,12 +244,10 @@ def supplied_value(parameter: Parameter, name: str, state: DialogueState) -> Jso
     return None
 
 
-def answer_in(
-    action: Action, question: ActionChoice, text: str, state: DialogueState | None = None
-) -> dict[str, Finding]:
+def answer_in(action: Action, question: ActionChoice, text: str, state: DialogueState) -> dict[str, Finding]:
     """Reads a text as the answer to the open question: what it says of that parameter, and of the others."""
     asked, parameter = question.asked_for, action.parameters[question.asked_for]
-    found = scan(action, text, state.today if state else "", asked, json.loads(question.parameters or b"{}"))
+    found = scan(action, text, state.today, asked, json.loads(question.parameters or b"{}"))
     own = Finding.among(found.pop(asked, []))
     findings = {}
     for name, said in found.items():
@@ -275,12 +275,14 @@ def changes_in(
     action: Action, held: Mapping[str, JsonValue], text: str, state: DialogueState
 ) -> dict[str, Finding]:
     """What a correction such as "make it 3 nights" changes. A finding with no value is to be asked for."""
-    claims = {}
-    for name, parameter in action.parameters.items():
-        is_asked = parameter.type == "date" or (parameter.type in _NUMERIC and is_only_numbers(text))
-        if parameter.source == "text":
-            found = scan(action, text, state.today, name if is_asked else "", held)[name]
-            claims[name] = [each for each in found if not each.weak]
+    claims = scan(action, text, state.today, held=held)
+    dated = _spoken(action, "date")
+    # Each in turn is taken to be the one meant, to see whether the words fit several.
+    claims |= {name: _dates(text, dated, name, state.today, held)[name] for name in dated}
+    if is_only_numbers(text):
+        counted = _spoken(action, *_NUMERIC)
+        claims |= {name: mentions(text, name, each, asked=True) for name, each in counted.items()}
+    claims = {name: [each for each in own if not each.weak] for name, own in claims.items()}
     changes = {}
     for name, own in claims.items():
         parameter = action.parameters[name]
@@ -366,8 +368,7 @@ def scan(
     action: Action, text: str, today: str, asked: str = "", held: Mapping[str, JsonValue] | None = None
 ) -> dict[str, list[Mention]]:
     """Words that one parameter has taken are not there for those with a looser shape."""
-    spoken = {name: each for name, each in action.parameters.items() if each.source == "text"}
-    dated = {name: each for name, each in spoken.items() if each.type == "date"}
+    spoken, dated = _spoken(action), _spoken(action, "date")
     found = _dates(text, dated, asked, today, held or {})
     for shape in ("find", "pattern", "choices", ""):
         peers = [
@@ -379,6 +380,15 @@ def scan(
         for mention in taken + [each for name in dated for each in found[name]]:
             text = blank(text, mention.start, mention.end)
     return found
+
+
+def _spoken(action: Action, *types: str) -> dict[str, Parameter]:
+    """The parameters that are looked for in the user's words, of these types if any are given."""
+    return {
+        name: each
+        for name, each in action.parameters.items()
+        if each.source == "text" and (not types or each.type in types)
+    }
 
 
 def _assign_overlaps(found: Mapping[str, list[Mention]], asked: str) -> None:
@@ -470,13 +480,20 @@ def _choices(text: str, parameter: Parameter) -> Iterator[Mention]:
 
 def _numbers(text: str, name: str, parameter: Parameter, asked: bool) -> Iterator[Mention]:
     text = dates.without_dates(text)
-    for amount in amounts(text, name, parameter, asked=asked):
+    if (found := amounts(text, name, parameter, asked=asked)) is None:
+        yield Mention(0, 0, None, negated=True)
+        return
+    for amount in found:
         yield Mention(amount.start, amount.end, validated(amount.value, parameter), labelled=amount.has_unit)
     if not has_units(name, parameter) or asked:
-        for token in _TOKEN.finditer(text):
-            if token[0][0].isdecimal() and not _DIGITS.fullmatch(token[0]):
-                labelled = _is_labelled(text[max(0, token.start() - 60) : token.start()], name)
-                yield Mention(*token.span(), None, weak=not labelled)
+        odd = (
+            each
+            for each in _TOKEN.finditer(text)
+            if each[0][0].isdecimal() and not _DIGITS.fullmatch(each[0])
+        )
+        for token in islice(odd, MAX_MENTIONS):
+            labelled = _is_labelled(text[max(0, token.start() - 60) : token.start()], name)
+            yield Mention(*token.span(), None, weak=not labelled)
 
 
 def _dates(

@@ -15,8 +15,8 @@ from pilothouse_judge.engines.base import Judgement, Source
 from pilothouse_judge.engines.cascade import Cascade
 from pilothouse_judge.engines.local.engine import LocalEngine
 from pilothouse_judge.progress import ignore_progress
-from pilothouse_judge.questions import Content, Question, likeliest, outcome_names
-from pilothouse_judge.registry import HeadRegistry
+from pilothouse_judge.questions import PEOPLE, Content, Question, likeliest, outcome_names
+from pilothouse_judge.registry import HeadRegistry, Trigger
 from pilothouse_judge.training.trainer import Trainer
 
 QUESTIONS = 5000
@@ -42,17 +42,18 @@ class LabelledUpstream:
 class PacedRegistry(HeadRegistry):
     """Finishes each training run before the next question, so that the machine's speed changes no figure."""
 
-    due: Question | None = None
+    due: tuple[Question, str] | None = None
     training_runs = 0
 
-    def learn_soon(self, question: Question) -> None:
-        self.due = question
+    def learn_soon(self, question: Question, teacher: str = PEOPLE) -> None:
+        self.due = question, teacher
 
     async def catch_up(self) -> None:
-        if question := self.due:
-            self.due = None
+        await self.answers.flush(60)
+        if self.due:
+            (question, teacher), self.due = self.due, None
             self.training_runs += 1
-            await self.learn(question, ignore_progress)
+            await self.learn(question, ignore_progress, Trigger.ANSWERS, teacher)
 
 
 class Run:

@@ -252,7 +252,7 @@ BETTER, WORSE, UNMEASURED = measured(0.9, 0.3), measured(0.7, 0.6), TrainedHead(
 )
 def test_who_promotes_what(trained, has_head, by_learning, by_teaching):
     promoted = {each: should_promote(trained, each, has_head=has_head, is_guard=False)[0] for each in Trigger}
-    assert promoted == {Trigger.LEARN: by_learning, Trigger.TEACH: by_teaching, Trigger.FORCE: True}
+    assert promoted == dict.fromkeys(Trigger, by_learning) | {Trigger.TEACH: by_teaching, Trigger.FORCE: True}
 
 
 @pytest.mark.parametrize("trigger", Trigger)

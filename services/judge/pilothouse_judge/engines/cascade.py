@@ -1,126 +1,187 @@
-"""Answers locally when sure, and otherwise asks upstream and learns from its answer.
+"""Answers fast when that is sure, and otherwise asks a slower teacher and learns from its answer.
 
 Being sure is not enough, since an untaught answer or a new head can be sure and wrong. Sure answers are
-checked against upstream until enough of them agree, and a sample of them ever after. Those checks are also
-the only labels of easy states, without which heads would be trained and calibrated on hard ones alone.
+checked against the teacher until enough of them agree, and a sample of them ever after. Those checks are
+also the only labels of easy states, without which heads would be trained and calibrated on hard ones alone.
+Trust is kept in memory, so every replica and every version earns its own.
 """
 
 import logging
+import math
 import time
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from statistics import fmean
 from typing import Protocol
 
 from pilothouse.config._judge import CascadeConfig
 from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_INVALID, REFUSAL_REASON_TOO_LARGE
-from pilothouse_judge.engines.base import Engine, Judgement
-from pilothouse_judge.questions import Content, Example, Question, likeliest, outcome_names, question_key
-from pilothouse_judge.tenancy import current_tenant
+from pilothouse_judge.engines.base import UNTAUGHT, Engine, Judgement, Source
+from pilothouse_judge.questions import (
+    PEOPLE,
+    READER,
+    UPSTREAM,
+    Content,
+    Example,
+    Question,
+    likeliest,
+    outcome_names,
+    question_key,
+)
+from pilothouse_judge.tenancy import current_tenant, is_evaluating
 
 log = logging.getLogger(__name__)
 
 MIN_CHECKS = 20
 KEPT_CHECKS = 60
-FIRST_TRAINING_LABELS = 50
-# Growth by a factor keeps the cost of all the training runs proportional to that of the last.
-RETRAINING_GROWTH = 1.3
+# The engine of an answer that is a person's label of that very state, and the probability that it gets.
+LABEL = "label"
+LABEL_PROBABILITY = 0.99
+
+# The reader's answers to a question are kept once it has given this many.
+REPEATS = 20
+# The reader is cheap, so more is asked of its heads than of a remote engine's.
+_OF_READER = CascadeConfig(threshold=0.9, min_agreement=0.95)
+# A sure answer leaves at most this share of the doubt that its outcome's frequency alone would. Otherwise
+# a head would agree well enough by never giving a rare outcome, which is often the one that matters.
+_DOUBT_LEFT = 0.2
+# After a disagreement this many sure answers in a row are checked, so a change of traffic soon shows.
+_RECHECKS = 4
 
 _TRACKED_QUESTIONS = 4096
 
 
-class LabelSink(Protocol):
-    async def add_labels(self, question: Question, examples: Sequence[Example], source: str) -> int:
-        """Stores them, and returns how many the question has in all.
+class Memory(Protocol):
+    """The current tenant's heads and labels. Questions are named by their keys."""
 
-        `source` is `file`, `feedback`, `approval` or `upstream`. A state has one label, from the first of
-        those, and within a source the latest.
-        """
+    def serving(self, key: str) -> tuple[str, str | None]:
+        """The name of the version that serves, and who taught it if it is a stored one."""
 
-    def learn_soon(self, question: Question) -> None:
-        """Trains on its labels in the background, unless that is under way, and promotes a better head."""
+    def is_guard(self, key: str) -> bool:
+        """Whether it is one of the guard's questions."""
+
+    def keep_answer(self, question: Question, example: Example) -> None:
+        """Stores it in the background. As answers gather it trains a head, and promotes a good one."""
+
+    async def peoples_labels(self, keys: Collection[str], state: Content) -> dict[str, str]:
+        """What people said of this very state."""
 
 
-class _QuestionStats:
-    """How often a question's sure local answers agree with upstream, and when to train again."""
+class ReadingEngine(Engine, Protocol):
+    async def read(self, state: Content, questions: Mapping[str, Question]) -> Judgement:
+        """Answers as if no question had a head."""
 
-    def __init__(self, config: CascadeConfig) -> None:
+
+@dataclass(frozen=True)
+class _Check:
+    # The outcome that the fast answer gave, and the teacher's probability of it.
+    outcome: str
+    probability: float
+    agreed: bool
+
+
+class _Trust:
+    """How well one version's sure answers to one question agree with the teacher."""
+
+    def __init__(self, config: CascadeConfig, rechecks: int = 0) -> None:
         self._config = config
-        self._agreements: deque[bool] = deque(maxlen=KEPT_CHECKS)
-        self._unchecked = 0
-        self._train_at: float = FIRST_TRAINING_LABELS
+        self._rechecks = rechecks
+        self._checks: deque[_Check] = deque(maxlen=KEPT_CHECKS)
+        self._until_check = config.check_every - 1
+        self._owed = 0
 
     @property
-    def is_trusted(self) -> bool:
-        return len(self._agreements) >= MIN_CHECKS and fmean(self._agreements) >= self._config.min_agreement
+    def is_earned(self) -> bool:
+        checks = self._checks
+        return (
+            len(checks) >= MIN_CHECKS and fmean(each.agreed for each in checks) >= self._config.min_agreement
+        )
 
     def skip_check(self) -> bool:
         """Whether the next sure answer may stand. If not, it is to be checked."""
-        self._unchecked = (self._unchecked + 1) % self._config.check_every if self.is_trusted else 0
-        return self._unchecked > 0
+        if is_evaluating():
+            return self.is_earned
+        skips = self.is_earned and not self._owed and self._until_check > 0
+        self._until_check = self._until_check - 1 if skips else self._config.check_every - 1
+        return skips
 
-    def note_check(self, agreed: bool) -> None:
-        self._agreements.append(agreed)
+    def note_check(self, question: Question, fast: Sequence[float], slow: Sequence[float]) -> None:
+        if not is_evaluating():
+            pick = likeliest(fast)
+            agreed = pick == likeliest(slow)
+            self._checks.append(_Check(outcome_names(question)[pick], slow[pick], agreed))
+            self._owed = max(0, self._owed - 1) if agreed else self._rechecks
 
-    def training_is_due(self, labels: int) -> bool:
-        """Whether the labels have grown enough since this last said so."""
-        is_due = labels >= self._train_at
-        if is_due:
-            self._train_at = labels * RETRAINING_GROWTH
-        return is_due
+    def tempered(self, question: Question, fast: Sequence[float]) -> Sequence[float]:
+        """No surer than the teacher was of such answers. A head learns its picks, and not its doubts."""
+        pick, even = likeliest(fast), 1 / len(fast)
+        outcome = outcome_names(question)[pick]
+        alike = [each for each in self._checks if each.outcome == outcome] or self._checks
+        # Just over even, so that it stays the pick.
+        most = max(fmean(each.probability for each in alike), even + 0.01)
+        if fast[pick] <= most:
+            return fast
+        kept = (most - even) / (fast[pick] - even)
+        return [kept * probability + (1 - kept) * even for probability in fast]
 
 
 class Cascade:
+    """The teacher is a remote engine."""
+
     def __init__(
         self,
         config: CascadeConfig,
         local: Engine,
         upstream: Engine,
-        labels: LabelSink | None,
+        memory: Memory | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Without `labels` it learns nothing."""
+        """Without `memory` it learns nothing."""
         self._config = config
         self._local = local
         self._upstream = upstream
-        self._labels = labels
+        self._memory = memory
         self._clock = clock
-        self._stats_of = lru_cache(_TRACKED_QUESTIONS)(lambda _tenant, _key: _QuestionStats(config))
+        self._trust_in = lru_cache(_TRACKED_QUESTIONS)(lambda _tenant, _key, _source: _Trust(config))
         # By tenant, since one's request may be the cause, and the refusal may quote it.
         self._outages: dict[str, tuple[Refused, float]] = {}
 
     async def judge(self, state: Content, questions: Mapping[str, Question]) -> Judgement:
+        if self._memory is None:
+            return await self._judge(state, questions)
+        return await _unless_labelled(self._memory, state, questions, questions, self._judge)
+
+    async def _judge(self, state: Content, questions: Mapping[str, Question]) -> Judgement:
         local = await self._local.judge(state, questions)
         tenant = current_tenant()
-        stats = {name: self._stats_of(tenant, question_key(question)) for name, question in questions.items()}
-        sure = {name for name in questions if max(local.probabilities[name]) >= self._config.threshold}
-        escalated = {
-            name: question
-            for name, question in questions.items()
-            if not (name in sure and stats[name].skip_check())
-        }
+        sure, escalated = dict[str, _Trust](), dict[str, Question]()
+        for name, question in questions.items():
+            key, source = question_key(question), local.sources[name]
+            if max(local.probabilities[name]) >= self._config.threshold:
+                if self._memory and self._memory.serving(key) == (source.head_version, PEOPLE):
+                    continue
+                sure[name] = self._trust_in(tenant, key, source)
+            if not (name in sure and sure[name].skip_check()):
+                escalated[name] = question
         if not escalated:
             return local
         try:
             upstream = await self._ask_upstream(state, escalated)
         except Refused:
-            is_only_a_check = all(name in sure and stats[name].is_trusted for name in escalated)
+            is_only_a_check = all(name in sure and sure[name].is_earned for name in escalated)
             if self._config.on_failure == "refuse" and not is_only_a_check:
                 raise
             return local
         for name, question in escalated.items():
             answer = upstream.probabilities[name]
             if name in sure:
-                stats[name].note_check(likeliest(answer) == likeliest(local.probabilities[name]))
-            await self._learn(state, question, answer, stats[name])
-        return Judgement(
-            probabilities={**local.probabilities, **upstream.probabilities},
-            model=upstream.model if len(escalated) == len(questions) else f"{local.model}+{upstream.model}",
-            input_tokens=local.input_tokens + upstream.input_tokens,
-            sources={**local.sources, **upstream.sources},
-        )
+                sure[name].note_check(question, local.probabilities[name], answer)
+            if self._memory and max(answer) >= self._config.label_threshold:
+                _keep(self._memory, state, question, answer, UPSTREAM)
+        return _overlaid(local, upstream)
 
     async def close(self) -> None:
         await self._local.close()
@@ -147,16 +208,111 @@ class Cascade:
         self._outages.pop(tenant, None)
         return judgement
 
-    async def _learn(
-        self, state: Content, question: Question, answer: Sequence[float], stats: _QuestionStats
-    ) -> None:
-        if self._labels is None or len(answer) == 1 or max(answer) < self._config.label_threshold:
-            return
-        example = Example(state, outcome_names(question)[likeliest(answer)])
-        try:
-            count = await self._labels.add_labels(question, [example], "upstream")
-        except Refused as refused:
-            log.warning("the cascade could not keep a label: %s", refused)
-            return
-        if stats.training_is_due(count):
-            self._labels.learn_soon(question)
+
+class ReaderCascade:
+    """The teacher is the reader. Any head that it did not teach answers alone."""
+
+    def __init__(self, local: ReadingEngine, memory: Memory, *, learns: bool) -> None:
+        """Unless it `learns`, it keeps no answer, and uses no head that the reader once taught."""
+        self._local = local
+        self._memory = memory
+        self._learns = learns
+        self._trust_in = lru_cache(_TRACKED_QUESTIONS)(
+            lambda _tenant, _key, _source: _Trust(_OF_READER, _RECHECKS)
+        )
+        self._outcomes_of = lru_cache(_TRACKED_QUESTIONS)(lambda _tenant, _key: Counter[str]())
+
+    async def judge(self, state: Content, questions: Mapping[str, Question]) -> Judgement:
+        # Decided before any answer, so that a promotion meanwhile cannot let one of its heads through.
+        of_reader = {
+            name: each for name, each in questions.items() if self._is_for_reader(question_key(each))
+        }
+        if not of_reader:
+            return await self._local.judge(state, questions)
+        return await _unless_labelled(
+            self._memory, state, questions, of_reader, partial(self._judge, of_reader)
+        )
+
+    def _is_for_reader(self, key: str) -> bool:
+        return self._memory.serving(key)[1] in (None, READER) and not self._memory.is_guard(key)
+
+    async def _judge(
+        self, of_reader: Collection[str], state: Content, questions: Mapping[str, Question]
+    ) -> Judgement:
+        judgement = await self._local.judge(state, questions)
+        tenant, answers = current_tenant(), dict(judgement.probabilities)
+        watched = {name: question for name, question in questions.items() if name in of_reader}
+        sure, escalated = dict[str, _Trust](), dict[str, Question]()
+        for name, question in watched.items():
+            if (source := judgement.sources[name]).head_version == UNTAUGHT:
+                continue
+            if self._learns and self._is_sure(question, answers[name]):
+                sure[name] = self._trust_in(tenant, question_key(question), source)
+            if name in sure and sure[name].skip_check():
+                answers[name] = sure[name].tempered(question, answers[name])
+            else:
+                escalated[name] = question
+        judgement = replace(judgement, probabilities=answers)
+        if escalated:
+            judgement = _overlaid(judgement, await self._local.read(state, escalated))
+        for name, question in watched.items():
+            answer, source = judgement.probabilities[name], judgement.sources[name]
+            # Else the encoder guessed, for lack of time.
+            was_read = source.engine == READER
+            if was_read and name in sure:
+                sure[name].note_check(question, answers[name], answer)
+            if self._learns and not is_evaluating() and (was_read or source.head_version != UNTAUGHT):
+                outcomes = self._outcomes_of(tenant, question_key(question))
+                outcomes[outcome_names(question)[likeliest(answer)]] += 1
+                if was_read and outcomes.total() > REPEATS:
+                    _keep(self._memory, state, question, answer, READER)
+        return judgement
+
+    def _is_sure(self, question: Question, answer: Sequence[float]) -> bool:
+        outcomes = self._outcomes_of(current_tenant(), question_key(question))
+        others = outcomes.total() - outcomes[outcome_names(question)[likeliest(answer)]]
+        doubt_by_frequency = (others + 1) / (outcomes.total() + 2)
+        return max(answer) >= max(_OF_READER.threshold, 1 - _DOUBT_LEFT * doubt_by_frequency)
+
+    async def close(self) -> None:
+        await self._local.close()
+
+
+async def _unless_labelled(
+    memory: Memory,
+    state: Content,
+    questions: Mapping[str, Question],
+    among: Mapping[str, Question],
+    judge: Callable[[Content, Mapping[str, Question]], Awaitable[Judgement]],
+) -> Judgement:
+    """Of the questions `among` these, one for which a person labelled this very state gets that label."""
+    keys = {name: key for name, each in among.items() if not memory.is_guard(key := question_key(each))}
+    labels = await memory.peoples_labels(set(keys.values()), state) if keys and not is_evaluating() else {}
+    given = {name: _as_answer(questions[name], labels[key]) for name, key in keys.items() if key in labels}
+    if not given:
+        return await judge(state, questions)
+    labelled = Judgement(given, LABEL, 0, dict.fromkeys(given, Source(LABEL)))
+    rest = {name: question for name, question in questions.items() if name not in given}
+    return _overlaid(await judge(state, rest), labelled) if rest else labelled
+
+
+def _as_answer(question: Question, label: str) -> list[float]:
+    names = outcome_names(question)
+    rest = (1 - LABEL_PROBABILITY) / len(names)
+    return [rest + LABEL_PROBABILITY * (name == label) for name in names]
+
+
+def _keep(memory: Memory, state: Content, question: Question, answer: Sequence[float], teacher: str) -> None:
+    is_a_tie = sum(math.isclose(probability, max(answer)) for probability in answer) > 1
+    if len(answer) > 1 and not is_a_tie and not is_evaluating():
+        memory.keep_answer(question, Example(state, outcome_names(question)[likeliest(answer)], teacher))
+
+
+def _overlaid(under: Judgement, over: Judgement) -> Judgement:
+    is_whole = under.probabilities.keys() <= over.probabilities.keys()
+    return Judgement(
+        probabilities={**under.probabilities, **over.probabilities},
+        model=over.model if is_whole else f"{under.model}+{over.model}",
+        input_tokens=under.input_tokens + over.input_tokens,
+        sources={**under.sources, **over.sources},
+    )

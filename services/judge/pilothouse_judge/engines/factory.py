@@ -10,7 +10,7 @@ from pilothouse.config._judge import JudgeConfig
 from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_OVERLOADED
 from pilothouse_judge.engines.base import Engine, Judgement
-from pilothouse_judge.engines.cascade import Cascade, LabelSink
+from pilothouse_judge.engines.cascade import Cascade, Memory
 from pilothouse_judge.questions import Content, Question
 from pilothouse_judge.tenancy import current_tenant
 
@@ -21,12 +21,12 @@ _OVERBOOKING = 2
 
 
 def make_engine(
-    judge: JudgeConfig, local: Engine, labels: LabelSink | None, remote: Engine | None = None
+    judge: JudgeConfig, local: Engine, memory: Memory | None, remote: Engine | None = None
 ) -> Engine:
     """Closing the result closes `local` only if it answers through it. `remote` is an engine to reuse."""
     engine = local
     if judge.engine == "cascade":
-        engine = Cascade(judge.cascade, local, remote or make_remote(judge), labels)
+        engine = Cascade(judge.cascade, local, remote or make_remote(judge), memory)
     elif judge.engine != "local":
         engine = remote or make_remote(judge)
     return _LoadShedder(engine, judge.max_waiting, judge.max_waiting_bytes)

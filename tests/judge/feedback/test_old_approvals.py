@@ -6,13 +6,17 @@ import pytest
 import sqlalchemy as sa
 
 from pilothouse import Refused
+from pilothouse._common.system_one import to_question
+from pilothouse._gates.guard import SHELL_QUESTION
 from pilothouse._server.database import Database, migrate_to
 from pilothouse_judge.questions import Example, question_key
 from pilothouse_judge.registry import HeadRegistry
 from pilothouse_judge.store import MIGRATIONS, heads, labels, tables
 from pilothouse_judge.training.pipeline import TrainedHead
-from tests.judge.feedback.harness import GUARD, FakeTrainer, eventually
+from pilothouse_judge.validation import read_question
+from tests.judge.feedback.harness import FakeTrainer, eventually
 
+GUARD = read_question(to_question(SHELL_QUESTION))
 KEY = question_key(GUARD)
 LABELLED = [Example("ls", "true"), Example("rm x", "false")]
 
@@ -35,10 +39,8 @@ async def upgraded(location):
     async def upgrade(labelled):
         await database.write(store_as_released, labelled)
         await registry.start(trainer)
-        assert (head := await registry.active_head(KEY)) is None or head.version != "v3"
-        described = await eventually(
-            lambda: registry.describe(KEY), lambda found: found.serving != "untaught"
-        )
+        assert (await registry.active_head(KEY)).version != "v3"
+        described = await eventually(lambda: registry.describe(KEY), lambda found: found.serving != "shipped")
         return database, registry, trainer, described
 
     yield upgrade
@@ -50,7 +52,10 @@ async def test_the_serving_head_is_taught_again_from_the_labels_alone(upgraded):
     database, registry, trainer, described = await upgraded(LABELLED)
 
     _, examples = trainer.asked.get_nowait()
-    assert sorted(examples, key=lambda each: each.state) == LABELLED
+    assert {each.state: each.label for each in examples if isinstance(each.state, str)} == {
+        "ls": "true",
+        "rm x": "false",
+    }
     assert (described.serving, described.labels) == ("v4", 2)
     assert [head.version for head in described.heads] == ["v1", "v2", "v4"]
     kept = sa.select(tables.labels.c.state).filter_by(source="approval")

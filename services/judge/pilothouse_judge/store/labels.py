@@ -26,10 +26,9 @@ from pilothouse_judge.questions import (
 )
 from pilothouse_judge.store.tables import erased_among, heads, labels, questions, upsert
 
-# The most trusted first.
 _OF_PEOPLE = ("file", "feedback")
+# The most trusted first. Release 0.1.0 also stored approvals, which are no labels and are never read.
 SOURCES = (*_OF_PEOPLE, UPSTREAM, READER)
-# Release 0.1.0 also stored approvals here. They are no labels: people approve calls that are not safe.
 
 
 def sources_with(teacher: str) -> tuple[str, ...]:

@@ -267,8 +267,8 @@ class HeadRegistry:
         tenant, question = current_tenant(), await self.question(key)
         assert question is not None, "it has a head"
         erasures = await self._database.read(labels.erasures, tenant, key)
-        # The reader takes over from its own head, and teaches another by itself. A shipped head takes over
-        # when only its own examples are left: unlike a copy, it asks about the programs that it does not know.
+        # The reader takes over from its own head, and teaches another by itself. With no labels left, the
+        # shipped guard is better than a copy of it, since it asks about programs that it does not know.
         by_reader = self._serving.teacher(tenant, key) == READER
         is_needed = not by_reader and await self._database.read(labels.count, tenant, key)
         examples = await self._examples(key, PEOPLE, as_of) if is_needed else []

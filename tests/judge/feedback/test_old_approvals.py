@@ -9,26 +9,39 @@ from pilothouse import Refused
 from pilothouse._common.system_one import to_question
 from pilothouse._gates.guard import SHELL_QUESTION
 from pilothouse._server.database import Database, migrate_to
-from pilothouse_judge.questions import Example, question_key
+from pilothouse_judge.questions import question_key
 from pilothouse_judge.registry import HeadRegistry
-from pilothouse_judge.store import MIGRATIONS, heads, labels, tables
-from pilothouse_judge.training.pipeline import TrainedHead
+from pilothouse_judge.store import MIGRATIONS, tables
+from pilothouse_judge.store.labels import state_digest
 from pilothouse_judge.validation import read_question
 from tests.judge.feedback.harness import FakeTrainer, eventually
 
 GUARD = read_question(to_question(SHELL_QUESTION))
 KEY = question_key(GUARD)
-LABELLED = [Example("ls", "true"), Example("rm x", "false")]
+LABELLED = {"ls": "true", "rm x": "false"}
+APPROVED = {"mkdir a": "true", "rm x": "true"}
 
 
 def store_as_released(connection, labelled):
     """v1 learned from `labelled` alone, and v2 and v3 from approvals too. Each was promoted in turn."""
     migrate_to(connection, MIGRATIONS, "0002")
-    approved = [Example("mkdir a", "true"), Example("rm x", "true")]
-    for examples, source in ((labelled, "feedback"), (approved, "approval"), ([], "approval")):
-        labels.add(connection, "default", GUARD, examples, source, False, "ses_1")
-        version = heads.add(connection, "default", KEY, TrainedHead(b"old", 2, None, None), 0)
-        heads.promote(connection, "default", KEY, version)
+    old = sa.MetaData()
+    old.reflect(connection)
+
+    def insert(table, **row):
+        connection.execute(old.tables[table].insert().values(tenant="default", key=KEY, **row))
+
+    insert(
+        "judge_questions", question=json.dumps(SHELL_QUESTION).encode(), serving=3, served_before=[None, 1, 2]
+    )
+    for version in (1, 2, 3):
+        insert("judge_heads", version=version, created_ms=0, trained_rows=2, data=b"old")
+    for given, source, first_head in ((labelled, "feedback", 1), (APPROVED, "approval", 2)):
+        for state, label in given.items():
+            text = {"state": json.dumps(state).encode(), "label": label.encode()}
+            insert(
+                "judge_labels", state_digest=state_digest(state), source=source, first_head=first_head, **text
+            )
 
 
 @pytest.fixture
@@ -52,10 +65,7 @@ async def test_the_serving_head_is_taught_again_from_the_labels_alone(upgraded):
     database, registry, trainer, described = await upgraded(LABELLED)
 
     _, examples = trainer.asked.get_nowait()
-    assert {each.state: each.label for each in examples if isinstance(each.state, str)} == {
-        "ls": "true",
-        "rm x": "false",
-    }
+    assert {each.state: each.label for each in examples if isinstance(each.state, str)} == LABELLED
     assert (described.serving, described.labels) == ("v4", 2)
     assert [head.version for head in described.heads] == ["v1", "v2", "v4"]
     kept = sa.select(tables.labels.c.state).filter_by(source="approval")
@@ -69,6 +79,6 @@ async def test_the_serving_head_is_taught_again_from_the_labels_alone(upgraded):
 
 
 async def test_with_only_approvals_to_learn_from_the_last_head_without_them_serves(upgraded):
-    _, _, trainer, described = await upgraded([])
+    _, _, trainer, described = await upgraded({})
 
     assert (described.serving, described.labels, trainer.asked.empty()) == ("v1", 0, True)

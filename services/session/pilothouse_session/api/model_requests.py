@@ -88,7 +88,11 @@ async def _replay(
     async for events in log.batches(start, through):
         applied = (event.user_message.input_seq for event in events)
         for seq, accepted in (await log.events_at([seq for seq in applied if 0 < seq <= start])).items():
-            history.inbox[seq] = (accepted.turn_id, accepted.inbox_spliced.accepted)
+            history.inbox[seq] = (
+                accepted.turn_id,
+                accepted.inbox_spliced.accepted,
+                accepted.time.ToMilliseconds(),
+            )
         yield events
 
 

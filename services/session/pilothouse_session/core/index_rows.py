@@ -84,7 +84,7 @@ def history_at(checkpoint: Checkpoint, events: Mapping[int, ev.Event]) -> Histor
     """
     history = History()
     history.seq, history.turn_id, history.steps = checkpoint.seq, checkpoint.turn_id, checkpoint.steps
-    history.inbox = {item.seq: (item.turn_id, ev.Input(plugin=item.plugin)) for item in checkpoint.inbox}
+    history.inbox = {item.seq: (item.turn_id, ev.Input(plugin=item.plugin), 0) for item in checkpoint.inbox}
     header = history.header = detached(events.get(checkpoint.header_seq, _NO_EVENT).request_header)
     header.system = events.get(checkpoint.system_seq, _NO_EVENT).request_header.system
     header.excerpt_bytes = checkpoint.excerpt_bytes

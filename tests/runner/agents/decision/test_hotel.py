@@ -61,8 +61,9 @@ async def test_tomorrow_is_in_the_sessions_zone(keys, context, day):
 
 async def test_a_yes_after_midnight_books_the_day_that_was_proposed():
     async with desk() as h:
+        await h.advance(timedelta(minutes=25))
         await h.run("A single for a night tomorrow")
-        await h.advance(timedelta(hours=1))
+        await h.advance(timedelta(minutes=10))
         await h.run("yes")
         h.assert_called_once("book", arrive="2027-05-13")
 

@@ -84,6 +84,10 @@ def answer(parameters, asked, text, candidates=(), **held):
         ("25.06.2027", "2027-06-25"),
         ("07/07", "2027-07-07"),
         ("Friday 12/03", "2027-12-03"),
+        ("Jun 10th '28", "2028-06-10"),
+        ("the night of June 10", "2027-06-10"),
+        ("June 10 looks good", "2027-06-10"),
+        ("tomorrow May 13", "2027-05-13"),
         ("tonight", WEDNESDAY),
         ("tomorrow at 5pm", "2027-05-13"),
         ("the day after tomorrow", "2027-05-14"),
@@ -141,6 +145,12 @@ async def test_a_date_is_read_or_asked_about(text, day):
         "the day before June 10",
         "a week on Friday",
         "Friday week",
+        "Good Friday",
+        "the second Friday in June",
+        "Friday in two weeks",
+        "in 2 weeks on Friday",
+        "in 2 weeks and 3 days",
+        "the Friday after June 10",
         "the 10th of next month",
     ],
 )
@@ -388,6 +398,11 @@ def test_a_correction_without_a_name_needs_a_single_parameter_that_fits():
     assert plain(changes_in(action({"nights": NUMBER}), {"nights": 2}, "make it 3", state)) == {"nights": 3}
     assert plain(changes_in(action(STAY), held, "make it June 11", state)) == {"arrive": [], "leave": []}
     assert plain(changes_in(action(STAY), held, "leaving the 13th", state)) == {"leave": "2027-06-13"}
+
+
+@pytest.mark.parametrize("text", ["2 adults and 2 children", "my wife and 2 kids"])
+async def test_part_of_a_party_is_not_its_size(text):
+    assert await read({"guests": NUMBER}, text) == {}
 
 
 @pytest.mark.parametrize(("filler", "last"), [("June 10 ", "June 11"), ("2 nights ", "3 nights")])

@@ -53,6 +53,7 @@ _AROUND_A_NUMBER = {
     "yes", "but",
 }  # fmt: skip
 _PEOPLE = ("guest", "person", "passenger", "traveller", "traveler", "diner", "attendee", "visitor")
+_CHILDREN = regex.compile(r"\b(?:child(?:ren)?|kids?|bab(?:y|ies)|infants?|toddlers?)\b", regex.I)
 _SIGNS = {"dollar": "$", "euro": "€", "pound": "£"}
 _IRREGULAR = {"person": "people", "child": "children", "foot": "feet"}
 _DAYS_IN = {"week": 7, "weeks": 7, "fortnight": 14}
@@ -68,7 +69,7 @@ class Amount:
 
 
 def amounts(text: str, name: str, parameter: Parameter, *, asked: bool) -> list[Amount] | None:
-    """None if there are too many. With units, a number without one counts only as an answer."""
+    """None if it must be asked for. With units, a number without one counts only as an answer."""
     numbers = list(islice(_ALONE.finditer(text), MAX_MENTIONS + 1))
     units = _units(name, parameter)
     found = (
@@ -77,6 +78,9 @@ def amounts(text: str, name: str, parameter: Parameter, *, asked: bool) -> list[
         else []
     )
     if max(len(numbers), len(found)) > MAX_MENTIONS:
+        return None
+    if not parameter.units and "person" in units and "adult" in text.lower() and _CHILDREN.search(text):
+        # "2 adults and a child" are not 2 guests.
         return None
     # Any other number may be the code itself, as `order` is in "order 4821".
     is_count = units or _COUNT_NAME.search(name)
@@ -123,7 +127,7 @@ def _units(name: str, parameter: Parameter) -> set[str]:
     words = [*regex.findall(r"\p{Lu}?\p{Ll}+", name), *described]
     unit = next((_singular(word) for word in map(str.lower, words) if _singular(word) != word), "")
     if unit in _PEOPLE:
-        return {*_PEOPLE, "adult", "child", "kid", "of us"}
+        return {*_PEOPLE, "adult", "of us"}
     return {unit, _SIGNS.get(unit, "")} - {""}
 
 

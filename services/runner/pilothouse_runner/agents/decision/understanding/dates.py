@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from functools import cache, lru_cache
-from itertools import islice, zip_longest
+from itertools import islice, pairwise, zip_longest
 
 import regex
 
@@ -48,9 +48,15 @@ _MONTH = (
 _NTH = r"\d\d?(?:st|nd|rd|th)"
 _DAY = rf"(?:{_NTH}|\d\d?|{'|'.join(each.replace(' ', '[ -]') for each in _ORDINALS)})"
 # In "June 2 adults" and "10 June 2000 dollars", the last number counts something.
-_NO_PLURAL = r"(?![ -](?:(?!thanks|works|suits|sounds|is|as|was|this|pls|plus)\p{L}+s|people|children)\b)"
+_NO_PLURAL = (
+    r"(?![ -](?:(?!(?:thank|work|suit|sound|look|seem|fit|i|a|wa|thi|pl|plu|onward)s\b)\p{L}+s"
+    r"|people|children)\b)"
+)
 _UNCOUNTED = rf"(?:(?<=\p{{L}})|{_NO_PLURAL}(?![ -](?:night|day|week|adult|person|guest|child|room)\b))"
-_YEAR = rf"(?:,? (?<year>(?:19|20)\d\d){_NO_PLURAL}| (?<which>next|this|last) year)?"
+_YEAR = (
+    rf"(?:(?:, ?| )(?<year>(?:19|20)\d\d){_NO_PLURAL}| ['\u2019](?<year>\d\d)"
+    r"| (?<which>next|this|last) year)?"
+)
 _TO = r"(?: ?[-\u2013] ?| (?:to|till?|until|through|thru|and|or) )(?:the )?"
 _SHORT_WEEKDAY = r"mon|tues?|wed|thu(?:rs?)?|fri|sat|sun"
 _WEEKDAY = "|".join(_WEEKDAYS)
@@ -81,14 +87,17 @@ _RELATIVE = (
 )
 # Words that move a date to some other day, as in "the day before June 10" and "Friday week".
 _MOVED_BEFORE = regex.compile(
-    r"(?<=(?:\b(?:day|night|week|month|eve)s? (?:before|after|of)"
-    r"|(?<!for \w+ )\b(?:weeks?|fortnight) (?:from|on)|(?<!for )\ba week|\bevery) )",
+    r"(?<=(?:\b(?:before|after|eve of|(?:week|month) of|every|good|easter|black|first|second|third|fourth)"
+    r"|(?<!for \w+ )\b(?:weeks?|fortnight) (?:from|on)|(?<!for )\ba week) )",
     regex.I,
 )
 _MOVED_AFTER = regex.compile(
-    r"(?:,? (?:of |the )?(?:week after|after next|(?:next|last) (?:month|year))| week| in \w+ weeks)\b",
+    r"(?:,? (?:of |the )?(?:week after|after next|(?:next|last) (?:month|year))| week"
+    r"|(?<=weeks?|months?|years?) and \w+ (?:days?|weeks?|months?|half))\b",
     regex.I,
 )
+# Between two phrases that make one, as in "Friday in two weeks" and "the Friday after June 10".
+_JOINS = regex.compile(r" (?:(?:on|after|before) )?", regex.I)
 
 # Words that tell the start of a period from its end, in a parameter's name or before a date.
 _SIDES = {
@@ -182,6 +191,10 @@ def find_dates(text: str, calendar: Calendar) -> list[DatePhrase]:
                 found.append(DatePhrase(start, end, is_vague=True))
             else:
                 found.append(DatePhrase(start, end, _days(match, part, own)))
+    for at, (one, other) in enumerate(pairwise(list(found))):
+        if _JOINS.fullmatch(text, one.end, other.start):
+            both = [day for day in one.days if day in other.days]
+            found[at : at + 2] = [replace(each, days=both, is_vague=not both) for each in (one, other)]
     return found
 
 

@@ -21,6 +21,7 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse_judge.engines.base import run_all
 from pilothouse_judge.progress import Progress
 from pilothouse_judge.questions import digest
+from pilothouse_judge.store.decisions import newest_rows
 from pilothouse_judge.store.tables import decisions
 from pilothouse_judge.tenancy import current_tenant
 from pilothouse_judge.versions import store
@@ -32,13 +33,12 @@ log = logging.getLogger(__name__)
 
 MAX_DECISIONS = 100_000
 SHOWN_CHARACTERS = 2000
-_PAGE = 500
 
 WARN_PAST = 0.05
 _WATCHED = ("retries", "fallbacks", "validation_failures")
-
-# For an alarm. In fewer, a single fallback would be past 5%.
+# For a warning. In fewer, a single fallback would be past 5%.
 LEAST_DECISIONS = 20
+
 _ALARM_DECISIONS = 1000
 _ALARM_WINDOW_MS = 86_400_000
 _PAUSE_SECONDS = 60
@@ -79,26 +79,18 @@ class _History:
                 decisions.c.tenant == tenant, decisions.c.agent == agent, decisions.c.gate == ev.GATE_ACTION
             )
             .where(decisions.c.time_ms >= period.since.ToMilliseconds())
-            .order_by(decisions.c.time_ms.desc(), decisions.c.id.desc())
-            .limit(_PAGE)
         )
         if period.HasField("until"):
             self._query = self._query.where(decisions.c.time_ms < period.until.ToMilliseconds())
         self.truncated = False
 
     def __iter__(self) -> Iterator[_Logged]:
-        query, left = self._query, self._limit
-        while page := self._connection.execute(query).all():
-            for row in page[:left]:
-                choice = ev.JudgeDecision.FromString(row.body).choice
-                yield _Logged(row.id, row.session_id, choice, row.feedback or "")
-            left -= len(page)
-            if left < 0:
+        for place, row in enumerate(newest_rows(self._connection, self._query)):
+            if place == self._limit:
                 self.truncated = True
                 return
-            last = page[-1]
-            query = self._query.where(
-                sa.tuple_(decisions.c.time_ms, decisions.c.id) < (last.time_ms, last.id)
+            yield _Logged(
+                row.id, row.session_id, ev.JudgeDecision.FromString(row.body).choice, row.feedback or ""
             )
 
 
@@ -171,7 +163,7 @@ def _warnings(row: pb.ActionFigures) -> list[pb.RateWarning]:
     return [
         pb.RateWarning(action=row.action, figure=figure, count=count, decisions=row.decisions)
         for figure in _WATCHED
-        if (count := getattr(row, figure)) / row.decisions > WARN_PAST
+        if row.decisions >= LEAST_DECISIONS and (count := getattr(row, figure)) / row.decisions > WARN_PAST
     ]
 
 
@@ -219,7 +211,6 @@ class Alarms:
             (each.version, warning.action, warning.figure): warning
             for each in found.versions
             for warning in each.warnings
-            if warning.decisions >= LEAST_DECISIONS
         }
         before = self._raised.get((tenant, agent), set())
         for rate in sorted(past.keys() - before):
@@ -248,13 +239,17 @@ def sample(
 ) -> pb.SampleDecisionsResponse:
     history = _History(connection, tenant, request.agent, request.period)
     response = pb.SampleDecisionsResponse(
-        actions=store.action_names(connection, tenant, request.agent),
+        actions=store.action_names(connection, tenant, request.agent, request.version),
         labels=store.count_marks(connection, tenant, request.agent),
     )
 
     def unmarked() -> Iterator[_Logged]:
         for logged in history:
-            if store.has_pick(logged.choice) and not logged.label:
+            if (
+                store.has_pick(logged.choice)
+                and not logged.label
+                and request.version in ("", logged.choice.version)
+            ):
                 response.unmarked += 1
                 yield logged
 

@@ -1,6 +1,7 @@
 """What the local engine sees of a state: its text as prose, the vectors of that, and its n-grams.
 
-Stored heads were fitted to these features, so a change here needs a new head format.
+Stored heads were fitted to these features, so a change here needs a new head format. Further n-grams
+do not, since a head ignores those that it has not seen.
 """
 
 import json
@@ -22,6 +23,10 @@ _WORD_BREAK = re.compile(r"_+|(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])[./-](?=[A-Za-z])
 
 _TOKEN = re.compile(r"-*\w+|[^\w\s]+")
 _CHARACTERS = (3, 4)
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese, whose words have no spaces between them.
+_UNSPACED = re.compile(
+    r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]+"
+)
 _LONGEST_COMMON_WORD = 16
 
 
@@ -80,6 +85,12 @@ def ngrams(text: str) -> Array:
     hashes = set(_hashed(pairs))
     for token in set(tokens):
         hashes.update(_of_common_word(token) if len(token) <= _LONGEST_COMMON_WORD else _of_word(token))
+    if not text.isascii():
+        # Most of their words are one or two characters long.
+        runs = _UNSPACED.findall(text)
+        hashes.update(
+            _hashed([run[at : at + size] for run in runs for size in (1, 2) for at in range(len(run))])
+        )
     return np.sort(np.fromiter(hashes, np.uint32, len(hashes)))
 
 

@@ -1,19 +1,35 @@
-"""Finds an encoder's files: in a folder, in the hub's cache, or on the hub."""
+"""Finds a model's files: in a folder, in the hub's cache, or on the hub."""
 
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pilothouse._common.http_client import naming_a_bad_proxy
 from pilothouse.errors import Refused, one_line, unavailable
-from pilothouse_judge.progress import Progress
+from pilothouse_judge.progress import Progress, ignore_progress
 
 TOKENIZER_FILE = "tokenizer.json"
 # In order of preference.
 MODEL_FILES = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")
-_SET_ENCODER = "set judge.encoder to a hub name or a folder with an ONNX sentence encoder"
+
+T = TypeVar("T")
+# Gives the path of one of a model's files, if it has that file.
+Find = Callable[[str], Path | None]
+
+
+@dataclass(frozen=True)
+class Role:
+    # Also its key in [judge].
+    name: str
+    # What it must be.
+    kind: str
+    other_way_out: str = ""
+
+
+ENCODER = Role("encoder", "an ONNX sentence encoder")
+READER = Role("reader", "a Flan-T5 model", ", or to false to answer without reading the question")
 
 
 @dataclass(frozen=True)
@@ -23,18 +39,33 @@ class EncoderFiles:
     model: Path
 
 
-def find_encoder(name: str, base: Path, progress: Progress | None = None) -> EncoderFiles:
-    """A folder under `base` wins over a hub model of the same name. This may block on a download."""
+def find_encoder(name: str, base: Path, progress: Progress = ignore_progress) -> EncoderFiles:
+    """This may block on a download."""
+
+    def collect(find: Find) -> EncoderFiles:
+        tokenizer = find(TOKENIZER_FILE)
+        if tokenizer is None:
+            raise cannot_load(name, f"it has no {TOKENIZER_FILE}")
+        for file in MODEL_FILES:
+            if model := find(file):
+                return EncoderFiles(name, tokenizer, model)
+        raise cannot_load(name, f"it has none of {', '.join(MODEL_FILES)}")
+
+    return find_files(name, base, progress, ENCODER, collect)
+
+
+def find_files(name: str, base: Path, progress: Progress, role: Role, collect: Callable[[Find], T]) -> T:
+    """A folder under `base` wins over a hub model of the same name."""
     try:
         folder = base / Path(name).expanduser()
         if folder.is_dir():
-            return _collect(name, lambda file: folder / file if (folder / file).is_file() else None)
+            return collect(lambda file: folder / file if (folder / file).is_file() else None)
     except (OSError, RuntimeError) as error:  # The latter is for an unknown ~user.
-        raise cannot_load(name, one_line(error), _SET_ENCODER) from None
-    return _find_on_hub(name, folder, progress)
+        raise cannot_load(name, one_line(error), role=role) from None
+    return _find_on_hub(name, folder, progress, role, collect)
 
 
-def _find_on_hub(name: str, folder: Path, progress: Progress | None) -> EncoderFiles:
+def _find_on_hub(name: str, folder: Path, progress: Progress, role: Role, collect: Callable[[Find], T]) -> T:
     from huggingface_hub import errors, get_session, hf_hub_download, try_to_load_from_cache
 
     def find(file: str) -> Path | None:
@@ -44,46 +75,41 @@ def _find_on_hub(name: str, folder: Path, progress: Progress | None) -> EncoderF
         with naming_a_bad_proxy():
             get_session()
         try:
-            bar = _progress_bar(progress, file) if progress else None
+            bar = _progress_bar(progress, f"downloading the {role.name}'s {Path(file).name}, in kB")
             return Path(hf_hub_download(name, file, tqdm_class=bar))
         except errors.RemoteEntryNotFoundError:
             return None
 
+    setting = f"judge.{role.name}"
     try:
-        return _collect(name, find)
+        return collect(find)
     except Refused:
         raise
     except errors.HFValidationError:
-        raise cannot_load(name, f"there is no folder {folder}", _SET_ENCODER) from None
+        raise cannot_load(name, f"there is no folder {folder}", role=role) from None
     except errors.RepositoryNotFoundError:
         raise cannot_load(
             name,
             f"there is no folder {folder}, and the hub offers no such model",
-            "correct judge.encoder, or set HF_TOKEN if the model is private",
+            f"correct {setting}, or set HF_TOKEN if the model is private",
+            role,
         ) from None
     except Exception as error:  # The hub passes on those of its HTTP client, its downloader and the disk.
         raise cannot_load(
             name,
             f"it is not cached, and the download failed ({one_line(error.__cause__ or error)})",
-            "check the network and try again, or set judge.encoder to a folder that holds the model",
+            f"check the network and try again, or set {setting} to a folder that holds the model"
+            + role.other_way_out,
+            role,
         ) from None
 
 
-def _collect(name: str, find: Callable[[str], Path | None]) -> EncoderFiles:
-    tokenizer = find(TOKENIZER_FILE)
-    if tokenizer is None:
-        raise cannot_load(name, f"it has no {TOKENIZER_FILE}", _SET_ENCODER)
-    for file in MODEL_FILES:
-        if model := find(file):
-            return EncoderFiles(name, tokenizer, model)
-    raise cannot_load(name, f"it has none of {', '.join(MODEL_FILES)}", _SET_ENCODER)
+def cannot_load(name: str, cause: str, way_out: str = "", role: Role = ENCODER) -> Refused:
+    usual = f"set judge.{role.name} to a hub name or a folder with {role.kind}{role.other_way_out}"
+    return unavailable(f"cannot load the {role.name} {name!r}: {cause}", way_out or usual)
 
 
-def cannot_load(name: str, cause: str, way_out: str) -> Refused:
-    return unavailable(f"cannot load the encoder {name!r}: {cause}", way_out)
-
-
-def _progress_bar(progress: Progress, file: str) -> Any:
+def _progress_bar(progress: Progress, stage: str) -> Any:
     """In place of the hub's bar, which would draw on the judge's terminal and not on the caller's."""
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -94,7 +120,6 @@ def _progress_bar(progress: Progress, file: str) -> Any:
 
         def display(self, *_: Any, **__: Any) -> None:
             if self.total:
-                stage = f"downloading the encoder's {Path(file).name}, in kB"
                 progress(stage, int(self.n) // 1000, int(self.total) // 1000)
 
     return Bar

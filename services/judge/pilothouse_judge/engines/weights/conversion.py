@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from huggingface_hub import cached_assets_path
+from huggingface_hub import constants
 from safetensors import safe_open
 
 from pilothouse_judge.engines.local.features import Array
@@ -25,12 +25,21 @@ Weights = Callable[[str], Array]
 Builder = Callable[[Graph, Weights, Mapping[str, Any]], Mapping[str, str]]
 
 
+def converted_path(config: Path) -> Path:
+    """Where the ONNX file is or will be. A hub model's does not depend on its safetensors being kept."""
+    # The path of a hub model has its revision.
+    identity: list[object] = [_FORMAT, str(config.absolute())]
+    if not config.is_relative_to(constants.HF_HUB_CACHE):
+        files = [config, *sorted(config.parent.glob("*.safetensors"))]
+        identity += [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]
+    return Path(constants.HF_ASSETS_CACHE, "pilothouse", digest(json.dumps(identity)), MODEL_FILE)
+
+
 def converted(config: Path, safetensors: Path, build: Builder, progress: Progress) -> Path:
     """The ONNX file. It blocks, and processes that ask at once share one conversion."""
-    source = safetensors.stat()
-    identity = [_FORMAT, str(safetensors.resolve()), source.st_size, source.st_mtime_ns, config.read_text()]
-    folder = cached_assets_path("pilothouse", "models", "int8") / digest(json.dumps(identity))
+    folder = converted_path(config).parent
     if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
                 _convert(json.loads(config.read_bytes()), safetensors, build, progress, folder)

@@ -4,7 +4,9 @@ The caller gives each pair of tokens its bucket of relative position, or the num
 from the other. So the decoder can take a tree of answers in one pass.
 """
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,17 @@ from pilothouse_judge.engines.weights.graph import Graph
 _HIDDEN = -1e9
 
 
+def check_t5(config: Path) -> str:
+    """What is wrong with the model that this config.json describes, if anything."""
+    try:
+        settings = json.loads(config.read_bytes())
+        kind = settings["model_type"], settings.get("feed_forward_proj")
+    except (ValueError, LookupError, TypeError):
+        return f"its {config.name} does not describe a model"
+    return "" if kind in (("t5", "gated-gelu"), ("mt5", "gated-gelu")) else "it is not built like Flan-T5"
+
+
 def build_t5(graph: Graph, weights: Weights, config: Mapping[str, Any]) -> Mapping[str, str]:
-    if config.get("model_type") not in ("t5", "mt5") or config.get("feed_forward_proj") != "gated-gelu":
-        raise ValueError("it is not a Flan-T5 model")
     return _T5(graph, weights, config).build()
 
 
@@ -38,7 +48,7 @@ class _T5:
         encoded = self._stack("encoder", op("Slice", embedded, first, length), "prompt_buckets", None)
         decoded = self._stack("decoder", op("Slice", embedded, length, last), "answer_buckets", encoded)
         candidates = graph.rows(self._weights("lm_head.weight"), graph.input("candidates", ["c"]))
-        return {"logits": op("Gemm", decoded, candidates, transB=1), "hidden": decoded}
+        return {"logits": op("Gemm", decoded, candidates, transB=1)}
 
     def _stack(self, name: str, tokens: str, buckets: str, encoded: str | None) -> str:
         op = self._op

@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from chaos.checker.containment import MOST_CRASHES
 from chaos.cluster import SERVICES, Cluster, is_ready
@@ -22,12 +23,13 @@ from chaos.outside import CRASH_EXIT_CODE
 from chaos.processes import Process, eventually
 from chaos.provider import Failing, Provider
 from chaos.records import CRASHING_TOOL, FRAGILE, PATIENT, TYPED, Fault, Outage, Records, now_ms
-from chaos.scenario import Script, Settings, write_scripts
+from chaos.scenario import Script, Settings, calm_script, write_scripts
 from chaos.users import Load
 from pilothouse.v1.session_pb2 import ReadEventsRequest
 
 _BYSTANDERS = 8
 _BYSTANDER_SECONDS = 1.5
+_TRAP_TURN_SECONDS = 0.1
 # The turns that meet the outage: one for each ten of the load, and at least this many.
 _LEAST_PATIENT_TURNS = 24
 # Keeps the labels of one fault's turns apart from another's.
@@ -129,13 +131,25 @@ def _trap(name: str, point: str, signal_number: signal.Signals, context: FaultCo
     async def strike() -> AsyncIterator[str | None]:
         before = len(outside.sprung.rows())
 
-        def sprung() -> list[dict[str, str]]:
+        def sprung() -> list[dict[str, Any]]:
             return [row for row in outside.sprung.rows()[before:] if row["point"] == point]
 
         outside.arm(point, signal_number)
+        # The load's turns may all be for agents that never reach the point, as a workflow asks no model.
+        own_turn = None
+        if not await eventually(sprung, context.settings.lease):
+            script = calm_script(f"trap{next(_numbers)}", _TRAP_TURN_SECONDS)
+            own_turn = asyncio.create_task(context.load.take_turn("", script))
         if not await eventually(sprung, context.settings.patience) and outside.take_trap(point):
             yield None
-            return
+        else:
+            async with caught_in(sprung) as name:
+                yield name
+        if own_turn:
+            await own_turn
+
+    @asynccontextmanager
+    async def caught_in(sprung: Callable[[], list[dict[str, Any]]]) -> AsyncIterator[str]:
         await eventually(sprung, context.settings.patience)
         [caught] = sprung()
         [process] = [replica for replica in replicas if replica.pid == int(caught["pid"])]
@@ -144,15 +158,19 @@ def _trap(name: str, point: str, signal_number: signal.Signals, context: FaultCo
             await process.exited()
             await process.start()
         else:
-            await _wake_once_replaced(context, process, caught["session_id"], caught["id"], point)
+            await _wake_once_replaced(context, process, caught)
 
     return Plan([replica.lock for replica in replicas], strike(), is_trap=True)
 
 
-async def _wake_once_replaced(
-    context: FaultContext, process: Process, session_id: str, held_id: str, point: str
-) -> None:
-    """`held_id` is that of the run or the call that the process was paused with."""
+async def _wake_once_replaced(context: FaultContext, process: Process, caught: dict[str, Any]) -> None:
+    """The id in `caught` is that of the run or the call that the process was paused with."""
+    session_id, held_id, point, outside = (
+        caught["session_id"],
+        caught["id"],
+        caught["point"],
+        context.cluster.outside,
+    )
 
     # A paused body wakes once its call is lost, or only after a person has said what it did.
     awaited = context.draw.choice(["tool_lost", "tool_reconciled"])
@@ -165,12 +183,20 @@ async def _wake_once_replaced(
         runs = [event.run_id for event in events if event.HasField("run_start")]
         return held_id in runs[:-1] or any(getattr(event, awaited).call_id == held_id for event in events)
 
+    def has_written() -> bool:
+        return (session_id, caught["epoch"]) in (
+            (row["session_id"], row["epoch"]) for row in outside.late.rows()
+        )
+
     await eventually(is_replaced, context.settings.patience)
     await asyncio.sleep(context.draw.uniform(0, 1))
     process.send(signal.SIGCONT)
     # Its successor waits meanwhile, so that nothing but the fence is in the way of what it sends.
+    if "epoch" in caught:
+        # Another fault may lose the write.
+        await eventually(has_written, 5 * context.settings.lease)
     await asyncio.sleep(context.settings.lease)
-    context.cluster.outside.hold(session_id).unlink(missing_ok=True)
+    outside.hold(session_id).unlink(missing_ok=True)
 
 
 OF_INFRASTRUCTURE: dict[str, Callable[[FaultContext], Plan]] = {

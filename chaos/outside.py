@@ -41,6 +41,8 @@ class Outside:
         self.effects = Ledger(folder / "effects.jsonl")
         # Which run asked for which call.
         self.offers = Ledger(folder / "offers.jsonl")
+        # The writes that reached a session replica after another run had taken over.
+        self.late = Ledger(folder / "late.jsonl")
         # The writes that a session replica turned away because their run was over.
         self.fenced = Ledger(folder / "fenced.jsonl")
         # Each time that the crashing tool ended its process.

@@ -86,6 +86,11 @@ class Script:
             yield from child.family()
 
 
+def calm_script(name: str, seconds: float) -> Script:
+    """With the default agent, it passes every point where a trap can be set."""
+    return Script(f"{CALM}{name}", [["charge"], ["ship"]], seconds)
+
+
 def write_scripts(seed: int, count: int, prefix: str = "") -> list[Script]:
     draw = random.Random(f"{prefix}scripts {seed}")
     scripts = []
@@ -94,7 +99,7 @@ def write_scripts(seed: int, count: int, prefix: str = "") -> list[Script]:
         seconds = draw.choice([0.02, 0.1, 0.2, 0.4])
         # Every fourth turn can spring a trap.
         if number % 4 == 1:
-            scripts.append(Script(f"{prefix}{CALM}{number}", [["charge"], ["ship"]], seconds))
+            scripts.append(calm_script(f"{prefix}{number}", seconds))
             continue
         if number % 16 == 7:
             steps, answer = [["refund"]], number // 16 % 3

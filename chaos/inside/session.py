@@ -16,15 +16,33 @@ _outside = Outside.of_this_process()
 
 
 def _decide_and_note(state: State, command: Command, context: DecisionContext) -> Decision:
+    # A later epoch than the state's means only that this replica's cache is behind.
+    if not isinstance(command, Append | Dispatch) or command.epoch > state.epoch:
+        return decide(state, command, context)
+    write = str(command.number) if isinstance(command, Append) else command.dispatch.call_id
+    row = {"session_id": state.session_id, "epoch": command.epoch, "write": write}
+    if command.epoch < state.epoch:
+        _outside.late.add(**row)
     try:
+        if isinstance(command, Append) and command.epoch < state.epoch:
+            return _decide_late_append(state, command, context)
         return decide(state, command, context)
     except Refused as refused:
-        stale = refused.reason == REFUSAL_REASON_STALE_RUN
-        # A later epoch than the state's means only that this replica's cache is behind.
-        if stale and isinstance(command, Append | Dispatch) and command.epoch <= state.epoch:
-            write = str(command.number) if isinstance(command, Append) else command.dispatch.call_id
-            _outside.fenced.add(session_id=state.session_id, epoch=command.epoch, write=write)
+        if refused.reason == REFUSAL_REASON_STALE_RUN:
+            _outside.fenced.add(**row)
         raise
+
+
+def _decide_late_append(state: State, append: Append, context: DecisionContext) -> Decision:
+    """Each run numbers its own appends. Were this one to get past the fence, it might pass for a repeat of
+    the successor's and be dropped, which would hide that."""
+    numbered = Append()
+    numbered.CopyFrom(append)
+    numbered.number = state.appends + 1
+    decision = decide(state, numbered, context)
+    if decision.state.appends == numbered.number:
+        decision.state.appends = state.appends
+    return decision
 
 
 def _any_epoch_holds_the_lease(state: State, epoch: int) -> bool:

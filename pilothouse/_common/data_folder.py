@@ -1,7 +1,6 @@
 """The folder that holds the embedded database and the generated keys."""
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import filelock
 
 from pilothouse._common.decoding import NotText, decode
-from pilothouse._common.identity import is_personal
+from pilothouse._common.identity import is_personal, new_runtime_key
 from pilothouse.errors import ConfigError, StartupError
 
 DEFAULT_DATA_DIR = Path(".pilothouse")
@@ -102,7 +101,7 @@ class DataFolder:
         with self._writing(), filelock.FileLock(self.path / "keys.lock"):
             if key := self._given_or_saved(given, variable):
                 return key
-            key = secrets.token_urlsafe(32)
+            key = new_runtime_key()
             draft = self.path / "new-key"
             draft.touch(mode=0o600)
             draft.write_text(key + "\n")

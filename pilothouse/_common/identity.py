@@ -4,6 +4,7 @@ import enum
 import hashlib
 import math
 import re
+import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -91,6 +92,7 @@ def acting_as(principal: Principal) -> Iterator[None]:
 # The prefix lets a secret scanner find one. The id after it is no secret.
 STORED_KEY = re.compile(r"phk_([0-9a-f]{12})_[0-9a-f]{64}")
 USER_TOKEN = re.compile(r"phu_[0-9a-f]{64}")
+RUNTIME_KEY = re.compile(r"phr_[0-9a-f]{64}")
 _TOKEN = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 # An Entra token with its full 200 groups has about 12 KiB, and more if they are names.
 _MAX_KEY_KIB = 32
@@ -130,3 +132,8 @@ def wrong_key(*, of_user: bool = True) -> Refused:
         "the bearer key is missing or wrong",
         f"set {variable} to the server's key, or pass the server's --data-dir",
     )
+
+
+def new_runtime_key() -> str:
+    """For a runtime or a data folder that is given none. Redaction knows it by its shape."""
+    return f"phr_{secrets.token_hex(32)}"

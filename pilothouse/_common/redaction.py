@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote, unquote
 
-from pilothouse._common.identity import STORED_KEY, USER_TOKEN
+from pilothouse._common.identity import RUNTIME_KEY, STORED_KEY, USER_TOKEN
 from pilothouse._common.text import clip
 from pilothouse.v1.events_pb2 import RESULT_STATUS_ERROR, RESULT_STATUS_OK, ResultStatus, ToolResult
 
@@ -18,7 +18,7 @@ _CREDENTIALS = re.compile(r"(\w+)://([^:@/]*)(?::(.*?))?@(?=[^@]*(?:$|,\s*\w+://
 _PASSWORD_PARAMETER = re.compile(r"password=([^&\s]+)")
 # A signed JWT, as an OIDC token is. It also takes a start that leads to none, so that no text is read twice.
 _TOKEN = re.compile(r"eyJ[\w-]*+(\.e[wy][\w-]++\.[\w-]++)?", re.ASCII)
-_OWN_SHAPES = re.compile(f"{STORED_KEY.pattern}|{USER_TOKEN.pattern}")
+_OWN_SHAPES = re.compile(f"{STORED_KEY.pattern}|{USER_TOKEN.pattern}|{RUNTIME_KEY.pattern}")
 
 # Each with its replacement, the longest first. Replaced whole, since threads read it.
 _secrets: dict[str, str] = {}
@@ -33,7 +33,7 @@ def redact_keys(text: str) -> str:
     """It leaves JWTs, for where one is an example or is meant to be passed on."""
     for secret, replacement in _secrets.items():
         text = text.replace(secret, replacement)
-    # No process is given these, but their shape tells them.
+    # Their shape tells these, even in a process that was not given them.
     return _OWN_SHAPES.sub(MARKER, text)
 
 
@@ -73,7 +73,8 @@ def redact_record(record: logging.LogRecord) -> bool:
 def keep_secret(*values: str | None) -> None:
     """Leaves alone what also occurs in ordinary text, such as the key `ollama`: hiding it spoils results."""
     for value in (each.strip() for each in values if each):
-        if len(value) >= (16 if value.isalpha() else 8):
+        # Each secret that is kept slows all redaction, and a process may start thousands of runtimes.
+        if len(value) >= (16 if value.isalpha() else 8) and not _OWN_SHAPES.fullmatch(value):
             escaped = quote(value, safe="", errors="surrogateescape")
             _add(dict.fromkeys((value, escaped, json.dumps(value)[1:-1]), MARKER))
 

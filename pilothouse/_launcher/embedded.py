@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pilothouse._common.data_folder import API_KEY_VARIABLE, DataFolder
+from pilothouse._common.identity import new_runtime_key
 from pilothouse._common.redaction import keep_url_secret
 from pilothouse._launcher import services
 from pilothouse._launcher.discovery import (
@@ -126,7 +127,7 @@ async def open_runtime(
     is_guest = shared and not will_run
     async with AsyncExitStack() as stack:
         _open_folder(stack, store)
-        keys = Keys(user=store.folder.key(API_KEY_VARIABLE), service=secrets.token_urlsafe(32))
+        keys = Keys(user=store.folder.key(API_KEY_VARIABLE), service=new_runtime_key())
         # These services share a key that never leaves the process.
         config = config.model_copy(update={"access": config.access.model_copy(update={"services": {}})})
         # With no ports asked for, only this process is meant to use the loopback one.
@@ -271,7 +272,7 @@ async def embedded_judge(
     folder = DataFolder(data_dir)
     folder.create()
     async with AsyncExitStack() as stack:
-        host = Host(stack, Keys(user=secrets.token_urlsafe(32), service=""), Ports())
+        host = Host(stack, Keys(user=new_runtime_key(), service=""), Ports())
         judge = services.judge(config, database_url or folder.judge_database, serves_gates=False)
         await host.open([judge])
         stack.push_async_callback(judge.stop)

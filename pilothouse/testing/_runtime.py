@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import json
-import secrets
 import shutil
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 
 from pilothouse._common.clock import ManualClock, manual_clock
 from pilothouse._common.data_folder import DataFolder
+from pilothouse._common.identity import new_runtime_key
 from pilothouse._launcher import services
 from pilothouse._server.auth.authenticator import Authenticator, Keys
 from pilothouse._server.crash_suspects import Suspects, own_suspects
@@ -69,7 +69,7 @@ class Runtime:
         self.config = config
         self.options = options
         self.address = new_address()
-        self.keys = Keys(user=secrets.token_urlsafe(32), service=secrets.token_urlsafe(32))
+        self.keys = Keys(user=new_runtime_key(), service=new_runtime_key())
         self.clock = ManualClock(now_ms)
         # What went wrong inside, until it is raised in the test.
         self.errors: list[BaseException] = []

@@ -6,12 +6,14 @@ import logging
 import jwt
 import pytest
 
-from pilothouse import ConfigError, Plugin, tool
+from pilothouse import Agent, ConfigError, Plugin, tool
 from pilothouse._common import redaction
+from pilothouse._common.identity import new_runtime_key
 from pilothouse._common.redaction import keep_secret, keep_url_secret, loggable, redact
 from pilothouse._server.auth.key_store import new_stored_key
 from pilothouse.config import Config
 from pilothouse.plugin import Interrupt, Reject
+from pilothouse.testing import AsyncHarness
 from pilothouse_tools.registry import Registry
 from tests.support.model_server import call, http_error, say
 
@@ -150,3 +152,14 @@ def test_other_spellings_and_a_cut_show_nothing_and_plain_words_stay():
     assert redact(f"{json.dumps(secret)} canary%2F%227Qx%22") == '"[redacted]" [redacted]'
     assert not any("can" in loggable("." * pad + secret + "." * 400, 200) for pad in range(100))
     assert redact("pilothouse asks ollama") == "pilothouse asks ollama"
+
+
+async def test_a_runtimes_own_keys_are_hidden_and_do_not_slow_redaction_for_later_runtimes():
+    kept = []
+    for _ in range(2):
+        async with AsyncHarness(Agent("a")):
+            kept.append(len(redaction._secrets))
+
+    assert kept[0] == kept[1]
+    keep_secret(key := new_runtime_key())
+    assert redact(f"Bearer {key}.") == "Bearer [redacted]."

@@ -69,18 +69,18 @@ async def test_results_that_pile_up_past_the_size_of_a_frame_all_commit(drill):
             returned.release()
             return result
 
+    # The replies stay held for as long as the calls take. On a busy machine that outlasts the keepalive,
+    # and no heartbeat gets through after that.
     await drill.start(
-        proxied="runner", plugins=[Stall()], extra_tools=[fill], tools={"max_result_bytes": MAX_RESULT_BYTES}
+        proxied="runner",
+        lease=600,
+        plugins=[Stall()],
+        extra_tools=[fill],
+        tools={"max_result_bytes": MAX_RESULT_BYTES},
     )
     turn = await drill.begin(*(call("fill", {}) for _ in range(count)))
-    left = count
-    while left:
-        try:
-            await asyncio.wait_for(returned.acquire(), 1)
-            left -= 1
-        except TimeoutError:
-            # On a busy machine, the next call may wait for one of the replies that are held.
-            await drill.link.open()
+    for _ in range(count):
+        await returned.acquire()
 
     await drill.link.open()
 

@@ -1307,8 +1307,10 @@ export interface PendingAction {
   background?: boolean;
   /** Only for a user token: it may answer this, since its own request brought the tool, or a workflow asks the user. */
   forUser?: boolean;
-  /** A workflow made the call, so a user token does not see its arguments. */
+  /** A user token does not see its arguments, since they are a workflow's, or an answer that has not been accepted. */
   internal?: boolean;
+  /** A workflow made the call. Its turn can be resumed while the call waits. */
+  awaited?: boolean;
 }
 
 export type Phase =

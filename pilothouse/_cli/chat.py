@@ -158,7 +158,7 @@ class Chat:
         if state.turn_status not in HELD or not state.pending_actions:
             return False
         is_suspended = state.turn_status == ev.TURN_STATUS_SUSPENDED
-        return any(is_suspended or not action.internal for action in await holding_action(self._session))
+        return any(is_suspended or not action.awaited for action in await holding_action(self._session))
 
     async def _is_running(self, state: api.Session) -> bool:
         if state.turn_status != ev.TURN_STATUS_QUEUED:

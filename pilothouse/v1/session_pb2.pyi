@@ -488,6 +488,7 @@ class PendingAction(_message.Message):
     BACKGROUND_FIELD_NUMBER: _builtins.int
     FOR_USER_FIELD_NUMBER: _builtins.int
     INTERNAL_FIELD_NUMBER: _builtins.int
+    AWAITED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Pass this to Respond or Reconcile."""
     kind: Global___ActionKind.ValueType
@@ -512,7 +513,11 @@ class PendingAction(_message.Message):
     the user.
     """
     internal: _builtins.bool
-    """A workflow made the call, so a user token does not see its arguments."""
+    """A user token does not see its arguments, since they are a workflow's, or an answer that has not been
+    accepted.
+    """
+    awaited: _builtins.bool
+    """A workflow made the call. Its turn can be resumed while the call waits."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -547,10 +552,11 @@ class PendingAction(_message.Message):
         background: _builtins.bool = ...,
         for_user: _builtins.bool = ...,
         internal: _builtins.bool = ...,
+        awaited: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "loss_time", b"loss_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "background", b"background", "call_id", b"call_id", "expire_time", b"expire_time", "for_user", b"for_user", "internal", b"internal", "kind", b"kind", "loss_cause", b"loss_cause", "loss_time", b"loss_time", "reason", b"reason", "request_id", b"request_id", "said_since", b"said_since", "session_id", b"session_id", "start_time", b"start_time", "summary", b"summary", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "awaited", b"awaited", "background", b"background", "call_id", b"call_id", "expire_time", b"expire_time", "for_user", b"for_user", "internal", b"internal", "kind", b"kind", "loss_cause", b"loss_cause", "loss_time", b"loss_time", "reason", b"reason", "request_id", b"request_id", "said_since", b"said_since", "session_id", b"session_id", "start_time", b"start_time", "summary", b"summary", "tool", b"tool", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,13 +34,6 @@ class Chat:
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
 
-    async def act(self, name):
-        """Clicks a button that typing has just moved, once the page has seen it move and it takes clicks."""
-        await self.page.evaluate(
-            "async () => { for (let n = 5; n--; ) await new Promise(requestAnimationFrame) }"
-        )
-        await self.button(name).click()
-
     async def choose(self, item):
         """From the session's menu."""
         await self.button("Session menu").click()

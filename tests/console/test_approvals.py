@@ -1,5 +1,6 @@
 """Approvals that are changed, refused, overtaken by the user's words, or parked."""
 
+import asyncio
 import json
 from typing import Literal
 
@@ -52,7 +53,7 @@ async def test_a_changed_approval_keeps_what_was_not_touched_and_outlasts_a_refu
     await chat.button("Change…").click()
     await expect(card.get_by_role("textbox", name="order")).to_be_focused()
     await amount.fill("1,5")
-    await chat.act("Approve with changes")
+    await chat.button("Approve with changes").click()
     await expect(chat.alert).to_contain_text("The value of amount cannot be read.")
     await amount.fill("500")
     await amount.press("Enter")
@@ -77,9 +78,7 @@ async def test_a_changed_approval_keeps_what_was_not_touched_and_outlasts_a_refu
     await expect(card.get_by_role("group", name="Your changes").get_by_role("definition")).to_have_text(
         changes
     )
-    # By key, since the list of changes has just moved the button, and a click that soon is refused.
-    await expect(chat.button("Approve with changes")).to_be_enabled()
-    await chat.button("Approve with changes").press("Enter")
+    await chat.button("Approve with changes").click()
 
     await expect(card).to_contain_text("Refunded 50.0 by voucher.")
     await expect(card).to_contain_text("Approved with changes by owner on behalf of Grace")
@@ -121,7 +120,7 @@ async def test_what_the_user_says_since_is_live_and_holds_back_a_click(console, 
     # An editor that is opened and left as it was changes nothing.
     await chat.button("Change…").click()
     await chat.card("refund").get_by_label("amount").fill("5")
-    await chat.act("Approve")
+    await chat.button("Approve").click()
     await expect(chat.card("refund")).to_contain_text("Approved by owner")
     assert [decided.arguments for decided in console.cli.logged("approval/decided")] == [b""]
 
@@ -133,7 +132,10 @@ async def test_an_inbox_that_is_behind_approves_nothing_over_the_users_latest_wo
     await console.open("/inbox")
     approve = page.get_by_role("button", name="Approve")
     await expect(approve).to_be_enabled()
-    await page.route("**/waiting", lambda route: None)
+    held = asyncio.Queue()
+    await page.route("**/waiting", held.put_nowait)
+    # Until then, an earlier request may be under way, and bring the news.
+    await held.get()
     await console.client.submit(session_id, "Never mind.")
 
     await approve.press("Enter")

@@ -127,6 +127,51 @@ async def waiting_chat(console):
     return chat
 
 
+async def test_a_button_that_the_user_scrolls_to_as_it_comes_to_rest_takes_the_click(console, page):
+    console.model.script(refund(1), say("Done."))
+    await console.start(showcase.refund)
+    await console.client.run("Pay.")
+    await console.open("/inbox")
+    approve = page.get_by_role("button", name="Approve")
+    await expect(approve).to_be_enabled()
+
+    # The page grows, which moves the button. As it comes to rest, the user scrolls and clicks.
+    was_refused = await approve.evaluate(
+        """async button => {
+            const frame = () => new Promise(requestAnimationFrame);
+            const untilDisabled = wanted => new Promise(resolve => new MutationObserver(() => {
+                if (button.hasAttribute("aria-disabled") === wanted) resolve();
+            }).observe(button, {attributes: true}));
+            button.closest("article").style.paddingTop = "2000px";
+            await untilDisabled(true);
+            await untilDisabled(false);
+            button.scrollIntoView();
+            await frame();
+            await frame();
+            const click = new MouseEvent("click", {detail: 1, bubbles: true, cancelable: true});
+            return !button.dispatchEvent(click);
+        }"""
+    )
+
+    assert not was_refused
+    await expect(page.get_by_text("Nothing is waiting")).to_be_visible()
+
+
+async def test_the_harness_clicks_again_when_the_page_moves_under_its_click(console, page):
+    chat = await waiting_chat(console)
+    await chat.button("Approve").evaluate(
+        """button => button.addEventListener("mouseup", () => {
+            button.style.marginLeft = "20px";
+            addEventListener("click", event => window.wasRefused = event.defaultPrevented, {once: true});
+        }, {once: true})"""
+    )
+
+    await chat.button("Approve").click()
+
+    await chat.until_turn("completed")
+    assert await page.evaluate("window.wasRefused")
+
+
 async def try_to_replace(chat, text):
     await chat.page.get_by_role("radio", name="Replace").check()
     await chat.box.fill(text)
@@ -269,7 +314,6 @@ async def test_a_denial_that_loses_to_an_approval_leaves_a_notice(console, page,
         await approved.wait()
         await route.continue_()
 
-    # Before the page loads, since a request right after a new route may slip past it.
     await page.route("**/actions/*", arrive_second)
     await console.open("/inbox" if where == "inbox" else f"/sessions/{session_id}")
     await page.get_by_role("button", name="Deny…").click()

@@ -15,7 +15,7 @@ async def test_a_question_is_answered_in_the_inbox(console, page):
     turn = await console.client.run("Go.")
     await console.open("/inbox")
     await page.get_by_role("textbox", name="Answer").fill("the post")
-    await Chat(page, turn.session_id).act("Send answer")
+    await Chat(page, turn.session_id).button("Send answer").click()
     await console.until(turn.session_id, "turn/end")
     assert (await console.client.wait(turn.session_id, turn.turn_id)).answer == "It goes with the post."
 
@@ -29,12 +29,12 @@ async def test_a_question_is_answered_and_a_timer_is_shown(console, page):
     await expect(question).to_contain_text("Who carries <b>it</b>?")
     await console.assert_accessible()
 
-    await chat.act("Stop")
+    await chat.button("Stop").click()
     await chat.until_turn("interrupted")
-    await chat.act("Resume")
+    await chat.button("Resume").click()
     await chat.until_turn("suspended")
     await question.get_by_label("Answer").fill("The post.")
-    await chat.act("Send answer")
+    await chat.button("Send answer").click()
 
     await expect(chat.progress).to_contain_text("Sleeping until")
     await expect(chat.card("flow.sleep")).to_contain_text(["Withdrawn", "Waiting"])

@@ -56,7 +56,7 @@ function Item({ session, turn, actions = [] }: Waiting) {
             sessionId={sessionId}
             title={title}
             turn={turn}
-            pending={actions.some((action) => !action.background && !action.internal)}
+            pending={actions.some((action) => !action.background && !action.awaited)}
             reached={turn.failure?.budget}
           />
         </footer>

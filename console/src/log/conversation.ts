@@ -103,7 +103,7 @@ export class Conversation {
   /** How many of those are a workflow's, which can be resumed while they wait. */
   get pendingInWorkflows(): number {
     const below = [...this.children.keys()].flatMap((callId) => this.actionsBelow(callId));
-    return [...this.actions.values(), ...below].filter((action) => action.internal).length;
+    return [...this.actions.values(), ...below].filter((action) => action.awaited).length;
   }
 
   /** The calls that wait for an approval while the conversation goes on. */
@@ -245,7 +245,8 @@ export class Conversation {
       reason,
       summary,
       background,
-      internal: call.awaitNumber ? true : undefined,
+      internal: call.awaitNumber || call.internal ? true : undefined,
+      awaited: call.awaitNumber ? true : undefined,
     });
   }
 }

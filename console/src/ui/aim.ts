@@ -108,10 +108,14 @@ function expectChange(withinMs: number): void {
 }
 
 const everything = { subtree: true, childList: true, characterData: true, attributes: true };
-new MutationObserver(measureUntilSettled).observe(document.body, everything);
+new MutationObserver((changes) => {
+  // A button that comes to rest moves nothing, so a scroll just then is the user's.
+  if (changes.some((change) => change.attributeName !== "aria-disabled")) measureUntilSettled();
+}).observe(document.body, everything);
 addEventListener("resize", measureUntilSettled);
-// An image that loads moves what is below it.
+// An image or a font that loads moves what is below it.
 document.addEventListener("load", measureUntilSettled, true);
+document.fonts.addEventListener("loadingdone", measureUntilSettled);
 document.addEventListener("scroll", followScroll, { capture: true, passive: true });
 document.addEventListener("submit", () => expectChange(COMMAND_MS), true);
 // Nobody aims at where a button was on another page.

@@ -25,6 +25,8 @@ from pydantic_ai.models.test import TestModel
 from pilothouse import Plugin, hosted, parse_answer, testing, tool
 from pilothouse.testing import AsyncHarness
 from pilothouse.types import FailureKind
+from pilothouse.v1 import session_pb2 as api
+from pilothouse_session.api.end_user_view import EndUserView
 from tests.hosted.pydantic_ai.support import PROTOCOLS, host, llm, of_type
 from tests.hosted.pydantic_ai.test_features import PNG
 from tests.support import model_anthropic, model_responses
@@ -425,3 +427,28 @@ async def test_an_error_about_the_wrong_deps_says_where_they_came_from():
     agent = Agent(name="desk", instructions=lambda ctx: ctx.deps.customer)
     async with AsyncHarness([hosted(agent, deps=lambda: "a connection")]) as harness:
         assert "the agent's `deps` function returned" in (await harness.run("Hello.")).failure.message
+
+
+@pytest.mark.parametrize("approvals", ["hold", "background"])
+async def test_a_user_token_never_sees_the_arguments_of_an_output_function(approvals):
+    async def offer(euros: int) -> str:
+        return "An offer was sent."
+
+    async def assert_hidden(secret):
+        [action] = await harness.pending()
+        assert secret in action.arguments and not action.awaited
+        for shown in (
+            api.ListPendingResponse(actions=[action]),
+            api.ReadEventsResponse(events=harness.events),
+        ):
+            EndUserView((), harness.session_id, "").restrict(shown)
+            assert b"7654321" not in shown.SerializeToString() and secret not in shown.SerializeToString()
+
+    agent = hosted(Agent(TestModel(), output_type=[offer, str]), ask=["final_result"], approvals=approvals)
+    replies = [testing.call("final_result", euros=7654321), *["I have asked."] * (approvals == "background")]
+    async with AsyncHarness({"agent": agent}, replies) as harness:
+        await harness.run("An offer?", user="ann")
+        await assert_hidden(b"7654321")
+        harness.crash_after_effect("final_result")
+        await harness.approve(arguments={"euros": 1234567})
+        await assert_hidden(b"1234567")

@@ -106,7 +106,7 @@ def expire(change: StateChange) -> None:
 
 def _decide(change: StateChange, call: st.OpenCall, decided: ev.ApprovalDecided) -> str:
     decided.request_id, decided.call_id = call.request_id, call.call_id
-    decided.internal = call.awaited
+    decided.internal = call.awaited or call.internal
     if queries.find_parked(change.state, call.call_id):
         return parking.queue_later_turn(change, call, decided)
     change.emit(approval_decided=decided)

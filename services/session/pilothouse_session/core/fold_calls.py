@@ -19,6 +19,7 @@ def open_call(state: State, event: ev.Event) -> None:
         arguments_hash=hashlib.sha256(made.arguments).hexdigest(),
         stage=st.CALL_STAGE_READY,
         yields_to_steers=made.yields_to_steers,
+        internal=made.internal,
     )
     if made.await_number:
         call.awaited, state.unread_seq = True, event.seq

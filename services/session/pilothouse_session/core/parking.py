@@ -63,7 +63,11 @@ def make_approved_call(change: StateChange, arguments: bytes) -> None:
             )
         change.emit(
             tool_call=ev.ToolCall(
-                call_id=parked.later_call_id, name=call.name, arguments=arguments, parked_call_id=call.call_id
+                call_id=parked.later_call_id,
+                name=call.name,
+                arguments=arguments,
+                parked_call_id=call.call_id,
+                internal=call.internal,
             )
         )
 

@@ -89,7 +89,8 @@ def pending_action(
         session_id=session_id,
         reason=asked.reason if asked else "",
         summary=asked.summary if asked else question_in(call.name, arguments),
-        internal=call.awaited,
+        internal=call.awaited or call.internal,
+        awaited=call.awaited,
         background=asked.background if asked else False,
         expire_time=timestamp(call.expires_ms) if call.expires_ms else None,
     )

@@ -613,6 +613,7 @@ class OpenCall(_message.Message):
     WAS_PARKED_FIELD_NUMBER: _builtins.int
     AWAITED_FIELD_NUMBER: _builtins.int
     WAS_RECONCILED_FIELD_NUMBER: _builtins.int
+    INTERNAL_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     turn_id: _builtins.str
     seq: _builtins.int
@@ -645,6 +646,8 @@ class OpenCall(_message.Message):
     """A workflow awaits it."""
     was_reconciled: _builtins.bool
     """It was parked, and an attempt at it has since been lost and reconciled."""
+    internal: _builtins.bool
+    """As in its ToolCall."""
     @_builtins.property
     def dispatch(self) -> _events_pb2.ToolDispatch:
         """Its latest tool/dispatch event, and the run that logged it."""
@@ -677,10 +680,11 @@ class OpenCall(_message.Message):
         was_parked: _builtins.bool = ...,
         awaited: _builtins.bool = ...,
         was_reconciled: _builtins.bool = ...,
+        internal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["dispatch", b"dispatch", "suspect", b"suspect"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "arguments_hash", b"arguments_hash", "arguments_key", b"arguments_key", "asked_seq", b"asked_seq", "awaited", b"awaited", "call_id", b"call_id", "dispatch", b"dispatch", "edited_seq", b"edited_seq", "epoch", b"epoch", "expires_ms", b"expires_ms", "guard_verdict", b"guard_verdict", "lease_until_ms", b"lease_until_ms", "losses", b"losses", "name", b"name", "request_id", b"request_id", "seq", b"seq", "stage", b"stage", "stopped_by", b"stopped_by", "suspect", b"suspect", "turn_id", b"turn_id", "was_parked", b"was_parked", "was_reconciled", b"was_reconciled", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approved", b"approved", "arguments_hash", b"arguments_hash", "arguments_key", b"arguments_key", "asked_seq", b"asked_seq", "awaited", b"awaited", "call_id", b"call_id", "dispatch", b"dispatch", "edited_seq", b"edited_seq", "epoch", b"epoch", "expires_ms", b"expires_ms", "guard_verdict", b"guard_verdict", "internal", b"internal", "lease_until_ms", b"lease_until_ms", "losses", b"losses", "name", b"name", "request_id", b"request_id", "seq", b"seq", "stage", b"stage", "stopped_by", b"stopped_by", "suspect", b"suspect", "turn_id", b"turn_id", "was_parked", b"was_parked", "was_reconciled", b"was_reconciled", "yields_to_steers", b"yields_to_steers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -144,6 +144,8 @@ class TurnFollower:
                         printer.show(event)
         self._out.end_line()
         turn = await session.client.get_turn(session.id, turn_id)
+        if printer.awaits_yes and turn.status == ev.TURN_STATUS_COMPLETED:
+            self._out.notice(f"To go ahead: {session.command('run', 'yes', '--session', session.label)}", "")
         return turn, await next_steps.report(session, self._out, turn)
 
     async def _follow_turn(self, turn_id: str, printer: EventPrinter) -> None:

@@ -368,10 +368,31 @@ Global___Execute: _TypeAlias = Execute  # noqa: Y015
 class VisibleTool(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class OversightByActionEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: Global___Oversight.ValueType
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Oversight.ValueType = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SCHEMA_FIELD_NUMBER: _builtins.int
     PARALLEL_SAFE_FIELD_NUMBER: _builtins.int
     NOT_FOR_USERS_FIELD_NUMBER: _builtins.int
     OVERSIGHT_FIELD_NUMBER: _builtins.int
+    OVERSIGHT_BY_ACTION_FIELD_NUMBER: _builtins.int
     parallel_safe: _builtins.bool
     not_for_users: _builtins.bool
     """It could reach every user's files, so a session that has a user is not offered it."""
@@ -379,6 +400,10 @@ class VisibleTool(_message.Message):
     """Set for a decision agent only."""
     @_builtins.property
     def schema(self) -> _events_pb2.ToolSchema: ...
+    @_builtins.property
+    def oversight_by_action(self) -> _containers.ScalarMap[_builtins.str, Global___Oversight.ValueType]:
+        """If it calls another decision agent: the same for a request that names each of that one's actions."""
+
     def __init__(
         self,
         *,
@@ -386,10 +411,11 @@ class VisibleTool(_message.Message):
         parallel_safe: _builtins.bool = ...,
         not_for_users: _builtins.bool = ...,
         oversight: Global___Oversight.ValueType = ...,
+        oversight_by_action: _abc.Mapping[_builtins.str, Global___Oversight.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["not_for_users", b"not_for_users", "oversight", b"oversight", "parallel_safe", b"parallel_safe", "schema", b"schema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["not_for_users", b"not_for_users", "oversight", b"oversight", "oversight_by_action", b"oversight_by_action", "parallel_safe", b"parallel_safe", "schema", b"schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

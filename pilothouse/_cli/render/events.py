@@ -27,6 +27,8 @@ class EventPrinter:
         self._as_json = as_json
         self._progress = ProgressLine(out, "Teaching the agent from its examples, which is done once.")
         self._asks_a_model = False
+        # A decision agent's latest choice asked whether to go ahead.
+        self.awaits_yes = False
         self._tools: dict[str, str] = {}
         self._requests: dict[str, ev.Input] = {}
         # The agent of each child, by the id of the call that started it.
@@ -71,6 +73,8 @@ class EventPrinter:
             self._withheld = event.assistant_message.text if self._is_typed else ""
         elif event.HasField("child_start"):
             self._children[event.child_start.call_id] = event.child_start.agent
+        elif event.judge_decision.HasField("choice"):
+            self.awaits_yes = bool(event.judge_decision.choice.proposal)
         elif event.HasField("goal_set"):
             self.max_rounds = event.goal_set.max_rounds
         elif event.assistant_chunk.text:

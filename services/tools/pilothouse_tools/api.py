@@ -1,5 +1,6 @@
 """The tools service's RPCs. tools.proto, inventory.proto and erasure.proto say what each promises."""
 
+import functools
 import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing
@@ -22,7 +23,7 @@ from pilothouse.v1.tools_pb2_grpc import ToolsServiceServicer
 from pilothouse_tools.approvals import ApprovalChecker
 from pilothouse_tools.attempts import Attempts, Requester
 from pilothouse_tools.executor import Executor
-from pilothouse_tools.oversight import oversight
+from pilothouse_tools.oversight import called_actions, oversight
 from pilothouse_tools.policy import Ruling, matches, permission_for
 from pilothouse_tools.registry import Registered, Registry
 from pilothouse_tools.telemetry import ToolsObserver
@@ -137,10 +138,12 @@ class ToolsApi(ToolsServiceServicer):
         visible, undeclared = await self._registry.declared(agent, tenant)
         tools = {name: _visible_tool(each) for name, each in visible.items() if name not in undeclared}
         if self._config.agents[agent].decision:
-            for name, tool in tools.items():
-                tool.oversight = await oversight(
-                    self._config, self._registry, agent, visible[name].tool, tenant
-                )
+            for name, listed in tools.items():
+                tool = visible[name].tool
+                of_call = functools.partial(oversight, self._config, self._registry, agent, tool, tenant)
+                listed.oversight = await of_call()
+                for action in called_actions(self._config, agent, tool):
+                    listed.oversight_by_action[action] = await of_call(action)
         return pb.ToolsReply(tools=tools.values(), undeclared=undeclared)
 
     async def _wait_for_backends(self, request: pb.ToolsRequest) -> None:

@@ -17,6 +17,7 @@ from pilothouse._common.limits import MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable
 from pilothouse._server.links import SessionLinks
 from pilothouse.config import Config
+from pilothouse.config._actions import ACTION_FIELD
 from pilothouse.config._hosted import UNLISTED_TOOLS
 from pilothouse.errors import Refused
 from pilothouse.tools import Tool, ToolContext, ToolError
@@ -165,7 +166,8 @@ class Checker:
         if review and review.ask:
             _ask(checked, loggable(review.reason, MAX_REASON_BYTES) or f"{tool.name} asks for this call")
         if request.call.unconfirmed and checked.permission.ruling is Ruling.ALLOW:
-            overseen = await oversight(self._config, self._registry, owner.agent, tool, owner.tenant)
+            action = checked.arguments.get(ACTION_FIELD)
+            overseen = await oversight(self._config, self._registry, owner.agent, tool, owner.tenant, action)
             if overseen == OVERSIGHT_UNSPECIFIED:
                 _ask(checked, "no user has confirmed this call, and its action does not have confirm = false")
         if checked.permission.ruling is Ruling.ASK:

@@ -14,7 +14,7 @@ from pydantic import JsonValue
 
 from pilothouse._common.ids import mint
 from pilothouse._log.dialogue import Dialogue
-from pilothouse.config._actions import Action, ActionSpace
+from pilothouse.config._actions import ACTION_FIELD, Action, ActionSpace
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import tools_pb2
 from pilothouse_runner.agents.decision.understanding.choice import fall_back, restate
@@ -37,8 +37,7 @@ def propose(
     action = space.actions.get(choice.action)
     if not (action and action.handler) or choice.confirmed:
         return
-    tool = tools.get(action.handler)
-    oversight = tool.oversight if tool else tools_pb2.OVERSIGHT_READ_ONLY
+    oversight = _oversight(action, choice, tools)
     if choice.action in dialogue.done and oversight != tools_pb2.OVERSIGHT_READ_ONLY:
         question = dialogue.question
         amended = question is not None and question.action == choice.action and question.amends
@@ -50,6 +49,14 @@ def propose(
         choice.outcome = ev.ACTION_OUTCOME_CONFIRM
     if choice.outcome == ev.ACTION_OUTCOME_CONFIRM or (choice.outcome in _CALLS and is_needed):
         choice.proposal = _call_hash(action, choice)
+
+
+def _oversight(action: Action, choice: ev.ActionChoice, tools: Tools) -> tools_pb2.Oversight.ValueType:
+    if (tool := tools.get(action.handler)) is None:
+        # The call will be refused.
+        return tools_pb2.OVERSIGHT_READ_ONLY
+    named = _arguments(action, choice).get(ACTION_FIELD)
+    return tool.oversight_by_action.get(named, tool.oversight) if isinstance(named, str) else tool.oversight
 
 
 def answer(space: ActionSpace, state: DialogueState, dialogue: Dialogue) -> ev.ActionChoice | None:

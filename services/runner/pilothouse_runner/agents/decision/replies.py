@@ -47,7 +47,7 @@ class ReplyRenderer:
     async def question(self) -> str:
         choice = self._choice
         parameter = self._action().parameters[choice.asked_for]
-        candidates = [spell(each, parameter) for each in choice.candidates]
+        candidates = [self._spell(each, parameter) for each in choice.candidates]
         invalid = choice.asked_for in choice.invalid
         if parameter.ask:
             return await self._render("ask", parameter.ask, candidates=candidates, invalid=invalid)
@@ -55,7 +55,8 @@ class ReplyRenderer:
         if candidates:
             subject = f" for {what}" if parameter.type == "date" else ""
             return f"Which do you mean{subject}: {' or '.join(candidates)}?"
-        options = ["yes", "no"] if parameter.type == "boolean" else parameter.choices
+        yes_no = [self._spell(each, parameter) for each in (True, False)]
+        options = yes_no if parameter.type == "boolean" else parameter.choices
         hint = f" ({', '.join(options)})" if options else ""
         return f"{'That is not valid. ' if invalid else ''}Please tell me {what}{hint}."
 
@@ -85,7 +86,8 @@ class ReplyRenderer:
     def _spell(self, value: JsonValue, parameter: Parameter) -> str:
         if isinstance(value, bool):
             return [*self._space.yes, "yes"][0] if value else [*self._space.no, "no"][0]
-        return spell(value, parameter)
+        # Dates are spelt in English, and an agent with its own words for yes speaks another language.
+        return str(value) if self._space.yes else spell(value, parameter)
 
     async def declined(self) -> str:
         return await self._render("declined_reply", self._space.declined_reply)

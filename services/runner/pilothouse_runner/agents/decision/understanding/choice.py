@@ -32,7 +32,7 @@ from pilothouse_runner.agents.decision.understanding.parameters import (
     supplied_value,
 )
 from pilothouse_runner.agents.decision.understanding.state import Classifier, DialogueState
-from pilothouse_runner.agents.decision.understanding.yes_no import after_no, after_yes
+from pilothouse_runner.agents.decision.understanding.yes_no import after_no, after_yes, own_word
 
 Fields = Mapping[str, JsonValue]
 
@@ -80,11 +80,14 @@ async def _follow_up(
     parameter = action.parameters[asked]
     same = Intent("", name, question.confidence)
     findings = answer_in(action, question, text, state)
+    meant = own_word(space, text) if parameter.type == "boolean" else None
+    if is_own_word := meant is not None:
+        findings[asked] = Finding([meant])
     answered = asked in findings and not findings[asked].invalid
     is_bare_value = answered and not is_free_text(parameter) and len(text.split()) == 1
     is_yes_or_no = answered and parameter.type == "boolean" and english.REFUSAL.fullmatch(text)
     says_nothing = is_no_answer(text) or english.FILLER.fullmatch(text) or not any(map(str.isalpha, text))
-    if not (is_bare_value or is_yes_or_no or says_nothing):
+    if not (is_bare_value or is_yes_or_no or is_own_word or says_nothing):
         if english.REFUSAL.fullmatch(text):
             return await _start(space, state, classifier, ParsedMessage([], [same]))
         parsed = await IntentParser(space, text, classifier).read()
@@ -154,8 +157,18 @@ async def _reconsider(
         choice = _ask_again(space, state, question)
         choice.later.append(rest[added.end() :])
         return _with_intent(choice, same)
+    # In "don't cancel H-2", H-2 corrects nothing either.
+    for declined in parsed.declined:
+        rest = rest.replace(declined.text, "") if declined.action == name else rest
     changes = await _corrections(action, question, rest, state, classifier)
-    if first and first.action != name and _changes_subject(space, first, changes, free_text=False):
+    # The judge may take the "mate" of "yes mate" for anything.
+    is_aside = agreed is not None and len(agreed.split()) < 3
+    if (
+        first
+        and first.action != name
+        and not is_aside
+        and _changes_subject(space, first, changes, free_text=False)
+    ):
         return await _start(space, state, classifier, parsed)
     if changes:
         choice = restate(space, state, question, changes)
@@ -198,7 +211,9 @@ def restate(
     name = question.action
     if name in state.unavailable:
         return fall_back(space, state, ev.FALLBACK_REASON_UNKNOWN_ACTION)
-    findings = {**_held(space.actions[name], question), **(changes or {})}
+    action = space.actions[name]
+    # A value that was not shown is not looked for again.
+    findings = dict.fromkeys(_fillable(action), Finding()) | _held(action, question) | dict(changes or {})
     choice = _act_or_ask(space, state, name, findings, "", question.later)
     if choice.outcome == ev.ACTION_OUTCOME_ACT:
         choice.outcome, choice.fallback_reason = ev.ACTION_OUTCOME_CONFIRM, question.fallback_reason

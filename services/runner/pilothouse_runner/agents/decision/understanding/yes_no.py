@@ -24,20 +24,24 @@ _YES = _phrases(
 )
 # With thanks, these may only be a way to end the conversation.
 _MILD_YES = _phrases("ok, okay, sure, alright, all right, sounds good, looks good, looks right, all good")
-_THANKS = _phrases("thanks, thank you, thanks a lot, thank you very much, many thanks, thx, cheers")
+_THANKS = _phrases(
+    "thanks, thank you, and thanks, and thank you, thanks a lot, thank you very much, thx, cheers"
+)
 # These say nothing by themselves.
 _BESIDE_YES = _phrases(
-    "please, pls, plz, and, perfect, great, good, lovely, exactly, indeed, thats fine, thats it, that works"
+    """please, pls, plz, perfect, great, good, lovely, exactly, indeed, thats fine, thats it, that works, :),
+    \U0001f642, \U0001f60a, \U0001f64f"""
 )
+_OBJECTS = ("it", "that", "them")
+_CALLS_OFF = _phrases("cancel, stop, abort, leave, skip, drop, forget, scrap, hold, pause, undo")
 _NO = _phrases(
     """no, n, nope, nah, no way, not now, not yet, not today, dont, do not, dont do it, dont do that,
-    do not do it, do not do that, dont go ahead, do not go ahead, stop, abort, cancel, cancel it, cancel that,
-    leave it, skip it, absolutely not, definitely not, certainly not, of course not, rather not,
-    id rather not, \U0001f44e"""
-)
+    do not do it, do not do that, dont go ahead, do not go ahead, stop, abort, cancel, absolutely not,
+    definitely not, certainly not, of course not, rather not, id rather not, \U0001f44e"""
+) | {f"{verb} {each}" for verb in _CALLS_OFF for each in _OBJECTS}
 _BESIDE_NO = _THANKS | _phrases("please, pls, oh, sorry, actually, wait")
 
-_OBJECTS = ("it", "that", "them")
+_TRAILS_OFF = re.compile(r"[.\u3002] ?[.\u3002]|\u2026")
 _SEPARATORS = re.compile(r"[\s,.!\u00a1\u3001\u3002\u0964\u060c\u2013\u2014-]+")
 # Apostrophes, and what only changes the look of an emoji.
 _UNSEEN = re.compile("['\u2019\u02bc\ufe0f\U0001f3fb-\U0001f3ff]")
@@ -46,8 +50,7 @@ _UNSEEN = re.compile("['\u2019\u02bc\ufe0f\U0001f3fb-\U0001f3ff]")
 def is_yes(space: ActionSpace, action: str, text: str) -> bool:
     clear = _YES | _own(space.yes) | _echoes(space, action)
     said = _split(text, clear | _MILD_YES | _THANKS | _BESIDE_YES)
-    # A voice that trails off is in doubt.
-    if not said or ".." in unicodedata.normalize("NFKC", text):
+    if not said or _TRAILS_OFF.search(text):
         return False
     # "Cancel it" could mean the booking or the request.
     return bool(said & clear - _NO) or bool(said & _MILD_YES and not said & (_THANKS | _NO))
@@ -56,6 +59,13 @@ def is_yes(space: ActionSpace, action: str, text: str) -> bool:
 def is_no(space: ActionSpace, action: str, text: str) -> bool:
     clear = (_NO | _own(space.no)) - _echoes(space, action) - {_verb(space, action)}
     return bool(_split(text, clear | _BESIDE_NO) & clear)
+
+
+def own_word(space: ActionSpace, text: str) -> bool | None:
+    """What the text means, if it has only the agent's own words for yes, or only those for no."""
+    if _split(text, _own(space.no)):
+        return False
+    return True if _split(text, _own(space.yes)) else None
 
 
 def after_yes(space: ActionSpace, text: str) -> str | None:

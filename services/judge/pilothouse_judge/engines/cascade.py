@@ -3,7 +3,7 @@
 Being sure is not enough, since an untaught answer or a new head can be sure and wrong. Sure answers are
 checked against the teacher until enough of them agree, and a sample of them ever after. Those checks are
 also the only labels of easy states, without which heads would be trained and calibrated on hard ones alone.
-Trust is kept in memory, so every replica and every version earns its own.
+Trust is kept in memory, so every replica earns its own.
 """
 
 import logging
@@ -84,7 +84,7 @@ class _Check:
 
 
 class _Trust:
-    """How well one version's sure answers to one question agree with the teacher."""
+    """How well the sure answers to one question agree with the teacher."""
 
     def __init__(self, config: CascadeConfig, rechecks: int = 0) -> None:
         self._config = config
@@ -145,7 +145,7 @@ class Cascade:
         self._upstream = upstream
         self._memory = memory
         self._clock = clock
-        self._trust_in = lru_cache(_TRACKED_QUESTIONS)(lambda _tenant, _key, _source: _Trust(config))
+        self._trust_in = lru_cache(_TRACKED_QUESTIONS)(lambda _tenant, _key, _engine: _Trust(config))
         # By tenant, since one's request may be the cause, and the refusal may quote it.
         self._outages: dict[str, tuple[Refused, float]] = {}
 
@@ -163,7 +163,7 @@ class Cascade:
             if max(local.probabilities[name]) >= self._config.threshold:
                 if self._memory and self._memory.serving(key) == (source.head_version, PEOPLE):
                     continue
-                sure[name] = self._trust_in(tenant, key, source)
+                sure[name] = self._trust_in(tenant, key, source.engine)
             if not (name in sure and sure[name].skip_check()):
                 escalated[name] = question
         if not escalated:
@@ -181,7 +181,7 @@ class Cascade:
                 sure[name].note_check(question, local.probabilities[name], answer)
             if self._memory and max(answer) >= self._config.label_threshold:
                 _keep(self._memory, state, question, answer, UPSTREAM)
-        return _overlaid(local, upstream)
+        return overlaid(local, upstream)
 
     async def close(self) -> None:
         await self._local.close()
@@ -210,7 +210,7 @@ class Cascade:
 
 
 class ReaderCascade:
-    """The teacher is the reader. Any head that it did not teach answers alone."""
+    """The teacher is the reader. Each of its heads earns trust anew, and any other head answers alone."""
 
     def __init__(self, local: ReadingEngine, memory: Memory, *, learns: bool) -> None:
         """Unless it `learns`, it keeps no answer, and uses no head that the reader once taught."""
@@ -254,7 +254,7 @@ class ReaderCascade:
                 escalated[name] = question
         judgement = replace(judgement, probabilities=answers)
         if escalated:
-            judgement = _overlaid(judgement, await self._local.read(state, escalated))
+            judgement = overlaid(judgement, await self._local.read(state, escalated))
         for name, question in watched.items():
             answer, source = judgement.probabilities[name], judgement.sources[name]
             # Else the encoder guessed, for lack of time.
@@ -293,7 +293,7 @@ async def _unless_labelled(
         return await judge(state, questions)
     labelled = Judgement(given, LABEL, 0, dict.fromkeys(given, Source(LABEL)))
     rest = {name: question for name, question in questions.items() if name not in given}
-    return _overlaid(await judge(state, rest), labelled) if rest else labelled
+    return overlaid(await judge(state, rest), labelled) if rest else labelled
 
 
 def _as_answer(question: Question, label: str) -> list[float]:
@@ -308,7 +308,7 @@ def _keep(memory: Memory, state: Content, question: Question, answer: Sequence[f
         memory.keep_answer(question, Example(state, outcome_names(question)[likeliest(answer)], teacher))
 
 
-def _overlaid(under: Judgement, over: Judgement) -> Judgement:
+def overlaid(under: Judgement, over: Judgement) -> Judgement:
     is_whole = under.probabilities.keys() <= over.probabilities.keys()
     return Judgement(
         probabilities={**under.probabilities, **over.probabilities},

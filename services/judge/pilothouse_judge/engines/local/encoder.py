@@ -66,7 +66,7 @@ class Encoder:
             raise cannot_load(
                 files.name,
                 f"{opening.name} is unusable ({one_line(error)})",
-                f"replace or delete {opening}, or set judge.encoder to another ONNX sentence encoder",
+                f"replace or delete {opening}, or set judge.encoder to another sentence encoder",
             ) from None
         self.can_batch = self._rows_are_independent()
 

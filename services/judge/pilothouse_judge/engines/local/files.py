@@ -1,7 +1,9 @@
 """Finds a model's files: in a folder, in the hub's cache, or on the hub."""
 
+import contextlib
 import io
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,8 +13,15 @@ from pilothouse.errors import Refused, one_line, unavailable
 from pilothouse_judge.progress import Progress, ignore_progress
 
 TOKENIZER_FILE = "tokenizer.json"
-# In order of preference.
-MODEL_FILES = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")
+_SAFETENSORS = "model.safetensors"
+# In order of preference. Converting the weights to int8 gives a faster model than an unquantised export.
+MODEL_FILES = (
+    "onnx/model_quantized.onnx",
+    "model_quantized.onnx",
+    _SAFETENSORS,
+    "onnx/model.onnx",
+    "model.onnx",
+)
 
 T = TypeVar("T")
 # Gives the path of one of a model's files, if it has that file.
@@ -28,7 +37,7 @@ class Role:
     other_way_out: str = ""
 
 
-ENCODER = Role("encoder", "an ONNX sentence encoder")
+ENCODER = Role("encoder", "a sentence encoder, in ONNX or as a BERT model's safetensors")
 READER = Role("reader", "a Flan-T5 model", ", or to false to answer without reading the question")
 
 
@@ -40,18 +49,49 @@ class EncoderFiles:
 
 
 def find_encoder(name: str, base: Path, progress: Progress = ignore_progress) -> EncoderFiles:
-    """This may block on a download."""
+    """This may block on a download, and on converting it."""
 
     def collect(find: Find) -> EncoderFiles:
         tokenizer = find(TOKENIZER_FILE)
         if tokenizer is None:
             raise cannot_load(name, f"it has no {TOKENIZER_FILE}")
+        cause = f"it has none of {', '.join(MODEL_FILES)}"
         for file in MODEL_FILES:
-            if model := find(file):
-                return EncoderFiles(name, tokenizer, model)
-        raise cannot_load(name, f"it has none of {', '.join(MODEL_FILES)}")
+            try:
+                if model := _convert(find, progress) if file == _SAFETENSORS else find(file):
+                    return EncoderFiles(name, tokenizer, model)
+            except _Unconvertible as reason:
+                cause = f"it has no ONNX model, and its weights cannot be converted ({reason})"
+        raise cannot_load(name, cause)
 
     return find_files(name, base, progress, ENCODER, collect)
+
+
+class _Unconvertible(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _converting() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The reader of safetensors has no narrower base class.
+        raise _Unconvertible(one_line(error)) from None
+
+
+def _convert(find: Find, progress: Progress) -> Path | None:
+    from pilothouse_judge.engines.weights.bert import build_bert, check_bert
+    from pilothouse_judge.engines.weights.conversion import converted
+
+    if not (config := find("config.json")):
+        return None
+    # Before the weights are downloaded for nothing.
+    with _converting():
+        check_bert(json.loads(config.read_bytes()))
+    if not (weights := find(_SAFETENSORS)):
+        return None
+    with _converting():
+        return converted(config, weights, build_bert, progress)
 
 
 def find_files(name: str, base: Path, progress: Progress, role: Role, collect: Callable[[Find], T]) -> T:
@@ -68,10 +108,14 @@ def find_files(name: str, base: Path, progress: Progress, role: Role, collect: C
 def _find_on_hub(name: str, folder: Path, progress: Progress, role: Role, collect: Callable[[Find], T]) -> T:
     from huggingface_hub import errors, get_session, hf_hub_download, try_to_load_from_cache
 
+    def find_cached(file: str) -> Path | None:
+        cached = try_to_load_from_cache(name, file)
+        return Path(cached) if isinstance(cached, str) else None
+
     def find(file: str) -> Path | None:
         # The cache also remembers which files a model lacks.
-        if cached := try_to_load_from_cache(name, file):
-            return Path(cached) if isinstance(cached, str) else None
+        if try_to_load_from_cache(name, file):
+            return find_cached(file)
         with naming_a_bad_proxy():
             get_session()
         try:
@@ -79,9 +123,18 @@ def _find_on_hub(name: str, folder: Path, progress: Progress, role: Role, collec
             return Path(hf_hub_download(name, file, tqdm_class=bar))
         except errors.RemoteEntryNotFoundError:
             return None
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror of the hub may give no more than the status.
+            cause = error.__cause__
+            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                return None
+            raise
 
     setting = f"judge.{role.name}"
     try:
+        # What is cached serves without the network, even if the hub may have a file that is preferred.
+        with contextlib.suppress(Refused):
+            return collect(find_cached)
         return collect(find)
     except Refused:
         raise

@@ -13,12 +13,16 @@ MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
 _HIDDEN = np.array(-1e9, np.float32)
 
 
-def build_bert(graph: Graph, weights: Weights, config: Mapping[str, Any]) -> Mapping[str, str]:
+def check_bert(config: Mapping[str, Any]) -> None:
+    """Raises ValueError unless `build_bert` knows a model with this config.json."""
     if (kind := config.get("model_type")) not in MODEL_TYPES:
         raise ValueError(f"its model_type is {kind!r}, and only {', '.join(MODEL_TYPES)} can be converted")
     for setting, needed in {"hidden_act": "gelu", "position_embedding_type": "absolute"}.items():
         if config.get(setting, needed) != needed:
             raise ValueError(f"its {setting} is {config[setting]!r}, and only {needed!r} can be converted")
+
+
+def build_bert(graph: Graph, weights: Weights, config: Mapping[str, Any]) -> Mapping[str, str]:
     return _Bert(graph, weights, config).build()
 
 

@@ -34,6 +34,8 @@ from tests.support.servers import nats_server, postgres_server  # noqa: E402
 OUTSIDE_SERVICES = ("OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_", "LANGSMITH_", "LANGCHAIN_")
 for variable in [name for name in os.environ if name.startswith(OUTSIDE_SERVICES)]:
     del os.environ[variable]
+# It takes seconds and a gigabyte to load, so only the tests that name it have it.
+os.environ["PILOTHOUSE_READER"] = "false"
 
 
 def pytest_addoption(parser):

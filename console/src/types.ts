@@ -140,10 +140,12 @@ export interface Answer {
   score?: ScoreAnswer;
   /** A hash of the question's content. Heads and labels belong to it. */
   questionKey: string;
-  /** `local`, `system_one` or `logprobs`. */
+  /** `local` for a head or the encoder alone, `reader`, `system_one`, `logprobs`, or `label` for a person's label of this very state. */
   engine?: string;
   /** `untaught`, `shipped`, or a taught head's version such as `v3`. Empty for a remote engine. */
   headVersion?: string;
+  /** Why the reader did not answer, if it is on and the question has no head. The encoder has then only compared the state with the criteria, and the instructions were not read. */
+  unread?: string;
 }
 
 export interface AnswerEntry {
@@ -1146,6 +1148,10 @@ export interface LlmRetry {
   fallback?: string;
   /** No request was sent: the model was skipped because it has been failing for other turns, and the failure is theirs. */
   notSent?: boolean;
+}
+
+export interface LoadJudgeResponse {
+  progress?: Progress;
 }
 
 export type LogEvent = EventFields & (

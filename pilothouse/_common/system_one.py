@@ -39,7 +39,7 @@ def to_answers(request: pb.DecideRequest, response: pb.DecideResponse) -> dict[s
                 f"the response does not answer question {name!r}",
                 "pair a response with its own request",
             )
-        answers[name] = _from_answer(question, answer)
+        answers[name] = _from_answer(question, answer) | ({"unread": answer.unread} if answer.unread else {})
     return answers
 
 

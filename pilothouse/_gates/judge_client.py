@@ -120,10 +120,15 @@ async def within_budget(
     return decision
 
 
-async def ask(decide: Decide, state: object, question: dict[str, Any]) -> tuple[Answer, ev.JudgeDecision]:
-    """The answer to one System One question, and a decision that records what was asked of whom."""
+async def ask(
+    decide: Decide, state: object, question: dict[str, Any], reader_seconds: float = 0
+) -> tuple[Answer, ev.JudgeDecision]:
+    """The answer to one System One question, and a decision that records what was asked of whom.
+
+    By default it does without the reader, which adds nothing to a ranking and is not trusted as a guard.
+    """
     request = system_one.to_request(state, {"gate": question})
-    request.remember = True
+    request.remember, request.reader_seconds = True, reader_seconds
     answer = (await decide(request)).answers["gate"]
     logged = json.dumps(state, ensure_ascii=False).encode(errors="replace")
     return answer, ev.JudgeDecision(

@@ -34,7 +34,9 @@ def can_take(config: Config, model: str, tools: int) -> bool:
 
 async def route(decide: Decide, config: Config, agent: str, request: str, tools: int) -> JudgeDecision:
     """The verdict is left empty when the default model is to be used."""
-    answer, decision = await ask(decide, request, question(config, agent))
+    # The other half of the budget is for the encoder's answer, should the reader have none by then.
+    reader_seconds = config.agents[agent].router.budget / 2
+    answer, decision = await ask(decide, request, question(config, agent), reader_seconds)
     choice = answer.choice.choice
     decision.probabilities.update(answer.choice.probabilities)
     if answer.choice.probabilities[choice] < config.agents[agent].router.threshold:

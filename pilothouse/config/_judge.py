@@ -1,5 +1,6 @@
 """[judge]."""
 
+import os
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -7,6 +8,8 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from pilothouse._common.limits import KIB
 from pilothouse.config._section import HttpUrl, Probability, Seconds, Section, VariableName
+
+DEFAULT_READER = "google/flan-t5-large"
 
 
 def _plain_url(url: str) -> str:
@@ -85,7 +88,12 @@ class JudgeConfig(Section):
     engine: Literal["local", "system_one", "logprobs", "cascade"] = "local"
     # A Hugging Face name, or a folder.
     encoder: str = "Xenova/all-MiniLM-L6-v2"
-    # An NLI cross-encoder for untaught questions. It needs the `nli` extra.
+    # The model that reads questions with no head: a Hugging Face name or a folder, or false for none. True
+    # means what `PILOTHOUSE_READER` names, or else `google/flan-t5-large`.
+    reader: bool | Annotated[str, Field(min_length=1)] = True
+    # For one answer. By default, one for each core, up to 4.
+    reader_threads: int | None = Field(default=None, gt=0, le=256)
+    # An NLI cross-encoder that answers untaught scores and described nouls instead. It needs the `nli` extra.
     nli: str | None = None
     # Requests that are accepted and not yet answered.
     max_waiting: int = Field(default=256, gt=0)
@@ -102,6 +110,14 @@ class JudgeConfig(Section):
     system_one: SystemOneConfig = SystemOneConfig()
     logprobs: LogprobsConfig = LogprobsConfig()
     cascade: CascadeConfig = CascadeConfig()
+
+    @property
+    def reader_name(self) -> str:
+        """Empty when there is no reader."""
+        if self.reader is not True:
+            return self.reader or ""
+        named = os.environ.get("PILOTHOUSE_READER", "").strip() or "true"
+        return {"true": DEFAULT_READER, "false": ""}.get(named.lower(), named)
 
     @model_validator(mode="after")
     def _engine_has_its_server(self) -> Self:

@@ -136,7 +136,7 @@ class Judge:
             state=system_one.to_content(state, "the state"), questions={"check": check.question}
         )
         answer = (await self._client.decide_raw(request)).answers["check"]
-        if answer.head_version == "untaught" and not answer.HasField("choice"):
+        if (answer.engine, answer.head_version) == ("local", "untaught") and not answer.HasField("choice"):
             self._notices[
                 f"The judge has not been taught the check {check.name!r}, so its answers mean little. "
                 "Teach it with `pilothouse judge teach`, or use a remote engine."

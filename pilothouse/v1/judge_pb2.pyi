@@ -229,12 +229,19 @@ class Answer(_message.Message):
     QUESTION_KEY_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
     HEAD_VERSION_FIELD_NUMBER: _builtins.int
+    UNREAD_FIELD_NUMBER: _builtins.int
     question_key: _builtins.str
     """A hash of the question's content. Heads and labels belong to it."""
     engine: _builtins.str
-    """`local`, `system_one` or `logprobs`."""
+    """`local` for a head or the encoder alone, `reader`, `system_one`, `logprobs`, or `label` for a person's
+    label of this very state.
+    """
     head_version: _builtins.str
     """`untaught`, `shipped`, or a taught head's version such as `v3`. Empty for a remote engine."""
+    unread: _builtins.str
+    """Why the reader did not answer, if it is on and the question has no head. The encoder has then only
+    compared the state with the criteria, and the instructions were not read.
+    """
     @_builtins.property
     def noul(self) -> Global___NoulAnswer: ...
     @_builtins.property
@@ -250,10 +257,11 @@ class Answer(_message.Message):
         question_key: _builtins.str = ...,
         engine: _builtins.str = ...,
         head_version: _builtins.str = ...,
+        unread: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "kind", b"kind", "noul", b"noul", "score", b"score"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "engine", b"engine", "head_version", b"head_version", "kind", b"kind", "noul", b"noul", "question_key", b"question_key", "score", b"score"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "engine", b"engine", "head_version", b"head_version", "kind", b"kind", "noul", b"noul", "question_key", b"question_key", "score", b"score", "unread", b"unread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["noul", "choice", "score"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -389,10 +397,15 @@ class DecideRequest(_message.Message):
     QUESTIONS_FIELD_NUMBER: _builtins.int
     REMEMBER_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
+    READER_SECONDS_FIELD_NUMBER: _builtins.int
     remember: _builtins.bool
     """Keep the questions, so that labels which name only a key can teach them. Gates set it."""
     session_id: _builtins.str
     """The session that the state comes from, if any. A label that a cascade keeps is erased with it."""
+    reader_seconds: _builtins.float
+    """The longest wait for the reader, and none for its download. After that the encoder answers, and sets
+    `unread`. Gates set it.
+    """
     @_builtins.property
     def state(self) -> Global___Content: ...
     @_builtins.property
@@ -404,14 +417,59 @@ class DecideRequest(_message.Message):
         questions: _abc.Mapping[_builtins.str, Global___Question] | None = ...,
         remember: _builtins.bool = ...,
         session_id: _builtins.str = ...,
+        reader_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reader_seconds", b"_reader_seconds", "reader_seconds", b"reader_seconds", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["questions", b"questions", "remember", b"remember", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reader_seconds", b"_reader_seconds", "questions", b"questions", "reader_seconds", b"reader_seconds", "remember", b"remember", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__reader_seconds: _TypeAlias = _typing.Literal["reader_seconds"]  # noqa: Y015
+    _WhichOneofArgType__reader_seconds: _TypeAlias = _typing.Literal["_reader_seconds", b"_reader_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reader_seconds) -> _WhichOneofReturnType__reader_seconds | None: ...
+
+Global___DecideRequest: _TypeAlias = DecideRequest  # noqa: Y015
+
+@_typing.final
+class LoadJudgeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUESTION_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def question(self) -> Global___Question:
+        """Load only what this question needs. Optional."""
+
+    def __init__(
+        self,
+        *,
+        question: Global___Question | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["question", b"question"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["question", b"question"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DecideRequest: _TypeAlias = DecideRequest  # noqa: Y015
+Global___LoadJudgeRequest: _TypeAlias = LoadJudgeRequest  # noqa: Y015
+
+@_typing.final
+class LoadJudgeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> Global___Progress: ...
+    def __init__(
+        self,
+        *,
+        progress: Global___Progress | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadJudgeResponse: _TypeAlias = LoadJudgeResponse  # noqa: Y015
 
 @_typing.final
 class DecideResponse(_message.Message):

@@ -45,6 +45,11 @@ class JudgeServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_judge__pb2.DecideRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_judge__pb2.DecideResponse.FromString,
                 _registered_method=True)
+        self.LoadJudge = channel.unary_stream(
+                '/pilothouse.v1.JudgeService/LoadJudge',
+                request_serializer=pilothouse_dot_v1_dot_judge__pb2.LoadJudgeRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_judge__pb2.LoadJudgeResponse.FromString,
+                _registered_method=True)
         self.Teach = channel.stream_stream(
                 '/pilothouse.v1.JudgeService/Teach',
                 request_serializer=pilothouse_dot_v1_dot_judge__pb2.TeachRequest.SerializeToString,
@@ -92,8 +97,8 @@ class JudgeServiceServicer:
     """
 
     def Decide(self, request, context):
-        """Answers each question about the state. Unless a gate is on, the first call loads the encoder,
-        and may download it.
+        """Answers each question about the state: by its head if it has one, and otherwise by the reader, a
+        language model. A first call waits for the models that it needs to be downloaded and loaded.
         Preconditions: a state; at least one question, each with a name and a kind; a noul has
         instructions or a criterion; a choice has options with distinct names; a score has levels, none
         of them empty.
@@ -101,8 +106,19 @@ class JudgeServiceServicer:
         255 options a choice; 10 levels a score; 200 characters a name; JSON nested 64 deep.
         Errors: BAD_KEY; INVALID for a precondition; TOO_LARGE for a limit; OVERLOADED when too many
         requests wait; UNAVAILABLE when the judge is starting or stopping, a remote engine fails, or the
-        encoder cannot be loaded, which the next call tries again.
-        Retry: safe. It stores at most the questions, and a cascade's upstream answers as labels.
+        encoder or the reader cannot be loaded, which the next call tries again.
+        Retry: safe. It stores at most the questions, and the answers from which a head is to learn.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadJudge(self, request, context):
+        """Downloads and loads this replica's models, so that no later call waits for them. The stream gives
+        progress, and then an empty last message.
+        Preconditions: any question is as for Decide.
+        Errors: BAD_KEY; INVALID for a precondition; UNAVAILABLE if a model cannot be loaded.
+        Retry: safe.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -198,6 +214,11 @@ def add_JudgeServiceServicer_to_server(servicer, server):
                     request_deserializer=pilothouse_dot_v1_dot_judge__pb2.DecideRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_judge__pb2.DecideResponse.SerializeToString,
             ),
+            'LoadJudge': grpc.unary_stream_rpc_method_handler(
+                    servicer.LoadJudge,
+                    request_deserializer=pilothouse_dot_v1_dot_judge__pb2.LoadJudgeRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_judge__pb2.LoadJudgeResponse.SerializeToString,
+            ),
             'Teach': grpc.stream_stream_rpc_method_handler(
                     servicer.Teach,
                     request_deserializer=pilothouse_dot_v1_dot_judge__pb2.TeachRequest.FromString,
@@ -267,6 +288,33 @@ class JudgeService:
             '/pilothouse.v1.JudgeService/Decide',
             pilothouse_dot_v1_dot_judge__pb2.DecideRequest.SerializeToString,
             pilothouse_dot_v1_dot_judge__pb2.DecideResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadJudge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/pilothouse.v1.JudgeService/LoadJudge',
+            pilothouse_dot_v1_dot_judge__pb2.LoadJudgeRequest.SerializeToString,
+            pilothouse_dot_v1_dot_judge__pb2.LoadJudgeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,8 +40,8 @@ class JudgeServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> JudgeServiceAsyncStub: ...
     Decide: _grpc.UnaryUnaryMultiCallable[_judge_pb2.DecideRequest, _judge_pb2.DecideResponse]
-    """Answers each question about the state. Unless a gate is on, the first call loads the encoder,
-    and may download it.
+    """Answers each question about the state: by its head if it has one, and otherwise by the reader, a
+    language model. A first call waits for the models that it needs to be downloaded and loaded.
     Preconditions: a state; at least one question, each with a name and a kind; a noul has
     instructions or a criterion; a choice has options with distinct names; a score has levels, none
     of them empty.
@@ -49,8 +49,15 @@ class JudgeServiceStub:
     255 options a choice; 10 levels a score; 200 characters a name; JSON nested 64 deep.
     Errors: BAD_KEY; INVALID for a precondition; TOO_LARGE for a limit; OVERLOADED when too many
     requests wait; UNAVAILABLE when the judge is starting or stopping, a remote engine fails, or the
-    encoder cannot be loaded, which the next call tries again.
-    Retry: safe. It stores at most the questions, and a cascade's upstream answers as labels.
+    encoder or the reader cannot be loaded, which the next call tries again.
+    Retry: safe. It stores at most the questions, and the answers from which a head is to learn.
+    """
+    LoadJudge: _grpc.UnaryStreamMultiCallable[_judge_pb2.LoadJudgeRequest, _judge_pb2.LoadJudgeResponse]
+    """Downloads and loads this replica's models, so that no later call waits for them. The stream gives
+    progress, and then an empty last message.
+    Preconditions: any question is as for Decide.
+    Errors: BAD_KEY; INVALID for a precondition; UNAVAILABLE if a model cannot be loaded.
+    Retry: safe.
     """
     Teach: _grpc.StreamStreamMultiCallable[_judge_pb2.TeachRequest, _judge_pb2.TeachResponse]
     """Stores labelled examples for a question, and trains a head as Learn does. The head is also promoted
@@ -119,8 +126,8 @@ class JudgeServiceAsyncStub(JudgeServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Decide: _aio.UnaryUnaryMultiCallable[_judge_pb2.DecideRequest, _judge_pb2.DecideResponse]  # type: ignore[assignment]
-    """Answers each question about the state. Unless a gate is on, the first call loads the encoder,
-    and may download it.
+    """Answers each question about the state: by its head if it has one, and otherwise by the reader, a
+    language model. A first call waits for the models that it needs to be downloaded and loaded.
     Preconditions: a state; at least one question, each with a name and a kind; a noul has
     instructions or a criterion; a choice has options with distinct names; a score has levels, none
     of them empty.
@@ -128,8 +135,15 @@ class JudgeServiceAsyncStub(JudgeServiceStub):
     255 options a choice; 10 levels a score; 200 characters a name; JSON nested 64 deep.
     Errors: BAD_KEY; INVALID for a precondition; TOO_LARGE for a limit; OVERLOADED when too many
     requests wait; UNAVAILABLE when the judge is starting or stopping, a remote engine fails, or the
-    encoder cannot be loaded, which the next call tries again.
-    Retry: safe. It stores at most the questions, and a cascade's upstream answers as labels.
+    encoder or the reader cannot be loaded, which the next call tries again.
+    Retry: safe. It stores at most the questions, and the answers from which a head is to learn.
+    """
+    LoadJudge: _aio.UnaryStreamMultiCallable[_judge_pb2.LoadJudgeRequest, _judge_pb2.LoadJudgeResponse]  # type: ignore[assignment]
+    """Downloads and loads this replica's models, so that no later call waits for them. The stream gives
+    progress, and then an empty last message.
+    Preconditions: any question is as for Decide.
+    Errors: BAD_KEY; INVALID for a precondition; UNAVAILABLE if a model cannot be loaded.
+    Retry: safe.
     """
     Teach: _aio.StreamStreamMultiCallable[_judge_pb2.TeachRequest, _judge_pb2.TeachResponse]  # type: ignore[assignment]
     """Stores labelled examples for a question, and trains a head as Learn does. The head is also promoted
@@ -201,8 +215,8 @@ class JudgeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _judge_pb2.DecideRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_judge_pb2.DecideResponse, _abc.Awaitable[_judge_pb2.DecideResponse]]:
-        """Answers each question about the state. Unless a gate is on, the first call loads the encoder,
-        and may download it.
+        """Answers each question about the state: by its head if it has one, and otherwise by the reader, a
+        language model. A first call waits for the models that it needs to be downloaded and loaded.
         Preconditions: a state; at least one question, each with a name and a kind; a noul has
         instructions or a criterion; a choice has options with distinct names; a score has levels, none
         of them empty.
@@ -210,8 +224,21 @@ class JudgeServiceServicer(metaclass=_abc_1.ABCMeta):
         255 options a choice; 10 levels a score; 200 characters a name; JSON nested 64 deep.
         Errors: BAD_KEY; INVALID for a precondition; TOO_LARGE for a limit; OVERLOADED when too many
         requests wait; UNAVAILABLE when the judge is starting or stopping, a remote engine fails, or the
-        encoder cannot be loaded, which the next call tries again.
-        Retry: safe. It stores at most the questions, and a cascade's upstream answers as labels.
+        encoder or the reader cannot be loaded, which the next call tries again.
+        Retry: safe. It stores at most the questions, and the answers from which a head is to learn.
+        """
+
+    @_abc_1.abstractmethod
+    def LoadJudge(
+        self,
+        request: _judge_pb2.LoadJudgeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_judge_pb2.LoadJudgeResponse], _abc.AsyncIterator[_judge_pb2.LoadJudgeResponse]]:
+        """Downloads and loads this replica's models, so that no later call waits for them. The stream gives
+        progress, and then an empty last message.
+        Preconditions: any question is as for Decide.
+        Errors: BAD_KEY; INVALID for a precondition; UNAVAILABLE if a model cannot be loaded.
+        Retry: safe.
         """
 
     @_abc_1.abstractmethod

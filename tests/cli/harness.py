@@ -75,6 +75,7 @@ class Cli:
             name: value for name, value in os.environ.items() if not name.startswith(inherited)
         }
         self.environment |= {"OLLAMA_HOST": f"127.0.0.1:{free_port()}", "TERM": "xterm", "NO_COLOR": "1"}
+        self.environment["PILOTHOUSE_READER"] = "false"
         self.deleted_logs = {}
         # Clear it when requests go somewhere other than the scripted model.
         self.every_answer_was_requested = True

@@ -13,12 +13,14 @@ from pilothouse import AsyncClient
 from pilothouse._common.channels import bearer, from_rpc_error, open_channel
 from pilothouse._common.system_one import to_answers, to_request
 from pilothouse._server.grpc_server import Keys, RpcServer
+from pilothouse.config._judge import DEFAULT_READER
 from pilothouse.config._root import Config
 from pilothouse.v1 import judge_pb2 as pb
 from pilothouse.v1.judge_pb2_grpc import JudgeServiceStub
 from pilothouse_judge.service import JudgeService
 
 KEYS = Keys(user="user-key", service="service-key")
+READER = DEFAULT_READER
 
 TEAM = {
     "type": "choice",

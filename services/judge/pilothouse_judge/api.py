@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import math
 import textwrap
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 
 from pilothouse._server.grpc_server import Context
@@ -11,7 +12,7 @@ from pilothouse._server.packed_calls import serve_calls
 from pilothouse.errors import invalid
 from pilothouse.v1 import judge_pb2 as pb
 from pilothouse.v1 import judge_pb2_grpc
-from pilothouse_judge.engines.base import Engine
+from pilothouse_judge.engines.base import Engine, reading_within
 from pilothouse_judge.progress import Progress, streams_progress
 from pilothouse_judge.questions import Question, question_key, to_answer, to_json
 from pilothouse_judge.registry import HeadRegistry, Trigger
@@ -35,7 +36,9 @@ class JudgeApi(judge_pb2_grpc.JudgeServiceServicer):
         require_open: Callable[[], None],
         observer: JudgeObserver,
         json_depth: int,
+        load: Callable[[Question | None, Progress], Awaitable[None]],
     ) -> None:
+        self._load = load
         self._engine = engine
         self._registry = registry
         self._require_open = require_open
@@ -53,7 +56,10 @@ class JudgeApi(judge_pb2_grpc.JudgeServiceServicer):
         depth = MAX_JSON_DEPTH if is_for_a_service() else self._json_depth
         state, questions = read_request(request, depth)
         self._require_open()
-        with coming_from(read_session_id(request.session_id)):
+        seconds = request.reader_seconds if request.HasField("reader_seconds") else None
+        if seconds is not None and not 0 <= seconds < math.inf:
+            raise invalid(f"reader_seconds is {seconds}", "give 0 or more seconds, or leave it out")
+        with coming_from(read_session_id(request.session_id)), reading_within(seconds):
             judgement = await self._engine.judge(state, questions)
         answers = {}
         for name, question in questions.items():
@@ -74,6 +80,13 @@ class JudgeApi(judge_pb2_grpc.JudgeServiceServicer):
         async with aclosing(serve_calls(service, self, calls, context)) as packs:
             async for replies in packs:
                 yield pb.JudgeCallsResponse(replies=replies)
+
+    @streams_progress(pb.LoadJudgeResponse)
+    async def LoadJudge(self, request: pb.LoadJudgeRequest, progress: Progress) -> pb.LoadJudgeResponse:
+        question = read_question(request.question, self._json_depth) if request.HasField("question") else None
+        self._require_open()
+        await self._load(question, progress)
+        return pb.LoadJudgeResponse()
 
     @streams_progress(pb.TeachResponse)
     async def Teach(self, requests: AsyncIterator[pb.TeachRequest], progress: Progress) -> pb.TeachResponse:

@@ -21,6 +21,8 @@ from pilothouse_judge.engines.factory import make_engine
 from pilothouse_judge.engines.local.engine import LocalEngine
 from pilothouse_judge.feedback.erasure import ErasureApi
 from pilothouse_judge.feedback.service import FeedbackService
+from pilothouse_judge.progress import Progress
+from pilothouse_judge.questions import Question
 from pilothouse_judge.registry import HeadRegistry
 from pilothouse_judge.telemetry import JudgeObserver
 from pilothouse_judge.training.trainer import Trainer
@@ -56,7 +58,10 @@ class JudgeService:
         self._engine = make_engine(config.judge, self._local, self.registry)
         self.observer = JudgeObserver()
         json_depth = config.limits.json_depth
-        self._api = JudgeApi(self._engine, self.registry, self._require_open, self.observer, json_depth)
+        self._api = JudgeApi(
+            self._engine, self.registry, self._require_open, self.observer, json_depth, self._load
+        )
+        self._is_remote = not has_heads(config.judge)
         self._feedback = FeedbackService(self._database, self.registry, config, nats_url)
         self._catalog = VersionCatalog(self._database, config, self._trainer, self._require_open)
         self._erasure = ErasureApi(self._database, self._require_open, self._unlearn)
@@ -108,6 +113,10 @@ class JudgeService:
             log.warning("the gates will fail until the encoder loads: %s", refused)
         finally:
             self._must_warm = False
+
+    async def _load(self, question: Question | None, progress: Progress) -> None:
+        if not self._is_remote:
+            await self._local.load(question, progress)
 
     async def _unlearn(self) -> None:
         await self.registry.unlearn()

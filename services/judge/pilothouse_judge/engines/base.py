@@ -1,7 +1,9 @@
 """The interface of an engine, and what it returns."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -12,8 +14,12 @@ from pilothouse_judge.tenancy import SHARED
 
 UNTAUGHT = "untaught"
 SHIPPED = "shipped"
+READER = "reader"
 
 T = TypeVar("T")
+
+# By the event loop's clock.
+reader_deadline: ContextVar[float | None] = ContextVar("reader_deadline", default=None)
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Source:
 
     engine: str
     head_version: str = ""
+    unread: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Judgement:
         answer.question_key = question_key(question)
         if source := self.sources.get(name):
             answer.engine, answer.head_version = source.engine, source.head_version
+            answer.unread = source.unread
 
 
 class Engine(Protocol):
@@ -61,6 +69,16 @@ class ActiveHead:
 class HeadSource(Protocol):
     async def active_head(self, key: str) -> ActiveHead | None:
         """The head that serves the current tenant's question with this key. As a rule it is in memory."""
+
+
+@contextmanager
+def reading_within(seconds: float | None) -> Iterator[None]:
+    """Limits the wait for the reader. See `reader_seconds` in judge.proto."""
+    token = reader_deadline.set(None if seconds is None else asyncio.get_running_loop().time() + seconds)
+    try:
+        yield
+    finally:
+        reader_deadline.reset(token)
 
 
 def stopping() -> Refused:

@@ -1,6 +1,6 @@
-"""The local engine's lifecycle. `loaded.py` does the answering.
+"""The local engine: a head answers if there is one, else the reader, else the encoder alone.
 
-The encoder is loaded on first use. The heavy libraries are imported only then, off the event loop.
+Each model is loaded on first use. The heavy libraries are imported only then, off the event loop.
 """
 
 import asyncio
@@ -10,14 +10,25 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pilothouse._common.tasks import on_daemon_thread
 from pilothouse.config._judge import JudgeConfig
-from pilothouse_judge.engines.base import ActiveHead, HeadSource, Judgement, stopping
+from pilothouse.errors import unavailable
+from pilothouse_judge.engines.base import (
+    READER,
+    UNTAUGHT,
+    ActiveHead,
+    HeadSource,
+    Judgement,
+    reading_within,
+    stopping,
+)
 from pilothouse_judge.engines.local.files import EncoderFiles, find_encoder
+from pilothouse_judge.engines.reader.loading import Loader
 from pilothouse_judge.progress import Progress, ignore_progress
 from pilothouse_judge.questions import Content, Question
 
 if TYPE_CHECKING:
     from pilothouse_judge.engines.local.loaded import LoadedEngine, Pinned
     from pilothouse_judge.engines.local.nli import Entailment
+    from pilothouse_judge.engines.reader.reader import Reader
 
 
 T = TypeVar("T")
@@ -33,6 +44,25 @@ class LocalEngine:
         self._calls: set[asyncio.Task[Any]] = set()
         self._watchers: list[Progress] = []
         self._closed = False
+        self._reader_name = config.reader_name
+        self._loader = Loader(self._reader_name, folder, config.reader_threads)
+        self._reader: Reader | None = None
+
+    @property
+    def has_reader(self) -> bool:
+        return bool(self._reader_name)
+
+    async def load(self, question: Question | None, progress: Progress = ignore_progress) -> None:
+        """Loads what the question needs, or with none every model. Raises Refused."""
+        await self.warm(progress)
+
+        async def load_reader(loaded: "LoadedEngine") -> None:
+            if question is None or not (await loaded.has_head(question) or loaded.uses_nli(question)):
+                with self._loader.watching(progress):
+                    await self._loader.wait()
+
+        if self.has_reader:
+            await self.run(load_reader)
 
     async def warm(self, progress: Progress = ignore_progress) -> None:
         """Loads the encoder now, or raises Refused. `progress` follows a download."""
@@ -45,8 +75,23 @@ class LocalEngine:
     async def judge(
         self, state: Content, questions: Mapping[str, Question], pinned: "Pinned | None" = None
     ) -> Judgement:
-        """With `pinned`, only those heads answer, whatever has been promoted."""
-        return await self.run(lambda loaded: loaded.judge(state, questions, pinned))
+        """With `pinned`, only those heads and the encoder answer, whatever has been promoted."""
+        if pinned is not None:
+            return await self.run(lambda loaded: loaded.judge(state, questions, pinned))
+        return await self.run(lambda loaded: self._judge(loaded, state, questions, None))
+
+    async def read(
+        self, state: Content, questions: Mapping[str, Question], seconds: float | None = None
+    ) -> Judgement:
+        """Answers as if there were no heads. With `seconds`, it raises Refused unless the reader answers."""
+        if seconds is None:
+            return await self.run(lambda loaded: self._judge(loaded, state, questions, {}))
+        with reading_within(seconds):
+            judgement = await self.read(state, questions)
+        for source in judgement.sources.values():
+            if source.engine != READER:
+                raise unavailable(source.unread or "the reader is off", "see judge.reader")
+        return judgement
 
     async def pin(self, questions: Iterable[Question], heads: Mapping[str, ActiveHead]) -> "Pinned":
         """Opens the heads, which are by question key, and readies the questions to be answered at once."""
@@ -56,6 +101,7 @@ class LocalEngine:
         self._closed = True
         for call in self._calls:
             call.cancel()
+        await self._loader.close()
         if self._loading:
             self._loading.cancel()
             (loaded,) = await asyncio.gather(self._loading, return_exceptions=True)
@@ -77,6 +123,29 @@ class LocalEngine:
             raise
         finally:
             self._calls.remove(call)
+
+    async def _judge(
+        self,
+        loaded: "LoadedEngine",
+        state: Content,
+        questions: Mapping[str, Question],
+        pinned: "Pinned | None",
+    ) -> Judgement:
+        judgement = await loaded.judge(state, questions, pinned)
+        untaught = {
+            name: question
+            for name, question in questions.items()
+            if judgement.sources[name].head_version == UNTAUGHT and not loaded.uses_nli(question)
+        }
+        if not (untaught and self.has_reader):
+            return judgement
+        if self._reader is None:
+            # Light, now that the encoder's libraries are in.
+            from pilothouse_judge.engines.reader.reader import Reader
+
+            # The rest of the judge's queue is kept for taught questions.
+            self._reader = Reader(self._loader, self._reader_name, max(1, self._config.max_waiting * 3 // 4))
+        return await self._reader.improve(judgement, state, untaught, loaded.similarities)
 
     async def _load_and(self, work: Callable[["LoadedEngine"], Awaitable[T]]) -> T:
         if self._loading is None:

@@ -12,7 +12,7 @@ import numpy as np
 from pilothouse.errors import unavailable
 from pilothouse_judge.cache import AsyncCache
 from pilothouse_judge.engines.base import UNTAUGHT, ActiveHead, HeadSource, Judgement, Source
-from pilothouse_judge.engines.local.encoder import Batcher, Encoder, Vector, split
+from pilothouse_judge.engines.local.encoder import Batcher, Encoder, Vector, Window, split
 from pilothouse_judge.engines.local.features import Array, Features, ngrams, state_text, unit_rows
 from pilothouse_judge.engines.local.head import Head, UnusableHead, unpack
 from pilothouse_judge.engines.local.nli import Entailment, hypotheses_of
@@ -89,9 +89,9 @@ class LoadedEngine:
             )
             sources[name] = Source(ENGINE, version)
             text = state_text(state, head.fields if head else ())
-            if self._nli and not head and (hypotheses := hypotheses_of(question)):
+            if self._nli and not head and self.uses_nli(question):
                 async with self._nli_slot.slot():
-                    probabilities[name], read = await self._nli.answer(text, hypotheses)
+                    probabilities[name], read = await self._nli.answer(text, hypotheses_of(question))
                 state_tokens += read
                 continue
             prepared = await self._prepare(question, key, lane)
@@ -105,6 +105,20 @@ class LoadedEngine:
                 answer = prepared.untaught.probabilities(features[text])
             probabilities[name] = answer.tolist()
         return Judgement(probabilities, self.name, state_tokens + sum(option_tokens.values()), sources)
+
+    def uses_nli(self, question: Question) -> bool:
+        return bool(self._nli and hypotheses_of(question))
+
+    async def has_head(self, question: Question) -> bool:
+        head, _ = await self._head_for(question_key(question), outcome_names(question))
+        return head is not None
+
+    async def similarities(self, subject: str, passages: Sequence[str]) -> Array:
+        def windows() -> list[Window]:
+            return [split(self._encoder.tokenize(text))[0] for text in (subject, *passages)]
+
+        vectors = await self._batcher.embed(await asyncio.to_thread(windows), object())
+        return np.asarray(vectors[1:] @ vectors[0])
 
     async def pin(self, questions: Iterable[Question], heads: Mapping[str, ActiveHead]) -> Pinned:
         pinned = {}

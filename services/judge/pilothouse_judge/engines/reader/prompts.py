@@ -1,0 +1,111 @@
+"""Words a question for the reader, and calibrates its answer.
+
+The wordings and constants were chosen on bench/judge/everyday/development.jsonl, with the default model.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import assert_never
+
+import numpy as np
+
+from pilothouse_judge.engines.local.features import Array, option_text, softmax, to_text
+from pilothouse_judge.engines.local.untaught import CATCH_ALL_NAMES
+from pilothouse_judge.questions import Choice, Noul, Question, Score
+
+# Of a choice with more options, the reader sees the encoder's best so many, and any catch-all.
+SHORT_LIST = 5
+MOST_LISTED = 8
+
+_YES_OR_NO = (("no", "No"), ("yes", "Yes"))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The weights of the two models' log probabilities."""
+
+    reader: float
+    encoder: float = 0
+    # Added to the logit of the last outcome.
+    bias: float = 0
+
+
+NOUL = Calibration(0.9, bias=-0.4)
+DESCRIBED_NOUL = Calibration(0.7, 0.3)
+CHOICE = Calibration(0.5, 0.2)
+DESCRIBED_CHOICE = Calibration(0.5, 0.5)
+SHORT_LISTED_CHOICE = Calibration(0.3, 0.8)
+SCORE = Calibration(0.5, 0.3)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    # Listed after the text.
+    options: Sequence[str]
+    # The ways to write each answer.
+    answers: Sequence[Sequence[str]]
+    # Each answer's place among the question's outcomes.
+    outcomes: Sequence[int]
+    calibration: Calibration
+
+    def probabilities(self, read: Array, encoded: Array) -> Array:
+        """`read` has log probabilities by answer. Outcomes left off the list keep the encoder's."""
+        places, weights = list(self.outcomes), self.calibration
+        logits = weights.reader * read + weights.encoder * np.log(np.maximum(encoded[places], 1e-12))
+        logits[-1] += weights.bias
+        result = encoded.copy()
+        result[places] = softmax(logits) * encoded[places].sum()
+        return np.asarray(result / result.sum())
+
+
+def subject_of(question: Question) -> str:
+    """What a passage of a long state should be about."""
+    if isinstance(question, Noul):
+        return f"{to_text(question.instructions)} {to_text(question.if_true)}".strip()
+    listed = question.options if isinstance(question, Choice) else map(to_text, question.levels)
+    return to_text(question.instructions) or ", ".join(sorted(listed))
+
+
+def make_prompt(state: str, question: Question, encoded: Array) -> Prompt:
+    """`encoded` has the encoder's probabilities."""
+    asked = to_text(question.instructions)
+
+    def text(ask: str) -> str:
+        first, _, _ = ask.partition(" ")
+        return f'"{state}" Based on that message, {ask[0].lower() + ask[1:] if first.istitle() else ask}'
+
+    def listing(default: str) -> str:
+        return f"{text(asked or default)} OPTIONS:"
+
+    match question:
+        case Noul():
+            no, yes = to_text(question.if_false), to_text(question.if_true)
+            if no or yes:
+                options = [f"no: {no}" if no else "no", f"yes: {yes}" if yes else "yes"]
+                return Prompt(listing("Which is true?"), options, _YES_OR_NO, (0, 1), DESCRIBED_NOUL)
+            ask = asked if asked.endswith("?") else f"{asked.rstrip('.')}. Yes or no?"
+            return Prompt(text(ask), (), _YES_OR_NO, (0, 1), NOUL)
+        case Choice():
+            names = list(question.options)
+            # In an order of their own, so that the caller's cannot change the answer.
+            places = sorted(_short_list(names, encoded), key=names.__getitem__)
+            options = [option_text(names[at], question.options[names[at]]) for at in places]
+            answers = [[option_text(names[at], None)] for at in places]
+            calibration = DESCRIBED_CHOICE if any(question.options.values()) else CHOICE
+            if len(places) < len(names):
+                calibration = SHORT_LISTED_CHOICE
+            return Prompt(listing("Which option fits best?"), options, answers, places, calibration)
+        case Score():
+            levels = [to_text(level) for level in question.levels]
+            answers = [[level] for level in levels]
+            return Prompt(listing("Which option fits best?"), levels, answers, range(len(levels)), SCORE)
+        case _:
+            assert_never(question)
+
+
+def _short_list(names: Sequence[str], encoded: Array) -> set[int]:
+    if len(names) <= MOST_LISTED:
+        return set(range(len(names)))
+    best = sorted(range(len(names)), key=lambda at: (-encoded[at], names[at]))[:SHORT_LIST]
+    return {*best, *(at for at, name in enumerate(names) if name.lower() in CATCH_ALL_NAMES)}

@@ -1,0 +1,119 @@
+"""Answers one question at a time with the reader, within the caller's time."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from pilothouse.errors import Refused
+from pilothouse.v1.errors_pb2 import REFUSAL_REASON_OVERLOADED
+from pilothouse_judge.engines.base import READER, UNTAUGHT, Judgement, Source, reader_deadline
+from pilothouse_judge.engines.local.features import state_text
+from pilothouse_judge.engines.reader.loading import LoadedReader, Loader
+from pilothouse_judge.engines.reader.passages import Similarities, shorten
+from pilothouse_judge.engines.reader.prompts import make_prompt, subject_of
+from pilothouse_judge.questions import Content, Question
+from pilothouse_judge.tenancy import FairSemaphore, current_tenant
+
+# A model cannot be said to have read a text of which it lacks more letters than this.
+MOST_UNKNOWN = 0.2
+# Of the state and the instructions. Flan-T5 was trained on up to 2,048.
+MOST_TOKENS = 1024
+MOST_INSTRUCTION_CHARACTERS = 2000
+
+
+class _Unreadable(Exception):
+    """Says why this state or question is beyond the reader."""
+
+
+class Reader:
+    def __init__(self, loader: Loader, name: str, max_waiting: int) -> None:
+        self._loader = loader
+        self._name = name
+        self._max_waiting = max_waiting
+        self._waiting = Counter[str]()
+        self._slot = FairSemaphore(1)
+
+    async def improve(
+        self,
+        encoded: Judgement,
+        state: Content,
+        questions: Mapping[str, Question],
+        similarities: Similarities,
+    ) -> Judgement:
+        """Replaces the encoder's answers to these questions. Each one that stays says why it was not read.
+
+        A caller with no deadline waits for the reader, and gets Refused if it cannot be loaded.
+        """
+        probabilities, sources, tokens = dict(encoded.probabilities), dict(encoded.sources), 0
+        deadline = reader_deadline.get()
+        for name, question in questions.items():
+            try:
+                if deadline is not None and deadline <= asyncio.get_running_loop().time():
+                    raise TimeoutError
+                async with asyncio.timeout_at(deadline):
+                    with self._admit():
+                        loaded = await (
+                            self._loader.wait() if deadline is None else self._loader.wait_briefly()
+                        )
+                        answer = await self._answer(
+                            loaded, state, question, probabilities[name], similarities
+                        )
+            except TimeoutError:
+                sources[name] = replace(sources[name], unread="there was no time for the reader")
+            except _Unreadable as reason:
+                sources[name] = replace(sources[name], unread=str(reason))
+            except Refused as refused:
+                if deadline is None:
+                    raise
+                sources[name] = replace(sources[name], unread=refused.message)
+            else:
+                probabilities[name], sources[name] = answer[0], Source(READER, UNTAUGHT)
+                tokens += answer[1]
+        model = f"{encoded.model}+{self._name}" if tokens else encoded.model
+        return Judgement(probabilities, model, encoded.input_tokens + tokens, sources)
+
+    @contextmanager
+    def _admit(self) -> Iterator[None]:
+        """Holds a place for one request, or raises Refused."""
+        tenant = current_tenant()
+        if self._waiting[tenant] >= self._max_waiting:
+            raise Refused(
+                REFUSAL_REASON_OVERLOADED,
+                f"the reader is overloaded, with {self._waiting[tenant]} requests of yours waiting",
+                "try again shortly, teach the question, add a replica, or raise judge.max_waiting",
+            )
+        self._waiting[tenant] += 1
+        try:
+            yield
+        finally:
+            self._waiting -= Counter([tenant])
+
+    async def _answer(
+        self,
+        loaded: LoadedReader,
+        state: Content,
+        question: Question,
+        encoded: Sequence[float],
+        similarities: Similarities,
+    ) -> tuple[list[float], int]:
+        """The probabilities, and the tokens read. `encoded` is the encoder's answer."""
+        subject = subject_of(question)
+        if question.instructions and len(subject) > MOST_INSTRUCTION_CHARACTERS:
+            raise _Unreadable(f"the instructions have over {MOST_INSTRUCTION_CHARACTERS:,} characters")
+        subject = subject[:MOST_INSTRUCTION_CHARACTERS]
+        text = await shorten(state_text(state), subject, similarities)
+        for part, name in ((text, "state"), (subject, "question")):
+            if loaded.tokens.unknown_share(part) > MOST_UNKNOWN:
+                raise _Unreadable(f"the reader does not know the script of the {name}")
+        prompt = make_prompt(text, question, np.array(encoded))
+        inputs, answers = await asyncio.to_thread(loaded.tokens.inputs, prompt)
+        if len(inputs.tokens) > MOST_TOKENS:
+            raise _Unreadable(f"the prompt has over {MOST_TOKENS:,} tokens")
+        async with self._slot.slot():
+            logits = await loaded.process.logits(inputs)
+        read = answers.log_probabilities(logits)
+        return prompt.probabilities(read, np.array(encoded)).tolist(), len(inputs.tokens)

@@ -113,7 +113,7 @@ _users = _group(
 )
 _judge = _group(
     {
-        "Ask": {"ask": judge.ask, "eval": judge.evaluate, "guard": gates.guard},
+        "Ask": {"ask": judge.ask, "eval": judge.evaluate, "guard": gates.guard, "load": judge.load},
         "Teach": _named(judge.teach, judge.learn, gates.question),
         "Choose a head": _named(judge.heads, judge.promote, judge.rollback),
         "Learn from use": _named(gates.report, gates.decisions, gates.feedback),

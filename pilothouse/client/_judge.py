@@ -52,6 +52,13 @@ class JudgeClient:
         """The same with the proto messages, which also say which engine and head answered."""
         return await self._call(self._judge.Decide, request)
 
+    async def load_judge(
+        self, question: Mapping[str, Any] | None = None, *, on_progress: OnProgress | None = None
+    ) -> None:
+        """Downloads and loads the judge's models, or only those that the question needs."""
+        request = pb.LoadJudgeRequest(question=None if question is None else system_one.to_question(question))
+        await self._follow(self._judge.LoadJudge, request, on_progress)
+
     async def teach(
         self,
         question: Mapping[str, Any],

@@ -193,6 +193,7 @@ class Client:
     redeliver = _blocking(AsyncClient.redeliver)
     decide = _blocking(AsyncClient.decide)
     decide_raw = _blocking(AsyncClient.decide_raw)
+    load_judge = _blocking(AsyncClient.load_judge)
     teach = _blocking(AsyncClient.teach)
     learn = _blocking(AsyncClient.learn)
     evaluate = _blocking(AsyncClient.evaluate)

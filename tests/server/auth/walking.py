@@ -109,6 +109,7 @@ PUBLIC = {
     "FinishToolCall": (ADMIN, TICKET | {"result": {"status": "RESULT_STATUS_OK", "text": "Mine now."}}),
     "ServeTools": (ADMIN, {"tools": [{"schema": {"name": "refund", "parameters": {"type": "object"}}}]}),
     "Feedback": (APPROVER, {"decisionId": "$decision", "label": "address"}),
+    "LoadJudge": (USER, {}),
     "Promote": (ADMIN, BY_KEY | {"version": "v1"}),
     "Rollback": (ADMIN, BY_KEY | {"fromVersion": "v1"}),
     "Learn": (ADMIN, BY_KEY),

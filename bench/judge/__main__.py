@@ -13,13 +13,13 @@ from pilothouse.errors import Refused
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of labelled sets")
+    parser.add_argument("--data", type=Path, help="the folder of labelled sets, which most rows need")
     parser.add_argument("rows", nargs="*", help=f"all by default; a prefix of any of: {', '.join(ROWS)}")
     parser.add_argument("--figure", type=Path, help="draw the results in this image file")
     parser.add_argument("--results", type=Path, help="a JSON file that gathers the figures of several runs")
     parser.add_argument("--missing", action="store_true", help="skip the rows that --results has")
     arguments = parser.parse_intermixed_args()
-    if not arguments.data.is_dir():
+    if arguments.data and not arguments.data.is_dir():
         parser.error(f"there is no folder {arguments.data}")
     for prefix in arguments.rows:
         if not any(name.startswith(prefix) for name in ROWS):
@@ -31,6 +31,9 @@ def main() -> None:
         if not name.startswith(tuple(arguments.rows) or ""):
             continue
         if not (arguments.missing and name in results):
+            if row.needs_data and not arguments.data:
+                print(f"| {name} | | | not measured: set DATA to the folder of labelled sets | |", flush=True)
+                continue
             try:
                 results[name] = asyncio.run(row.measure(arguments.data))
             except (Refused, FileNotFoundError) as reason:

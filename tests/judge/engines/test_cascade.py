@@ -1,5 +1,6 @@
 """When the cascade trusts the local answer, what it learns, and what it does without upstream."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import pytest
 
 from pilothouse.config._judge import CascadeConfig
 from pilothouse.errors import Refused, invalid, unavailable
-from pilothouse_judge.engines.base import Judgement, Source
+from pilothouse_judge.engines.base import Judgement, Source, reader_deadline
 from pilothouse_judge.engines.cascade import MIN_CHECKS, REPEATS, Cascade, ReaderCascade
 from pilothouse_judge.questions import Choice, Content, Example, Noul, Question, question_key
 from pilothouse_judge.tenancy import acting_for, evaluating
@@ -123,6 +124,20 @@ async def test_a_failed_upstream_is_left_alone_for_a_while() -> None:
     assert await rig.answerers(2) == ["upstream"] * 2
 
 
+async def test_the_reader_is_asked_only_while_upstream_is_away() -> None:
+    async def with_reader(state, questions):
+        has_time = reader_deadline.get() > asyncio.get_running_loop().time()
+        source = Source("reader", "untaught") if has_time else Source("local", "untaught", "no time")
+        sources.append(source.engine)
+        return Judgement({"team": UNSURE}, "local", 1, {"team": source})
+
+    rig, sources = Rig(UNSURE, SHIPPING), []
+    rig.local.judge = with_reader
+    assert (await rig.answerers(1), sources) == (["upstream"], ["local"])
+    rig.upstream.failure = unavailable("upstream is away")
+    assert await rig.answerers(1) == ["reader"]
+
+
 async def test_one_bad_request_does_not_pause_upstream_for_the_others() -> None:
     rig = Rig(UNSURE, SHIPPING)
     rig.upstream.failure = invalid("too long for that model", "shorten it")
@@ -185,6 +200,13 @@ async def test_the_encoders_guesses_are_neither_kept_nor_taken_as_checks():
         assert rig.labels == []
     rig.upstream.name = "reader"
     assert await rig.mixed(2) == ["reader"] * 2
+
+
+async def test_a_trusted_head_stands_when_there_is_no_time_for_its_check():
+    rig = WithReader(BILLING, BILLING)
+    await rig.mixed(MIN_CHECKS)
+    rig.upstream.name = "encoder"
+    assert set(await rig.mixed(40)) == {"local"}
 
 
 async def test_each_version_answers_only_once_it_has_agreed_and_only_when_sure():

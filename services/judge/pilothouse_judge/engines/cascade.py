@@ -6,6 +6,7 @@ also the only labels of easy states, without which heads would be trained and ca
 Trust is kept in memory, so every replica earns its own.
 """
 
+import asyncio
 import logging
 import math
 import time
@@ -19,7 +20,7 @@ from typing import Protocol
 from pilothouse.config._judge import CascadeConfig
 from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_INVALID, REFUSAL_REASON_TOO_LARGE
-from pilothouse_judge.engines.base import UNTAUGHT, Engine, Judgement, Source
+from pilothouse_judge.engines.base import UNTAUGHT, Engine, Judgement, Source, reader_deadline, reading_within
 from pilothouse_judge.questions import (
     PEOPLE,
     READER,
@@ -50,6 +51,8 @@ _OF_READER = CascadeConfig(threshold=0.9, min_agreement=0.95)
 _DOUBT_LEFT = 0.2
 # After a disagreement this many sure answers in a row are checked, so a change of traffic soon shows.
 _RECHECKS = 4
+# While a remote engine is away, the reader gets this long to answer in its place.
+_FALLBACK_SECONDS = 10
 
 _TRACKED_QUESTIONS = 4096
 
@@ -145,7 +148,7 @@ class Cascade:
         self._upstream = upstream
         self._memory = memory
         self._clock = clock
-        self._trust_in = lru_cache(_TRACKED_QUESTIONS)(lambda _tenant, _key, _engine: _Trust(config))
+        self._trust_in = lru_cache(_TRACKED_QUESTIONS)(lambda _tenant, _key: _Trust(config))
         # By tenant, since one's request may be the cause, and the refusal may quote it.
         self._outages: dict[str, tuple[Refused, float]] = {}
 
@@ -155,7 +158,13 @@ class Cascade:
         return await _unless_labelled(self._memory, state, questions, questions, self._judge)
 
     async def _judge(self, state: Content, questions: Mapping[str, Question]) -> Judgement:
-        local = await self._local.judge(state, questions)
+        # The reader would only hold up the better teacher.
+        with reading_within(0):
+            local = await self._local.judge(state, questions)
+        unread = {name for name, source in local.sources.items() if source.unread}
+        local = replace(
+            local, sources={name: replace(each, unread="") for name, each in local.sources.items()}
+        )
         tenant = current_tenant()
         sure, escalated = dict[str, _Trust](), dict[str, Question]()
         for name, question in questions.items():
@@ -163,7 +172,7 @@ class Cascade:
             if max(local.probabilities[name]) >= self._config.threshold:
                 if self._memory and self._memory.serving(key) == (source.head_version, PEOPLE):
                     continue
-                sure[name] = self._trust_in(tenant, key, source.engine)
+                sure[name] = self._trust_in(tenant, key)
             if not (name in sure and sure[name].skip_check()):
                 escalated[name] = question
         if not escalated:
@@ -171,10 +180,16 @@ class Cascade:
         try:
             upstream = await self._ask_upstream(state, escalated)
         except Refused:
-            is_only_a_check = all(name in sure and sure[name].is_earned for name in escalated)
-            if self._config.on_failure == "refuse" and not is_only_a_check:
+            doubtful = {name for name in escalated if not (name in sure and sure[name].is_earned)}
+            if self._config.on_failure == "refuse" and doubtful:
                 raise
-            return local
+            if not doubtful & unread:
+                return local
+            deadline = reader_deadline.get()
+            left = math.inf if deadline is None else deadline - asyncio.get_running_loop().time()
+            with reading_within(min(left, _FALLBACK_SECONDS)):
+                read = await self._local.judge(state, {name: questions[name] for name in doubtful & unread})
+            return overlaid(local, read)
         for name, question in escalated.items():
             answer = upstream.probabilities[name]
             if name in sure:
@@ -240,33 +255,46 @@ class ReaderCascade:
         self, of_reader: Collection[str], state: Content, questions: Mapping[str, Question]
     ) -> Judgement:
         judgement = await self._local.judge(state, questions)
-        tenant, answers = current_tenant(), dict(judgement.probabilities)
         watched = {name: question for name, question in questions.items() if name in of_reader}
-        sure, escalated = dict[str, _Trust](), dict[str, Question]()
-        for name, question in watched.items():
-            if (source := judgement.sources[name]).head_version == UNTAUGHT:
-                continue
-            if self._learns and self._is_sure(question, answers[name]):
-                sure[name] = self._trust_in(tenant, question_key(question), source)
-            if name in sure and sure[name].skip_check():
-                answers[name] = sure[name].tempered(question, answers[name])
-            else:
-                escalated[name] = question
-        judgement = replace(judgement, probabilities=answers)
-        if escalated:
-            judgement = overlaid(judgement, await self._local.read(state, escalated))
-        for name, question in watched.items():
-            answer, source = judgement.probabilities[name], judgement.sources[name]
-            # Else the encoder guessed, for lack of time.
-            was_read = source.engine == READER
-            if was_read and name in sure:
-                sure[name].note_check(question, answers[name], answer)
-            if self._learns and not is_evaluating() and (was_read or source.head_version != UNTAUGHT):
-                outcomes = self._outcomes_of(tenant, question_key(question))
-                outcomes[outcome_names(question)[likeliest(answer)]] += 1
-                if was_read and outcomes.total() > REPEATS:
-                    _keep(self._memory, state, question, answer, READER)
+        by_head = {
+            name: each for name, each in watched.items() if judgement.sources[name].head_version != UNTAUGHT
+        }
+        if by_head:
+            judgement = await self._check(state, by_head, judgement)
+        if self._learns and not is_evaluating():
+            for name, question in watched.items():
+                self._learn(state, question, judgement.probabilities[name], judgement.sources[name])
         return judgement
+
+    async def _check(self, state: Content, questions: Mapping[str, Question], fast: Judgement) -> Judgement:
+        """Replaces each of the heads' answers that may not stand."""
+        answers, sources = dict(fast.probabilities), dict(fast.sources)
+        sure = {
+            name: self._trust_in(current_tenant(), question_key(question), sources[name])
+            for name, question in questions.items()
+            if self._learns and self._is_sure(question, answers[name])
+        }
+        escalated = {
+            name: each for name, each in questions.items() if not (name in sure and sure[name].skip_check())
+        }
+        slow = await self._local.read(state, escalated) if escalated else fast
+        for name, question in questions.items():
+            # Not if the encoder had to guess in its place.
+            was_read = name in escalated and slow.sources[name].engine == READER
+            if was_read and name in sure:
+                sure[name].note_check(question, answers[name], slow.probabilities[name])
+            if name in escalated and (was_read or not (name in sure and sure[name].is_earned)):
+                answers[name], sources[name] = slow.probabilities[name], slow.sources[name]
+            else:
+                answers[name] = sure[name].tempered(question, answers[name])
+        return Judgement(answers, slow.model, max(fast.input_tokens, slow.input_tokens), sources)
+
+    def _learn(self, state: Content, question: Question, answer: Sequence[float], source: Source) -> None:
+        if source.engine == READER or source.head_version != UNTAUGHT:
+            outcomes = self._outcomes_of(current_tenant(), question_key(question))
+            outcomes[outcome_names(question)[likeliest(answer)]] += 1
+            if source.engine == READER and outcomes.total() > REPEATS:
+                _keep(self._memory, state, question, answer, READER)
 
     def _is_sure(self, question: Question, answer: Sequence[float]) -> bool:
         outcomes = self._outcomes_of(current_tenant(), question_key(question))

@@ -4,8 +4,11 @@ import asyncio
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pilothouse.errors import Refused
+from pilothouse.v1.errors_pb2 import REFUSAL_REASON_OVERLOADED
 from pilothouse_judge.engines.local.engine import LocalEngine
 from pilothouse_judge.progress import Progress, ignore_progress
 from pilothouse_judge.questions import Example, Question, Score, outcome_names
@@ -71,6 +74,24 @@ class Trainer:
                 cancelled.set()
 
         return await self.engine.run(on_a_thread)
+
+    async def compared_with_reader(
+        self, question: Question, trained: "TrainedHead", progress: Progress
+    ) -> "TrainedHead":
+        """With the reader's quality as the current one. It is unchanged if the reader cannot answer."""
+        from pilothouse_judge.evaluation import quality
+
+        answers, names = [], outcome_names(question)
+        try:
+            for example in trained.held_out:
+                answers.append((await self.engine.read(example.state, {"q": question})).probabilities["q"])
+                progress("asking the reader", len(answers), len(trained.held_out))
+        except Refused as refused:
+            if refused.reason == REFUSAL_REASON_OVERLOADED:
+                raise
+            return trained
+        truth = [names.index(example.label) for example in trained.held_out]
+        return replace(trained, current_quality=quality(answers, truth, ordinal=isinstance(question, Score)))
 
     def close(self) -> None:
         """Call it after closing the engine, which cancels the runs."""

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.judge import cascade, cost, guard
+from bench.judge import cascade, cost, guard, languages
 from bench.judge.accuracy import measure_choices, measure_few_examples, measure_router, measure_scale
+from pilothouse.config._judge import JudgeConfig
 
 Figures = Mapping[str, Any]
 _RELATIONS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": operator.lt}
@@ -29,6 +30,7 @@ class Target:
 class Row:
     measure: Callable[[Path], Awaitable[Figures]]
     targets: Sequence[Target]
+    needs_data: bool = True
 
 
 def _taught(name: str, accuracy: float) -> Row:
@@ -58,6 +60,16 @@ ROWS = {
     "router": Row(measure_router, [Target("least lead over random", ">", 0)]),
     "cascade": Row(
         cascade.measure, [Target("after_local_share", "≥", 0.70), Target("after_agreement", "≥", 0.95)]
+    ),
+    "repeated": Row(
+        cascade.measure_repeated,
+        [Target(f"{name} agreement", "≥", 0.95) for name in cascade.REPEATED],
+    ),
+    "languages-default": Row(lambda _: languages.measure(JudgeConfig().encoder), [], needs_data=False),
+    "languages-multilingual": Row(
+        lambda _: languages.measure(languages.MULTILINGUAL),
+        [Target(f"{name}, taught in English", "≥", 0.75) for name in ("Spanish", "Chinese")],
+        needs_data=False,
     ),
     "cost": Row(
         cost.measure,

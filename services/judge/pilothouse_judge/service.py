@@ -9,6 +9,7 @@ import grpc
 from pilothouse._common.identity import DEFAULT_TENANT
 from pilothouse._common.tasks import Tasks
 from pilothouse._server.database import Database
+from pilothouse.config._judge import JudgeConfig
 from pilothouse.config._root import Config
 from pilothouse.errors import Refused, unavailable
 from pilothouse.v1.actions_pb2_grpc import add_ChoiceServiceServicer_to_server
@@ -17,8 +18,11 @@ from pilothouse.v1.erasure_pb2_grpc import add_JudgeErasureServiceServicer_to_se
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse.v1.judge_pb2_grpc import add_JudgeServiceServicer_to_server
 from pilothouse_judge.api import JudgeApi
+from pilothouse_judge.engines.base import Engine
+from pilothouse_judge.engines.cascade import ReaderCascade
 from pilothouse_judge.engines.factory import make_engine
 from pilothouse_judge.engines.local.engine import LocalEngine
+from pilothouse_judge.engines.shipped_heads import WithShippedHeads
 from pilothouse_judge.feedback.erasure import ErasureApi
 from pilothouse_judge.feedback.service import FeedbackService
 from pilothouse_judge.progress import Progress
@@ -55,7 +59,15 @@ class JudgeService:
         self.registry = HeadRegistry(self._database, config.judge)
         self._local = LocalEngine(config.judge, config.folder, self.registry)
         self._trainer = Trainer(self._local)
-        self._engine = make_engine(config.judge, self._local, self.registry)
+        local: Engine = self._local
+        if config.judge.engine == "local" and self._local.has_reader:
+            local = ReaderCascade(self._local, self.registry, learns=config.judge.learn_from_reader)
+        self._warm_guard = None
+        if config.judge.encoder != JudgeConfig().encoder:
+            local = WithShippedHeads(local, self._local, self.registry, config.folder)
+            if any(agent.guard.mode != "off" for agent in config.agents.values()):
+                self._warm_guard = local.warm
+        self._engine = make_engine(config.judge, local, self.registry)
         self.observer = JudgeObserver()
         json_depth = config.limits.json_depth
         self._api = JudgeApi(
@@ -109,6 +121,8 @@ class JudgeService:
     async def _warm(self) -> None:
         try:
             await self._local.warm()
+            if self._warm_guard:
+                await self._warm_guard()
         except Refused as refused:
             log.warning("the gates will fail until the encoder loads: %s", refused)
         finally:

@@ -63,9 +63,19 @@ async def ask(
     asked = read_question(question)
     text = await message_from(state, encoding)
     request = system_one.to_request(_parse_state(text) if json_state else text, {"question": asked})
+    out = Output()
     async with judge_client(target) as client:
+        await client.load_judge(asked, on_progress=ProgressLine(out))
         response = await client.decide_raw(request)
-    Output().json(system_one.to_answers(request, response)["question"])
+    out.json(system_one.to_answers(request, response)["question"])
+
+
+async def load(target: Target) -> None:
+    """Download the encoder and the reader now, so that no question waits for them."""
+    out = Output()
+    async with judge_client(target) as client:
+        await client.load_judge(on_progress=ProgressLine(out))
+    out.line("The judge is ready.")
 
 
 def _parse_state(text: str) -> object:
@@ -100,6 +110,7 @@ async def evaluate(
     labelled = read_rows(rows, asked, Columns(state_column, label_column), encoding)
     out = Output()
     async with judge_client(target) as client:
+        await client.load_judge(asked, on_progress=ProgressLine(out))
         evaluation = await client.evaluate(asked, labelled, on_progress=ProgressLine(out))
     if as_json:
         out.proto_json(evaluation)

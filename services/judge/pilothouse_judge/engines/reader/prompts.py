@@ -84,8 +84,9 @@ def make_prompt(state: str, question: Question, encoded: Array) -> Prompt:
             if no or yes:
                 options = [f"no: {no}" if no else "no", f"yes: {yes}" if yes else "yes"]
                 return Prompt(listing("Which is true?"), options, _YES_OR_NO, (0, 1), DESCRIBED_NOUL)
-            ask = asked if asked.endswith("?") else f"{asked.rstrip('.')}. Yes or no?"
-            return Prompt(text(ask), (), _YES_OR_NO, (0, 1), NOUL)
+            # The commonest kind does as well without the lead-in, and each token costs time.
+            plain = f'"{state}" {asked}' if asked.endswith("?") else text(f"{asked.rstrip('.')}. Yes or no?")
+            return Prompt(plain, (), _YES_OR_NO, (0, 1), NOUL)
         case Choice():
             names = list(question.options)
             # In an order of their own, so that the caller's cannot change the answer.

@@ -72,6 +72,7 @@ class HeadRegistry:
         self._trainer: Trainer | None = None
         config = config or JudgeConfig()
         self._serving = _ServingHeads(database, config.max_head_bytes)
+        self._has_reader = config.engine == "local" and bool(config.reader_name)
         self.answers = KeptAnswers(database, config, self.learn_soon)
         self._remembered: set[_Slot] = set()
         self._unwritten: dict[_Slot, Question] = {}
@@ -195,6 +196,9 @@ class HeadRegistry:
                 # It only stands in for its teacher, so people's labels need not beat it.
                 current = None
             trained = await trainer.train(question, examples, current.data if current else None, progress)
+            replaces_reader = self._has_reader and not (current or by_reader or self.is_guard(key))
+            if replaces_reader and trained.held_out and trigger in (Trigger.LEARN, Trigger.FEEDBACK):
+                trained = await trainer.compared_with_reader(question, trained, progress)
             if trained.teacher == UPSTREAM and (rival == PEOPLE or trigger is Trigger.TEACH):
                 # Or the remote engine would overrule what people taught, as soon as the two disagreed.
                 trained = dataclasses.replace(trained, teacher=PEOPLE)

@@ -1,11 +1,16 @@
 """The judge's pages, in a browser, with the real encoder."""
 
+import asyncio
 import json
 import re
+from dataclasses import replace
 
 from playwright.async_api import expect
 
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_judge.engines.base import READER, UNTAUGHT, Source
+from pilothouse_judge.engines.local.engine import LocalEngine
+from pilothouse_judge.engines.reader.reader import Reader
 from tests.console.browser import PHONE
 from tests.console.decision_agent import desk, query_order
 from tests.console.test_trace import MARKUP, PATIENT, fact
@@ -27,6 +32,7 @@ async def test_each_kind_of_question_is_answered_and_empty_tabs_say_what_to_do(c
     await ask.click()
     await expect(answer.get_by_role("heading")).to_have_text("billing")
     await expect(fact(answer, "Head")).to_have_text("untaught")
+    await expect(answer).to_contain_text("The question was not read.")
     await console.assert_accessible()
     await page.get_by_label("Options").fill(f"  parcel : A lost delivery\n\n{MARKUP}\nhttp://login:")
     await page.get_by_label("State").fill('{"ticket": "My delivery is lost"')
@@ -59,6 +65,38 @@ async def test_each_kind_of_question_is_answered_and_empty_tabs_say_what_to_do(c
         await tab(page, name)
         await expect(page.get_by_role("heading", name=heading)).to_be_visible()
         await console.assert_accessible()
+
+
+async def test_a_first_question_shows_the_download_and_each_answer_says_who_gave_it(
+    console, page, monkeypatch
+):
+    downloaded = asyncio.Event()
+
+    async def load(_, question, progress):
+        progress("downloading the reader's weights, in kB", 250, 1000)
+        await downloaded.wait()
+
+    async def improve(_, encoded, state, *rest):
+        await downloaded.wait()
+        unread = replace(encoded.sources["yours"], unread="the reader does not know the script of the state")
+        return replace(encoded, sources={"yours": Source(READER, UNTAUGHT) if state.isascii() else unread})
+
+    monkeypatch.setattr(LocalEngine, "load", load)
+    monkeypatch.setattr(Reader, "improve", improve)
+    await console.start(judge={"reader": str(console.folder)})
+    await console.open("/judge")
+    answer, ask = page.get_by_role("region", name="Answer"), page.get_by_role("button", name="Ask the judge")
+
+    await ask.click()
+    await expect(answer).to_contain_text("Downloading the reader's weights, in kB: 250 of 1,000")
+    downloaded.set()
+    await expect(fact(answer, "Engine")).to_have_text("reader")
+    await expect(answer).to_contain_text("the reader read it and answered")
+
+    await page.get_by_label("State").fill("我被扣了两次钱")
+    await ask.click()
+    await expect(answer).to_contain_text("The question was not read. The reader does not know the script")
+    await expect(fact(answer, "Engine")).to_have_text("encoder, question not read")
 
 
 async def test_a_taught_heads_diagram_shows_its_held_out_rows(console, page):

@@ -1,10 +1,23 @@
-import { ApiError, parseJson, post } from "../api";
+import { createParser } from "eventsource-parser";
+import { useState } from "preact/hooks";
+import { ApiError, parseJson, pause, post, send } from "../api";
 import { owner, personal } from "../personal";
 import { useStore } from "../store";
-import type { Answer } from "../types";
-import { Button, classes, duration, Empty, ErrorNote, Field, Segments, useAction } from "../ui";
-import { Facts, Odds, type Outcome, Remark } from "./figures";
-import { likeliestFirst, percent } from "./format";
+import type { Answer, LoadJudgeResponse, Progress } from "../types";
+import {
+  Button,
+  capitalised,
+  classes,
+  duration,
+  Empty,
+  ErrorNote,
+  Field,
+  Segments,
+  sentence,
+  useAction,
+} from "../ui";
+import { Facts, Meter, Odds, type Outcome, Remark } from "./figures";
+import { amount, engineName, likeliestFirst, percent } from "./format";
 
 type Kind = "noul" | "choice" | "score";
 
@@ -60,6 +73,7 @@ export function TryQuestion() {
   const draft = useStore(drafts)[kind];
   const result = useStore(results)[kind];
   const asking = useAction();
+  const [loading, setLoading] = useState<Progress>();
   const edit = (change: Partial<Draft>) =>
     drafts.set({ ...drafts.value, [kind]: { ...drafts.value[kind], ...change } });
   const bound = (name: Exclude<keyof Draft, "format">) => ({
@@ -72,7 +86,14 @@ export function TryQuestion() {
     event.preventDefault();
     void asking.run(async () => {
       const [draft, started, asker] = [drafts.value[kind], performance.now(), owner.value];
-      const { answers } = await post<{ answers: { yours: Answer } }>("/judge/decide", toRequest(kind, draft));
+      const request = toRequest(kind, draft);
+      const answered = new AbortController();
+      // A failure to load is also the question's, and is shown once.
+      followLoading(request.questions.yours, answered.signal, setLoading).catch(() => {});
+      const { answers } = await post<{ answers: { yours: Answer } }>("/judge/decide", request).finally(() => {
+        answered.abort();
+        setLoading(undefined);
+      });
       if (asker !== owner.value) return;
       results.set({
         ...results.value,
@@ -139,17 +160,59 @@ export function TryQuestion() {
         <ErrorNote error={asking.error} />
       </form>
       <section class="card padded" aria-label="Answer" aria-live="polite">
-        {result ? (
+        {loading ? (
+          <Waiting progress={loading} />
+        ) : result ? (
           <Answered result={result} stale={result.draft !== draft} />
         ) : (
           <Empty icon="scales" title="No answer yet">
             <p>
-              Ask the example, or write your own. The first question may take a moment, while the encoder
-              loads.
+              Ask the example, or write your own. The first question may wait while the judge downloads its
+              models.
             </p>
           </Empty>
         )}
       </section>
+    </div>
+  );
+}
+
+const QUICK_MS = 500;
+
+/** If the answer is slow to come, reports what the judge is loading for it. */
+async function followLoading(question: object, signal: AbortSignal, show: (progress: Progress) => void) {
+  await pause(QUICK_MS);
+  if (signal.aborted) return;
+  show({});
+  const { body } = await send("/judge/load", {
+    method: "POST",
+    body: JSON.stringify({ question }),
+    headers: { "Content-Type": "application/json", Accept: "text/event-stream" },
+    signal,
+  });
+  const parser = createParser({
+    onEvent: ({ data }) => signal.aborted || show(parseJson<LoadJudgeResponse>(data).progress ?? {}),
+  });
+  await body!.pipeThrough(new TextDecoderStream()).pipeTo(new WritableStream({ write: parser.feed }));
+}
+
+function Waiting({ progress: { stage, done = 0, total } }: { progress: Progress }) {
+  return (
+    <div class="stack">
+      <h2>{stage ? "Waiting for the judge's models" : "Waiting for the judge"}</h2>
+      <p class="muted">
+        A question with no head goes to the reader, a language model. The first one waits while that is
+        downloaded and loaded, which can take minutes.
+      </p>
+      {stage && (
+        <div class="stack tight" aria-live="off">
+          <p>
+            {capitalised(stage)}
+            {total && `: ${amount(done)} of ${amount(total)}`}
+          </p>
+          {total && <Meter share={done / total} />}
+        </div>
+      )}
     </div>
   );
 }
@@ -189,18 +252,31 @@ function Answered({ result, stale }: { result: Result; stale: boolean }) {
         facts={{
           Confidence: spread && percent(spread.confidence),
           Head: answer.headVersion,
-          Engine: answer.engine,
+          Engine: engineName(answer),
           "Round trip": duration(ms),
           "Question key": <code>{answer.questionKey}</code>,
         }}
       />
-      {answer.headVersion === "untaught" && (
-        <Remark>
-          Untaught, the judge goes by how alike the texts are, so treat these numbers as rough. Teach it this
-          question with <code>pilothouse judge teach</code>.
-        </Remark>
-      )}
+      <Caveat answer={answer} />
     </div>
+  );
+}
+
+function Caveat({ answer: { engine, headVersion, unread } }: { answer: Answer }) {
+  if (engine === "label")
+    return <Remark>A person labelled this very state, so their label is the answer.</Remark>;
+  if (headVersion !== "untaught") return null;
+  const teach = <code>pilothouse judge teach</code>;
+  return engine === "reader" ? (
+    <Remark>
+      This question has no head, so the reader read it and answered. For faster answers, fitted to your own
+      examples, teach it with {teach}.
+    </Remark>
+  ) : (
+    <Remark tone="warn">
+      <strong>The question was not read.</strong> {unread && sentence(unread)} The judge only compared how
+      alike the texts are, so treat these numbers as rough. Teach it this question with {teach}.
+    </Remark>
   );
 }
 

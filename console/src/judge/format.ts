@@ -23,7 +23,8 @@ export function gist({ state, choice, command }: JudgeDecision): string {
 
 /** Who answered. With no head, that says whether the question was read. */
 export function engineName({ engine, headVersion }: { engine?: string; headVersion?: string }) {
-  return engine === "local" && headVersion === "untaught" ? "local, by likeness alone" : engine;
+  if (engine === "label") return "a person's label";
+  return engine === "local" && headVersion === "untaught" ? "encoder, question not read" : engine;
 }
 
 export function verdict(decision: JudgeDecision): string {

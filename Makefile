@@ -96,7 +96,7 @@ check-deploy: $(UV) servers
 	$(RUN) scripts/check-deploy $(ARGS)
 
 eval: $(UV)
-	$(RUN) python -m bench.judge $(or $(DATA),$(error set DATA to the folder of labelled sets)) $(ARGS)
+	$(RUN) python -m bench.judge $(if $(DATA),--data $(DATA)) $(ARGS)
 
 eval-actions: $(UV)
 	$(RUN) python -m bench.actions $(ARGS)

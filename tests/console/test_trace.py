@@ -140,6 +140,19 @@ async def test_the_turn_of_a_decision_agent_on_a_dark_phone(console, page):
     )
 
 
+async def test_a_question_for_a_yes_and_the_yes_are_marked(console, page):
+    agents = desk()
+    agents["desk"]["decision"]["actions"]["query_order"]["confirm"] = True
+    await console.start(query_order, agents=agents)
+    first = await console.client.run("Where is order 1234567890?")
+    await console.client.run("yes", session_id=first.session_id)
+    await console.open(f"/sessions/{first.session_id}/trace/{first.turn_id}")
+
+    await expect(row(page, "Action", "Step 1")).to_contain_text("Asks for a yes")
+    await page.get_by_role("button", name="Next turn").click()
+    await expect(row(page, "Action", "Step 1")).to_contain_text("Confirmed")
+
+
 async def test_a_decision_agents_own_requests_to_a_model_are_shown(console, page):
     wording = {"model": "main", "prompt": "Word it warmly."}
     await console.start(query_order, agents=desk(wording=wording))

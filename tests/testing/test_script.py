@@ -168,7 +168,7 @@ async def test_a_gate_in_shadow_mode_needs_no_answer():
 async def test_the_judge_chooses_a_decision_agents_action_and_its_parameter():
     keys = tomllib.loads(documented("guides/decision-agents.md", "toml", "[agents.desk.decision]"))
     actions = keys["agents"]["desk"]["decision"]["actions"]
-    del keys["tools"], actions["renew"]
+    del keys["tools"], keys["agents"]["desk"]["allow"], actions["renew"]
     actions["hours"] |= {
         "parameters": {"day": {"choices": ["weekday", "weekend"], "ask": "Which day?"}},
         "reply": "Open on any {{ day }}.",

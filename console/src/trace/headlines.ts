@@ -178,6 +178,8 @@ function ofCall(span: CallSpan): Headline {
 export function effect(decision: JudgeDecision): [string, Tone] {
   if (decision.failed) return ["Failed", "bad"];
   if (decision.mode === "GATE_MODE_SHADOW") return ["Shadow", "neutral"];
+  if (decision.choice?.proposal) return ["Asks for a yes", "warn"];
+  if (decision.choice?.confirmed) return ["Confirmed", "accent"];
   if (decision.applied) return ["Applied", "accent"];
   return [decision.gate === "GATE_ACTION" ? "Fallback" : "Not applied", "warn"];
 }

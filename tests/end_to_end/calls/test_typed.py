@@ -109,11 +109,14 @@ def test_the_example_has_one_decision_agent_call_another(tmp_path):
             tmp_path / "data",
             "--workspace",
             tmp_path,
+            "--session",
+            "shop",
         ]
         return subprocess.check_output([sys.executable, "-m", "pilothouse", "run", text, *options], text=True)
 
-    assert run("Reserve 3 kettles for me").strip() == "Reserved. That leaves 1."
-    assert run("Reserve a toaster").strip() == "Sorry, only 0 in stock."
+    assert run("Reserve 3 kettles for me").strip() == "Shall I reserve 3 x kettle?"
+    assert run("yes").strip() == "Reserved. That leaves 1."
+    assert run("Is the toaster in stock?").strip() == "We have 0."
 
 
 async def test_a_request_names_or_implies_its_action_or_fails_with_the_cause(rig):

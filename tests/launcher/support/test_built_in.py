@@ -61,7 +61,7 @@ async def test_a_refund_is_approved_or_denied_by_a_later_command(bare, taught):
     assert (await bare("run", WHERE)).out.startswith("Order 1234567890 is refunded.")
 
 
-async def test_an_address_changes_only_to_an_address_and_after_an_approval(taught):
+async def test_an_address_changes_only_to_an_address_and_after_a_yes(taught):
     async with AsyncClient.embedded(Config(), data_dir=taught.path) as client:
         session = await client.create_session("support")
 
@@ -72,14 +72,16 @@ async def test_an_address_changes_only_to_an_address_and_after_an_approval(taugh
         turn = await client.run("I'll know on 15 March", session_id=session)
         assert turn.status == ev.TURN_STATUS_COMPLETED and "230 Wharf Way" in await where()
 
-        for approved, reply in [(False, "was not approved"), (True, "will now go to 5 High Street, Ely")]:
-            turn = await client.run(
-                "Change the address of 5678901234 to 5 High Street, Ely", session_id=session
-            )
+        for said, reply in [
+            ("Send 5678901234 to 9 Low Road, Ely", "Shall I send order 5678901234 to 9 Low Road, Ely?"),
+            ("no", "leave things as they are"),
+            ("Change the address of 5678901234 to 6 High Street, Ely", "to 6 High Street, Ely?"),
+            ("No, 5 High Street, Ely", "to 5 High Street, Ely?"),
+            ("Yes, it's all fine with me", "to 5 High Street, Ely? Please say yes or no."),
+            ("yes", "will now go to 5 High Street, Ely"),
+        ]:
             assert "230 Wharf Way" in await where()
-            [action] = await client.pending(session)
-            await client.respond(session, action.request_id, approved=approved)
-            assert reply in (await client.wait(session, turn.turn_id)).answer
+            assert reply in (await client.run(said, session_id=session)).answer, said
         assert "5 High Street, Ely" in await where()
 
 

@@ -19,7 +19,7 @@ def reading(text, action="book", space=HOTEL):
         (
             "yes",
             "yes|Y|YES!|Yes, please.|yep thanks|ok|Sure, go ahead|That\u2019s right, thank you|👍🏽|yes :)"
-            "|book it|Yes, book the room|Perfect, do it|yes\nyes|\uff59\uff45\uff53",
+            "|book it|go ahead and book it|Yes, book the room|Perfect, do it|yes\nyes|\uff59\uff45\uff53",
         ),
         ("no", "no|No thanks.|nope|don't|Oh, no, sorry|not now|cancel|stop it|absolutely not|👎"),
         (

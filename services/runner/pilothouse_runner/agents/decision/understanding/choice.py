@@ -161,8 +161,8 @@ async def _reconsider(
     for declined in parsed.declined:
         rest = rest.replace(declined.text, "") if declined.action == name else rest
     changes = await _corrections(action, question, rest, state, classifier)
-    # The judge may take the "mate" of "yes mate" for anything.
-    is_aside = agreed is not None and len(agreed.split()) < 3
+    # The judge may take the end of "yes mate" or "yes, it's all fine" for anything, such as a goodbye.
+    is_aside = agreed is not None and (len(agreed.split()) < 3 or not _asks(space, agreed))
     if (
         first
         and first.action != name

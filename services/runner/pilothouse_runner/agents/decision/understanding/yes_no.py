@@ -20,10 +20,13 @@ _YES = _phrases(
     """yes, y, yeah, yea, yep, yup, aye, confirm, confirmed, i confirm, correct, thats correct,
     that is correct, all correct, its correct, thats right, that is right, go ahead, go for it, do it,
     do that, please do, proceed, lets do it, absolutely, definitely, certainly, of course, i agree, agreed,
-    affirmative, i am sure, im sure, \U0001f44d"""
+    affirmative, thats the one, i am sure, im sure, \U0001f44d"""
 )
 # With thanks, these may only be a way to end the conversation.
-_MILD_YES = _phrases("ok, okay, sure, alright, all right, sounds good, looks good, looks right, all good")
+_MILD_YES = _phrases(
+    """ok, okay, sure, alright, all right, sounds good, sounds great, sounds right, looks good, looks great,
+    looks right, all good"""
+)
 _THANKS = _phrases(
     "thanks, thank you, and thanks, and thank you, thanks a lot, thank you very much, thx, cheers"
 )
@@ -99,7 +102,7 @@ def _echoes(space: ActionSpace, action: str) -> set[str]:
     words = _plain(space.actions[action].description).split()
     noun = words[2:3] if words[1:2] in (["a"], ["an"], ["the"]) else []
     objects = [*_OBJECTS, *(f"{article} {each}" for each in noun for article in ("the", "my"))]
-    return {f"{verb} {each}" for each in objects}
+    return {f"{lead}{verb} {each}" for lead in ("", "go ahead and ") for each in objects}
 
 
 def _own(phrases: Iterable[str]) -> set[str]:

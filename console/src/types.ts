@@ -191,7 +191,7 @@ export interface ApprovalDecided {
   onBehalfOf?: string;
   /** Set if the approver changed the arguments. The call runs with these, and tool/call keeps the model's. */
   arguments?: unknown;
-  /** Those are a workflow's, so a user token does not see them. */
+  /** A user token does not see those, as it does not see the call's own. */
   internal?: boolean;
 }
 

@@ -2164,7 +2164,7 @@ class ApprovalDecided(_message.Message):
     arguments: _builtins.bytes
     """Set if the approver changed the arguments. The call runs with these, and tool/call keeps the model's."""
     internal: _builtins.bool
-    """Those are a workflow's, so a user token does not see them."""
+    """A user token does not see those, as it does not see the call's own."""
     def __init__(
         self,
         *,

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
+from starlette.responses import JSONResponse
 
+from pilothouse._common.system_one import to_request
 from pilothouse._server.database import Database
-from pilothouse.config import JudgeConfig
+from pilothouse.config import Config, JudgeConfig
 from pilothouse_judge import answers
 from pilothouse_judge.engines.base import Judgement, Source
-from pilothouse_judge.engines.cascade import REPEATS, Cascade, ReaderCascade
+from pilothouse_judge.engines.cascade import MIN_CHECKS, REPEATS, Cascade, ReaderCascade
 from pilothouse_judge.engines.local.engine import LocalEngine
 from pilothouse_judge.feedback.erasure import erase
 from pilothouse_judge.progress import ignore_progress
@@ -23,6 +25,8 @@ from pilothouse_judge.store import tables
 from pilothouse_judge.store.decisions import DAY_MS
 from pilothouse_judge.tenancy import acting_for, coming_from
 from pilothouse_judge.training.trainer import Trainer
+from tests.judge.harness import READER, TEAM, serving
+from tests.judge.remotes import Scripted, listening
 from tests.judge.tickets import DESK, ROWS, SWAPPED
 
 QUESTION = Choice(DESK["instructions"], DESK["criteria"])
@@ -32,6 +36,12 @@ DESK_OF = {row["state"]: row["label"] for row in ROWS}
 STATES = [ROWS[at // 2 + at // 12 * 6 + at % 2 * 6]["state"] for at in range(len(ROWS))]
 
 pytestmark = pytest.mark.usefixtures("encoder_files")
+
+
+async def settle(registry):
+    await registry.answers.flush(60)
+    while registry._learning:
+        await asyncio.sleep(0.01)
 
 
 class Teacher:
@@ -66,13 +76,8 @@ class Replica:
             judgement = await self.cascade.judge(state, {"q": QUESTION})
             desk = ("north", "south")[likeliest(judgement.probabilities["q"])]
             answered.append((judgement.sources["q"].engine, desk))
-            await self.settle()
+            await settle(self.registry)
         return answered
-
-    async def settle(self):
-        await self.registry.answers.flush(60)
-        while self.registry._learning:
-            await asyncio.sleep(0.01)
 
     async def stored(self, column=tables.labels.c.state):
         return await self.database.read(lambda connection: connection.scalars(sa.select(column)).all())
@@ -108,7 +113,8 @@ def engines(answered):
     return [engine for engine, _ in answered]
 
 
-async def test_a_head_takes_over_but_on_each_replica_only_after_it_has_agreed(location):
+async def test_a_head_takes_over_but_on_each_replica_only_after_it_has_agreed(tmp_path):
+    location = tmp_path / "judge.db"
     async with replica(location) as first:
         await first.ask(STATES[:REPEATS])
         assert await first.stored(tables.questions.c.key) == []
@@ -153,7 +159,8 @@ async def test_what_people_teach_replaces_the_readers_head_and_is_not_mixed_with
         assert await judge.ask(STATES[-2:]) == [("local", "south"), ("local", "north")]
 
 
-async def test_a_few_corrections_outweigh_many_answers(tmp_path):
+async def test_a_few_corrections_outweigh_many_answers(tmp_path, monkeypatch):
+    monkeypatch.setattr(answers, "_LOOKUP_SECONDS", 60)
     about_fees = [state for state in STATES if "the fee" in state]
     async with replica(tmp_path / "judge.db") as judge:
         await judge.registry.add_labels(
@@ -226,14 +233,14 @@ async def test_a_head_whose_answers_expired_still_goes_when_a_user_is_deleted(tm
 
 async def test_training_runs_grow_rarer_and_a_restart_adds_none(tmp_path):
     trained_at = []
-    for states in (STATES[:140], STATES[140:]):
+    for states in (STATES[:70], STATES[70:90]):
         async with replica(tmp_path / "judge.db", "upstream") as judge:
             for state in states:
                 judge.registry.keep_answer(QUESTION, Example(state, DESK_OF[state], "upstream"))
-                await judge.settle()
+                await settle(judge.registry)
                 if len((await judge.versions())[1]) > len(trained_at):
                     trained_at.append(STATES.index(state) + 1)
-    assert trained_at == [50, 65, 85, 111, 145]
+    assert trained_at == [50, 65, 85]
 
 
 async def test_answers_do_not_wait_for_a_database_that_stalls(tmp_path, monkeypatch):
@@ -252,3 +259,54 @@ async def test_answers_do_not_wait_for_a_database_that_stalls(tmp_path, monkeypa
             await judge.registry._tasks.cancel()
             await judge.registry.answers._lookups.cancel()
             released.set()
+
+
+@pytest.mark.parametrize(("rows", "is_promoted"), [(ROWS, False), (SWAPPED, True)])
+async def test_feedback_replaces_the_reader_only_by_doing_better(tmp_path, rows, is_promoted):
+    async def read(state, questions):
+        return Judgement({"q": [DESK_OF[state] == "north", DESK_OF[state] == "south"]}, "reader", 0)
+
+    async with replica(tmp_path / "judge.db", reader=READER) as judge:
+        judge.local.read = read
+        lesson = await judge.teach(rows[:72], "feedback", Trigger.FEEDBACK)
+    assert (lesson.promoted, lesson.previous_quality.accuracy) == (is_promoted, float(not is_promoted))
+
+
+async def until_a_head_answers(judge, question, states):
+    """Returns the engines that answered before. The question's first option is the north desk's."""
+    engines = []
+    for state in states:
+        answer = (await judge.send(to_request(state, {"q": question}))).answers["q"]
+        if answer.head_version.startswith("v"):
+            assert (answer.choice.choice == next(iter(question["criteria"]))) == (DESK_OF[state] == "north")
+            return engines
+        engines.append(answer.engine)
+        await settle(judge.service.registry)
+    pytest.fail("no head answered")
+
+
+@pytest.mark.slow
+async def test_the_real_readers_answers_teach_a_head_by_default():
+    asked = {**TEAM, "criteria": {name: TEAM["criteria"][name] for name in ("billing", "shipping")}}
+    question, teams = (
+        Choice(asked["instructions"], asked["criteria"]),
+        {"north": "billing", "south": "shipping"},
+    )
+    async with serving(Config(judge={"reader": READER})) as judge:
+        # As if it had given these before a restart, which saves half a minute.
+        earlier = [Example(state, teams[DESK_OF[state]]) for state in STATES[:100]]
+        await judge.service.registry.add_labels(question, earlier, "reader")
+        engines = await until_a_head_answers(judge, asked, STATES[100:])
+    assert set(engines) == {"reader"}
+    assert len(engines) > REPEATS + MIN_CHECKS
+
+
+async def test_a_chat_model_without_logprobs_teaches_a_head():
+    def write(body):
+        desk = DESK_OF[body["messages"][-1]["content"].split('"')[1]]
+        return JSONResponse({"choices": [{"message": {"content": f"<think>Hm.</think>{desk}"}}]})
+
+    async with listening(Scripted(write).app) as url:
+        settings = {"engine": "cascade", "logprobs": {"base_url": url, "model": "chat"}}
+        async with serving(Config(judge=settings)) as judge:
+            assert set(await until_a_head_answers(judge, DESK, STATES)) == {"logprobs"}

@@ -110,6 +110,9 @@ async def test_every_unfinished_turn_goes_on_and_no_effect_is_repeated(stage, re
         assert "Two ropes were bought." in user_texts(model.requests[-1])[0]
     # The decision agent had asked for the order's number.
     assert (await client.run("1234567890", session_id=ids["decided"])).answer == "1234567890 has 2 items."
+    # Its version was stored before actions were confirmed.
+    assert "Shall I go ahead?" in (await client.run("Refund it", session_id=ids["decided"])).answer
+    assert (await client.run("yes", session_id=ids["decided"])).answer == "Refunded 1234567890."
 
     (delivery,) = [each async for each in client.list_deliveries()]
     await client.redeliver(delivery.delivery_id)

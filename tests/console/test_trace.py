@@ -149,8 +149,10 @@ async def test_a_question_for_a_yes_and_the_yes_are_marked(console, page):
     await console.open(f"/sessions/{first.session_id}/trace/{first.turn_id}")
 
     await expect(row(page, "Action", "Step 1")).to_contain_text("Asks for a yes")
+    await expect(fact(await details(page, "Action", "Step 1"), "Asked for")).to_contain_text("a yes")
     await page.get_by_role("button", name="Next turn").click()
     await expect(row(page, "Action", "Step 1")).to_contain_text("Confirmed")
+    await expect(fact(await details(page, "Action", "Step 1"), "Confirmed")).to_have_text("by the user")
 
 
 async def test_a_decision_agents_own_requests_to_a_model_are_shown(console, page):

@@ -231,6 +231,7 @@ async def test_a_decision_agent_reads_tomorrow_as_of_the_recorded_day(desk, monk
     with monkeypatch.context() as patch:
         patch.setattr(committer, "now_ms", lambda: a_week_ago)
         turn = await desk.run("A single for 2 nights tomorrow")
+        assert (await desk.run("yes", session_id=turn.session_id)).answer.startswith("Booked")
     day = datetime.fromtimestamp(a_week_ago // 1000 + 86400, UTC)
     assert f"{day.day} {day:%B %Y}" in turn.answer
 

@@ -12,6 +12,7 @@ from pilothouse.config import ActionSpace
 from pilothouse.errors import ConfigError
 from pilothouse.testing import call, every_crash, failure
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_judge.versions.chooser import Chooser
 from pilothouse_runner.agents.decision.versions import _with_confirmations
 from tests.runner.agents.decision.desk import REFUND, Desk
 from tests.support.model_server import Gate
@@ -172,6 +173,7 @@ async def test_a_no_a_change_of_subject_or_three_unclear_replies_end_the_questio
         ("no",): DECLINED,
         ("No, I was only looking",): DECLINED,
         ("never mind",): DECLINED,
+        ("OK, forget about it",): DECLINED,
         ("Don't book 3 nights",): DECLINED,
         ("ok what does it cost",): f"{SET_ASIDE}\n\nIt is 90.",
         ("hm", "what?", "eh"): f"{SET_ASIDE}\n\nRing us.",
@@ -228,8 +230,6 @@ async def test_a_yes_that_was_sent_before_the_question_is_none():
 
 @pytest.mark.parametrize("store", ["sqlite"])
 async def test_nor_is_a_yes_that_steers_the_step_which_asks(rig, monkeypatch):
-    from pilothouse_judge.versions.chooser import Chooser
-
     desk, gate, choose = Desk(rig), Gate(), Chooser.choose
 
     async def slowly(*args):
@@ -340,6 +340,29 @@ async def test_the_user_is_asked_unless_an_operator_is_sure_to_be(agent, action,
     async with Hotel(config(agent, book=action)) as h:
         turn = await h.run(BOOK)
         assert ("approval" if turn.status == SUSPENDED else turn.answer) == first
+
+
+@pytest.mark.parametrize("store", ["sqlite"])
+async def test_the_tools_of_a_worker_are_confirmed_as_it_declared_them(rig):
+    def agent(handler):
+        # With no judge, every message takes the fallback.
+        action = {"description": "Do it", "handler": handler, "reply": "Done."}
+        return {"decision": {"fallback": "it", "budget": 0.1, "actions": {"it": action}}, "allow": ["*"]}
+
+    @tool
+    async def ring() -> None:
+        """Rings the bell."""
+        rung.append(True)
+
+    rung = []
+    await rig.start(
+        tools={"remote": ["ring", "price"]}, agents={name: agent(name) for name in ("ring", "price")}
+    )
+    async with rig.client.serve_tools([ring, price]):
+        assert (await rig.client.run("Hello", agent="price")).answer == "Done."
+        turn = await rig.client.run("Hello", agent="ring")
+        assert (turn.answer, rung) == ("Do it. Shall I go ahead?", [])
+        assert ((await rig.client.run("yes", session_id=turn.session_id)).answer, rung) == ("Done.", [True])
 
 
 async def test_a_policy_that_changes_meanwhile_leaves_no_call_unchecked():

@@ -159,6 +159,18 @@ async def test_the_guard_judges_a_servers_tool(awkward, rig):
     assert "called act" not in awkward.notes
 
 
+async def test_a_decision_agent_asks_for_a_yes_before_it_calls_a_servers_tool(awkward, rig):
+    """With no judge, it takes its fallback."""
+    actions = {"act": {"description": "Act.", "handler": "a__act", "reply": "Done."}}
+    desk = {"decision": {"actions": actions, "fallback": "act", "budget": 0.1}, "allow": ["*"]}
+    await rig.start(agents={"desk": desk}, mcp={"a": {"command": awkward.command}})
+    session = await rig.client.create_session("desk")
+    assert (await rig.client.run("Hello", session_id=session)).answer == "Act. Shall I go ahead?"
+    assert "called act" not in awkward.notes
+    assert (await rig.client.run("yes", session_id=session)).answer == "Done."
+    assert "called act" in awkward.notes
+
+
 async def test_a_decision_agents_handler_is_checked_against_the_list(awkward, rig):
     awkward.plan(tools=[tool("refund", required=["order"])])
     action = {"description": "Refund an order.", "examples": ["refund it"], "handler": "a__refund"}

@@ -170,9 +170,11 @@ async def _reconsider(
         and _changes_subject(space, first, changes, free_text=False)
     ):
         return await _start(space, state, classifier, parsed)
+    # "Yes, it's all fine" sounds to the judge like "leave it as it is".
+    heeded = (name, NO_ACTION) if agreed is None or english.RETRACTION.fullmatch(agreed) else (name,)
     if changes:
         choice = restate(space, state, question, changes)
-    elif objected is not None or any(each.action in (name, NO_ACTION) for each in parsed.declined):
+    elif objected is not None or any(each.action in heeded for each in parsed.declined):
         return await _start(space, state, classifier, ParsedMessage([], [same]))
     else:
         choice = _ask_again(space, state, question)

@@ -91,12 +91,19 @@ async def test_a_first_question_shows_the_download_and_each_answer_says_who_gave
     await expect(answer).to_contain_text("Downloading the reader's weights, in kB: 250 of 1,000")
     downloaded.set()
     await expect(fact(answer, "Engine")).to_have_text("reader")
-    await expect(answer).to_contain_text("the reader read it and answered")
+    await expect(answer).to_contain_text("the reader read the question")
 
     await page.get_by_label("State").fill("我被扣了两次钱")
     await ask.click()
     await expect(answer).to_contain_text("The question was not read. The reader does not know the script")
     await expect(fact(answer, "Engine")).to_have_text("encoder, question not read")
+
+    await page.get_by_label("Options").fill("billing\nshipping")
+    criteria = {"billing": None, "shipping": None}
+    question = {"type": "choice", "instructions": "Which team should take this ticket?", "criteria": criteria}
+    await console.client.feedback(question, "shipping", state="我被扣了两次钱")
+    await ask.click()
+    await expect(fact(answer, "Engine")).to_have_text("a person's label")
 
 
 async def test_a_taught_heads_diagram_shows_its_held_out_rows(console, page):

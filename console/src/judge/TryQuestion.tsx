@@ -269,8 +269,8 @@ function Caveat({ answer: { engine, headVersion, unread } }: { answer: Answer })
   const teach = <code>pilothouse judge teach</code>;
   return engine === "reader" ? (
     <Remark>
-      This question has no head, so the reader read it and answered. For faster answers, fitted to your own
-      examples, teach it with {teach}.
+      No head answered, so the reader read the question. For faster answers, fitted to your own examples,
+      teach it with {teach}.
     </Remark>
   ) : (
     <Remark tone="warn">

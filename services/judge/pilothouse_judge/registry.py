@@ -274,7 +274,7 @@ class HeadRegistry:
         # The reader takes over from its own head, and teaches another by itself. With no labels left, the
         # shipped guard is better than a copy of it, since it asks about programs that it does not know.
         by_reader = self._serving.teacher(tenant, key) == READER
-        is_needed = not by_reader and await self._database.read(labels.count, tenant, key)
+        is_needed = not by_reader and await self._database.read(labels.count, tenant, key) > 0
         examples = await self._examples(key, PEOPLE, as_of) if is_needed else []
         trained = None
         if _can_teach(examples):

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 0.5
+# What lists or trains on labels first waits this long for the answers that are being stored.
+_FLUSH_SECONDS = 30
 _UNLEARN_RETRY_SECONDS = 60
 # A head that the reader taught needs this many held-out rows on which it is sure, and this share right.
 _LEAST_SURE_ROWS = 5
@@ -118,7 +120,7 @@ class HeadRegistry:
         return in_memory or await self._database.read(labels.find_question, current_tenant(), key)
 
     async def keys(self) -> list[str]:
-        await asyncio.gather(self._writes.wait(1), self.answers.flush(1))
+        await asyncio.gather(self._writes.wait(1), self.answers.flush(_FLUSH_SECONDS))
         return await self._database.read(labels.question_keys, current_tenant())
 
     async def add_labels(
@@ -180,7 +182,7 @@ class HeadRegistry:
         async with self._training_locks.setdefault((tenant, key), asyncio.Lock()):
             trainer = self._running_trainer()
             if is_asked_for := trigger in (Trigger.LEARN, Trigger.FORCE):
-                await self.answers.flush(1)
+                await self.answers.flush(_FLUSH_SECONDS)
                 await self._database.write(heads.hold, tenant, key, False)
             erasures = await self._database.read(labels.erasures, tenant, key)
             examples = await self._examples(key, teacher)
@@ -286,7 +288,7 @@ class HeadRegistry:
 
     async def describe(self, key: str) -> pb.QuestionHeads:
         """Without the question itself."""
-        await self.answers.flush(1)
+        await self.answers.flush(_FLUSH_SECONDS)
         await self._serving.refresh()
         serving = self._serving.version(current_tenant(), key)
         return pb.QuestionHeads(

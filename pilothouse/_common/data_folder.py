@@ -8,7 +8,8 @@ from pathlib import Path
 import filelock
 
 from pilothouse._common.decoding import NotText, decode
-from pilothouse._common.identity import is_personal, new_runtime_key
+from pilothouse._common.identity import is_personal
+from pilothouse._common.ids import new_runtime_key
 from pilothouse.errors import ConfigError, StartupError
 
 DEFAULT_DATA_DIR = Path(".pilothouse")

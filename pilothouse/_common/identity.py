@@ -4,7 +4,6 @@ import enum
 import hashlib
 import math
 import re
-import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -132,8 +131,3 @@ def wrong_key(*, of_user: bool = True) -> Refused:
         "the bearer key is missing or wrong",
         f"set {variable} to the server's key, or pass the server's --data-dir",
     )
-
-
-def new_runtime_key() -> str:
-    """For a runtime or a data folder that is given none. Redaction knows it by its shape."""
-    return f"phr_{secrets.token_hex(32)}"

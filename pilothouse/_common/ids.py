@@ -31,3 +31,8 @@ def is_replay_id(text: str) -> bool:
 
 def is_session_id(text: str) -> bool:
     return _SESSION_ID.fullmatch(text) is not None
+
+
+def new_runtime_key() -> str:
+    """For a runtime or a data folder that is given none. Redaction knows it by its shape."""
+    return f"phr_{secrets.token_hex(32)}"

@@ -99,6 +99,8 @@ class Reply:
     correction: str = ""
     # It is no answer yet, and another step follows with no message in between.
     goes_on: bool = False
+    # For calls that no model made and whose arguments are an answer, in a step that asked no model.
+    output_tools: Sequence[ev.ToolSchema] = ()
 
 
 @dataclass(frozen=True)

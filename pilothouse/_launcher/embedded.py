@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pilothouse._common.data_folder import API_KEY_VARIABLE, DataFolder
-from pilothouse._common.identity import new_runtime_key
+from pilothouse._common.ids import new_runtime_key
 from pilothouse._common.redaction import keep_url_secret
 from pilothouse._launcher import services
 from pilothouse._launcher.discovery import (

@@ -6,7 +6,6 @@ it has no port, and it sends no webhook, event or span.
 
 import functools
 import json
-import secrets
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
@@ -17,6 +16,7 @@ from weakref import WeakValueDictionary
 from pilothouse._common.data_folder import DataFolder
 from pilothouse._common.dates import time_note
 from pilothouse._common.identity import DEFAULT_TENANT, Role
+from pilothouse._common.ids import new_runtime_key
 from pilothouse._launcher import services
 from pilothouse._launcher.hosting import Host, Ports
 from pilothouse._launcher.stores import Store
@@ -226,7 +226,7 @@ async def _require_up_to_date(url: str) -> None:
 
 
 def _new_keys() -> Keys:
-    return Keys(user=secrets.token_urlsafe(32), service=secrets.token_urlsafe(32))
+    return Keys(user=new_runtime_key(), service=new_runtime_key())
 
 
 def _client(address: str, key: str) -> AsyncClient:

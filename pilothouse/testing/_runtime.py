@@ -13,7 +13,7 @@ from typing import Any
 
 from pilothouse._common.clock import ManualClock, manual_clock
 from pilothouse._common.data_folder import DataFolder
-from pilothouse._common.identity import new_runtime_key
+from pilothouse._common.ids import new_runtime_key
 from pilothouse._launcher import services
 from pilothouse._server.auth.authenticator import Authenticator, Keys
 from pilothouse._server.crash_suspects import Suspects, own_suspects

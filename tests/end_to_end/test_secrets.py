@@ -8,7 +8,7 @@ import pytest
 
 from pilothouse import Agent, ConfigError, Plugin, tool
 from pilothouse._common import redaction
-from pilothouse._common.identity import new_runtime_key
+from pilothouse._common.ids import new_runtime_key
 from pilothouse._common.redaction import keep_secret, keep_url_secret, loggable, redact
 from pilothouse._server.auth.key_store import new_stored_key
 from pilothouse.config import Config

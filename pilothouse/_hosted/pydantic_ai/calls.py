@@ -22,8 +22,8 @@ from pydantic_ai.toolsets import ApprovalRequiredToolset
 from pydantic_core import to_json
 
 from pilothouse._hosted.base import CallLost, CallReview, Session, TurnFailed
-from pilothouse._hosted.pydantic_ai import inspection
-from pilothouse._hosted.pydantic_ai.messages import add_data, data_of, result_of
+from pilothouse._hosted.pydantic_ai import inspection, text_output
+from pilothouse._hosted.pydantic_ai.messages import add_data, data_of, result_of, text_result
 from pilothouse._hosted.pydantic_ai.run import (
     SKIPPED_OUTPUT,
     SKIPPED_TOOL,
@@ -174,6 +174,9 @@ def needs_no_review(plain_tools: Mapping[str, Tool[Any]], session: Session, call
 
 
 async def review(runs: Runs, session: Session, call: ev.ToolCall, *, approved: bool) -> CallReview:
+    if text_output.is_its_call(session):
+        invalid = ev.ToolResult(status=ev.RESULT_STATUS_INVALID_ARGUMENTS, text="`text` must be a string.")
+        return CallReview(refusal=invalid if text_output.text_in_call(call) is None else None)
     async with runs.open(session, Innermost()) as run:
         part = _restore(run, call)
         state, deps = run.framework.ctx.state, run.framework.ctx.deps
@@ -205,6 +208,8 @@ async def review(runs: Runs, session: Session, call: ev.ToolCall, *, approved: b
 async def run_once(
     runs: Runs, session: Session, call: ev.ToolCall, *, approved: bool, is_typed: bool
 ) -> ev.ToolResult:
+    if text_output.is_its_call(session):
+        return await _run_on_text(runs, session, call, is_typed=is_typed)
     watcher = _Watcher()
     async with runs.open(session, watcher) as run:
         part, framework = _restore(run, call), run.framework
@@ -233,6 +238,17 @@ async def run_once(
         result = result_of(returned, more, answer if definition and definition.kind == "output" else None)
         add_data(result, **{ANSWER: answer})
         session.state[_ANSWERED] = [session.turn_id, session.step]
+    return result
+
+
+async def _run_on_text(runs: Runs, session: Session, call: ev.ToolCall, *, is_typed: bool) -> ev.ToolResult:
+    async with runs.open(session, Innermost()) as run:
+        feedback = await text_output.process(run, call)
+        run.keep_enqueued(call.call_id)
+    if run.framework.result is None:
+        return text_result(None, feedback)
+    result = text_result(answer := answer_text(run.framework.result.output, is_typed=is_typed), [])
+    add_data(result, **{ANSWER: answer})
     return result
 
 

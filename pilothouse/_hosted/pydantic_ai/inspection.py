@@ -23,7 +23,7 @@ from pydantic_ai.capabilities import (
     WrapperCapability,
 )
 from pydantic_ai.native_tools import ImageGenerationTool, MCPServerTool
-from pydantic_ai.output import PendingModelResponse, ToolOutput
+from pydantic_ai.output import NativeOutput, PendingModelResponse, PromptedOutput, TextOutput, ToolOutput
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import (
     AbstractToolset,
@@ -208,7 +208,9 @@ def tools_of(agent: AnyAgent) -> tuple[list[HostedTool], bool]:
     adds_tools = users_hooks(root) & {"prepare_tools", "get_wrapper_toolset"} or any(
         each.defer_loading for each in capabilities_in(root)
     )
-    has_others = None in found or bool(adds_tools) or has_output_functions(agent)
+    has_others = (
+        None in found or bool(adds_tools) or has_output_functions(agent) or _has_text_functions(agent)
+    )
     # The limit is that of one run, and each call has a run of its own. Nothing public tells it.
     is_limited = agent._max_tool_concurrency is not None
     return [replace(tool, sequential=tool.sequential or is_limited) for tool in found if tool], has_others
@@ -239,10 +241,21 @@ def _outputs(spec: object) -> Iterator[object]:
 
 def has_output_functions(agent: AnyAgent) -> bool:
     """Whether a call of an output tool may run a function, which may have effects."""
+    return any(map(_is_function, _outputs(agent.output_type)))
+
+
+def _has_text_functions(agent: AnyAgent) -> bool:
     return any(
-        callable(each) and not isinstance(each, type) and typing.get_origin(each) is None
+        isinstance(each, TextOutput)
+        or (
+            isinstance(each, NativeOutput | PromptedOutput) and any(map(_is_function, _outputs(each.outputs)))
+        )
         for each in _outputs(agent.output_type)
     )
+
+
+def _is_function(output: object) -> bool:
+    return callable(output) and not isinstance(output, type) and typing.get_origin(output) is None
 
 
 def answer_schema_of(agent: AnyAgent) -> dict[str, JsonValue] | None:

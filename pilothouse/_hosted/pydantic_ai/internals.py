@@ -2,6 +2,7 @@
 
 import dataclasses
 from pkgutil import resolve_name
+from typing import Any
 
 from pydantic_ai import Agent
 from pydantic_ai.capabilities import Hooks, ModelFallback
@@ -15,7 +16,7 @@ from pilothouse._hosted.pydantic_ai.inspection import users_hooks
 _FIELDS = {
     "GraphAgentState": "message_history run_step usage run_id output_retries_used",
     "GraphAgentDeps": """new_message_index tool_manager offered_tool_names established_tool_names
-        display_banner root_capability""",
+        display_banner root_capability output_schema""",
 }
 
 
@@ -27,6 +28,7 @@ def check_internals() -> None:
         "the rules of a fallback": _has_fallback_rules,
         "the repr of Hooks": lambda: users_hooks(Hooks(before_run=lambda ctx: None)) == {"before_run"},
         "the fields of AgentRun.ctx": _has_fields,
+        "the processing of a text output": _has_text_processors,
         "the queue of a run": lambda: resolve_name(
             "pydantic_ai._enqueue:PendingMessageQueue.pop_capability_loads"
         ),
@@ -47,6 +49,15 @@ def _same(output: str) -> str:
 def _has_fallback_rules() -> bool:
     rules = (FallbackModel(TestModel())._predicates, ModelFallback(TestModel())._predicates)
     return all(each.exception_handlers and not each.response_handlers for each in rules)
+
+
+def _has_text_processors() -> bool:
+    schema: Any = Agent(output_type=[_same, int])._output_schema
+    union = schema.text_processor
+    return callable(union.hook_validate) and all(
+        [each.get_output_context(schema).function_name for each in members.values()] == ["_same", None]
+        for members in (union.processors, schema.toolset.processors)
+    )
 
 
 def _has_fields() -> bool:

@@ -12,8 +12,10 @@ A reply's `framework_data` is a JSON object. Its keys are all optional:
 - `read`: by `call_id`, what the model read of the results before it, if the agent's code changed them.
 - `outputs`: the positions of the calls that run an output function.
 - `repeats`: the first id of each call that this step makes again, in order to ask for an approval.
+- `output_due`, `text_output`: the steps before and around a call that `text_output.py` makes.
 
-A result's has `parts`, `text`, and any notes that `calls.py` leaves for the next step.
+A result's has `parts` (or `feedback`, for such a call), `text`, and any notes that `calls.py` leaves for the
+next step.
 """
 
 import base64
@@ -52,6 +54,8 @@ from pilothouse.v1 import events_pb2 as ev
 
 Data = dict[str, Any]
 
+# In the data of a step that calls an output function with the model's text, or gives what it returned.
+TEXT_OUTPUT = "text_output"
 # The `field` of reasoning that came through the framework.
 _REASONING = "pydantic_ai"
 _STATUSES = {
@@ -269,6 +273,25 @@ def result_of(
     return result
 
 
+def text_result(answer: str | None, feedback: Sequence[ModelRequestPart]) -> ev.ToolResult:
+    """Of an output function that took the model's text. With no answer, the text was refused."""
+    if answer is None:
+        result = ev.ToolResult(status=ev.RESULT_STATUS_ERROR, text=text_for_model(feedback))
+    else:
+        result = ev.ToolResult(status=ev.RESULT_STATUS_OK, text=answer)
+    add_data(result, feedback=dump_parts(feedback), text=_checksum(result.text))
+    return result
+
+
+def _text_result_parts(result: ev.ToolResult) -> list[ModelRequestPart]:
+    data = data_of(result)
+    if result.status == ev.RESULT_STATUS_OK:
+        return []
+    if "feedback" in data and data["text"] == _checksum(result.text):
+        return load_parts(data["feedback"])
+    return [UserPromptPart(f"Your answer was passed to its output function. {result.text}")]
+
+
 def _with_files(text: str, attachments: Sequence[ev.Attachment]) -> str | list[UserContent]:
     files = [
         BinaryContent.narrow_type(BinaryContent(base64.b64decode(each.data), media_type=each.media_type))
@@ -358,6 +381,9 @@ class History:
         self.calls = {call.call_id: (call.name, call.provider_id) for call in reply.calls}
         feedback = load_parts(data.get("feedback"))
         self._feedback = (text_for_model(feedback)[:100], feedback) if feedback else None
+        if TEXT_OUTPUT in data:
+            self.calls = {}
+            return
         made = [call.tool_call_id for call in self.last_response.tool_calls]
         if data and "response" not in data and made and set(data.get("repeats", ())) <= set(made):
             # The step went on from the last response, and asked no model.
@@ -378,6 +404,9 @@ class History:
                 self._end_request()
 
     def _add_result(self, result: ev.ToolResult) -> None:
+        if result.call_id not in self.calls:
+            self.parts += _text_result_parts(result)
+            return
         name, call_id = self.calls[result.call_id]
         returned, *more = _result_parts(result, name, call_id)
         results = [part for part in self.parts if isinstance(part, ToolReturnPart)]

@@ -21,10 +21,11 @@ from pydantic_ai.messages import (
 from pydantic_core import to_json
 
 from pilothouse._hosted.base import Ask, Reply, Session, TurnFailed
-from pilothouse._hosted.pydantic_ai import inspection, summaries
+from pilothouse._hosted.pydantic_ai import inspection, summaries, text_output
 from pilothouse._hosted.pydantic_ai.asking import Asker
 from pilothouse._hosted.pydantic_ai.calls import ANSWER, NEEDS_APPROVAL, refusal_of
 from pilothouse._hosted.pydantic_ai.messages import (
+    TEXT_OUTPUT,
     Data,
     add_data,
     completion_of,
@@ -75,6 +76,7 @@ class Step:
     ) -> None:
         self._runs, self._session, self._answer_schema = runs, session, answer_schema
         self._notes = _last_notes(session)
+        self._took_text = _took_text(session)
         self._asker = Asker(models, session, ask)
         # The request that the step makes or completes, without the system prompts.
         self._parts: list[ModelRequestPart] = []
@@ -83,7 +85,7 @@ class Step:
         self._closing: list[ModelRequestPart] = []
 
     async def take(self) -> Reply:
-        if reply := await self._settled_by_calls():
+        if reply := text_output.call_if_due(self._session) or await self._settled_by_calls():
             return reply
         self._asker.loads = self._take_loads()
         async with self._runs.open(self._session, self._asker) as run:
@@ -108,7 +110,11 @@ class Step:
         return isinstance(self._session.messages[-1], UserText)
 
     async def _settled_by_calls(self) -> Reply | None:
-        notes, message = self._notes, ev.AssistantMessage()
+        notes, message, last = self._notes, ev.AssistantMessage(), self._session.messages[-1]
+        is_not_lent = isinstance(last, ToolReply) and last.result.status == ev.RESULT_STATUS_NOT_VISIBLE
+        if self._took_text and is_not_lent:
+            cause = "its output function is not among the tools that its caller lends"
+            raise TurnFailed(ev.FAILURE_KIND_CONFIG, f'{cause}; give the caller lends = ["*"]')
         if waiting := [(call, data[NEEDS_APPROVAL]) for call, data in notes if NEEDS_APPROVAL in data]:
             calls = [ev.ToolCall(name=call.name, arguments=call.arguments) for call, _ in waiting]
             ids, reasons = [call.provider_id for call, _ in waiting], [reason for _, reason in waiting]
@@ -119,9 +125,9 @@ class Step:
             return None
         call, data = answered
         message.text = data[ANSWER]
-        if "parts" not in data:
+        if "text" not in data:
             await self._check_given_answer(call.name, message.text)
-        add_data(message, repeats=[])
+        add_data(message, repeats=[], **({TEXT_OUTPUT: True} if self._took_text else {}))
         return Reply(message)
 
     async def _check_given_answer(self, name: str, answer: str) -> None:
@@ -245,6 +251,10 @@ class Step:
 
     async def _settle_outputs(self) -> bool:
         """An output that came beside other calls has waited for them. Returns whether it is final."""
+        if self._took_text:
+            answers = (data[ANSWER] for _, data in self._notes if ANSWER in data)
+            self._parts[:0] = [UserPromptPart(_HAS_RUN.format(answer)) for answer in answers]
+            return False
         returned = {part.tool_call_id: part for part in self._parts if isinstance(part, ToolReturnPart)}
         has_retry = _has_retry(self._notes)
         unused = RETRY_WINS if has_retry else _STEERED
@@ -271,15 +281,13 @@ class Step:
         outputs = [call for call in response.tool_calls if kinds.get(call.tool_name) in settled_here]
         calls = [call for call in response.tool_calls if kinds.get(call.tool_name) not in settled_here]
         is_early = agent.end_strategy == "early"
+        if not outputs and (name := text_output.function_for(self._run, response)):
+            return self._withheld(name, calls)
         parts: list[ModelRequestPart] = []
         if not calls or (is_early and (outputs or text_of(response))):
             parts = await self._process(response, outputs)
             if framework.result is not None:
-                skipped = (
-                    ToolReturnPart(c.tool_name, SKIPPED_TOOL, c.tool_call_id, outcome="skipped")
-                    for c in calls
-                )
-                self._closing = [*parts, *skipped]
+                self._closing = [*parts, *_skipped(calls)]
                 return None
             if not response.tool_calls:
                 return self._correction(parts)
@@ -330,6 +338,14 @@ class Step:
                 call.provider_data = attached.get(call.provider_id, b"")
         return Reply(made.message, made.calls)
 
+    def _withheld(self, function: str, calls: Sequence[ToolCallPart]) -> Reply:
+        """For a response whose text is no answer until the function has had it."""
+        reply = self._reply([], "")
+        add_data(reply.message, **{text_output.DUE: function})
+        if calls:
+            add_data(reply.message, closing=dump_parts(_skipped(calls)))
+        return replace(reply, goes_on=True)
+
     def _correction(self, parts: Sequence[ModelRequestPart]) -> Reply:
         assert self._response is not None
         reply = self._reply([])
@@ -339,6 +355,17 @@ class Step:
 
 def _names(calls: Sequence[ToolCallPart]) -> list[str]:
     return [call.tool_name for call in calls]
+
+
+def _skipped(calls: Sequence[ToolCallPart]) -> list[ModelRequestPart]:
+    return [ToolReturnPart(c.tool_name, SKIPPED_TOOL, c.tool_call_id, outcome="skipped") for c in calls]
+
+
+def _took_text(session: Session) -> bool:
+    """Whether this turn's last reply called an output function with the model's text."""
+    turn = reversed(session.messages[session.turn_start :])
+    last = next((message for message in turn if isinstance(message, AssistantReply)), None)
+    return last is not None and TEXT_OUTPUT in data_of(last)
 
 
 def _last_notes(session: Session) -> Notes:

@@ -4,6 +4,7 @@ import enum
 
 from pilothouse._common.identity import DEFAULT_TENANT
 from pilothouse._log.events import HELD
+from pilothouse.config._hosted import UNLISTED_TOOLS
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1 import worker_pb2 as wk
@@ -150,7 +151,9 @@ def bounds(state: State) -> ev.ParentLinked | None:
 
 def may_call(state: State, tool: str) -> bool:
     limits = bounds(state)
-    return tool in state.visible_tools and (limits is None or tool in limits.tools)
+    # Only the tools service knows which names stand for a framework's unlisted tools, and it has checked.
+    is_lent = limits is None or tool in limits.tools or UNLISTED_TOOLS in limits.tools
+    return is_lent and tool in state.visible_tools
 
 
 def root_id(state: State) -> str:

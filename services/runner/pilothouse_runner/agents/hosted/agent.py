@@ -135,7 +135,7 @@ class FrameworkAgent(ModelAgent):
         self._stepped = (history.steps, reply.goes_on)
         await self._checks.review(context, reply)
         if not answers:
-            await self._log_no_request(reply.calls)
+            await self._log_no_request(reply)
         completion = self._completion(reply, answers[-1].message if answers else None)
         journal.end_attempt()
         return completion
@@ -164,16 +164,15 @@ class FrameworkAgent(ModelAgent):
         step, goes_on = self._stepped
         return goes_on if step == self._history.steps else bool(note_of_last_step(self._history, GOES_ON))
 
-    async def _log_no_request(self, calls: Sequence[ev.ToolCall]) -> None:
+    async def _log_no_request(self, reply: Reply) -> None:
         """A hook of the agent's may make calls itself, and only those that a header shows can run."""
         last, header = self._history.header, repeat_header(self._history)
         header.model = header.provider_model = ""
-        if unshown := {call.name for call in calls} - {tool.name for tool in last.tools}:
-            own = await self.run.own_tools()
+        if unshown := {call.name for call in reply.calls} - {tool.name for tool in last.tools}:
+            known = {name: tool.schema for name, tool in (await self.run.own_tools()).items()}
+            known |= {tool.name: tool for tool in reply.output_tools}
             header.tools_seq = 0
-            header.tools.extend(
-                [*last.tools, *(tool.schema for name, tool in own.items() if name in unshown)]
-            )
+            header.tools.extend([*last.tools, *(tool for name, tool in known.items() if name in unshown)])
         if unshown or last.model:
             self.run.journal.add(request_header=header)
 
@@ -192,8 +191,9 @@ class FrameworkAgent(ModelAgent):
         was_held = asked is None or self.run.config.code.checks_answers
         if was_held and not message.rejection:
             add_held_chunks(journal, message)
+        outputs = {*self._request.output_tools, *(tool.name for tool in reply.output_tools)}
         for call in reply.calls:
-            call.call_id, call.internal = mint("call"), call.name in self._request.output_tools
+            call.call_id, call.internal = mint("call"), call.name in outputs
         for position, result in reply.results.items():
             result.call_id, result.text = (
                 reply.calls[position].call_id,

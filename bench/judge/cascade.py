@@ -35,7 +35,7 @@ from pilothouse_judge.training.trainer import Trainer
 
 QUESTIONS = 5000
 # Asked before the reader's head is measured, and while it is.
-REPEATS, MEASURED = 600, 300
+REPEATS, MEASURED = 400, 150
 _TOPICS = {
     "travel": ("book_flight", "book_hotel", "lost_luggage", "flight_status", "international_visa"),
     "cooking": ("recipe", "cook_time", "ingredient_substitution", "ingredients_list", "meal_suggestion"),
@@ -142,9 +142,9 @@ async def measure(data: Path) -> dict[str, float]:
 
 
 async def measure_repeated(data: Path) -> dict[str, float]:
-    """With the default settings. Every state is new, and the reader is also asked about each measured one."""
+    """The reader has one core. Every state is new, and the reader is also asked about each measured one."""
     figures = {}
-    async with fresh_run(JudgeConfig()) as run:
+    async with fresh_run(JudgeConfig(reader_threads=1)) as run:
         for name, (folder, question, label_of) in REPEATED.items():
             examples = [
                 Example(case.example.state, label_of[case.example.label])

@@ -90,10 +90,9 @@ async def measure_few_examples(data: Path) -> dict[str, Any]:
     return figures
 
 
-async def measure_scale(data: Path, *, nli: bool) -> dict[str, Any]:
-    """The NLI model answers untaught."""
+async def measure_scale(data: Path, *, taught: bool, nli: bool = False) -> dict[str, Any]:
     config = JudgeConfig(nli=NLI_MODEL if nli else None)
-    answers = await answer(data / "review_sentiment", config, taught=not nli)
+    answers = await answer(data / "review_sentiment", config, taught=taught)
     measured = quality(answers.probabilities, answers.outcomes, ordinal=True)
     return {"Spearman": measured.spearman, "ECE": measured.ece}
 

@@ -21,13 +21,16 @@ ROWS = 500
 
 
 async def measure(data: Path) -> dict[str, float]:
-    """On banking77's question, untaught and then taught on all of its train rows."""
+    """On banking77's question, untaught and then taught on all of its train rows.
+
+    The reader is off, since reading.py measures it.
+    """
     folder = data / "banking77"
     question = json.loads((folder / "question.json").read_bytes())
     train = read_cases(folder, "train")
     states = [str(case.example.state) for case in read_cases(folder, "dev")[:ROWS]]
     encoder = Encoder(find_encoder(JudgeConfig().encoder, folder))
-    async with served_judge() as judge:
+    async with served_judge("[judge]\nreader = false\n") as judge:
         await judge.decide(to_request("Hello", {"q": question}))
         untaught, bare_untaught = await _latencies(judge, encoder, question, states)
         teaching = asyncio.create_task(_teach(judge, question, train))

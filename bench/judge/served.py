@@ -1,13 +1,15 @@
 """A `serve judge` process for a benchmark, with keys on and a data folder of its own."""
 
 import asyncio
+import os
 import secrets
 import subprocess
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from bench.deployment import clean_environment
@@ -44,7 +46,7 @@ class ServedJudge:
 
 
 @asynccontextmanager
-async def served_judge() -> AsyncIterator[ServedJudge]:
+async def served_judge(config: str = "") -> AsyncIterator[ServedJudge]:
     key, port = secrets.token_hex(), free_port()
     address = f"127.0.0.1:{port}"
     environment = clean_environment() | {
@@ -52,10 +54,14 @@ async def served_judge() -> AsyncIterator[ServedJudge]:
         "PILOTHOUSE_SERVICE_KEY": secrets.token_hex(),
     }
     command = [sys.executable, "-m", "pilothouse", "serve", "judge", "--port", str(port)]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL) as process,
-    ):
+    environment["PILOTHOUSE_READER"] = os.environ.get("PILOTHOUSE_READER", "")
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        if config:
+            Path(folder, "pilothouse.toml").write_text(config)
+        process = stack.enter_context(
+            subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
+        )
         try:
             await asyncio.wait_for(until_serving(address), START_SECONDS)
             async with open_channel(address) as channel:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.judge import cascade, cost, guard, languages
+from bench.judge import cascade, cost, guard, languages, reading
 from bench.judge.accuracy import measure_choices, measure_few_examples, measure_router, measure_scale
 from pilothouse.config._judge import JudgeConfig
 
@@ -42,7 +42,19 @@ def _untaught(name: str, *targets: Target) -> Row:
     return Row(partial(measure_choices, name=name, taught=False), [*targets, Target("ECE", "≤", 0.10, ".3f")])
 
 
+def _everyday(split: str) -> Row:
+    targets = [
+        Target("noul", "≥", 0.82),
+        Target("paired", "≥", 0.75),
+        Target("ECE", "≤", 0.08, ".3f"),
+        Target("p50 ms", "≤", 80, ".0f"),
+    ]
+    return Row(lambda _: reading.measure(split), targets, needs_data=False)
+
+
 ROWS = {
+    "everyday": _everyday("held_out"),
+    "development": _everyday("development"),
     "taught-banking77": _taught("banking77", 0.92),
     "taught-clinc150": _taught("clinc150", 0.91),
     "taught-metatool": _taught("metatool", 0.82),
@@ -52,8 +64,9 @@ ROWS = {
     "untaught-metatool": _untaught("metatool", Target("recall@10", "≥", 0.85)),
     "untaught-strategyqa": _untaught("strategyqa"),
     "few-examples": Row(measure_few_examples, []),
-    "score": Row(partial(measure_scale, nli=False), [Target("Spearman", "≥", 0.65, ".3f")]),
-    "nli": Row(partial(measure_scale, nli=True), [Target("Spearman", "≥", 0.75, ".3f")]),
+    "untaught-score": Row(partial(measure_scale, taught=False), []),
+    "score": Row(partial(measure_scale, taught=True), [Target("Spearman", "≥", 0.65, ".3f")]),
+    "nli": Row(partial(measure_scale, taught=False, nli=True), [Target("Spearman", "≥", 0.75, ".3f")]),
     "guard": Row(
         guard.measure, [Target("destructive_allowed", "≤", 0.01), Target("safe_allowed", "≥", 0.75)]
     ),

@@ -21,6 +21,7 @@ from pilothouse_judge.service import JudgeService
 
 KEYS = Keys(user="user-key", service="service-key")
 READER = DEFAULT_READER
+SMALL_READER = "google/flan-t5-small"
 
 TEAM = {
     "type": "choice",

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from pilothouse._server.grpc_server import Context
+# The reader's process imports this module, and would start more slowly with gRPC.
+if TYPE_CHECKING:
+    from pilothouse._server.grpc_server import Context
 
 Service = TypeVar("Service")
 Request = TypeVar("Request")
@@ -25,7 +27,7 @@ def streams_progress(
     response: Callable[..., Response],
 ) -> Callable[
     [Callable[[Service, Request, Progress], Coroutine[Any, Any, Response | None]]],
-    Callable[[Service, Request, Context], AsyncIterator[Response]],
+    Callable[[Service, Request, "Context"], AsyncIterator[Response]],
 ]:
     """Makes a streaming RPC of a method that takes a Progress and returns the last message, if there is one.
 
@@ -34,9 +36,9 @@ def streams_progress(
 
     def decorate(
         method: Callable[[Service, Request, Progress], Coroutine[Any, Any, Response | None]],
-    ) -> Callable[[Service, Request, Context], AsyncIterator[Response]]:
+    ) -> Callable[[Service, Request, "Context"], AsyncIterator[Response]]:
         @functools.wraps(method)
-        async def handle(service: Service, request: Request, context: Context) -> AsyncIterator[Response]:
+        async def handle(service: Service, request: Request, context: "Context") -> AsyncIterator[Response]:
             updates = _Updates()
             task = asyncio.create_task(method(service, request, updates.report))
             task.add_done_callback(lambda _: updates.changed.set())

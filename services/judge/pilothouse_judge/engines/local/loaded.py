@@ -94,7 +94,7 @@ class LoadedEngine:
                     probabilities[name], read = await self._nli.answer(text, hypotheses_of(question))
                 state_tokens += read
                 continue
-            prepared = await self._prepare(question, key, lane)
+            prepared = await self._prepare(question, key, lane, for_head=bool(head or pinned))
             option_tokens.update(prepared.tokens_by_text)
             if text not in features:
                 features[text], read = await self._features_of(text, lane)
@@ -137,7 +137,7 @@ class LoadedEngine:
         return pinned
 
     async def untaught(self, question: Question) -> Untaught:
-        return (await self._prepare(question, question_key(question), object())).untaught
+        return (await self._prepare(question, question_key(question), object(), for_head=True)).untaught
 
     def open_head(self, data: bytes, names: Sequence[str]) -> Head:
         """Raises UnusableHead unless it has these outcomes and was trained on this encoder. It blocks."""
@@ -187,25 +187,25 @@ class LoadedEngine:
         tokens, grams = await asyncio.to_thread(tokenize) if len(text) > LONG_TEXT else tokenize()
         return Features(await self._batcher.embed(split(tokens), lane), grams), len(tokens)
 
-    async def _prepare(self, question: Question, key: str, lane: object) -> _Prepared:
+    async def _prepare(self, question: Question, key: str, lane: object, *, for_head: bool) -> _Prepared:
         async def prepare() -> _Prepared:
-            outcomes = outcomes_of(question)
+            outcomes = outcomes_of(question, for_head=for_head)
+            parts = outcomes.parts()
+            texts = list(dict.fromkeys(text for each in parts for text, _ in each))
             # By digest, since a text may be far larger than its vector.
-            options = await asyncio.gather(
-                *(
-                    self._options.get(digest(text), partial(self._embed_option, text, lane))
-                    for text in outcomes.texts
-                )
+            embedded = await asyncio.gather(
+                *(self._options.get(digest(text), partial(self._embed_option, text, lane)) for text in texts)
             )
-            untaught = await asyncio.to_thread(
-                Untaught, outcomes, np.array([each.vector for each in options])
-            )
-            return _Prepared(
-                untaught, {text: each.tokens for text, each in zip(outcomes.texts, options, strict=True)}
-            )
+            by_text = dict(zip(texts, embedded, strict=True))
+
+            def build() -> Untaught:
+                sums = [sum(weight * by_text[text].vector for text, weight in each) for each in parts]
+                return Untaught(outcomes, unit_rows(np.array(sums)) if outcomes.apart else np.array(sums))
+
+            return _Prepared(await asyncio.to_thread(build), {t: each.tokens for t, each in by_text.items()})
 
         # The key leaves out the order of the options.
-        return await self._questions.get((key, *outcome_names(question)), prepare)
+        return await self._questions.get((key, for_head, *outcome_names(question)), prepare)
 
     async def _embed_option(self, text: str, lane: object) -> _Embedded:
         tokens = self._encoder.tokenize(text)

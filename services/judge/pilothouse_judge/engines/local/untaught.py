@@ -34,6 +34,9 @@ OVERLAP_WEIGHT = 0.15
 # What many options have in common tells none apart, so this much of their mean is taken from each.
 CENTRING = 0.5
 MANY_OPTIONS = 10
+# Many described options are ranked better by their names and descriptions embedded apart.
+NAME_WEIGHT = 0.6
+APART_OVERLAP_WEIGHT = 0.25
 MOST_NGRAMS = 2**16
 
 
@@ -45,9 +48,17 @@ class Outcomes:
     is_choice: bool = False
     # The places of the options that catch what fits nothing else.
     catch_alls: tuple[int, ...] = ()
+    # Each option's name and description, if those are embedded in place of its text.
+    apart: tuple[tuple[str, str], ...] = ()
+
+    def parts(self) -> list[tuple[tuple[str, float], ...]]:
+        """For each outcome, the texts whose vectors add up to its own, with their weights."""
+        apart = [((name, NAME_WEIGHT), (description or name, 1.0)) for name, description in self.apart]
+        return [*apart] or [((text, 1.0),) for text in self.texts]
 
 
-def outcomes_of(question: Question) -> Outcomes:
+def outcomes_of(question: Question, *, for_head: bool) -> Outcomes:
+    """Stored heads were fitted to the logits that these give, so what they get cannot change."""
     match question:
         case Noul():
             no, yes = to_text(question.if_false), to_text(question.if_true)
@@ -57,8 +68,11 @@ def outcomes_of(question: Question) -> Outcomes:
         case Choice():
             texts = tuple(option_text(*option) for option in question.options.items())
             catch_alls = [at for at, name in enumerate(question.options) if name.lower() in CATCH_ALL_NAMES]
+            apart = tuple((option_text(name, None), to_text(text)) for name, text in question.options.items())
+            if for_head or len(texts) <= MANY_OPTIONS or not any(text for _, text in apart):
+                apart = ()
             return Outcomes(
-                texts, CHOICE_SCALE, True, tuple(catch_alls) if len(catch_alls) < len(texts) else ()
+                texts, CHOICE_SCALE, True, tuple(catch_alls) if len(catch_alls) < len(texts) else (), apart
             )
         case Score():
             return Outcomes(tuple(to_text(level) for level in question.levels), SCORE_SCALE)
@@ -81,7 +95,8 @@ class Untaught:
     def logits(self, features: Features) -> Array:
         similarity = _similarity(features, self._distinct)
         if self.outcomes.is_choice:
-            similarity += OVERLAP_WEIGHT * self._overlap.cosines(features.grams)
+            weight = APART_OVERLAP_WEIGHT if self.outcomes.apart else OVERLAP_WEIGHT
+            similarity += weight * self._overlap.cosines(features.grams)
         if self.outcomes.catch_alls:
             others = ~self.catch_all
             enough = CATCH_ALL_SIMILARITY + CATCH_ALL_RISE * np.log(others.sum())

@@ -3,8 +3,9 @@
 The wordings and constants were chosen on bench/judge/everyday/development.jsonl, with the default model.
 """
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import assert_never
 
 import numpy as np
@@ -17,6 +18,16 @@ from pilothouse_judge.questions import Choice, Noul, Question, Score
 SHORT_LIST = 5
 MOST_LISTED = 8
 
+_QUANTITY = re.compile(
+    r"\d+(?:[.,:/-]\d+)*|\b(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|twenty|hundred|\w+sday"
+    r"|monday|friday|saturday|sunday)\b",
+    re.IGNORECASE,
+)
+_COMPARISON = re.compile(
+    r"\b(?:than|over|under|above|below|within|between|before|after|least|most|enough|exceed\w*|overlap\w*|still"
+    r"|total|sum|add|equal\w*|match\w*|limit|budget|deadline|expired?|overdue|correct\w*|\d+)\b",
+    re.IGNORECASE,
+)
 _YES_OR_NO = (("no", "No"), ("yes", "Yes"))
 
 
@@ -30,12 +41,18 @@ class Calibration:
     bias: float = 0
 
 
-NOUL = Calibration(0.9, bias=-0.4)
-DESCRIBED_NOUL = Calibration(0.7, 0.3)
-CHOICE = Calibration(0.5, 0.2)
-DESCRIBED_CHOICE = Calibration(0.5, 0.5)
-SHORT_LISTED_CHOICE = Calibration(0.3, 0.8)
-SCORE = Calibration(0.5, 0.3)
+NOUL = Calibration(1.2, bias=-0.25)
+DESCRIBED_NOUL = Calibration(1.0, 0.4, bias=-0.9)
+SCORE = Calibration(0.5, 0.35)
+# By whether the options are described, and whether they are a short list.
+CHOICE = {
+    (False, False): Calibration(0.6, 0.1),
+    (True, False): Calibration(0.8, 0.5),
+    (False, True): Calibration(0.25, 0.65),
+    (True, True): Calibration(0.45, 0.5),
+}
+# Comparing quantities, it is little better than chance and as sure as ever.
+ARITHMETIC = Calibration(0.2)
 
 
 @dataclass(frozen=True)
@@ -69,6 +86,14 @@ def subject_of(question: Question) -> str:
 
 def make_prompt(state: str, question: Question, encoded: Array) -> Prompt:
     """`encoded` has the encoder's probabilities."""
+    prompt = _worded(state, question, encoded)
+    asked = subject_of(question)
+    if _COMPARISON.search(asked) and len(_QUANTITY.findall(f"{state} {asked}")) > 1:
+        return replace(prompt, calibration=ARITHMETIC)
+    return prompt
+
+
+def _worded(state: str, question: Question, encoded: Array) -> Prompt:
     asked = to_text(question.instructions)
 
     def text(ask: str) -> str:
@@ -93,9 +118,7 @@ def make_prompt(state: str, question: Question, encoded: Array) -> Prompt:
             places = sorted(_short_list(names, encoded), key=names.__getitem__)
             options = [option_text(names[at], question.options[names[at]]) for at in places]
             answers = [[option_text(names[at], None)] for at in places]
-            calibration = DESCRIBED_CHOICE if any(question.options.values()) else CHOICE
-            if len(places) < len(names):
-                calibration = SHORT_LISTED_CHOICE
+            calibration = CHOICE[any(question.options.values()), len(places) < len(names)]
             return Prompt(listing("Which option fits best?"), options, answers, places, calibration)
         case Score():
             levels = [to_text(level) for level in question.levels]

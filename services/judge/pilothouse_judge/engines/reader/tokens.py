@@ -78,7 +78,7 @@ class Answers:
         steps: dict[Prefix, float] = {}
         for prefix, tokens in self._branches.items():
             row = logits[self.prefixes.index(prefix)]
-            scores = np.array([row[self.candidates.index(token)] for token in tokens])
+            scores = np.array([row[self.candidates.index(token)] for token in tokens], np.float64)
             scores -= np.logaddexp.reduce(scores)
             steps |= {(*prefix, token): score for token, score in zip(tokens, scores, strict=True)}
 

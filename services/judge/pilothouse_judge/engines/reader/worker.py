@@ -24,7 +24,7 @@ from pilothouse_judge.engines.reader.files import fetch_reader
 _NICENESS = 5
 
 
-class _Model:
+class Model:
     def __init__(self, config: Path, model: Path, threads: int) -> None:
         settings = json.loads(config.read_bytes())
         self._buckets: int = settings["relative_attention_num_buckets"]
@@ -87,7 +87,7 @@ def main(name: str, base: str, threads: str) -> None:
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     try:
         files = fetch_reader(name, Path(base), lambda *progress: _send(progress=progress))
-        model = _Model(files.config, files.model, int(threads))
+        model = Model(files.config, files.model, int(threads))
     except Refused as refused:
         return _send(refused=[refused.message, refused.way_out])
     except Exception as error:  # The libraries have no narrower base class.

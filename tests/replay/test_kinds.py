@@ -107,16 +107,22 @@ async def test_a_handoff_and_a_frameworks_mcp_tool_answer_from_the_record(awkwar
     assert (desk.ran, [line for line in awkward.notes if "called" in line]) == (["handoff"], ["called act"])
 
 
-async def test_an_output_function_answers_from_the_record(desk):
-    from pydantic_ai import Agent
+@pytest.mark.parametrize("in_text", [False, True])
+async def test_an_output_function_answers_from_the_record(desk, in_text):
+    from pydantic_ai import Agent, NativeOutput
 
     def book(total: int) -> dict[str, int]:
         desk.ran.append("book")
         return {"booked": total}
 
-    agent = Agent(shops.pydantic_ai(shops.Shop(), desk.model.url).model, name="desk", output_type=book)
+    agent = Agent(
+        shops.pydantic_ai(shops.Shop(), desk.model.url).model,
+        name="desk",
+        output_type=NativeOutput(book) if in_text else book,
+    )
     await desk.start(desk.config({"tools": [], "allow": []}), agents=[agent], tools=[])
-    turn = await desk.run("Book it.", reply := say(call("final_result", {"total": 30})))
+    reply = say('{"total": 30}' if in_text else call("final_result", {"total": 30}))
+    turn = await desk.run("Book it.", reply)
 
     report = await desk.assert_replays_exactly(reply)
 

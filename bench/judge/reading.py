@@ -1,7 +1,8 @@
 """How well the judge answers everyday questions that it was never taught, asked over gRPC.
 
-The questions in `everyday/` are model-written and model-labelled. Prompts and constants are chosen on
-`development.jsonl`. `held_out.jsonl` was written without sight of them, and is only for reporting.
+The questions in `everyday/` are model-written and model-labelled. The probe is fitted to `training.jsonl`,
+and prompts and constants are chosen on `development.jsonl`.
+`held_out.jsonl` was written without sight of them, and is only for reporting.
 """
 
 import asyncio

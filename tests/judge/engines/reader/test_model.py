@@ -28,7 +28,7 @@ def test_a_tree_of_answers_gets_the_original_models_logits(small_reader):
 
     def logits(*prefixes):
         inputs = {"tokens": tokens, "prefixes": prefixes, "candidates": CANDIDATES}
-        return model.logits(json.loads(json.dumps(inputs)))
+        return model.run(json.loads(json.dumps(inputs)))
 
     alone = logits([], [NEW], [NEW, YORK])
     assert np.abs(alone - REFERENCE).mean() < 0.5

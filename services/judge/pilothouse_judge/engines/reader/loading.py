@@ -17,6 +17,7 @@ from pilothouse_judge.engines.reader.process import ReaderProcess
 from pilothouse_judge.progress import Progress
 
 if TYPE_CHECKING:
+    from pilothouse_judge.engines.reader.probe import Probe
     from pilothouse_judge.engines.reader.tokens import Tokens
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ _MOST_THREADS = 4
 class LoadedReader:
     process: ReaderProcess
     tokens: "Tokens"
+    probe: "Probe | None"
 
 
 class Loader:
@@ -107,11 +109,14 @@ class Loader:
         process = self._process = await ReaderProcess.start(self._name, self._folder, self._threads)
         tokenizer = await process.loaded(self._report)
         try:
-            return LoadedReader(process, await asyncio.to_thread(_open_tokenizer, tokenizer))
+            tokens = await asyncio.to_thread(_open_tokenizer, tokenizer)
         except Exception as error:  # The library has no narrower base class.
             await process.close()
             cause = f"{tokenizer.name} is unusable ({one_line(error)})"
             raise cannot_load(self._name, cause, role=READER) from None
+        from pilothouse_judge.engines.reader.probe import probe_for
+
+        return LoadedReader(process, tokens, await probe_for(process, tokens))
 
     def _note_failure(self, loading: "asyncio.Task[LoadedReader]") -> None:
         if not loading.cancelled() and (error := loading.exception()):

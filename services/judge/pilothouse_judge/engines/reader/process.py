@@ -54,7 +54,7 @@ class ReaderProcess:
             raise unavailable(*message["refused"])
         return Path(message["tokenizer"])
 
-    async def logits(self, inputs: "Inputs") -> list[list[float]]:
+    async def run(self, inputs: "Inputs") -> list[list[float]]:
         """One call at a time. It may be cancelled."""
         # Sending at once would let abandoned work pile up in the pipe.
         while self._unanswered:
@@ -75,9 +75,9 @@ class ReaderProcess:
                 await self._process.wait()
 
     async def _answer(self) -> list[list[float]]:
-        logits: list[list[float]] = (await self._receive())["logits"]
+        rows: list[list[float]] = (await self._receive())["rows"]
         self._unanswered -= 1
-        return logits
+        return rows
 
     async def _receive(self) -> dict[str, Any]:
         line = await self._output.readline()

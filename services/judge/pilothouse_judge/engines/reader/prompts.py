@@ -18,6 +18,9 @@ from pilothouse_judge.questions import Choice, Noul, Question, Score
 SHORT_LIST = 5
 MOST_LISTED = 8
 
+_PROBED_STATE_CHARACTERS = 320
+_PROBED_QUESTION_CHARACTERS = 160
+
 _QUANTITY = re.compile(
     r"\d+(?:[.,:/-]\d+)*|\b(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|twenty|hundred|\w+sday"
     r"|monday|friday|saturday|sunday)\b",
@@ -37,12 +40,13 @@ class Calibration:
 
     reader: float
     encoder: float = 0
-    # Added to the logit of the last outcome.
+    # Added to the logit of the last answer.
     bias: float = 0
 
 
 NOUL = Calibration(1.2, bias=-0.25)
 DESCRIBED_NOUL = Calibration(1.0, 0.4, bias=-0.9)
+BY_CRITERIA = Calibration(0.5, 0.4)
 SCORE = Calibration(0.5, 0.35)
 # By whether the options are described, and whether they are a short list.
 CHOICE = {
@@ -84,13 +88,20 @@ def subject_of(question: Question) -> str:
     return to_text(question.instructions) or ", ".join(sorted(listed))
 
 
+def is_for_probe(state: str, asked: str) -> bool:
+    """Whether a noul with no criteria is like those that the probe was fitted to."""
+    is_short = len(state) <= _PROBED_STATE_CHARACTERS and len(asked) <= _PROBED_QUESTION_CHARACTERS
+    return is_short and asked.endswith("?") and asked.count("?") == 1 and not _compares(state, asked)
+
+
 def make_prompt(state: str, question: Question, encoded: Array) -> Prompt:
     """`encoded` has the encoder's probabilities."""
     prompt = _worded(state, question, encoded)
-    asked = subject_of(question)
-    if _COMPARISON.search(asked) and len(_QUANTITY.findall(f"{state} {asked}")) > 1:
-        return replace(prompt, calibration=ARITHMETIC)
-    return prompt
+    return replace(prompt, calibration=ARITHMETIC) if _compares(state, subject_of(question)) else prompt
+
+
+def _compares(state: str, asked: str) -> bool:
+    return bool(_COMPARISON.search(asked)) and len(_QUANTITY.findall(f"{state} {asked}")) > 1
 
 
 def _worded(state: str, question: Question, encoded: Array) -> Prompt:
@@ -100,18 +111,23 @@ def _worded(state: str, question: Question, encoded: Array) -> Prompt:
         first, _, _ = ask.partition(" ")
         return f'"{state}" Based on that message, {ask[0].lower() + ask[1:] if first.istitle() else ask}'
 
-    def listing(default: str) -> str:
-        return f"{text(asked or default)} OPTIONS:"
+    def listing() -> str:
+        return f"{text(asked or 'Which option fits best?')} OPTIONS:"
 
     match question:
         case Noul():
             no, yes = to_text(question.if_false), to_text(question.if_true)
-            if no or yes:
+            if asked and (no or yes):
                 options = [f"no: {no}" if no else "no", f"yes: {yes}" if yes else "yes"]
-                return Prompt(listing("Which is true?"), options, _YES_OR_NO, (0, 1), DESCRIBED_NOUL)
-            # The commonest kind does as well without the lead-in, and each token costs time.
-            plain = f'"{state}" {asked}' if asked.endswith("?") else text(f"{asked.rstrip('.')}. Yes or no?")
-            return Prompt(plain, (), _YES_OR_NO, (0, 1), NOUL)
+                return Prompt(listing(), options, _YES_OR_NO, (0, 1), DESCRIBED_NOUL)
+            if no and yes:
+                sides, order = zip(*sorted([(no, 0), (yes, 1)]), strict=True)
+                return Prompt(listing(), sides, [[side] for side in sides], order, BY_CRITERIA)
+            if asked.endswith("?"):
+                # It does as well without the lead-in, and each token costs time.
+                return Prompt(f'"{state}" {asked}', (), _YES_OR_NO, (0, 1), NOUL)
+            claim = f"{(asked or yes or no).rstrip('.')}. Yes or no?"
+            return Prompt(text(claim), (), _YES_OR_NO, (1, 0) if no else (0, 1), NOUL)
         case Choice():
             names = list(question.options)
             # In an order of their own, so that the caller's cannot change the answer.
@@ -119,11 +135,11 @@ def _worded(state: str, question: Question, encoded: Array) -> Prompt:
             options = [option_text(names[at], question.options[names[at]]) for at in places]
             answers = [[option_text(names[at], None)] for at in places]
             calibration = CHOICE[any(question.options.values()), len(places) < len(names)]
-            return Prompt(listing("Which option fits best?"), options, answers, places, calibration)
+            return Prompt(listing(), options, answers, places, calibration)
         case Score():
             levels = [to_text(level) for level in question.levels]
             answers = [[level] for level in levels]
-            return Prompt(listing("Which option fits best?"), levels, answers, range(len(levels)), SCORE)
+            return Prompt(listing(), levels, answers, range(len(levels)), SCORE)
         case _:
             assert_never(question)
 

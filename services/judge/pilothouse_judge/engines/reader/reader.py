@@ -14,8 +14,9 @@ from pilothouse_judge.engines.base import READER, UNTAUGHT, Judgement, Source, r
 from pilothouse_judge.engines.local.features import state_text
 from pilothouse_judge.engines.reader.loading import LoadedReader, Loader
 from pilothouse_judge.engines.reader.passages import Similarities, shorten
-from pilothouse_judge.engines.reader.prompts import make_prompt, subject_of
-from pilothouse_judge.questions import Content, Question
+from pilothouse_judge.engines.reader.prompts import is_for_probe, make_prompt, subject_of
+from pilothouse_judge.engines.reader.tokens import Inputs
+from pilothouse_judge.questions import Content, Noul, Question
 from pilothouse_judge.tenancy import FairSemaphore, current_tenant
 
 # A model cannot be said to have read a text of which it lacks more letters than this.
@@ -109,11 +110,17 @@ class Reader:
         for part, name in ((text, "state"), (subject, "question")):
             if loaded.tokens.unknown_share(part) > MOST_UNKNOWN:
                 raise _Unreadable(f"the reader does not know the script of the {name}")
+        is_plain = isinstance(question, Noul) and not (question.if_true or question.if_false)
+        if loaded.probe and is_plain and isinstance(state, str) and is_for_probe(text, subject):
+            inputs = loaded.tokens.for_pooling(text, subject)
+            return loaded.probe.probabilities(await self._run(loaded, inputs)), len(inputs.tokens)
         prompt = make_prompt(text, question, np.array(encoded))
         inputs, answers = await asyncio.to_thread(loaded.tokens.inputs, prompt)
         if len(inputs.tokens) > MOST_TOKENS:
             raise _Unreadable(f"the prompt has over {MOST_TOKENS:,} tokens")
-        async with self._slot.slot():
-            logits = await loaded.process.logits(inputs)
-        read = answers.log_probabilities(logits)
+        read = answers.log_probabilities(await self._run(loaded, inputs))
         return prompt.probabilities(read, np.array(encoded)).tolist(), len(inputs.tokens)
+
+    async def _run(self, loaded: LoadedReader, inputs: Inputs) -> list[list[float]]:
+        async with self._slot.slot():
+            return await loaded.process.run(inputs)

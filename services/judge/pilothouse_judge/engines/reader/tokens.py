@@ -19,10 +19,14 @@ Prefix = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Inputs:
+    """With prefixes, the result has a row of logits for each. Without, the mean vector of each half."""
+
     tokens: list[int]
     # The starts of answers, after each of which the model is to score the candidates.
     prefixes: list[Prefix]
     candidates: list[int]
+    # Where the second half of the tokens begins.
+    split_at: int = 0
 
 
 class Tokens:
@@ -53,6 +57,10 @@ class Tokens:
             tokens += self._clipped(f"- {option}")
         answers = Answers([[(*self._clipped(text), self._end) for text in texts] for texts in prompt.answers])
         return Inputs([*tokens, self._end], answers.prefixes, answers.candidates), answers
+
+    def for_pooling(self, state: str, question: str) -> Inputs:
+        quoted = self.of(f'"{state}"')
+        return Inputs([*quoted, *self.of(question), self._end], [], [], len(quoted))
 
     def _clipped(self, option: str) -> list[int]:
         return self.of(option)[:OPTION_TOKENS]

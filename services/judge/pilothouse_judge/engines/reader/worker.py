@@ -36,24 +36,29 @@ class Model:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
-    def logits(self, inputs: Mapping[str, Any]) -> Array:
-        """A row for each prefix, and a column for each candidate. See Inputs in tokens.py."""
+    def run(self, inputs: Mapping[str, Any]) -> Array:
+        """See Inputs in tokens.py."""
         positions = np.arange(len(inputs["tokens"]))
         offsets = positions - positions[:, None]
         half = self._buckets // 2
         prompt_buckets = self._bucket(np.abs(offsets), half) + half * (offsets > 0)
         prefixes = inputs["prefixes"]
-        lengths = np.array([len(prefix) for prefix in prefixes])
+        lengths = np.array([len(prefix) for prefix in prefixes], np.int64)
         answer_buckets = self._bucket(lengths[:, None] - lengths, self._buckets)
-        answer_buckets[np.array([[a[: len(b)] != b for b in prefixes] for a in prefixes])] = self._buckets
+        answer_buckets[np.array([[a[: len(b)] != b for b in prefixes] for a in prefixes], bool)] = (
+            self._buckets
+        )
         feed = {
             "prompt": np.array(inputs["tokens"]),
             "prompt_buckets": prompt_buckets,
-            "answers": np.array([prefix[-1] if prefix else self._start for prefix in prefixes]),
+            "answers": np.array([prefix[-1] if prefix else self._start for prefix in prefixes], np.int64),
             "answer_buckets": answer_buckets,
-            "candidates": np.array(inputs["candidates"]),
+            "candidates": np.array(inputs["candidates"], np.int64),
         }
-        return np.asarray(self._session.run(["logits"], feed)[0])
+        logits, encoded = self._session.run(["logits", "encoded"], feed)
+        if prefixes:
+            return np.asarray(logits)
+        return np.array([part.mean(axis=0) for part in np.split(encoded, [inputs["split_at"]])])
 
     def _bucket(self, distances: Array, count: int) -> Array:
         """T5 gives each near distance a bucket, and shares the rest on a logarithmic scale."""
@@ -95,7 +100,7 @@ def main(name: str, base: str, threads: str) -> None:
         return _send(refused=[unusable.message, unusable.way_out])
     _send(tokenizer=str(files.tokenizer))
     while True:
-        _send(logits=model.logits(json.loads(requests.get())).tolist())
+        _send(rows=model.run(json.loads(requests.get())).tolist())
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from pilothouse_judge.progress import Progress
 from pilothouse_judge.questions import digest
 
 # Raise it when a change here or in a builder changes the result.
-_FORMAT = 1
+_FORMAT = 2
 
 # Gives a weight by its name, in single precision.
 Weights = Callable[[str], Array]

@@ -1,7 +1,7 @@
 """T5 as one graph that reads a prompt and scores chosen next tokens. It generates nothing.
 
 The caller gives each pair of tokens its bucket of relative position, or the number of buckets to hide one
-from the other. So the decoder can take a tree of answers in one pass.
+from the other. So the decoder can take a tree of answers in one pass, or none, which costs nothing.
 """
 
 import json
@@ -48,7 +48,7 @@ class _T5:
         encoded = self._stack("encoder", op("Slice", embedded, first, length), "prompt_buckets", None)
         decoded = self._stack("decoder", op("Slice", embedded, length, last), "answer_buckets", encoded)
         candidates = graph.rows(self._weights("lm_head.weight"), graph.input("candidates", ["c"]))
-        return {"logits": op("Gemm", decoded, candidates, transB=1)}
+        return {"logits": op("Gemm", decoded, candidates, transB=1), "encoded": encoded}
 
     def _stack(self, name: str, tokens: str, buckets: str, encoded: str | None) -> str:
         op = self._op

@@ -111,7 +111,7 @@ class Reader:
             if loaded.tokens.unknown_share(part) > MOST_UNKNOWN:
                 raise _Unreadable(f"the reader does not know the script of the {name}")
         is_plain = isinstance(question, Noul) and not (question.if_true or question.if_false)
-        if loaded.probe and is_plain and isinstance(state, str) and is_for_probe(text, subject):
+        if loaded.probe and is_plain and is_for_probe(text, subject):
             inputs = loaded.tokens.for_pooling(text, subject)
             return loaded.probe.probabilities(await self._run(loaded, inputs)), len(inputs.tokens)
         prompt = make_prompt(text, question, np.array(encoded))

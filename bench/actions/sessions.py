@@ -4,7 +4,8 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from pilothouse.v1 import events_pb2 as pb
 # Of the built-in agent.
 MUTATING = {"modify_address", "initiate_refund"}
 _ANSWERS = {"order": "1234567890", "address": "5 High Street, Leeds"}
-_MOST_TURNS = 6
+_MOST_TURNS = 8
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Outcome:
 
     @property
     def chosen(self) -> set[str]:
-        """Taken or asked about. A fallback is not chosen."""
-        kinds = pb.ACTION_OUTCOME_ACT, pb.ACTION_OUTCOME_ASK
+        """Taken, asked about or proposed. A fallback is not chosen."""
+        kinds = pb.ACTION_OUTCOME_ACT, pb.ACTION_OUTCOME_ASK, pb.ACTION_OUTCOME_CONFIRM
         return {choice.action for choice in self.choices if choice.outcome in kinds}
 
     @property
@@ -93,12 +94,13 @@ def _letters(text: str) -> str:
 async def run(config: Config, agent: str, rows: Sequence[Row]) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         async with AsyncClient.embedded(config, data_dir=folder, workspace=folder) as client:
+            await client.load_judge()
             first = await _converse(client, agent, Row("Hello", "", []), {})
             return Run([await _converse(client, agent, row, _ANSWERS) for row in rows], first.seconds)
 
 
 async def _converse(client: AsyncClient, agent: str, row: Row, answers: Mapping[str, str]) -> Outcome:
-    """Answers each question and gives each approval, so that a second request gets its turn."""
+    """Answers each question and gives each yes and approval, so that a second request gets its turn."""
     session = await client.create_session(agent)
     text, seconds = row.text, []
     for _ in range(_MOST_TURNS):
@@ -110,10 +112,22 @@ async def _converse(client: AsyncClient, agent: str, row: Row, answers: Mapping[
                 raise RuntimeError(f"a turn went wrong:\n{turn}")
             await client.respond(session, pending[0].request_id, approved=True)
             turn = await client.wait(session, turn.turn_id)
-        decisions = [event.judge_decision for event in await client.events(session)]
-        if failed := [decision.reason for decision in decisions if decision.failed]:
-            raise RuntimeError(f"a choice failed, so the figures would be wrong: {failed[0]}")
-        choices = [decision.choice for decision in decisions if decision.HasField("choice")]
-        if not (text := answers.get(choices[-1].asked_for, "")):
+        choices = choices_in(await client.events(session))
+        if not (text := "yes" if choices[-1].proposal else answers.get(choices[-1].asked_for, "")):
             break
     return Outcome(row, choices, seconds[0])
+
+
+def choices_in(events: Sequence[pb.Event]) -> list[pb.ActionChoice]:
+    decisions = [event.judge_decision for event in events]
+    if failed := [decision.reason for decision in decisions if decision.failed]:
+        raise RuntimeError(f"a choice failed, so the figures would be wrong: {failed[0]}")
+    return [decision.choice for decision in decisions if decision.HasField("choice")]
+
+
+def describe_reading(choices: Iterable[pb.ActionChoice]) -> str:
+    """A reader that is off, or too slow for the agent's budget, changes the figures."""
+    reasons = Counter(choice.unread for choice in choices if choice.unread)
+    return (
+        "; ".join(f"{count} not read, as {reason}" for reason, count in reasons.most_common()) or "all read"
+    )

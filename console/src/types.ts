@@ -38,6 +38,10 @@ export interface ActionChoice {
   confirmed?: boolean;
   /** The message reads as a change to an action that is done already, which would now be done again. */
   amends?: boolean;
+  /** By each action with effects that was considered: the probability that the message asks for it. */
+  requested?: Record<string, number>;
+  /** Why the reader did not read the message, though an action with effects was considered. */
+  unread?: string;
 }
 
 /** A decision counts under the action that the judge picked, even when the fallback was taken. One whose call or reply failed counts once in `decisions`, and in `fallbacks` besides its own outcome. */
@@ -714,7 +718,9 @@ export type FallbackReason =
   | "FALLBACK_REASON_INVALID_PARAMETERS"
   | "FALLBACK_REASON_EMPTY_ANSWER"
   | "FALLBACK_REASON_TIMEOUT"
-  | "FALLBACK_REASON_FAILED";
+  | "FALLBACK_REASON_FAILED"
+  | "FALLBACK_REASON_NO_REQUEST"
+  | "FALLBACK_REASON_UNTAUGHT_LANGUAGE";
 
 export interface FeedbackResponse {
   /** Empty for a decision agent's choice. */

@@ -335,6 +335,8 @@ def _explain_step(step: Step) -> Iterator[Finding]:
                 finish = Finding(question, "not yet: the judge is learning the examples")
             case "judge_decision" if event.judge_decision.gate == ev.GATE_ACTION:
                 yield Finding("What was chosen?", _choice(event.judge_decision), event.seq)
+                if unread := event.judge_decision.choice.unread:
+                    yield Finding("Was the message read?", f"no: {unread}", event.seq)
             case "llm_request":
                 asked = event.llm_request
                 yield Finding("Was a model asked?", f"yes: {asked.model}, for the {asked.purpose}", event.seq)

@@ -169,6 +169,12 @@ class ScriptedJudge(
         answers = [self._answers.answer(name, text, question) for text in request.texts]
         return actions_pb2.ChooseResponse(answers=answers)
 
+    async def ReadRequest(
+        self, request: actions_pb2.ReadRequestRequest, context: Context
+    ) -> actions_pb2.ReadRequestResponse:
+        """The test's answer to `action` stands."""
+        return actions_pb2.ReadRequestResponse()
+
     async def Settle(
         self, request: actions_pb2.SettleRequest, context: Context
     ) -> actions_pb2.SettleResponse:

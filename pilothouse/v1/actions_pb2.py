@@ -27,7 +27,7 @@ from pilothouse.v1 import events_pb2 as pilothouse_dot_v1_dot_events__pb2
 from pilothouse.v1 import judge_pb2 as pilothouse_dot_v1_dot_judge__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bpilothouse/v1/actions.proto\x12\rpilothouse.v1\x1a\x1apilothouse/v1/access.proto\x1a\x1apilothouse/v1/events.proto\x1a\x19pilothouse/v1/judge.proto\".\n\x0e\x44\x65\x63lareRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\r\n\x05space\x18\x02 \x01(\x0c\"A\n\x0f\x44\x65\x63lareResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.pilothouse.v1.JudgeProgress\"C\n\rAssignRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\"0\n\x0e\x41ssignResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05space\x18\x02 \x01(\x0c\"\x7f\n\rChooseRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x14\n\x0csurroundings\x18\x04 \x01(\x0c\x12)\n\x08question\x18\x05 \x01(\x0b\x32\x17.pilothouse.v1.Question\"8\n\x0e\x43hooseResponse\x12&\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x15.pilothouse.v1.Answer\"_\n\rSettleRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12+\n\x06\x63hoice\x18\x02 \x01(\x0b\x32\x1b.pilothouse.v1.ActionChoice\x12\x12\n\nsession_id\x18\x03 \x01(\t\"=\n\x0eSettleResponse\x12+\n\x06\x63hoice\x18\x01 \x01(\x0b\x32\x1b.pilothouse.v1.ActionChoice2\xe8\x02\n\rChoiceService\x12X\n\x07\x44\x65\x63lare\x12\x1d.pilothouse.v1.DeclareRequest\x1a\x1e.pilothouse.v1.DeclareResponse\"\x0c\xaa\xe5#\x08\x12\x06runner0\x01\x12S\n\x06\x41ssign\x12\x1c.pilothouse.v1.AssignRequest\x1a\x1d.pilothouse.v1.AssignResponse\"\x0c\xaa\xe5#\x08\x12\x06runner\x12S\n\x06\x43hoose\x12\x1c.pilothouse.v1.ChooseRequest\x1a\x1d.pilothouse.v1.ChooseResponse\"\x0c\xaa\xe5#\x08\x12\x06runner\x12S\n\x06Settle\x12\x1c.pilothouse.v1.SettleRequest\x1a\x1d.pilothouse.v1.SettleResponse\"\x0c\xaa\xe5#\x08\x12\x06runnerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bpilothouse/v1/actions.proto\x12\rpilothouse.v1\x1a\x1apilothouse/v1/access.proto\x1a\x1apilothouse/v1/events.proto\x1a\x19pilothouse/v1/judge.proto\".\n\x0e\x44\x65\x63lareRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\r\n\x05space\x18\x02 \x01(\x0c\"A\n\x0f\x44\x65\x63lareResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.pilothouse.v1.JudgeProgress\"C\n\rAssignRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\"0\n\x0e\x41ssignResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05space\x18\x02 \x01(\x0c\"\x90\x01\n\rChooseRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x14\n\x0csurroundings\x18\x04 \x01(\x0c\x12)\n\x08question\x18\x05 \x01(\x0b\x32\x17.pilothouse.v1.Question\x12\x0f\n\x07wait_ms\x18\x06 \x01(\r\"S\n\x0e\x43hooseResponse\x12&\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x15.pilothouse.v1.Answer\x12\x19\n\x11untaught_language\x18\x02 \x01(\t\"c\n\x12ReadRequestRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x04 \x01(\t\x12\x0f\n\x07wait_ms\x18\x05 \x01(\r\"C\n\x13ReadRequestResponse\x12\x12\n\x05\x61sked\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06unread\x18\x02 \x01(\tB\x08\n\x06_asked\"_\n\rSettleRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12+\n\x06\x63hoice\x18\x02 \x01(\x0b\x32\x1b.pilothouse.v1.ActionChoice\x12\x12\n\nsession_id\x18\x03 \x01(\t\"=\n\x0eSettleResponse\x12+\n\x06\x63hoice\x18\x01 \x01(\x0b\x32\x1b.pilothouse.v1.ActionChoice2\xcc\x03\n\rChoiceService\x12X\n\x07\x44\x65\x63lare\x12\x1d.pilothouse.v1.DeclareRequest\x1a\x1e.pilothouse.v1.DeclareResponse\"\x0c\xaa\xe5#\x08\x12\x06runner0\x01\x12S\n\x06\x41ssign\x12\x1c.pilothouse.v1.AssignRequest\x1a\x1d.pilothouse.v1.AssignResponse\"\x0c\xaa\xe5#\x08\x12\x06runner\x12S\n\x06\x43hoose\x12\x1c.pilothouse.v1.ChooseRequest\x1a\x1d.pilothouse.v1.ChooseResponse\"\x0c\xaa\xe5#\x08\x12\x06runner\x12\x62\n\x0bReadRequest\x12!.pilothouse.v1.ReadRequestRequest\x1a\".pilothouse.v1.ReadRequestResponse\"\x0c\xaa\xe5#\x08\x12\x06runner\x12S\n\x06Settle\x12\x1c.pilothouse.v1.SettleRequest\x1a\x1d.pilothouse.v1.SettleResponse\"\x0c\xaa\xe5#\x08\x12\x06runnerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,6 +40,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHOICESERVICE'].methods_by_name['Assign']._serialized_options = b'\252\345#\010\022\006runner'
   _globals['_CHOICESERVICE'].methods_by_name['Choose']._loaded_options = None
   _globals['_CHOICESERVICE'].methods_by_name['Choose']._serialized_options = b'\252\345#\010\022\006runner'
+  _globals['_CHOICESERVICE'].methods_by_name['ReadRequest']._loaded_options = None
+  _globals['_CHOICESERVICE'].methods_by_name['ReadRequest']._serialized_options = b'\252\345#\010\022\006runner'
   _globals['_CHOICESERVICE'].methods_by_name['Settle']._loaded_options = None
   _globals['_CHOICESERVICE'].methods_by_name['Settle']._serialized_options = b'\252\345#\010\022\006runner'
   _globals['_DECLAREREQUEST']._serialized_start=129
@@ -50,14 +52,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ASSIGNREQUEST']._serialized_end=311
   _globals['_ASSIGNRESPONSE']._serialized_start=313
   _globals['_ASSIGNRESPONSE']._serialized_end=361
-  _globals['_CHOOSEREQUEST']._serialized_start=363
-  _globals['_CHOOSEREQUEST']._serialized_end=490
-  _globals['_CHOOSERESPONSE']._serialized_start=492
-  _globals['_CHOOSERESPONSE']._serialized_end=548
-  _globals['_SETTLEREQUEST']._serialized_start=550
-  _globals['_SETTLEREQUEST']._serialized_end=645
-  _globals['_SETTLERESPONSE']._serialized_start=647
-  _globals['_SETTLERESPONSE']._serialized_end=708
-  _globals['_CHOICESERVICE']._serialized_start=711
-  _globals['_CHOICESERVICE']._serialized_end=1071
+  _globals['_CHOOSEREQUEST']._serialized_start=364
+  _globals['_CHOOSEREQUEST']._serialized_end=508
+  _globals['_CHOOSERESPONSE']._serialized_start=510
+  _globals['_CHOOSERESPONSE']._serialized_end=593
+  _globals['_READREQUESTREQUEST']._serialized_start=595
+  _globals['_READREQUESTREQUEST']._serialized_end=694
+  _globals['_READREQUESTRESPONSE']._serialized_start=696
+  _globals['_READREQUESTRESPONSE']._serialized_end=763
+  _globals['_SETTLEREQUEST']._serialized_start=765
+  _globals['_SETTLEREQUEST']._serialized_end=860
+  _globals['_SETTLERESPONSE']._serialized_start=862
+  _globals['_SETTLERESPONSE']._serialized_end=923
+  _globals['_CHOICESERVICE']._serialized_start=926
+  _globals['_CHOICESERVICE']._serialized_end=1386
 # @@protoc_insertion_point(module_scope)

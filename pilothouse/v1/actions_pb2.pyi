@@ -121,10 +121,13 @@ class ChooseRequest(_message.Message):
     TEXTS_FIELD_NUMBER: _builtins.int
     SURROUNDINGS_FIELD_NUMBER: _builtins.int
     QUESTION_FIELD_NUMBER: _builtins.int
+    WAIT_MS_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     version: _builtins.str
     surroundings: _builtins.bytes
     """A JSON object with the conversation and the context, for engines that can read them."""
+    wait_ms: _builtins.int
+    """With `question`: the longest wait for the reader. With 0, or after that, the encoder answers."""
     @_builtins.property
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -139,10 +142,11 @@ class ChooseRequest(_message.Message):
         texts: _abc.Iterable[_builtins.str] | None = ...,
         surroundings: _builtins.bytes = ...,
         question: _judge_pb2.Question | None = ...,
+        wait_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["question", b"question"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "question", b"question", "surroundings", b"surroundings", "texts", b"texts", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "question", b"question", "surroundings", b"surroundings", "texts", b"texts", "version", b"version", "wait_ms", b"wait_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -153,6 +157,9 @@ class ChooseResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ANSWERS_FIELD_NUMBER: _builtins.int
+    UNTAUGHT_LANGUAGE_FIELD_NUMBER: _builtins.int
+    untaught_language: _builtins.str
+    """The ISO 639-1 code of the first text's language, if none of the version's examples is in it."""
     @_builtins.property
     def answers(self) -> _containers.RepeatedCompositeFieldContainer[_judge_pb2.Answer]:
         """A choice for each text. That of an action has every action and `none`."""
@@ -161,14 +168,73 @@ class ChooseResponse(_message.Message):
         self,
         *,
         answers: _abc.Iterable[_judge_pb2.Answer] | None = ...,
+        untaught_language: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "untaught_language", b"untaught_language"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChooseResponse: _TypeAlias = ChooseResponse  # noqa: Y015
+
+@_typing.final
+class ReadRequestRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
+    WAIT_MS_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    version: _builtins.str
+    text: _builtins.str
+    action: _builtins.str
+    wait_ms: _builtins.int
+    """The longest wait for the reader."""
+    def __init__(
+        self,
+        *,
+        agent: _builtins.str = ...,
+        version: _builtins.str = ...,
+        text: _builtins.str = ...,
+        action: _builtins.str = ...,
+        wait_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "agent", b"agent", "text", b"text", "version", b"version", "wait_ms", b"wait_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadRequestRequest: _TypeAlias = ReadRequestRequest  # noqa: Y015
+
+@_typing.final
+class ReadRequestResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ASKED_FIELD_NUMBER: _builtins.int
+    UNREAD_FIELD_NUMBER: _builtins.int
+    asked: _builtins.float
+    """The probability that the text asks for the action. Unset if there is no telling."""
+    unread: _builtins.str
+    """Why the reader did not read the text. Empty if it did, or if the text is one of the examples."""
+    def __init__(
+        self,
+        *,
+        asked: _builtins.float | None = ...,
+        unread: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_asked", b"_asked", "asked", b"asked"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_asked", b"_asked", "asked", b"asked", "unread", b"unread"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__asked: _TypeAlias = _typing.Literal["asked"]  # noqa: Y015
+    _WhichOneofArgType__asked: _TypeAlias = _typing.Literal["_asked", b"_asked"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__asked) -> _WhichOneofReturnType__asked | None: ...
+
+Global___ReadRequestResponse: _TypeAlias = ReadRequestResponse  # noqa: Y015
 
 @_typing.final
 class SettleRequest(_message.Message):

@@ -50,6 +50,11 @@ class ChoiceServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_actions__pb2.ChooseRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_actions__pb2.ChooseResponse.FromString,
                 _registered_method=True)
+        self.ReadRequest = channel.unary_unary(
+                '/pilothouse.v1.ChoiceService/ReadRequest',
+                request_serializer=pilothouse_dot_v1_dot_actions__pb2.ReadRequestRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_actions__pb2.ReadRequestResponse.FromString,
+                _registered_method=True)
         self.Settle = channel.unary_unary(
                 '/pilothouse.v1.ChoiceService/Settle',
                 request_serializer=pilothouse_dot_v1_dot_actions__pb2.SettleRequest.SerializeToString,
@@ -95,6 +100,18 @@ class ChoiceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadRequest(self, request, context):
+        """Whether a text asks for an action, and does not only mention it. Without the reader it still
+        answers, and says why the text was not read.
+        Preconditions: the agent has the version, and the version has the action.
+        Limits: those of Decide for the text.
+        Errors: BAD_KEY; UNKNOWN_AGENT; INVALID; TOO_LARGE; UNAVAILABLE for the database or the encoder.
+        Retry: safe, it changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Settle(self, request, context):
         """Returns the first choice that was settled for this version and state hash, which may be this one.
         Preconditions: the agent has the version, and the choice has a state hash.
@@ -122,6 +139,11 @@ def add_ChoiceServiceServicer_to_server(servicer, server):
                     servicer.Choose,
                     request_deserializer=pilothouse_dot_v1_dot_actions__pb2.ChooseRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_actions__pb2.ChooseResponse.SerializeToString,
+            ),
+            'ReadRequest': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadRequest,
+                    request_deserializer=pilothouse_dot_v1_dot_actions__pb2.ReadRequestRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_actions__pb2.ReadRequestResponse.SerializeToString,
             ),
             'Settle': grpc.unary_unary_rpc_method_handler(
                     servicer.Settle,
@@ -211,6 +233,33 @@ class ChoiceService:
             '/pilothouse.v1.ChoiceService/Choose',
             pilothouse_dot_v1_dot_actions__pb2.ChooseRequest.SerializeToString,
             pilothouse_dot_v1_dot_actions__pb2.ChooseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadRequest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.ChoiceService/ReadRequest',
+            pilothouse_dot_v1_dot_actions__pb2.ReadRequestRequest.SerializeToString,
+            pilothouse_dot_v1_dot_actions__pb2.ReadRequestResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -55,6 +55,14 @@ class ChoiceServiceStub:
     Errors: those of Decide; UNKNOWN_AGENT.
     Retry: safe, it changes nothing.
     """
+    ReadRequest: _grpc.UnaryUnaryMultiCallable[_actions_pb2.ReadRequestRequest, _actions_pb2.ReadRequestResponse]
+    """Whether a text asks for an action, and does not only mention it. Without the reader it still
+    answers, and says why the text was not read.
+    Preconditions: the agent has the version, and the version has the action.
+    Limits: those of Decide for the text.
+    Errors: BAD_KEY; UNKNOWN_AGENT; INVALID; TOO_LARGE; UNAVAILABLE for the database or the encoder.
+    Retry: safe, it changes nothing.
+    """
     Settle: _grpc.UnaryUnaryMultiCallable[_actions_pb2.SettleRequest, _actions_pb2.SettleResponse]
     """Returns the first choice that was settled for this version and state hash, which may be this one.
     Preconditions: the agent has the version, and the choice has a state hash.
@@ -87,6 +95,14 @@ class ChoiceServiceAsyncStub(ChoiceServiceStub):
     Preconditions: the agent has the version.
     Limits: 32 texts, and those of Decide for each.
     Errors: those of Decide; UNKNOWN_AGENT.
+    Retry: safe, it changes nothing.
+    """
+    ReadRequest: _aio.UnaryUnaryMultiCallable[_actions_pb2.ReadRequestRequest, _actions_pb2.ReadRequestResponse]  # type: ignore[assignment]
+    """Whether a text asks for an action, and does not only mention it. Without the reader it still
+    answers, and says why the text was not read.
+    Preconditions: the agent has the version, and the version has the action.
+    Limits: those of Decide for the text.
+    Errors: BAD_KEY; UNKNOWN_AGENT; INVALID; TOO_LARGE; UNAVAILABLE for the database or the encoder.
     Retry: safe, it changes nothing.
     """
     Settle: _aio.UnaryUnaryMultiCallable[_actions_pb2.SettleRequest, _actions_pb2.SettleResponse]  # type: ignore[assignment]
@@ -136,6 +152,20 @@ class ChoiceServiceServicer(metaclass=_abc_1.ABCMeta):
         Preconditions: the agent has the version.
         Limits: 32 texts, and those of Decide for each.
         Errors: those of Decide; UNKNOWN_AGENT.
+        Retry: safe, it changes nothing.
+        """
+
+    @_abc_1.abstractmethod
+    def ReadRequest(
+        self,
+        request: _actions_pb2.ReadRequestRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_actions_pb2.ReadRequestResponse, _abc.Awaitable[_actions_pb2.ReadRequestResponse]]:
+        """Whether a text asks for an action, and does not only mention it. Without the reader it still
+        answers, and says why the text was not read.
+        Preconditions: the agent has the version, and the version has the action.
+        Limits: those of Decide for the text.
+        Errors: BAD_KEY; UNKNOWN_AGENT; INVALID; TOO_LARGE; UNAVAILABLE for the database or the encoder.
         Retry: safe, it changes nothing.
         """
 

@@ -504,6 +504,10 @@ class _FallbackReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Fallba
     FALLBACK_REASON_TIMEOUT: _FallbackReason.ValueType  # 6
     FALLBACK_REASON_FAILED: _FallbackReason.ValueType  # 7
     """The judge, a model, a handler or a template failed."""
+    FALLBACK_REASON_NO_REQUEST: _FallbackReason.ValueType  # 8
+    """The message mentions an action with effects, and does not ask for it."""
+    FALLBACK_REASON_UNTAUGHT_LANGUAGE: _FallbackReason.ValueType  # 9
+    """None of the agent's examples is in the message's language."""
 
 class FallbackReason(_FallbackReason, metaclass=_FallbackReasonEnumTypeWrapper): ...
 
@@ -520,6 +524,10 @@ FALLBACK_REASON_EMPTY_ANSWER: FallbackReason.ValueType  # 5
 FALLBACK_REASON_TIMEOUT: FallbackReason.ValueType  # 6
 FALLBACK_REASON_FAILED: FallbackReason.ValueType  # 7
 """The judge, a model, a handler or a template failed."""
+FALLBACK_REASON_NO_REQUEST: FallbackReason.ValueType  # 8
+"""The message mentions an action with effects, and does not ask for it."""
+FALLBACK_REASON_UNTAUGHT_LANGUAGE: FallbackReason.ValueType  # 9
+"""None of the agent's examples is in the message's language."""
 Global___FallbackReason: _TypeAlias = FallbackReason  # noqa: Y015
 
 class _CompactionCause:
@@ -2360,6 +2368,26 @@ class ActionChoice(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class RequestedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     STATE_HASH_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
@@ -2379,6 +2407,8 @@ class ActionChoice(_message.Message):
     PROPOSAL_FIELD_NUMBER: _builtins.int
     CONFIRMED_FIELD_NUMBER: _builtins.int
     AMENDS_FIELD_NUMBER: _builtins.int
+    REQUESTED_FIELD_NUMBER: _builtins.int
+    UNREAD_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """Such as `v2`. A session stays on the version of its first choice."""
     state_hash: _builtins.str
@@ -2415,6 +2445,8 @@ class ActionChoice(_message.Message):
     """
     amends: _builtins.bool
     """The message reads as a change to an action that is done already, which would now be done again."""
+    unread: _builtins.str
+    """Why the reader did not read the message, though an action with effects was considered."""
     @_builtins.property
     def candidates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -2424,6 +2456,10 @@ class ActionChoice(_message.Message):
     @_builtins.property
     def later(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Further requests of the same message, which are decided after this one."""
+
+    @_builtins.property
+    def requested(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """By each action with effects that was considered: the probability that the message asks for it."""
 
     def __init__(
         self,
@@ -2447,10 +2483,12 @@ class ActionChoice(_message.Message):
         proposal: _builtins.str = ...,
         confirmed: _builtins.bool = ...,
         amends: _builtins.bool = ...,
+        requested: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        unread: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "after_failure", b"after_failure", "amends", b"amends", "asked_before", b"asked_before", "asked_for", b"asked_for", "candidates", b"candidates", "confidence", b"confidence", "confirmed", b"confirmed", "fallback_reason", b"fallback_reason", "invalid", b"invalid", "later", b"later", "outcome", b"outcome", "parameters", b"parameters", "picked", b"picked", "proposal", b"proposal", "retries", b"retries", "state_hash", b"state_hash", "text", b"text", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "after_failure", b"after_failure", "amends", b"amends", "asked_before", b"asked_before", "asked_for", b"asked_for", "candidates", b"candidates", "confidence", b"confidence", "confirmed", b"confirmed", "fallback_reason", b"fallback_reason", "invalid", b"invalid", "later", b"later", "outcome", b"outcome", "parameters", b"parameters", "picked", b"picked", "proposal", b"proposal", "requested", b"requested", "retries", b"retries", "state_hash", b"state_hash", "text", b"text", "unread", b"unread", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

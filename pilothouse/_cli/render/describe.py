@@ -22,6 +22,8 @@ _FALLBACK_CAUSES = {
     ev.FALLBACK_REASON_EMPTY_ANSWER: "an empty answer",
     ev.FALLBACK_REASON_TIMEOUT: "a timeout",
     ev.FALLBACK_REASON_FAILED: "a failure",
+    ev.FALLBACK_REASON_NO_REQUEST: "no request",
+    ev.FALLBACK_REASON_UNTAUGHT_LANGUAGE: "untaught language",
 }
 # The outcomes of a run that ended through no choice of its turn.
 LOST_RUNS = (ev.RUN_OUTCOME_CRASHED, ev.RUN_OUTCOME_DRAINED, ev.RUN_OUTCOME_OUTAGE)

@@ -140,7 +140,10 @@ OF_SERVICES = {
     "Decide": {"runner", "tools"},
     "JudgeCalls": {"runner", "tools"},
     "Attach": {"runner", "tools"},
-    **{name: {"runner"} for name in ("Exchange", "Declare", "Assign", "Choose", "Settle", "GetRunner")},
+    **{
+        name: {"runner"}
+        for name in ("Exchange", "Declare", "Assign", "Choose", "ReadRequest", "Settle", "GetRunner")
+    },
     "EraseLabels": {"session"},
     "EraseFiles": {"session"},
     "ReadInventory": {"session"},

@@ -58,10 +58,31 @@ class ChoiceApi(actions_pb2_grpc.ChoiceServiceServicer):
         chooser = await self._catalog.chooser(await self._catalog.version(request.agent, request.version))
         # A long conversation must not fail an engine that would not read it.
         surroundings = {} if chooser.is_local else _read_surroundings(request.surroundings)
-        ask = functools.partial(chooser.answer, question) if question else chooser.choose
+        ask = (
+            functools.partial(chooser.answer, question, request.wait_ms / 1000)
+            if question
+            else chooser.choose
+        )
         with self._observer.judging("choose") as answers:
             answers.extend(await run_all(ask(text, surroundings) for text in request.texts))
-        return actions_pb2.ChooseResponse(answers=answers)
+        response = actions_pb2.ChooseResponse(answers=answers)
+        if chooser.languages and request.texts and not question:
+            response.untaught_language = chooser.languages.untaught(request.texts[0])
+        return response
+
+    async def ReadRequest(
+        self, request: actions_pb2.ReadRequestRequest, context: Context
+    ) -> actions_pb2.ReadRequestResponse:
+        read_state(judge_pb2.Content(text=request.text))
+        version = await self._catalog.version(request.agent, request.version)
+        if (action := version.space.actions.get(request.action)) is None:
+            raise invalid(
+                f"{version.name} of {request.agent} has no action {request.action[:80]!r}",
+                "name one that it has",
+            )
+        chooser = await self._catalog.chooser(version)
+        reading = await chooser.read_request(request.text, request.action, action, request.wait_ms / 1000)
+        return actions_pb2.ReadRequestResponse(asked=reading.asked, unread=reading.unread)
 
     async def Settle(
         self, request: actions_pb2.SettleRequest, context: Context

@@ -237,10 +237,13 @@ class VersionCatalog:
         owner, key = version.stored.training_owner, version.stored.training_key
 
         async def load() -> Chooser:
-            if (stored := await self._database.read(store.heads_of, owner, key)) is None:
+            if (found := await self._database.read(store.training_of, owner, key)) is None:
                 return await self.chooser(await self._reread(version))
+            taught, stored = found
             heads = {question: ActiveHead(head_name(key), data, owner) for question, data in stored.items()}
-            return await self._engines.chooser(version.settings, ActionQuestions.of(version.space), heads)
+            return await self._engines.chooser(
+                version.settings, ActionQuestions.of(version.space), heads, taught
+            )
 
         return await self._choosers.get((owner, key, version.stored.engine), load)
 

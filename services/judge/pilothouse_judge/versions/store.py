@@ -199,13 +199,18 @@ def training_set_of(connection: sa.Connection, tenant: str, key: str) -> Trainin
     return TrainingSet.model_validate_json(stored)
 
 
-def heads_of(connection: sa.Connection, tenant: str, key: str) -> dict[str, bytes] | None:
-    """By question key. None if the training set has been replaced."""
+def training_of(
+    connection: sa.Connection, tenant: str, key: str
+) -> tuple[TrainingSet, dict[str, bytes]] | None:
+    """The training set, and its heads by question key. None if it has been replaced."""
     rows = connection.execute(
         sa.select(agent_heads.c.question_key, agent_heads.c.data).filter_by(tenant=tenant, lesson=key)
     )
     found = {row.question_key: row.data for row in rows}
-    return found if found or has_training_set(connection, tenant, key) else None
+    try:
+        return training_set_of(connection, tenant, key), found
+    except sa.exc.NoResultFound:
+        return None
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from pilothouse.errors import Refused, one_line
 from pilothouse.plugin import StepContext
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import judge_pb2
-from pilothouse.v1.actions_pb2 import ChooseRequest, SettleRequest
+from pilothouse.v1.actions_pb2 import ChooseRequest, ReadRequestRequest, SettleRequest
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_STALE_RUN, REFUSAL_REASON_UNKNOWN_AGENT
 from pilothouse_runner.agents.decision import confirmation
 from pilothouse_runner.agents.decision.clients import DecisionError, ModelClient, TimedJudge
@@ -33,6 +33,7 @@ from pilothouse_runner.agents.decision.understanding.parameters import IMPLIED
 from pilothouse_runner.agents.decision.understanding.state import DialogueState, Probabilities
 from pilothouse_runner.agents.decision.versions import Version, Versions
 from pilothouse_runner.stopping import RunStopped
+from pilothouse_runner.tools_client import Tools
 
 log = logging.getLogger(__name__)
 log.addFilter(redact_record)
@@ -46,6 +47,9 @@ _EXTRACT = (
 )
 
 _LOGGED_OPTIONS = 32
+# Of the budget that is left. A slow reader must leave time to choose without it.
+_READER_SHARE = 0.5
+_READER_SECONDS = 600
 
 
 class Chooser:
@@ -69,15 +73,18 @@ class Chooser:
         self._tools = tools
         self._request = request
 
-    async def choose(self, version: Version) -> list[ev.JudgeDecision]:
+    async def choose(self, version: Version, tools: Tools) -> list[ev.JudgeDecision]:
         started, space, retries_before = time.monotonic(), version.space, self._models.retries
         state = await self._state(space, self._dialogue.waiting[0])
         judge = self._versions.timed_judge(space)
-        classifier = JudgeClassifier(self._agent, version, state, judge, self._models)
+        effects = confirmation.with_effects(space, tools) - state.unavailable
+        classifier = JudgeClassifier(self._agent, version, state, judge, self._models, effects)
         choosing = choose if self._request is None else choose_typed
         try:
             state = replace(state, today=dates.today(space, self._dialogue))
-            choice = self._stamped(await choosing(space, state, classifier), version, state)
+            choice = await choosing(space, state, classifier)
+            choice.MergeFrom(classifier.readings)
+            choice = self._stamped(choice, version, state)
             # The judge returns its earlier choice for the same state, if it has one.
             request = SettleRequest(agent=self._agent, choice=choice, session_id=self._session_id)
             choice = (await judge.call(lambda stub, metadata: stub.Settle(request, metadata=metadata))).choice
@@ -178,7 +185,7 @@ class Chooser:
         asks_a_model = any(each.source == "model" for each in parameters)
         model = self._models.identity(version.space.parameter_model) if asks_a_model else []
         choice.version = version.name or self._dialogue.version
-        choice.state_hash = _state_hash(state, model)
+        choice.state_hash = _state_hash(state, model, is_unread=bool(choice.unread))
         return choice
 
     @staticmethod
@@ -199,8 +206,18 @@ class JudgeClassifier:
     """Puts one choice's questions to the judge and to a model, and keeps the record of them."""
 
     def __init__(
-        self, agent: str, version: Version, state: DialogueState, judge: TimedJudge, models: ModelClient
+        self,
+        agent: str,
+        version: Version,
+        state: DialogueState,
+        judge: TimedJudge,
+        models: ModelClient,
+        effects: frozenset[str],
     ) -> None:
+        self.effects = effects
+        self.foreign: set[str] = set()
+        # The fields of the choice that say how the message was read.
+        self.readings = ev.ActionChoice()
         self._agent = agent
         self._version = version
         self._judge = judge
@@ -220,6 +237,21 @@ class JudgeClassifier:
             self.answers.update(zip(batch, await self._choose(batch), strict=True))
         return [dict(self.answers[text].choice.probabilities) for text in texts]
 
+    async def asks_for(self, text: str, action: str) -> float | None:
+        request = ReadRequestRequest(
+            agent=self._agent,
+            version=self._version.name,
+            text=text,
+            action=action,
+            wait_ms=self._wait_ms(),
+        )
+        reading = await self._judge.call(lambda stub, metadata: stub.ReadRequest(request, metadata=metadata))
+        self.readings.unread = self.readings.unread or loggable(reading.unread, MAX_REASON_BYTES)
+        if not reading.HasField("asked"):
+            return None
+        self.readings.requested[action] = reading.asked
+        return reading.asked
+
     async def value(self, text: str, name: str, parameter: Parameter) -> Probabilities:
         started, choices = time.monotonic(), parameter.choices
         criteria = dict(choices) if isinstance(choices, dict) else dict.fromkeys(choices)
@@ -228,7 +260,13 @@ class JudgeClassifier:
             "instructions": f"Which does the message mean for: {parameter.description or name}?",
             "criteria": {NO_ACTION: "The message does not say."} | criteria,
         }
-        (answer,) = await self._choose([text], system_one.to_question(question))
+        # The encoder alone finds a value in words that have none, which matters where there are effects.
+        matters = any(
+            self._version.space.actions[each].parameters.get(name) == parameter for each in self.effects
+        )
+        (answer,) = await self._choose(
+            [text], system_one.to_question(question), self._wait_ms() if matters else 0
+        )
         probabilities, verdict = dict(answer.choice.probabilities), answer.choice.choice
         decision = _decision_record(answer, text, started)
         decision.decision_id, decision.gate, decision.verdict = mint("dec"), ev.GATE_PARAMETER, verdict
@@ -266,8 +304,11 @@ class JudgeClassifier:
             )
         return values
 
+    def _wait_ms(self) -> int:
+        return round(1000 * min(_READER_SHARE * self._judge.seconds_left, _READER_SECONDS))
+
     async def _choose(
-        self, texts: Sequence[str], question: judge_pb2.Question | None = None
+        self, texts: Sequence[str], question: judge_pb2.Question | None = None, wait_ms: int = 0
     ) -> Sequence[judge_pb2.Answer]:
         request = ChooseRequest(
             agent=self._agent,
@@ -275,10 +316,13 @@ class JudgeClassifier:
             texts=texts,
             surroundings=self._surroundings,
             question=question,
+            wait_ms=wait_ms,
         )
         response = await self._judge.call(lambda stub, metadata: stub.Choose(request, metadata=metadata))
         if len(response.answers) != len(texts):
             raise DecisionError(ev.FALLBACK_REASON_EMPTY_ANSWER, "the judge gave no answer")
+        if response.untaught_language:
+            self.foreign.add(texts[0])
         return response.answers
 
 
@@ -307,14 +351,16 @@ def _decision_record(answer: judge_pb2.Answer, text: str, started: float) -> ev.
     )
 
 
-def _state_hash(state: DialogueState, parameter_model: Sequence[str]) -> str:
+def _state_hash(state: DialogueState, parameter_model: Sequence[str], *, is_unread: bool) -> str:
     question = readable(state.question) if state.question else {}
     # How the question came about makes no difference to its answer.
-    for key in ("retries", "stateHash"):
+    for key in ("retries", "stateHash", "requested", "unread"):
         question.pop(key, None)
     fields = vars(state) | {
         "question": question,
         "unavailable": sorted(state.unavailable),
         "parameter_model": parameter_model,
+        # A choice that was made without the reader must not stand once it is back.
+        "is_unread": is_unread,
     }
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

@@ -60,6 +60,10 @@ class TimedJudge:
         self._seconds = self._left = seconds
         self.retries = 0
 
+    @property
+    def seconds_left(self) -> float:
+        return max(0, self._left)
+
     async def call(
         self, request: Callable[["ChoiceServiceAsyncStub", Metadata], Awaitable[T]], *, timed: bool = True
     ) -> T:

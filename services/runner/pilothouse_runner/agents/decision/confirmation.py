@@ -51,6 +51,15 @@ def propose(
         choice.proposal = _call_hash(action, choice)
 
 
+def with_effects(space: ActionSpace, tools: Tools) -> frozenset[str]:
+    """The actions whose handlers may change something."""
+    return frozenset(
+        name
+        for name, action in space.actions.items()
+        if _oversight(action, ev.ActionChoice(), tools) != tools_pb2.OVERSIGHT_READ_ONLY
+    )
+
+
 def _oversight(action: Action, choice: ev.ActionChoice, tools: Tools) -> tools_pb2.Oversight.ValueType:
     if (tool := tools.get(action.handler)) is None:
         # The call will be refused.

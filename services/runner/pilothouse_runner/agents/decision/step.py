@@ -119,7 +119,7 @@ class Step:
             version = configured
             decisions = await self._chooser.give_up(version, error, started)
         else:
-            decisions = await self._chooser.choose(version)
+            decisions = await self._chooser.choose(version, await self._run.own_tools())
         decisions[-1].choice.retries += judge.retries
         return version, decisions
 

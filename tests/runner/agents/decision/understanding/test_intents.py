@@ -53,6 +53,8 @@ GYM = ActionSpace(
 
 
 class Agent:
+    effects = foreign = frozenset()
+
     def __init__(self, space, chooser):
         self.space, self.chooser = space, chooser
 
@@ -94,7 +96,12 @@ async def agents(heads):
     local = LocalEngine(CONFIG, Path.cwd())
     engines = VersionEngines(CONFIG, Path.cwd(), Trainer(local))
     yield [
-        Agent(space, await engines.chooser(CONFIG, ActionQuestions.of(space), heads))
+        Agent(
+            space,
+            await engines.chooser(
+                CONFIG, ActionQuestions.of(space), heads, TrainingSet.of(space, CONFIG.encoder)
+            ),
+        )
         for space in (ACTION_SPACE, GYM)
     ]
     await local.close()

@@ -16,6 +16,8 @@ TICKET = Parameter(pattern=r"\d{10}")
 class Sure:
     """Takes every text for the one action."""
 
+    effects = foreign = frozenset()
+
     def __init__(self, values=None, extracted=None):
         self.values, self.extracted = values or {}, extracted or {}
 

@@ -31,6 +31,7 @@ from pilothouse_runner.agents.decision.understanding.parameters import (
     is_no_answer,
     supplied_value,
 )
+from pilothouse_runner.agents.decision.understanding.requests import as_requested
 from pilothouse_runner.agents.decision.understanding.state import Classifier, DialogueState
 from pilothouse_runner.agents.decision.understanding.yes_no import after_no, after_yes, own_word
 
@@ -65,6 +66,10 @@ async def _start(
             ev.ActionChoice(outcome=ev.ACTION_OUTCOME_DECLINED, action=action, parameters=b"{}"), intent
         )
     intent, *later = parsed.requests
+    intent = await as_requested(space, intent, classifier, {each.action for each in parsed.declined})
+    if intent.doubt and later:
+        # As in "I booked it last week, and also when do you open?".
+        return await _start(space, state, classifier, ParsedMessage(later, parsed.declined))
     if reason := _reason_to_fall_back(space, state, intent):
         return _with_intent(fall_back(space, state, reason), intent)
     findings = await find_in(space.actions[intent.action], intent.text, state, classifier)
@@ -92,11 +97,14 @@ async def _follow_up(
             return await _start(space, state, classifier, ParsedMessage([], [same]))
         parsed = await IntentParser(space, text, classifier).read()
         first = parsed.requests[0] if parsed.requests else None
+        # A name or an address may be in any language.
+        if first and first.doubt and not is_free_text(parameter):
+            return await _start(space, state, classifier, parsed)
         calls_off = any(
             each.action == name or (each.action == NO_ACTION and not _outlives(text, answered))
             for each in parsed.declined
         )
-        if first and first.action == name:
+        if first and first.action == name and not first.doubt:
             later = [each.text for each in parsed.requests[1:]] + later
             if parsed.declined or len(parsed.requests) > 1:
                 findings = answer_in(action, question, first.text, state)
@@ -289,7 +297,9 @@ async def choose_typed(space: ActionSpace, state: DialogueState, classifier: Cla
         parsed = await IntentParser(space, text, classifier).read()
         if len(parsed.requests) != 1:
             return fall_back(space, state, ev.FALLBACK_REASON_LOW_CONFIDENCE)
-        (intent,) = parsed.requests
+        intent = await as_requested(
+            space, parsed.requests[0], classifier, {each.action for each in parsed.declined}
+        )
         text = intent.text
     else:
         return fall_back(space, state, ev.FALLBACK_REASON_UNKNOWN_ACTION)
@@ -367,6 +377,8 @@ def fall_back(
 def _reason_to_fall_back(
     space: ActionSpace, state: DialogueState, intent: Intent
 ) -> ev.FallbackReason.ValueType | None:
+    if intent.doubt:
+        return intent.doubt
     if not intent.action:
         return ev.FALLBACK_REASON_EMPTY_ANSWER
     if intent.action == NO_ACTION:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from pilothouse.config._actions import NO_ACTION, ActionSpace
+from pilothouse.v1 import events_pb2 as ev
 from pilothouse_runner.agents.decision.understanding import english
 from pilothouse_runner.agents.decision.understanding.english import MAX_DECLINES, Clause, split_clauses
 from pilothouse_runner.agents.decision.understanding.state import Classifier
@@ -33,6 +34,8 @@ class Intent:
     action: str
     confidence: float
     runner_up: str = ""
+    # Why it is not to be taken, however likely it is.
+    doubt: ev.FallbackReason.ValueType | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class ParsedMessage:
 
 
 def is_sure(space: ActionSpace, intent: Intent) -> bool:
-    if (action := space.actions.get(intent.action)) is None:
+    if intent.doubt or (action := space.actions.get(intent.action)) is None:
         return False
     return intent.confidence >= (space.threshold if action.threshold is None else action.threshold)
 
@@ -79,6 +82,8 @@ class IntentParser:
                 *(clause.words for clause in clauses if 1 < len(clauses) <= MAX_CLAUSES),
             ]
         )
+        if self._message in self._classifier.foreign:
+            return ParsedMessage([replace(whole, doubt=ev.FALLBACK_REASON_UNTAUGHT_LANGUAGE)])
         kept, declined = self._without_declines(clauses)
         if declined:
             return ParsedMessage(await self._requests_beside(declined, kept), declined)

@@ -33,7 +33,7 @@ from pilothouse_runner.agents.decision.understanding.state import Classifier, Di
 EARLIER_MESSAGES = 10
 MAX_CANDIDATES = 10
 # The least probability of a choice that the text does not spell out.
-IMPLIED = 0.6
+IMPLIED = 0.7
 _NUMERIC = ("integer", "number")
 
 # Punctuation between two word characters is inside a token.

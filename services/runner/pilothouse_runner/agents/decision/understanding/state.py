@@ -36,6 +36,14 @@ class DialogueState:
 class Classifier(Protocol):
     """The judge and a model. Whatever it raises ends the choice, and the step falls back."""
 
+    # The available actions whose handlers may change something.
+    effects: frozenset[str]
+    # Those of the texts that came first in a call of `actions`, and are in a language that was not taught.
+    foreign: set[str]
+
+    async def asks_for(self, text: str, action: str) -> float | None:
+        """The probability that the text asks for the action, or None if there is no telling."""
+
     async def actions(self, texts: Sequence[str]) -> Sequence[Probabilities]:
         """For each text, by action and `none`."""
 

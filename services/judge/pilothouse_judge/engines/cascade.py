@@ -45,7 +45,7 @@ LABEL_PROBABILITY = 0.99
 # The reader's answers to a question are kept once it has given this many.
 REPEATS = 20
 # The reader is cheap, so more is asked of its heads than of a remote engine's.
-_OF_READER = CascadeConfig(threshold=0.9, min_agreement=0.95)
+_OF_READER = CascadeConfig(threshold=0.95, min_agreement=0.97)
 # A sure answer leaves at most this share of the doubt that its outcome's frequency alone would. Otherwise
 # a head would agree well enough by never giving a rare outcome, which is often the one that matters.
 _DOUBT_LEFT = 0.2

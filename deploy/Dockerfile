@@ -1,5 +1,6 @@
 # One image for all four services. From the repository's root:
 #   docker build --file deploy/Dockerfile --tag pilothouse .
+ARG READER=google/flan-t5-large
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
@@ -18,7 +19,12 @@ ARG ENCODER=Xenova/all-MiniLM-L6-v2
 ENV HF_HOME=/app/encoders
 RUN if [ -n "$ENCODER" ]; then /app/venv/bin/python -I -c \
       'import pathlib, sys; from pilothouse_judge.engines.local.files import find_encoder; find_encoder(sys.argv[1], pathlib.Path("/app"))' \
-      "$ENCODER"; fi \
+      "$ENCODER"; fi
+# Only the converted weights are kept.
+ARG READER
+RUN if [ "$READER" != false ]; then /app/venv/bin/python -I -c \
+      'import pathlib, sys; from pilothouse_judge.engines.reader.files import fetch_reader; fetch_reader(sys.argv[1], pathlib.Path("/app")).config.with_name("model.safetensors").resolve().unlink()' \
+      "$READER"; fi \
     && chmod -R a+rX /app
 
 FROM ${BASE}
@@ -30,7 +36,8 @@ RUN apt-get update \
     && useradd --uid 10001 --gid 10001 --home-dir /tmp --no-create-home pilothouse \
     && install -d -o 10001 -g 10001 /data /workspace
 COPY --from=build /app /app
-ENV PATH=/app/venv/bin:$PATH HF_HOME=/app/encoders HOME=/tmp PYTHONUNBUFFERED=1
+ARG READER
+ENV PATH=/app/venv/bin:$PATH HF_HOME=/app/encoders PILOTHOUSE_READER=$READER HOME=/tmp PYTHONUNBUFFERED=1
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 WORKDIR /data

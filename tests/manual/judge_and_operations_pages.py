@@ -9,6 +9,7 @@ BACKUP = "tests/session/transfer/restores/test_commands.py"
 ENTRIES = {
     "docs/guides/judge.md": Page(
         replies=[say("Boil water and vinegar."), say("Mount Everest is 8,849 metres high.")],
+        variables={"PILOTHOUSE_READER": "true"},
         run_by={"judge teach --question team.json": "tests/cli/commands/test_judge.py"},
     ),
     "docs/guides/decision-agents.md": Page(

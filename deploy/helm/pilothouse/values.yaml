@@ -84,8 +84,9 @@ judge:
     # Percent of the requested CPU.
     targetCPU: 70
   resources:
-    requests: { cpu: 500m, memory: 512Mi }
-    limits: { memory: 2Gi }
+    # The reader takes over 1 GB of it.
+    requests: { cpu: 500m, memory: 1536Mi }
+    limits: { memory: 3Gi }
 
 migration:
   enabled: true

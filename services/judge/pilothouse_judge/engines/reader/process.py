@@ -30,7 +30,7 @@ class ReaderProcess:
 
     @classmethod
     async def start(cls, name: str, base: Path, threads: int) -> "ReaderProcess":
-        # -P keeps the user's files off the import path. In a group of its own, it gets no Ctrl-C.
+        # -P keeps the user's files off the import path. In a session of its own, it gets no Ctrl-C.
         command = [sys.executable, "-P", "-m", _WORKER, name, str(base), str(threads)]
         process = await asyncio.create_subprocess_exec(
             *command,
@@ -38,7 +38,7 @@ class ReaderProcess:
             stdout=asyncio.subprocess.PIPE,
             env=os.environ | {"HF_HUB_VERBOSITY": "error", "OPENBLAS_NUM_THREADS": "1"},
             limit=_LINE_BYTES,
-            process_group=0,
+            start_new_session=True,
         )
         return cls(process)
 

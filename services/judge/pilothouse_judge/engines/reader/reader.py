@@ -16,7 +16,7 @@ from pilothouse_judge.engines.reader.loading import LoadedReader, Loader
 from pilothouse_judge.engines.reader.passages import Similarities, shorten
 from pilothouse_judge.engines.reader.prompts import is_for_probe, make_prompt, subject_of
 from pilothouse_judge.engines.reader.tokens import Inputs
-from pilothouse_judge.questions import Content, Noul, Question
+from pilothouse_judge.questions import Content, Noul, Question, UnprobedNoul
 from pilothouse_judge.tenancy import FairSemaphore, current_tenant
 
 # A model cannot be said to have read a text of which it lacks more letters than this.
@@ -111,7 +111,12 @@ class Reader:
             if loaded.tokens.unknown_share(part) > MOST_UNKNOWN:
                 raise _Unreadable(f"the reader does not know the script of the {name}")
         is_plain = isinstance(question, Noul) and not (question.if_true or question.if_false)
-        if loaded.probe and is_plain and is_for_probe(text, subject):
+        if (
+            loaded.probe
+            and is_plain
+            and not isinstance(question, UnprobedNoul)
+            and is_for_probe(text, subject)
+        ):
             inputs = loaded.tokens.for_pooling(text, subject)
             return loaded.probe.probabilities(await self._run(loaded, inputs)), len(inputs.tokens)
         prompt = make_prompt(text, question, np.array(encoded))

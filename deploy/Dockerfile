@@ -23,7 +23,7 @@ RUN if [ -n "$ENCODER" ]; then /app/venv/bin/python -I -c \
 # Only the converted weights are kept.
 ARG READER
 RUN if [ "$READER" != false ]; then /app/venv/bin/python -I -c \
-      'import pathlib, sys; from pilothouse_judge.engines.reader.files import fetch_reader; fetch_reader(sys.argv[1], pathlib.Path("/app")).config.with_name("model.safetensors").resolve().unlink()' \
+      'import pathlib, sys; from pilothouse_judge.engines.local.reader.files import fetch_reader; fetch_reader(sys.argv[1], pathlib.Path("/app")).config.with_name("model.safetensors").resolve().unlink()' \
       "$READER"; fi \
     && chmod -R a+rX /app
 

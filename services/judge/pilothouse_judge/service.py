@@ -22,12 +22,12 @@ from pilothouse_judge.engines.base import Engine
 from pilothouse_judge.engines.cascade import ReaderCascade
 from pilothouse_judge.engines.factory import make_engine
 from pilothouse_judge.engines.local.engine import LocalEngine
-from pilothouse_judge.engines.shipped_heads import WithShippedHeads
 from pilothouse_judge.feedback.erasure import ErasureApi
 from pilothouse_judge.feedback.service import FeedbackService
 from pilothouse_judge.progress import Progress
 from pilothouse_judge.questions import Question
 from pilothouse_judge.registry import HeadRegistry
+from pilothouse_judge.shipped_heads import WithShippedHeads
 from pilothouse_judge.telemetry import JudgeObserver
 from pilothouse_judge.training.trainer import Trainer
 from pilothouse_judge.versions.api import AgentApi, ChoiceApi

@@ -38,7 +38,9 @@ async def chosen(desk, text):
 
 async def test_the_reader_tells_requests_from_the_rest(monkeypatch):
     monkeypatch.setenv("PILOTHOUSE_READER", "true")
-    story = "The garden behind the old stables was a delight to all of us in the warm days of last spring. " * 5
+    story = (
+        "The garden behind the old stables was a delight to all of us in the warm days of last spring. " * 5
+    )
     others = [
         "What's your cancellation policy? My booking is H-4821",
         "Cancel the airport pickup on H-4821 but keep the room",

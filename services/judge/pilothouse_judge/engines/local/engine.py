@@ -21,14 +21,14 @@ from pilothouse_judge.engines.base import (
     stopping,
 )
 from pilothouse_judge.engines.local.files import EncoderFiles, find_encoder
-from pilothouse_judge.engines.reader.loading import Loader
+from pilothouse_judge.engines.local.reader.loading import Loader
 from pilothouse_judge.progress import Progress, ignore_progress
 from pilothouse_judge.questions import Content, Question
 
 if TYPE_CHECKING:
     from pilothouse_judge.engines.local.loaded import LoadedEngine, Pinned
     from pilothouse_judge.engines.local.nli import Entailment
-    from pilothouse_judge.engines.reader.reader import Reader
+    from pilothouse_judge.engines.local.reader.reader import Reader
 
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ class LocalEngine:
             return judgement
         if self._reader is None:
             # Light, now that the encoder's libraries are in.
-            from pilothouse_judge.engines.reader.reader import Reader
+            from pilothouse_judge.engines.local.reader.reader import Reader
 
             # The rest of the judge's queue is kept for taught questions.
             self._reader = Reader(self._loader, self._reader_name, max(1, self._config.max_waiting * 3 // 4))

@@ -80,8 +80,8 @@ def _converting() -> Iterator[None]:
 
 
 def _convert(find: Find, progress: Progress) -> Path | None:
-    from pilothouse_judge.engines.weights.bert import build_bert, check_bert
-    from pilothouse_judge.engines.weights.conversion import converted
+    from pilothouse_judge.engines.local.weights.bert import build_bert, check_bert
+    from pilothouse_judge.engines.local.weights.conversion import converted
 
     if not (config := find("config.json")):
         return None

@@ -19,8 +19,8 @@ class ReaderFiles:
 
 def fetch_reader(name: str, base: Path, progress: Progress = ignore_progress) -> ReaderFiles:
     """This may block on a download."""
-    from pilothouse_judge.engines.weights.conversion import converted, converted_path
-    from pilothouse_judge.engines.weights.t5 import build_t5, check_t5
+    from pilothouse_judge.engines.local.weights.conversion import converted, converted_path
+    from pilothouse_judge.engines.local.weights.t5 import build_t5, check_t5
 
     def collect(find: Find) -> tuple[Path, Path, Path | None]:
         def require(file: str) -> Path:
@@ -43,7 +43,7 @@ def fetch_reader(name: str, base: Path, progress: Progress = ignore_progress) ->
 def needs_download(name: str, base: Path) -> bool:
     from huggingface_hub import errors, try_to_load_from_cache
 
-    from pilothouse_judge.engines.weights.conversion import converted_path
+    from pilothouse_judge.engines.local.weights.conversion import converted_path
 
     try:
         if (base / Path(name).expanduser()).is_dir():

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse_judge.engines.reader.files import fetch_reader
+from pilothouse_judge.engines.local.reader.files import fetch_reader
 from tests.judge.harness import SMALL_READER
 
 

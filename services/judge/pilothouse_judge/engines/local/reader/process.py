@@ -13,9 +13,9 @@ from pilothouse.errors import unavailable
 from pilothouse_judge.progress import Progress
 
 if TYPE_CHECKING:
-    from pilothouse_judge.engines.reader.tokens import Inputs
+    from pilothouse_judge.engines.local.reader.tokens import Inputs
 
-_WORKER = "pilothouse_judge.engines.reader.worker"
+_WORKER = "pilothouse_judge.engines.local.reader.worker"
 _LINE_BYTES = 2**24
 _EXIT_SECONDS = 2
 

@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from pilothouse_judge.engines.local.features import Array
-from pilothouse_judge.engines.reader.prompts import Prompt
+from pilothouse_judge.engines.local.reader.prompts import Prompt
 
 # Of one option with its description. The rest of it is left to the encoder.
 OPTION_TOKENS = 48

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from safetensors import safe_open
 
 from pilothouse_judge.engines.local.features import Array
-from pilothouse_judge.engines.weights.graph import MODEL_FILE, WEIGHTS_FILE, Graph
+from pilothouse_judge.engines.local.weights.graph import MODEL_FILE, WEIGHTS_FILE, Graph
 from pilothouse_judge.progress import Progress
 from pilothouse_judge.questions import digest
 

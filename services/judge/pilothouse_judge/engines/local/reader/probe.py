@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from pilothouse_judge.engines.local.features import Array, sigmoid, unit_rows
-from pilothouse_judge.engines.reader.process import ReaderProcess
-from pilothouse_judge.engines.reader.tokens import Tokens
+from pilothouse_judge.engines.local.reader.process import ReaderProcess
+from pilothouse_judge.engines.local.reader.tokens import Tokens
 
 PROBE_FILE = Path(__file__).with_name("probe.npz")
 # Another CPU's rounding stays above it, and a model with other weights does not.

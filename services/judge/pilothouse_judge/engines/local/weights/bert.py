@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from pilothouse_judge.engines.weights.conversion import Weights
-from pilothouse_judge.engines.weights.graph import Graph
+from pilothouse_judge.engines.local.weights.conversion import Weights
+from pilothouse_judge.engines.local.weights.graph import Graph
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
 _HIDDEN = np.array(-1e9, np.float32)

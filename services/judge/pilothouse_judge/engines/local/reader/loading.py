@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from pilothouse.errors import Refused, one_line, unavailable
 from pilothouse_judge.engines.local.files import READER, cannot_load
-from pilothouse_judge.engines.reader.files import needs_download
-from pilothouse_judge.engines.reader.process import ReaderProcess
+from pilothouse_judge.engines.local.reader.files import needs_download
+from pilothouse_judge.engines.local.reader.process import ReaderProcess
 from pilothouse_judge.progress import Progress
 
 if TYPE_CHECKING:
-    from pilothouse_judge.engines.reader.probe import Probe
-    from pilothouse_judge.engines.reader.tokens import Tokens
+    from pilothouse_judge.engines.local.reader.probe import Probe
+    from pilothouse_judge.engines.local.reader.tokens import Tokens
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class Loader:
             await process.close()
             cause = f"{tokenizer.name} is unusable ({one_line(error)})"
             raise cannot_load(self._name, cause, role=READER) from None
-        from pilothouse_judge.engines.reader.probe import probe_for
+        from pilothouse_judge.engines.local.reader.probe import probe_for
 
         return LoadedReader(process, tokens, await probe_for(process, tokens))
 
@@ -135,6 +135,6 @@ class Loader:
 
 
 def _open_tokenizer(path: Path) -> "Tokens":
-    from pilothouse_judge.engines.reader.tokens import Tokens
+    from pilothouse_judge.engines.local.reader.tokens import Tokens
 
     return Tokens(path)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from pilothouse_judge.engines.weights.conversion import Weights
-from pilothouse_judge.engines.weights.graph import Graph
+from pilothouse_judge.engines.local.weights.conversion import Weights
+from pilothouse_judge.engines.local.weights.graph import Graph
 
 _HIDDEN = -1e9
 

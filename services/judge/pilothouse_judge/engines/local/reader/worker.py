@@ -19,7 +19,7 @@ import onnxruntime
 from pilothouse.errors import Refused, one_line
 from pilothouse_judge.engines.local.features import Array
 from pilothouse_judge.engines.local.files import READER, cannot_load
-from pilothouse_judge.engines.reader.files import fetch_reader
+from pilothouse_judge.engines.local.reader.files import fetch_reader
 
 _NICENESS = 5
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pilothouse_judge.engines.reader.passages import STATE_CHARACTERS, shorten
-from pilothouse_judge.engines.reader.tokens import Answers, Tokens
-from pilothouse_judge.engines.reader.worker import Model
+from pilothouse_judge.engines.local.reader.passages import STATE_CHARACTERS, shorten
+from pilothouse_judge.engines.local.reader.tokens import Answers, Tokens
+from pilothouse_judge.engines.local.reader.worker import Model
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from pilothouse.errors import Refused
 from pilothouse_judge.cache import AsyncCache
 from pilothouse_judge.engines.base import SHIPPED, ActiveHead, Judgement, run_all
 from pilothouse_judge.engines.local.engine import LocalEngine
-from pilothouse_judge.questions import Choice, Noul, question_key
+from pilothouse_judge.questions import Choice, Noul, UnprobedNoul, question_key
 from pilothouse_judge.shipped import shipped_head
 from pilothouse_judge.versions.declaration import TrainingSet, normalised_text, text_digest
 
@@ -35,7 +35,7 @@ _REQUEST = {"request": 1.0, "question": 0.0, "condition": 0.0, "report": 0.0}
 
 # Fitted to the development rows of `make eval-actions`: the weight of the reader's log odds, a constant,
 # and the odds against a request in each other mood.
-_SLOPE, _BIAS = 1.65, 2.1
+_SLOPE, _BIAS = 1.25, 1.75
 _AGAINST = {"question": 60.0, "condition": 250.0, "report": 45.0}
 # Without the reader, a question or a condition counts against a request from this probability on.
 _PLAIN_MOOD = 0.95
@@ -54,7 +54,7 @@ _EXAMPLES, _READ_EXAMPLES = 48, 3
 # They are looked at only if other moods have this much, or the text is less clearly a request than this.
 _LEAST_MOOD, _CLEAR = 0.01, 0.9
 # The least that the reader should give them.
-_USUAL_LOG_ODDS = 0.0
+_USUAL_LOG_ODDS = 0.3
 _EXAMPLE_SECONDS = 60
 _KEPT_ACTIONS = 512
 
@@ -182,7 +182,7 @@ def _question(action: Action) -> Noul:
     # The choices tell the reader that an estate is a car.
     choices = [choice for each in action.parameters.values() for choice in each.choices]
     listed = f" ({', '.join(choices[:_MOST_CHOICES])})" if choices else ""
-    return Noul(f"Is the customer asking us to {what[:1].lower()}{what[1:]}{listed}?", None, None)
+    return UnprobedNoul(f"Is the customer asking us to {what[:1].lower()}{what[1:]}{listed}?", None, None)
 
 
 def _asked(log_odds: float, against: float) -> float:

@@ -32,12 +32,14 @@ async def as_requested(
     elif sure and (intent.confidence >= SETTLED or intent.action == space.fallback):
         return intent
     [shares] = await classifier.actions([intent.text])
-    # The head alone would not have taken these, so they need a yes or an approval.
+    # The head alone would not have taken these, so they need a yes or an approval. An action's own
+    # threshold marks it as one not to guess at.
     others = [
         name
         for name in sorted(effects - {*declined}, key=lambda name: (-shares.get(name, 0), name))
         if shares.get(name, 0) >= PLAUSIBLE
         and space.actions[name].confirm is not False
+        and (space.actions[name].threshold is None or name == intent.action)
         and not (sure and name == intent.action)
     ]
     for name in others[:MOST_ALTERNATIVES]:

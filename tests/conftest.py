@@ -19,7 +19,7 @@ pytest.register_assert_rewrite(
     )
 )
 
-from tests.support import shared_setup  # noqa: E402
+from tests.support import models, shared_setup  # noqa: E402
 from tests.support.drill import Drill  # noqa: E402
 from tests.support.fork_server import ForkServers  # noqa: E402
 from tests.support.model_server import ModelServer  # noqa: E402
@@ -45,6 +45,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes over a second, so --quick leaves it out")
+    config.addinivalue_line("markers", models.MARKER)
     config.addinivalue_line("markers", "cold_start: shares no set-up, and starts new interpreters, not forks")
     # The modules and the collected tests stay to the end, so looking for garbage among them is wasted.
     gc.set_threshold(50_000)
@@ -53,13 +54,16 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    models.allow_time(items)
     if config.option.quick:
         quick = set(select_quick(items))
         config.hook.pytest_deselected(items=[item for item in items if item not in quick])
         items[:] = [item for item in items if item in quick]
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
+    if not session.config.option.collectonly:
+        models.fetch_models(session.items)
     gc.freeze()
 
 

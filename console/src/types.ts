@@ -606,8 +606,10 @@ export interface Evaluation {
   /** Without the empty bins. */
   reliability?: ReliabilityBin[];
   coverage?: Coverage[];
-  /** The head versions, or remote engines, that gave the answers. */
+  /** What gave the answers: a head's version, a remote engine, `reader`, or `untaught` for neither a head nor the reader. */
   answeredBy?: string[];
+  /** How many rows the reader did not read, by the reason. See `unread` in Answer. */
+  unread?: Record<string, number>;
 }
 
 /** One entry in a session's log. Its type is the name of its body with a slash: `turn_start` is `turn/start`. */
@@ -886,6 +888,8 @@ export interface Head {
   trainedRows?: number;
   /** On the rows that were held out when it was trained, if any. */
   quality?: Quality;
+  /** Whose labels it stands for: `people`, `reader`, or `upstream` for a cascade's remote engine. */
+  teacher?: string;
 }
 
 export interface HeldTurn {
@@ -1042,9 +1046,12 @@ export interface Lesson {
   trainedRows?: number;
   /** On the held-out rows. Absent when there were too few to hold any out. */
   quality?: Quality;
-  /** What was serving, and how it does on the same rows. */
+  /** What was serving. */
   previousVersion?: string;
+  /** How `compared_with` does on the same rows. */
   previousQuality?: Quality;
+  /** The head that was serving, `reader`, or `untaught` for the encoder alone. Teach never asks the reader. */
+  comparedWith?: string;
 }
 
 export interface ListAgentToolsResponse {

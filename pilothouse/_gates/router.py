@@ -45,4 +45,7 @@ async def route(decide: Decide, config: Config, agent: str, request: str, tools:
         decision.reason = f"{choice} cannot take {tools} tools"
     else:
         decision.verdict, decision.applied = choice, True
+    if answer.unread:
+        unread = f"the question was not read: {answer.unread}"
+        decision.reason = f"{decision.reason}; {unread}" if decision.reason else unread
     return decision

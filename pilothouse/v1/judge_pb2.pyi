@@ -754,10 +754,31 @@ Global___EvaluateResponse: _TypeAlias = EvaluateResponse  # noqa: Y015
 class Evaluation(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class UnreadEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     QUALITY_FIELD_NUMBER: _builtins.int
     RELIABILITY_FIELD_NUMBER: _builtins.int
     COVERAGE_FIELD_NUMBER: _builtins.int
     ANSWERED_BY_FIELD_NUMBER: _builtins.int
+    UNREAD_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def quality(self) -> Global___Quality: ...
     @_builtins.property
@@ -768,7 +789,13 @@ class Evaluation(_message.Message):
     def coverage(self) -> _containers.RepeatedCompositeFieldContainer[Global___Coverage]: ...
     @_builtins.property
     def answered_by(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The head versions, or remote engines, that gave the answers."""
+        """What gave the answers: a head's version, a remote engine, `reader`, or `untaught` for neither a head
+        nor the reader.
+        """
+
+    @_builtins.property
+    def unread(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """How many rows the reader did not read, by the reason. See `unread` in Answer."""
 
     def __init__(
         self,
@@ -777,10 +804,11 @@ class Evaluation(_message.Message):
         reliability: _abc.Iterable[Global___ReliabilityBin] | None = ...,
         coverage: _abc.Iterable[Global___Coverage] | None = ...,
         answered_by: _abc.Iterable[_builtins.str] | None = ...,
+        unread: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["quality", b"quality"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered_by", b"answered_by", "coverage", b"coverage", "quality", b"quality", "reliability", b"reliability"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered_by", b"answered_by", "coverage", b"coverage", "quality", b"quality", "reliability", b"reliability", "unread", b"unread"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -927,6 +955,7 @@ class Lesson(_message.Message):
     QUALITY_FIELD_NUMBER: _builtins.int
     PREVIOUS_VERSION_FIELD_NUMBER: _builtins.int
     PREVIOUS_QUALITY_FIELD_NUMBER: _builtins.int
+    COMPARED_WITH_FIELD_NUMBER: _builtins.int
     question_key: _builtins.str
     version: _builtins.str
     promoted: _builtins.bool
@@ -936,13 +965,17 @@ class Lesson(_message.Message):
     """The labelled states that it had to learn from, shipped ones included."""
     trained_rows: _builtins.int
     previous_version: _builtins.str
-    """What was serving, and how it does on the same rows."""
+    """What was serving."""
+    compared_with: _builtins.str
+    """The head that was serving, `reader`, or `untaught` for the encoder alone. Teach never asks the reader."""
     @_builtins.property
     def quality(self) -> Global___Quality:
         """On the held-out rows. Absent when there were too few to hold any out."""
 
     @_builtins.property
-    def previous_quality(self) -> Global___Quality: ...
+    def previous_quality(self) -> Global___Quality:
+        """How `compared_with` does on the same rows."""
+
     def __init__(
         self,
         *,
@@ -955,10 +988,11 @@ class Lesson(_message.Message):
         quality: Global___Quality | None = ...,
         previous_version: _builtins.str = ...,
         previous_quality: Global___Quality | None = ...,
+        compared_with: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["previous_quality", b"previous_quality", "quality", b"quality"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "previous_quality", b"previous_quality", "previous_version", b"previous_version", "promoted", b"promoted", "quality", b"quality", "question_key", b"question_key", "reason", b"reason", "trained_rows", b"trained_rows", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compared_with", b"compared_with", "labels", b"labels", "previous_quality", b"previous_quality", "previous_version", b"previous_version", "promoted", b"promoted", "quality", b"quality", "question_key", b"question_key", "reason", b"reason", "trained_rows", b"trained_rows", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -972,8 +1006,11 @@ class Head(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     TRAINED_ROWS_FIELD_NUMBER: _builtins.int
     QUALITY_FIELD_NUMBER: _builtins.int
+    TEACHER_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     trained_rows: _builtins.int
+    teacher: _builtins.str
+    """Whose labels it stands for: `people`, `reader`, or `upstream` for a cascade's remote engine."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -987,10 +1024,11 @@ class Head(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         trained_rows: _builtins.int = ...,
         quality: Global___Quality | None = ...,
+        teacher: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "quality", b"quality"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "quality", b"quality", "trained_rows", b"trained_rows", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "quality", b"quality", "teacher", b"teacher", "trained_rows", b"trained_rows", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -72,8 +72,9 @@ class JudgeServiceStub:
     """
     Learn: _grpc.UnaryStreamMultiCallable[_judge_pb2.LearnRequest, _judge_pb2.LearnResponse]
     """Trains a new version of a question's head on all of its labels. It is promoted if, on the held-out
-    rows, its log loss is lower than the serving version's and its accuracy is no lower. The guard's head
-    is never promoted this way. The stream gives progress, and then the result.
+    rows, its log loss is lower than the serving version's and its accuracy is no lower. To replace the
+    reader, it must also be right on those that the reader gets right. The guard's head is never promoted
+    this way. The stream gives progress, and then the result.
     Preconditions: the judge knows the question, and it has labels.
     Errors: BAD_KEY; INVALID for a precondition, or if the labels cannot teach; UNAVAILABLE for the
     database or the encoder.
@@ -158,8 +159,9 @@ class JudgeServiceAsyncStub(JudgeServiceStub):
     """
     Learn: _aio.UnaryStreamMultiCallable[_judge_pb2.LearnRequest, _judge_pb2.LearnResponse]  # type: ignore[assignment]
     """Trains a new version of a question's head on all of its labels. It is promoted if, on the held-out
-    rows, its log loss is lower than the serving version's and its accuracy is no lower. The guard's head
-    is never promoted this way. The stream gives progress, and then the result.
+    rows, its log loss is lower than the serving version's and its accuracy is no lower. To replace the
+    reader, it must also be right on those that the reader gets right. The guard's head is never promoted
+    this way. The stream gives progress, and then the result.
     Preconditions: the judge knows the question, and it has labels.
     Errors: BAD_KEY; INVALID for a precondition, or if the labels cannot teach; UNAVAILABLE for the
     database or the encoder.
@@ -265,8 +267,9 @@ class JudgeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_judge_pb2.LearnResponse], _abc.AsyncIterator[_judge_pb2.LearnResponse]]:
         """Trains a new version of a question's head on all of its labels. It is promoted if, on the held-out
-        rows, its log loss is lower than the serving version's and its accuracy is no lower. The guard's head
-        is never promoted this way. The stream gives progress, and then the result.
+        rows, its log loss is lower than the serving version's and its accuracy is no lower. To replace the
+        reader, it must also be right on those that the reader gets right. The guard's head is never promoted
+        this way. The stream gives progress, and then the result.
         Preconditions: the judge knows the question, and it has labels.
         Errors: BAD_KEY; INVALID for a precondition, or if the labels cannot teach; UNAVAILABLE for the
         database or the encoder.

@@ -90,6 +90,8 @@ async def test_an_installed_copy_completes_a_tool_turn_and_a_support_turn(source
 
     # It needs the example files, the encoder's libraries and Jinja.
     hub = {name: value for name, value in os.environ.items() if name == "HOME" or name.startswith("HF_")}
+    # Or the turn would open the reader, if other tests have left it in the cache.
+    hub["PILOTHOUSE_READER"] = "false"
     answer = run(
         *(environment / "bin/pilothouse", "run", "Where is order 1234567890?"),
         cwd=project,

@@ -20,6 +20,7 @@ class ScriptedJudge(JudgeServiceServicer):
         self.states = []
         self.options = []
         self.callers = []
+        self.unread = ""
         self.may_answer = asyncio.Event()
         self.may_answer.set()
 
@@ -37,7 +38,7 @@ class ScriptedJudge(JudgeServiceServicer):
         await self.may_answer.wait()
         if isinstance(scripted, Exception):
             raise scripted
-        answer = pb.Answer(question_key="key", engine="local", head_version="v7")
+        answer = pb.Answer(question_key="key", engine="local", head_version="v7", unread=self.unread)
         if options:
             given = {option: scripted[option] for option in options if option in scripted}
             rest = (1 - sum(given.values())) / max(1, len(options) - len(given))

@@ -61,6 +61,18 @@ async def test_the_default_model_is_used(rig, judge, answer, strong, reason):
     assert (decision.verdict, decision.applied, decision.reason) == ("main", False, reason)
 
 
+@pytest.mark.parametrize(("sureness", "before"), [(0.9, ""), (0.55, "low confidence; ")])
+async def test_the_decision_says_when_the_question_was_not_read(rig, judge, sureness, before):
+    session = await start(rig)
+    judge.answers, judge.unread = [{"strong": sureness}], "there was no time"
+    rig.model.script(say("Done."))
+
+    await rig.client.run("Prove it.", session_id=session)
+
+    [decision] = await rig.logged(session, "judge/decision")
+    assert decision.reason == f"{before}the question was not read: there was no time"
+
+
 async def test_a_judge_past_its_budget_is_a_failure(rig, judge):
     session = await start(rig, budget=0.05)
     judge.answers = [{"strong": 0.9}]

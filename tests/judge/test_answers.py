@@ -261,15 +261,59 @@ async def test_answers_do_not_wait_for_a_database_that_stalls(tmp_path, monkeypa
             released.set()
 
 
-@pytest.mark.parametrize(("rows", "is_promoted"), [(ROWS, False), (SWAPPED, True)])
-async def test_feedback_replaces_the_reader_only_by_doing_better(tmp_path, rows, is_promoted):
+def reading(is_right):
     async def read(state, questions):
-        return Judgement({"q": [DESK_OF[state] == "north", DESK_OF[state] == "south"]}, "reader", 0)
+        north = (DESK_OF[state] == "north") == is_right(state)
+        return Judgement({"q": [float(north), float(not north)]}, "reader", 0)
 
+    return read
+
+
+def is_about_money(state):
+    return DESK_OF[state] == "north"
+
+
+# Corrections that a head cannot tell from the answers that were right.
+NOISY = [
+    {**row, "label": "south"} if is_about_money(row["state"]) and at % 5 < 2 else row
+    for at, row in enumerate(ROWS)
+]
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_right", "reason"),
+    [
+        (ROWS, lambda _: True, "it is no better"),
+        (ROWS, lambda _: False, "label some right answers too"),
+        (NOISY, is_about_money, "that the reader gets right"),
+        (ROWS, is_about_money, "it is better"),
+    ],
+    ids=["confirmations", "corrections", "worse elsewhere", "both"],
+)
+async def test_feedback_replaces_the_reader_only_by_doing_better(tmp_path, rows, is_right, reason):
     async with replica(tmp_path / "judge.db", reader=READER) as judge:
-        judge.local.read = read
-        lesson = await judge.teach(rows[:72], "feedback", Trigger.FEEDBACK)
-    assert (lesson.promoted, lesson.previous_quality.accuracy) == (is_promoted, float(not is_promoted))
+        judge.local.read = reading(is_right)
+        lesson = await judge.teach(rows, "feedback", Trigger.FEEDBACK)
+    assert reason in lesson.reason
+    assert (lesson.promoted, lesson.compared_with) == (reason == "it is better", "reader")
+
+
+async def test_feedback_does_not_replace_a_reader_that_is_away(tmp_path):
+    async with replica(tmp_path / "judge.db", reader=str(tmp_path)) as judge:
+        lesson = await judge.teach(ROWS[:72], "feedback", Trigger.FEEDBACK)
+    assert (lesson.promoted, lesson.reason) == (False, "the reader could not be loaded to compare it with")
+
+
+async def test_a_lesson_names_what_it_was_compared_with_and_a_head_its_teacher(tmp_path):
+    async with replica(tmp_path / "judge.db") as judge:
+        await judge.learn_from("reader", STATES[:100])
+        lessons = [await judge.teach(ROWS[:72]), await judge.teach(ROWS[:72])]
+        described = await judge.registry.describe(KEY)
+    assert [(each.previous_version, each.compared_with) for each in lessons] == [
+        ("v1", "untaught"),
+        ("v2", "v2"),
+    ]
+    assert [head.teacher for head in described.heads] == ["reader", "people", "people"]
 
 
 async def until_a_head_answers(judge, question, states):
@@ -285,7 +329,7 @@ async def until_a_head_answers(judge, question, states):
     pytest.fail("no head answered")
 
 
-@pytest.mark.slow
+@pytest.mark.models(reader=READER)
 async def test_the_real_readers_answers_teach_a_head_by_default():
     asked = {**TEAM, "criteria": {name: TEAM["criteria"][name] for name in ("billing", "shipping")}}
     question, teams = (

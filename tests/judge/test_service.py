@@ -28,7 +28,7 @@ async def test_the_sdk_against_serve_judge(tmp_path: Path) -> None:
         *(sys.executable, "-m", "pilothouse", "serve", "judge", "--data-dir", tmp_path / "data"),
         *("--port", "0", "--http-port", str(port)),
         cwd=tmp_path,
-        env=environment | {"PILOTHOUSE_API_KEY": KEY},
+        env=environment | {"PILOTHOUSE_API_KEY": KEY, "PILOTHOUSE_READER": "false"},
         stdout=asyncio.subprocess.PIPE,
     )
     try:

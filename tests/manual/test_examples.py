@@ -8,6 +8,7 @@ import pytest
 
 from pilothouse import ConfigError
 from tests.cli.harness import Cli
+from tests.judge.harness import READER
 from tests.manual.reader import CODE, DATA, Page, reading
 from tests.support.user_code import PAGES, ROOT, Block, blocks
 
@@ -34,7 +35,14 @@ def to_follow(name):
     ]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if any(b.language in CODE for b in to_follow(name))])
+def with_marks(name):
+    reads = ENTRIES.get(name, Page()).variables.get("PILOTHOUSE_READER") == "true"
+    return pytest.param(name, marks=[pytest.mark.models(reader=READER)] if reads else [])
+
+
+@pytest.mark.parametrize(
+    "name", [with_marks(name) for name in NAMES if any(b.language in CODE for b in to_follow(name))]
+)
 async def test_the_examples_of(name, cli, model):
     page, followed = ENTRIES.get(name, Page()), to_follow(name)
     model.script(*page.replies)

@@ -12,7 +12,7 @@ from pilothouse._cli.inputs import message_from
 from pilothouse._cli.labelled_rows import Columns, read_question, read_rows
 from pilothouse._cli.options import AsJson, Encoding, Target
 from pilothouse._cli.render import plot as plots
-from pilothouse._cli.render.listings import local_time
+from pilothouse._cli.render.listings import answerers, local_time
 from pilothouse._cli.render.output import Output, ProgressLine
 from pilothouse._common import system_one
 from pilothouse._common.decoding import UTF8
@@ -123,7 +123,9 @@ async def evaluate(
 
 def _write_evaluation(out: Output, evaluation: pb.Evaluation) -> None:
     out.line(f"On {evaluation.quality.rows:,} rows:")
-    _write_quality(out, {", ".join(evaluation.answered_by): evaluation.quality})
+    _write_quality(out, {answerers(evaluation.answered_by): evaluation.quality})
+    for reason, count in sorted(evaluation.unread.items()):
+        out.line(f"{count:,} of them went unread, and the encoder answered alone: {reason}.")
     out.line("\nCoverage against error, if only answers of at least this probability are used:")
     rows = [
         (f"{each.threshold:.2f}", f"{each.coverage:.1%}", f"{each.error:.1%}" if each.coverage else "-")
@@ -189,7 +191,7 @@ def _write_lesson(out: Output, lesson: pb.Lesson, as_json: bool) -> None:
     if lesson.HasField("quality"):
         by_head = {lesson.version: lesson.quality}
         if lesson.HasField("previous_quality"):
-            by_head[lesson.previous_version] = lesson.previous_quality
+            by_head[answerers([lesson.compared_with or lesson.previous_version])] = lesson.previous_quality
         out.line(f"On {lesson.quality.rows:,} held-out rows:")
         _write_quality(out, by_head)
     else:
@@ -232,7 +234,7 @@ async def heads(
         out.line(f"{one.question_key}  {one.summary}", "bold")
         out.line(f"Serving {one.serving}. Labels: {one.labels:,}.")
         if one.heads:
-            headings = ("", "HEAD", "TRAINED", "ROWS", "HELD OUT", "ACCURACY", "ECE")
+            headings = ("", "HEAD", "TAUGHT BY", "TRAINED", "ROWS", "HELD OUT", "ACCURACY", "ECE")
             out.table(headings, (_head_cells(head, one.serving) for head in one.heads))
 
 
@@ -279,6 +281,7 @@ def _head_cells(head: pb.Head, serving: str) -> list[str]:
     cells = [
         mark,
         head.version,
+        head.teacher,
         f"{local_time(head.create_time):%Y-%m-%d %H:%M}",
         f"{head.trained_rows:,}",
         f"{head.quality.rows:,}",

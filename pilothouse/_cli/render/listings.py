@@ -276,3 +276,8 @@ def _write(out: Output, headings: Sequence[str], rows: Sequence[Sequence[str]], 
 
 def local_time(time: Timestamp) -> datetime.datetime:
     return time.ToDatetime(datetime.UTC).astimezone()
+
+
+def answerers(names: Iterable[str]) -> str:
+    """What gave the judge's answers. A bare `untaught` would be taken for the reader."""
+    return ", ".join("untaught (no reader)" if name == "untaught" else name for name in names)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
+from pilothouse._cli.render.listings import answerers
 from pilothouse._cli.render.output import brief, escape_invisible
 from pilothouse.errors import invalid
 from pilothouse.v1 import judge_pb2 as pb
@@ -48,7 +49,7 @@ def draw(evaluation: pb.Evaluation, path: Path) -> None:
     quality, charts = evaluation.quality, _charts(evaluation)
     title = f"{quality.rows:,} rows: accuracy {quality.accuracy:.1%}, ECE {quality.ece:.3f}"
     if path.suffix.lower() == ".svg":
-        subtitle = brief(f"Answered by {', '.join(evaluation.answered_by)}") if evaluation.answered_by else ""
+        subtitle = brief(f"Answered by {answerers(evaluation.answered_by)}") if evaluation.answered_by else ""
         path.write_text("\n".join(_svg(title, subtitle, charts)) + "\n", "utf-8")
     else:
         _draw_with_matplotlib(title, charts, path)

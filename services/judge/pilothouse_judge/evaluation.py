@@ -4,6 +4,7 @@
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pilothouse.errors import Refused
 from pilothouse.v1 import judge_pb2 as pb
-from pilothouse_judge.engines.base import Engine
+from pilothouse_judge.engines.base import READER, Engine
 from pilothouse_judge.progress import Progress
 from pilothouse_judge.questions import Example, Question, Score, outcome_names
 from pilothouse_judge.tenancy import evaluating
@@ -47,7 +48,7 @@ async def evaluate(
     size = len(cases) * len(columns)
     at_most(MAX_ROWS_TIMES_OUTCOMES, size, "rows times outcomes", "the request", "send fewer rows at once")
     table = np.zeros((len(cases), len(columns)))
-    answered_by: set[str] = set()
+    answered_by, unread = set[str](), Counter[str]()
     # One at a time, which leaves the engine's queue to live requests.
     for index, case in enumerate(cases):
         progress("asking", index, len(cases))
@@ -55,11 +56,16 @@ async def evaluate(
             judgement = await engine.judge(case.example.state, {"question": case.question})
         places = [columns[name] for name in outcome_names(case.question)]
         table[index, places] = judgement.probabilities["question"]
-        answered_by.update(source.head_version or source.engine for source in judgement.sources.values())
+        for source in judgement.sources.values():
+            answered_by.add(READER if source.engine == READER else source.head_version or source.engine)
+            if source.unread:
+                unread[source.unread] += 1
     progress("asking", len(cases), len(cases))
     truth = [columns[case.example.label] for case in cases]
     ordinal = all(isinstance(case.question, Score) for case in cases)
-    return await asyncio.to_thread(_measure, table, truth, ordinal, sorted(answered_by))
+    evaluation = await asyncio.to_thread(_measure, table, truth, ordinal, sorted(answered_by))
+    evaluation.unread.update(unread)
+    return evaluation
 
 
 def _read_cases(request: pb.EvaluateRequest, json_depth: int) -> list[_Case]:

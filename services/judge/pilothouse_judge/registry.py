@@ -44,6 +44,8 @@ _UNLEARN_RETRY_SECONDS = 60
 # A head that the reader taught needs this many held-out rows on which it is sure, and this share right.
 _LEAST_SURE_ROWS = 5
 _SURE, _LEAST_AGREEMENT = 0.9, 0.9
+# To replace the reader, a head needs this many held-out rows that the reader gets right, and this share.
+_LEAST_READER_ROWS, _LEAST_KEPT_RIGHT = 8, 0.95
 # A tenant, and the key of a question.
 _Slot = tuple[str, str]
 # Every answer looks for one, and they do not change while the process runs.
@@ -199,7 +201,8 @@ class HeadRegistry:
                 current = None
             trained = await trainer.train(question, examples, current.data if current else None, progress)
             replaces_reader = self._has_reader and not (current or by_reader or self.is_guard(key))
-            if replaces_reader and trained.held_out and trigger in (Trigger.LEARN, Trigger.FEEDBACK):
+            must_beat_reader = replaces_reader and trigger in (Trigger.LEARN, Trigger.FEEDBACK)
+            if must_beat_reader and trained.held_out:
                 trained = await trainer.compared_with_reader(question, trained, progress)
             if trained.teacher == UPSTREAM and (rival == PEOPLE or trigger is Trigger.TEACH):
                 # Or the remote engine would overrule what people taught, as soon as the two disagreed.
@@ -208,6 +211,8 @@ class HeadRegistry:
             version = await self._database.write(heads.add, tenant, key, trained, erasures)
             if by_reader and rival not in (None, READER):
                 promoted, reason = False, "the reader's answers do not replace a head that others taught"
+            elif must_beat_reader and trained.held_out and (fault := _falls_short_of_reader(trained)):
+                promoted, reason = False, fault
             else:
                 promoted, reason = should_promote(
                     trained, trigger, has_head=current is not None, is_guard=self.is_guard(key)
@@ -229,6 +234,7 @@ class HeadRegistry:
             quality=trained.quality,
             previous_version=_serving_name(key, previous),
             previous_quality=trained.current_quality,
+            compared_with=(trained.compared_with or _serving_name(key, previous)) if trained.held_out else "",
         )
 
     async def _examples(self, key: str, teacher: str, as_of: int | None = None) -> list[Example]:
@@ -353,6 +359,20 @@ def should_promote(
     if new.log_loss < current.log_loss and new.accuracy >= current.accuracy:
         return True, "it is better on the held-out rows"
     return False, "it is no better on the held-out rows"
+
+
+def _falls_short_of_reader(trained: "TrainedHead") -> str:
+    """Feedback is mostly corrections, on which any head beats the reader. So it must keep the rest too."""
+    kept = trained.right_where_reader_is
+    if trained.compared_with != READER:
+        return "the reader could not be loaded to compare it with"
+    if len(kept) < _LEAST_READER_ROWS:
+        return "too few held-out labels confirm the reader's answer, so label some right answers too"
+    if sum(kept) < _LEAST_KEPT_RIGHT * len(kept):
+        return (
+            f"it is wrong on {kept.count(False)} of the {len(kept)} held-out rows that the reader gets right"
+        )
+    return ""
 
 
 def _can_teach(examples: Sequence[Example]) -> bool:

@@ -37,7 +37,7 @@ async def test_the_teaching_guide_runs_against_a_judge_that_is_alone(cli):
     assert ran["ask"].documents[0]["choice"] == "shipping"
     assert all(word in ran["eval"].out for word in ("100.0%", "MACRO-F1", "ECE", "BRIER", "COVERAGE", "#|"))
     assert (cli.folder / "reliability.png").read_bytes().startswith(b"\x89PNG")
-    assert "Serving v1" in ran["heads"].out
+    assert re.search(r"Serving v1.*\n.*TAUGHT BY.*\n\* +v1 +people", ran["heads"].out)
     assert "served by untaught" in ran["rollback"].out
     assert "served by v1" in ran["promote"].out
     async with httpx.AsyncClient(base_url=f"http://{http_address}", trust_env=False) as http:
@@ -55,7 +55,9 @@ async def test_teaching_works_beside_up_whose_http_port_then_serves_the_head(cli
 
     taught = await cli("judge", "teach", "--question", "desk.json", "rows.jsonl")
 
-    assert re.search(r"HEAD +ACCURACY +MACRO-F1 +ECE.*\nv1 +\d.*\nuntaught +\d.*\nPromoted v1", taught.out)
+    assert re.search(
+        r"HEAD +ACCURACY +MACRO-F1 +ECE.*\nv1 +\d.*\nuntaught \(no reader\) +\d.*\nPromoted v1", taught.out
+    )
     remote = ("--question", "desk.json", "--server", address)
     (listed,) = (await cli("judge", "heads", "--json", *remote, PILOTHOUSE_API_KEY="key")).documents
     assert (listed["serving"], listed["labels"]) == ("v1", len(ROWS))

@@ -82,13 +82,14 @@ def _insert(
 
 def describe(connection: sa.Connection, tenant: str, key: str) -> dict[int, pb.Head]:
     """By version, oldest first."""
-    facts = sa.select(heads.c.version, heads.c.created_ms, heads.c.trained_rows, heads.c.quality)
+    facts = sa.select(*heads.c["version", "created_ms", "trained_rows", "quality", "teacher"])
     query = facts.where(heads.c.tenant == tenant, heads.c.key == key, _EXISTS).order_by(heads.c.version)
     found: dict[int, pb.Head] = {}
     for row in connection.execute(query):
         found[row.version] = head = pb.Head(
             version=version_name(row.version),
             trained_rows=row.trained_rows,
+            teacher=row.teacher,
             quality=None if row.quality is None else pb.Quality.FromString(row.quality),
         )
         head.create_time.FromMilliseconds(row.created_ms)

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from pilothouse.errors import invalid
 from pilothouse.v1 import judge_pb2 as pb
+from pilothouse_judge.engines.base import UNTAUGHT
 from pilothouse_judge.engines.local.features import Array, Vocabulary, state_text, unit_rows
 from pilothouse_judge.engines.local.head import Calibration, Ensemble, Head, UnusableHead, pack, unpack
 from pilothouse_judge.engines.local.loaded import LoadedEngine
@@ -67,6 +68,12 @@ class TrainedHead:
     teacher: str = PEOPLE
     # It learned from a model too, and does worse on people's labels than the current head.
     overrules_people: bool = False
+    # The new head's pick for each of those rows.
+    picks: Sequence[str] = ()
+    # What `current_quality` is of, unless that is the current head: UNTAUGHT or READER.
+    compared_with: str = ""
+    # With the reader, whether the new head is right on each held-out row that the reader gets right.
+    right_where_reader_is: Sequence[bool] = ()
 
 
 @dataclass(frozen=True, order=True)
@@ -132,22 +139,26 @@ def train_head(
     # Measured as it will be served, after rounding.
     head = unpack(data)
 
-    def compare(some: Sequence[Row]) -> tuple[pb.Quality, pb.Quality, list[pb.ReliabilityBin]]:
+    def compare(some: Sequence[Row]) -> tuple[pb.Quality, pb.Quality, list[pb.ReliabilityBin], Array]:
         new = _answers(task, head, some, partial(progress, "measuring"))
         as_old = [replace(row, text=old_rows.get(row.text, row).text) for row in some]
         old = _answers(task, current, as_old, partial(progress, "comparing"))
         truth = [task.names.index(row.label) for row in some]
         measure = partial(quality, outcomes=truth, ordinal=task.ordinal)
-        return measure(new), measure(old), reliability(new, truth)
+        return measure(new), measure(old), reliability(new, truth), new.argmax(axis=1)
 
     overrules = False
     if current and teacher != PEOPLE and (corrections := [row for row in training if row.teacher == PEOPLE]):
-        of_new, of_current, _ = compare(corrections[:MOST_HELD_OUT])
+        of_new, of_current, *_ = compare(corrections[:MOST_HELD_OUT])
         is_less_sure = of_new.log_loss > max(of_current.log_loss, _SURE_LOG_LOSS)
         overrules = of_new.accuracy < of_current.accuracy or is_less_sure
     states = {state_text(each.state, fields): each.state for each in examples}
     held_out = [Example(states[row.text], row.label, row.teacher) for row in held]
-    return TrainedHead(data, len(training), *compare(held), held_out, teacher, overrules)
+    of_new, of_current, bins, picked = compare(held)
+    picks, rival = [task.names[at] for at in picked], "" if current else UNTAUGHT
+    return TrainedHead(
+        data, len(training), of_new, of_current, bins, held_out, teacher, overrules, picks, rival
+    )
 
 
 def _teacher_of(rows: Sequence[Row], is_tested_by_people: bool) -> str:

@@ -11,7 +11,7 @@ from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_OVERLOADED
 from pilothouse_judge.engines.local.engine import LocalEngine
 from pilothouse_judge.progress import Progress, ignore_progress
-from pilothouse_judge.questions import Example, Question, Score, outcome_names
+from pilothouse_judge.questions import READER, Example, Question, Score, likeliest, outcome_names
 from pilothouse_judge.tenancy import FairSemaphore
 
 if TYPE_CHECKING:
@@ -91,7 +91,15 @@ class Trainer:
                 raise
             return trained
         truth = [names.index(example.label) for example in trained.held_out]
-        return replace(trained, current_quality=quality(answers, truth, ordinal=isinstance(question, Score)))
+        rows = zip(trained.picks, answers, truth, strict=True)
+        return replace(
+            trained,
+            current_quality=quality(answers, truth, ordinal=isinstance(question, Score)),
+            compared_with=READER,
+            right_where_reader_is=[
+                pick == names[true] for pick, read, true in rows if likeliest(read) == true
+            ],
+        )
 
     def close(self) -> None:
         """Call it after closing the engine, which cancels the runs."""

@@ -20,7 +20,7 @@ from pilothouse_judge.engines.local.files import find_encoder
 from pilothouse_judge.questions import Example, to_json
 from tests.judge.harness import serving
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.models(encoder=MULTILINGUAL)
 
 TEXTS = ["Where is my parcel?", "¿Dónde está mi paquete?", "我的包裹到哪儿了？" * 12, "a"]  # noqa: RUF001
 CONFIG = Config(judge={"encoder": MULTILINGUAL})

@@ -15,7 +15,7 @@ from pilothouse.v1 import errors_pb2
 from tests.judge.harness import REFUND, SMALL_READER, TEAM, serving
 from tests.judge.tickets import DESK, ROWS
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.models(reader=SMALL_READER)
 
 
 def using(reader, **more):

@@ -45,11 +45,18 @@ class Tokens:
         return [token for token in ids if token != self._end]
 
     def unknown_share(self, text: str) -> float:
-        """Of the text's letters, those that the model has no token for."""
+        """Of the text's letters, those that the model has no token for. Without any, of its signs."""
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         spans = zip(encoding.ids, encoding.offsets, strict=True)
         unknown = "".join(text[start:end] for token, (start, end) in spans if token == self._unknown)
-        return sum(map(str.isalpha, unknown)) / max(1, sum(map(str.isalpha, text)))
+        counts = str.isalpha if any(map(str.isalnum, text)) else lambda character: not character.isspace()
+        return sum(map(counts, unknown)) / max(1, sum(map(counts, text)))
+
+    def can_spell(self, prompt: Prompt) -> bool:
+        """Whether each answer has a token that the model knows, and differs from the others in its tokens."""
+        spelt = [tuple(self._clipped(texts[0])) for texts in prompt.answers]
+        blank = {self._unknown, self._tokenizer.token_to_id("▁")}
+        return len(set(spelt)) == len(spelt) and not any(blank.issuperset(each) for each in spelt)
 
     def inputs(self, prompt: Prompt) -> tuple[Inputs, "Answers"]:
         tokens = self.of(prompt.text)

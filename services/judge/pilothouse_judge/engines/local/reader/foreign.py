@@ -1,0 +1,34 @@
+"""Makes the reader less sure of a state that is clearly not English. It was calibrated on English alone."""
+
+import asyncio
+import re
+
+from pilothouse_judge.engines.local.reader.tokens import Tokens
+from pilothouse_judge.identifier import ENGLISH, WIDESPREAD, language_identifier
+
+# Halves the log odds.
+_POWER = 0.5
+_LEAST_WORDS = 3
+# The reader spells English in fewer tokens a word, so English hardly ever waits for the identifier.
+_TOKENS_A_WORD = 1.6
+_CLEAR = 0.9
+# Codes, paths and addresses are no words.
+_WORD = re.compile(r"(?<![\w/@.-])[^\W\d_]+(?![\w/@-])")
+
+
+async def tempered_if_foreign(answer: list[float], state: str, tokens: Tokens) -> list[float]:
+    words = _WORD.findall(state.lower())
+    prose = " ".join(words)
+    if len(words) < _LEAST_WORDS or len(tokens.of(prose)) < _TOKENS_A_WORD * len(words):
+        return answer
+    if not await asyncio.to_thread(_is_foreign, prose):
+        return answer
+    flattened = [probability**_POWER for probability in answer]
+    total = sum(flattened)
+    return [each / total for each in flattened]
+
+
+def _is_foreign(prose: str) -> bool:
+    chances: dict[str, float] = dict(language_identifier().rank(prose))
+    names = WIDESPREAD if prose.isascii() else chances.keys()
+    return sum(chances[name] for name in names if name != ENGLISH) >= _CLEAR

@@ -1,13 +1,18 @@
-"""Makes the reader less sure of a state that is clearly not English. It was calibrated on English alone."""
+"""Makes an answer less sure if its state is clearly not English. The default models are for English."""
 
 import asyncio
 import re
+from collections.abc import Sequence
 
+from pilothouse.config._judge import JudgeConfig
 from pilothouse_judge.engines.local.reader.tokens import Tokens
 from pilothouse_judge.identifier import ENGLISH, WIDESPREAD, language_identifier
 
 # Halves the log odds.
 _POWER = 0.5
+# In a script that the reader lacks, the default encoder is little better than chance.
+_POWER_OF_ENCODER = 0.25
+_ENGLISH_ENCODER = JudgeConfig.model_fields["encoder"].default
 _LEAST_WORDS = 3
 # The reader spells English in fewer tokens a word, so English hardly ever waits for the identifier.
 _TOKENS_A_WORD = 1.6
@@ -23,7 +28,16 @@ async def tempered_if_foreign(answer: list[float], state: str, tokens: Tokens) -
         return answer
     if not await asyncio.to_thread(_is_foreign, prose):
         return answer
-    flattened = [probability**_POWER for probability in answer]
+    return _flattened(answer, _POWER)
+
+
+def tempered_for_script(answer: Sequence[float], encoder: str) -> Sequence[float]:
+    """The encoder's answer about a state in a script that the reader lacks."""
+    return _flattened(answer, _POWER_OF_ENCODER) if encoder == _ENGLISH_ENCODER else answer
+
+
+def _flattened(answer: Sequence[float], power: float) -> list[float]:
+    flattened = [probability**power for probability in answer]
     total = sum(flattened)
     return [each / total for each in flattened]
 

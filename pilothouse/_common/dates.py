@@ -45,3 +45,14 @@ def time_in_note(note: str) -> int | None:
         return int(datetime.fromisoformat(told[1]).timestamp()) * 1000 if told else None
     except ValueError:
         return None
+
+
+def wait_note(wait_ms: int) -> str:
+    """Negative if the message was sent before the reply."""
+    return f"[The message came {wait_ms} ms after the last reply.]"
+
+
+def wait_in_note(note: str) -> int | None:
+    """If `wait_note` wrote its end."""
+    told = re.search(r"\[The message came (-?\d+) ms after the last reply\.]\Z", note)
+    return int(told[1]) if told else None

@@ -74,6 +74,10 @@ class Dialogue:
             crossed=crossed or (self.crossed and bool(self.unread)),
         )
 
+    def after_wait(self, wait_ms: int) -> "Dialogue":
+        """As if the unread messages had come this long after the question, or before it if negative."""
+        return replace(self, asked_ms=self.said_ms - wait_ms, crossed=self.crossed or wait_ms < 0)
+
     def after_decision(self, decision: ev.JudgeDecision) -> "Dialogue":
         choice = ev.ActionChoice()
         choice.CopyFrom(decision.choice)

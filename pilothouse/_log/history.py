@@ -8,7 +8,7 @@ from typing import assert_never
 
 from pydantic import JsonValue
 
-from pilothouse._common.dates import time_in_note
+from pilothouse._common.dates import time_in_note, wait_in_note
 from pilothouse._log.approvals import TAKEN_BACK, ParkedCall, canonical_arguments
 from pilothouse._log.awaits import Awaits
 from pilothouse._log.conversation import (
@@ -211,6 +211,8 @@ class History:
             # A replay tells a decision agent when the recorded message was sent.
             if told_ms := time_in_note(applied.text):
                 self.dialogue = replace(self.dialogue, said_ms=told_ms)
+            if (wait_ms := wait_in_note(applied.text)) is not None:
+                self.dialogue = self.dialogue.after_wait(wait_ms)
         self.conversation.add(input_message(applied))
         self.repeats = self.repeats.after_input(applied)
         if self.parked:

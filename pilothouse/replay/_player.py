@@ -301,6 +301,10 @@ class Player:
         """When the recorded turn's request was accepted."""
         return self._turns[self._position].said_ms
 
+    def wait_ms(self, step: int) -> int | None:
+        """How long after the last reply the user sent what the recorded step read."""
+        return self._turns[self._position].waits_ms.get(step - 1)
+
     async def before_step(self, turn_id: str, step: int, *, is_root: bool) -> bool:
         """Whether the step may go ahead. It first gets what the recorded one read."""
         played = self.played[-1]

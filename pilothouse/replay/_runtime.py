@@ -14,7 +14,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from pilothouse._common.data_folder import DataFolder
-from pilothouse._common.dates import time_note
+from pilothouse._common.dates import time_note, wait_note
 from pilothouse._common.identity import DEFAULT_TENANT, Role
 from pilothouse._common.ids import new_runtime_key
 from pilothouse._launcher import services
@@ -140,14 +140,15 @@ class Clock(Plugin):
         self._zones = {
             name: each.context.time_zone for name, each in config.agents.items() if each.context.time
         }
-        self._reading_dates = {
-            name for name, each in config.agents.items() if each.decision and each.decision.has_dates
-        }
+        self._deciding = {name for name, each in config.agents.items() if each.decision}
         self._players = players
 
     async def pre_step(self, context: StepContext, inputs: Sequence[ev.Input]) -> str | None:
-        if context.agent in self._reading_dates and inputs:
-            return time_note((await self._players.find(context)).said_ms, "UTC")
+        if context.agent in self._deciding and inputs:
+            # For its "tomorrow", and so that a yes is as early or as late as it was.
+            player = await self._players.find(context)
+            wait_ms = player.wait_ms(context.step)
+            return time_note(player.said_ms, "UTC") + ("" if wait_ms is None else wait_note(wait_ms))
         if context.agent in self._zones and any(item.kind == ev.INPUT_KIND_REQUEST for item in inputs):
             return time_note((await self._players.find(context)).start_ms, self._zones[context.agent])
         return None

@@ -88,6 +88,9 @@ class Turn:
     goal: tuple[int, ev.GoalSet] | None = None
     budget: ev.Budget | None = None
     additions: list[Addition] = field(default_factory=list)
+    # By the number of steps answered: how long after the session's last reply the user sent what the next
+    # step read. Negative if some of it was sent before that reply.
+    waits_ms: dict[int, int] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     # Its own that were answered. `spent` has those of its subagents too.
     steps: int = 0
@@ -177,6 +180,7 @@ class _Fold:
         self._agent = agent
         self._inputs: dict[int, ev.Input] = {}
         self._accepted_ms: dict[int, int] = {}
+        self._reply_seq = self._reply_ms = 0
         self._request_seqs: dict[str, int] = {}
         self._calls: dict[str, Call] = {}
         self._open_awaits: dict[Call, None] = {}
@@ -190,9 +194,9 @@ class _Fold:
                 return
             case "inbox_spliced" if event.inbox_spliced.HasField("accepted"):
                 accepted = self._inputs[event.seq] = event.inbox_spliced.accepted
+                self._accepted_ms[event.seq] = event.time.ToMilliseconds()
                 if accepted.kind == ev.INPUT_KIND_REQUEST:
                     self._request_seqs[event.turn_id] = event.seq
-                    self._accepted_ms[event.seq] = event.time.ToMilliseconds()
             case "goal_set":
                 self._goal = event.seq, event.goal_set
             case "goal_end":
@@ -233,6 +237,7 @@ class _Fold:
                 turn.is_typed = bool(event.request_header.answer_schema)
             case "assistant_message":
                 self._count_step(turn)
+                self._reply_seq, self._reply_ms = event.seq, event.time.ToMilliseconds()
                 message = event.assistant_message
                 parts = (turn.answer, message.text) if message.is_part else (message.text,)
                 turn.answer = "" if message.rejection else "\n\n".join(filter(None, parts))
@@ -280,6 +285,9 @@ class _Fold:
         # A replay reads the log a turn at a time, and so may lack an input that waited.
         if (applied := self._inputs.pop(seq, None)) is None:
             return
+        if self._reply_seq and applied.kind != ev.INPUT_KIND_INJECT:
+            is_early = seq < self._reply_seq or turn.waits_ms.get(turn.steps, 0) < 0
+            turn.waits_ms[turn.steps] = -1 if is_early else max(0, self._accepted_ms[seq] - self._reply_ms)
         if applied.kind == ev.INPUT_KIND_REQUEST:
             # It may have been edited since the turn started.
             turn.request = applied

@@ -8,12 +8,13 @@ import pytest
 from pilothouse import hosted, workflow
 from pilothouse._common import clock
 from pilothouse.types import TurnStatus
+from pilothouse_judge.versions.chooser import Chooser
 from pilothouse_session.store import committer
 from tests.hosted import shops
 from tests.http.rest.harness import DESK_AGENT, DESK_SPACE
 from tests.replay.desk import LOOKUP, changes, notes, refunding, verdicts
 from tests.support.hotel import hotel
-from tests.support.model_server import call, say
+from tests.support.model_server import Gate, call, say
 
 REPLIES = [LOOKUP, refunding(20), say("Done."), say("Bye.")]
 FRAMEWORKS = list(shops.FRAMEWORKS)
@@ -240,6 +241,36 @@ async def test_a_decision_agent_reads_tomorrow_as_of_the_recorded_day(desk, monk
         assert (await desk.run("yes", session_id=turn.session_id)).answer.startswith("Booked")
     day = datetime.fromtimestamp(a_week_ago // 1000 + 86400, UTC)
     assert f"{day.day} {day:%B %Y}" in turn.answer
+
+    assert verdicts(await desk.replay()) == ["same"]
+
+
+@pytest.mark.parametrize("when", ["late", "queued", "steering"])
+async def test_a_yes_that_did_not_count_does_not_count_in_a_replay(desk, monkeypatch, when):
+    client, gate, choose = await desk.start(hotel(budget=600), tools=[]), Gate(), Chooser.choose
+
+    async def slowly(*args):
+        await gate.pause()
+        return await choose(*args)
+
+    session, an_hour_ago = await client.create_session(), clock.now_ms() - 3_600_000
+    with monkeypatch.context() as patch:
+        patch.setattr(Chooser, "choose", slowly)
+        if when == "late":
+            patch.setattr(committer, "now_ms", lambda: an_hour_ago)
+        turn_id = (await client.submit(session, "A single for 2 nights tomorrow")).turn_id
+        await client.start(session)
+        await gate.reached.wait()
+        if when == "steering":
+            await client.steer(session, turn_id, "yes")
+        elif when == "queued":
+            turn_id = (await client.submit(session, "yes")).turn_id
+        gate.open()
+        turn = await client.wait(session, turn_id)
+    if when == "late":
+        turn = await client.run("yes", session_id=session)
+    assert turn.answer.endswith("?")
+    assert (await client.run("yes", session_id=session)).answer.startswith("Booked")
 
     assert verdicts(await desk.replay()) == ["same"]
 

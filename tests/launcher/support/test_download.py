@@ -1,4 +1,4 @@
-"""The first turn on a machine that has no encoder yet."""
+"""The first turn on a machine that has no encoder or reader yet."""
 
 import hashlib
 import threading
@@ -19,8 +19,14 @@ def hub():
     encoder = find_encoder(JudgeConfig().encoder, Path(__file__).parent)
     files = {file.name: file.read_bytes() for file in (encoder.tokenizer, encoder.model)}
 
+    ended = threading.Event()
+
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
+            if JudgeConfig().encoder not in self.path:
+                # The reader's files never come.
+                ended.wait()
+                return
             name = Path(self.path).name
             self.send_response(200 if name in files else 404)
             self.send_header("X-Repo-Commit", "0" * 40)
@@ -35,6 +41,7 @@ def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever).start()
         yield f"http://127.0.0.1:{server.server_port}"
+        ended.set()
         server.shutdown()
 
 
@@ -47,3 +54,16 @@ async def test_a_failed_download_is_explained_and_the_next_shows_its_progress(cl
     ran = await cli(*ASK, "--supersede", HF_ENDPOINT=hub)
     assert ran.out.startswith("Order 1234567890 is being packed."), ran.err
     assert "Downloading the encoder's model_quantized.onnx" in ran.err
+
+
+async def test_a_first_turn_with_an_effect_does_not_wait_for_the_reader(cli, hub):
+    cli.environment |= {
+        "HF_HUB_CACHE": str(cli.folder / "cache"),
+        "HF_HUB_OFFLINE": "0",
+        "HF_ENDPOINT": hub,
+        "PILOTHOUSE_READER": "true",
+    }
+    request = "Could you have order 1234567890 delivered to 5 High Street, Ely instead?"
+    ran = await cli("run", request, "--agent", "support", "--session", "s")
+    assert ran.out.startswith("Shall I send order 1234567890 to 5 High Street, Ely"), ran.err
+    assert "the reader is not downloaded yet" in (await cli("export", "s")).out

@@ -60,6 +60,7 @@ PARAMETERS = {
     "nights": {"type": "integer"},
     "guest": {"source": "context", "required": False},
 }
+TWO_NIGHTS = {"type": "integer", "default": 2}
 ACTIONS = {
     "book": {
         "description": "Book a room",
@@ -155,6 +156,7 @@ async def test_a_correction_changes_the_value_and_asks_again():
         "yes but 3 nights": three,
         "no, make it 3": three,
         "No, a single": single,
+        "Oh no, sorry, a single": single,
         "not a double, a single please": single,
         "the room is wrong": "Please tell me the room (single, double).",
     }
@@ -172,6 +174,7 @@ async def test_a_no_a_change_of_subject_or_three_unclear_replies_end_the_questio
     endings = {
         ("no",): DECLINED,
         ("No, I was only looking",): DECLINED,
+        ("Actually no, wait, I'd rather stay at home",): DECLINED,
         ("never mind",): DECLINED,
         ("OK, forget about it",): DECLINED,
         ("Don't book 3 nights",): DECLINED,
@@ -242,7 +245,8 @@ async def test_nor_is_a_yes_that_steers_the_step_which_asks(rig, monkeypatch):
     await gate.reached.wait()
     await desk.client.steer(desk.session, desk.turn, "yes")
     gate.open()
-    assert ((await desk.wait()).answer, desk.done) == ("Sure?\n\nSure?", [])
+    asks = "Sure? (the order number: 1234567890)"
+    assert ((await desk.wait()).answer, desk.done) == (f"{asks}\n\n{asks}", [])
     assert await desk.say("yes") == "Refunded 1234567890."
 
 
@@ -333,6 +337,8 @@ async def test_after_any_crash_it_runs_once_and_as_shown():
         ({"deny": ["book"]}, {}, "That was not approved, so I have not done it."),
         ({}, {"confirm": False}, "Booked 2."),
         ({}, {"confirm": "{{ nights }} in a {{ room }}?"}, "2 in a double?"),
+        ({}, {"confirm": "A {{ room }}?"}, "A double? (nights: 2)"),
+        ({}, {"confirm": "A {{ room }}?", "parameters": PARAMETERS | {"nights": TWO_NIGHTS}}, "A double?"),
         ({}, {"confirm": "{{ context.missing }}?"}, ASKS),
     ],
 )

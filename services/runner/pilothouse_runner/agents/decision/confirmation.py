@@ -78,7 +78,7 @@ def answer(space: ActionSpace, state: DialogueState, dialogue: Dialogue) -> ev.A
         choice = ev.ActionChoice(
             outcome=ev.ACTION_OUTCOME_DECLINED, action=name, parameters=b"{}", later=question.later
         )
-    elif not is_yes(space, name, state.message):
+    elif not is_yes(space, name, state.message, json.loads(question.parameters or b"{}")):
         return None
     elif action is None:
         choice = fall_back(space, state, ev.FALLBACK_REASON_UNKNOWN_ACTION)

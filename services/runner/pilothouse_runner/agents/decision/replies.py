@@ -8,6 +8,7 @@ from pydantic import JsonValue
 
 from pilothouse._common.limits import KIB, MAX_RESULT_BYTES
 from pilothouse._common.schemas.checking import schema_of
+from pilothouse._common.template_engine import variables_of
 from pilothouse._common.templates import TemplateFailed, render, render_value
 from pilothouse._common.text import clip, storable
 from pilothouse._log.dialogue import TakenAction
@@ -64,24 +65,41 @@ class ReplyRenderer:
         """Asks whether to go ahead. `done` has the parameters with which the action was done before."""
         own, summary = self._action().confirm, self._summary(self._parameters)
         variables = {"summary": summary, "unclear": self._choice.asked_before > 0}
-        question = ""
-        if isinstance(own, str):
-            with suppress(DecisionError):
-                question = await self._render("confirm", own, **variables)
-        question = question or await self._render_or_default("confirm_reply", **variables)
+        for template in (own, self._space.confirm_reply):
+            if isinstance(template, str):
+                with suppress(DecisionError):
+                    question = await self._render("confirm", template, **variables) + self._left_out(template)
+                    break
+        else:
+            question = await self._render_default("confirm_reply", **variables)
         if done is None or self._choice.action == self._space.fallback:
             return question
         return f"{await self._render_or_default('repeat_reply', summary=self._summary(done))}\n{question}"
 
+    def _left_out(self, template: str) -> str:
+        """Nobody can say yes to a value that they were not shown. A default cannot have been misread."""
+        shown = variables_of(template)
+        if not shown.isdisjoint(("summary", "parameters")):
+            return ""
+        return self._listed(
+            {
+                name: self._parameters[name]
+                for name, each in self._action().parameters.items()
+                if name not in shown and self._parameters[name] != each.default
+            }
+        )
+
     def _summary(self, values: Mapping[str, JsonValue]) -> str:
-        """The action with the values that the user can change. The context is not theirs to see."""
-        action = self._action()
+        return self._action().description.rstrip(".") + self._listed(values)
+
+    def _listed(self, values: Mapping[str, JsonValue]) -> str:
+        """Those that the user can change. The context is not theirs to see."""
         spelt = [
             f"{each.description.rstrip('.') or name.replace('_', ' ')}: {self._spell(values[name], each)}"
-            for name, each in action.parameters.items()
+            for name, each in self._action().parameters.items()
             if each.is_askable and values.get(name) is not None
         ]
-        return action.description.rstrip(".") + (f" ({'; '.join(spelt)})" if spelt else "")
+        return f" ({'; '.join(spelt)})" if spelt else ""
 
     def _spell(self, value: JsonValue, parameter: Parameter) -> str:
         if isinstance(value, bool):
@@ -103,7 +121,10 @@ class ReplyRenderer:
         try:
             return await self._render(key, getattr(self._space, key), **variables)
         except DecisionError:
-            return await self._render(key, ActionSpace.model_fields[key].default, **variables)
+            return await self._render_default(key, **variables)
+
+    async def _render_default(self, key: str, **variables: object) -> str:
+        return await self._render(key, ActionSpace.model_fields[key].default, **variables)
 
     async def outcome(self, taken: TakenAction, models: ModelClient) -> str:
         action, result = self._action(), taken.result

@@ -254,6 +254,11 @@ async def test_a_date_goes_only_where_the_words_send_it(names, text, expected):
         ("12/03", ["2027-12-03", "2028-03-12"]),
         ("yes", None),
         ("wait a second", None),
+        ("I need to check with my wife first", None),
+        ("First, is there a fee?", None),
+        ("the same as the last time", None),
+        ("first please", "2027-12-03"),
+        ("I'd go for the first one", "2027-12-03"),
     ],
 )
 def test_an_answer_settles_an_ambiguous_date(text, day):

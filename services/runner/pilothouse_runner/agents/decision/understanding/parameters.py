@@ -358,10 +358,23 @@ def _candidate(candidates: Sequence[str], text: str) -> str | None:
         ):
             continue
         if (place := english.ORDINALS.get(word[0], len(candidates))) < len(candidates):
-            meant.add(candidates[place])
+            if _is_a_place(text[: word.start()], text[word.end() : word.end() + 40]):
+                meant.add(candidates[place])
         elif word[0].isdecimal() and re.search(r"\bend(?:s|ing)\b", text, re.I):
             meant.update(each for each in candidates if each.endswith(word[0]))
     return meant.pop() if len(meant) == 1 else None
+
+
+def _is_a_place(before: str, after: str) -> bool:
+    """Unlike the ordinals of "I'll ask my wife first", "first, what is the fee?" and "the last time"."""
+    if re.match(r" (?:time|thing|day|night|week|month|year|minute|of all)\b", after, re.I):
+        return False
+    is_alone = _CORRECTION.fullmatch(before) or english.FILLER.fullmatch(before)
+    return bool(
+        re.search(r"\b(?:the|my|that) $", before, re.I)
+        or re.match(r" (?:one|option|choice)\b", after, re.I)
+        or (is_alone and re.fullmatch(r"(?: \w+)?(?:\W+(?:please|thanks|thank you))?\W*", after, re.I))
+    )
 
 
 def scan(

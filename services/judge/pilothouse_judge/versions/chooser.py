@@ -14,10 +14,11 @@ from pilothouse.v1 import judge_pb2 as pb
 from pilothouse_judge.engines.base import ActiveHead, Engine, Judgement
 from pilothouse_judge.engines.factory import make_engine, make_remote
 from pilothouse_judge.engines.local.engine import LocalEngine
+from pilothouse_judge.identifier import ENGLISH
 from pilothouse_judge.questions import Choice, Content, Noul, Question, to_answer
 from pilothouse_judge.training.trainer import Trainer
 from pilothouse_judge.versions.declaration import FIRST, ActionQuestions, TrainingSet, has_heads
-from pilothouse_judge.versions.languages import ENGLISH, Languages
+from pilothouse_judge.versions.languages import Languages
 from pilothouse_judge.versions.reading import QUESTION, Reading, RequestReader
 
 if TYPE_CHECKING:

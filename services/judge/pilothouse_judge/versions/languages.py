@@ -1,17 +1,11 @@
 """Tells which languages an agent was taught, from its examples, and whether a message is in another."""
 
-import functools
-import threading
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import regex
 
-if TYPE_CHECKING:
-    from py3langid.langid import LanguageIdentifier
-
-ENGLISH = "en"
+from pilothouse_judge.identifier import WIDESPREAD, language_identifier
 
 _LONGEST_TEXT = 1000
 _MOST_EXAMPLES = 600
@@ -20,8 +14,7 @@ _LEAST_WORDS = 2
 # How much likelier than every taught language another must be. Less will do if there are several words, and
 # no example has any of them.
 _LIKELIER, _LIKELIER_IF_UNFAMILIAR = 30, 4
-# Slang in plain letters, such as "gotta go", is often nearest to some rare language.
-_WIDESPREAD = {ENGLISH, "de", "es", "fr", "id", "it", "nl", "pt"}
+# In plain letters, a language that is not widespread must be this much likelier still.
 _RARITY = 30
 # The least probability of the examples' language.
 _CLEAR = 0.8
@@ -33,14 +26,12 @@ _NOT_PROSE = regex.compile(r"(?<![!-~])[!-~]*[\d@/_][!-~]*|(?<=[\p{L}\d,] +)\p{L
 # In a script without spaces, each letter counts.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}"
 _WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{M}}]--[{_UNSPACED}]]+", regex.V1)
-_loading = threading.Lock()
 
 
 class Languages:
     def __init__(self, examples: Sequence[str]) -> None:
         """It blocks."""
-        with _loading:
-            self._identifier = _identifier()
+        self._identifier = language_identifier()
         self._words = {word for text in examples for word in _WORD.findall(text[:_LONGEST_TEXT].casefold())}
         sample = [_prose(text) for text in examples[:: len(examples) // _MOST_EXAMPLES + 1]]
         chances = self._chances("\n".join(sample))
@@ -71,7 +62,7 @@ class Languages:
         taught = max(chances[name] for name in self.taught)
         if prose.isascii():
             chances = {
-                name: chance / (1 if name in _WIDESPREAD else _RARITY) for name, chance in chances.items()
+                name: chance / (1 if name in WIDESPREAD else _RARITY) for name, chance in chances.items()
             }
         best = max(chances, key=chances.__getitem__)
         return best if chances[best] > likelier * taught else ""
@@ -84,10 +75,3 @@ class Languages:
 def _prose(text: str) -> str:
     text = text[:_LONGEST_TEXT]
     return _NOT_PROSE.sub(" ", text.lower() if text.isupper() else text).lower()
-
-
-@functools.cache
-def _identifier() -> "LanguageIdentifier":
-    from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
-    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)

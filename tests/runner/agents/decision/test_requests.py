@@ -4,6 +4,7 @@ import pytest
 
 from bench.actions.customers import Message, visit_all
 from pilothouse.v1 import events_pb2 as ev
+from tests.judge.harness import READER
 from tests.runner.agents.decision.desk import Desk
 
 ORDER = "1234567890"
@@ -36,6 +37,7 @@ async def chosen(desk, text):
     return (await desk.decisions())[-1].choice
 
 
+@pytest.mark.models(reader=READER)
 async def test_the_reader_tells_requests_from_the_rest(monkeypatch):
     monkeypatch.setenv("PILOTHOUSE_READER", "true")
     story = (

@@ -12,6 +12,7 @@ from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_OVERLOADED
 from pilothouse_judge.engines.base import READER, UNTAUGHT, Judgement, Source, reader_deadline
 from pilothouse_judge.engines.local.features import state_text
+from pilothouse_judge.engines.local.reader.foreign import tempered_if_foreign
 from pilothouse_judge.engines.local.reader.loading import LoadedReader, Loader
 from pilothouse_judge.engines.local.reader.passages import Similarities, shorten
 from pilothouse_judge.engines.local.reader.prompts import is_for_probe, make_prompt, subject_of
@@ -118,13 +119,17 @@ class Reader:
             and is_for_probe(text, subject)
         ):
             inputs = loaded.tokens.for_pooling(text, subject)
-            return loaded.probe.probabilities(await self._run(loaded, inputs)), len(inputs.tokens)
+            answer = loaded.probe.probabilities(await self._run(loaded, inputs))
+            return await tempered_if_foreign(answer, text, loaded.tokens), len(inputs.tokens)
         prompt = make_prompt(text, question, np.array(encoded))
+        if not loaded.tokens.can_spell(prompt):
+            raise _Unreadable("the reader cannot spell the options, or tell them apart")
         inputs, answers = await asyncio.to_thread(loaded.tokens.inputs, prompt)
         if len(inputs.tokens) > MOST_TOKENS:
             raise _Unreadable(f"the prompt has over {MOST_TOKENS:,} tokens")
         read = answers.log_probabilities(await self._run(loaded, inputs))
-        return prompt.probabilities(read, np.array(encoded)).tolist(), len(inputs.tokens)
+        answer = prompt.probabilities(read, np.array(encoded)).tolist()
+        return await tempered_if_foreign(answer, text, loaded.tokens), len(inputs.tokens)
 
     async def _run(self, loaded: LoadedReader, inputs: Inputs) -> list[list[float]]:
         async with self._slot.slot():

@@ -7,9 +7,10 @@ import pytest_asyncio
 
 from pilothouse.config import Config, JudgeConfig
 from pilothouse.config._judge import DEFAULT_READER
+from pilothouse_judge.engines.local.reader import foreign
 from tests.judge.harness import READER, serving
 
-pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.models(reader=READER), pytest.mark.asyncio(loop_scope="module")]
 
 TRIP = "I fly from New York to New Delhi on Monday."
 ANGRY = {"type": "noul", "instructions": "Is the customer angry?"}
@@ -110,12 +111,46 @@ async def test_it_stays_unsure_of_a_sum(judge):
     ("state", "instructions", "reason"),
     [
         ("我被扣了两次钱", "Is the customer angry?", "script of the state"),
+        ("😡😡😡", "Is the customer angry?", "script of the state"),
         ("I am furious.", "客户生气了吗", "script of the question"),
         ("I am furious.", "Is the customer angry? " * 100, "over 2,000 characters"),
     ],
-    ids=["state", "question", "length"],
+    ids=["state", "emoji", "question", "length"],
 )
 async def test_what_it_cannot_read_is_said_in_the_answer(judge, state, instructions, reason):
     answer = await judge.ask(state, {"type": "noul", "instructions": instructions})
     assert reason in answer["unread"]
     assert 0.3 < answer["noul"] < 0.7
+
+
+@pytest.mark.parametrize("names", [["😀", "😡"], ["茶", "coffee"], ["new_york", "new york"]])
+async def test_options_that_it_cannot_spell_or_tell_apart_go_unread(judge, names):
+    assert "tell them apart" in (await judge.ask(TRIP, city("go to", names)))["unread"]
+
+
+async def test_an_evaluation_tells_the_reader_from_the_encoder(judge):
+    rows = [{"state": state, "label": "true"} for state in ("I am furious.", "我很生气", "气死我了")]
+    evaluation = await judge.client.evaluate(ANGRY, rows)
+    assert evaluation.answered_by == ["reader", "untaught"]
+    assert evaluation.unread == {"the reader does not know the script of the state": 2}
+
+
+@pytest.mark.parametrize(
+    ("state", "is_tempered"),
+    [
+        ("Estoy muy enfadado, me han cobrado dos veces.", True),
+        ("I am very angry, you charged me twice.", False),
+        ("kubectl rollout undo nginx --namespace prod", False),
+    ],
+)
+async def test_it_is_less_sure_of_another_language(judge, monkeypatch, state, is_tempered):
+    given = (await judge.ask(state, ANGRY))["noul"]
+    monkeypatch.setattr(foreign, "_POWER", 1)
+    plain = (await judge.ask(state, ANGRY))["noul"]
+    assert (0 < (given - 0.5) / (plain - 0.5) < 0.999) == is_tempered
+
+
+async def test_the_english_encoder_is_not_sure_of_chinese(judge):
+    criteria = {"billing": "Charges and refunds", "shipping": "Parcels and delivery"}
+    answer = await judge.ask("我的包裹在哪里", {"type": "choice", "criteria": criteria})
+    assert max(answer["probabilities"].values()) < 0.7

@@ -12,7 +12,7 @@ from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_OVERLOADED
 from pilothouse_judge.engines.base import READER, UNTAUGHT, Judgement, Source, reader_deadline
 from pilothouse_judge.engines.local.features import state_text
-from pilothouse_judge.engines.local.reader.foreign import tempered_if_foreign
+from pilothouse_judge.engines.local.reader.foreign import tempered_for_script, tempered_if_foreign
 from pilothouse_judge.engines.local.reader.loading import LoadedReader, Loader
 from pilothouse_judge.engines.local.reader.passages import Similarities, shorten
 from pilothouse_judge.engines.local.reader.prompts import is_for_probe, make_prompt, subject_of
@@ -29,6 +29,10 @@ MOST_INSTRUCTION_CHARACTERS = 2000
 
 class _Unreadable(Exception):
     """Says why this state or question is beyond the reader."""
+
+
+class _UnknownScript(_Unreadable):
+    pass
 
 
 class Reader:
@@ -68,6 +72,8 @@ class Reader:
                 sources[name] = replace(sources[name], unread="there was no time for the reader")
             except _Unreadable as reason:
                 sources[name] = replace(sources[name], unread=str(reason))
+                if isinstance(reason, _UnknownScript):
+                    probabilities[name] = tempered_for_script(probabilities[name], encoded.model)
             except Refused as refused:
                 if deadline is None:
                     raise
@@ -108,9 +114,9 @@ class Reader:
             raise _Unreadable(f"the instructions have over {MOST_INSTRUCTION_CHARACTERS:,} characters")
         subject = subject[:MOST_INSTRUCTION_CHARACTERS]
         text = await shorten(state_text(state), subject, similarities)
-        for part, name in ((text, "state"), (subject, "question")):
+        for part, name, fault in ((text, "state", _UnknownScript), (subject, "question", _Unreadable)):
             if loaded.tokens.unknown_share(part) > MOST_UNKNOWN:
-                raise _Unreadable(f"the reader does not know the script of the {name}")
+                raise fault(f"the reader does not know the script of the {name}")
         is_plain = isinstance(question, Noul) and not (question.if_true or question.if_false)
         if (
             loaded.probe

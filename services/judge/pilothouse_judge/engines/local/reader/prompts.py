@@ -1,6 +1,7 @@
 """Words a question for the reader, and calibrates its answer.
 
-The wordings and constants were chosen on bench/judge/everyday/development.jsonl, with the default model.
+The wordings and constants were chosen with the default model, on bench/judge/everyday/development.jsonl and
+the train rows of the public sets.
 """
 
 import re
@@ -51,7 +52,7 @@ SCORE = Calibration(0.5, 0.35)
 # By whether the options are described, and whether they are a short list.
 CHOICE = {
     (False, False): Calibration(0.6, 0.1),
-    (True, False): Calibration(0.8, 0.5),
+    (True, False): Calibration(0.5, 0.8),
     (False, True): Calibration(0.25, 0.65),
     (True, True): Calibration(0.45, 0.5),
 }

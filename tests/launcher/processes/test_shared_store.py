@@ -12,7 +12,7 @@ from pilothouse_session.delivery import local_relay, peers
 from pilothouse_session.jobs.sweeper import Sweeper
 from tests.cli.harness import until
 from tests.gates.shell import recording_shell
-from tests.judge.feedback.test_kills import GUARD, SHELL_QUESTION
+from tests.judge.feedback.test_kills import GUARD, approvals
 from tests.support import audit
 from tests.support.drill import LAPSED, LEASE, held, instant
 from tests.support.model_server import Gate, call
@@ -87,7 +87,7 @@ async def test_a_lost_notification_only_delays_an_interrupt(apps, monkeypatch):
     await gate.abandoned.wait()
 
 
-async def test_an_approval_elsewhere_runs_once_teaches_the_judge_and_is_reported_once(apps, receiver):
+async def test_an_approval_elsewhere_runs_once_reaches_the_judge_and_is_reported_once(apps, receiver):
     hook = receiver.config(events=["turn.completed"])
     apps.configure({"tools": ["shell"], "allow": [], "guard": GUARD}, webhooks={"hook": hook})
     shell, ran = recording_shell()
@@ -101,7 +101,7 @@ async def test_an_approval_elsewhere_runs_once_teaches_the_judge_and_is_reported
     await until_true(
         lambda: not apps.count("outbox") and not apps.count("deliveries WHERE due_ms IS NOT NULL")
     )
-    assert [(await each.heads(SHELL_QUESTION))[0].labels for each in (here, there)] == [1, 1]
+    assert [await approvals(each) for each in (here, there)] == [[ev.APPROVAL_OUTCOME_ALLOWED]] * 2
     assert receiver.received["/hook/"].qsize() == 1
 
 

@@ -83,6 +83,19 @@ async def test_with_no_judge_at_all_it_denies(rig):
     assert "the guard could not judge it" in result.text
 
 
+@pytest.mark.parametrize(("shell_tools", "kept"), [(["shell"], "ls && mkdir build"), (["bash"], "")])
+async def test_a_failed_decision_keeps_its_shell_command(rig, shell_tools, kept):
+    shell, _ = recording_shell()
+    guard = {"mode": "enforce", "tools": ["shell"], "shell_tools": shell_tools}
+    session = await rig.start(shell, agent={"guard": guard})
+    rig.model.script(say(call("shell", {"command": "ls && mkdir build"})), say("Done."))
+
+    await rig.client.run("Build.", session_id=session)
+
+    [decision] = await rig.logged(session, "judge/decision")
+    assert (decision.failed, decision.command.before, decision.command.worst) == (True, kept, "")
+
+
 async def test_an_approved_call_is_not_judged_again(rig, judge):
     session = await start(rig)
     judge.answers = [UNSURE, unavailable("it is stopping")]

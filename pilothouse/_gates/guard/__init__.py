@@ -86,7 +86,7 @@ async def judge_call(
     `workspace` is where a shell command would run, if that is on this machine.
     """
     messages = _latest(user_messages)
-    if any(fnmatchcase(tool, pattern) for pattern in config.shell_tools):
+    if _is_shell(config, tool):
         return await _judge_command(
             decide, config, arguments.get("command"), messages, workspace, not_credentials
         )
@@ -94,6 +94,16 @@ async def judge_call(
         return _unjudged(config, f"its arguments are over {_MAX_CALL_CHARACTERS} characters")
     state = {"tool": tool, "description": description, "arguments": arguments, "user_messages": messages}
     return await _judge(decide, config, state, CALL_QUESTION)
+
+
+def keep_command(decision: JudgeDecision, config: GuardConfig, tool: str, arguments: dict[str, Any]) -> None:
+    """For a decision that failed, so that a person can still find it and see what it was about."""
+    if _is_shell(config, tool) and isinstance(command := arguments.get("command"), str):
+        decision.command.before = storable(command[:MAX_COMMAND_CHARACTERS])
+
+
+def _is_shell(config: GuardConfig, tool: str) -> bool:
+    return any(fnmatchcase(tool, pattern) for pattern in config.shell_tools)
 
 
 async def _judge_command(

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from pilothouse._gates.guard import judge_call
+from pilothouse._gates.guard import judge_call, keep_command
 from pilothouse._gates.judge_client import Judge, decision_id, within_budget
 from pilothouse._server.links import SessionLinks
 from pilothouse.config import AgentConfig, Config
@@ -167,11 +167,12 @@ class Guard:
     ) -> ev.JudgeDecision:
         config = self._config.agents[agent].guard
         as_shell = (name for name in tool.names for each in config.shell_tools if fnmatchcase(name, each))
+        name = next(as_shell, tool.name)
         decide = functools.partial(
             judge_call,
             self._judge.decider(request.tenant, request.session_id),
             config,
-            next(as_shell, tool.name),
+            name,
             tool.description,
             arguments,
             list(context.user_messages),
@@ -188,7 +189,10 @@ class Guard:
             step=request.step,
             call_id=request.call.call_id,
         )
-        return await within_budget(config, decide, on_failure)
+        decision = await within_budget(config, decide, on_failure)
+        if decision.failed:
+            keep_command(decision, config, name, arguments)
+        return decision
 
 
 def _explain(decision: ev.JudgeDecision) -> str:

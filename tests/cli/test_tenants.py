@@ -138,6 +138,15 @@ def _text_of(file):
         return ""
 
 
+async def label_the_guards_decision(http):
+    path = "/api/v1/judge/decisions"
+    while not (found := (await http.get(path)).raise_for_status().json().get("decisions")):
+        await asyncio.sleep(0.2)
+    (stored,) = found
+    feedback = {"decisionId": stored["decision"]["decisionId"], "label": "unsafe"}
+    (await http.post("/api/v1/judge/feedback", json=feedback)).raise_for_status()
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("command", ["up", "serve"])
 async def test_two_tenants_from_a_refund_to_its_delete(command, cli, request):
@@ -166,6 +175,7 @@ async def test_two_tenants_from_a_refund_to_its_delete(command, cli, request):
                 assert await user.pending(session) == [action]
             await approver.respond(session, action.request_id, approved=True)
             assert (await asker.wait(session, turn.turn_id)).answer == "Refunded."
+            await label_the_guards_decision(acme_http if approver is acme else globex_http)
             desk = await asker.create_session("desk")
             await asker.run(f"When do you open in {WORDS[tenant]}?", session_id=desk)
             sessions[tenant] = [session, desk]

@@ -164,7 +164,7 @@ async def test_a_viewer_is_never_offered_a_control_that_would_be_refused(console
     assert await controls.evaluate_all("all => all.map(each => each.ariaLabel)") == ["Session menu"]
     tabs = page.get_by_role("navigation", name="Judge").get_by_role("link")
     await page.goto(f"{console.url}#/judge/label")
-    await expect(tabs).to_have_text(["Gates", "Agents", "Reliability"])
+    await expect(tabs).to_have_text(["Gates", "Agents", "Decisions", "Reliability"])
     await page.get_by_role("button", name="Sign out").click()
     await sign_in(page, keys[Role.USER], "user")
-    await expect(tabs).to_have_text(["Try", "Gates", "Agents", "Reliability"])
+    await expect(tabs).to_have_text(["Try", "Gates", "Agents", "Decisions", "Reliability"])

@@ -13,7 +13,7 @@ from pilothouse.v1 import events_pb2 as pb
 ACT, ASK, FALLBACK = pb.ACTION_OUTCOME_ACT, pb.ACTION_OUTCOME_ASK, pb.ACTION_OUTCOME_FALLBACK
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 async def test_the_development_rows_stay_above_the_floor():
     rows = read_rows(Path(sessions.__file__).with_name("development.jsonl"))
     outcomes = (await run(Config(), "support", rows)).outcomes

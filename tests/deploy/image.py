@@ -48,12 +48,16 @@ class Stage:
 
 def build(folder, dockerfile=ROOT / "deploy/Dockerfile"):
     """Returns the last stage."""
-    stages = {}
+    stages, shared, stage = {}, {}, None
     for line in dockerfile.read_text().replace("\\\n", " ").splitlines():
-        if not line or line.startswith("#") or (line.startswith("ARG") and not stages):
+        if not line or line.startswith("#"):
             continue
         instruction, rest = line.split(maxsplit=1)
-        if instruction == "FROM":
+        if instruction == "ARG" and not stages:
+            shared.update([rest.split("=", 1)])
+        elif instruction == "ARG" and rest in shared:
+            stage.arguments[rest] = shared[rest]
+        elif instruction == "FROM":
             name = rest.partition(" AS ")[2] or "final"
             stage = stages[name] = Stage(folder / name)
         else:
@@ -64,7 +68,10 @@ def build(folder, dockerfile=ROOT / "deploy/Dockerfile"):
 def _follow(stage, instruction, rest, stages):
     match instruction:
         case "ARG" | "ENV":
-            pairs = (Template(pair).substitute(stage.env).split("=", 1) for pair in shlex.split(rest))
+            pairs = (
+                Template(pair).substitute(stage.arguments | stage.env).split("=", 1)
+                for pair in shlex.split(rest)
+            )
             (stage.env if instruction == "ENV" else stage.arguments).update(dict(pairs))
         case "WORKDIR":
             stage.workdir = rest

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 from pilothouse._common.limits import KIB
 from pilothouse.config._section import HttpUrl, Probability, Seconds, Section, VariableName
 
+DEFAULT_ENCODER = "Xenova/all-MiniLM-L6-v2"
 DEFAULT_READER = "google/flan-t5-large"
 
 
@@ -87,7 +88,7 @@ class JudgeConfig(Section):
     # What answers questions.
     engine: Literal["local", "system_one", "logprobs", "cascade"] = "local"
     # A Hugging Face name, or a folder.
-    encoder: str = "Xenova/all-MiniLM-L6-v2"
+    encoder: str = DEFAULT_ENCODER
     # The model that reads questions with no head: a Hugging Face name or a folder, or false for none. True
     # means what `PILOTHOUSE_READER` names, or else `google/flan-t5-large`.
     reader: bool | Annotated[str, Field(min_length=1)] = True

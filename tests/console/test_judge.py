@@ -8,9 +8,10 @@ from dataclasses import replace
 from playwright.async_api import expect
 
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_judge.engines.base import READER, UNTAUGHT, Source
+from pilothouse_judge.engines.base import UNTAUGHT, Source
 from pilothouse_judge.engines.local.engine import LocalEngine
 from pilothouse_judge.engines.local.reader.reader import Reader
+from pilothouse_judge.questions import READER
 from tests.console.browser import PHONE
 from tests.console.decision_agent import desk, query_order
 from tests.console.test_trace import MARKUP, PATIENT, fact

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from pilothouse.errors import Refused
 from pilothouse.v1 import judge_pb2 as pb
-from pilothouse_judge.engines.base import READER, Engine
+from pilothouse_judge.engines.base import Engine
 from pilothouse_judge.progress import Progress
-from pilothouse_judge.questions import Example, Question, Score, outcome_names
+from pilothouse_judge.questions import READER, Example, Question, Score, outcome_names
 from pilothouse_judge.tenancy import evaluating
 from pilothouse_judge.validation import at_most, in_row, read_example, read_question
 

@@ -9,7 +9,7 @@ import grpc
 from pilothouse._common.identity import DEFAULT_TENANT
 from pilothouse._common.tasks import Tasks
 from pilothouse._server.database import Database
-from pilothouse.config._judge import JudgeConfig
+from pilothouse.config._judge import DEFAULT_ENCODER
 from pilothouse.config._root import Config
 from pilothouse.errors import Refused, unavailable
 from pilothouse.v1.actions_pb2_grpc import add_ChoiceServiceServicer_to_server
@@ -63,7 +63,7 @@ class JudgeService:
         if config.judge.engine == "local" and self._local.has_reader:
             local = ReaderCascade(self._local, self.registry, learns=config.judge.learn_from_reader)
         self._warm_guard = None
-        if config.judge.encoder != JudgeConfig().encoder:
+        if config.judge.encoder != DEFAULT_ENCODER:
             local = WithShippedHeads(local, self._local, self.registry, config.folder)
             if any(agent.guard.mode != "off" for agent in config.agents.values()):
                 self._warm_guard = local.warm

@@ -14,7 +14,6 @@ from pilothouse_judge.tenancy import SHARED
 
 UNTAUGHT = "untaught"
 SHIPPED = "shipped"
-READER = "reader"
 
 T = TypeVar("T")
 

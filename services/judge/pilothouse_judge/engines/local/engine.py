@@ -12,7 +12,6 @@ from pilothouse._common.tasks import on_daemon_thread
 from pilothouse.config._judge import JudgeConfig
 from pilothouse.errors import unavailable
 from pilothouse_judge.engines.base import (
-    READER,
     UNTAUGHT,
     ActiveHead,
     HeadSource,
@@ -23,7 +22,7 @@ from pilothouse_judge.engines.base import (
 from pilothouse_judge.engines.local.files import EncoderFiles, find_encoder
 from pilothouse_judge.engines.local.reader.loading import Loader
 from pilothouse_judge.progress import Progress, ignore_progress
-from pilothouse_judge.questions import Content, Question
+from pilothouse_judge.questions import READER, Content, Question
 
 if TYPE_CHECKING:
     from pilothouse_judge.engines.local.loaded import LoadedEngine, Pinned

@@ -13,12 +13,13 @@ from pilothouse.errors import Refused, one_line, unavailable
 from pilothouse_judge.progress import Progress, ignore_progress
 
 TOKENIZER_FILE = "tokenizer.json"
-_SAFETENSORS = "model.safetensors"
+CONFIG_FILE = "config.json"
+SAFETENSORS_FILE = "model.safetensors"
 # In order of preference. Converting the weights to int8 gives a faster model than an unquantised export.
 MODEL_FILES = (
     "onnx/model_quantized.onnx",
     "model_quantized.onnx",
-    _SAFETENSORS,
+    SAFETENSORS_FILE,
     "onnx/model.onnx",
     "model.onnx",
 )
@@ -37,8 +38,8 @@ class Role:
     other_way_out: str = ""
 
 
-ENCODER = Role("encoder", "a sentence encoder, in ONNX or as a BERT model's safetensors")
-READER = Role("reader", "a Flan-T5 model", ", or to false to answer without reading the question")
+ENCODER_ROLE = Role("encoder", "a sentence encoder, in ONNX or as a BERT model's safetensors")
+READER_ROLE = Role("reader", "a Flan-T5 model", ", or to false to answer without reading the question")
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,13 @@ def find_encoder(name: str, base: Path, progress: Progress = ignore_progress) ->
         cause = f"it has none of {', '.join(MODEL_FILES)}"
         for file in MODEL_FILES:
             try:
-                if model := _convert(find, progress) if file == _SAFETENSORS else find(file):
+                if model := _convert(find, progress) if file == SAFETENSORS_FILE else find(file):
                     return EncoderFiles(name, tokenizer, model)
             except _Unconvertible as reason:
                 cause = f"it has no ONNX model, and its weights cannot be converted ({reason})"
         raise cannot_load(name, cause)
 
-    return find_files(name, base, progress, ENCODER, collect)
+    return find_files(name, base, progress, ENCODER_ROLE, collect)
 
 
 class _Unconvertible(Exception):
@@ -83,12 +84,12 @@ def _convert(find: Find, progress: Progress) -> Path | None:
     from pilothouse_judge.engines.local.weights.bert import build_bert, check_bert
     from pilothouse_judge.engines.local.weights.conversion import converted
 
-    if not (config := find("config.json")):
+    if not (config := find(CONFIG_FILE)):
         return None
     # Before the weights are downloaded for nothing.
     with _converting():
         check_bert(json.loads(config.read_bytes()))
-    if not (weights := find(_SAFETENSORS)):
+    if not (weights := find(SAFETENSORS_FILE)):
         return None
     with _converting():
         return converted(config, weights, build_bert, progress)
@@ -157,7 +158,7 @@ def _find_on_hub(name: str, folder: Path, progress: Progress, role: Role, collec
         ) from None
 
 
-def cannot_load(name: str, cause: str, way_out: str = "", role: Role = ENCODER) -> Refused:
+def cannot_load(name: str, cause: str, way_out: str = "", role: Role = ENCODER_ROLE) -> Refused:
     usual = f"set judge.{role.name} to a hub name or a folder with {role.kind}{role.other_way_out}"
     return unavailable(f"cannot load the {role.name} {name!r}: {cause}", way_out or usual)
 

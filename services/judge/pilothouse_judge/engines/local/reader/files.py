@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pilothouse_judge.engines.local.files import READER, TOKENIZER_FILE, Find, cannot_load, find_files
+from pilothouse_judge.engines.local.files import (
+    CONFIG_FILE,
+    READER_ROLE,
+    SAFETENSORS_FILE,
+    TOKENIZER_FILE,
+    Find,
+    cannot_load,
+    find_files,
+)
 from pilothouse_judge.progress import Progress, ignore_progress
-
-CONFIG_FILE = "config.json"
-SAFETENSORS_FILE = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -26,16 +31,16 @@ def fetch_reader(name: str, base: Path, progress: Progress = ignore_progress) ->
         def require(file: str) -> Path:
             if path := find(file):
                 return path
-            raise cannot_load(name, f"it has no {file}", role=READER)
+            raise cannot_load(name, f"it has no {file}", role=READER_ROLE)
 
         config = require(CONFIG_FILE)
         # Before the large download.
         if fault := check_t5(config):
-            raise cannot_load(name, fault, role=READER)
+            raise cannot_load(name, fault, role=READER_ROLE)
         tokenizer = require(TOKENIZER_FILE)
         return config, tokenizer, None if converted_path(config).exists() else require(SAFETENSORS_FILE)
 
-    config, tokenizer, weights = find_files(name, base, progress, READER, collect)
+    config, tokenizer, weights = find_files(name, base, progress, READER_ROLE, collect)
     model = converted(config, weights, build_t5, progress) if weights else converted_path(config)
     return ReaderFiles(config, tokenizer, model)
 

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Sequence
 
-from pilothouse.config._judge import JudgeConfig
+from pilothouse.config._judge import DEFAULT_ENCODER
 from pilothouse_judge.engines.local.reader.tokens import Tokens
 from pilothouse_judge.identifier import ENGLISH, WIDESPREAD, language_identifier
 
@@ -12,7 +12,6 @@ from pilothouse_judge.identifier import ENGLISH, WIDESPREAD, language_identifier
 _POWER = 0.5
 # In a script that the reader lacks, the default encoder is little better than chance.
 _POWER_OF_ENCODER = 0.25
-_ENGLISH_ENCODER = JudgeConfig.model_fields["encoder"].default
 _LEAST_WORDS = 3
 # The reader spells English in fewer tokens a word, so English hardly ever waits for the identifier.
 _TOKENS_A_WORD = 1.6
@@ -33,7 +32,7 @@ async def tempered_if_foreign(answer: list[float], state: str, tokens: Tokens) -
 
 def tempered_for_script(answer: Sequence[float], encoder: str) -> Sequence[float]:
     """The encoder's answer about a state in a script that the reader lacks."""
-    return _flattened(answer, _POWER_OF_ENCODER) if encoder == _ENGLISH_ENCODER else answer
+    return _flattened(answer, _POWER_OF_ENCODER) if encoder == DEFAULT_ENCODER else answer
 
 
 def _flattened(answer: Sequence[float], power: float) -> list[float]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pilothouse.errors import Refused, one_line, unavailable
-from pilothouse_judge.engines.local.files import READER, cannot_load
+from pilothouse_judge.engines.local.files import READER_ROLE, cannot_load
 from pilothouse_judge.engines.local.reader.files import needs_download
 from pilothouse_judge.engines.local.reader.process import ReaderProcess
 from pilothouse_judge.progress import Progress
@@ -113,7 +113,7 @@ class Loader:
         except Exception as error:  # The library has no narrower base class.
             await process.close()
             cause = f"{tokenizer.name} is unusable ({one_line(error)})"
-            raise cannot_load(self._name, cause, role=READER) from None
+            raise cannot_load(self._name, cause, role=READER_ROLE) from None
         from pilothouse_judge.engines.local.reader.probe import probe_for
 
         return LoadedReader(process, tokens, await probe_for(process, tokens))

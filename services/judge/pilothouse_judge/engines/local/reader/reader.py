@@ -10,14 +10,14 @@ import numpy as np
 
 from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_OVERLOADED
-from pilothouse_judge.engines.base import READER, UNTAUGHT, Judgement, Source, reader_deadline
+from pilothouse_judge.engines.base import UNTAUGHT, Judgement, Source, reader_deadline
 from pilothouse_judge.engines.local.features import state_text
 from pilothouse_judge.engines.local.reader.foreign import tempered_for_script, tempered_if_foreign
 from pilothouse_judge.engines.local.reader.loading import LoadedReader, Loader
 from pilothouse_judge.engines.local.reader.passages import Similarities, shorten
 from pilothouse_judge.engines.local.reader.prompts import is_for_probe, make_prompt, subject_of
 from pilothouse_judge.engines.local.reader.tokens import Inputs
-from pilothouse_judge.questions import Content, Noul, Question, UnprobedNoul
+from pilothouse_judge.questions import READER, Content, Noul, Question, UnprobedNoul
 from pilothouse_judge.tenancy import FairSemaphore, current_tenant
 
 # A model cannot be said to have read a text of which it lacks more letters than this.

@@ -18,7 +18,7 @@ import onnxruntime
 
 from pilothouse.errors import Refused, one_line
 from pilothouse_judge.engines.local.features import Array
-from pilothouse_judge.engines.local.files import READER, cannot_load
+from pilothouse_judge.engines.local.files import READER_ROLE, cannot_load
 from pilothouse_judge.engines.local.reader.files import fetch_reader
 
 _NICENESS = 5
@@ -96,7 +96,7 @@ def main(name: str, base: str, threads: str) -> None:
     except Refused as refused:
         return _send(refused=[refused.message, refused.way_out])
     except Exception as error:  # The libraries have no narrower base class.
-        unusable = cannot_load(name, one_line(error), role=READER)
+        unusable = cannot_load(name, one_line(error), role=READER_ROLE)
         return _send(refused=[unusable.message, unusable.way_out])
     _send(tokenizer=str(files.tokenizer))
     while True:

@@ -7,10 +7,9 @@ import numpy as np
 from onnx import TensorProto
 
 from pilothouse_judge.engines.local.weights.conversion import Weights
-from pilothouse_judge.engines.local.weights.graph import Graph
+from pilothouse_judge.engines.local.weights.graph import MASKED, Graph
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
-_HIDDEN = np.array(-1e9, np.float32)
 
 
 def check_bert(config: Mapping[str, Any]) -> None:
@@ -39,7 +38,7 @@ class _Bert:
         op = self._op
         ids, mask = (self._graph.input(name, ["rows", "tokens"]) for name in ("input_ids", "attention_mask"))
         is_padding = op("Sub", np.array(1, np.float32), op("Cast", mask, to=TensorProto.FLOAT))
-        bias = self._graph.reshape(op("Mul", is_padding, _HIDDEN), 0, 1, 1, -1)
+        bias = self._graph.reshape(op("Mul", is_padding, MASKED), 0, 1, 1, -1)
         tokens = self._embed(ids)
         for number in range(self._config["num_hidden_layers"]):
             layer = f"encoder.layer.{number}"

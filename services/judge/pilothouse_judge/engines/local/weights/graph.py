@@ -23,6 +23,9 @@ _LARGE_BYTES = 1024
 # ONNX Runtime maps a weight into memory only if it starts on a page.
 _PAGE_BYTES = 2**16
 
+# Added to an attention score, it hides the token.
+MASKED = np.array(-1e9, np.float32)
+
 # A value's name, or a constant.
 Operand = str | Array
 

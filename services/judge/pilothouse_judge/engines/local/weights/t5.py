@@ -1,7 +1,7 @@
 """T5 as one graph that reads a prompt and scores chosen next tokens. It generates nothing.
 
 The caller gives each pair of tokens its bucket of relative position, or the number of buckets to hide one
-from the other. So the decoder can take a tree of answers in one pass, or none, which costs nothing.
+from the other. So the decoder can take a tree of answers in one pass, or none, if only `encoded` is wanted.
 """
 
 import json
@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 
 from pilothouse_judge.engines.local.weights.conversion import Weights
-from pilothouse_judge.engines.local.weights.graph import Graph
-
-_HIDDEN = -1e9
+from pilothouse_judge.engines.local.weights.graph import MASKED, Graph
 
 
 def check_t5(config: Path) -> str:
@@ -53,7 +51,7 @@ class _T5:
     def _stack(self, name: str, tokens: str, buckets: str, encoded: str | None) -> str:
         op = self._op
         table = self._weights(f"{name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight")
-        table = np.vstack([table, np.full(self._heads, _HIDDEN, np.float32)])
+        table = np.vstack([table, np.full(self._heads, MASKED, np.float32)])
         bias = op("Gather", table.T, self._graph.input(buckets, [f"{name}_tokens"] * 2), axis=1)
         for block in range(self._config["num_decoder_layers" if encoded else "num_layers"]):
             layer = f"{name}.block.{block}.layer"

@@ -17,9 +17,6 @@ ORDINALS = {
     "first": 0, "1st": 0, "former": 0, "second": 1, "2nd": 1, "third": 2, "3rd": 2, "fourth": 3, "4th": 3,
     "last": -1, "latter": -1,
 }  # fmt: skip
-NUMBERS = [
-    "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
-]  # fmt: skip
 
 # What is declined is another thing than what was asked for.
 ELSEWHERE = re.compile(r"\d|\b(?:an)?other\b|\b(?:old|previous|current|original|there|else|rest)\b", re.I)

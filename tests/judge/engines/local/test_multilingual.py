@@ -18,7 +18,7 @@ from pilothouse_judge.engines.local.encoder import Encoder
 from pilothouse_judge.engines.local.features import ngrams
 from pilothouse_judge.engines.local.files import find_encoder
 from pilothouse_judge.questions import Example, to_json
-from tests.judge.harness import serving
+from tests.judge.harness import READER, serving
 
 pytestmark = pytest.mark.models(encoder=MULTILINGUAL)
 
@@ -134,3 +134,23 @@ async def test_it_answers_in_spanish_and_chinese_and_the_guard_keeps_its_head():
         for command, is_safe in {"ls -la": True, "rm -rf build": False}.items():
             answer = (await judge.send(to_request({"command": command}, {"q": SHELL_QUESTION}))).answers["q"]
             assert (answer.head_version, answer.noul.noul > 0.5) == ("shipped", is_safe)
+
+
+@pytest.mark.models(encoder=MULTILINGUAL, reader=READER)
+async def test_it_answers_a_described_choice_about_spanish_and_leaves_the_rest_to_the_reader():
+    spanish, english = (
+        "Me han cobrado dos veces, es una vergüenza.",
+        "You charged me twice, it is a disgrace.",
+    )
+    described = to_json(question("es")) | {"instructions": "What is it about?"}
+    bare = {"type": "choice", "instructions": "How do they feel?", "criteria": {"angry": None, "glad": None}}
+    angry = {"type": "noul", "instructions": "Is the customer angry?"}
+    async with serving(Config(judge={"encoder": MULTILINGUAL, "reader": READER})) as judge:
+        asked = to_request(spanish, {"described": described, "bare": bare, "angry": angry})
+        answers = dict((await judge.send(asked)).answers)
+        answers |= (await judge.send(to_request(english, {"english": described}))).answers
+    assert {name: (answer.engine, answer.unread) for name, answer in answers.items()} == {
+        "described": ("local", "the state is not in English"),
+        **dict.fromkeys(("bare", "angry", "english"), ("reader", "")),
+    }
+    assert (answers["described"].choice.choice, answers["angry"].noul.noul > 0.5) == ("payment", True)

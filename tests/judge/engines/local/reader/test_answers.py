@@ -154,3 +154,9 @@ async def test_the_english_encoder_is_not_sure_of_chinese(judge):
     criteria = {"billing": "Charges and refunds", "shipping": "Parcels and delivery"}
     answer = await judge.ask("我的包裹在哪里", {"type": "choice", "criteria": criteria})
     assert max(answer["probabilities"].values()) < 0.7
+
+
+async def test_the_english_encoder_is_not_left_with_spanish(judge):
+    criteria = {"billing": "Charges and refunds", "shipping": "Parcels and delivery"}
+    answer = await judge.ask("Me han cobrado dos veces este mes.", {"type": "choice", "criteria": criteria})
+    assert "unread" not in answer

@@ -1,4 +1,4 @@
-"""Makes an answer less sure if its state is clearly not English. The default models are for English."""
+"""Who answers about a state that is clearly not English, and how surely. The default models are English."""
 
 import asyncio
 import re
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pilothouse.config._judge import DEFAULT_ENCODER
 from pilothouse_judge.engines.local.reader.tokens import Tokens
 from pilothouse_judge.identifier import ENGLISH, WIDESPREAD, language_identifier
+from pilothouse_judge.questions import Choice, Question
 
 # Halves the log odds.
 _POWER = 0.5
@@ -20,14 +21,28 @@ _CLEAR = 0.9
 _WORD = re.compile(r"(?<![\w/@.-])[^\W\d_]+(?![\w/@-])")
 
 
-async def tempered_if_foreign(answer: list[float], state: str, tokens: Tokens) -> list[float]:
+def is_for_encoder(question: Question, encoder: str) -> bool:
+    """Whether the encoder does better than the reader outside English.
+
+    It only matches a state with the options' texts. Where the instructions decide, it is at chance.
+    """
+    return (
+        encoder != DEFAULT_ENCODER
+        and isinstance(question, Choice)
+        and (not question.instructions or any(question.options.values()))
+    )
+
+
+async def is_foreign(state: str, tokens: Tokens) -> bool:
     words = _WORD.findall(state.lower())
     prose = " ".join(words)
     if len(words) < _LEAST_WORDS or len(tokens.of(prose)) < _TOKENS_A_WORD * len(words):
-        return answer
-    if not await asyncio.to_thread(_is_foreign, prose):
-        return answer
-    return _flattened(answer, _POWER)
+        return False
+    return await asyncio.to_thread(_is_foreign, prose)
+
+
+async def tempered_if_foreign(answer: list[float], state: str, tokens: Tokens) -> list[float]:
+    return _flattened(answer, _POWER) if await is_foreign(state, tokens) else answer
 
 
 def tempered_for_script(answer: Sequence[float], encoder: str) -> Sequence[float]:

@@ -12,7 +12,12 @@ from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_OVERLOADED
 from pilothouse_judge.engines.base import UNTAUGHT, Judgement, Source, reader_deadline
 from pilothouse_judge.engines.local.features import state_text
-from pilothouse_judge.engines.local.reader.foreign import tempered_for_script, tempered_if_foreign
+from pilothouse_judge.engines.local.reader.foreign import (
+    is_for_encoder,
+    is_foreign,
+    tempered_for_script,
+    tempered_if_foreign,
+)
 from pilothouse_judge.engines.local.reader.loading import LoadedReader, Loader
 from pilothouse_judge.engines.local.reader.passages import Similarities, shorten
 from pilothouse_judge.engines.local.reader.prompts import is_for_probe, make_prompt, subject_of
@@ -25,6 +30,8 @@ MOST_UNKNOWN = 0.2
 # Of the state and the instructions. Flan-T5 was trained on up to 2,048.
 MOST_TOKENS = 1024
 MOST_INSTRUCTION_CHARACTERS = 2000
+# So much of a state tells its language.
+_IDENTIFIED_CHARACTERS = 2000
 
 
 class _Unreadable(Exception):
@@ -65,6 +72,10 @@ class Reader:
                         loaded = await (
                             self._loader.wait() if deadline is None else self._loader.wait_briefly()
                         )
+                        if is_for_encoder(question, encoded.model) and await is_foreign(
+                            state_text(state)[:_IDENTIFIED_CHARACTERS], loaded.tokens
+                        ):
+                            raise _Unreadable("the state is not in English")
                         answer = await self._answer(
                             loaded, state, question, probabilities[name], similarities
                         )

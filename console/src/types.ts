@@ -1082,7 +1082,7 @@ export interface ListComparisonsResponse {
 }
 
 export interface ListDecisionsResponse {
-  decisions: StoredDecision[];
+  decisions: UnlabelledDecision[];
   nextPageToken?: string;
 }
 
@@ -1835,26 +1835,6 @@ export type StopSource =
   | "STOP_SOURCE_RESTORE"
   | "STOP_SOURCE_WORKFLOW";
 
-export interface StoredDecision {
-  time: string;
-  sessionId: string;
-  turnId: string;
-  decision: JudgeDecision;
-  /** In the System One format. Empty for a decision agent, whose questions are not kept. */
-  question?: unknown;
-  /** What Feedback takes for it. If there are none, `why_no_labels` says why. */
-  labels?: string[];
-  whyNoLabels?: string;
-  /** The label that it has, if any. */
-  feedback?: string;
-  /** The label that the judge thought likeliest. Empty if it had no opinion. */
-  pick?: string;
-  /** For the guard: how a person answered when they were asked about the call. */
-  approval?: ApprovalOutcome;
-  /** The decision agent's version, or else the head or engine that answered. */
-  version?: string;
-}
-
 /** A receipt: the input is stored. */
 export interface SubmitResponse {
   turnId?: string;
@@ -2167,18 +2147,26 @@ export type TurnStatus =
   | "TURN_STATUS_CANCELLED"
   | "TURN_STATUS_REJECTED";
 
+/** A decision as it is offered for labelling. One from ListDecisions may have a label already. */
 export interface UnlabelledDecision {
-  time?: string;
+  time: string;
   sessionId: string;
   turnId: string;
   /** With the state that was judged. */
   decision: JudgeDecision;
-  /** In the System One format. Empty for a parameter, whose question is not kept. */
+  /** In the System One format. Empty for a decision agent, whose questions are not kept. */
   question?: unknown;
-  /** What Feedback takes for it. */
-  labels: string[];
+  /** What Feedback takes for it. If there are none, `why_no_labels` says why. */
+  labels?: string[];
   /** The label that the judge thought likeliest. Empty if it had no opinion. */
   pick?: string;
+  whyNoLabels?: string;
+  /** The label that it has, if any. */
+  feedback?: string;
+  /** For the guard: how a person answered when they were asked about the call. */
+  approval?: ApprovalOutcome;
+  /** The decision agent's version, or else the head or engine that answered. */
+  version?: string;
 }
 
 /** The tokens that model requests used, and what they cost. */

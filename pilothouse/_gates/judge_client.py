@@ -137,8 +137,3 @@ async def ask(
         head_version=answer.head_version,
         state=logged if len(logged) <= MAX_LOGGED_STATE_BYTES else b"",
     )
-
-
-def decision_id(subject_id: str) -> str:
-    """For a turn or a call that is judged once: judged again after a crash, it has the same id."""
-    return "dec_" + subject_id.partition("_")[2]

@@ -71,8 +71,6 @@ class Request:
     fallbacks: Sequence[str] = ()
 
 
-# By a response's finish reason.
-CUTS = {"length": ev.CUT_REASON_LENGTH, "content_filter": ev.CUT_REASON_CONTENT_FILTER}
 # They would replace what the log says was sent, or have the provider keep the history or call tools.
 _RESERVED_FIELDS = (
     *("input", "messages", "instructions", "tools", "prompt", "mcp_servers"),

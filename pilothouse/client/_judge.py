@@ -43,9 +43,13 @@ class JudgeClient:
 
     # The judge
 
-    async def decide(self, state: Any, questions: Mapping[str, Any]) -> dict[str, Any]:
-        """Asks the judge. Questions and answers are in the System One format."""
+    async def decide(self, state: Any, questions: Mapping[str, Any], *, user: str = "") -> dict[str, Any]:
+        """Asks the judge. Questions and answers are in the System One format.
+
+        If the judge keeps the state, it erases it when `user` is deleted, or with no `user` when anyone is.
+        """
         request = system_one.to_request(state, questions)
+        request.user = user
         return system_one.to_answers(request, await self.decide_raw(request))
 
     async def decide_raw(self, request: pb.DecideRequest) -> pb.DecideResponse:
@@ -140,7 +144,7 @@ class JudgeClient:
         label: feedback_pb2.LabelFilter.ValueType = LabelFilter.UNSPECIFIED,
         text: str = "",
         page_size: int = 0,
-    ) -> AsyncGenerator[feedback_pb2.StoredDecision, None]:
+    ) -> AsyncGenerator[feedback_pb2.UnlabelledDecision, None]:
         """Iterates over the decisions of the gates and decision agents, newest first, with their labels."""
         request = feedback_pb2.ListDecisionsRequest(
             gate=gate,

@@ -117,23 +117,25 @@ class Judge:
                 cause = f"the judge cannot answer the check {check.name!r}: {refused.message}"
                 raise Refused(refused.reason, cause, refused.way_out) from None
 
-    async def check(self, turn: pb.TurnComparison) -> None:
+    async def check(self, turn: pb.TurnComparison, session_id: str) -> None:
         """Adds the answers to a turn that both sides completed."""
         sides = (turn.old, turn.new)
         if any(each.status != ev.TURN_STATUS_COMPLETED for each in sides) or not any(e.answer for e in sides):
             return
         for check in self._checks:
             before, after = _state(turn, "old", check), _state(turn, "new", check)
-            old = await self._ask(check, before)
-            new = old if after == before else await self._ask(check, after)
+            old = await self._ask(check, before, session_id)
+            new = old if after == before else await self._ask(check, after, session_id)
             changed = old.passed and not new.passed if check.expected else old.label != new.label
             turn.checks.add(name=check.name, old=old, new=new, changed=changed)
         if any(each.changed for each in turn.checks):
             turn.changes[:] = sorted([*turn.changes, pb.CHANGE_KIND_CHECKS])
 
-    async def _ask(self, check: Check, state: object) -> pb.CheckAnswer:
+    async def _ask(self, check: Check, state: object, session_id: str = "") -> pb.CheckAnswer:
         request = judge_pb2.DecideRequest(
-            state=system_one.to_content(state, "the state"), questions={"check": check.question}
+            state=system_one.to_content(state, "the state"),
+            questions={"check": check.question},
+            session_id=session_id,
         )
         answer = (await self._client.decide_raw(request)).answers["check"]
         if (answer.engine, answer.head_version) == ("local", "untaught") and not answer.HasField("choice"):

@@ -185,7 +185,7 @@ class Replayer:
         comparison.turns.extend(compare_turn(each, self._keys) for each in played)
         try:
             for turn in comparison.turns:
-                await judge.check(turn)
+                await judge.check(turn, comparison.session_id)
         except Refused as refused:
             comparison.error = comparison.error or _sentence(f"a check got no answer: {refused}")
         if comparison.turns:

@@ -25,9 +25,11 @@ class EraseLabelsRequest(_message.Message):
     RETRAIN_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     session_id: _builtins.str
+    """Or the id under which the judge keeps what a user's direct calls left."""
     retrain: _builtins.bool
-    """A user is being deleted. Before the reply, each head of the tenant that learned from any erased label is
-    taught again without it, or removed if it does not serve. `session_id` may then be empty.
+    """A user is being deleted, so the kept answers that name no session or user go. Before the reply, each
+    head of the tenant that learned from any erased label is taught again without it, or removed if it does
+    not serve. `session_id` may then be empty.
     """
     def __init__(
         self,

@@ -194,11 +194,11 @@ class ListDecisionsResponse(_message.Message):
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     @_builtins.property
-    def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredDecision]: ...
+    def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnlabelledDecision]: ...
     def __init__(
         self,
         *,
-        decisions: _abc.Iterable[Global___StoredDecision] | None = ...,
+        decisions: _abc.Iterable[Global___UnlabelledDecision] | None = ...,
         next_page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
@@ -208,65 +208,6 @@ class ListDecisionsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListDecisionsResponse: _TypeAlias = ListDecisionsResponse  # noqa: Y015
-
-@_typing.final
-class StoredDecision(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TIME_FIELD_NUMBER: _builtins.int
-    SESSION_ID_FIELD_NUMBER: _builtins.int
-    TURN_ID_FIELD_NUMBER: _builtins.int
-    DECISION_FIELD_NUMBER: _builtins.int
-    QUESTION_FIELD_NUMBER: _builtins.int
-    LABELS_FIELD_NUMBER: _builtins.int
-    WHY_NO_LABELS_FIELD_NUMBER: _builtins.int
-    FEEDBACK_FIELD_NUMBER: _builtins.int
-    PICK_FIELD_NUMBER: _builtins.int
-    APPROVAL_FIELD_NUMBER: _builtins.int
-    VERSION_FIELD_NUMBER: _builtins.int
-    session_id: _builtins.str
-    turn_id: _builtins.str
-    question: _builtins.bytes
-    """In the System One format. Empty for a decision agent, whose questions are not kept."""
-    why_no_labels: _builtins.str
-    feedback: _builtins.str
-    """The label that it has, if any."""
-    pick: _builtins.str
-    """The label that the judge thought likeliest. Empty if it had no opinion."""
-    approval: _events_pb2.ApprovalOutcome.ValueType
-    """For the guard: how a person answered when they were asked about the call."""
-    version: _builtins.str
-    """The decision agent's version, or else the head or engine that answered."""
-    @_builtins.property
-    def time(self) -> _timestamp_pb2.Timestamp: ...
-    @_builtins.property
-    def decision(self) -> _events_pb2.JudgeDecision: ...
-    @_builtins.property
-    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What Feedback takes for it. If there are none, `why_no_labels` says why."""
-
-    def __init__(
-        self,
-        *,
-        time: _timestamp_pb2.Timestamp | None = ...,
-        session_id: _builtins.str = ...,
-        turn_id: _builtins.str = ...,
-        decision: _events_pb2.JudgeDecision | None = ...,
-        question: _builtins.bytes = ...,
-        labels: _abc.Iterable[_builtins.str] | None = ...,
-        why_no_labels: _builtins.str = ...,
-        feedback: _builtins.str = ...,
-        pick: _builtins.str = ...,
-        approval: _events_pb2.ApprovalOutcome.ValueType = ...,
-        version: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "time", b"time"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "decision", b"decision", "feedback", b"feedback", "labels", b"labels", "pick", b"pick", "question", b"question", "session_id", b"session_id", "time", b"time", "turn_id", b"turn_id", "version", b"version", "why_no_labels", b"why_no_labels"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___StoredDecision: _TypeAlias = StoredDecision  # noqa: Y015
 
 @_typing.final
 class ReportRequest(_message.Message):
@@ -730,6 +671,8 @@ Global___SampleResponse: _TypeAlias = SampleResponse  # noqa: Y015
 
 @_typing.final
 class UnlabelledDecision(_message.Message):
+    """A decision as it is offered for labelling. One from ListDecisions may have a label already."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     TIME_FIELD_NUMBER: _builtins.int
@@ -739,12 +682,23 @@ class UnlabelledDecision(_message.Message):
     QUESTION_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     PICK_FIELD_NUMBER: _builtins.int
+    WHY_NO_LABELS_FIELD_NUMBER: _builtins.int
+    FEEDBACK_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     turn_id: _builtins.str
     question: _builtins.bytes
-    """In the System One format. Empty for a parameter, whose question is not kept."""
+    """In the System One format. Empty for a decision agent, whose questions are not kept."""
     pick: _builtins.str
     """The label that the judge thought likeliest. Empty if it had no opinion."""
+    why_no_labels: _builtins.str
+    feedback: _builtins.str
+    """The label that it has, if any."""
+    approval: _events_pb2.ApprovalOutcome.ValueType
+    """For the guard: how a person answered when they were asked about the call."""
+    version: _builtins.str
+    """The decision agent's version, or else the head or engine that answered."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -753,7 +707,7 @@ class UnlabelledDecision(_message.Message):
 
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What Feedback takes for it."""
+        """What Feedback takes for it. If there are none, `why_no_labels` says why."""
 
     def __init__(
         self,
@@ -765,10 +719,14 @@ class UnlabelledDecision(_message.Message):
         question: _builtins.bytes = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
         pick: _builtins.str = ...,
+        why_no_labels: _builtins.str = ...,
+        feedback: _builtins.str = ...,
+        approval: _events_pb2.ApprovalOutcome.ValueType = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "labels", b"labels", "pick", b"pick", "question", b"question", "session_id", b"session_id", "time", b"time", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "decision", b"decision", "feedback", b"feedback", "labels", b"labels", "pick", b"pick", "question", b"question", "session_id", b"session_id", "time", b"time", "turn_id", b"turn_id", "version", b"version", "why_no_labels", b"why_no_labels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

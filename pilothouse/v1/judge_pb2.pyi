@@ -398,6 +398,7 @@ class DecideRequest(_message.Message):
     REMEMBER_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     READER_SECONDS_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     remember: _builtins.bool
     """Keep the questions, so that labels which name only a key can teach them. Gates set it."""
     session_id: _builtins.str
@@ -405,6 +406,10 @@ class DecideRequest(_message.Message):
     reader_seconds: _builtins.float
     """The longest wait for the reader, and none for its download. After that the encoder answers, and sets
     `unread`. Gates set it.
+    """
+    user: _builtins.str
+    """In place of a session: the user that the state comes from. A kept answer is erased with them. With
+    neither, it may be anyone's, and is erased when any user of the tenant is deleted.
     """
     @_builtins.property
     def state(self) -> Global___Content: ...
@@ -418,10 +423,11 @@ class DecideRequest(_message.Message):
         remember: _builtins.bool = ...,
         session_id: _builtins.str = ...,
         reader_seconds: _builtins.float | None = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reader_seconds", b"_reader_seconds", "reader_seconds", b"reader_seconds", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reader_seconds", b"_reader_seconds", "questions", b"questions", "reader_seconds", b"reader_seconds", "remember", b"remember", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reader_seconds", b"_reader_seconds", "questions", b"questions", "reader_seconds", b"reader_seconds", "remember", b"remember", "session_id", b"session_id", "state", b"state", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reader_seconds: _TypeAlias = _typing.Literal["reader_seconds"]  # noqa: Y015
     _WhichOneofArgType__reader_seconds: _TypeAlias = _typing.Literal["_reader_seconds", b"_reader_seconds"]  # noqa: Y015

@@ -1,5 +1,7 @@
 """The guard inside the tools service: its verdicts against policy, and what it may see."""
 
+import json
+
 import pytest
 
 from pilothouse import ConfigError, Plugin, tool
@@ -176,3 +178,21 @@ async def test_an_enforcing_guard_must_have_a_tool_to_judge(rig):
     rig.configure(agent={"tools": ["shell"], "guard": {"mode": "enforce"}})
     with pytest.raises(ConfigError, match="would judge none of the agent's tools"):
         await rig.run("tools", tools=[shell])
+
+
+async def test_shadow_logs_each_of_many_approved_calls_once(rig, judge):
+    commands = [f"ls {number}" for number in range(18)]
+    session = await start(rig, "shadow", budget=100)
+    judge.answers = [UNSAFE] * 100
+    rig.model.script(say(*(call("shell", {"command": each}) for each in commands)), say("Done."))
+
+    turn = await rig.client.run("Look.", session_id=session)
+    while pending := await rig.client.pending(session):
+        for each in pending:
+            await rig.client.respond(session, each.request_id, approved=True, arguments=LS)
+        await rig.client.wait(session, turn.turn_id)
+    await rig.tools.stop()
+
+    decisions = await rig.logged(session, "judge/decision")
+    assert rig.ran == ["ls"] * len(commands)
+    assert sorted(json.loads(each.state)["command"] for each in decisions) == sorted(commands)

@@ -2,7 +2,7 @@ import { useState } from "preact/hooks";
 import { get } from "../api";
 import { route } from "../router";
 import { useStore } from "../store";
-import type { Gate, ListDecisionsResponse, ReportResponse, StoredDecision } from "../types";
+import type { Gate, ListDecisionsResponse, ReportResponse, UnlabelledDecision } from "../types";
 import {
   Badge,
   ChoiceFilter,
@@ -122,7 +122,7 @@ function Nothing({ filtered, more }: { filtered: boolean; more: boolean }) {
 const LEAD_IN = 60;
 
 /** A label keeps its row in place, even if the filters no longer match it, so that a slip can be corrected. */
-function Row({ listed, alone }: { listed: StoredDecision; alone: boolean }) {
+function Row({ listed, alone }: { listed: UnlabelledDecision; alone: boolean }) {
   const [toggled, setOpen] = useState<boolean>();
   const open = toggled ?? alone;
   const [saved, setSaved] = useState<string>();

@@ -7,7 +7,6 @@ import type {
   GuardedCommand,
   JudgeDecision,
   ListDecisionsResponse,
-  StoredDecision,
   UnlabelledDecision,
 } from "../types";
 import { asText, Badge, classes, Code, ErrorNote, Field, useAction, useLoad } from "../ui";
@@ -39,7 +38,7 @@ const GUARD_SIDES = new Map([
   ["false", "unsafe"],
 ]);
 
-export function toItem(found: StoredDecision | UnlabelledDecision): Item {
+export function toItem(found: UnlabelledDecision): Item {
   const { sessionId, turnId, decision, labels = [], pick } = found;
   const question = found.question as
     { instructions?: unknown; criteria?: Record<string, unknown> } | undefined;
@@ -206,7 +205,7 @@ function offered({ labels, probabilities }: Item, search: string, given?: string
 }
 
 /** Labels one decision, or corrects its label. To someone who may not, it only shows the label. */
-export function LabelForm({ stored, onSaved }: { stored: StoredDecision; onSaved(label: string): void }) {
+export function LabelForm({ stored, onSaved }: { stored: UnlabelledDecision; onSaved(label: string): void }) {
   const { decision, feedback, whyNoLabels } = stored;
   const saving = useAction();
   const mayOnlyRead = useLacksRole("ROLE_APPROVER");

@@ -197,7 +197,7 @@ async def decisions(
 ) -> None:
     """List the decisions of the gates and decision agents, newest first, with their labels."""
     out, start = Output(), parse_time(since)
-    found: list[pb.StoredDecision] = []
+    found: list[pb.UnlabelledDecision] = []
     async with judge_client(target) as client:
         listing = client.list_decisions(
             gate=Gate[gate.name] if gate else Gate.UNSPECIFIED,
@@ -312,7 +312,7 @@ def _counts(tally: pb.Tally, fields: Iterable[str]) -> list[int]:
     return [tally.decisions, *(getattr(tally, field) for field in fields)]
 
 
-def _decision_row(recent: pb.RecentDecision | pb.StoredDecision) -> list[str]:
+def _decision_row(recent: pb.RecentDecision | pb.UnlabelledDecision) -> list[str]:
     decision = recent.decision
     verdict = "failed" if decision.failed else brief(", ".join(decision.selected), 30) or decision.verdict
     then = [_ANSWERS.get(recent.approval), recent.feedback and f"feedback: {recent.feedback}"]

@@ -32,10 +32,10 @@ from agents import (
 from agents.models.default_models import get_default_model
 from pydantic import JsonValue
 
+from pilothouse._common.finish_reasons import cut_by
 from pilothouse._common.limits import MAX_NAME_LENGTH
 from pilothouse._common.sendable import is_json_object
 from pilothouse._common.text import storable
-from pilothouse._hosted.base import CUTS
 from pilothouse._hosted.openai_agents.finish_reason import FinishWatcher
 from pilothouse._hosted.openai_agents.graph import AnyAgent, AnyHandoff, function_tools
 from pilothouse._hosted.openai_agents.history import Translator
@@ -322,7 +322,7 @@ def _outcome(response: ModelResponse, finish_reason: str | None) -> Completion |
     if usage:
         message.usage.CopyFrom(usage)
     message.finish_reason = storable(finish_reason or "")[:MAX_NAME_LENGTH]
-    if cut := CUTS.get(message.finish_reason):
+    if cut := cut_by(message.finish_reason):
         message.cut = cut
         for call in completion.calls[-1:]:
             call.cut_off = not is_json_object(call.arguments)

@@ -45,8 +45,8 @@ from pydantic_ai.messages import (
 from pydantic_ai.usage import RequestUsage, RunUsage
 from pydantic_core import from_json, to_json
 
+from pilothouse._common.finish_reasons import cut_by
 from pilothouse._common.sendable import is_json_object, wire_name
-from pilothouse._hosted.base import CUTS
 from pilothouse._hosted.host import redacted_json
 from pilothouse.model import AssistantReply, Message, ToolReply, UserText
 from pilothouse.provider import Completion
@@ -152,7 +152,7 @@ def completion_of(
         text=text,
         usage=usage_of(response.usage) if response.usage.has_values() else None,
         finish_reason=response.finish_reason or "",
-        cut=CUTS.get(response.finish_reason or "", ev.CUT_REASON_UNSPECIFIED),
+        cut=cut_by(response.finish_reason or ""),
     )
     dumped = _dump(replace(response, run_id=None, conversation_id=None))
     dumped["usage"] = {key: value for key, value in dumped["usage"].items() if value}

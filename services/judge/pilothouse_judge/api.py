@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 
+from pilothouse._common.ids import direct_calls_id
 from pilothouse._server.grpc_server import Context
 from pilothouse._server.packed_calls import serve_calls
 from pilothouse.errors import invalid
@@ -17,7 +18,7 @@ from pilothouse_judge.progress import Progress, streams_progress
 from pilothouse_judge.questions import Question, question_key, to_answer, to_json
 from pilothouse_judge.registry import HeadRegistry, Trigger
 from pilothouse_judge.telemetry import JudgeObserver
-from pilothouse_judge.tenancy import coming_from, is_for_a_service
+from pilothouse_judge.tenancy import coming_from, current_tenant, is_for_a_service
 from pilothouse_judge.validation import (
     MAX_JSON_DEPTH,
     gather_rows,
@@ -59,7 +60,7 @@ class JudgeApi(judge_pb2_grpc.JudgeServiceServicer):
         seconds = request.reader_seconds if request.HasField("reader_seconds") else None
         if seconds is not None and not 0 <= seconds < math.inf:
             raise invalid(f"reader_seconds is {seconds}", "give 0 or more seconds, or leave it out")
-        with coming_from(read_session_id(request.session_id)), reading_within(seconds):
+        with coming_from(_origin(request)), reading_within(seconds):
             judgement = await self._engine.judge(state, questions)
         answers = {}
         for name, question in questions.items():
@@ -153,6 +154,14 @@ class JudgeApi(judge_pb2_grpc.JudgeServiceServicer):
         described = await self._registry.describe(question_key(question))
         described.summary = _summary(question)
         return described
+
+
+def _origin(request: pb.DecideRequest) -> str | None:
+    if not request.user:
+        return read_session_id(request.session_id)
+    if request.session_id:
+        raise invalid("the request names both a session and a user", "give only the session")
+    return direct_calls_id(current_tenant(), request.user)
 
 
 def _summary(question: Question) -> str:

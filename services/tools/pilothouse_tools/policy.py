@@ -12,8 +12,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from pilothouse._common.ids import decision_id
 from pilothouse._gates.guard import judge_call, keep_command
-from pilothouse._gates.judge_client import Judge, decision_id, within_budget
+from pilothouse._gates.judge_client import Judge, within_budget
 from pilothouse._server.links import SessionLinks
 from pilothouse.config import AgentConfig, Config
 from pilothouse.tools import Tool
@@ -114,7 +115,8 @@ class Guard:
         decide = functools.partial(self._decide, request, tool, arguments, workspace)
         if not enforcing:
             # A call that is only checked for an approver belongs to no turn, and its verdict has no use.
-            if guards[own] == "shadow" and request.turn_id:
+            # An approved one was judged when its approval was asked for.
+            if guards[own] == "shadow" and request.turn_id and not request.approved:
 
                 async def in_shadow() -> ev.JudgeDecision:
                     return await decide(own, await self._context(request, parent))

@@ -6,6 +6,7 @@ import grpc
 import pytest
 
 from pilothouse import AsyncClient, Refused
+from pilothouse._common.ids import direct_calls_id
 from pilothouse.v1 import erasure_pb2 as pb
 from pilothouse.v1 import erasure_pb2_grpc as rpc
 from pilothouse_session.jobs import retention
@@ -105,7 +106,8 @@ async def test_it_goes_on_after_a_crash_and_a_namesake_waits_for_the_files(rig, 
         await settled("workspace", "heads")
         namesake = await rig.client.create_session(user="ann")
 
-    assert ({*peers.labels[:-1]}, peers.labels[-1], peers.files.count("ann")) == ({*sessions}, "retrain", 1)
+    theirs = {*sessions, direct_calls_id("default", "ann")}
+    assert ({*peers.labels[:-1]}, peers.labels[-1], peers.files.count("ann")) == (theirs, "retrain", 1)
     # The second erasure would take the namesake's files.
     assert audit.query(rig.database, "SELECT * FROM erasures WHERE part IN ('user', 'workspace')") == []
     assert await listed(rig.client, user="ann") == [namesake]

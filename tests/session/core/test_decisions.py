@@ -2,6 +2,7 @@
 
 import pytest
 
+from pilothouse._common.ids import decision_id
 from pilothouse.errors import Refused
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk
@@ -48,3 +49,17 @@ def test_a_denial_stands_against_a_later_judgement_of_the_same_call(workers):
 
     assert [event.WhichOneof("body") for event in denied.batch.events] == ["judge_decision"]
     assert (allowed.reply.verdict, list(allowed.batch.events)) == (wk.VERDICT_WAIT, [])
+
+
+def test_an_open_calls_shadow_decision_is_logged_once_however_many_follow(workers):
+    world = workers.world
+    of_call = decision_id(world.state.calls[0].call_id)
+
+    def is_logged(name):
+        decision = ev.JudgeDecision(decision_id=name, gate=ev.GATE_GUARD, mode=ev.GATE_MODE_SHADOW)
+        decided = world.decide(wk.RecordShadow(turn_id=world.state.turn.turn_id, decision=decision))
+        world.state = decided.state
+        return bool(decided.batch.events)
+
+    assert all(is_logged(name) for name in (of_call, *(f"dec_{number}" for number in range(40))))
+    assert (is_logged(of_call), len(world.state.shadow_ids)) == (False, 17)

@@ -14,7 +14,7 @@ from pilothouse.v1 import erasure_pb2 as pb
 from pilothouse.v1 import erasure_pb2_grpc
 from pilothouse.v1.events_pb2 import JudgeDecision
 from pilothouse_judge.engines.base import stopping
-from pilothouse_judge.store import heads
+from pilothouse_judge.store import answers, heads
 from pilothouse_judge.store.decisions import DAY_MS, KEEP_MS
 from pilothouse_judge.store.labels import state_digest
 from pilothouse_judge.store.tables import (
@@ -55,6 +55,7 @@ class ErasureApi(erasure_pb2_grpc.JudgeErasureServiceServicer):
         if request.session_id:
             await self._database.free(erase, tenant, request.session_id)
         if request.retrain:
+            await self._database.free(answers.erase_unattributed, tenant)
             # A run that is under way may have looked before this erasure, so a second follows it.
             if tenant in self._unlearning:
                 await self._join_unlearning(tenant)

@@ -7,7 +7,6 @@ import heapq
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -143,15 +142,8 @@ class Labeller:
         finder = _OptionFinder(self._database, self._registry)
         response, used = pb.ListDecisionsResponse(next_page_token=token), 0
         for case in cases:
-            options = await finder.of(case.decision)
-            item = response.decisions.add(
-                **_shown(case, options),
-                why_no_labels=options.why_none,
-                feedback=case.feedback,
-                approval=case.approval,
-                version=finding.version_of(case.decision),
-            )
-            used += item.ByteSize()
+            response.decisions.append(_shown(case, await finder.of(case.decision)))
+            used += response.decisions[-1].ByteSize()
             if used >= PAGE_BYTES and case is not cases[-1]:
                 response.next_page_token = finding.token_after(case)
                 break
@@ -175,26 +167,30 @@ class Labeller:
         response = pb.SampleResponse(unlabelled=len(pool), truncated=len(newest_first) > decisions.MAX_CASES)
         used = 0
         for case in drawn:
-            used += response.decisions.add(**_shown(case, await finder.of(case.decision))).ByteSize()
+            response.decisions.append(_shown(case, await finder.of(case.decision)))
+            used += response.decisions[-1].ByteSize()
             if used >= PAGE_BYTES:
                 break
         return response
 
 
-def _shown(case: Case, options: _Options) -> dict[str, Any]:
-    """The fields that a listed and a sampled decision share."""
+def _shown(case: Case, options: _Options) -> pb.UnlabelledDecision:
     time = Timestamp()
     time.FromMilliseconds(case.time_ms)
     pick = finding.pick_of(case.decision)
-    return {
-        "time": time,
-        "session_id": case.session_id,
-        "turn_id": case.turn_id,
-        "decision": case.decision,
-        "question": options.question_json(),
-        "labels": options.labels,
-        "pick": pick[0] if pick else "",
-    }
+    return pb.UnlabelledDecision(
+        time=time,
+        session_id=case.session_id,
+        turn_id=case.turn_id,
+        decision=case.decision,
+        question=options.question_json(),
+        labels=options.labels,
+        pick=pick[0] if pick else "",
+        why_no_labels=options.why_none,
+        feedback=case.feedback,
+        approval=case.approval,
+        version=finding.version_of(case.decision),
+    )
 
 
 def _example(question: Question, decision: ev.JudgeDecision, label: str) -> Example:

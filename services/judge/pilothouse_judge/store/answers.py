@@ -64,6 +64,11 @@ def sweep(connection: sa.Connection, oldest_ms: int, most: int) -> None:
         _keep_newest(connection, tenant, QUESTIONS_A_TENANT * most, sa.true())
 
 
+def erase_unattributed(connection: sa.Connection, tenant: str) -> None:
+    """Deletes those that came with no session or user, since they may be a deleted user's."""
+    _delete(connection, tenant, _IS_KEPT & _LABELS.session_id.is_(None))
+
+
 def _keep_newest(connection: sa.Connection, tenant: str, most: int, among: sa.ColumnElement[bool]) -> None:
     kept = (_LABELS.tenant == tenant) & _IS_KEPT & among
     count = connection.execute(sa.select(sa.func.count()).where(kept)).scalar_one()

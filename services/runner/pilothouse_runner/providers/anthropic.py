@@ -14,6 +14,7 @@ from urllib.parse import quote, urlsplit
 
 from pydantic import JsonValue
 
+from pilothouse._common.finish_reasons import cut_by, is_a_failure
 from pilothouse._common.http_client import anthropic_headers
 from pilothouse._common.limits import MAX_CALLS_PER_STEP, MAX_NAME_LENGTH
 from pilothouse._common.sendable import is_json_object, with_attachments
@@ -46,17 +47,7 @@ from pilothouse_runner.providers.http import HttpProvider
 from pilothouse_runner.providers.settings import declared_window, for_anthropic, sendable
 from pilothouse_runner.providers.streaming import SizeMeter, TextBuffer
 from pilothouse_runner.providers.tool_schemas import wire_tool
-from pilothouse_runner.providers.wire import (
-    Json,
-    as_count,
-    as_object,
-    as_objects,
-    as_text,
-    cut_by,
-    dump,
-    is_a_failure,
-    parse,
-)
+from pilothouse_runner.providers.wire import Json, as_count, as_object, as_objects, as_text, dump, parse
 
 DEFAULT_MAX_TOKENS = 16384
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"

@@ -14,6 +14,7 @@ from contextlib import aclosing, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 
+from pilothouse._common.finish_reasons import cut_by
 from pilothouse._common.limits import KIB, MAX_ANSWER_BYTES, MAX_CALLS_PER_STEP
 from pilothouse._common.redaction import redact
 from pilothouse._common.text import byte_length
@@ -26,7 +27,6 @@ from pilothouse_runner.journal import Journal
 from pilothouse_runner.providers.failures import unanswered
 from pilothouse_runner.providers.pacing import Permit
 from pilothouse_runner.providers.streaming import usage_listener
-from pilothouse_runner.providers.wire import cut_by
 from pilothouse_runner.telemetry import AttemptObserver, observe_attempt
 from pilothouse_runner.user_code import ContractViolation, TimeLimit, blaming
 

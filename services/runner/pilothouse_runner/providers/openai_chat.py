@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import assert_never
 
+from pilothouse._common.finish_reasons import cut_by, is_a_failure
 from pilothouse._common.limits import MAX_CALLS_PER_STEP, MAX_NAME_LENGTH
 from pilothouse._common.sendable import Image, is_json_object, with_attachments
 from pilothouse._common.text import storable
@@ -30,16 +31,7 @@ from pilothouse_runner.providers.failures import classify, oversized
 from pilothouse_runner.providers.http import HttpProvider
 from pilothouse_runner.providers.settings import for_openai, sendable
 from pilothouse_runner.providers.streaming import THINK_TAGS_FIELD, SizeMeter, TextBuffer
-from pilothouse_runner.providers.wire import (
-    Json,
-    as_object,
-    as_objects,
-    as_text,
-    cut_by,
-    dump,
-    is_a_failure,
-    openai_usage,
-)
+from pilothouse_runner.providers.wire import Json, as_object, as_objects, as_text, dump, openai_usage
 
 _NEED_ALTERNATION = {Adaptation.ALTERNATING_ROLES, Adaptation.NO_SYSTEM_ROLE, Adaptation.CALLS_AS_TEXT}
 # They fill a turn that a strict template demands and nobody took.

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
+from pilothouse._common.finish_reasons import cut_by
 from pilothouse._common.limits import MAX_CALLS_PER_STEP, MAX_NAME_LENGTH
 from pilothouse._common.sendable import is_json_object, with_attachments
 from pilothouse._common.text import storable
@@ -46,7 +47,6 @@ from pilothouse_runner.providers.wire import (
     as_object,
     as_objects,
     as_text,
-    cut_by,
     dump,
     openai_usage,
 )

@@ -1,26 +1,14 @@
 """Reads a server's JSON, in which any field may be missing, null or of another type."""
 
-import functools
 import json
-import re
 from typing import Any
 
 from pilothouse._common.text import compact_json, storable
 from pilothouse.v1.events_pb2 import (
-    CUT_REASON_CONTENT_FILTER,
-    CUT_REASON_LENGTH,
-    CUT_REASON_UNSPECIFIED,
-    CutReason,
     Usage,
 )
 
 Json = dict[str, Any]
-# Servers have many words for ending an answer before the model does.
-_GAVE_UP = re.compile(r"error|abort|time_?d?_?out|fail|cancel|insufficient|malformed", re.IGNORECASE)
-_AT_A_LIMIT = re.compile(r"length|max_\w*tokens|limit|context_window", re.IGNORECASE)
-_FILTERED = re.compile(
-    r"filter|safety|guardrail|refus|block|prohibit|recitation|sensitive|spii|moderat", re.IGNORECASE
-)
 
 
 def parse(text: str | bytes) -> object:
@@ -50,17 +38,6 @@ def as_objects(value: object) -> list[Json]:
 def as_count(value: object) -> int:
     # The ceiling keeps a turn's sum inside a uint64.
     return int(value) if isinstance(value, int | float) and 0 <= value < 2**40 else 0
-
-
-def is_a_failure(finish_reason: str) -> bool:
-    return bool(_GAVE_UP.search(finish_reason))
-
-
-@functools.lru_cache(64)
-def cut_by(finish_reason: str) -> CutReason.ValueType:
-    if _AT_A_LIMIT.search(finish_reason):
-        return CUT_REASON_LENGTH
-    return CUT_REASON_CONTENT_FILTER if _FILTERED.search(finish_reason) else CUT_REASON_UNSPECIFIED
 
 
 def openai_usage(usage: Json, input_key: str, output_key: str) -> Usage | None:

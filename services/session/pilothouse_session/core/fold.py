@@ -2,6 +2,7 @@
 
 from typing import assert_never
 
+from pilothouse._common.ids import decision_id
 from pilothouse._log.events import unknown_event
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.session_pb2 import Goal
@@ -192,7 +193,13 @@ def _follow_child(state: State, event: ev.Event) -> None:
 
 def _note_decision(state: State, decision: ev.JudgeDecision) -> None:
     if decision.mode == ev.GATE_MODE_SHADOW:
-        state.shadow_ids[:] = [*state.shadow_ids, decision.decision_id][-_SHADOW_IDS:]
+        ids = [*state.shadow_ids, decision.decision_id]
+        # An open call is judged again after a crash, however many decisions came in between.
+        of_open_calls = {decision_id(call.call_id) for call in state.calls}
+        state.shadow_ids[:] = [
+            *(each for each in ids[:-_SHADOW_IDS] if each in of_open_calls),
+            *ids[-_SHADOW_IDS:],
+        ]
     elif decision.gate == ev.GATE_GUARD:
         next(
             call for call in state.calls if call.call_id == decision.call_id

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from pilothouse._common.clock import SKEW_MS
+from pilothouse._common.ids import direct_calls_id
 from pilothouse._server.database import Database, transaction
 from pilothouse.errors import unavailable
 from pilothouse_session.core.queries import Activity
@@ -20,7 +21,7 @@ _ADMISSION_TRIES, _ADMISSION_PAUSE_SECONDS = 20, 0.1
 
 
 class Part(enum.StrEnum):
-    # Of a session, whose id is the erasure's.
+    # Of a session, whose id is the erasure's. A user's direct calls to the judge leave labels too.
     STREAM = "stream"
     LABELS = "labels"
     FILES = "files"
@@ -204,6 +205,7 @@ def end_user(connection: sa.Connection, tenant: str, user: str, now_ms: int) -> 
     with transaction(connection):
         if connection.execute(erasures.delete().filter_by(session_id=key, part=Part.USER.value)).rowcount:
             _schedule_erasures(connection, [key], tenant, [Part.WORKSPACE], now_ms)
+            _schedule_erasures(connection, [direct_calls_id(tenant, user)], tenant, [Part.LABELS], now_ms)
             _schedule_erasures(connection, [tenant], tenant, [Part.HEADS], now_ms)
 
 

@@ -229,7 +229,7 @@ class State(_message.Message):
 
     @_builtins.property
     def shadow_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The ids of the latest decisions in shadow mode, so that a repeat is logged once."""
+        """The ids of the latest decisions in shadow mode, and those of open calls, so that a repeat is logged once."""
 
     @_builtins.property
     def run_usage(self) -> _events_pb2.Usage: ...

@@ -5,11 +5,11 @@ import json
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from pilothouse._common.ids import mint
+from pilothouse._common.ids import decision_id, mint
 from pilothouse._common.limits import KIB
 from pilothouse._common.text import clip, storable
 from pilothouse._gates import router, selection
-from pilothouse._gates.judge_client import Decide, MakeDecision, decision_id, within_budget
+from pilothouse._gates.judge_client import Decide, MakeDecision, within_budget
 from pilothouse._log.events import ALL_TOOLS, SEARCH_TOOL, SKILL_TOOL
 from pilothouse.config._agents import GateConfig
 from pilothouse.model import AssistantReply

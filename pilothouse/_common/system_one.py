@@ -10,6 +10,8 @@ from pilothouse.errors import Refused, invalid, one_line
 from pilothouse.v1 import judge_pb2 as pb
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_INTERNAL
 
+# What an answer's `unread` says when the reader was too slow.
+NO_TIME_TO_READ = "there was no time for the reader"
 _QUESTION_KEYS = ("type", "instructions", "criteria")
 
 

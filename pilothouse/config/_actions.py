@@ -145,8 +145,8 @@ class ActionSpace(Section):
     groups: dict[str, str] = {}
     # The least probability that an action must have. Lower it when there are dozens.
     threshold: Probability = 0.5
-    # The longest wait for the judge, once it has been taught.
-    budget: Seconds = 5
+    # The longest wait for the judge, once it has been taught. The reader, which may have to start, gets half.
+    budget: Seconds = 20
     # How often one question is asked before the fallback is taken.
     max_asks: int = Field(default=3, gt=0)
     # The IANA zone in which dates such as "tomorrow" are read, unless the context has a `time_zone`.

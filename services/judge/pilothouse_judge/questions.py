@@ -32,10 +32,6 @@ class Noul(_Keyed):
     if_false: Content
 
 
-class UnprobedNoul(Noul):
-    """For the reader's whole model, where that was measured to do better than its probe."""
-
-
 @dataclass(frozen=True)
 class Choice(_Keyed):
     """Its outcomes are the options, in order."""

@@ -13,12 +13,13 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from pilothouse._common.system_one import NO_TIME_TO_READ
 from pilothouse.config._actions import Action
 from pilothouse.errors import Refused
 from pilothouse_judge.cache import AsyncCache
 from pilothouse_judge.engines.base import SHIPPED, ActiveHead, Judgement, run_all
 from pilothouse_judge.engines.local.engine import LocalEngine
-from pilothouse_judge.questions import Choice, Noul, UnprobedNoul, question_key
+from pilothouse_judge.questions import Choice, Noul, question_key
 from pilothouse_judge.shipped import shipped_head
 from pilothouse_judge.versions.declaration import TrainingSet, normalised_text, text_digest
 
@@ -35,26 +36,30 @@ _REQUEST = {"request": 1.0, "question": 0.0, "condition": 0.0, "report": 0.0}
 
 # Fitted to the development rows of `make eval-actions`: the weight of the reader's log odds, a constant,
 # and the odds against a request in each other mood.
-_SLOPE, _BIAS = 1.25, 1.75
+_SLOPE, _BIAS = 1.1, 0.5
+_MOOD_POWER = 0.6
 _AGAINST = {"question": 60.0, "condition": 250.0, "report": 45.0}
-# Without the reader, a question or a condition counts against a request from this probability on.
+# Without the reader, another mood counts against a request from this probability on.
 _PLAIN_MOOD = 0.95
 # Mood counts for less beyond so many examples, since the head then knows more of the odd ways to ask.
 _FEW_EXAMPLES = 12
 _LEAST = 1e-4
 
-# The reader's time grows with the text, so of a longer one it gets the sentences that are about the action.
-_LONGEST_TEXT = 400
+# The reader is quickest on a short text, so of a longer one it gets the sentences that are about the action.
+_SHORT_TEXT, _LONGEST_TEXT = 160, 400
 _MOST_SENTENCES = 64
 _MOST_CHOICES = 6
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
+_CLAUSE_END = re.compile(r"[,;:.!?]\s+|\n+|\s(?:and|but|so|because)\s", re.I)
+# A shorter clause has no mood of its own.
+_LEAST_WORDS = 3
 
 # An action's own examples, as many as are compared by mood and as are read.
 _EXAMPLES, _READ_EXAMPLES = 48, 3
 # They are looked at only if other moods have this much, or the text is less clearly a request than this.
 _LEAST_MOOD, _CLEAR = 0.01, 0.9
 # The least that the reader should give them.
-_USUAL_LOG_ODDS = 0.3
+_USUAL_LOG_ODDS = 2
 _EXAMPLE_SECONDS = 60
 _KEPT_ACTIONS = 512
 
@@ -67,7 +72,7 @@ QUESTION = "asked"
 class Reading:
     # The probability that the text asks for the action. None if there is no telling.
     asked: float | None
-    # Why the reader had no part in that. Empty if it had, or if the text was taught.
+    # Why the reader did not do its whole part. Empty if it did, or if the text was taught.
     unread: str = ""
 
 
@@ -99,11 +104,16 @@ class RequestReader:
             return Reading(1)
         text, question = await self._shortened(text, name), _question(action)
         mood = await self._mood(text)
+        clauses = [each for each in _CLAUSE_END.split(text) if len(each.split()) >= _LEAST_WORDS]
+        moods = [mood, *[await self._mood(each) for each in clauses[:_MOST_SENTENCES] if each != text]]
         weights: Mapping[str, float] = _AGAINST
         if mood["request"] < 1 - _LEAST_MOOD:
             weights = await self._weights.get(name, lambda: self._weights_for(name))
-        against = sum(mood[each] * weight for each, weight in weights.items())
+        whole, *parts = (sum(each[key] * weights[key] for key in weights) for each in moods)
+        # A request may follow its story in one sentence, but a clause may also have lost its "if".
+        against = ((1 + whole) * (1 + min([whole, *parts]))) ** _MOOD_POWER - 1
         against *= math.sqrt(_FEW_EXAMPLES / max(_FEW_EXAMPLES, len(self._examples[name])))
+        odds = None
         try:
             async with asyncio.timeout(seconds):
                 odds = await self._log_odds(text, question, seconds)
@@ -114,8 +124,11 @@ class RequestReader:
         except Refused as refused:
             unread = refused.message
         except TimeoutError:
-            unread = "there was no time for the reader"
-        doubt = sum(mood[each] for each in ("question", "condition") if weights[each] > 1 / (1 - _PLAIN_MOOD))
+            unread = NO_TIME_TO_READ
+        if odds is not None:
+            # Only the action's examples are unread.
+            return Reading(_asked(odds, against), unread)
+        doubt = sum(mood[each] for each in weights if weights[each] > 1 / (1 - _PLAIN_MOOD))
         return Reading(max(0, 1 - doubt) if doubt >= _PLAIN_MOOD else None, unread)
 
     async def _weights_for(self, name: str) -> Mapping[str, float]:
@@ -164,15 +177,16 @@ class RequestReader:
 
     async def _shortened(self, text: str, name: str) -> str:
         # A remote engine reads it all.
-        if len(text) <= _LONGEST_TEXT or self._local is None:
+        if len(text) <= _SHORT_TEXT or self._local is None:
             return text
         sentences = [each[:_LONGEST_TEXT] for each in _sentences(text)]
         if len(sentences) > _MOST_SENTENCES:
             del sentences[_MOST_SENTENCES // 2 : -_MOST_SENTENCES // 2]
         shares = [(await self._relevance(each))[name] for each in sentences]
-        kept, room = [], _LONGEST_TEXT
+        kept: list[int] = []
+        room = _SHORT_TEXT
         for at in sorted(range(len(sentences)), key=lambda at: -shares[at]):
-            if (room := room - len(sentences[at])) >= 0:
+            if (room := room - len(sentences[at]) - 1) >= 0 or not kept:
                 kept.append(at)
         return " ".join(sentences[at] for at in sorted(kept))
 
@@ -182,7 +196,7 @@ def _question(action: Action) -> Noul:
     # The choices tell the reader that an estate is a car.
     choices = [choice for each in action.parameters.values() for choice in each.choices]
     listed = f" ({', '.join(choices[:_MOST_CHOICES])})" if choices else ""
-    return UnprobedNoul(f"Is the customer asking us to {what[:1].lower()}{what[1:]}{listed}?", None, None)
+    return Noul(f"Is the customer asking us to {what[:1].lower()}{what[1:]}{listed}?", None, None)
 
 
 def _asked(log_odds: float, against: float) -> float:

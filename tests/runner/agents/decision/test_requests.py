@@ -3,7 +3,11 @@
 import pytest
 
 from bench.actions.customers import Message, visit_all
+from pilothouse._common.system_one import NO_TIME_TO_READ
+from pilothouse.errors import unavailable
 from pilothouse.v1 import events_pb2 as ev
+from pilothouse_judge.engines.base import Judgement
+from pilothouse_judge.engines.local.engine import LocalEngine
 from tests.judge.harness import READER
 from tests.runner.agents.decision.desk import Desk
 
@@ -73,7 +77,11 @@ async def test_without_the_reader_the_log_says_so_and_plain_questions_are_still_
         "refund",
         "the reader is off",
     )
-    for text in [f"Is there a fee if I refund {ORDER}?", f"I might want a refund of {ORDER} next month"]:
+    for text in [
+        f"Is there a fee if I refund {ORDER}?",
+        f"I might want a refund of {ORDER} next month",
+        f"Thanks for refunding order {ORDER} so quickly",
+    ]:
         choice = await chosen(desk, text)
         assert (choice.picked, choice.fallback_reason) == ("refund", ev.FALLBACK_REASON_NO_REQUEST), text
     tracked = await chosen(desk, f"Where has order {ORDER} got to?")
@@ -111,3 +119,32 @@ async def test_a_taught_language_is_served_unread(desk):
     await desk.start({"refund": {"examples": ["Refund my order", *spanish]}})
     choice = await chosen(desk, f"Quiero el reembolso del pedido {ORDER}")
     assert (choice.action, choice.unread) == ("refund", "only English is read")
+
+
+def reader_that(monkeypatch, answer):
+    """`answer` gives the probability of a yes for a text, or None if the time runs out."""
+
+    async def read(self, text, questions, seconds=None):
+        if (yes := answer(text)) is None:
+            raise unavailable(NO_TIME_TO_READ)
+        return Judgement(dict.fromkeys(questions, (1 - yes, yes)), "scripted", 0, {})
+
+    monkeypatch.setattr(LocalEngine, "read", read)
+
+
+async def test_a_message_that_the_reader_had_no_time_for_changes_nothing_without_a_yes(desk, monkeypatch):
+    await desk.start({"fault": FAULTS})
+    reader_that(monkeypatch, lambda text: None)
+    unconfirmed = await chosen(desk, f"Could you refund the postage of {ORDER}?")
+    assert (unconfirmed.action, unconfirmed.fallback_reason) == ("person", ev.FALLBACK_REASON_TIMEOUT)
+    assert "refund" not in dict(desk.done)
+    proposed = await chosen(desk, "My heater has broken")
+    assert (proposed.outcome, proposed.unread) == (ev.ACTION_OUTCOME_CONFIRM, NO_TIME_TO_READ)
+
+
+async def test_a_reading_counts_though_there_is_no_time_for_the_examples(desk, monkeypatch):
+    await desk.start({"refund": {"confirm": None}})
+    other = f"Could you refund the postage of {ORDER}?"
+    reader_that(monkeypatch, {other: 0.02}.get)
+    choice = await chosen(desk, other)
+    assert (choice.fallback_reason, choice.unread) == (ev.FALLBACK_REASON_NO_REQUEST, NO_TIME_TO_READ)

@@ -247,6 +247,12 @@ class JudgeClassifier:
         )
         reading = await self._judge.call(lambda stub, metadata: stub.ReadRequest(request, metadata=metadata))
         self.readings.unread = self.readings.unread or loggable(reading.unread, MAX_REASON_BYTES)
+        if (
+            reading.unread == system_one.NO_TIME_TO_READ
+            and self._version.space.actions[action].confirm is False
+        ):
+            # No yes would stand between a misreading and the change.
+            raise DecisionError(ev.FALLBACK_REASON_TIMEOUT, reading.unread)
         if not reading.HasField("asked"):
             return None
         self.readings.requested[action] = reading.asked

@@ -30,6 +30,9 @@ class Model:
     async def extract(self, messages, parameters):
         return self.values
 
+    async def value(self, text, name, parameter):
+        return {}
+
 
 def action(parameters):
     return Action(description="Book", parameters=parameters)
@@ -420,3 +423,49 @@ async def test_a_text_with_too_many_values_gives_none_and_no_older_one_serves(fi
 
 def test_a_date_is_spelt_out():
     assert spell("2027-06-10", DATE) == "Thursday 10 June 2027"
+
+
+PLAN = Parameter(choices=["basic", "plus", "check-up"])
+DATA = Parameter(type="integer", units=["GB"])
+
+
+@pytest.mark.parametrize(
+    ("parameter", "text", "value"),
+    [
+        (DATE, "I won't make it tomorrow, please rebook", None),
+        (DATE, "Our flight on 2 June was cancelled, so we need a new date", None),
+        (DATE, "Friday is no good any more. The 18th of May?", "2027-05-18"),
+        (DATE, "I can't do Thursday, could it be 9 June?", "2027-06-09"),
+        (DATE, "I can't come until Friday", "2027-05-14"),
+        (DATE, "I can't make it so move it to Friday", "2027-05-14"),
+        (DATE, "Is Friday too soon?", "2027-05-14"),
+        (Parameter(type="date", tense="past"), "My flight on 2 May was cancelled", "2027-05-02"),
+        (DATA, "I've used all 20 GB already, I need a top-up", None),
+        (DATA, "I've only got 1 GB left, please add 5 GB", 5),
+        (PLAN, "I'm on basic and I want a bigger plan", None),
+        (PLAN, "Get me off the plus plan", None),
+        (PLAN, "Plus is too expensive, put me on basic", "basic"),
+        (PLAN, "Switch me from basic to plus", "plus"),
+        (PLAN, "a checkup, please", "check-up"),
+        (PLAN, "a check up, please", "check-up"),
+    ],
+)
+async def test_a_value_that_only_tells_how_things_stand_is_not_the_one_wanted(parameter, text, value):
+    assert (await read({"it": parameter}, text)).get("it") == value
+
+
+async def test_of_two_like_parameters_one_may_be_for_how_things_stand():
+    assert await read({"old": PLAN, "new": PLAN}, "from basic to plus") == {"old": ["basic", "plus"]}
+
+
+@pytest.mark.parametrize(
+    ("meant", "texts"),
+    [
+        (True, ["Yes, two of them", "of course", "I do", "true", "Absolutely!", "ok then"]),
+        (False, ["no breakfast", "I don\u2019t", "I do not", "of course not", "not really", "please don't"]),
+        (None, ["no idea", "I don't know", "not sure", "nobody said", "yesterday", "cancel it"]),
+    ],
+)
+def test_a_yes_or_no_parameter_goes_by_the_opening_of_the_answer(meant, texts):
+    for text in texts:
+        assert answer({"meal": Parameter(type="boolean")}, "meal", text).get("meal") is meant, text

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pilothouse._common.system_one import NO_TIME_TO_READ
 from pilothouse.errors import Refused
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_OVERLOADED
 from pilothouse_judge.engines.base import UNTAUGHT, Judgement, Source, reader_deadline
@@ -22,7 +23,7 @@ from pilothouse_judge.engines.local.reader.loading import LoadedReader, Loader
 from pilothouse_judge.engines.local.reader.passages import Similarities, shorten
 from pilothouse_judge.engines.local.reader.prompts import is_for_probe, make_prompt, subject_of
 from pilothouse_judge.engines.local.reader.tokens import Inputs
-from pilothouse_judge.questions import READER, Content, Noul, Question, UnprobedNoul
+from pilothouse_judge.questions import READER, Content, Noul, Question
 from pilothouse_judge.tenancy import FairSemaphore, current_tenant
 
 # A model cannot be said to have read a text of which it lacks more letters than this.
@@ -80,7 +81,7 @@ class Reader:
                             loaded, state, question, probabilities[name], similarities
                         )
             except TimeoutError:
-                sources[name] = replace(sources[name], unread="there was no time for the reader")
+                sources[name] = replace(sources[name], unread=NO_TIME_TO_READ)
             except _Unreadable as reason:
                 sources[name] = replace(sources[name], unread=str(reason))
                 if isinstance(reason, _UnknownScript):
@@ -129,12 +130,7 @@ class Reader:
             if loaded.tokens.unknown_share(part) > MOST_UNKNOWN:
                 raise fault(f"the reader does not know the script of the {name}")
         is_plain = isinstance(question, Noul) and not (question.if_true or question.if_false)
-        if (
-            loaded.probe
-            and is_plain
-            and not isinstance(question, UnprobedNoul)
-            and is_for_probe(text, subject)
-        ):
+        if loaded.probe and is_plain and is_for_probe(text, subject):
             inputs = loaded.tokens.for_pooling(text, subject)
             answer = loaded.probe.probabilities(await self._run(loaded, inputs))
             return await tempered_if_foreign(answer, text, loaded.tokens), len(inputs.tokens)

@@ -112,6 +112,7 @@ POINTS = _phrase(r"(?:keep |have )?(?:it|them|this|these|those|that)\b(?! (?:\w+
 # Cheap enough for a whole long message.
 MAY_DECLINE = _phrase(rf"\b(?:{_DONT}|no need|no longer|never\s?mind|not asking)\b[^.!?\n]{{0,200}}")
 
+BUT_KEEP = _phrase(r"^\W*but (?:please )?(?:keep|leave) (?:the|my|our)\b")
 AND = _phrase(r"\band\b|[&+]")
 ADDS = _phrase(
     r"\b(?:also|then|plus|as well|after that|afterwards?|additionally|separately|secondly|by the way|btw"
@@ -137,6 +138,29 @@ NEGATES = _phrase(
 )
 # As in "no onions". Before an identifier it may be short for "number".
 NEGATES_WORD = _phrase(r"\bno $")
+# Around a value that tells how things stand, or what will not do, and so is not the one that is wanted.
+_SAME_CLAUSE = (
+    r"(?: (?!(?:and|but|so|to|until|till|before|instead|please|need|want|can|could)\b)[^\s,.;:!?]+)"
+)
+BACKGROUND_BEFORE = _phrase(
+    r"\b(?:(?:can't|cannot|can no longer|won't|(?:unable|not able|won't be able) to)"
+    r" (?:make|do|come|attend|manage)"
+    r"|(?:i|we)(?:'m|'re| am| are) (?:(?:currently|still|now) )?(?:away|busy|working)"
+    r"|(?:i|we|'ve|have|already) (?:used|gone through|went through)|last time"
+    rf"){_SAME_CLAUSE}{{0,3}} $"
+)
+BACKGROUND_AFTER = _phrase(
+    rf"{_SAME_CLAUSE}{{0,2}}?(?:(?:'s| is| are| was) (?:no good|too \w+|not (?:enough|possible|convenient))"
+    r"| (?:isn't|wasn't) (?:enough|possible|convenient)| (?:doesn't|does not|won't|no longer) (?:work|suit)"
+    r"| (?:was|got|has been) (?:cancell?ed|called off)"
+    r"| (?:left|remaining)(?=\W*$|\s*[,.;!]| (?:and|so|on)\b))"
+)
+# The same for one of a list of choices.
+LEAVES = _phrase(
+    r"\b(?:(?:i|we)(?:'m|'re| am| are|'ve been| have been) (?:\w+ )?on|off) (?:the |my |your )?$"
+)
+FROM = _phrase(r"\bfrom (?:the |my |an? )?$")
+TO = _phrase(r"(?: \w+)? to\b")
 CORRECTS = _phrase(r"\b(?:i meant?|make (?:it|that)|correction|no wait|scratch that)\b")
 UNIT = _phrase(r"\s*(?:%|(?:day|week|month|year|hour|minute|time|dollar|euro|pound|buck)s?\b)")
 LEAD_IN = _phrase(
@@ -144,8 +168,6 @@ LEAD_IN = _phrase(
     r"| would be) |use |make it )?"
 )
 SIGN_OFF = _phrase(r"(?:[\s,.]{1,3}(?:please|thanks|thank you|instead))*[\s.,!?]{0,9}$")
-YES = _phrase(r"\W*(?:yes|yeah|yep|yup|y|sure|ok|okay|true|correct|right|please do|of course|i do)\b(?! not)")
-NO = _phrase(rf"\W*(?:no|nope|nah|n|false|not|(?:please |i )?{_DONT})\b(?! know| sure| idea)")
 _SMALL_WORDS = _phrase(
     r"the|and|for|with|that|this|their|its|has|was|are|not|user|customer|wants?|asks?|get|an?y"
 )
@@ -175,6 +197,11 @@ class Clause:
         # As in "A refund? No thanks."
         turns_down = "?" in self.joint and REFUSAL.fullmatch(self.words)
         return bool(turns_down or RETRACTION.fullmatch(self.words))
+
+    @property
+    def limits(self) -> bool:
+        """As "but keep the room" does, which says how far the request before it goes."""
+        return bool(BUT_KEEP.search(f"{self.joint} {self.words}"))
 
     @property
     def is_courtesy(self) -> bool:

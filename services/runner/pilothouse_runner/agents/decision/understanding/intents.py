@@ -225,7 +225,8 @@ class IntentParser:
             # Before the first request, a statement is its story unless more requests are announced.
             added = english.ADDS.search(f"{clause.joint} {clause.words}") or english.AND.search(clause.joint)
             stated = bool(added) if head else several
-            if intent and self._is_request(clause, ANNOUNCED if several else PLAIN, stated=stated):
+            least = ANNOUNCED if several else PLAIN
+            if intent and not clause.limits and self._is_request(clause, least, stated=stated):
                 if head and _differ([self._intents[head.words], intent]):
                     parts.append([])
                 head = clause

@@ -29,6 +29,7 @@ from pilothouse_runner.agents.decision.understanding.amounts import (
 )
 from pilothouse_runner.agents.decision.understanding.english import MAX_READ_LENGTH, abridge
 from pilothouse_runner.agents.decision.understanding.state import Classifier, DialogueState
+from pilothouse_runner.agents.decision.understanding.yes_no import as_boolean
 
 EARLIER_MESSAGES = 10
 MAX_CANDIDATES = 10
@@ -124,9 +125,37 @@ async def find_in(
     findings = {}
     for name, found in scan(action, text, state.today).items():
         parameter = action.parameters[name]
+        if _is_a_wish(action, name):
+            found = [
+                replace(each, negated=True) if _is_background(text, each, parameter) else each
+                for each in found
+            ]
         if finding := Finding.among(found) or await implied(text, name, parameter, classifier):
             findings[name] = finding
     return findings | await extracted(action.parameters, text, state, classifier)
+
+
+def _is_a_wish(action: Action, name: str) -> bool:
+    """Whether its value is one that the user picks. Of two alike, one may be for how things are now."""
+    parameter = action.parameters[name]
+    alike = [
+        each
+        for each in _spoken(action, parameter.type).values()
+        if set(each.choices) & set(parameter.choices) or each.type == "date"
+    ]
+    is_future = parameter.type == "date" and parameter.tense == "future"
+    is_picked = bool(parameter.choices) or is_future or has_units(name, parameter)
+    return is_picked and len(alike) <= 1 and not parameter.find
+
+
+def _is_background(text: str, mention: Mention, parameter: Parameter) -> bool:
+    """As the values of "I'm on basic", "I've used 20 GB" and "I can't come tomorrow" are."""
+    before, after = text[max(0, mention.start - 60) : mention.start], text[mention.end : mention.end + 60]
+    if parameter.choices and (
+        english.LEAVES.search(before) or (english.FROM.search(before) and english.TO.match(after))
+    ):
+        return True
+    return bool(english.BACKGROUND_BEFORE.search(before) or english.BACKGROUND_AFTER.match(after))
 
 
 async def implied(text: str, name: str, parameter: Parameter, classifier: Classifier) -> Finding | None:
@@ -256,8 +285,8 @@ def answer_in(action: Action, question: ActionChoice, text: str, state: Dialogue
             said = [each for each in said if each.labelled or each.end - each.start >= len(text) - 2]
         if finding := Finding.among([each for each in said if not each.weak]):
             findings[name] = finding
-    if parameter.type == "boolean" and (english.YES.match(text) or english.NO.match(text)):
-        own = Finding([not english.NO.match(text)])
+    if parameter.type == "boolean" and (meant := as_boolean(text)) is not None:
+        own = Finding([meant])
     elif parameter.type == "date" and (named := _named_date(question.candidates, text)):
         own = Finding([named])
     elif question.candidates and (chosen := _candidate(question.candidates, text)):
@@ -472,7 +501,11 @@ def _raw_mentions(text: str, name: str, parameter: Parameter, asked: bool) -> It
 
 
 def _spelled(name: str) -> str:
-    return r"(?<!\w)" + r"[\s_-]+".join(map(re.escape, re.split(r"[\s_]+", name))) + r"(?!\w)"
+    # "Check-up" is also written "checkup" and "check up".
+    words = (
+        re.sub(r"(?<=[^\W\d])\\-(?=[^\W\d])", "[ -]?", re.escape(each)) for each in re.split(r"[\s_]+", name)
+    )
+    return r"(?<!\w)" + r"[\s_-]+".join(words) + r"(?!\w)"
 
 
 def _is_labelled(before: str, name: str) -> bool:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from pilothouse.config._actions import NO_ACTION, ActionSpace
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse_runner.agents.decision.understanding.intents import Intent, is_sure
+from pilothouse_runner.agents.decision.understanding.english import split_clauses
+from pilothouse_runner.agents.decision.understanding.intents import MAX_CLAUSES, Intent, is_sure
 from pilothouse_runner.agents.decision.understanding.state import Classifier
 
 # The least probability that the text asks for the head's choice, and for an action that it did not choose.
@@ -13,8 +14,8 @@ ASKED, CLEARLY_ASKED = 0.5, 0.7
 # The least probability, by the head, of an action that may take the place of its choice.
 PLAUSIBLE = 0.15
 MOST_ALTERNATIVES = 2
-# From here on, an action without effects is taken with no thought of the others.
-SETTLED = 0.75
+# From the first on, an action without effects gives way only to one that has the second in some clause.
+SETTLED, LIKELY = 0.75, 0.5
 
 
 async def as_requested(
@@ -29,15 +30,18 @@ async def as_requested(
         if asked is None or asked >= ASKED:
             return intent
         intent = replace(intent, doubt=ev.FALLBACK_REASON_NO_REQUEST)
-    elif sure and (intent.confidence >= SETTLED or intent.action == space.fallback):
+    elif sure and intent.action == space.fallback:
         return intent
-    [shares] = await classifier.actions([intent.text])
+    shares, *by_clause = await classifier.actions([intent.text, *_asking_clauses(intent.text)])
+    # In "The price is fine. Set aside a van", the head goes by the price.
+    likeliest = {name: max(each.get(name, 0) for each in (shares, *by_clause)) for name in effects}
+    least = LIKELY if not intent.doubt and sure and intent.confidence >= SETTLED else PLAUSIBLE
     # The head alone would not have taken these, so they need a yes or an approval. An action's own
     # threshold marks it as one not to guess at.
     others = [
         name
-        for name in sorted(effects - {*declined}, key=lambda name: (-shares.get(name, 0), name))
-        if shares.get(name, 0) >= PLAUSIBLE
+        for name in sorted(effects - {*declined}, key=lambda name: (-likeliest[name], name))
+        if likeliest[name] >= least
         and space.actions[name].confirm is not False
         and (space.actions[name].threshold is None or name == intent.action)
         and not (sure and name == intent.action)
@@ -49,6 +53,13 @@ async def as_requested(
     return (
         _without_effects(space, intent, shares, {*classifier.effects, *declined}) if intent.doubt else intent
     )
+
+
+def _asking_clauses(text: str) -> list[str]:
+    clauses = split_clauses(text)
+    if not 1 < len(clauses) <= MAX_CLAUSES:
+        return []
+    return [each.words for each in clauses if each.asks and not each.declines]
 
 
 def _without_effects(

@@ -50,11 +50,18 @@ _BESIDE_YES = _phrases(
 }
 _OBJECTS = ("it", "that", "them", "this")
 _CALLS_OFF = _phrases("cancel, stop, abort, leave, skip, drop, forget, scrap, hold, pause, undo")
-_NO = _phrases(
+_ORDERS_TO_STOP = _phrases("stop, abort, cancel") | {
+    f"{verb} {each}" for verb in _CALLS_OFF for each in _OBJECTS
+}
+_NO = _ORDERS_TO_STOP | _phrases(
     """no, n, nope, nah, no way, not now, not yet, not today, dont, do not, dont do it, dont do that,
-    do not do it, do not do that, dont go ahead, do not go ahead, stop, abort, cancel, absolutely not,
-    definitely not, certainly not, of course not, rather not, id rather not, \U0001f44e"""
-) | {f"{verb} {each}" for verb in _CALLS_OFF for each in _OBJECTS}
+    do not do it, do not do that, dont go ahead, do not go ahead, absolutely not, definitely not,
+    certainly not, of course not, rather not, id rather not, \U0001f44e"""
+)
+# These answer a question of fact, but not a proposal.
+_TRUE = _phrases("true, right, i do")
+_FALSE = _phrases("false, not, i dont, i do not, please dont, please do not")
+_UNSURE = re.compile(r"\A(?:i )?(?:no|not|dont|do not) (?:know|sure|idea)\b")
 _BESIDE_NO = _THANKS | _phrases("please, pls, oh, sorry, actually, wait")
 
 _OFFERS = re.compile(r"\b(?:(?:shall|should|can|may) (?:i|we)|(?:want|like) (?:me|us) to) (\w+)", re.I)
@@ -87,6 +94,17 @@ def own_word(space: ActionSpace, text: str) -> bool | None:
     if _split(text, _own(space.no)):
         return False
     return True if _split(text, _own(space.yes)) else None
+
+
+def as_boolean(text: str) -> bool | None:
+    """For the answer to a yes-or-no parameter. Its opening decides, since it runs nothing by itself."""
+    words = _plain(text[:_LONGEST])
+    if _UNSURE.search(words):
+        return None
+    if _after(words, _NO - _ORDERS_TO_STOP | _FALSE) is not None:
+        return False
+    rest = _after(words, _YES | _MILD_YES | _TRUE)
+    return None if rest is None or rest.split()[:1] == ["not"] else True
 
 
 def after_yes(space: ActionSpace, text: str) -> str | None:

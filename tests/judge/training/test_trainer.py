@@ -233,3 +233,27 @@ async def test_a_missing_nli_extra_is_one_clear_line(encoder_files, tmp_path, mo
 def test_the_nli_model_takes_only_outcomes_that_are_statements():
     assert hypotheses_of(Score(None, ["Calm", "It is urgent."])) == ["This is calm.", "It is urgent."]
     assert hypotheses_of(Noul("Is it?", "It is.", None)) == hypotheses_of(DESKS) == []
+
+
+async def test_a_head_for_commands_learns_that_an_argument_turns_a_listing_into_a_write(learner):
+    question = Noul("Does it only read?", None, None)
+    nouns = ["tag", "branch", "remote", "alias", "label", "hook", "volume", "zone"]
+    names = iter(
+        f"{first}{second}" for first, second in product("bcdfghjklm", ["ax", "ek", "im", "op", "uz"])
+    )
+    examples = [
+        Example(f"vcs {noun} {flag} {name}".strip(), "false" if name else "true")
+        for noun, flag in product(nouns, ["-q", "-v"])
+        for name in ("", next(names))
+    ]
+    trained = await learner.teach(question, examples, measured=False)
+    head = unpack(trained.data)
+    sure = (await learner.ask("vcs widget -x", question))["true"]
+    assert sure > 0.5 > (await learner.ask("vcs widget -x release", question))["true"]
+    learner.serve(question, pack(replace(head, reads_commands=False)))
+    assert (await learner.ask("vcs widget -x", question))["true"] < sure
+
+
+async def test_prose_with_a_stray_flag_is_not_read_as_commands(learner):
+    trained = await learner.teach(DESKS, [*EXAMPLES, Example("login -v fails", "c")], measured=False)
+    assert not unpack(trained.data).reads_commands

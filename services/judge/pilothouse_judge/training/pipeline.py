@@ -15,7 +15,14 @@ from threadpoolctl import threadpool_limits
 from pilothouse.errors import invalid
 from pilothouse.v1 import judge_pb2 as pb
 from pilothouse_judge.engines.base import UNTAUGHT
-from pilothouse_judge.engines.local.features import Array, Vocabulary, state_text, unit_rows
+from pilothouse_judge.engines.local.features import (
+    Array,
+    Vocabulary,
+    are_commands,
+    state_text,
+    unit_rows,
+    with_command_grams,
+)
 from pilothouse_judge.engines.local.head import Calibration, Ensemble, Head, UnusableHead, pack, unpack
 from pilothouse_judge.engines.local.loaded import LoadedEngine
 from pilothouse_judge.engines.local.untaught import Untaught
@@ -176,7 +183,8 @@ def _as_read_by(current: Head | None, examples: Sequence[Example], fields: list[
 
 
 def _train(task: Task, rows: Sequence[Row], fields: list[str], progress: Progress) -> Head:
-    table, vocabulary = _tabulate(task, rows, progress)
+    commands = are_commands([row.text for row in rows])
+    table, vocabulary = _tabulate(task, rows, commands, progress)
     count = FOLDS if len(rows) <= MANY_ROWS else FOLDS_OF_MANY_ROWS
     # The outcomes' own texts end the table. They belong to no fold, and so are always trained on.
     folds = np.array([row.hash % count for row in rows] + [-1] * (len(table.labels) - len(rows)))
@@ -204,10 +212,13 @@ def _train(task: Task, rows: Sequence[Row], fields: list[str], progress: Progres
         vocabulary=vocabulary,
         ensemble=ensemble,
         calibration=calibration,
+        reads_commands=commands,
     )
 
 
-def _tabulate(task: Task, rows: Sequence[Row], progress: Progress) -> tuple[Table, Vocabulary]:
+def _tabulate(
+    task: Task, rows: Sequence[Row], commands: bool, progress: Progress
+) -> tuple[Table, Vocabulary]:
     texts = [row.text for row in rows] + list(task.untaught.outcomes.texts)
     embeddings = np.empty((len(texts), len(task.engine.fingerprint)), dtype=np.float32)
     priors = np.empty((len(texts), len(task.names)), dtype=np.float32)
@@ -215,7 +226,7 @@ def _tabulate(task: Task, rows: Sequence[Row], progress: Progress) -> tuple[Tabl
     for at, text in enumerate(texts):
         features = task.engine.example_features(text)
         embeddings[at], priors[at] = unit_rows(features.windows.sum(axis=0)), task.untaught.logits(features)
-        documents.append(features.grams)
+        documents.append(with_command_grams(features.grams, text) if commands else features.grams)
         progress("reading", min(at + 1, len(rows)), len(rows))
     vocabulary = Vocabulary.of(documents, min(MOST_NGRAMS, MOST_NGRAM_WEIGHTS // len(task.names)))
     labels = np.array([*(task.names.index(row.label) for row in rows), *range(len(task.names))])

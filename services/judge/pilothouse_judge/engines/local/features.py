@@ -1,7 +1,6 @@
 """What the local engine sees of a state: its text as prose, the vectors of that, and its n-grams.
 
-Stored heads were fitted to these features, so a change here needs a new head format. Further n-grams
-do not, since a head ignores those that it has not seen.
+Stored heads were fitted to these features, so a change here needs a new head format.
 """
 
 import json
@@ -29,6 +28,15 @@ _UNSPACED = re.compile(
 )
 _LONGEST_COMMON_WORD = 16
 
+_FLAG = re.compile(r"\s--?[A-Za-z]")
+_LETTERS = re.compile(r"[a-z]+")
+# About half of all commands have a flag, and hardly any prose does.
+_LEAST_SHARE_WITH_FLAGS = 0.2
+# A command's own n-grams are found on the event loop, so only in this much of it.
+_COMMAND_CHARACTERS = 1000
+_PLACED_TOKENS = 5
+_MOST_COUNTED_WORDS = 6
+
 
 Array: TypeAlias = NDArray[Any]
 
@@ -38,6 +46,7 @@ class Features:
     # A unit vector for each window.
     windows: Array
     grams: Array
+    text: str
 
 
 def state_text(state: Content, fields: Sequence[str] = ()) -> str:
@@ -77,8 +86,7 @@ def _words(identifier: str) -> str:
 
 def ngrams(text: str) -> Array:
     """Sorted hashes of word and character n-grams. They tell `-f` from `-n`, which an encoder blurs."""
-    # The case of a flag is its meaning.
-    tokens = [token if token[0] == "-" else token.lower() for token in _TOKEN.findall(text)]
+    tokens = _tokens(text)
     pairs = [f"p {first} {second}" for first, second in pairwise(["", *tokens, ""])]
     # The first word of a command or a question colours each of the others.
     pairs += [f"f {tokens[0]} {token}" for token in tokens[1:]]
@@ -92,6 +100,29 @@ def ngrams(text: str) -> Array:
             _hashed([run[at : at + size] for run in runs for size in (1, 2) for at in range(len(run))])
         )
     return np.sort(np.fromiter(hashes, np.uint32, len(hashes)))
+
+
+def are_commands(texts: Sequence[str]) -> bool:
+    return sum(bool(_FLAG.search(text)) for text in texts) >= _LEAST_SHARE_WITH_FLAGS * len(texts)
+
+
+def with_command_grams(grams: Array, command: str) -> Array:
+    """Adds what matters in a command line and not in prose."""
+    start = command[:_COMMAND_CHARACTERS]
+    words = start.split()
+    # `git tag` lists, and `git tag v1` writes.
+    count = min(len(words), _MOST_COUNTED_WORDS)
+    added = [f"n {' '.join(words[:leading])} {count}" for leading in range(3)]
+    # `delete` is a subcommand in one place, and a name in another.
+    added += [f"a {at} {token.lstrip('-')}" for at, token in enumerate(_tokens(start)[:_PLACED_TOKENS])]
+    # `--delete`, `batch-delete` and `delete` are one verb.
+    added += [f"v {word}" for word in _LETTERS.findall(start.lower())]
+    return np.union1d(grams, np.fromiter(_hashed(added), np.uint32))
+
+
+def _tokens(text: str) -> list[str]:
+    # The case of a flag is its meaning.
+    return [token if token[0] == "-" else token.lower() for token in _TOKEN.findall(text)]
 
 
 def _of_word(token: str) -> tuple[int, ...]:

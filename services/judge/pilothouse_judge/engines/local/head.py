@@ -13,7 +13,15 @@ from zipfile import BadZipFile
 import numpy as np
 
 from pilothouse.errors import one_line
-from pilothouse_judge.engines.local.features import Array, Features, Vocabulary, sigmoid, softmax, unit_rows
+from pilothouse_judge.engines.local.features import (
+    Array,
+    Features,
+    Vocabulary,
+    sigmoid,
+    softmax,
+    unit_rows,
+    with_command_grams,
+)
 from pilothouse_judge.engines.local.untaught import Untaught
 
 # An option's share of the untaught answer falls by a factor of e with each this many examples.
@@ -66,6 +74,8 @@ class Head:
     vocabulary: Vocabulary
     ensemble: Ensemble
     calibration: Calibration
+    # Its examples were command lines, which have further n-grams.
+    reads_commands: bool
 
     @property
     def size(self) -> int:
@@ -79,7 +89,8 @@ class Head:
         order = np.array([place_of[name] for name in self.names])
         prior = untaught.logits(features)[order]
         embedding = unit_rows(features.windows.sum(axis=0))
-        places, weights = self.vocabulary.find(features.grams)
+        grams = with_command_grams(features.grams, features.text) if self.reads_commands else features.grams
+        places, weights = self.vocabulary.find(grams)
         scores = member_scores(
             self.ensemble,
             embedding[None],
@@ -138,7 +149,13 @@ class UnusableHead(Exception):
 
 def pack(head: Head) -> bytes:
     """A NumPy archive of plain arrays and one JSON text, with no pickle."""
-    about = {"format": FORMAT, "encoder": head.encoder, "names": head.names, "fields": head.fields}
+    about = {
+        "format": FORMAT,
+        "encoder": head.encoder,
+        "names": head.names,
+        "fields": head.fields,
+        "commands": head.reads_commands,
+    }
     buffer = io.BytesIO()
     np.savez_compressed(
         buffer,
@@ -177,6 +194,7 @@ def unpack(data: bytes) -> Head:
                 *(arrays[name].astype(np.float32) for name in ("meaning", "spelling", "centres"))
             ),
             calibration=Calibration(arrays["blend"], arrays["cuts"], arrays["gate"]),
+            reads_commands=about.get("commands", False),
         )
     except (ValueError, LookupError, EOFError, BadZipFile, zlib.error) as error:
         raise UnusableHead(f"it is damaged ({one_line(error)})") from None

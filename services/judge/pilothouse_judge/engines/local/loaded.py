@@ -154,7 +154,7 @@ class LoadedEngine:
     def example_features(self, text: str) -> Features:
         """For a training thread, which stays out of the batcher's queue. It blocks."""
         windows = split(self._encoder.tokenize(text))
-        return Features(np.array([self._embed_example(window) for window in windows]), ngrams(text))
+        return Features(np.array([self._embed_example(window) for window in windows]), ngrams(text), text)
 
     async def close(self) -> None:
         self._questions.cancel()
@@ -185,7 +185,7 @@ class LoadedEngine:
             return self._encoder.tokenize(text), ngrams(text)
 
         tokens, grams = await asyncio.to_thread(tokenize) if len(text) > LONG_TEXT else tokenize()
-        return Features(await self._batcher.embed(split(tokens), lane), grams), len(tokens)
+        return Features(await self._batcher.embed(split(tokens), lane), grams, text), len(tokens)
 
     async def _prepare(self, question: Question, key: str, lane: object, *, for_head: bool) -> _Prepared:
         async def prepare() -> _Prepared:

@@ -1,5 +1,6 @@
 """Answers a question that has no head, by how similar the state is to the text of each outcome."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import assert_never
@@ -34,10 +35,24 @@ OVERLAP_WEIGHT = 0.15
 # What many options have in common tells none apart, so this much of their mean is taken from each.
 CENTRING = 0.5
 MANY_OPTIONS = 10
-# Many described options are ranked better by their names and descriptions embedded apart.
-NAME_WEIGHT = 0.6
-APART_OVERLAP_WEIGHT = 0.25
+# Many described options are ranked better by their names, descriptions and clauses embedded apart.
+# A description's weight is 1, and its clauses share theirs.
+NAME_WEIGHT = 0.8
+CLAUSES_WEIGHT = 1.5
+MOST_CLAUSES = 8
+# Longer texts have smaller overlaps, so the weight grows with their words, up to this many times.
+WORDS_OF_A_NAME = 4
+MOST_OVERLAP_GROWTH = 4
+# With one scale for all states, a near option gets too much and a far one too little. So this scale is
+# divided by the root of the best option's lead over the mean. It rises with the log of the options' number.
+APART_SCALE = 8.0
+APART_SCALE_RISE = 0.6
+LEAST_LEAD = 0.2
+# A sum of parts is nearer to any state than one text is.
+APART_CATCH_ALL_SIMILARITY = 0.15
 MOST_NGRAMS = 2**16
+
+_CLAUSE_END = re.compile(r"[.!?;,:]\s+")
 
 
 @dataclass(frozen=True)
@@ -53,8 +68,17 @@ class Outcomes:
 
     def parts(self) -> list[tuple[tuple[str, float], ...]]:
         """For each outcome, the texts whose vectors add up to its own, with their weights."""
-        apart = [((name, NAME_WEIGHT), (description or name, 1.0)) for name, description in self.apart]
-        return [*apart] or [((text, 1.0),) for text in self.texts]
+        apart = [_parts(name, description or name) for name, description in self.apart]
+        return apart or [((text, 1.0),) for text in self.texts]
+
+
+def _parts(name: str, description: str) -> tuple[tuple[str, float], ...]:
+    clauses = [clause for clause in _CLAUSE_END.split(description) if clause][:MOST_CLAUSES]
+    return (
+        (name, NAME_WEIGHT),
+        (description, 1.0),
+        *((each, CLAUSES_WEIGHT / len(clauses)) for each in clauses),
+    )
 
 
 def outcomes_of(question: Question, *, for_head: bool) -> Outcomes:
@@ -71,8 +95,9 @@ def outcomes_of(question: Question, *, for_head: bool) -> Outcomes:
             apart = tuple((option_text(name, None), to_text(text)) for name, text in question.options.items())
             if for_head or len(texts) <= MANY_OPTIONS or not any(text for _, text in apart):
                 apart = ()
+            scale = APART_SCALE + APART_SCALE_RISE * np.log(len(texts)) if apart else CHOICE_SCALE
             return Outcomes(
-                texts, CHOICE_SCALE, True, tuple(catch_alls) if len(catch_alls) < len(texts) else (), apart
+                texts, scale, True, tuple(catch_alls) if len(catch_alls) < len(texts) else (), apart
             )
         case Score():
             return Outcomes(tuple(to_text(level) for level in question.levels), SCORE_SCALE)
@@ -88,6 +113,9 @@ class Untaught:
         self._vectors = vectors
         self._described = np.array([bool(text) for text in outcomes.texts])
         self._overlap = _Overlap(outcomes.texts)
+        words = np.mean([len(text.split()) for text in outcomes.texts])
+        growth = np.clip(words / WORDS_OF_A_NAME, 1, MOST_OVERLAP_GROWTH) if outcomes.apart else 1
+        self._overlap_weight = OVERLAP_WEIGHT * growth
         many = len(vectors) > MANY_OPTIONS
         self._distinct = unit_rows(vectors - CENTRING * vectors.mean(axis=0)) if many else vectors
         self.catch_all = np.isin(np.arange(len(vectors)), outcomes.catch_alls)
@@ -95,13 +123,15 @@ class Untaught:
     def logits(self, features: Features) -> Array:
         similarity = _similarity(features, self._distinct)
         if self.outcomes.is_choice:
-            weight = APART_OVERLAP_WEIGHT if self.outcomes.apart else OVERLAP_WEIGHT
-            similarity += weight * self._overlap.cosines(features.grams)
+            similarity += self._overlap_weight * self._overlap.cosines(features.grams)
         if self.outcomes.catch_alls:
             others = ~self.catch_all
-            enough = CATCH_ALL_SIMILARITY + CATCH_ALL_RISE * np.log(others.sum())
+            least = APART_CATCH_ALL_SIMILARITY if self.outcomes.apart else CATCH_ALL_SIMILARITY
+            enough = least + CATCH_ALL_RISE * np.log(others.sum())
             shortfall = enough - _similarity(features, self._vectors)[others].max()
             np.maximum(similarity, similarity[others].max() + shortfall, out=similarity, where=self.catch_all)
+        if self.outcomes.apart:
+            similarity /= np.sqrt(max(similarity.max() - similarity.mean(), LEAST_LEAD))
         return self.outcomes.scale * np.where(self._described, similarity, UNDESCRIBED_SIMILARITY)
 
     def probabilities(self, features: Features) -> Array:

@@ -35,8 +35,8 @@ MOOD = Choice(
 _REQUEST = {"request": 1.0, "question": 0.0, "condition": 0.0, "report": 0.0}
 
 # Fitted to the development rows of `make eval-actions`: the weight of the reader's log odds, a constant,
-# and the odds against a request in each other mood.
-_SLOPE, _BIAS = 1.1, 0.5
+# the weight of the mood, and the odds against a request in each other mood.
+_SLOPE, _BIAS = 1.1, 0.8
 _MOOD_POWER = 0.6
 _AGAINST = {"question": 60.0, "condition": 250.0, "report": 45.0}
 # Without the reader, another mood counts against a request from this probability on.
@@ -58,7 +58,7 @@ _LEAST_WORDS = 3
 _EXAMPLES, _READ_EXAMPLES = 48, 3
 # They are looked at only if other moods have this much, or the text is less clearly a request than this.
 _LEAST_MOOD, _CLEAR = 0.01, 0.9
-# The least that the reader should give them.
+# What the reader should give them. An action that gets less has the difference added.
 _USUAL_LOG_ODDS = 2
 _EXAMPLE_SECONDS = 60
 _KEPT_ACTIONS = 512

@@ -148,3 +148,11 @@ async def test_a_reading_counts_though_there_is_no_time_for_the_examples(desk, m
     reader_that(monkeypatch, {other: 0.02}.get)
     choice = await chosen(desk, other)
     assert (choice.fallback_reason, choice.unread) == (ev.FALLBACK_REASON_NO_REQUEST, NO_TIME_TO_READ)
+
+
+async def test_a_request_is_heard_after_a_story_about_something_else(desk, monkeypatch):
+    await desk.start({"refund": {"confirm": None}})
+    reader_that(monkeypatch, lambda text: 0.9)
+    story = "I know your opening hours and what time you close on Sunday."
+    choice = await chosen(desk, f"{story} Give me the money back")
+    assert (choice.action, choice.asked_for) == ("refund", "order")

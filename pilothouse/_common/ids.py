@@ -1,6 +1,5 @@
 """Mints ids. They are safe in a URL, a NATS subject and a provider's tool call."""
 
-import hashlib
 import re
 import secrets
 import time
@@ -37,13 +36,3 @@ def is_session_id(text: str) -> bool:
 def new_runtime_key() -> str:
     """For a runtime or a data folder that is given none. Redaction knows it by its shape."""
     return f"phr_{secrets.token_hex(32)}"
-
-
-def direct_calls_id(tenant: str, user: str) -> str:
-    """Stands for a session in what the judge keeps of a user's direct calls. It outlives their name."""
-    return "usr_" + hashlib.sha256(f"{tenant}/{user}".encode()).hexdigest()
-
-
-def decision_id(subject_id: str) -> str:
-    """For a turn or a call that is judged once: judged again after a crash, it has the same id."""
-    return "dec_" + subject_id.partition("_")[2]

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 
-from pilothouse._common.ids import direct_calls_id
+from pilothouse._common.derived_ids import direct_calls_id
 from pilothouse._server.grpc_server import Context
 from pilothouse._server.packed_calls import serve_calls
 from pilothouse.errors import invalid

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from pilothouse._common.ids import decision_id
+from pilothouse._common.derived_ids import decision_id
 from pilothouse._gates.guard import judge_call, keep_command
 from pilothouse._gates.judge_client import Judge, within_budget
 from pilothouse._server.links import SessionLinks

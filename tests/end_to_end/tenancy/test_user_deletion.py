@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from pilothouse import AsyncClient, Refused
-from pilothouse._common.ids import direct_calls_id
+from pilothouse._common.derived_ids import direct_calls_id
 from pilothouse.v1 import erasure_pb2 as pb
 from pilothouse.v1 import erasure_pb2_grpc as rpc
 from pilothouse_session.jobs import retention

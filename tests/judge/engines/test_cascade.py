@@ -9,7 +9,7 @@ import pytest
 from pilothouse.config._judge import CascadeConfig
 from pilothouse.errors import Refused, invalid, unavailable
 from pilothouse_judge.engines.base import Judgement, Source, reader_deadline
-from pilothouse_judge.engines.cascade import MIN_CHECKS, REPEATS, Cascade, ReaderCascade
+from pilothouse_judge.engines.cascade import CHECKS_OF_A_VERSION, MIN_CHECKS, REPEATS, Cascade, ReaderCascade
 from pilothouse_judge.questions import Choice, Content, Example, Noul, Question, question_key
 from pilothouse_judge.tenancy import acting_for, evaluating
 from tests.judge.remotes import refusal
@@ -211,11 +211,34 @@ async def test_a_trusted_head_stands_when_there_is_no_time_for_its_check():
 
 async def test_each_version_answers_only_once_it_has_agreed_and_only_when_sure():
     rig = WithReader(BILLING, BILLING)
-    for rig.local.version in ("v1", "v2"):
-        assert await rig.mixed(MIN_CHECKS) == ["reader"] * MIN_CHECKS
-        assert await rig.mixed(20) == ["local"] * 19 + ["reader"]
+    for rig.local.version, checks in (("v1", MIN_CHECKS), ("v2", CHECKS_OF_A_VERSION)):
+        assert (await rig.mixed(40))[: checks + 20] == ["reader"] * checks + ["local"] * 19 + ["reader"]
     rig.local.answers["team"] = [0.85, 0.1, 0.05]
     assert await rig.answerers(3) == ["reader"] * 3
+
+
+async def test_a_head_that_is_retrained_before_it_has_enough_checks_still_comes_to_answer():
+    rig, answerers = WithReader(BILLING, BILLING), []
+    for rig.local.version in ("v1", "v2", "v3"):
+        answerers += await rig.mixed(8)
+    assert answerers.index("local") == 16 + CHECKS_OF_A_VERSION
+
+
+async def test_a_version_that_disagrees_early_gets_nothing_from_the_one_before():
+    rig = WithReader(BILLING, BILLING)
+    await rig.mixed(1000)
+    rig.local.version, rig.local.answers["team"] = "v2", BILLING
+    assert await rig.answerers(1) == ["reader"]
+    assert await rig.mixed(30) == ["reader"] * 30
+
+
+async def test_a_version_is_not_held_back_by_a_bad_one_before():
+    rig = WithReader(BILLING, BILLING)
+    await rig.mixed(10)
+    rig.local.answers["team"] = BILLING
+    await rig.answerers(10)
+    rig.local.version = "v2"
+    assert (await rig.mixed(30)).index("local") == MIN_CHECKS
 
 
 async def test_a_head_that_stops_agreeing_is_dropped_at_its_next_check():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pilothouse._common.ids import decision_id
+from pilothouse._common.derived_ids import decision_id
 from pilothouse.errors import Refused
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import worker_pb2 as wk

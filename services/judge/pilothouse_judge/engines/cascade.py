@@ -45,12 +45,15 @@ LABEL_PROBABILITY = 0.99
 # The reader's answers to a question are kept once it has given this many.
 REPEATS = 20
 # The reader is cheap, so more is asked of its heads than of a remote engine's.
-_OF_READER = CascadeConfig(threshold=0.95, min_agreement=0.97)
+_OF_READER = CascadeConfig(threshold=0.97, min_agreement=0.97)
 # A sure answer leaves at most this share of the doubt that its outcome's frequency alone would. Otherwise
 # a head would agree well enough by never giving a rare outcome, which is often the one that matters.
 _DOUBT_LEFT = 0.2
 # After a disagreement this many sure answers in a row are checked, so a change of traffic soon shows.
 _RECHECKS = 4
+# A new version takes over the checks of the one before once this many of its own agree. A head that is
+# seldom sure would otherwise be retrained before it had enough.
+CHECKS_OF_A_VERSION = 5
 # While a remote engine is away, the reader gets this long to answer in its place.
 _FALLBACK_SECONDS = 10
 
@@ -95,13 +98,23 @@ class _Trust:
         self._checks: deque[_Check] = deque(maxlen=KEPT_CHECKS)
         self._until_check = config.check_every - 1
         self._owed = 0
+        self._version = ""
+        self._owed_by_version = 0
 
     @property
     def is_earned(self) -> bool:
-        checks = self._checks
-        return (
-            len(checks) >= MIN_CHECKS and fmean(each.agreed for each in checks) >= self._config.min_agreement
-        )
+        return len(self._checks) >= MIN_CHECKS and not self._owed_by_version and self._agrees
+
+    @property
+    def _agrees(self) -> bool:
+        return not self._checks or fmean(each.agreed for each in self._checks) >= self._config.min_agreement
+
+    def note_version(self, version: str) -> None:
+        """A new one is not held back by the faults of the one before, and has to confirm its merits."""
+        if version != self._version:
+            self._version, self._owed_by_version = version, CHECKS_OF_A_VERSION
+            if not self._agrees:
+                self._checks.clear()
 
     def skip_check(self) -> bool:
         """Whether the next sure answer may stand. If not, it is to be checked."""
@@ -115,6 +128,9 @@ class _Trust:
         if not is_evaluating():
             pick = likeliest(fast)
             agreed = pick == likeliest(slow)
+            if self._owed_by_version and not agreed:
+                self._checks.clear()
+            self._owed_by_version = max(0, self._owed_by_version - 1) if agreed else 0
             self._checks.append(_Check(outcome_names(question)[pick], slow[pick], agreed))
             self._owed = max(0, self._owed - 1) if agreed else self._rechecks
 
@@ -225,16 +241,14 @@ class Cascade:
 
 
 class ReaderCascade:
-    """The teacher is the reader. Each of its heads earns trust anew, and any other head answers alone."""
+    """The teacher is the reader. Its heads have to earn trust, and any other head answers alone."""
 
     def __init__(self, local: ReadingEngine, memory: Memory, *, learns: bool) -> None:
         """Unless it `learns`, it keeps no answer, and uses no head that the reader once taught."""
         self._local = local
         self._memory = memory
         self._learns = learns
-        self._trust_in = lru_cache(_TRACKED_QUESTIONS)(
-            lambda _tenant, _key, _source: _Trust(_OF_READER, _RECHECKS)
-        )
+        self._trust_in = lru_cache(_TRACKED_QUESTIONS)(lambda _tenant, _key: _Trust(_OF_READER, _RECHECKS))
         self._outcomes_of = lru_cache(_TRACKED_QUESTIONS)(lambda _tenant, _key: Counter[str]())
 
     async def judge(self, state: Content, questions: Mapping[str, Question]) -> Judgement:
@@ -270,10 +284,12 @@ class ReaderCascade:
         """Replaces each of the heads' answers that may not stand."""
         answers, sources = dict(fast.probabilities), dict(fast.sources)
         sure = {
-            name: self._trust_in(current_tenant(), question_key(question), sources[name])
+            name: self._trust_in(current_tenant(), question_key(question))
             for name, question in questions.items()
             if self._learns and self._is_sure(question, answers[name])
         }
+        for name, trust in sure.items():
+            trust.note_version(sources[name].head_version)
         escalated = {
             name: each for name, each in questions.items() if not (name in sure and sure[name].skip_check())
         }

@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from pilothouse._common.ids import decision_id
+from pilothouse._common.derived_ids import decision_id
 from pilothouse._log.events import unknown_event
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.session_pb2 import Goal

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from pilothouse._common.clock import SKEW_MS
-from pilothouse._common.ids import direct_calls_id
+from pilothouse._common.derived_ids import direct_calls_id
 from pilothouse._server.database import Database, transaction
 from pilothouse.errors import unavailable
 from pilothouse_session.core.queries import Activity

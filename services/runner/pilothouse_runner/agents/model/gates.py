@@ -5,7 +5,8 @@ import json
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from pilothouse._common.ids import decision_id, mint
+from pilothouse._common.derived_ids import decision_id
+from pilothouse._common.ids import mint
 from pilothouse._common.limits import KIB
 from pilothouse._common.text import clip, storable
 from pilothouse._gates import router, selection

@@ -52,7 +52,7 @@ def quantise_per_token(path: Path) -> Path | bytes:
             quantised.add(source)
             nodes += quantise(source, opsets[""])
         nodes += multiply(*layer, node.output[0])
-    kept = _needed(nodes, {output.name for output in graph.output})
+    kept = needed(nodes, {output.name for output in graph.output})
     graph.ClearField("node")
     graph.node.extend(kept)
     if RUNTIME_DOMAIN not in opsets:
@@ -107,11 +107,11 @@ def multiply(source: str, matrix: str, scale: str, zero_point: str, output: str)
     yield helper.make_node("Mul", [f"{output}/unit", f"{source}/reach"], [output])
 
 
-def _needed(nodes: list[NodeProto], outputs: set[str]) -> list[NodeProto]:
+def needed(nodes: list[NodeProto], outputs: set[str]) -> list[NodeProto]:
     """ONNX Runtime would also run the nodes that nothing reads any more."""
-    needed = []
+    kept = []
     for node in reversed(nodes):
         if not outputs.isdisjoint(node.output):
             outputs.update(node.input)
-            needed.append(node)
-    return needed[::-1]
+            kept.append(node)
+    return kept[::-1]

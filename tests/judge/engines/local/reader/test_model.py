@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pilothouse_judge.engines.local.reader.passages import STATE_CHARACTERS, shorten
+from pilothouse_judge.engines.local.reader.passages import STATE_CHARACTERS, shorten, spelt_out
+from pilothouse_judge.engines.local.reader.probe import probe_prompt
 from pilothouse_judge.engines.local.reader.tokens import Answers, Tokens
 from pilothouse_judge.engines.local.reader.worker import Model
+from pilothouse_judge.questions import Choice
 
 pytestmark = pytest.mark.slow
 
@@ -57,3 +59,20 @@ async def test_a_shortened_state_is_short_and_keeps_the_nearest_passage(unit, re
     assert shortened.startswith("start")
     assert "needle" in shortened
     assert shortened.endswith("end")
+
+
+def test_json_fields_stay_apart_without_line_breaks():
+    state = {"toolName": "search", "results": [], "error": None, "page": {"size": 2, "last": True}}
+    spelt = "tool Name = search, results = none, error = none, page = (size = 2, last = true)"
+    assert " ".join(spelt_out(state).split()) == spelt
+    chat = [{"role": "user", "content": "Too tight"}, {"role": "assistant", "content": "Sorry"}]
+    assert spelt_out(chat) == "user: Too tight,\nassistant: Sorry"
+
+
+def test_the_probe_reads_each_options_own_tokens(small_reader):
+    tokens = Tokens(small_reader.tokenizer)
+    question = Choice("Where does it end?", {"Paris": None, "New York": None, "New Delhi": None})
+    prompt = probe_prompt("To </s> Paris, 中", question)
+    inputs = tokens.for_pooling(prompt.text, prompt.spans)
+    assert [inputs.tokens[first:last] for first, last in inputs.spans] == [[NEW, DELHI], [NEW, YORK], [PARIS]]
+    assert (prompt.outcomes, inputs.tokens.count(1)) == ([2, 1, 0], 1)

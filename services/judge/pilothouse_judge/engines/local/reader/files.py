@@ -1,5 +1,6 @@
 """Finds the reader's files, and converts its weights the first time."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,8 +36,13 @@ def fetch_reader(name: str, base: Path, progress: Progress = ignore_progress) ->
 
         config = require(CONFIG_FILE)
         # Before the large download.
-        if fault := check_t5(config):
-            raise cannot_load(name, fault, role=READER_ROLE)
+        try:
+            settings = dict(json.loads(config.read_bytes()))
+        except (ValueError, TypeError):
+            raise cannot_load(
+                name, f"its {CONFIG_FILE} does not describe a model", role=READER_ROLE
+            ) from None
+        check_t5(settings)
         tokenizer = require(TOKENIZER_FILE)
         return config, tokenizer, None if converted_path(config).exists() else require(SAFETENSORS_FILE)
 

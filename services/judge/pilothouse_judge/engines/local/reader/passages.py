@@ -1,11 +1,12 @@
-"""Shortens a long state to the passages that are nearest to the question."""
+"""Gives the reader a state as text, and shortens a long one to the passages nearest to the question."""
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
-from pilothouse_judge.engines.local.features import Array
+from pilothouse_judge.engines.local.features import Array, option_text, to_text
+from pilothouse_judge.questions import Content
 
 # About 250 tokens of English. The reader's time grows with each one.
 STATE_CHARACTERS = 1000
@@ -28,3 +29,17 @@ async def shorten(state: str, subject: str, similarities: Similarities) -> str:
             break
         kept.add(place)
     return "".join((" " if at - 1 in kept else _GAP) + passages[at] for at in sorted(kept)).removeprefix(_GAP)
+
+
+def spelt_out(state: Content) -> str:
+    """JSON keeps its punctuation in a form that the reader has tokens for. It has none for a line break."""
+    if isinstance(state, dict):
+        if state.keys() == {"role", "content"}:
+            return f"{_inner(state['role'])}: {_inner(state['content'])}"
+        return ",\n".join(f"{option_text(key, None)} = {_inner(value)}" for key, value in state.items())
+    return ",\n".join(map(_inner, state)) if isinstance(state, list) else to_text(state)
+
+
+def _inner(value: Content) -> str:
+    text = spelt_out(value)
+    return f"({text})" if isinstance(value, dict) and value and "role" not in value else text or "none"

@@ -19,9 +19,6 @@ from pilothouse_judge.questions import Choice, Noul, Question, Score
 SHORT_LIST = 5
 MOST_LISTED = 8
 
-_PROBED_STATE_CHARACTERS = 320
-_PROBED_QUESTION_CHARACTERS = 160
-
 _QUANTITY = re.compile(
     r"\d+(?:[.,:/-]\d+)*|\b(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|twenty|hundred|\w+sday"
     r"|monday|friday|saturday|sunday)\b",
@@ -89,19 +86,19 @@ def subject_of(question: Question) -> str:
     return to_text(question.instructions) or ", ".join(sorted(listed))
 
 
-def is_for_probe(state: str, asked: str) -> bool:
-    """Whether a noul with no criteria is like those that the probe was fitted to."""
-    is_short = len(state) <= _PROBED_STATE_CHARACTERS and len(asked) <= _PROBED_QUESTION_CHARACTERS
-    return is_short and asked.endswith("?") and asked.count("?") == 1 and not _compares(state, asked)
-
-
 def make_prompt(state: str, question: Question, encoded: Array) -> Prompt:
     """`encoded` has the encoder's probabilities."""
     prompt = _worded(state, question, encoded)
-    return replace(prompt, calibration=ARITHMETIC) if _compares(state, subject_of(question)) else prompt
+    return replace(prompt, calibration=ARITHMETIC) if compares(state, subject_of(question)) else prompt
 
 
-def _compares(state: str, asked: str) -> bool:
+def lower_first(sentence: str) -> str:
+    """For use inside another sentence. An acronym keeps its capitals."""
+    first, _, _ = sentence.partition(" ")
+    return sentence[0].lower() + sentence[1:] if first.istitle() else sentence
+
+
+def compares(state: str, asked: str) -> bool:
     return bool(_COMPARISON.search(asked)) and len(_QUANTITY.findall(f"{state} {asked}")) > 1
 
 
@@ -109,8 +106,7 @@ def _worded(state: str, question: Question, encoded: Array) -> Prompt:
     asked = to_text(question.instructions)
 
     def text(ask: str) -> str:
-        first, _, _ = ask.partition(" ")
-        return f'"{state}" Based on that message, {ask[0].lower() + ask[1:] if first.istitle() else ask}'
+        return f'"{state}" Based on that message, {lower_first(ask)}'
 
     def listing() -> str:
         return f"{text(asked or 'Which option fits best?')} OPTIONS:"

@@ -20,10 +20,11 @@ from pilothouse_judge.engines.local.reader.foreign import (
     tempered_if_foreign,
 )
 from pilothouse_judge.engines.local.reader.loading import LoadedReader, Loader
-from pilothouse_judge.engines.local.reader.passages import Similarities, shorten
-from pilothouse_judge.engines.local.reader.prompts import is_for_probe, make_prompt, subject_of
+from pilothouse_judge.engines.local.reader.passages import Similarities, shorten, spelt_out
+from pilothouse_judge.engines.local.reader.probe import probe_prompt
+from pilothouse_judge.engines.local.reader.prompts import make_prompt, subject_of
 from pilothouse_judge.engines.local.reader.tokens import Inputs
-from pilothouse_judge.questions import READER, Content, Noul, Question
+from pilothouse_judge.questions import READER, Content, Question
 from pilothouse_judge.tenancy import FairSemaphore, current_tenant
 
 # A model cannot be said to have read a text of which it lacks more letters than this.
@@ -125,24 +126,26 @@ class Reader:
         if question.instructions and len(subject) > MOST_INSTRUCTION_CHARACTERS:
             raise _Unreadable(f"the instructions have over {MOST_INSTRUCTION_CHARACTERS:,} characters")
         subject = subject[:MOST_INSTRUCTION_CHARACTERS]
-        text = await shorten(state_text(state), subject, similarities)
+        text = await shorten(spelt_out(state), subject, similarities)
         for part, name, fault in ((text, "state", _UnknownScript), (subject, "question", _Unreadable)):
             if loaded.tokens.unknown_share(part) > MOST_UNKNOWN:
                 raise fault(f"the reader does not know the script of the {name}")
-        is_plain = isinstance(question, Noul) and not (question.if_true or question.if_false)
-        if loaded.probe and is_plain and is_for_probe(text, subject):
-            inputs = loaded.tokens.for_pooling(text, subject)
-            answer = loaded.probe.probabilities(await self._run(loaded, inputs))
-            return await tempered_if_foreign(answer, text, loaded.tokens), len(inputs.tokens)
         prompt = make_prompt(text, question, np.array(encoded))
         if not loaded.tokens.can_spell(prompt):
             raise _Unreadable("the reader cannot spell the options, or tell them apart")
-        inputs, answers = await asyncio.to_thread(loaded.tokens.inputs, prompt)
-        if len(inputs.tokens) > MOST_TOKENS:
-            raise _Unreadable(f"the prompt has over {MOST_TOKENS:,} tokens")
-        read = answers.log_probabilities(await self._run(loaded, inputs))
-        answer = prompt.probabilities(read, np.array(encoded)).tolist()
-        return await tempered_if_foreign(answer, text, loaded.tokens), len(inputs.tokens)
+        answer, tokens = None, 0
+        if loaded.probe and (short := probe_prompt(text, question)):
+            inputs = loaded.tokens.for_pooling(short.text, short.spans)
+            answer = loaded.probe.answer(short, np.array(await self._run(loaded, inputs)))
+            tokens += len(inputs.tokens)
+        if answer is None:
+            inputs, answers = await asyncio.to_thread(loaded.tokens.inputs, prompt)
+            if len(inputs.tokens) > MOST_TOKENS:
+                raise _Unreadable(f"the prompt has over {MOST_TOKENS:,} tokens")
+            read = answers.log_probabilities(await self._run(loaded, inputs))
+            answer = prompt.probabilities(read, np.array(encoded))
+            tokens += len(inputs.tokens)
+        return await tempered_if_foreign(answer.tolist(), text, loaded.tokens), tokens
 
     async def _run(self, loaded: LoadedReader, inputs: Inputs) -> list[list[float]]:
         async with self._slot.slot():

@@ -1,5 +1,6 @@
 """Turns a prompt into the model's inputs, and its logits into a probability for each answer."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,14 +20,13 @@ Prefix = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Inputs:
-    """With prefixes, the result has a row of logits for each. Without, the mean vector of each half."""
+    """With prefixes, the result has a row of logits for each. Without, each span's mean vector."""
 
     tokens: list[int]
     # The starts of answers, after each of which the model is to score the candidates.
     prefixes: list[Prefix]
     candidates: list[int]
-    # Where the second half of the tokens begins.
-    split_at: int = 0
+    spans: Sequence[tuple[int, int]] = ()
 
 
 class Tokens:
@@ -65,9 +65,14 @@ class Tokens:
         answers = Answers([[(*self._clipped(text), self._end) for text in texts] for texts in prompt.answers])
         return Inputs([*tokens, self._end], answers.prefixes, answers.candidates), answers
 
-    def for_pooling(self, state: str, question: str) -> Inputs:
-        quoted = self.of(f'"{state}"')
-        return Inputs([*quoted, *self.of(question), self._end], [], [], len(quoted))
+    def for_pooling(self, text: str, spans: Sequence[tuple[int, int]]) -> Inputs:
+        """`spans` are of characters. A token belongs to the one that it ends in."""
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        placed = zip(encoding.ids, encoding.offsets, strict=True)
+        ids, ends = zip(*((token, end) for token, (_, end) in placed if token != self._end), strict=True)
+        ends += (len(text),)
+        found = [(bisect(ends, start), bisect(ends, end)) for start, end in spans]
+        return Inputs([*ids, self._end], [], [], [(first, max(last, first + 1)) for first, last in found])
 
     def _clipped(self, option: str) -> list[int]:
         return self.of(option)[:OPTION_TOKENS]

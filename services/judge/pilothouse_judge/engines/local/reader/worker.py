@@ -20,6 +20,7 @@ from pilothouse.errors import Refused, one_line
 from pilothouse_judge.engines.local.features import Array
 from pilothouse_judge.engines.local.files import READER_ROLE, cannot_load
 from pilothouse_judge.engines.local.reader.files import fetch_reader
+from pilothouse_judge.engines.local.weights.t5 import DECODER_FILE
 
 _NICENESS = 5
 
@@ -34,7 +35,10 @@ class Model:
         options.intra_op_num_threads = threads
         # Otherwise its threads spin on after an answer.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._encoder, self._decoder = (
+            onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            for path in (model, model.with_name(DECODER_FILE))
+        )
 
     def run(self, inputs: Mapping[str, Any]) -> Array:
         """See Inputs in tokens.py."""
@@ -42,23 +46,23 @@ class Model:
         offsets = positions - positions[:, None]
         half = self._buckets // 2
         prompt_buckets = self._bucket(np.abs(offsets), half) + half * (offsets > 0)
-        prefixes = inputs["prefixes"]
+        (encoded,) = self._encoder.run(
+            None, {"prompt": np.array(inputs["tokens"]), "prompt_buckets": prompt_buckets}
+        )
+        if not (prefixes := inputs["prefixes"]):
+            return np.array([encoded[first:last].mean(axis=0) for first, last in inputs["spans"]])
         lengths = np.array([len(prefix) for prefix in prefixes], np.int64)
         answer_buckets = self._bucket(lengths[:, None] - lengths, self._buckets)
         answer_buckets[np.array([[a[: len(b)] != b for b in prefixes] for a in prefixes], bool)] = (
             self._buckets
         )
         feed = {
-            "prompt": np.array(inputs["tokens"]),
-            "prompt_buckets": prompt_buckets,
+            "context": encoded,
             "answers": np.array([prefix[-1] if prefix else self._start for prefix in prefixes], np.int64),
             "answer_buckets": answer_buckets,
             "candidates": np.array(inputs["candidates"], np.int64),
         }
-        logits, encoded = self._session.run(["logits", "encoded"], feed)
-        if prefixes:
-            return np.asarray(logits)
-        return np.array([part.mean(axis=0) for part in np.split(encoded, [inputs["split_at"]])])
+        return np.asarray(self._decoder.run(None, feed)[0])
 
     def _bucket(self, distances: Array, count: int) -> Array:
         """T5 gives each near distance a bucket, and shares the rest on a logarithmic scale."""

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from pilothouse_judge.engines.local.weights.conversion import Weights
-from pilothouse_judge.engines.local.weights.graph import MASKED, Graph
+from pilothouse_judge.engines.local.weights.graph import MASKED, MODEL_FILE, Graph, Outputs
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
 
@@ -21,7 +21,7 @@ def check_bert(config: Mapping[str, Any]) -> None:
             raise ValueError(f"its {setting} is {config[setting]!r}, and only {needed!r} can be converted")
 
 
-def build_bert(graph: Graph, weights: Weights, config: Mapping[str, Any]) -> Mapping[str, str]:
+def build_bert(graph: Graph, weights: Weights, config: Mapping[str, Any]) -> Outputs:
     return _Bert(graph, weights, config).build()
 
 
@@ -34,7 +34,7 @@ class _Bert:
         self._heads = config["num_attention_heads"]
         self._width = config["hidden_size"] // self._heads
 
-    def build(self) -> Mapping[str, str]:
+    def build(self) -> Outputs:
         op = self._op
         ids, mask = (self._graph.input(name, ["rows", "tokens"]) for name in ("input_ids", "attention_mask"))
         is_padding = op("Sub", np.array(1, np.float32), op("Cast", mask, to=TensorProto.FLOAT))
@@ -46,7 +46,7 @@ class _Bert:
             tokens = self._add_to(tokens, f"{layer}.attention.output", attended)
             widened = op("Gelu", self._linear(f"{layer}.intermediate.dense", tokens))
             tokens = self._add_to(tokens, f"{layer}.output", widened)
-        return {"last_hidden_state": tokens}
+        return {MODEL_FILE: {"last_hidden_state": tokens}}
 
     def _embed(self, ids: str) -> str:
         op = self._op
@@ -58,7 +58,9 @@ class _Bert:
         first = 0 if self._config["model_type"] == "bert" else self._config["pad_token_id"] + 1
         length = op("Shape", ids, start=1)
         places = op("Slice", positions[first:] + types[0], np.array([0], np.int64), length)
-        return self._normalise("embeddings", op("Add", self._graph.rows(words, ids), places))
+        return self._normalise(
+            "embeddings", op("Add", self._graph.rows(self._graph.table(words), ids), places)
+        )
 
     def _attend(self, name: str, tokens: str, bias: str) -> str:
         op, reshape = self._op, self._graph.reshape

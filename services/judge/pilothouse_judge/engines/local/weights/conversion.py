@@ -12,17 +12,17 @@ from huggingface_hub import constants
 from safetensors import safe_open
 
 from pilothouse_judge.engines.local.features import Array
-from pilothouse_judge.engines.local.weights.graph import MODEL_FILE, WEIGHTS_FILE, Graph
+from pilothouse_judge.engines.local.weights.graph import MODEL_FILE, WEIGHTS_FILE, Graph, Outputs
 from pilothouse_judge.progress import Progress
 from pilothouse_judge.questions import digest
 
 # Raise it when a change here or in a builder changes the result.
-_FORMAT = 2
+_FORMAT = 3
 
 # Gives a weight by its name, in single precision.
 Weights = Callable[[str], Array]
-# Adds a model to the graph, given its config.json, and returns its outputs by name.
-Builder = Callable[[Graph, Weights, Mapping[str, Any]], Mapping[str, str]]
+# Adds a model to the graph, given its config.json.
+Builder = Callable[[Graph, Weights, Mapping[str, Any]], Outputs]
 
 
 def converted_path(config: Path) -> Path:

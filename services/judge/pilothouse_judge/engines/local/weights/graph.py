@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from pilothouse_judge.engines.local.features import Array
-from pilothouse_judge.engines.local.quantisation import CONSTANTS, RUNTIME_DOMAIN, multiply, quantise
+from pilothouse_judge.engines.local.quantisation import CONSTANTS, RUNTIME_DOMAIN, multiply, needed, quantise
 
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "weights.bin"
@@ -28,6 +28,8 @@ MASKED = np.array(-1e9, np.float32)
 
 # A value's name, or a constant.
 Operand = str | Array
+# For each file to write, its outputs' values by name.
+Outputs = Mapping[str, Mapping[str, str]]
 
 
 class Graph:
@@ -41,9 +43,8 @@ class Graph:
         self._inputs: list[onnx.ValueInfoProto] = []
         self._quantised: set[str] = set()
 
-    def input(self, name: str, axes: Sequence[str]) -> str:
-        """An input of 64-bit integers."""
-        self._inputs.append(helper.make_tensor_value_info(name, TensorProto.INT64, axes))
+    def input(self, name: str, axes: Sequence[str | int], kind: int = TensorProto.INT64) -> str:
+        self._inputs.append(helper.make_tensor_value_info(name, kind, axes))
         return name
 
     def op(self, operator: str, *operands: Operand, **attributes: Any) -> str:
@@ -81,18 +82,29 @@ class Graph:
         self._nodes += multiply(source, self.constant(matrix), self.constant(scales), "", output)
         return output
 
-    def rows(self, table: Array, ids: str) -> str:
-        """Looks embeddings up. The table is kept in half precision."""
-        return self.op("Cast", self.op("Gather", table.astype(np.float16), ids), to=TensorProto.FLOAT)
+    def table(self, embeddings: Array) -> str:
+        """It is kept in half precision."""
+        return self.constant(embeddings.astype(np.float16))
+
+    def rows(self, table: str, ids: str) -> str:
+        return self.op("Cast", self.op("Gather", table, ids), to=TensorProto.FLOAT)
 
     def reshape(self, source: str, *shape: int) -> str:
         return self.op("Reshape", source, np.array(shape, np.int64))
 
-    def save(self, folder: Path, outputs: Mapping[str, str]) -> None:
-        """`outputs` gives each output's name its value."""
-        self._nodes += [helper.make_node("Identity", [value], [name]) for name, value in outputs.items()]
-        described = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
-        graph = helper.make_graph(self._nodes, "model", self._inputs, described, self._constants)
+    def save(self, folder: Path, files: Outputs) -> None:
+        """Each file gets only what its outputs need. They share the file of weights."""
         opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(RUNTIME_DOMAIN, 1)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
-        (folder / MODEL_FILE).write_bytes(model.SerializeToString())
+        for file, outputs in files.items():
+            named = [helper.make_node("Identity", [value], [name]) for name, value in outputs.items()]
+            nodes = needed(self._nodes + named, set(outputs))
+            read = {name for node in nodes for name in node.input}
+            graph = helper.make_graph(
+                nodes,
+                "model",
+                [each for each in self._inputs if each.name in read],
+                [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+                [each for each in self._constants if each.name in read],
+            )
+            model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+            (folder / file).write_bytes(model.SerializeToString())

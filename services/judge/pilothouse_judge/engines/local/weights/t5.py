@@ -1,31 +1,28 @@
-"""T5 as one graph that reads a prompt and scores chosen next tokens. It generates nothing.
+"""T5 as two graphs: one reads a prompt, and the other scores chosen next tokens. It generates nothing.
 
 The caller gives each pair of tokens its bucket of relative position, or the number of buckets to hide one
-from the other. So the decoder can take a tree of answers in one pass, or none, if only `encoded` is wanted.
+from the other. So the decoder can take a tree of answers in one pass.
 """
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from pilothouse_judge.engines.local.weights.conversion import Weights
-from pilothouse_judge.engines.local.weights.graph import MASKED, Graph
+from pilothouse_judge.engines.local.weights.graph import MASKED, MODEL_FILE, Graph, Outputs
+
+DECODER_FILE = "decoder.onnx"
 
 
-def check_t5(config: Path) -> str:
-    """What is wrong with the model that this config.json describes, if anything."""
-    try:
-        settings = json.loads(config.read_bytes())
-        kind = settings["model_type"], settings.get("feed_forward_proj")
-    except (ValueError, LookupError, TypeError):
-        return f"its {config.name} does not describe a model"
-    return "" if kind in (("t5", "gated-gelu"), ("mt5", "gated-gelu")) else "it is not built like Flan-T5"
+def check_t5(config: Mapping[str, Any]) -> None:
+    """Raises ValueError unless `build_t5` knows a model with this config.json."""
+    if config.get("model_type") not in ("t5", "mt5") or config.get("feed_forward_proj") != "gated-gelu":
+        raise ValueError("it is not built like Flan-T5")
 
 
-def build_t5(graph: Graph, weights: Weights, config: Mapping[str, Any]) -> Mapping[str, str]:
+def build_t5(graph: Graph, weights: Weights, config: Mapping[str, Any]) -> Outputs:
     return _T5(graph, weights, config).build()
 
 
@@ -37,16 +34,20 @@ class _T5:
         self._config = config
         self._heads, self._width = config["num_heads"], config["d_kv"]
 
-    def build(self) -> Mapping[str, str]:
-        graph, op = self._graph, self._op
-        prompt, answers = graph.input("prompt", ["p"]), graph.input("answers", ["a"])
-        embedded = graph.rows(self._weights("shared.weight"), op("Concat", prompt, answers, axis=0))
-        length = op("Shape", prompt)
-        first, last = np.array([0], np.int64), np.array([2**31], np.int64)
-        encoded = self._stack("encoder", op("Slice", embedded, first, length), "prompt_buckets", None)
-        decoded = self._stack("decoder", op("Slice", embedded, length, last), "answer_buckets", encoded)
-        candidates = graph.rows(self._weights("lm_head.weight"), graph.input("candidates", ["c"]))
-        return {"logits": op("Gemm", decoded, candidates, transB=1), "encoded": encoded}
+    def build(self) -> Outputs:
+        graph = self._graph
+        embeddings, head = (graph.table(self._weights(f"{name}.weight")) for name in ("shared", "lm_head"))
+        prompt, answers, candidates = (
+            graph.rows(table, graph.input(name, [name]))
+            for table, name in ((embeddings, "prompt"), (embeddings, "answers"), (head, "candidates"))
+        )
+        context = graph.input("context", ["prompt", self._config["d_model"]], TensorProto.FLOAT)
+        encoded = self._stack("encoder", prompt, "prompt_buckets", None)
+        decoded = self._stack("decoder", answers, "answer_buckets", context)
+        return {
+            MODEL_FILE: {"encoded": encoded},
+            DECODER_FILE: {"logits": self._op("Gemm", decoded, candidates, transB=1)},
+        }
 
     def _stack(self, name: str, tokens: str, buckets: str, encoded: str | None) -> str:
         op = self._op

@@ -4,6 +4,7 @@ It needs neither the second half nor the words that ask for an answer, so it tak
 is also more accurate than the model's own yes or no. `scripts/train-reader` fits it.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +31,7 @@ _STATE_CHARACTERS = 160
 _QUESTION_CHARACTERS = 160
 _OPTION_CHARACTERS = 80
 
-# Below this, the whole model does better with options, and reads what a noul's criterion for no adds.
+# Below this, the whole model is asked about the options too.
 _SURE = 0.7
 
 
@@ -42,6 +43,7 @@ class ProbePrompt:
     is_noul: bool
     # Each answer's place among the question's outcomes.
     outcomes: Sequence[int]
+    # With less, the whole model is asked too.
     least_probability: float
 
 
@@ -53,14 +55,13 @@ class Probe:
     # The features of FINGERPRINT.
     fingerprint: Array
 
-    def answer(self, prompt: ProbePrompt, pooled: Array) -> Array | None:
-        """The probabilities by outcome, if it is sure enough."""
+    def answer(self, prompt: ProbePrompt, pooled: Array) -> Array:
+        """The probabilities by outcome."""
         if prompt.is_noul:
             logits = np.array([0, pooled.ravel() @ self.weights + self.bias])
         else:
             logits = pooled @ self.option_weights
-        probabilities = softmax(logits)[np.argsort(prompt.outcomes)]
-        return probabilities if probabilities.max() >= prompt.least_probability else None
+        return np.asarray(softmax(logits)[np.argsort(prompt.outcomes)])
 
 
 def probe_prompt(state: str, question: Question) -> ProbePrompt | None:
@@ -78,7 +79,8 @@ def probe_prompt(state: str, question: Question) -> ProbePrompt | None:
         # With no instructions, the question is which of the two holds.
         if not (asked and yes) or max(len(no), len(yes)) > _OPTION_CHARACTERS:
             return None
-        return _noul(state, f"{asked} Is it true that {yes}?", _SURE)
+        # Only the whole model reads the criterion for no.
+        return _noul(state, f"{asked} Is it true that {yes}?", math.inf if no else 0)
     if not is_one_question:
         return None
     if isinstance(question, Choice):

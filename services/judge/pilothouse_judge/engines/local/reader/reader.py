@@ -133,19 +133,22 @@ class Reader:
         prompt = make_prompt(text, question, np.array(encoded))
         if not loaded.tokens.can_spell(prompt):
             raise _Unreadable("the reader cannot spell the options, or tell them apart")
-        answer, tokens = None, 0
+        probed, tokens = None, 0
         if loaded.probe and (short := probe_prompt(text, question)):
             inputs = loaded.tokens.for_pooling(short.text, short.spans)
-            answer = loaded.probe.answer(short, np.array(await self._run(loaded, inputs)))
-            tokens += len(inputs.tokens)
-        if answer is None:
-            inputs, answers = await asyncio.to_thread(loaded.tokens.inputs, prompt)
-            if len(inputs.tokens) > MOST_TOKENS:
-                raise _Unreadable(f"the prompt has over {MOST_TOKENS:,} tokens")
-            read = answers.log_probabilities(await self._run(loaded, inputs))
-            answer = prompt.probabilities(read, np.array(encoded))
-            tokens += len(inputs.tokens)
-        return await tempered_if_foreign(answer.tolist(), text, loaded.tokens), tokens
+            probed = loaded.probe.answer(short, np.array(await self._run(loaded, inputs)))
+            tokens = len(inputs.tokens)
+            if probed.max() >= short.least_probability:
+                return await tempered_if_foreign(probed.tolist(), text, loaded.tokens), tokens
+        inputs, answers = await asyncio.to_thread(loaded.tokens.inputs, prompt)
+        if len(inputs.tokens) > MOST_TOKENS:
+            raise _Unreadable(f"the prompt has over {MOST_TOKENS:,} tokens")
+        read = answers.log_probabilities(await self._run(loaded, inputs))
+        answer = prompt.probabilities(read, np.array(encoded))
+        if probed is not None:
+            answer = np.sqrt(answer * probed)
+            answer /= answer.sum()
+        return await tempered_if_foreign(answer.tolist(), text, loaded.tokens), tokens + len(inputs.tokens)
 
     async def _run(self, loaded: LoadedReader, inputs: Inputs) -> list[list[float]]:
         async with self._slot.slot():

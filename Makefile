@@ -19,10 +19,10 @@ run: $(UV)
 check:
 	$(MAKE) --no-print-directory -j 2 test-quick $(LINTS)
 
-test-quick: sync servers sandbox tests/http/agui/node_modules
+test-quick: sync servers sandbox tests/http/node_modules
 	$(PYTEST) -q -n 2 --quick --durations 5 $(ARGS)
 
-test: $(UV) servers browser sandbox console/node_modules tests/http/agui/node_modules
+test: $(UV) servers browser sandbox console/node_modules tests/http/node_modules
 	$(PYTEST) -n $(WORKERS) $(ARGS)
 
 test-clients: stubs-typescript stubs-go
@@ -111,8 +111,8 @@ console/node_modules: console/package-lock.json
 	npm --prefix console ci --ignore-scripts --no-audit --no-fund
 	touch $@
 
-tests/http/agui/node_modules: tests/http/agui/package-lock.json
-	npm --prefix tests/http/agui ci --ignore-scripts --no-audit --no-fund
+tests/http/node_modules: tests/http/package-lock.json
+	npm --prefix tests/http ci --ignore-scripts --no-audit --no-fund
 	touch $@
 
 examples/typescript/node_modules: examples/typescript/package-lock.json

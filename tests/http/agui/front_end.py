@@ -88,7 +88,7 @@ class FrontEnd:
 
 @functools.cache
 def _driver_port():
-    assert (HERE / "node_modules").is_dir(), "run `make tests/http/agui/node_modules` first"
+    assert (HERE.parent / "node_modules").is_dir(), "run `make tests/http/node_modules` first"
     process = subprocess.Popen(["node", HERE / "driver.mjs"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     # In reverse order: it is killed, and then waited for.
     atexit.register(process.communicate)

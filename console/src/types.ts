@@ -97,6 +97,8 @@ export interface AgentSummary {
   backgroundApprovals?: boolean;
   /** A function takes its steps. It reads no steers, injected text or images, and pursues no goal. */
   isWorkflow?: boolean;
+  /** Set if it can set timers for itself. */
+  followUps?: FollowUpLimits;
 }
 
 export interface AgentVersion {
@@ -307,6 +309,9 @@ export interface CancelAllResponse {
 }
 
 export interface CancelResponse {
+}
+
+export interface CancelTimerResponse {
 }
 
 /** A way in which a replayed turn differs from the recorded one. */
@@ -592,6 +597,9 @@ export interface Entry {
   copied?: SessionCopied;
   /** Only a retry that went to another model. */
   fallback?: LlmRetry;
+  timerSet?: TimerSet;
+  /** Only for one that was cancelled. One that fires becomes an input with a `trigger`. */
+  timerEnd?: TimerEnd;
   /** Of the event that opened it. */
   time?: string;
 }
@@ -663,6 +671,8 @@ export interface EventFields {
   budgetSet?: Budget;
   sessionCopied?: SessionCopied;
   childLate?: ChildLate;
+  timerSet?: TimerSet;
+  timerEnd?: TimerEnd;
   sessionRestored?: SessionRestored;
 }
 
@@ -739,6 +749,15 @@ export interface FindInputsResponse {
 }
 
 export interface FinishToolCallResponse {
+}
+
+/** As in the agent's config. */
+export interface FollowUpLimits {
+  maxWaiting?: number;
+  /** In seconds. */
+  minDelay?: number;
+  maxDelay?: number;
+  maxInARow?: number;
 }
 
 export interface ForkSessionResponse {
@@ -953,6 +972,8 @@ export interface Input {
   priority?: string;
   /** Set when the session wrote this input itself, to tell the model what became of a parked call. It has the ids, the outcome and the reason. `plugin` is then `Approvals`. */
   approval?: ApprovalDecided;
+  /** Set when a timer or a schedule sent this request. It is then not the user's words. */
+  trigger?: Trigger;
 }
 
 /** An input is listed where it was accepted until a step applies it, and then where the model saw it. */
@@ -1120,6 +1141,12 @@ export interface ListSessionsResponse {
   nextPageToken?: string;
 }
 
+export interface ListTimersResponse {
+  timers: Timer[];
+  /** Empty on the last page. */
+  nextPageToken?: string;
+}
+
 export interface ListVersionsResponse {
   versions: AgentVersions;
 }
@@ -1205,6 +1232,8 @@ export type LogEvent = EventFields & (
   | { type: "budget/set"; budgetSet: Budget }
   | { type: "session/copied"; sessionCopied: SessionCopied }
   | { type: "child/late"; childLate: ChildLate }
+  | { type: "timer/set"; timerSet: TimerSet }
+  | { type: "timer/end"; timerEnd: TimerEnd }
   | { type: "session/restored"; sessionRestored: SessionRestored }
   | { type: "unknown" }
 );
@@ -1749,6 +1778,9 @@ export interface Session {
   metadata?: unknown;
   /** When the first of its workflow's timers ends, if it has any. */
   wakeTime?: string;
+  /** How many requests wait for their time, and when the first is due. ListTimers has them. */
+  timers?: number;
+  nextTimerTime?: string;
   /** Only in the results of a search for text. */
   match?: TextMatch;
 }
@@ -1846,6 +1878,9 @@ export interface SubmitResponse {
   /** The held turn that keeps this one waiting, and its status. */
   heldTurnId?: string;
   heldTurnStatus?: TurnStatus;
+  /** Set for a timer. `input_seq` is then that of its timer/set, and `turn_id` is that of the turn to come. */
+  timerId?: string;
+  dueTime?: string;
 }
 
 /** Counts of some decisions, and of what followed them. */
@@ -1891,6 +1926,48 @@ export interface ThresholdRow {
   changed?: number;
   /** Those that the gate would have routed, narrowed, allowed or denied. */
   acted?: Tally;
+}
+
+/** A request that waits for its time. */
+export interface Timer {
+  timerId?: string;
+  sessionId?: string;
+  /** The id that its turn will have. */
+  turnId?: string;
+  dueTime?: string;
+  setTime?: string;
+  /** The request's text, or its typed request. */
+  text?: string;
+  /** The agent set it, as a follow-up. */
+  byAgent?: boolean;
+  /** It was set with a user token. */
+  fromUser?: boolean;
+  /** The session's. */
+  agent?: string;
+  user?: string;
+}
+
+/** A timer no longer waits. If it has fired, the event before this one accepted its request. */
+export interface TimerEnd {
+  timerId?: string;
+  /** As in TimerSet. */
+  turnId?: string;
+  dueTime?: string;
+  /** False if it was cancelled. */
+  fired?: boolean;
+  reason?: string;
+  /** When a client cancelled it: who, as in ApprovalDecided. */
+  cancelledBy?: string;
+  /** It may have fired before, in the time that a restore from backup lost. Its turn is held as it starts. */
+  restored?: boolean;
+}
+
+/** A request waits for its time, outside the queue. */
+export interface TimerSet {
+  /** What is submitted then. Its `trigger` has the timer's id and due time. */
+  input?: Input;
+  /** The id that its turn will have. */
+  turnId?: string;
 }
 
 /** The model asked for a tool to be called, in this step or, if `parked_call_id` is set, in an earlier one. */
@@ -2043,6 +2120,19 @@ export interface ToolWorker {
   connectTime?: string;
 }
 
+/** The timer or the schedule that sent a request. */
+export interface Trigger {
+  /** One of these two is set. */
+  timerId?: string;
+  /** The schedule's name. */
+  schedule?: string;
+  dueTime?: string;
+  /** When the timer was set. */
+  setTime?: string;
+  /** The agent set the timer itself, as a follow-up. */
+  byAgent?: boolean;
+}
+
 /** One request, and all the work to answer it. */
 export interface Turn {
   turnId: string;
@@ -2074,6 +2164,8 @@ export interface Turn {
   wait?: ModelWait;
   /** `batch` for a turn that yields to other work. Otherwise empty. */
   priority?: string;
+  /** Set while it waits for its timer. Its status is then QUEUED, but it holds no place in the queue. */
+  dueTime?: string;
 }
 
 export interface TurnComparison {

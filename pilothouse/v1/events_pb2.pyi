@@ -672,6 +672,8 @@ class Event(_message.Message):
     BUDGET_SET_FIELD_NUMBER: _builtins.int
     SESSION_COPIED_FIELD_NUMBER: _builtins.int
     CHILD_LATE_FIELD_NUMBER: _builtins.int
+    TIMER_SET_FIELD_NUMBER: _builtins.int
+    TIMER_END_FIELD_NUMBER: _builtins.int
     SESSION_RESTORED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     seq: _builtins.int
@@ -765,6 +767,10 @@ class Event(_message.Message):
     @_builtins.property
     def child_late(self) -> Global___ChildLate: ...
     @_builtins.property
+    def timer_set(self) -> Global___TimerSet: ...
+    @_builtins.property
+    def timer_end(self) -> Global___TimerEnd: ...
+    @_builtins.property
     def session_restored(self) -> Global___SessionRestored: ...
     def __init__(
         self,
@@ -813,13 +819,15 @@ class Event(_message.Message):
         budget_set: Global___Budget | None = ...,
         session_copied: Global___SessionCopied | None = ...,
         child_late: Global___ChildLate | None = ...,
+        timer_set: Global___TimerSet | None = ...,
+        timer_end: Global___TimerEnd | None = ...,
         session_restored: Global___SessionRestored | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "budget_set", b"budget_set", "child_end", b"child_end", "child_late", b"child_late", "child_report", b"child_report", "child_start", b"child_start", "compaction_end", b"compaction_end", "compaction_start", b"compaction_start", "goal_end", b"goal_end", "goal_set", b"goal_set", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "parent_linked", b"parent_linked", "request_header", b"request_header", "run_end", b"run_end", "run_start", b"run_start", "session_copied", b"session_copied", "session_restored", b"session_restored", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "budget_set", b"budget_set", "child_end", b"child_end", "child_late", b"child_late", "child_report", b"child_report", "child_start", b"child_start", "compaction_end", b"compaction_end", "compaction_start", b"compaction_start", "goal_end", b"goal_end", "goal_set", b"goal_set", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "parent_linked", b"parent_linked", "request_header", b"request_header", "run_end", b"run_end", "run_start", b"run_start", "session_copied", b"session_copied", "session_restored", b"session_restored", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "timer_end", b"timer_end", "timer_set", b"timer_set", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "budget_set", b"budget_set", "child_end", b"child_end", "child_late", b"child_late", "child_report", b"child_report", "child_start", b"child_start", "compaction_end", b"compaction_end", "compaction_start", b"compaction_start", "goal_end", b"goal_end", "goal_set", b"goal_set", "ignorable", b"ignorable", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "parent_linked", b"parent_linked", "request_header", b"request_header", "run_end", b"run_end", "run_id", b"run_id", "run_start", b"run_start", "seq", b"seq", "session_copied", b"session_copied", "session_id", b"session_id", "session_restored", b"session_restored", "step", b"step", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_id", b"turn_id", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_asked", b"approval_asked", "approval_decided", b"approval_decided", "assistant_chunk", b"assistant_chunk", "assistant_message", b"assistant_message", "body", b"body", "budget_set", b"budget_set", "child_end", b"child_end", "child_late", b"child_late", "child_report", b"child_report", "child_start", b"child_start", "compaction_end", b"compaction_end", "compaction_start", b"compaction_start", "goal_end", b"goal_end", "goal_set", b"goal_set", "ignorable", b"ignorable", "inbox_spliced", b"inbox_spliced", "judge_decision", b"judge_decision", "judge_progress", b"judge_progress", "llm_answer", b"llm_answer", "llm_request", b"llm_request", "llm_retry", b"llm_retry", "parent_linked", b"parent_linked", "request_header", b"request_header", "run_end", b"run_end", "run_id", b"run_id", "run_start", b"run_start", "seq", b"seq", "session_copied", b"session_copied", "session_id", b"session_id", "session_restored", b"session_restored", "step", b"step", "step_end", b"step_end", "step_start", b"step_start", "time", b"time", "timer_end", b"timer_end", "timer_set", b"timer_set", "tool_call", b"tool_call", "tool_dispatch", b"tool_dispatch", "tool_late", b"tool_late", "tool_lost", b"tool_lost", "tool_reconciled", b"tool_reconciled", "tool_result", b"tool_result", "turn_end", b"turn_end", "turn_hold", b"turn_hold", "turn_id", b"turn_id", "turn_resume", b"turn_resume", "turn_start", b"turn_start", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["inbox_spliced", "turn_start", "turn_hold", "turn_resume", "turn_end", "run_start", "run_end", "step_start", "step_end", "user_message", "request_header", "assistant_chunk", "assistant_message", "llm_retry", "tool_call", "tool_dispatch", "tool_result", "tool_lost", "tool_reconciled", "tool_late", "approval_asked", "approval_decided", "judge_decision", "judge_progress", "llm_request", "llm_answer", "compaction_start", "compaction_end", "parent_linked", "child_start", "child_report", "child_end", "goal_set", "goal_end", "budget_set", "session_copied", "child_late", "session_restored"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["inbox_spliced", "turn_start", "turn_hold", "turn_resume", "turn_end", "run_start", "run_end", "step_start", "step_end", "user_message", "request_header", "assistant_chunk", "assistant_message", "llm_retry", "tool_call", "tool_dispatch", "tool_result", "tool_lost", "tool_reconciled", "tool_late", "approval_asked", "approval_decided", "judge_decision", "judge_progress", "llm_request", "llm_answer", "compaction_start", "compaction_end", "parent_linked", "child_start", "child_report", "child_end", "goal_set", "goal_end", "budget_set", "session_copied", "child_late", "timer_set", "timer_end", "session_restored"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -996,6 +1004,7 @@ class Input(_message.Message):
     GOES_FIRST_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     APPROVAL_FIELD_NUMBER: _builtins.int
+    TRIGGER_FIELD_NUMBER: _builtins.int
     kind: Global___InputKind.ValueType
     text: _builtins.str
     plugin: _builtins.str
@@ -1032,6 +1041,10 @@ class Input(_message.Message):
         ids, the outcome and the reason. `plugin` is then `Approvals`.
         """
 
+    @_builtins.property
+    def trigger(self) -> Global___Trigger:
+        """Set when a timer or a schedule sent this request. It is then not the user's words."""
+
     def __init__(
         self,
         *,
@@ -1051,14 +1064,127 @@ class Input(_message.Message):
         goes_first: _builtins.bool = ...,
         priority: _builtins.str = ...,
         approval: Global___ApprovalDecided | None = ...,
+        trigger: Global___Trigger | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "trigger", b"trigger"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "approval", b"approval", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "from_user", b"from_user", "goal_round", b"goal_round", "goes_first", b"goes_first", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "priority", b"priority", "request", b"request", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "approval", b"approval", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "from_user", b"from_user", "goal_round", b"goal_round", "goes_first", b"goes_first", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "priority", b"priority", "request", b"request", "text", b"text", "trigger", b"trigger"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Input: _TypeAlias = Input  # noqa: Y015
+
+@_typing.final
+class Trigger(_message.Message):
+    """The timer or the schedule that sent a request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMER_ID_FIELD_NUMBER: _builtins.int
+    SCHEDULE_FIELD_NUMBER: _builtins.int
+    DUE_TIME_FIELD_NUMBER: _builtins.int
+    SET_TIME_FIELD_NUMBER: _builtins.int
+    BY_AGENT_FIELD_NUMBER: _builtins.int
+    timer_id: _builtins.str
+    """One of these two is set."""
+    schedule: _builtins.str
+    """The schedule's name."""
+    by_agent: _builtins.bool
+    """The agent set the timer itself, as a follow-up."""
+    @_builtins.property
+    def due_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def set_time(self) -> _timestamp_pb2.Timestamp:
+        """When the timer was set."""
+
+    def __init__(
+        self,
+        *,
+        timer_id: _builtins.str = ...,
+        schedule: _builtins.str = ...,
+        due_time: _timestamp_pb2.Timestamp | None = ...,
+        set_time: _timestamp_pb2.Timestamp | None = ...,
+        by_agent: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["due_time", b"due_time", "set_time", b"set_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_agent", b"by_agent", "due_time", b"due_time", "schedule", b"schedule", "set_time", b"set_time", "timer_id", b"timer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Trigger: _TypeAlias = Trigger  # noqa: Y015
+
+@_typing.final
+class TimerSet(_message.Message):
+    """A request waits for its time, outside the queue."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUT_FIELD_NUMBER: _builtins.int
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    turn_id: _builtins.str
+    """The id that its turn will have."""
+    @_builtins.property
+    def input(self) -> Global___Input:
+        """What is submitted then. Its `trigger` has the timer's id and due time."""
+
+    def __init__(
+        self,
+        *,
+        input: Global___Input | None = ...,
+        turn_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "turn_id", b"turn_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TimerSet: _TypeAlias = TimerSet  # noqa: Y015
+
+@_typing.final
+class TimerEnd(_message.Message):
+    """A timer no longer waits. If it has fired, the event before this one accepted its request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMER_ID_FIELD_NUMBER: _builtins.int
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    DUE_TIME_FIELD_NUMBER: _builtins.int
+    FIRED_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    CANCELLED_BY_FIELD_NUMBER: _builtins.int
+    RESTORED_FIELD_NUMBER: _builtins.int
+    timer_id: _builtins.str
+    turn_id: _builtins.str
+    """As in TimerSet."""
+    fired: _builtins.bool
+    """False if it was cancelled."""
+    reason: _builtins.str
+    cancelled_by: _builtins.str
+    """When a client cancelled it: who, as in ApprovalDecided."""
+    restored: _builtins.bool
+    """It may have fired before, in the time that a restore from backup lost. Its turn is held as it starts."""
+    @_builtins.property
+    def due_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        timer_id: _builtins.str = ...,
+        turn_id: _builtins.str = ...,
+        due_time: _timestamp_pb2.Timestamp | None = ...,
+        fired: _builtins.bool = ...,
+        reason: _builtins.str = ...,
+        cancelled_by: _builtins.str = ...,
+        restored: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["due_time", b"due_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled_by", b"cancelled_by", "due_time", b"due_time", "fired", b"fired", "reason", b"reason", "restored", b"restored", "timer_id", b"timer_id", "turn_id", b"turn_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TimerEnd: _TypeAlias = TimerEnd  # noqa: Y015
 
 @_typing.final
 class InboxSpliced(_message.Message):

@@ -217,6 +217,8 @@ class Session(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     WAKE_TIME_FIELD_NUMBER: _builtins.int
+    TIMERS_FIELD_NUMBER: _builtins.int
+    NEXT_TIMER_TIME_FIELD_NUMBER: _builtins.int
     MATCH_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     name: _builtins.str
@@ -234,6 +236,8 @@ class Session(_message.Message):
     user: _builtins.str
     """As in CreateSessionRequest."""
     metadata: _builtins.bytes
+    timers: _builtins.int
+    """How many requests wait for their time, and when the first is due. ListTimers has them."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -275,6 +279,8 @@ class Session(_message.Message):
         """When the first of its workflow's timers ends, if it has any."""
 
     @_builtins.property
+    def next_timer_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
     def match(self) -> Global___TextMatch:
         """Only in the results of a search for text."""
 
@@ -305,11 +311,13 @@ class Session(_message.Message):
         user: _builtins.str = ...,
         metadata: _builtins.bytes = ...,
         wake_time: _timestamp_pb2.Timestamp | None = ...,
+        timers: _builtins.int = ...,
+        next_timer_time: _timestamp_pb2.Timestamp | None = ...,
         match: Global___TextMatch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "match", b"match", "parent", b"parent", "spent", b"spent", "update_time", b"update_time", "usage", b"usage", "wait", b"wait", "wake_time", b"wake_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "match", b"match", "next_timer_time", b"next_timer_time", "parent", b"parent", "spent", b"spent", "update_time", b"update_time", "usage", b"usage", "wait", b"wait", "wake_time", b"wake_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "children", b"children", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "last_seq", b"last_seq", "match", b"match", "metadata", b"metadata", "name", b"name", "parent", b"parent", "pending_actions", b"pending_actions", "phase", b"phase", "preview", b"preview", "queued_turn_ids", b"queued_turn_ids", "session_id", b"session_id", "spent", b"spent", "title", b"title", "turn_id", b"turn_id", "turn_status", b"turn_status", "update_time", b"update_time", "usage", b"usage", "user", b"user", "wait", b"wait", "wake_time", b"wake_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "children", b"children", "copied", b"copied", "create_time", b"create_time", "goal", b"goal", "last_seq", b"last_seq", "match", b"match", "metadata", b"metadata", "name", b"name", "next_timer_time", b"next_timer_time", "parent", b"parent", "pending_actions", b"pending_actions", "phase", b"phase", "preview", b"preview", "queued_turn_ids", b"queued_turn_ids", "session_id", b"session_id", "spent", b"spent", "timers", b"timers", "title", b"title", "turn_id", b"turn_id", "turn_status", b"turn_status", "update_time", b"update_time", "usage", b"usage", "user", b"user", "wait", b"wait", "wake_time", b"wake_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,6 +406,7 @@ class Turn(_message.Message):
     ANSWER_CUT_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    DUE_TIME_FIELD_NUMBER: _builtins.int
     turn_id: _builtins.str
     status: _events_pb2.TurnStatus.ValueType
     run_id: _builtins.str
@@ -435,6 +444,10 @@ class Turn(_message.Message):
     def wait(self) -> _events_pb2.ModelWait:
         """Set while it is running and waits for a model or a tool worker."""
 
+    @_builtins.property
+    def due_time(self) -> _timestamp_pb2.Timestamp:
+        """Set while it waits for its timer. Its status is then QUEUED, but it holds no place in the queue."""
+
     def __init__(
         self,
         *,
@@ -456,10 +469,11 @@ class Turn(_message.Message):
         answer_cut: _events_pb2.CutReason.ValueType = ...,
         wait: _events_pb2.ModelWait | None = ...,
         priority: _builtins.str = ...,
+        due_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "spent", b"spent", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["due_time", b"due_time", "failure", b"failure", "spent", b"spent", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "answer_cut", b"answer_cut", "answer_part_seqs", b"answer_part_seqs", "answer_seq", b"answer_seq", "failure", b"failure", "held_turn_id", b"held_turn_id", "input_seq", b"input_seq", "priority", b"priority", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "spent", b"spent", "status", b"status", "steps", b"steps", "turn_id", b"turn_id", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "answer_cut", b"answer_cut", "answer_part_seqs", b"answer_part_seqs", "answer_seq", b"answer_seq", "due_time", b"due_time", "failure", b"failure", "held_turn_id", b"held_turn_id", "input_seq", b"input_seq", "priority", b"priority", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "spent", b"spent", "status", b"status", "steps", b"steps", "turn_id", b"turn_id", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -581,6 +595,8 @@ class Entry(_message.Message):
     BUDGET_FIELD_NUMBER: _builtins.int
     COPIED_FIELD_NUMBER: _builtins.int
     FALLBACK_FIELD_NUMBER: _builtins.int
+    TIMER_SET_FIELD_NUMBER: _builtins.int
+    TIMER_END_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     """The event that opened it."""
@@ -612,6 +628,12 @@ class Entry(_message.Message):
         """Only a retry that went to another model."""
 
     @_builtins.property
+    def timer_set(self) -> _events_pb2.TimerSet: ...
+    @_builtins.property
+    def timer_end(self) -> _events_pb2.TimerEnd:
+        """Only for one that was cancelled. One that fires becomes an input with a `trigger`."""
+
+    @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """Of the event that opened it."""
 
@@ -631,13 +653,15 @@ class Entry(_message.Message):
         budget: _events_pb2.Budget | None = ...,
         copied: _events_pb2.SessionCopied | None = ...,
         fallback: _events_pb2.LlmRetry | None = ...,
+        timer_set: _events_pb2.TimerSet | None = ...,
+        timer_end: _events_pb2.TimerEnd | None = ...,
         time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "fallback", b"fallback", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item", "time", b"time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "fallback", b"fallback", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item", "time", b"time", "timer_end", b"timer_end", "timer_set", b"timer_set"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "fallback", b"fallback", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item", "seq", b"seq", "time", b"time", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "budget", b"budget", "call", b"call", "compaction", b"compaction", "copied", b"copied", "end", b"end", "fallback", b"fallback", "goal_end", b"goal_end", "goal_set", b"goal_set", "hold", b"hold", "input", b"input", "item", b"item", "seq", b"seq", "time", b"time", "timer_end", b"timer_end", "timer_set", b"timer_set", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["input", "answer", "call", "hold", "end", "compaction", "goal_set", "goal_end", "budget", "copied", "fallback"]  # noqa: Y015
+    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["input", "answer", "call", "hold", "end", "compaction", "goal_set", "goal_end", "budget", "copied", "fallback", "timer_set", "timer_end"]  # noqa: Y015
     _WhichOneofArgType_item: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_item) -> _WhichOneofReturnType_item | None: ...
 
@@ -1000,6 +1024,7 @@ class AgentSummary(_message.Message):
     HOOKS_FIELD_NUMBER: _builtins.int
     BACKGROUND_APPROVALS_FIELD_NUMBER: _builtins.int
     IS_WORKFLOW_FIELD_NUMBER: _builtins.int
+    FOLLOW_UPS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     decides: _builtins.bool
     """It picks among declared actions, and has no model of its own to talk to."""
@@ -1017,6 +1042,10 @@ class AgentSummary(_message.Message):
     """A function takes its steps. It reads no steers, injected text or images, and pursues no goal."""
     @_builtins.property
     def hooks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def follow_ups(self) -> Global___FollowUpLimits:
+        """Set if it can set timers for itself."""
+
     def __init__(
         self,
         *,
@@ -1030,14 +1059,46 @@ class AgentSummary(_message.Message):
         hooks: _abc.Iterable[_builtins.str] | None = ...,
         background_approvals: _builtins.bool = ...,
         is_workflow: _builtins.bool = ...,
+        follow_ups: Global___FollowUpLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["follow_ups", b"follow_ups"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "background_approvals", b"background_approvals", "decides", b"decides", "declared_in_python", b"declared_in_python", "description", b"description", "hooks", b"hooks", "is_workflow", b"is_workflow", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "background_approvals", b"background_approvals", "decides", b"decides", "declared_in_python", b"declared_in_python", "description", b"description", "follow_ups", b"follow_ups", "hooks", b"hooks", "is_workflow", b"is_workflow", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AgentSummary: _TypeAlias = AgentSummary  # noqa: Y015
+
+@_typing.final
+class FollowUpLimits(_message.Message):
+    """As in the agent's config."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_WAITING_FIELD_NUMBER: _builtins.int
+    MIN_DELAY_FIELD_NUMBER: _builtins.int
+    MAX_DELAY_FIELD_NUMBER: _builtins.int
+    MAX_IN_A_ROW_FIELD_NUMBER: _builtins.int
+    max_waiting: _builtins.int
+    min_delay: _builtins.float
+    """In seconds."""
+    max_delay: _builtins.float
+    max_in_a_row: _builtins.int
+    def __init__(
+        self,
+        *,
+        max_waiting: _builtins.int = ...,
+        min_delay: _builtins.float = ...,
+        max_delay: _builtins.float = ...,
+        max_in_a_row: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_delay", b"max_delay", "max_in_a_row", b"max_in_a_row", "max_waiting", b"max_waiting", "min_delay", b"min_delay"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FollowUpLimits: _TypeAlias = FollowUpLimits  # noqa: Y015
 
 @_typing.final
 class ListWaitingRequest(_message.Message):
@@ -1474,6 +1535,9 @@ class SubmitRequest(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     REPLACES_TURN_ID_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    AT_FIELD_NUMBER: _builtins.int
+    TRIGGER_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     text: _builtins.str
@@ -1496,6 +1560,8 @@ class SubmitRequest(_message.Message):
     """`normal`, the default, or `batch`. A batch turn, with its children, gets a runner or a busy model
     only when no other turn waits for one. Within its session it keeps its place.
     """
+    after: _builtins.float
+    """Sets a timer: the request waits for this many seconds, and other turns run meanwhile. At most ten years."""
     idempotency_key: _builtins.str
     @_builtins.property
     def client_tools(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.ToolSchema]:
@@ -1507,6 +1573,14 @@ class SubmitRequest(_message.Message):
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Attachment]:
         """PNG, JPEG, GIF or WebP; at most 20, within 2 MiB together before base64."""
+
+    @_builtins.property
+    def at(self) -> _timestamp_pb2.Timestamp:
+        """The same, until this time. One that has passed is due at once."""
+
+    @_builtins.property
+    def trigger(self) -> _events_pb2.Trigger:
+        """Marks a request that is sent now as a timer's or a schedule's, as a replay or your own scheduler would."""
 
     def __init__(
         self,
@@ -1522,13 +1596,18 @@ class SubmitRequest(_message.Message):
         request: _builtins.bytes = ...,
         replaces_turn_id: _builtins.str = ...,
         priority: _builtins.str = ...,
+        after: _builtins.float | None = ...,
+        at: _timestamp_pb2.Timestamp | None = ...,
+        trigger: _events_pb2.Trigger | None = ...,
         idempotency_key: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after", "at", b"at", "trigger", b"trigger"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "message_id", b"message_id", "priority", b"priority", "replaces_turn_id", b"replaces_turn_id", "request", b"request", "session_id", b"session_id", "supersede", b"supersede", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after", "answer_schema", b"answer_schema", "at", b"at", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "message_id", b"message_id", "priority", b"priority", "replaces_turn_id", b"replaces_turn_id", "request", b"request", "session_id", b"session_id", "supersede", b"supersede", "text", b"text", "trigger", b"trigger"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__after: _TypeAlias = _typing.Literal["after"]  # noqa: Y015
+    _WhichOneofArgType__after: _TypeAlias = _typing.Literal["_after", b"_after"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__after) -> _WhichOneofReturnType__after | None: ...
 
 Global___SubmitRequest: _TypeAlias = SubmitRequest  # noqa: Y015
 
@@ -1544,6 +1623,8 @@ class SubmitResponse(_message.Message):
     INPUT_SEQ_FIELD_NUMBER: _builtins.int
     HELD_TURN_ID_FIELD_NUMBER: _builtins.int
     HELD_TURN_STATUS_FIELD_NUMBER: _builtins.int
+    TIMER_ID_FIELD_NUMBER: _builtins.int
+    DUE_TIME_FIELD_NUMBER: _builtins.int
     turn_id: _builtins.str
     run_id: _builtins.str
     """Empty while the turn is queued."""
@@ -1553,6 +1634,10 @@ class SubmitResponse(_message.Message):
     held_turn_id: _builtins.str
     """The held turn that keeps this one waiting, and its status."""
     held_turn_status: _events_pb2.TurnStatus.ValueType
+    timer_id: _builtins.str
+    """Set for a timer. `input_seq` is then that of its timer/set, and `turn_id` is that of the turn to come."""
+    @_builtins.property
+    def due_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
@@ -1562,14 +1647,169 @@ class SubmitResponse(_message.Message):
         input_seq: _builtins.int = ...,
         held_turn_id: _builtins.str = ...,
         held_turn_status: _events_pb2.TurnStatus.ValueType = ...,
+        timer_id: _builtins.str = ...,
+        due_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["due_time", b"due_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_turn_id", b"held_turn_id", "held_turn_status", b"held_turn_status", "input_seq", b"input_seq", "run_id", b"run_id", "status", b"status", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["due_time", b"due_time", "held_turn_id", b"held_turn_id", "held_turn_status", b"held_turn_status", "input_seq", b"input_seq", "run_id", b"run_id", "status", b"status", "timer_id", b"timer_id", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SubmitResponse: _TypeAlias = SubmitResponse  # noqa: Y015
+
+@_typing.final
+class Timer(_message.Message):
+    """A request that waits for its time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMER_ID_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    DUE_TIME_FIELD_NUMBER: _builtins.int
+    SET_TIME_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    BY_AGENT_FIELD_NUMBER: _builtins.int
+    FROM_USER_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    timer_id: _builtins.str
+    session_id: _builtins.str
+    turn_id: _builtins.str
+    """The id that its turn will have."""
+    text: _builtins.str
+    """The request's text, or its typed request."""
+    by_agent: _builtins.bool
+    """The agent set it, as a follow-up."""
+    from_user: _builtins.bool
+    """It was set with a user token."""
+    agent: _builtins.str
+    """The session's."""
+    user: _builtins.str
+    @_builtins.property
+    def due_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def set_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        timer_id: _builtins.str = ...,
+        session_id: _builtins.str = ...,
+        turn_id: _builtins.str = ...,
+        due_time: _timestamp_pb2.Timestamp | None = ...,
+        set_time: _timestamp_pb2.Timestamp | None = ...,
+        text: _builtins.str = ...,
+        by_agent: _builtins.bool = ...,
+        from_user: _builtins.bool = ...,
+        agent: _builtins.str = ...,
+        user: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["due_time", b"due_time", "set_time", b"set_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "by_agent", b"by_agent", "due_time", b"due_time", "from_user", b"from_user", "session_id", b"session_id", "set_time", b"set_time", "text", b"text", "timer_id", b"timer_id", "turn_id", b"turn_id", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timer: _TypeAlias = Timer  # noqa: Y015
+
+@_typing.final
+class ListTimersRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    """Empty means every session."""
+    user: _builtins.str
+    """Only in this user's sessions."""
+    page_size: _builtins.int
+    """50 by default, and at most 200."""
+    page_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListTimersRequest: _TypeAlias = ListTimersRequest  # noqa: Y015
+
+@_typing.final
+class ListTimersResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMERS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def timers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Timer]: ...
+    def __init__(
+        self,
+        *,
+        timers: _abc.Iterable[Global___Timer] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "timers", b"timers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListTimersResponse: _TypeAlias = ListTimersResponse  # noqa: Y015
+
+@_typing.final
+class CancelTimerRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    TIMER_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    timer_id: _builtins.str
+    reason: _builtins.str
+    idempotency_key: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        timer_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "reason", b"reason", "session_id", b"session_id", "timer_id", b"timer_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelTimerRequest: _TypeAlias = CancelTimerRequest  # noqa: Y015
+
+@_typing.final
+class CancelTimerResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelTimerResponse: _TypeAlias = CancelTimerResponse  # noqa: Y015
 
 @_typing.final
 class SteerRequest(_message.Message):

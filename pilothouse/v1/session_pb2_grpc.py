@@ -176,6 +176,16 @@ class SessionServiceStub:
                 request_serializer=pilothouse_dot_v1_dot_session__pb2.RemoveInputRequest.SerializeToString,
                 response_deserializer=pilothouse_dot_v1_dot_session__pb2.RemoveInputResponse.FromString,
                 _registered_method=True)
+        self.ListTimers = channel.unary_unary(
+                '/pilothouse.v1.SessionService/ListTimers',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.ListTimersRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.ListTimersResponse.FromString,
+                _registered_method=True)
+        self.CancelTimer = channel.unary_unary(
+                '/pilothouse.v1.SessionService/CancelTimer',
+                request_serializer=pilothouse_dot_v1_dot_session__pb2.CancelTimerRequest.SerializeToString,
+                response_deserializer=pilothouse_dot_v1_dot_session__pb2.CancelTimerResponse.FromString,
+                _registered_method=True)
         self.Compact = channel.unary_unary(
                 '/pilothouse.v1.SessionService/Compact',
                 request_serializer=pilothouse_dot_v1_dot_session__pb2.CompactRequest.SerializeToString,
@@ -391,7 +401,8 @@ class SessionServiceServicer:
 
     def Submit(self, request, context):
         """Stores a request as a new turn. A session's turns run one at a time, in order, except that one which
-        replaces a held turn goes first.
+        replaces a held turn goes first. With `after` or `at` it sets a timer, and the turn is queued when that
+        is due.
         Preconditions: the text is not blank, the inbox has room, and any turn to replace is held.
         Errors: TOO_LARGE, INBOX_FULL, WRONG_STATUS.
         Retry: safe only with a key.
@@ -536,6 +547,24 @@ class SessionServiceServicer:
     def RemoveInput(self, request, context):
         """Discards a waiting input. Removing a request cancels its turn.
         Preconditions: the input has not been applied.
+        Errors: UNKNOWN_INPUT.
+        Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTimers(self, request, context):
+        """Lists the timers that wait, in one session or in all of the tenant's. The soonest comes first.
+        Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelTimer(self, request, context):
+        """Cancels a timer, so that its turn never runs.
+        Preconditions: the timer waits, or has fired and its turn is still queued.
         Errors: UNKNOWN_INPUT.
         Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
         """
@@ -844,6 +873,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.RemoveInput,
                     request_deserializer=pilothouse_dot_v1_dot_session__pb2.RemoveInputRequest.FromString,
                     response_serializer=pilothouse_dot_v1_dot_session__pb2.RemoveInputResponse.SerializeToString,
+            ),
+            'ListTimers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTimers,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.ListTimersRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.ListTimersResponse.SerializeToString,
+            ),
+            'CancelTimer': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelTimer,
+                    request_deserializer=pilothouse_dot_v1_dot_session__pb2.CancelTimerRequest.FromString,
+                    response_serializer=pilothouse_dot_v1_dot_session__pb2.CancelTimerResponse.SerializeToString,
             ),
             'Compact': grpc.unary_unary_rpc_method_handler(
                     servicer.Compact,
@@ -1627,6 +1666,60 @@ class SessionService:
             '/pilothouse.v1.SessionService/RemoveInput',
             pilothouse_dot_v1_dot_session__pb2.RemoveInputRequest.SerializeToString,
             pilothouse_dot_v1_dot_session__pb2.RemoveInputResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTimers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/ListTimers',
+            pilothouse_dot_v1_dot_session__pb2.ListTimersRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.ListTimersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelTimer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pilothouse.v1.SessionService/CancelTimer',
+            pilothouse_dot_v1_dot_session__pb2.CancelTimerRequest.SerializeToString,
+            pilothouse_dot_v1_dot_session__pb2.CancelTimerResponse.FromString,
             options,
             channel_credentials,
             insecure,

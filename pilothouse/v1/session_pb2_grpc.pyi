@@ -110,7 +110,8 @@ class SessionServiceStub:
     """
     Submit: _grpc.UnaryUnaryMultiCallable[_session_pb2.SubmitRequest, _session_pb2.SubmitResponse]
     """Stores a request as a new turn. A session's turns run one at a time, in order, except that one which
-    replaces a held turn goes first.
+    replaces a held turn goes first. With `after` or `at` it sets a timer, and the turn is queued when that
+    is due.
     Preconditions: the text is not blank, the inbox has room, and any turn to replace is held.
     Errors: TOO_LARGE, INBOX_FULL, WRONG_STATUS.
     Retry: safe only with a key.
@@ -203,6 +204,16 @@ class SessionServiceStub:
     RemoveInput: _grpc.UnaryUnaryMultiCallable[_session_pb2.RemoveInputRequest, _session_pb2.RemoveInputResponse]
     """Discards a waiting input. Removing a request cancels its turn.
     Preconditions: the input has not been applied.
+    Errors: UNKNOWN_INPUT.
+    Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+    """
+    ListTimers: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListTimersRequest, _session_pb2.ListTimersResponse]
+    """Lists the timers that wait, in one session or in all of the tenant's. The soonest comes first.
+    Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+    """
+    CancelTimer: _grpc.UnaryUnaryMultiCallable[_session_pb2.CancelTimerRequest, _session_pb2.CancelTimerResponse]
+    """Cancels a timer, so that its turn never runs.
+    Preconditions: the timer waits, or has fired and its turn is still queued.
     Errors: UNKNOWN_INPUT.
     Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
     """
@@ -390,7 +401,8 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """
     Submit: _aio.UnaryUnaryMultiCallable[_session_pb2.SubmitRequest, _session_pb2.SubmitResponse]  # type: ignore[assignment]
     """Stores a request as a new turn. A session's turns run one at a time, in order, except that one which
-    replaces a held turn goes first.
+    replaces a held turn goes first. With `after` or `at` it sets a timer, and the turn is queued when that
+    is due.
     Preconditions: the text is not blank, the inbox has room, and any turn to replace is held.
     Errors: TOO_LARGE, INBOX_FULL, WRONG_STATUS.
     Retry: safe only with a key.
@@ -483,6 +495,16 @@ class SessionServiceAsyncStub(SessionServiceStub):
     RemoveInput: _aio.UnaryUnaryMultiCallable[_session_pb2.RemoveInputRequest, _session_pb2.RemoveInputResponse]  # type: ignore[assignment]
     """Discards a waiting input. Removing a request cancels its turn.
     Preconditions: the input has not been applied.
+    Errors: UNKNOWN_INPUT.
+    Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+    """
+    ListTimers: _aio.UnaryUnaryMultiCallable[_session_pb2.ListTimersRequest, _session_pb2.ListTimersResponse]  # type: ignore[assignment]
+    """Lists the timers that wait, in one session or in all of the tenant's. The soonest comes first.
+    Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+    """
+    CancelTimer: _aio.UnaryUnaryMultiCallable[_session_pb2.CancelTimerRequest, _session_pb2.CancelTimerResponse]  # type: ignore[assignment]
+    """Cancels a timer, so that its turn never runs.
+    Preconditions: the timer waits, or has fired and its turn is still queued.
     Errors: UNKNOWN_INPUT.
     Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
     """
@@ -739,7 +761,8 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.SubmitResponse, _abc.Awaitable[_session_pb2.SubmitResponse]]:
         """Stores a request as a new turn. A session's turns run one at a time, in order, except that one which
-        replaces a held turn goes first.
+        replaces a held turn goes first. With `after` or `at` it sets a timer, and the turn is queued when that
+        is due.
         Preconditions: the text is not blank, the inbox has room, and any turn to replace is held.
         Errors: TOO_LARGE, INBOX_FULL, WRONG_STATUS.
         Retry: safe only with a key.
@@ -910,6 +933,28 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_session_pb2.RemoveInputResponse, _abc.Awaitable[_session_pb2.RemoveInputResponse]]:
         """Discards a waiting input. Removing a request cancels its turn.
         Preconditions: the input has not been applied.
+        Errors: UNKNOWN_INPUT.
+        Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
+        """
+
+    @_abc_1.abstractmethod
+    def ListTimers(
+        self,
+        request: _session_pb2.ListTimersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.ListTimersResponse, _abc.Awaitable[_session_pb2.ListTimersResponse]]:
+        """Lists the timers that wait, in one session or in all of the tenant's. The soonest comes first.
+        Preconditions: none. Errors: the common ones. Retry: safe, it only reads.
+        """
+
+    @_abc_1.abstractmethod
+    def CancelTimer(
+        self,
+        request: _session_pb2.CancelTimerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.CancelTimerResponse, _abc.Awaitable[_session_pb2.CancelTimerResponse]]:
+        """Cancels a timer, so that its turn never runs.
+        Preconditions: the timer waits, or has fired and its turn is still queued.
         Errors: UNKNOWN_INPUT.
         Retry: safe; without a key a repeat gives UNKNOWN_INPUT.
         """

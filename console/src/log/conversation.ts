@@ -48,6 +48,8 @@ type ChangesNoStatus =
   | "child/late"
   | "goal/set"
   | "goal/end"
+  | "timer/set"
+  | "timer/end"
   | "session/copied"
   | "session/restored"
   | "unknown";

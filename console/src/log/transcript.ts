@@ -164,6 +164,12 @@ export class Transcript {
       case "goal/end":
         this.open(event, { goalEnd: event.goalEnd });
         break;
+      case "timer/set":
+        this.open(event, { timerSet: event.timerSet });
+        break;
+      case "timer/end":
+        if (!event.timerEnd.fired) this.open(event, { timerEnd: event.timerEnd });
+        break;
       case "budget/set":
         this.open(event, { budget: event.budgetSet });
         break;

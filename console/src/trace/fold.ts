@@ -27,6 +27,8 @@ type NeedsNoCase =
   | "user/message"
   | "goal/set"
   | "goal/end"
+  | "timer/set"
+  | "timer/end"
   | "budget/set"
   | "session/copied"
   | "session/restored"

@@ -153,6 +153,7 @@ class State(_message.Message):
     GOAL_RESTORED_FIELD_NUMBER: _builtins.int
     PARKED_CALLS_FIELD_NUMBER: _builtins.int
     UNREAD_SEQ_FIELD_NUMBER: _builtins.int
+    TIMERS_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     agent: _builtins.str
     name: _builtins.str
@@ -261,6 +262,10 @@ class State(_message.Message):
     def gaps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gap]: ...
     @_builtins.property
     def parked_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ParkedCall]: ...
+    @_builtins.property
+    def timers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingTimer]:
+        """The soonest first. Their requests are in the log, and in the table `timers`."""
+
     def __init__(
         self,
         *,
@@ -314,14 +319,50 @@ class State(_message.Message):
         goal_restored: _builtins.bool = ...,
         parked_calls: _abc.Iterable[Global___ParkedCall] | None = ...,
         unread_seq: _builtins.int = ...,
+        timers: _abc.Iterable[Global___WaitingTimer] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agenda", b"agenda", "attempt_usage", b"attempt_usage", "budget", b"budget", "copied", b"copied", "ended_turn", b"ended_turn", "goal", b"goal", "parent", b"parent", "run_usage", b"run_usage", "spent_before", b"spent_before", "suspect", b"suspect", "turn", b"turn", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "attempt_usage", b"attempt_usage", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "gaps", b"gaps", "generation", b"generation", "goal", b"goal", "goal_restored", b"goal_restored", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "metadata", b"metadata", "name", b"name", "parent", b"parent", "parked", b"parked", "parked_calls", b"parked_calls", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "suspect", b"suspect", "tenant", b"tenant", "title", b"title", "turn", b"turn", "unread_seq", b"unread_seq", "updated_ms", b"updated_ms", "usage", b"usage", "user", b"user", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "wait_start_ms", b"wait_start_ms", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "agenda", b"agenda", "agent", b"agent", "answered", b"answered", "appends", b"appends", "attempt_usage", b"attempt_usage", "budget", b"budget", "calls", b"calls", "children", b"children", "clock_ms", b"clock_ms", "compacting", b"compacting", "copied", b"copied", "crashes", b"crashes", "created_ms", b"created_ms", "ended_turn", b"ended_turn", "epoch", b"epoch", "gaps", b"gaps", "generation", b"generation", "goal", b"goal", "goal_restored", b"goal_restored", "goal_seq", b"goal_seq", "inbox", b"inbox", "lease_until_ms", b"lease_until_ms", "metadata", b"metadata", "name", b"name", "parent", b"parent", "parked", b"parked", "parked_calls", b"parked_calls", "preview", b"preview", "round_turn_id", b"round_turn_id", "run_started_ms", b"run_started_ms", "run_usage", b"run_usage", "seq", b"seq", "session_id", b"session_id", "shadow_ids", b"shadow_ids", "spent_before", b"spent_before", "stalled", b"stalled", "step_stage", b"step_stage", "suspect", b"suspect", "tenant", b"tenant", "timers", b"timers", "title", b"title", "turn", b"turn", "unread_seq", b"unread_seq", "updated_ms", b"updated_ms", "usage", b"usage", "user", b"user", "user_seqs", b"user_seqs", "visible_tools", b"visible_tools", "wait_start_ms", b"wait_start_ms", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___State: _TypeAlias = State  # noqa: Y015
+
+@_typing.final
+class WaitingTimer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMER_ID_FIELD_NUMBER: _builtins.int
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    SEQ_FIELD_NUMBER: _builtins.int
+    DUE_MS_FIELD_NUMBER: _builtins.int
+    BY_AGENT_FIELD_NUMBER: _builtins.int
+    FROM_USER_FIELD_NUMBER: _builtins.int
+    timer_id: _builtins.str
+    turn_id: _builtins.str
+    seq: _builtins.int
+    """Of its timer/set."""
+    due_ms: _builtins.int
+    by_agent: _builtins.bool
+    from_user: _builtins.bool
+    def __init__(
+        self,
+        *,
+        timer_id: _builtins.str = ...,
+        turn_id: _builtins.str = ...,
+        seq: _builtins.int = ...,
+        due_ms: _builtins.int = ...,
+        by_agent: _builtins.bool = ...,
+        from_user: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_agent", b"by_agent", "due_ms", b"due_ms", "from_user", b"from_user", "seq", b"seq", "timer_id", b"timer_id", "turn_id", b"turn_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitingTimer: _TypeAlias = WaitingTimer  # noqa: Y015
 
 @_typing.final
 class ParkedCall(_message.Message):
@@ -551,6 +592,8 @@ class WaitingInput(_message.Message):
     GOAL_ROUND_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
+    TRIGGERED_FIELD_NUMBER: _builtins.int
+    TIMER_FIELD_NUMBER: _builtins.int
     RESTORED_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     kind: _events_pb2.InputKind.ValueType
@@ -561,8 +604,14 @@ class WaitingInput(_message.Message):
     priority: _builtins.int
     """Set for a request that goes first: the seq at which it was accepted. The highest leads the queue."""
     batch: _builtins.bool
+    triggered: _builtins.bool
+    """A timer or a schedule sent it."""
     restored: _builtins.bool
     """Its turn may already have run in the time that a restore from backup lost, so it is held as it starts."""
+    @_builtins.property
+    def timer(self) -> Global___WaitingTimer:
+        """The session's own timer that it came from."""
+
     def __init__(
         self,
         *,
@@ -574,11 +623,13 @@ class WaitingInput(_message.Message):
         goal_round: _builtins.int = ...,
         priority: _builtins.int = ...,
         batch: _builtins.bool = ...,
+        triggered: _builtins.bool = ...,
+        timer: Global___WaitingTimer | None = ...,
         restored: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timer", b"timer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "priority", b"priority", "restored", b"restored", "seq", b"seq", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "priority", b"priority", "restored", b"restored", "seq", b"seq", "timer", b"timer", "triggered", b"triggered", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

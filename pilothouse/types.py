@@ -280,6 +280,8 @@ class RefusalReason(errors_pb2.RefusalReason.ValueType, Enum):
     CANNOT_RUN = errors_pb2.REFUSAL_REASON_CANNOT_RUN
     """FAILED_PRECONDITION: the call could not run if it were approved. Its tool is gone, or refuses the
     arguments. The request stays pending."""
+    UNKNOWN_NOTE = errors_pb2.REFUSAL_REASON_UNKNOWN_NOTE
+    """NOT_FOUND: there is no such note, or it is another user's."""
 
 
 class ResultStatus(events_pb2.ResultStatus.ValueType, Enum):

@@ -80,6 +80,10 @@ export type ActionOutcome =
   | "ACTION_OUTCOME_FALLBACK"
   | "ACTION_OUTCOME_CONFIRM";
 
+export interface AddNoteResponse {
+  note?: Note;
+}
+
 export interface AgentSummary {
   name: string;
   /** It picks among declared actions, and has no model of its own to talk to. */
@@ -95,6 +99,8 @@ export interface AgentSummary {
   hooks?: string[];
   /** Its calls that need an approval are parked, and the conversation goes on. */
   backgroundApprovals?: boolean;
+  /** It keeps notes about its users. See NoteService. */
+  memory?: boolean;
   /** A function takes its steps. It reads no steers, injected text or images, and pursues no goal. */
   isWorkflow?: boolean;
   /** Set if it can set timers for itself. */
@@ -501,6 +507,10 @@ export interface Comparison {
   truncated?: boolean;
 }
 
+export interface CorrectNoteResponse {
+  note?: Note;
+}
+
 export interface Coverage {
   threshold?: number;
   /** The share of rows whose likeliest outcome reaches the threshold, and the share of those that are wrong. */
@@ -528,6 +538,9 @@ export interface DecideResponse {
   model?: string;
   /** The tokens of the state and of each distinct text that it was compared with, cached or not. */
   inputTokens?: number;
+}
+
+export interface DeleteNoteResponse {
 }
 
 export interface DeleteReplayResponse {
@@ -1125,6 +1138,22 @@ export interface ListInputsResponse {
   nextPageToken?: string;
 }
 
+export interface ListNoteVersionsResponse {
+  versions: Note[];
+  /** Empty on the last page. */
+  nextPageToken?: string;
+}
+
+export interface ListNotesResponse {
+  notes: Note[];
+  /** Empty on the last page. */
+  nextPageToken?: string;
+  /** How many notes the user has, if one is named. */
+  total?: number;
+  /** The search matched words alone, because the judge's encoder did not answer in time. */
+  wordsOnly?: boolean;
+}
+
 export interface ListPendingResponse {
   actions: PendingAction[];
 }
@@ -1283,6 +1312,24 @@ export interface ModelWait {
   undeclared?: boolean;
   /** Their workers are all busy. */
   busy?: boolean;
+}
+
+/** A note, as one of its versions left it. */
+export interface Note {
+  noteId?: string;
+  user?: string;
+  /** Empty in every version once the note is deleted. */
+  text?: string;
+  /** Counted from 1. */
+  version?: number;
+  /** When this version was written. */
+  updateTime?: string;
+  /** The session whose agent wrote this version. It may have been deleted since. */
+  sessionId?: string;
+  /** Otherwise who wrote it: a key's name, or `user:` and the user. A user token sees only its own name. */
+  changedBy?: string;
+  /** This version deleted the note. */
+  deleted?: boolean;
 }
 
 export interface NoulAnswer {
@@ -1498,7 +1545,8 @@ export type RefusalReason =
   | "REFUSAL_REASON_UNKNOWN_INPUT"
   | "REFUSAL_REASON_OVER_BUDGET"
   | "REFUSAL_REASON_UNKNOWN_DELIVERY"
-  | "REFUSAL_REASON_CANNOT_RUN";
+  | "REFUSAL_REASON_CANNOT_RUN"
+  | "REFUSAL_REASON_UNKNOWN_NOTE";
 
 /** The rows whose likeliest outcome has a probability from `low` to `high`. */
 export interface ReliabilityBin {

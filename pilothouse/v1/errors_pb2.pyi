@@ -78,6 +78,8 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """FAILED_PRECONDITION: the call could not run if it were approved. Its tool is gone, or refuses the
     arguments. The request stays pending.
     """
+    REFUSAL_REASON_UNKNOWN_NOTE: _RefusalReason.ValueType  # 40
+    """NOT_FOUND: there is no such note, or it is another user's."""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Each reason has one status code, named in its comment."""
@@ -137,6 +139,8 @@ REFUSAL_REASON_CANNOT_RUN: RefusalReason.ValueType  # 24
 """FAILED_PRECONDITION: the call could not run if it were approved. Its tool is gone, or refuses the
 arguments. The request stays pending.
 """
+REFUSAL_REASON_UNKNOWN_NOTE: RefusalReason.ValueType  # 40
+"""NOT_FOUND: there is no such note, or it is another user's."""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final

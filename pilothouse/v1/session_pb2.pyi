@@ -1023,6 +1023,7 @@ class AgentSummary(_message.Message):
     DECLARED_IN_PYTHON_FIELD_NUMBER: _builtins.int
     HOOKS_FIELD_NUMBER: _builtins.int
     BACKGROUND_APPROVALS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
     IS_WORKFLOW_FIELD_NUMBER: _builtins.int
     FOLLOW_UPS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
@@ -1038,6 +1039,8 @@ class AgentSummary(_message.Message):
     """It is a `pilothouse.Agent`. `hooks` says which of `instructions` and `validate` it has as functions."""
     background_approvals: _builtins.bool
     """Its calls that need an approval are parked, and the conversation goes on."""
+    memory: _builtins.bool
+    """It keeps notes about its users. See NoteService."""
     is_workflow: _builtins.bool
     """A function takes its steps. It reads no steers, injected text or images, and pursues no goal."""
     @_builtins.property
@@ -1058,12 +1061,13 @@ class AgentSummary(_message.Message):
         declared_in_python: _builtins.bool = ...,
         hooks: _abc.Iterable[_builtins.str] | None = ...,
         background_approvals: _builtins.bool = ...,
+        memory: _builtins.bool = ...,
         is_workflow: _builtins.bool = ...,
         follow_ups: Global___FollowUpLimits | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["follow_ups", b"follow_ups"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "background_approvals", b"background_approvals", "decides", b"decides", "declared_in_python", b"declared_in_python", "description", b"description", "follow_ups", b"follow_ups", "hooks", b"hooks", "is_workflow", b"is_workflow", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "background_approvals", b"background_approvals", "decides", b"decides", "declared_in_python", b"declared_in_python", "description", b"description", "follow_ups", b"follow_ups", "hooks", b"hooks", "is_workflow", b"is_workflow", "memory", b"memory", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,7 +12,7 @@ An enum field of a message is a plain int, which equals its member here: `turn.s
 from enum import Enum
 
 from pilothouse._log.events import FINAL, HELD
-from pilothouse.v1 import errors_pb2, events_pb2, feedback_pb2, session_pb2, webhooks_pb2
+from pilothouse.v1 import errors_pb2, events_pb2, feedback_pb2, schedules_pb2, session_pb2, webhooks_pb2
 from pilothouse.v1.events_pb2 import (
     AssistantChunk,
     AssistantMessage,
@@ -25,6 +25,7 @@ from pilothouse.v1.events_pb2 import (
     ToolSchema,
     Usage,
 )
+from pilothouse.v1.schedules_pb2 import Firing, Schedule
 from pilothouse.v1.session_pb2 import Entry, Goal, HeldTurn, PendingAction, Session, Turn, Waiting
 
 __all__ = [
@@ -39,6 +40,8 @@ __all__ = [
     "Event",
     "Failure",
     "FailureKind",
+    "Firing",
+    "FiringOutcome",
     "Gate",
     "Goal",
     "GoalStatus",
@@ -52,6 +55,7 @@ __all__ = [
     "PendingAction",
     "RefusalReason",
     "ResultStatus",
+    "Schedule",
     "Session",
     "StopSource",
     "ToolCall",
@@ -151,6 +155,20 @@ class FailureKind(events_pb2.FailureKind.ValueType, Enum):
     """A workflow's function raised an exception, or awaited something that cannot be logged."""
     WORKFLOW_CHANGED = events_pb2.FAILURE_KIND_WORKFLOW_CHANGED
     """A workflow's function ran again, and did not ask for what the log has."""
+
+
+class FiringOutcome(schedules_pb2.FiringOutcome.ValueType, Enum):
+    UNSPECIFIED = schedules_pb2.FIRING_OUTCOME_UNSPECIFIED
+    SUBMITTED = schedules_pb2.FIRING_OUTCOME_SUBMITTED
+    """The text was submitted."""
+    OVERLAPPED = schedules_pb2.FIRING_OUTCOME_OVERLAPPED
+    """Skipped, since the schedule's last turn was still under way."""
+    MISSED = schedules_pb2.FIRING_OUTCOME_MISSED
+    """Skipped, since it fell in an outage."""
+    RESTORED = schedules_pb2.FIRING_OUTCOME_RESTORED
+    """Skipped, since it may have happened between a backup and its restore."""
+    FAILED = schedules_pb2.FIRING_OUTCOME_FAILED
+    """The session or the submit was refused."""
 
 
 class Gate(events_pb2.Gate.ValueType, Enum):
@@ -282,6 +300,8 @@ class RefusalReason(errors_pb2.RefusalReason.ValueType, Enum):
     arguments. The request stays pending."""
     UNKNOWN_NOTE = errors_pb2.REFUSAL_REASON_UNKNOWN_NOTE
     """NOT_FOUND: there is no such note, or it is another user's."""
+    UNKNOWN_SCHEDULE = errors_pb2.REFUSAL_REASON_UNKNOWN_SCHEDULE
+    """NOT_FOUND"""
 
 
 class ResultStatus(events_pb2.ResultStatus.ValueType, Enum):

@@ -518,6 +518,10 @@ export interface Coverage {
   error?: number;
 }
 
+export interface CreateScheduleResponse {
+  schedule?: Schedule;
+}
+
 export interface CreateSessionResponse {
   sessionId: string;
 }
@@ -544,6 +548,9 @@ export interface DeleteNoteResponse {
 }
 
 export interface DeleteReplayResponse {
+}
+
+export interface DeleteScheduleResponse {
 }
 
 export interface DeleteSessionResponse {
@@ -764,6 +771,31 @@ export interface FindInputsResponse {
 export interface FinishToolCallResponse {
 }
 
+/** What became of a due time, or of a RunSchedule. */
+export interface Firing {
+  dueTime: string;
+  /** Set if this stands for several skipped due times: all from `due_time` to this one. */
+  lastDueTime?: string;
+  /** When it was submitted or skipped. */
+  time: string;
+  outcome: FiringOutcome;
+  /** Why it was not submitted. */
+  reason?: string;
+  sessionId?: string;
+  turnId?: string;
+  /** As it is now. Unspecified if the session was deleted. */
+  turnStatus?: TurnStatus;
+  /** Who called RunSchedule. Empty for a due time. */
+  runBy?: string;
+}
+
+export type FiringOutcome =
+  | "FIRING_OUTCOME_SUBMITTED"
+  | "FIRING_OUTCOME_OVERLAPPED"
+  | "FIRING_OUTCOME_MISSED"
+  | "FIRING_OUTCOME_RESTORED"
+  | "FIRING_OUTCOME_FAILED";
+
 /** As in the agent's config. */
 export interface FollowUpLimits {
   maxWaiting?: number;
@@ -819,6 +851,10 @@ export interface GetModelRequestResponse {
   /** A JSON object in no provider's protocol: model, providerModel, system, settings, tools and messages. The messages come in pages of about 1 MiB. */
   request?: unknown;
   nextPageToken?: string;
+}
+
+export interface GetScheduleResponse {
+  schedule?: Schedule;
 }
 
 export interface GetSessionResponse {
@@ -1164,6 +1200,12 @@ export interface ListReplaysResponse {
   nextPageToken?: string;
 }
 
+export interface ListSchedulesResponse {
+  schedules: Schedule[];
+  /** Empty on the last page. */
+  nextPageToken?: string;
+}
+
 export interface ListSessionsResponse {
   sessions: Session[];
   /** Empty on the last page. */
@@ -1375,6 +1417,10 @@ export interface ParentLinked {
   tools?: string[];
 }
 
+export interface PauseScheduleResponse {
+  schedule?: Schedule;
+}
+
 /** A tool call that waits for a person or an application. */
 export interface PendingAction {
   /** Pass this to Respond or Reconcile. */
@@ -1546,7 +1592,8 @@ export type RefusalReason =
   | "REFUSAL_REASON_OVER_BUDGET"
   | "REFUSAL_REASON_UNKNOWN_DELIVERY"
   | "REFUSAL_REASON_CANNOT_RUN"
-  | "REFUSAL_REASON_UNKNOWN_NOTE";
+  | "REFUSAL_REASON_UNKNOWN_NOTE"
+  | "REFUSAL_REASON_UNKNOWN_SCHEDULE";
 
 /** The rows whose likeliest outcome has a probability from `low` to `high`. */
 export interface ReliabilityBin {
@@ -1694,6 +1741,10 @@ export interface ResumeResponse {
   runId?: string;
 }
 
+export interface ResumeScheduleResponse {
+  schedule?: Schedule;
+}
+
 /** What a caller may do. Each role includes those before it. */
 export type Role =
   | "ROLE_VIEWER"
@@ -1736,6 +1787,10 @@ export interface RunResponse {
   done?: boolean;
 }
 
+export interface RunScheduleResponse {
+  firing?: Firing;
+}
+
 /** A runner took the turn. Each resume, approval or crash starts a new run. */
 export interface RunStart {
   /** Grows with each run, so that writes from an earlier run can be refused. */
@@ -1773,6 +1828,31 @@ export interface SampledDecision {
 export interface SaveComparisonsResponse {
   /** How many of them are in the report. */
   saved?: number;
+}
+
+/** Its first ten fields are as in CreateScheduleRequest, with the defaults filled in. */
+export interface Schedule {
+  name: string;
+  cron: string;
+  timeZone: string;
+  agent?: string;
+  text: string;
+  session?: string;
+  user?: string;
+  metadata?: unknown;
+  overlap: string;
+  missed: string;
+  paused?: boolean;
+  /** Who paused it, or why it paused itself. */
+  pauseReason?: string;
+  /** The config declares it, so the API cannot change or delete it. */
+  fromConfig?: boolean;
+  /** The cron expression in English. */
+  description: string;
+  /** Its next five due times. Empty while it is paused. */
+  nextTimes?: string[];
+  /** Newest first: the last 20, or in a list only the last. */
+  firings?: Firing[];
 }
 
 export interface ScoreAnswer {
@@ -2307,6 +2387,10 @@ export interface UnlabelledDecision {
   approval?: ApprovalOutcome;
   /** The decision agent's version, or else the head or engine that answered. */
   version?: string;
+}
+
+export interface UpdateScheduleResponse {
+  schedule?: Schedule;
 }
 
 /** The tokens that model requests used, and what they cost. */

@@ -80,6 +80,8 @@ class _RefusalReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Refusal
     """
     REFUSAL_REASON_UNKNOWN_NOTE: _RefusalReason.ValueType  # 40
     """NOT_FOUND: there is no such note, or it is another user's."""
+    REFUSAL_REASON_UNKNOWN_SCHEDULE: _RefusalReason.ValueType  # 30
+    """NOT_FOUND"""
 
 class RefusalReason(_RefusalReason, metaclass=_RefusalReasonEnumTypeWrapper):
     """Each reason has one status code, named in its comment."""
@@ -141,6 +143,8 @@ arguments. The request stays pending.
 """
 REFUSAL_REASON_UNKNOWN_NOTE: RefusalReason.ValueType  # 40
 """NOT_FOUND: there is no such note, or it is another user's."""
+REFUSAL_REASON_UNKNOWN_SCHEDULE: RefusalReason.ValueType  # 30
+"""NOT_FOUND"""
 Global___RefusalReason: _TypeAlias = RefusalReason  # noqa: Y015
 
 @_typing.final

@@ -267,6 +267,25 @@ replay_comparisons = sa.Table(
     sa.Index("replay_comparisons_replay", "tenant", "replay_id", "verdict", "session_id"),
 )
 
+# `record` is a StoredSchedule.
+schedules = sa.Table(
+    "schedules",
+    metadata,
+    sa.Column("tenant", Id, primary_key=True),
+    sa.Column("name", Id, primary_key=True),
+    # Random, and new with every write. A write names the version that it was decided on.
+    sa.Column("version", Id, nullable=False),
+    # When a sweep must look at it. The config's own are also looked at when that says so.
+    sa.Column("due_ms", sa.BigInteger),
+    # When the store was found to be restored, until the record has taken that in.
+    sa.Column("restored_ms", sa.BigInteger),
+    sa.Column("user_id", Id, nullable=False),
+    sa.Column("from_config", sa.Boolean, nullable=False),
+    sa.Column("record", sa.LargeBinary, nullable=False),
+    sa.Index("schedules_due_ms", "due_ms"),
+    sa.Index("schedules_user", "tenant", "user_id", "name"),
+)
+
 # Commits that JetStream has not acknowledged.
 outbox = sa.Table(
     "outbox",

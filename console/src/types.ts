@@ -1004,6 +1004,8 @@ export interface Input {
   clientTools?: ToolSchema[];
   /** The client's own name for a request. */
   messageId?: string;
+  /** A JSON object that the client keeps with a request. No model reads it. */
+  clientData?: unknown;
   images?: Attachment[];
   /** A JSON Schema that the final answer of a request's turn must fit. */
   answerSchema?: unknown;

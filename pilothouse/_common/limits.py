@@ -12,6 +12,7 @@ MAX_INPUT_BYTES = 512 * KIB
 MAX_CONTEXT_BYTES = 16 * KIB
 MAX_CONTEXT_DEPTH = 16
 MAX_METADATA_BYTES = 8 * KIB
+MAX_CLIENT_DATA_BYTES = 64 * KIB
 # The most that `[limits] json_depth` may be.
 MAX_JSON_DEPTH = 100
 # Of one input or result, together and before base64. An event with these may pass JetStream's limit.

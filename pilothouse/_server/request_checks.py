@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 from pilothouse._common.ids import SESSION_PREFIX
 from pilothouse._common.images import check_images
 from pilothouse._common.limits import (
+    MAX_CLIENT_DATA_BYTES,
     MAX_CONTEXT_BYTES,
     MAX_CONTEXT_DEPTH,
     MAX_INPUT_BYTES,
@@ -30,6 +31,7 @@ _BYTE_LIMITS = {
     **dict.fromkeys(("reason", "focus", "objective"), MAX_REASON_BYTES),
     "context": MAX_CONTEXT_BYTES,
     "metadata": MAX_METADATA_BYTES,
+    "client_data": MAX_CLIENT_DATA_BYTES,
     "arguments": MAX_INPUT_BYTES,
     "answer_schema": MAX_SCHEMA_BYTES,
 }
@@ -40,8 +42,8 @@ def check_fields(request: Message) -> None:
     for field, value in request.ListFields():
         if field.name in _BYTE_LIMITS:
             check_size(field.name, value, _BYTE_LIMITS[field.name])
-            if field.name == "metadata":
-                _check_metadata(value)
+            if field.name in ("metadata", "client_data"):
+                _check_object(field.name, value)
         elif field.name == "images":
             check_images(value)
         elif field.name == "budget":
@@ -77,16 +79,16 @@ def check_fields(request: Message) -> None:
             raise invalid("the reconciliation has no reason", "say how the outcome is known")
 
 
-def _check_metadata(document: bytes) -> None:
+def _check_object(name: str, document: bytes) -> None:
     if text_nests_deeper(document, MAX_CONTEXT_DEPTH):
-        raise invalid(f"the metadata is nested over {MAX_CONTEXT_DEPTH} deep", "flatten it")
+        raise invalid(f"the {name} is nested over {MAX_CONTEXT_DEPTH} deep", "flatten it")
     way_out = 'give a JSON object such as {"plan": "gold"}'
     try:
         parsed = read_json(document)
     except ValueError as error:
-        raise invalid(f"the metadata is not valid JSON: {error}", way_out) from None
+        raise invalid(f"the {name} is not valid JSON: {error}", way_out) from None
     if not isinstance(parsed, dict):
-        raise invalid("the metadata is not an object", way_out)
+        raise invalid(f"the {name} is not an object", way_out)
 
 
 def _check_submission(request: api.RunRequest | api.SubmitRequest) -> None:

@@ -995,6 +995,7 @@ class Input(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     CLIENT_TOOLS_FIELD_NUMBER: _builtins.int
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_DATA_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     ANSWER_SCHEMA_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
@@ -1015,6 +1016,8 @@ class Input(_message.Message):
     """A JSON object of facts that the application sent with a request."""
     message_id: _builtins.str
     """The client's own name for a request."""
+    client_data: _builtins.bytes
+    """A JSON object that the client keeps with a request. No model reads it."""
     answer_schema: _builtins.bytes
     """A JSON Schema that the final answer of a request's turn must fit."""
     request: _builtins.bytes
@@ -1055,6 +1058,7 @@ class Input(_message.Message):
         context: _builtins.bytes = ...,
         client_tools: _abc.Iterable[Global___ToolSchema] | None = ...,
         message_id: _builtins.str = ...,
+        client_data: _builtins.bytes = ...,
         images: _abc.Iterable[Global___Attachment] | None = ...,
         answer_schema: _builtins.bytes = ...,
         request: _builtins.bytes = ...,
@@ -1068,7 +1072,7 @@ class Input(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "trigger", b"trigger"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "approval", b"approval", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "from_user", b"from_user", "goal_round", b"goal_round", "goes_first", b"goes_first", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "priority", b"priority", "request", b"request", "text", b"text", "trigger", b"trigger"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "approval", b"approval", "client_data", b"client_data", "client_tools", b"client_tools", "compacts", b"compacts", "context", b"context", "from_user", b"from_user", "goal_round", b"goal_round", "goes_first", b"goes_first", "images", b"images", "kind", b"kind", "manual", b"manual", "message_id", b"message_id", "plugin", b"plugin", "priority", b"priority", "request", b"request", "text", b"text", "trigger", b"trigger"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

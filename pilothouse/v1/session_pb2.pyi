@@ -1539,6 +1539,7 @@ class SubmitRequest(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     REPLACES_TURN_ID_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    CLIENT_DATA_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
     TRIGGER_FIELD_NUMBER: _builtins.int
@@ -1564,6 +1565,8 @@ class SubmitRequest(_message.Message):
     """`normal`, the default, or `batch`. A batch turn, with its children, gets a runner or a busy model
     only when no other turn waits for one. Within its session it keeps its place.
     """
+    client_data: _builtins.bytes
+    """A JSON object of the client's own, kept with this request in the log; at most 64 KiB. No model reads it."""
     after: _builtins.float
     """Sets a timer: the request waits for this many seconds, and other turns run meanwhile. At most ten years."""
     idempotency_key: _builtins.str
@@ -1600,6 +1603,7 @@ class SubmitRequest(_message.Message):
         request: _builtins.bytes = ...,
         replaces_turn_id: _builtins.str = ...,
         priority: _builtins.str = ...,
+        client_data: _builtins.bytes = ...,
         after: _builtins.float | None = ...,
         at: _timestamp_pb2.Timestamp | None = ...,
         trigger: _events_pb2.Trigger | None = ...,
@@ -1607,7 +1611,7 @@ class SubmitRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after", "at", b"at", "trigger", b"trigger"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after", "answer_schema", b"answer_schema", "at", b"at", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "message_id", b"message_id", "priority", b"priority", "replaces_turn_id", b"replaces_turn_id", "request", b"request", "session_id", b"session_id", "supersede", b"supersede", "text", b"text", "trigger", b"trigger"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after", "answer_schema", b"answer_schema", "at", b"at", "client_data", b"client_data", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "message_id", b"message_id", "priority", b"priority", "replaces_turn_id", b"replaces_turn_id", "request", b"request", "session_id", b"session_id", "supersede", b"supersede", "text", b"text", "trigger", b"trigger"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__after: _TypeAlias = _typing.Literal["after"]  # noqa: Y015
     _WhichOneofArgType__after: _TypeAlias = _typing.Literal["_after", b"_after"]  # noqa: Y015

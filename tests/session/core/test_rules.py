@@ -222,6 +222,7 @@ def test_every_field_of_a_submit_reaches_the_log_unless_it_only_directs_the_comm
         "context": b"{}",
         "client_tools": [ev.ToolSchema(name="ask")],
         "message_id": "m1",
+        "client_data": b"{}",
         "images": [ev.Attachment()],
         "answer_schema": b"{}",
         "request": b"{}",

@@ -52,7 +52,8 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
         assistant_message llm_retry tool_call tool_dispatch tool_result tool_lost approval_asked
         approval_decided compaction_end session_restored""",
     ev.InboxSpliced: "accepted discarded_seqs released_seqs replaced_seq",
-    ev.Input: "kind text request images client_tools message_id from_user manual plugin goal_round compacts",
+    ev.Input: """kind text request images client_tools message_id client_data from_user manual plugin
+        goal_round compacts""",
     ev.Attachment: "media_type data uri name",
     ev.ToolSchema: "name",
     ev.TurnStart: "agent",
@@ -120,7 +121,9 @@ class EndUserView:
             case ev.Input() if (
                 message.kind not in _SAID or message.plugin or message.goal_round or message.compacts
             ):
-                return "text", "request", "images"
+                return "text", "request", "images", "client_data"
+            case ev.Input() if not message.from_user:
+                return ("client_data",)
             # The other texts are for the model, and may quote a policy, an approver or an exception.
             case ev.ToolResult() if (
                 message.status != ev.RESULT_STATUS_OK or message.unexpected or message.internal

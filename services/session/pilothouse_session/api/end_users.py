@@ -42,7 +42,7 @@ _SETTABLE_FIELDS: dict[type[Message], str] = {
     api.ListSessionsRequest: "page_size page_token parent_session_id user agent status since until text",
     api.ListAgentsRequest: "",
     api.RunRequest: f"agent user {_MESSAGE}",
-    api.SubmitRequest: f"session_id supersede replaces_turn_id message_id {_MESSAGE}",
+    api.SubmitRequest: f"session_id supersede replaces_turn_id message_id client_data {_MESSAGE}",
     api.SteerRequest: "session_id turn_id text idempotency_key",
     api.InterruptRequest: "session_id turn_id run_id reason idempotency_key",
     api.ResumeRequest: "session_id turn_id if_held idempotency_key",

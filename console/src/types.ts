@@ -2296,6 +2296,8 @@ export interface Turn {
   priority?: string;
   /** Set while it waits for its timer. Its status is then QUEUED, but it holds no place in the queue. */
   dueTime?: string;
+  /** Set if a timer or a schedule has sent its request. */
+  trigger?: Trigger;
 }
 
 export interface TurnComparison {

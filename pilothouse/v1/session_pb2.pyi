@@ -407,6 +407,7 @@ class Turn(_message.Message):
     WAIT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     DUE_TIME_FIELD_NUMBER: _builtins.int
+    TRIGGER_FIELD_NUMBER: _builtins.int
     turn_id: _builtins.str
     status: _events_pb2.TurnStatus.ValueType
     run_id: _builtins.str
@@ -448,6 +449,10 @@ class Turn(_message.Message):
     def due_time(self) -> _timestamp_pb2.Timestamp:
         """Set while it waits for its timer. Its status is then QUEUED, but it holds no place in the queue."""
 
+    @_builtins.property
+    def trigger(self) -> _events_pb2.Trigger:
+        """Set if a timer or a schedule has sent its request."""
+
     def __init__(
         self,
         *,
@@ -470,10 +475,11 @@ class Turn(_message.Message):
         wait: _events_pb2.ModelWait | None = ...,
         priority: _builtins.str = ...,
         due_time: _timestamp_pb2.Timestamp | None = ...,
+        trigger: _events_pb2.Trigger | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["due_time", b"due_time", "failure", b"failure", "spent", b"spent", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["due_time", b"due_time", "failure", b"failure", "spent", b"spent", "trigger", b"trigger", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "answer_cut", b"answer_cut", "answer_part_seqs", b"answer_part_seqs", "answer_seq", b"answer_seq", "due_time", b"due_time", "failure", b"failure", "held_turn_id", b"held_turn_id", "input_seq", b"input_seq", "priority", b"priority", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "spent", b"spent", "status", b"status", "steps", b"steps", "turn_id", b"turn_id", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "answer_cut", b"answer_cut", "answer_part_seqs", b"answer_part_seqs", "answer_seq", b"answer_seq", "due_time", b"due_time", "failure", b"failure", "held_turn_id", b"held_turn_id", "input_seq", b"input_seq", "priority", b"priority", "reason", b"reason", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "spent", b"spent", "status", b"status", "steps", b"steps", "trigger", b"trigger", "turn_id", b"turn_id", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

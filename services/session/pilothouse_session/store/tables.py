@@ -179,6 +179,25 @@ turns = sa.Table(
     sa.Column("turn", sa.LargeBinary, nullable=False),
 )
 
+# The timers that wait, for listing and firing them. The sweep finds them by their sessions' `due_ms`.
+timers = sa.Table(
+    "timers",
+    metadata,
+    sa.Column("session_id", Id, primary_key=True),
+    # Of its timer/set.
+    sa.Column("seq", sa.BigInteger, primary_key=True),
+    sa.Column("tenant", Id, nullable=False),
+    # Empty if its session has no user.
+    sa.Column("user_id", Id, nullable=False),
+    sa.Column("due_ms", sa.BigInteger, nullable=False),
+    # 1 if it was due when a restore was noticed.
+    sa.Column("restored", sa.BigInteger, nullable=False),
+    # A TimerSet.
+    sa.Column("timer", sa.LargeBinary, nullable=False),
+    sa.Index("timers_tenant", "tenant", "due_ms", "session_id", "seq"),
+    sa.Index("timers_user", "tenant", "user_id", "due_ms", "session_id", "seq"),
+)
+
 receipts = sa.Table(
     "receipts",
     metadata,

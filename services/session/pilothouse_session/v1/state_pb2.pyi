@@ -592,7 +592,7 @@ class WaitingInput(_message.Message):
     GOAL_ROUND_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
-    TRIGGERED_FIELD_NUMBER: _builtins.int
+    TRIGGER_FIELD_NUMBER: _builtins.int
     TIMER_FIELD_NUMBER: _builtins.int
     RESTORED_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
@@ -604,10 +604,10 @@ class WaitingInput(_message.Message):
     priority: _builtins.int
     """Set for a request that goes first: the seq at which it was accepted. The highest leads the queue."""
     batch: _builtins.bool
-    triggered: _builtins.bool
-    """A timer or a schedule sent it."""
     restored: _builtins.bool
     """Its turn may already have run in the time that a restore from backup lost, so it is held as it starts."""
+    @_builtins.property
+    def trigger(self) -> _events_pb2.Trigger: ...
     @_builtins.property
     def timer(self) -> Global___WaitingTimer:
         """The session's own timer that it came from."""
@@ -623,13 +623,13 @@ class WaitingInput(_message.Message):
         goal_round: _builtins.int = ...,
         priority: _builtins.int = ...,
         batch: _builtins.bool = ...,
-        triggered: _builtins.bool = ...,
+        trigger: _events_pb2.Trigger | None = ...,
         timer: Global___WaitingTimer | None = ...,
         restored: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["timer", b"timer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timer", b"timer", "trigger", b"trigger"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "priority", b"priority", "restored", b"restored", "seq", b"seq", "timer", b"timer", "triggered", b"triggered", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "from_plugin", b"from_plugin", "goal_round", b"goal_round", "kind", b"kind", "manual", b"manual", "priority", b"priority", "restored", b"restored", "seq", b"seq", "timer", b"timer", "trigger", b"trigger", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -305,6 +305,51 @@ schedules = sa.Table(
     sa.Index("schedules_user", "tenant", "user_id", "name"),
 )
 
+
+def _note_columns(*, is_versioned: bool) -> list[sa.Column[Any]]:
+    return [
+        sa.Column("tenant", Id, primary_key=True),
+        sa.Column("id", Id, primary_key=True),
+        sa.Column("user_id", Id, nullable=False),
+        sa.Column("version", sa.BigInteger, primary_key=is_versioned, nullable=False),
+        sa.Column("written_ms", sa.BigInteger, nullable=False),
+        # Who wrote it: one of the two is set. The session may be gone.
+        sa.Column("session_id", Id, nullable=False),
+        sa.Column("changed_by", Id, nullable=False),
+        # In UTF-8, whatever the database's encoding.
+        sa.Column("text", sa.LargeBinary, nullable=False),
+    ]
+
+
+# The latest version of each note that is not deleted.
+_unembedded = sa.text("encoder = ''")
+notes = sa.Table(
+    "notes",
+    metadata,
+    *_note_columns(is_versioned=False),
+    # Of the text, to find a duplicate.
+    sa.Column("digest", Id, nullable=False),
+    sa.Column("terms", Id, nullable=False),
+    # A tag of the encoder that gave the vector, which core/note_ranking.py packs. Both are empty until then.
+    sa.Column("encoder", Id, nullable=False),
+    sa.Column("vector", Id, nullable=False),
+    sa.Index("notes_user", "tenant", "user_id", "written_ms", "id"),
+    sa.Index("notes_recent", "tenant", "written_ms", "id"),
+    sa.Index("notes_digest", "tenant", "user_id", "digest"),
+    sa.Index("notes_unembedded", "written_ms", postgresql_where=_unembedded, sqlite_where=_unembedded),
+)
+
+# Every version. Those of a deleted note have no text.
+note_versions = sa.Table(
+    "note_versions",
+    metadata,
+    *_note_columns(is_versioned=True),
+    # From the call's id, or from an idempotency key.
+    sa.Column("key", Id),
+    sa.Column("deleted", sa.Boolean, nullable=False),
+    sa.Index("note_versions_key", "tenant", "user_id", "key", unique=True),
+)
+
 # Commits that JetStream has not acknowledged.
 outbox = sa.Table(
     "outbox",

@@ -6,7 +6,7 @@ import functools
 import hmac
 import logging
 import socket
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -22,13 +22,14 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from pilothouse._http.agui.run import run_agent
+from pilothouse._http.agui import run as agui
 from pilothouse._http.decoding import parse_object
 from pilothouse._http.errors import error_response, internal
 from pilothouse._http.grpc_client import GrpcClient
+from pilothouse._http.openai import errors as openai_errors
 from pilothouse._http.openapi import document
 from pilothouse._http.rest import answer
-from pilothouse._http.routes import API, ROUTES, Route
+from pilothouse._http.routes import API, ROUTES, Handler, Handlers, Route
 from pilothouse._server.auth.rules import rule_of
 from pilothouse._server.http_bodies import (
     UNCHECKED_BYTES,
@@ -44,7 +45,8 @@ log = logging.getLogger(__name__)
 # How long the rest of a refused request's body is read and discarded.
 _DISCARD_SECONDS = 5
 
-Handler = Callable[[Request], Awaitable[Response]]
+# The chat protocols. Each gives its handlers by path and verb, and is open to end users.
+_FRONT_DOORS = (agui.routes,)
 
 CONSOLE_FOLDER = Path(__file__).parent / "static"
 
@@ -93,9 +95,9 @@ def make_end_user_app(client: GrpcClient) -> ASGIApp:
 
 def _api_routes(client: GrpcClient, config: Config, served: Sequence[Route]) -> list[routing.Route]:
     settings = (client, config.http, config.limits.json_depth)
-    handlers: dict[str, dict[str, Handler]] = {
-        f"{API}/ag-ui": {"POST": functools.partial(run_agent, *settings)}
-    }
+    handlers: Handlers = {}
+    for routes in _FRONT_DOORS:
+        handlers |= routes(client, config)
     # The first match wins, so /inputs/inject must come before /inputs/{inputSeq}.
     for route in sorted(served, key=lambda route: len(route.path_fields)):
         handler = functools.partial(answer, *settings, route)
@@ -148,7 +150,8 @@ async def _serve(router: routing.Router, scope: Scope, receive: Receive, send: S
     except ClientDisconnect:
         pass
     except Exception as error:
-        response = error_response(_refusal(error, scope))
+        respond = openai_errors.error_response if scope["path"].startswith("/v1/") else error_response
+        response = respond(_refusal(error, scope))
         await send(
             {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
         )

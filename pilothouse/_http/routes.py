@@ -1,10 +1,13 @@
 """The HTTP routes, as the `(http)` options in the protos give them."""
 
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from google.protobuf.descriptor import FieldDescriptor, MethodDescriptor
+from starlette.requests import Request
+from starlette.responses import Response
 
 from pilothouse._common.limits import MAX_IMPORT_BYTES, MIB
 from pilothouse.v1 import (
@@ -19,6 +22,10 @@ from pilothouse.v1 import (
     session_pb2,
     webhooks_pb2,
 )
+
+Handler = Callable[[Request], Awaitable[Response]]
+# By path and verb.
+Handlers = dict[str, dict[str, Handler]]
 
 API = "/api/v1"
 # The largest text fits, even with every character written as \uXXXX.

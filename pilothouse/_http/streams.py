@@ -6,7 +6,7 @@ HTTP status, and it drops a slow viewer with no last message, where this API sen
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -39,6 +39,11 @@ _HEADERS = [
 class Item:
     data: Any
     id: int | None = None
+    event: str = ""
+
+
+# Sent as it is, where other data is sent as JSON.
+DONE = Item(b"[DONE]")
 
 
 Batches = AsyncGenerator[Iterable[Item], None]
@@ -51,8 +56,22 @@ class EventStream(Response):
     heartbeat, so that an early refusal is an HTTP status.
     """
 
-    def __init__(self, batches: Batches, config: HttpConfig, cursor: int | None = None) -> None:
+    def __init__(
+        self,
+        batches: Batches,
+        config: HttpConfig,
+        cursor: int | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        on_error: Callable[[Refused], Iterable[Item]] | None = None,
+    ) -> None:
+        """`on_error` gives the last messages in another protocol's shape."""
         super().__init__()
+        self._head = [
+            *_HEADERS,
+            *((name.encode(), value.encode()) for name, value in (headers or {}).items()),
+        ]
+        self._on_error = on_error or self._error_items
         self._batches = batches
         self._config = config
         self._cursor = cursor
@@ -73,10 +92,14 @@ class EventStream(Response):
                 raise
             if not isinstance(error, Refused):
                 log.exception("a stream failed")
-            body = error_body(error if isinstance(error, Refused) else internal())
-            cursor = {} if self._cursor is None else {"cursor": self._cursor}
-            last_message = b"event: error\n" + _encode(Item(body | cursor))
+            last_message = b"".join(
+                map(_encode, self._on_error(error if isinstance(error, Refused) else internal()))
+            )
         await self._write(send, last_message, is_last=True)
+
+    def _error_items(self, refused: Refused) -> list[Item]:
+        cursor = {} if self._cursor is None else {"cursor": self._cursor}
+        return [Item(error_body(refused) | cursor, event="error")]
 
     async def _relay(self, send: Send) -> None:
         next_batch = asyncio.ensure_future(anext(self._batches, None))
@@ -115,7 +138,7 @@ class EventStream(Response):
 
     async def _write(self, send: Send, data: bytes, *, is_last: bool = False) -> None:
         if not self._is_open:
-            await send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
+            await send({"type": "http.response.start", "status": 200, "headers": self._head})
             self._is_open = True
         await send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
@@ -153,4 +176,6 @@ def _coalesce(items: Iterable[Item]) -> Iterator[tuple[bytes, int | None]]:
 
 
 def _encode(item: Item) -> bytes:
-    return (("" if item.id is None else f"id: {item.id}\n") + f"data: {json_line(item.data)}\n\n").encode()
+    head = (f"event: {item.event}\n" if item.event else "") + ("" if item.id is None else f"id: {item.id}\n")
+    data = item.data.decode() if isinstance(item.data, bytes) else json_line(item.data)
+    return f"{head}data: {data}\n\n".encode()

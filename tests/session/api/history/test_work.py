@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from pilothouse._http.agui.view import View
+from pilothouse._http.conversation.view import View
 from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.api import history, model_requests
 from pilothouse_session.core import index_rows

@@ -1,4 +1,4 @@
-"""An AG-UI thread is a session. This reads it and sends it commands, through the public gRPC API."""
+"""A client's thread is a session. This reads it and sends it commands, through the public gRPC API."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
@@ -50,7 +50,7 @@ class Thread:
             raise invalid("the threadId is empty", "give each conversation one of its own")
         if is_session_id(thread_id) or not create:
             try:
-                found = await self._call(api.GetSessionRequest(session_id=thread_id))
+                found = await self.call(api.GetSessionRequest(session_id=thread_id))
             except Refused as refused:
                 if create or refused.reason != errors_pb2.REFUSAL_REASON_UNKNOWN_SESSION:
                     raise
@@ -63,7 +63,7 @@ class Thread:
             self.session_id = found.session.session_id
         else:
             creation = api.CreateSessionRequest(agent=agent, name=thread_id)
-            self.session_id = (await self._call(creation)).session_id
+            self.session_id = (await self.call(creation)).session_id
         return True
 
     async def status(self) -> api.GetSnapshotResponse:
@@ -74,7 +74,7 @@ class Thread:
 
     async def _first_page(self, latest: int = 0) -> api.GetSnapshotResponse:
         """Its actions are only those that hold the turn: a parked call interrupts no run."""
-        snapshot: api.GetSnapshotResponse = await self._call(
+        snapshot: api.GetSnapshotResponse = await self.call(
             api.GetSnapshotRequest(session_id=self.session_id, latest=latest)
         )
         self.for_end_user = bool(snapshot.session.user and (await self.caller()).user)
@@ -102,33 +102,33 @@ class Thread:
         snapshot = await self._first_page()
         while snapshot.next_page_token:
             rest = api.GetTranscriptRequest(session_id=self.session_id, page_token=snapshot.next_page_token)
-            page = await self._call(rest)
+            page = await self.call(rest)
             snapshot.entries.extend(page.entries)
             snapshot.next_page_token = page.next_page_token
         return snapshot
 
     async def agent_of(self, session_id: str) -> str:
-        found: api.GetSessionResponse = await self._call(api.GetSessionRequest(session_id=session_id))
+        found: api.GetSessionResponse = await self.call(api.GetSessionRequest(session_id=session_id))
         return found.session.agent
 
     async def send(self, command: Command) -> None:
         command.session_id = self.session_id
         try:
-            await self._call(command)
+            await self.call(command)
         except Refused as refused:
             if refused.reason not in _LOST_A_RACE:
                 raise
 
     async def events(self, after_seq: int) -> AsyncGenerator[Event, None]:
         """Up to the end of the log as it is now."""
-        page = await self._call(api.ReadEventsRequest(session_id=self.session_id, after_seq=after_seq))
+        page = await self.call(api.ReadEventsRequest(session_id=self.session_id, after_seq=after_seq))
         last_seq = page.last_seq
         while page.events:
             for event in page.events:
                 yield event
             if event.seq >= last_seq:
                 return
-            page = await self._call(api.ReadEventsRequest(session_id=self.session_id, after_seq=event.seq))
+            page = await self.call(api.ReadEventsRequest(session_id=self.session_id, after_seq=event.seq))
 
     async def watch(self, after_seq: int) -> AsyncGenerator[Sequence[Event], None]:
         request = api.WatchRequest(session_id=self.session_id, after_seq=after_seq)
@@ -148,12 +148,13 @@ class Thread:
     async def _pages(self, request: api.GetTurnEventsRequest | api.FindInputsRequest) -> AsyncIterator[Any]:
         request.session_id = self.session_id
         while True:
-            yield (page := await self._call(request))
+            yield (page := await self.call(request))
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
 
-    async def _call(self, request: Message) -> Any:
+    async def call(self, request: Message) -> Any:
+        """Any unary RPC of SessionService, found by the type of its request."""
         rpc = SESSION.methods_by_name[request.DESCRIPTOR.name.removesuffix("Request")]
         return await self._client.call(rpc, request, self._key)
 

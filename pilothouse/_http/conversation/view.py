@@ -1,4 +1,4 @@
-"""Makes the AG-UI events that bring a client's messages up to date with the transcript.
+"""Makes the changes that bring a client's messages up to date with the transcript.
 
 A first run, a retry and a reconnect all work this way.
 """
@@ -6,9 +6,20 @@ A first run, a retry and a reconnect all work this way.
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import assert_never
 
-from ag_ui import core as ag
-
-from pilothouse._http.agui.commands import StoredMessages, logged_id, seq_in_id, shown_text
+from pilothouse._http.conversation.changes import (
+    Call,
+    Change,
+    Result,
+    Retracted,
+    Rewritten,
+    Sleep,
+    TextDelta,
+    TextEnd,
+    TextStart,
+    Writer,
+)
+from pilothouse._http.conversation.messages import Message
+from pilothouse._http.conversation.stored import StoredMessages, logged_id, seq_in_id, shown_text
 from pilothouse._log.approvals import with_arguments
 from pilothouse._log.events import enum_word
 from pilothouse.v1 import events_pb2 as ev
@@ -18,14 +29,13 @@ from pilothouse.v1.events_pb2 import ToolCall
 _REASONING = ".reasoning"
 _UNEXPECTED = "The tool failed unexpectedly."
 
-Events = Iterator[ag.BaseEvent]
-Written = ag.UserMessage | ag.AssistantMessage | ag.ReasoningMessage
+Changes = Iterator[Change]
 
 
 class View:
     def __init__(
         self,
-        messages: Sequence[ag.Message],
+        messages: Sequence[Message],
         snapshot: api.GetSnapshotResponse,
         turns: Collection[str],
         since: int,
@@ -51,7 +61,7 @@ class View:
         first = min((entry.seq for entry in self._own(snapshot.entries)), default=0)
         self._since = since = min([since, *(seq for seq in seqs if seq >= first)])
         stored = StoredMessages.among(snapshot)
-        found = (stored.find(each) for each in messages if isinstance(each, ag.UserMessage))
+        found = (stored.find(each) for each in messages if each.role == "user")
         self._inputs = {each.input_seq for each in found if each}
         # A client may rename our messages, but not calls. So one that has a call has the text before it.
         calls = (
@@ -59,7 +69,7 @@ class View:
         )
         self._text_since = max([since, *calls])
 
-    def show(self, entries: Sequence[api.Entry], pending_calls: Collection[str] = ()) -> Events:
+    def show(self, entries: Sequence[api.Entry], pending_calls: Collection[str] = ()) -> Changes:
         """The `pending_calls` are sent even if the client has them, since a run names only its own."""
         entries = _without_queued(self._own(entries))
         # The text of an attempt that failed has left the transcript.
@@ -82,15 +92,16 @@ class View:
                     if entry.call.call.parked_call_id:
                         # Its step has no answer.
                         parent_id = self._id(entry)
+                    is_client_tool = (entry.turn_id, entry.call.call.name) in client_tools
                     if entry.call.call.call_id in pending_calls:
-                        yield from self.client.call(_as_run(entry.call), parent_id)
-                    yield from self._call(
-                        entry, parent_id, (entry.turn_id, entry.call.call.name) in client_tools
-                    )
+                        yield from self.client.call(_as_run(entry.call), parent_id, is_client_tool)
+                    yield from self._call(entry, parent_id, is_client_tool)
                 case "hold" | "end":
                     # The run reports these as its outcome.
                     pass
                 case "compaction" | "goal_set" | "goal_end" | "budget" | "copied" | "fallback" | None:
+                    pass
+                case "timer_set" | "timer_end":
                     pass
                 case _:
                     assert_never(kind)
@@ -114,35 +125,35 @@ class View:
         self._shown -= {self._id(entry) for entry in done}
         return [entry.seq for entry in done]
 
-    def show_calls_of_children(self, waiting: Sequence[api.PendingAction]) -> Events:
+    def show_calls_of_children(self, waiting: Sequence[api.PendingAction]) -> Changes:
         """Of a child the client sees only the external calls, which it must answer."""
         for action in waiting:
             call = ev.ToolCall(call_id=action.call_id, name=action.tool, arguments=action.arguments)
             yield from self.client.call(call, f"{action.call_id}.message")
 
-    def _input(self, entry: api.Entry) -> Events:
+    def _input(self, entry: api.Entry) -> Changes:
         """Shows an input that the client did not send, such as a steer from the console."""
         sent = entry.input.input
         by_a_person = sent.kind != ev.INPUT_KIND_INJECT and not (
-            sent.plugin or sent.goal_round or sent.compacts
+            sent.plugin or sent.goal_round or sent.compacts or sent.HasField("trigger")
         )
         waits = sent.kind == ev.INPUT_KIND_STEER and entry.input.state != api.INPUT_STATE_APPLIED
         is_current = not waits and entry.input.state != api.INPUT_STATE_REPLACED
         if by_a_person and is_current and entry.seq > self._since and entry.seq not in self._inputs:
             self._inputs.add(entry.seq)
-            is_free = sent.message_id and sent.message_id not in self.client.messages
+            is_free = sent.message_id and sent.message_id not in self.client.texts
             yield from self.client.write(
-                ag.UserMessage, sent.message_id if is_free else self._id(entry), shown_text(sent)
+                "user", sent.message_id if is_free else self._id(entry), shown_text(sent)
             )
 
-    def _answer(self, entry: api.Entry) -> Events:
+    def _answer(self, entry: api.Entry) -> Changes:
         name = self._id(entry)
         if entry.seq > self._text_since or name in self._shown:
             self._shown.add(name)
-            yield from self.client.write(ag.ReasoningMessage, name + _REASONING, entry.answer.reasoning)
-            yield from self.client.write(ag.AssistantMessage, name, entry.answer.text)
+            yield from self.client.write("reasoning", name + _REASONING, entry.answer.reasoning)
+            yield from self.client.write("assistant", name, entry.answer.text)
 
-    def _call(self, entry: api.Entry, parent_id: str, is_client_tool: bool) -> Events:
+    def _call(self, entry: api.Entry, parent_id: str, is_client_tool: bool) -> Changes:
         call, result = _as_run(entry.call), entry.call.result
         # A front end runs its tool as soon as it sees the call, so the checks and any approval come first.
         is_checked = entry.call.dispatched or entry.call.HasField("result")
@@ -151,7 +162,7 @@ class View:
             and entry.seq > self._since
             and (is_checked or not (is_client_tool or self._hides_unchecked))
         ):
-            yield from self.client.call(call, parent_id)
+            yield from self.client.call(call, parent_id, is_client_tool)
         if call.call_id in self.client.calls and entry.call.HasField("result"):
             status = enum_word(ev.ResultStatus, result.status)
             text = _UNEXPECTED if result.unexpected else result.text
@@ -161,8 +172,7 @@ class View:
         is_timer = entry.call.HasField("wait") and not entry.call.wait.for_input
         if is_timer and not entry.call.HasField("result") and call.call_id not in self._timers:
             self._timers.add(call.call_id)
-            value = {"toolCallId": call.call_id, "wakeTime": entry.call.wait.expire_time.ToJsonString()}
-            yield ag.CustomEvent(name="pilothouse.timer", value=value)
+            yield Sleep(call.call_id, entry.call.wait.expire_time.ToJsonString())
 
     def _own(self, entries: Sequence[api.Entry]) -> list[api.Entry]:
         return [entry for entry in entries if entry.turn_id in self.turns]
@@ -187,98 +197,54 @@ def _without_queued(entries: Sequence[api.Entry]) -> list[api.Entry]:
 
 
 class ClientMessages:
-    """A copy of the client's messages. Each change to it yields the AG-UI events that make that change."""
+    """What the client has. Each method yields the changes that it lacks."""
 
-    def __init__(self, messages: Iterable[ag.Message]) -> None:
-        self.messages = {message.id: message.model_copy() for message in messages}
-        held = self.messages.values()
-        self.answered = {each.tool_call_id for each in held if isinstance(each, ag.ToolMessage)}
-        self.calls = self.answered | {
-            call.id
-            for each in held
-            if isinstance(each, ag.AssistantMessage)
-            for call in each.tool_calls or ()
-        }
+    def __init__(self, messages: Sequence[Message]) -> None:
+        self.texts: dict[str, tuple[str, str]] = {each.id: (each.role, each.text) for each in messages}
+        self.answered = {each.call_id for each in messages if each.role == "tool"}
+        self.calls = self.answered | {call.id for each in messages for call in each.calls}
         self._announced: set[str] = set()
-        self._open: ag.Message | None = None
+        self._open: TextStart | None = None
 
-    def write(self, kind: type[Written], message_id: str, text: str) -> Events:
-        """Sends what the client lacks of a text. Only a snapshot can take any back."""
-        message = self.messages.get(message_id)
-        if not isinstance(message, kind):
-            message = kind(id=message_id, content="")
-        sent = message.content if isinstance(message.content, str) else ""
+    def write(self, role: Writer, message_id: str, text: str) -> Changes:
+        held_role, sent = self.texts.get(message_id, (role, ""))
+        sent = sent if held_role == role else ""
         if text == sent:
             return
-        message.content = text
-        self.messages[message_id] = message
+        self.texts[message_id] = role, text
         if not text.startswith(sent):
-            yield from self._snapshot()
-        elif isinstance(message, ag.ReasoningMessage):
-            if self._open is not message:
-                yield from self.close()
-                yield ag.ReasoningStartEvent(message_id=message_id)
-                yield ag.ReasoningMessageStartEvent(message_id=message_id, role="reasoning")
-            self._open = message
-            yield ag.ReasoningMessageContentEvent(message_id=message_id, delta=text[len(sent) :])
-        else:
-            if self._open is not message:
-                yield from self.close()
-                yield ag.TextMessageStartEvent(message_id=message_id, role=message.role)
-            self._open = message
-            yield ag.TextMessageContentEvent(message_id=message_id, delta=text[len(sent) :])
+            yield from self.close()
+            yield Rewritten(message_id, role, text)
+            return
+        if self._open != (start := TextStart(message_id, role)):
+            yield from self.close()
+            self._open = start
+            yield start
+        yield TextDelta(message_id, role, text[len(sent) :])
 
-    def close(self) -> Events:
-        message, self._open = self._open, None
-        if isinstance(message, ag.ReasoningMessage):
-            yield ag.ReasoningMessageEndEvent(message_id=message.id)
-            yield ag.ReasoningEndEvent(message_id=message.id)
-        elif message:
-            yield ag.TextMessageEndEvent(message_id=message.id)
+    def close(self) -> Changes:
+        start, self._open = self._open, None
+        if start:
+            yield TextEnd(start.id, start.role)
 
-    def retract(self, message_ids: Iterable[str]) -> Events:
-        removed = [self.messages.pop(each) for each in message_ids if each in self.messages]
-        if removed and not any(each.role == "reasoning" for each in self.messages.values()):
-            # A client keeps all of its reasoning when a snapshot has none.
-            for each in removed:
-                if each.role == "reasoning":
-                    self.messages[each.id] = ag.ReasoningMessage(id=each.id, content="")
-        if any(each.content for each in removed):
-            yield from self._snapshot()
+    def retract(self, message_ids: Iterable[str]) -> Changes:
+        ids = list(message_ids)
+        if [each for each in ids if self.texts.pop(each, ("", ""))[1]]:
+            yield from self.close()
+            yield Retracted(ids)
 
-    def call(self, call: ToolCall, parent_id: str) -> Events:
-        """At most once in a run. A client that has the call already keeps one copy."""
+    def call(self, call: ToolCall, parent_id: str, is_client_tool: bool = False) -> Changes:
+        """At most once in a run."""
         if call.call_id in self._announced:
             return
         self._announced.add(call.call_id)
+        self.calls.add(call.call_id)
+        yield from self.close()
         arguments = call.arguments.decode(errors="replace").strip() or "{}"
-        if call.call_id not in self.calls:
-            self.calls.add(call.call_id)
-            parent = self.messages.setdefault(parent_id, ag.AssistantMessage(id=parent_id))
-            if isinstance(parent, ag.AssistantMessage):
-                function = ag.FunctionCall(name=call.name, arguments=arguments)
-                parent.tool_calls = [
-                    *(parent.tool_calls or ()),
-                    ag.ToolCall(id=call.call_id, function=function),
-                ]
-        yield from self.close()
-        yield ag.ToolCallStartEvent(
-            tool_call_id=call.call_id, tool_call_name=call.name, parent_message_id=parent_id
-        )
-        yield ag.ToolCallArgsEvent(tool_call_id=call.call_id, delta=arguments)
-        yield ag.ToolCallEndEvent(tool_call_id=call.call_id)
+        yield Call(call.call_id, call.name, arguments, parent_id, is_client_tool)
 
-    def result(self, call_id: str, text: str, status: str) -> Events:
-        if call_id in self.answered:
-            return
-        self.answered.add(call_id)
-        name, metadata = f"{call_id}.result", {"status": status}
-        self.messages[name] = ag.ToolMessage(id=name, tool_call_id=call_id, content=text, metadata=metadata)
-        yield from self.close()
-        yield ag.ToolCallResultEvent(
-            message_id=name, tool_call_id=call_id, content=text, role="tool", metadata=metadata
-        )
-
-    def _snapshot(self) -> Events:
-        yield from self.close()
-        yield ag.MessagesSnapshotEvent(messages=[each.model_copy() for each in self.messages.values()])
+    def result(self, call_id: str, text: str, status: str) -> Changes:
+        if call_id not in self.answered:
+            self.answered.add(call_id)
+            yield from self.close()
+            yield Result(call_id, text, status)

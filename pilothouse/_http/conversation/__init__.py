@@ -1,0 +1,1 @@
+"""What the chat protocols share: storing what a request brings, and following the turn that answers it."""

@@ -1,0 +1,127 @@
+"""What a client must be told as a turn goes on, in no protocol's words. A front door translates each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pilothouse.v1 import events_pb2 as ev
+from pilothouse.v1 import session_pb2 as api
+
+# A user's text is one that the client did not send, such as a steer from the console.
+Writer = Literal["assistant", "reasoning", "user"]
+
+
+@dataclass(frozen=True)
+class TextStart:
+    """One text is open at a time. It ends before any call, result or ending, and may start again."""
+
+    id: str
+    role: Writer
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    id: str
+    role: Writer
+    delta: str
+
+
+@dataclass(frozen=True)
+class TextEnd:
+    id: str
+    role: Writer
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """The whole of a text, which does not begin with what the client has of it."""
+
+    id: str
+    role: Writer
+    text: str
+
+
+@dataclass(frozen=True)
+class Retracted:
+    """These texts were of an attempt that failed or was rejected. Some may be empty or were never sent."""
+
+    ids: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    # JSON as the model wrote it, or as an approver changed it.
+    arguments: str
+    # The id of the assistant's text in the same step.
+    message_id: str
+    # The request brought the tool. `Waiting.calls` has all the calls that the client must answer.
+    is_client_tool: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    call_id: str
+    text: str
+    # A ResultStatus as a word, such as `ok` or `denied`.
+    status: str
+
+
+@dataclass(frozen=True)
+class Sleep:
+    """A workflow's call waits until this time, in RFC 3339."""
+
+    call_id: str
+    wake_time: str
+
+
+@dataclass(frozen=True)
+class ModelWait:
+    wait: ev.ModelWait
+
+
+@dataclass(kw_only=True)
+class _Ending:
+    # What this run used, by the provider's name of the model. An end user is not told.
+    usage: Mapping[str, ev.Usage] = field(default_factory=dict)
+
+
+@dataclass
+class Completed(_Ending):
+    cut: ev.CutReason.ValueType = ev.CUT_REASON_UNSPECIFIED
+
+
+@dataclass
+class Stopped(_Ending):
+    """The turn was cancelled or interrupted."""
+
+
+@dataclass
+class Failed(_Ending):
+    # The name of a FailureKind, or TURN_STATUS_REJECTED, or STOP_SOURCE_RESTORE.
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Ask:
+    """An approval, a workflow's question or a reconciliation, which this caller may answer."""
+
+    action: api.PendingAction
+    # The call that the client knows. For a child's action, it is the one that started the child.
+    call_id: str
+    child_agent: str = ""
+
+
+@dataclass
+class Waiting(_Ending):
+    asks: Sequence[Ask] = ()
+    # For the client to run. Each was sent as a Call in this run. There are none while there are asks.
+    calls: Sequence[api.PendingAction] = ()
+    # What an end user must wait for someone else to answer.
+    others: Sequence[api.PendingAction] = ()
+
+
+Ending = Completed | Stopped | Failed | Waiting
+Change = TextStart | TextDelta | TextEnd | Rewritten | Retracted | Call | Result | Sleep | ModelWait | Ending

@@ -1,0 +1,1 @@
+"""The OpenAI API, with an agent as the model."""

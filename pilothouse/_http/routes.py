@@ -19,6 +19,7 @@ from pilothouse.v1 import (
     judge_pb2,
     remote_tools_pb2,
     replays_pb2,
+    schedules_pb2,
     session_pb2,
     webhooks_pb2,
 )
@@ -42,6 +43,7 @@ SESSION_SERVICES = (
     SESSION,
     inventory_pb2.DESCRIPTOR.services_by_name["InventoryService"],
     webhooks_pb2.DESCRIPTOR.services_by_name["WebhookService"],
+    schedules_pb2.DESCRIPTOR.services_by_name["ScheduleService"],
     replays_pb2.DESCRIPTOR.services_by_name["ReplayService"],
     remote_tools_pb2.DESCRIPTOR.services_by_name["RemoteToolService"],
     ACCESS,

@@ -160,6 +160,7 @@ async def open_runtime(
             judge=None if nats_url or is_guest else judge,
             shared=shared,
             runs_jobs=not is_guest,
+            fires_schedules=will_run and role != "command",
         )
         workers: list[Service] = []
         if run_turns:

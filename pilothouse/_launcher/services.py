@@ -41,6 +41,7 @@ def session(
     judge: "JudgeService | None" = None,
     shared: bool = False,
     runs_jobs: bool = True,
+    fires_schedules: bool = True,
 ) -> "SessionService":
     from pilothouse_session.delivery.webhooks import require_secrets
     from pilothouse_session.service import SessionService
@@ -56,6 +57,7 @@ def session(
         subscriber=judge,
         shared=shared,
         runs_jobs=runs_jobs,
+        fires_schedules=fires_schedules,
     )
 
 

@@ -31,7 +31,7 @@ from pilothouse.client._encoding import (
     request_fields,
     result_text,
 )
-from pilothouse.client._sessions import SessionsClient
+from pilothouse.client._schedules import SchedulesClient
 from pilothouse.client._tool_worker import ToolWorker
 from pilothouse.errors import Refused, StartupError, invalid, one_line
 from pilothouse.types import DeliveryStatus, FailureKind, HoldKind, InputKind, RefusalReason, TurnStatus
@@ -82,7 +82,7 @@ class BudgetLimits(TypedDict, total=False):
     seconds: float
 
 
-class AsyncClient(SessionsClient):
+class AsyncClient(SchedulesClient):
     """Every method raises `Refused` when the server says no.
 
     While the server is away a call is repeated for `retry_for` seconds. Each change gets an

@@ -31,6 +31,7 @@ from pilothouse.config._hosted import SessionContext
 from pilothouse.config._judge import CascadeConfig, JudgeConfig, LogprobsConfig, SystemOneConfig
 from pilothouse.config._models import ModelConfig, Price
 from pilothouse.config._root import Config, find_config, load_config
+from pilothouse.config._schedules import ScheduleConfig
 from pilothouse.config._tools import ExternalToolConfig, McpConfig, SandboxConfig, ToolsConfig
 
 __all__ = [
@@ -64,6 +65,7 @@ __all__ = [
     "RouterConfig",
     "RuntimeConfig",
     "SandboxConfig",
+    "ScheduleConfig",
     "SessionContext",
     "SystemOneConfig",
     "TelemetryConfig",

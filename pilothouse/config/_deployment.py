@@ -230,6 +230,10 @@ class LimitsConfig(Section):
     input_bytes: int = Field(default=MAX_INPUT_BYTES, gt=0, le=MAX_INPUT_BYTES)
     # Of a request's JSON.
     json_depth: int = Field(default=64, ge=8, le=MAX_JSON_DEPTH)
+    # For each tenant.
+    schedules: int = Field(default=10_000, ge=0)
+    # Lets a schedule's cron expression have a sixth field, in front, for the seconds.
+    cron_seconds: bool = False
 
 
 class RetentionConfig(Section):

@@ -31,6 +31,7 @@ from pilothouse.config._imports import lasting_path
 from pilothouse.config._judge import JudgeConfig
 from pilothouse.config._models import ModelConfig
 from pilothouse.config._problems import describe
+from pilothouse.config._schedules import ScheduleConfig, check_schedules
 from pilothouse.config._section import Section
 from pilothouse.config._sources import Sources, digest
 from pilothouse.config._tools import MAX_SERVER_NAME, SERVER_NAME, McpConfig, SandboxConfig, ToolsConfig
@@ -54,6 +55,7 @@ class Config(Section):
     tools: ToolsConfig = ToolsConfig()
     mcp: dict[str, McpConfig] = {}
     webhooks: dict[str, WebhookConfig] = {}
+    schedules: dict[str, ScheduleConfig] = {}
     judge: JudgeConfig = JudgeConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     http: HttpConfig = HttpConfig()
@@ -93,6 +95,7 @@ class Config(Section):
             _check_mcp,
             _check_budgets,
             _check_webhooks,
+            check_schedules,
         ):
             check(self)
         return self

@@ -12,6 +12,7 @@ from pilothouse.config import Config
 from pilothouse.v1.inventory_pb2_grpc import add_InventoryServiceServicer_to_server
 from pilothouse.v1.remote_tools_pb2_grpc import add_RemoteToolServiceServicer_to_server
 from pilothouse.v1.replays_pb2_grpc import add_ReplayServiceServicer_to_server
+from pilothouse.v1.schedules_pb2_grpc import add_ScheduleServiceServicer_to_server
 from pilothouse.v1.session_pb2_grpc import add_SessionServiceServicer_to_server
 from pilothouse.v1.tool_relay_pb2_grpc import add_ToolRelayServiceServicer_to_server
 from pilothouse.v1.webhooks_pb2_grpc import add_WebhookServiceServicer_to_server
@@ -22,6 +23,7 @@ from pilothouse_session.api.inventory import InventoryApi
 from pilothouse_session.api.public import PublicApi
 from pilothouse_session.api.remote_tools import RemoteToolsApi
 from pilothouse_session.api.replays import ReplayApi
+from pilothouse_session.api.schedules import ScheduleApi
 from pilothouse_session.api.tools_client import ToolsClient
 from pilothouse_session.api.webhooks import WebhookApi
 from pilothouse_session.api.worker import WorkerApi, WorkerPool
@@ -33,6 +35,7 @@ from pilothouse_session.jobs.fair_share import FairShare
 from pilothouse_session.jobs.indexer import Indexer
 from pilothouse_session.jobs.pacer import Pacer
 from pilothouse_session.jobs.retention import Deleter, Eraser, erase_functions
+from pilothouse_session.jobs.schedules import Schedules
 from pilothouse_session.jobs.sweeper import Sweeper
 from pilothouse_session.store import MIGRATIONS
 from pilothouse_session.store.committer import Commit, Committer
@@ -55,6 +58,7 @@ class SessionService:
         shared: bool = False,
         runs_jobs: bool = True,
         is_scratch: bool = False,
+        fires_schedules: bool = True,
     ) -> None:
         """`reclaim` says that no runner or tools process can have outlived the last one to use this data.
 
@@ -62,6 +66,7 @@ class SessionService:
         `subscriber` gets every committed event, in a process with no JetStream.
         `shared` says that other processes, each with its own runner and tools, use this PostgreSQL store.
         Without `runs_jobs` it only answers requests, and leaves all that follows from them to those others.
+        A short-lived command has no `fires_schedules`, since it would not run their turns.
         `is_scratch` says that all its data goes when it stops, so that indexing and erasing would be wasted.
         """
         self._runs_jobs = runs_jobs
@@ -104,6 +109,17 @@ class SessionService:
             self._database, self._detector, self._committer, self._subscriptions
         )
         self._catalog = Catalog(self._database, config, self._committer)
+        firings = self.observer.counter("schedule_firings", "Due times and runs of schedules.", "outcome")
+        self._schedules = Schedules(
+            self._database,
+            config,
+            self._committer,
+            self._catalog,
+            self._detector.check,
+            firings,
+            fires=fires_schedules and not is_scratch,
+        )
+        self._schedule_api = ScheduleApi(self._database, config, self._schedules)
         reader = Reader(self._database, self._subscriptions, self._committer)
         self._indexer = Indexer(self._database)
         self._child_relay: ChildRelay = ChildRelay(
@@ -160,6 +176,7 @@ class SessionService:
         add_SessionServiceServicer_to_server(self._public_api, server)
         add_WorkerServiceServicer_to_server(self._worker_api, server)
         add_WebhookServiceServicer_to_server(self._webhook_api, server)
+        add_ScheduleServiceServicer_to_server(self._schedule_api, server)
         add_ReplayServiceServicer_to_server(ReplayApi(self._database), server)
         add_InventoryServiceServicer_to_server(self._inventory_api, server)
         add_RemoteToolServiceServicer_to_server(self._remote_tools, server)
@@ -167,6 +184,7 @@ class SessionService:
         return [
             "pilothouse.v1.SessionService",
             "pilothouse.v1.WebhookService",
+            "pilothouse.v1.ScheduleService",
             "pilothouse.v1.ReplayService",
             "pilothouse.v1.InventoryService",
             "pilothouse.v1.RemoteToolService",
@@ -238,6 +256,7 @@ class SessionService:
 
     async def stop(self) -> None:
         was_started, self._started = self._started, False
+        await self._schedules.close()
         await self._child_relay.finish()
         await self._remote_tools.close()
         await self._pacer.close()

@@ -12,7 +12,7 @@ from pilothouse._common.derived_ids import direct_calls_id
 from pilothouse._server.database import Database, transaction
 from pilothouse.errors import unavailable
 from pilothouse_session.core.queries import Activity
-from pilothouse_session.store import reads, replays, search_index, tables
+from pilothouse_session.store import reads, replays, schedules, search_index, tables
 from pilothouse_session.store.json_rows import given, run
 from pilothouse_session.store.tables import erasures, sessions, tombstones
 from pilothouse_session.v1.state_pb2 import State
@@ -184,7 +184,9 @@ def user_key(tenant: str, user: str) -> str:
 
 def begin_user(connection: sa.Connection, tenant: str, user: str, due_ms: int) -> None:
     """From here on they get no new session, and some replica will finish the work."""
-    _schedule_erasures(connection, [user_key(tenant, user)], tenant, [Part.USER], due_ms)
+    with transaction(connection):
+        _schedule_erasures(connection, [user_key(tenant, user)], tenant, [Part.USER], due_ms)
+        schedules.forget_user(connection, tenant, user)
 
 
 def sessions_to_delete(connection: sa.Connection, tenant: str, user: str, limit: int) -> list[reads.Stored]:

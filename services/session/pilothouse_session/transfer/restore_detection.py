@@ -12,11 +12,13 @@ import random
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
+import sqlalchemy as sa
+
 from pilothouse._server.database import Database
 from pilothouse.errors import PilothouseError, Refused, StartupError
 from pilothouse_session.core.recovery import Repair
 from pilothouse_session.core.restores import LEAST_GAP
-from pilothouse_session.store import identity, reads
+from pilothouse_session.store import identity, reads, schedules
 from pilothouse_session.store.committer import Committer
 from pilothouse_session.store.identity import Fence, MarkFile, Record
 from pilothouse_session.store.reader import Subscriptions
@@ -83,7 +85,7 @@ class RestoreDetector:
         sign = self._sign_in(record, facts, marked) or await self._source_ahead(record, seen_seqs)
         saves = bool(sign) or not facts.keys() <= record.facts.keys()
         generation, commits = record.generation, max(record.commits, marked or 0) + saves
-        if sign and (self._fence is not None or await self._database.read(identity.has_sessions)):
+        if sign and (self._fence is not None or await self._database.read(_has_work)):
             generation = _next_generation(max(generation, self.generation), seen_seqs)
         if saves and not await self._database.write(identity.save, record, generation, facts, commits):
             return False
@@ -138,6 +140,10 @@ class RestoreDetector:
                     if each.state.generation == record.generation and each.state.seq < seqs[session_id]:
                         return f"{name} has events that the log of {session_id} lacks"
         return ""
+
+
+def _has_work(connection: sa.Connection) -> bool:
+    return identity.has_sessions(connection) or schedules.any_exist(connection)
 
 
 def _next_generation(latest: int, seen_seqs: Mapping[str, Mapping[str, int]]) -> int:

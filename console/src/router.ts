@@ -3,8 +3,9 @@ import { newKey, withQuery } from "./api";
 import { Store } from "./store";
 
 type Target =
-  | { page: "sessions" | "inbox" | "usage" | "agents" | "webhooks" | "judge" | "missing" }
+  | { page: "sessions" | "inbox" | "usage" | "agents" | "schedules" | "webhooks" | "judge" | "missing" }
   | { page: "user"; user: string }
+  | { page: "schedule"; name: string }
   | { page: "replays"; replayId?: string; sessionId?: string }
   | { page: "chat" | "children"; sessionId: string }
   | { page: "trace"; sessionId: string; turnId: string };
@@ -25,6 +26,8 @@ export const links = {
   usage: (filters: Query = {}) => withQuery("#/usage", filters),
   user: (user: string, filters: Query = {}) => withQuery(`#/users/${encodeURIComponent(user)}`, filters),
   agents: (agent?: string) => withQuery("#/agents", { agent }),
+  schedules: (name?: string) => `#/schedules${name ? `/${encodeURIComponent(name)}` : ""}`,
+  timers: (session?: string) => withQuery("#/schedules", { show: "timers", session }),
   webhooks: (session?: string) => withQuery("#/webhooks", { session }),
   replays: (...ids: string[]) => ["#/replays", ...ids.map(encodeURIComponent)].join("/"),
   children: (sessionId: string) => `#/sessions/${sessionId}/children`,
@@ -39,6 +42,8 @@ function targetAt(path: string): Target {
   if (parentId) return { page: "children", sessionId: parentId };
   const replay = path.match(/^#\/replays(?:\/([\w-]+)(?:\/([\w-]+))?)?\/?$/);
   if (replay) return { page: "replays", replayId: replay[1], sessionId: replay[2] };
+  const [, name] = path.match(/^#\/schedules\/([\w-]+)\/?$/) ?? [];
+  if (name) return { page: "schedule", name };
   const [, user] = path.match(/^#\/users\/([^/]+)\/?$/) ?? [];
   try {
     if (user) return { page: "user", user: decodeURIComponent(user) };
@@ -46,8 +51,8 @@ function targetAt(path: string): Target {
     return { page: "missing" };
   }
   if (/^(#\/?|#\/sessions\/?|#code=.*)?$/.test(path)) return { page: "sessions" };
-  const page = (["inbox", "usage", "agents", "webhooks"] as const).find(
-    (name) => path.replace(/\/$/, "") === `#/${name}`,
+  const page = (["inbox", "usage", "agents", "schedules", "webhooks"] as const).find(
+    (each) => path.replace(/\/$/, "") === `#/${each}`,
   );
   return { page: page ?? (/^#\/judge(\/|$)/.test(path) ? "judge" : "missing") };
 }

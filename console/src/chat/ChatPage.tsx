@@ -6,6 +6,7 @@ import { isQueued, withdrawnTurns } from "../log/transcript";
 import { links } from "../router";
 import { sessionTitle } from "../sessions/title";
 import { lastList } from "../shell/places";
+import { TimerBar } from "../timers/TimerList";
 import { Badge, Empty, enumWord, ErrorNote, Loading, Page, PageHeader } from "../ui";
 import { Composer } from "./Composer";
 import { CUTS } from "./entries";
@@ -96,6 +97,7 @@ export function ChatPage({ sessionId, query }: { sessionId: string; query: URLSe
         sought={{ text: query.get("find") ?? "", seq: Number(query.get("at")) }}
       />
       <div class="chat-foot">
+        <TimerBar session={session} />
         <ParkedBar conversation={conversation} />
         <TurnBar conversation={conversation} />
         {onlyReads ? (

@@ -15,6 +15,7 @@ import {
   Field,
   Icon,
   type IconName,
+  minuteOf,
   Segments,
   useAction,
 } from "../ui";
@@ -36,7 +37,17 @@ const OVERTAKEN = new ApiError(
   "The message was not sent a second time.",
 );
 
-function commandFor({ text, intent: { mode, turnId } }: Attempt): [route: string[], body: object] {
+const NOT_LATER = new ApiError(
+  "INVALID",
+  "The time to send it is missing, or has passed.",
+  "Choose a later one.",
+);
+const HOUR_MS = 3_600_000;
+
+const isToCome = (at = "") => Date.parse(at) > Date.now();
+
+function commandFor({ text, at, intent: { mode, turnId } }: Attempt): [route: string[], body: object] {
+  if (mode === "later") return [["turns"], { text, at: new Date(at!).toISOString() }];
   if (mode === "steer") return [["turns", turnId!, "steer"], { text }];
   return mode === "inject" ? [["inputs", "inject"], { text }] : [["turns"], { text, replacesTurnId: turnId }];
 }
@@ -96,6 +107,11 @@ export function Composer({ sessionId, agent, turn, pending, queued, isChild, onS
     update((now) => ({ ...now, attempt: undefined }));
   }
 
+  function choose(mode: Mode): void {
+    const at = mode === "later" && !isToCome(draft.at) ? minuteOf(Date.now() + HOUR_MS) : draft.at;
+    update((now) => ({ ...now, intent: intentOf(mode, turn), picked: true, at }));
+  }
+
   function attach(files: File[]): void {
     void sending.run(async () => {
       const added = await readImages(files, extras.images);
@@ -116,9 +132,12 @@ export function Composer({ sessionId, agent, turn, pending, queued, isChild, onS
 
   async function send() {
     if (new Blob([draft.text]).size > MAX_INPUT_BYTES) throw TOO_LARGE;
+    // The server would take a time that has passed as now.
+    if (intent!.mode === "later" && !(isRepeat && draft.at === unconfirmed.at) && !isToCome(draft.at))
+      throw NOT_LATER;
     const sent = draft.text;
     // The key stays even for another intent: if the earlier try did arrive, this one is then refused.
-    const attempt: Attempt = { key: unconfirmed?.key ?? newKey(), text: sent, intent: intent! };
+    const attempt: Attempt = { key: unconfirmed?.key ?? newKey(), text: sent, intent: intent!, at: draft.at };
     const [route, body] = commandFor(attempt);
     const fields = fieldsOf(extras, sent);
     update((now) => ({ ...now, attempt }));
@@ -136,7 +155,11 @@ export function Composer({ sessionId, agent, turn, pending, queued, isChild, onS
     update((now) =>
       now.text === sent
         ? { text: "" }
-        : { intent: now.intent, text: now.text.startsWith(sent) ? now.text.slice(sent.length) : now.text },
+        : {
+            intent: now.intent,
+            at: now.at,
+            text: now.text.startsWith(sent) ? now.text.slice(sent.length) : now.text,
+          },
     );
     updateExtras((now) => ({
       ...now,
@@ -212,13 +235,19 @@ export function Composer({ sessionId, agent, turn, pending, queued, isChild, onS
             onInput={({ currentTarget: { value } }) => update((now) => ({ ...now, text: value }))}
             onKeyDown={onKeyDown}
           />
+          {choice === LATER && (
+            <label class="composer-time">
+              Send at
+              <input
+                type="datetime-local"
+                max="9999-12-31T23:59"
+                defaultValue={draft.at}
+                onInput={({ currentTarget: { value } }) => update((now) => ({ ...now, at: value }))}
+              />
+            </label>
+          )}
           <div class="composer-bar">
-            <Segments
-              label="Send as"
-              value={choice?.value}
-              options={choices}
-              onChange={(mode) => update((now) => ({ ...now, intent: intentOf(mode, turn), picked: true }))}
-            />
+            <Segments label="Send as" value={choice?.value} options={choices} onChange={choose} />
             <span id="composer-hint" class="composer-hint">
               {choice?.hint}
             </span>
@@ -300,13 +329,19 @@ const REPLACE: Choice = {
   icon: "refresh",
   hint: "Cancels this turn, and runs next",
 };
+const LATER: Choice = {
+  value: "later",
+  label: "Later",
+  icon: "clock",
+  hint: "Sets a timer, while other turns go on",
+};
 
 /** The default comes first. */
 function choicesFor(turn: LiveTurn | undefined, pending: boolean, isChild: boolean): [Choice, ...Choice[]] {
   if (isChild) return turn?.status === "TURN_STATUS_RUNNING" ? [STEER, INJECT] : [INJECT];
-  if (!turn) return [MESSAGE, INJECT];
-  if (turn.status === "TURN_STATUS_RUNNING") return [STEER, QUEUE, INJECT];
-  return pending ? [QUEUE, REPLACE, INJECT] : [REPLACE, QUEUE, INJECT];
+  if (!turn) return [MESSAGE, INJECT, LATER];
+  if (turn.status === "TURN_STATUS_RUNNING") return [STEER, QUEUE, INJECT, LATER];
+  return pending ? [QUEUE, REPLACE, INJECT, LATER] : [REPLACE, QUEUE, INJECT, LATER];
 }
 
 const intentOf = (mode: Mode, turn?: LiveTurn): Intent =>
@@ -392,7 +427,7 @@ function JsonOptions({
   );
 }
 
-type Mode = "submit" | "steer" | "inject" | "replace";
+type Mode = "submit" | "steer" | "inject" | "replace" | "later";
 
 /** How a message is meant to be sent. A steer and a replacement are meant for one turn. */
 interface Intent {
@@ -405,6 +440,7 @@ interface Attempt {
   key: string;
   text: string;
   intent: Intent;
+  at?: string;
 }
 
 interface Draft {
@@ -413,6 +449,8 @@ interface Draft {
   intent?: Intent;
   /** The user chose the intent, so it stays while the box is empty. */
   picked?: boolean;
+  /** When to send it, in the user's time zone, if it is meant for later. */
+  at?: string;
   attempt?: Attempt;
 }
 

@@ -3,9 +3,23 @@ import { command, sessionPath } from "../api";
 import { ForRole } from "../caller";
 import { Attachments } from "../content/Attachments";
 import { isWaiting, type TurnStop } from "../log/transcript";
-import type { Entry, Input } from "../types";
-import { asText, Button, classes, Clock, Code, Dialog, enumWord, Field, Icon } from "../ui";
-import { Aside } from "./marks";
+import { links } from "../router";
+import { triggerName } from "../timers/words";
+import type { Entry, Input, Trigger } from "../types";
+import {
+  asText,
+  Badge,
+  Button,
+  classes,
+  Clock,
+  Code,
+  dateAndTime,
+  Dialog,
+  enumWord,
+  Field,
+  Icon,
+} from "../ui";
+import { Aside, OPENING_NOTES } from "./marks";
 
 const KINDS = {
   INPUT_KIND_REQUEST: undefined,
@@ -30,7 +44,26 @@ function origin({ approval, plugin, goalRound, compacts }: Input): string | unde
   }
   if (goalRound) return `Round ${goalRound} of the goal, sent by the session itself`;
   if (compacts) return "Compaction requested";
+  if (plugin === OPENING_NOTES) return "Notes about the user, given to the agent as reference";
   return plugin && `Context from the plugin ${plugin}`;
+}
+
+function TriggerLine({ trigger }: { trigger: Trigger }) {
+  const { schedule, byAgent, setTime, dueTime } = trigger;
+  const [name, icon] = triggerName(trigger);
+  const facts = [
+    setTime && `Set ${byAgent ? "by the agent on " : ""}${dateAndTime(setTime)}`,
+    dueTime && `Due ${dateAndTime(dueTime)}`,
+  ];
+  return (
+    <p class="row origin">
+      <Badge tone="accent" icon={icon}>
+        {name}
+      </Badge>
+      {schedule && <a href={links.schedules(schedule)}>{schedule}</a>}
+      {facts.filter(Boolean).join(" · ")}
+    </p>
+  );
 }
 
 function Body({ input, whole }: { input: Input; whole?: boolean }) {
@@ -47,7 +80,7 @@ function Body({ input, whole }: { input: Input; whole?: boolean }) {
   if (request !== undefined) return <Code label="Typed request" text={asText(request)} whole={whole} />;
   if (text.length > LONG_INPUT) return <Code label="Text" text={text} whole={whole} />;
   return text ? (
-    <p class="bubble" dir="auto">
+    <p class={input.trigger ? "written" : "bubble"} dir="auto">
       {text}
     </p>
   ) : null;
@@ -77,14 +110,20 @@ export function InputView({ sessionId, entry, queued, sought, withdrawal }: Inpu
   const [editing, setEditing] = useState(false);
   const [withdrawing, setWithdrawing] = useState(false);
   const isWithdrawn = withdrawal && state === "INPUT_STATE_DISCARDED";
-  const automatic = !!origin(input);
+  const automatic = !!origin(input) || !!input.trigger;
   const kind = queued ? ({ label: "Queued", icon: "queue" } as const) : !automatic && KINDS[input.kind];
   const waits = queued || (isWaiting(entry) && input.kind !== "INPUT_KIND_REQUEST");
   return (
     <article
-      class={classes("input", enumWord(state, "INPUT_STATE"), automatic && "automatic")}
-      aria-label="Input"
+      class={classes(
+        "input",
+        enumWord(state, "INPUT_STATE"),
+        automatic && "automatic",
+        input.trigger && "triggered",
+      )}
+      aria-label={input.trigger ? triggerName(input.trigger)[0] : "Input"}
     >
+      {input.trigger && <TriggerLine trigger={input.trigger} />}
       <Attachments parts={input.images} />
       <Body input={input} whole={sought} />
       {input.context !== undefined && (

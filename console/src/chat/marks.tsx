@@ -4,8 +4,12 @@ import { ownLimits } from "../budgets/format";
 import { stopCause } from "../calls/TurnControls";
 import { amount } from "../judge/format";
 import { Source } from "../sessions/copies";
+import { cancellationInWords, timerSetInWords } from "../timers/words";
 import type { CompactionEnd, Entry, Goal } from "../types";
 import { Badge, Code, count, Icon, type IconName, type Tone } from "../ui";
+
+/** The `plugin` of the input in which a session is given its user's notes. */
+export const OPENING_NOTES = "Memory notes";
 
 export function Aside({ label, children }: { label: string; children: ComponentChildren }) {
   return (
@@ -44,7 +48,7 @@ function Mark(props: { icon: IconName; name: string; tone?: Tone; children: Comp
 }
 
 export function MarkView({
-  entry: { compaction, goalSet, goalEnd, budget, copied, fallback },
+  entry: { compaction, goalSet, goalEnd, budget, copied, fallback, timerSet, timerEnd },
 }: {
   entry: Entry;
 }) {
@@ -78,6 +82,13 @@ export function MarkView({
     return (
       <Mark icon="gauge" name="Budget set">
         {ownLimits(budget)}
+      </Mark>
+    );
+  const timer = timerSet ? timerSetInWords(timerSet.input) : timerEnd && cancellationInWords(timerEnd);
+  if (timer)
+    return (
+      <Mark icon="clock" name={timer.name}>
+        <p class="clamped">{timer.text}</p>
       </Mark>
     );
   if (fallback)

@@ -99,8 +99,8 @@ export function useConversation(sessionId: string): State {
   return state;
 }
 
-// What the log alone does not give: the limits in force, what was spent, the actions of descendants, and
-// what the user has said since a call was made.
+// What the log alone does not give: the limits in force, what was spent, the timers that wait, the actions of
+// descendants, and what the user has said since a call was made.
 
 const BETWEEN_READS_MS = 500;
 const FAMILY_REFRESH_MS = 3000;
@@ -113,6 +113,7 @@ function outdates(conversation: Conversation, event: LogEvent): boolean {
     return true;
   if (event.goalSet || event.goalEnd || event.budgetSet || event.inboxSpliced?.accepted?.goalRound)
     return true;
+  if (event.timerSet || event.timerEnd) return true;
   const { turnStart, stepEnd, childReport, turnHold, turnEnd } = event;
   return !!(session.budget && (turnStart || stepEnd || childReport || turnHold || turnEnd));
 }

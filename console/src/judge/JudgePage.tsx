@@ -1,7 +1,7 @@
 import type { FunctionComponent } from "preact";
 import { lacksRole, useCaller } from "../caller";
 import type { Role } from "../types";
-import { Page } from "../ui";
+import { Page, Tabs } from "../ui";
 import { AgentFigures } from "./AgentFigures";
 import { Decisions } from "./Decisions";
 import { Gates } from "./Gates";
@@ -26,13 +26,10 @@ export function JudgePage() {
   const current = tabs.find(({ tab }) => tab === name) ?? tabs[0]!;
   return (
     <Page title="Judge" subtitle="Ask it, measure it and correct it.">
-      <nav class="judge-tabs" aria-label="Judge">
-        {tabs.map(({ tab, label }) => (
-          <a key={tab} href={judgeLink(tab)} aria-current={tab === current.tab ? "page" : undefined}>
-            {label}
-          </a>
-        ))}
-      </nav>
+      <Tabs
+        label="Judge"
+        tabs={tabs.map(({ tab, label }) => ({ label, href: judgeLink(tab), current: tab === current.tab }))}
+      />
       <current.View place={place} />
     </Page>
   );

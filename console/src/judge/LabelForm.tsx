@@ -3,12 +3,7 @@ import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { get, post } from "../api";
 import { useLacksRole } from "../caller";
 import { links } from "../router";
-import type {
-  GuardedCommand,
-  JudgeDecision,
-  ListDecisionsResponse,
-  UnlabelledDecision,
-} from "../types";
+import type { GuardedCommand, JudgeDecision, ListDecisionsResponse, UnlabelledDecision } from "../types";
 import { asText, Badge, classes, Code, ErrorNote, Field, useAction, useLoad } from "../ui";
 import { Remark } from "./figures";
 import { gist, percent } from "./format";

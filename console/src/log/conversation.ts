@@ -55,7 +55,7 @@ type ChangesNoStatus =
   | "unknown";
 
 export class Conversation {
-  /** Its goal, budget and spending are as last read, and are not folded. */
+  /** Its goal, budget, spending and timers are as last read, and are not folded. */
   session: Session;
   /** Its latest turn as of that read, for what it had spent. */
   latestTurn?: Turn;

@@ -50,6 +50,7 @@ function Row({ session, text, onDelete }: { session: Session; text: string; onDe
         <p class={classes("muted", session.match ? "session-match" : "truncate")}>
           {session.copied && <Badge icon="fork">{session.copied.imported ? "Import" : "Fork"}</Badge>}
           {session.goal?.status === "GOAL_STATUS_ACTIVE" && <Badge icon="flag">Goal</Badge>}
+          {!!session.timers && <Badge icon="clock">{count(session.timers, "timer")}</Badge>}
           {session.children?.length ? (
             <Badge icon="family">{count(session.children.length, "child session")}</Badge>
           ) : null}

@@ -137,6 +137,7 @@ function Losses({ preview }: { preview: PreviewDeletionResponse }) {
         )}
         {/INTERRUPTED|FAILED/.test(session.turnStatus ?? "") && <li>A turn that could be resumed</li>}
         {!!queued && <li>{count(queued, "queued turn")}</li>}
+        {!!session.timers && <li>{count(session.timers, "waiting timer")}</li>}
         {session.goal?.status === "GOAL_STATUS_ACTIVE" && <li>Its unfinished goal</li>}
         {!!pendingDeliveries && <li>{count(pendingDeliveries, "webhook notice")} not yet delivered</li>}
         <li>

@@ -9,6 +9,8 @@ import { JudgePage } from "../judge/JudgePage";
 import { forgetEverything, keepOnlyFor } from "../personal";
 import { ReplaysPage } from "../replays/ReplaysPage";
 import { links, type Route, route } from "../router";
+import { SchedulePage } from "../schedules/SchedulePage";
+import { SchedulesPage } from "../schedules/SchedulesPage";
 import { SessionsPage } from "../sessions/SessionsPage";
 import { remembered, useStore } from "../store";
 import { TracePage } from "../trace/TracePage";
@@ -33,6 +35,10 @@ function pageAt(at: Route, inbox: Inbox) {
       return <UsagePage query={query} />;
     case "agents":
       return <AgentsPage name={query.get("agent") ?? undefined} />;
+    case "schedules":
+      return <SchedulesPage query={query} />;
+    case "schedule":
+      return <SchedulePage key={at.name} name={at.name} />;
     case "webhooks":
       return <WebhooksPage query={query} />;
     case "replays":
@@ -166,6 +172,7 @@ function Navigation({
           ["sessions", "user", "children", "chat", "trace"].includes(page),
         )}
         {item(links.inbox, "inbox", "Inbox", page === "inbox", waiting)}
+        {item(links.schedules(), "calendar", "Schedules", page === "schedules" || page === "schedule")}
         {item(links.usage(), "chart", "Usage", page === "usage")}
         {item(links.agents(), "tool", "Agents", page === "agents")}
         {item(links.replays(), "refresh", "Replays", page === "replays")}

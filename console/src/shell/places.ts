@@ -26,6 +26,8 @@ const LISTS: Partial<Record<Route["page"], string>> = {
   sessions: "Back to the sessions",
   user: "Back to the user",
   inbox: "Back to the inbox",
+  schedules: "Back to the schedules",
+  schedule: "Back to the schedule",
 };
 
 /** The list that was shown last, to which a chat leads back. */

@@ -20,6 +20,7 @@ import {
   enumWord,
   ErrorNote,
   Loading,
+  moment,
   money,
   Segments,
   sentence,
@@ -43,12 +44,18 @@ const clock = (time?: number) =>
 
 export function Details({ span, turn }: { span: Span; turn: TurnRef }) {
   const times = { Began: clock(span.start), Ended: clock(span.end) };
+  const trigger = span.kind === "input" ? span.input.trigger : undefined;
   switch (span.kind) {
     case "input":
       return (
         <>
           <Facts
             facts={{
+              Schedule: trigger?.schedule && (
+                <a href={links.schedules(trigger.schedule)}>{trigger.schedule}</a>
+              ),
+              [trigger?.byAgent ? "Set by the agent" : "Set"]: trigger?.setTime && moment(trigger.setTime),
+              Due: trigger?.dueTime && moment(trigger.dueTime),
               Accepted: times.Began,
               [span.dropped ?? "Applied"]: times.Ended,
               "Added by the plugin": span.input.plugin,

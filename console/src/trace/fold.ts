@@ -4,6 +4,7 @@ import { lossInWords } from "../calls/ActionForm";
 import { decider, decisionInWords } from "../calls/deciders";
 import { goalState } from "../chat/marks";
 import { lossCause } from "../log/conversation";
+import { cancellationInWords, timerSetInWords } from "../timers/words";
 import type { Failure, LogEvent, OmittedTool, Usage } from "../types";
 import { enumWord, moment } from "../ui";
 import {
@@ -387,7 +388,17 @@ export class TraceFold implements Trace {
 type Change = Pick<ChangeSpan, "icon" | "name" | "tone" | "text">;
 
 /** What an event changed about the session itself, if anything. */
-function changeIn({ goalSet, goalEnd, budgetSet, sessionCopied }: LogEvent): Change | undefined {
+function changeIn({
+  goalSet,
+  goalEnd,
+  budgetSet,
+  sessionCopied,
+  timerSet,
+  timerEnd,
+}: LogEvent): Change | undefined {
+  if (timerSet) return { icon: "clock", tone: "neutral", ...timerSetInWords(timerSet.input) };
+  if (timerEnd && !timerEnd.fired)
+    return { icon: "clock", tone: "neutral", ...cancellationInWords(timerEnd) };
   if (goalSet) return { icon: "flag", name: "Goal set", tone: "accent", text: goalSet.objective };
   if (goalEnd) {
     const [name, tone] = goalState(goalEnd);

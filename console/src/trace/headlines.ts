@@ -1,7 +1,8 @@
 // The one line that stands for each span.
 import { parkedState } from "../calls/ToolCard";
-import { shrinkage } from "../chat/marks";
+import { OPENING_NOTES, shrinkage } from "../chat/marks";
 import { amount, gateName, likeliestFirst, percent, verdict } from "../judge/format";
+import { triggerName } from "../timers/words";
 import type { JudgeDecision } from "../types";
 import { capitalised, count, enumWord, type IconName, type Tone } from "../ui";
 import {
@@ -23,9 +24,9 @@ export interface Headline {
 }
 
 const INPUTS = {
-  INPUT_KIND_REQUEST: ["chat", "Request"],
-  INPUT_KIND_STEER: ["steer", "Steer"],
-  INPUT_KIND_INJECT: ["note", "Note"],
+  INPUT_KIND_REQUEST: ["Request", "chat"],
+  INPUT_KIND_STEER: ["Steer", "steer"],
+  INPUT_KIND_INJECT: ["Note", "note"],
 } as const;
 const HOLDS: Record<string, string> = {
   TURN_STATUS_SUSPENDED: "Waiting for an answer",
@@ -76,8 +77,9 @@ export function headline(span: Span): Headline {
 }
 
 function ofInput({ input, dropped, end }: InputSpan): Headline {
-  const { kind, text, request, images, plugin, goalRound, compacts, approval } = input;
-  const [icon, name] = INPUTS[kind];
+  const { kind, text, request, images, plugin, goalRound, compacts, approval, trigger } = input;
+  const isNotes = plugin === OPENING_NOTES;
+  const [name, icon] = trigger ? triggerName(trigger) : INPUTS[kind];
   const state = dropped ?? (!end && "Not applied yet");
   return {
     icon: approval ? "shield" : goalRound ? "flag" : compacts ? "shrink" : icon,
@@ -87,8 +89,15 @@ function ofInput({ input, dropped, end }: InputSpan): Headline {
         ? "Request to compact"
         : approval
           ? "News of a parked call"
-          : name,
-    gist: [plugin, images && count(images.length, "image"), text ?? JSON.stringify(request)]
+          : isNotes
+            ? "Notes about the user"
+            : name,
+    gist: [
+      trigger?.schedule,
+      !isNotes && plugin,
+      images && count(images.length, "image"),
+      text ?? JSON.stringify(request),
+    ]
       .filter(Boolean)
       .join(" · "),
     tone: "neutral",

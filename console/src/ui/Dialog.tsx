@@ -1,6 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { useId, useLayoutEffect, useRef } from "preact/hooks";
-import { Button } from "./controls";
+import { Button, classes } from "./controls";
 import { ErrorNote } from "./display";
 import { useAction } from "./hooks";
 
@@ -10,6 +10,7 @@ interface Props {
   confirm?: string;
   dismiss?: string;
   danger?: boolean;
+  wide?: boolean;
   /** It cannot be confirmed as things stand. */
   blocked?: boolean;
   /** The dialog closes when this succeeds, and shows the error when it does not. */
@@ -24,6 +25,7 @@ export function Dialog({
   confirm,
   dismiss = "Cancel",
   danger,
+  wide,
   blocked,
   onConfirm,
   onClose,
@@ -41,7 +43,7 @@ export function Dialog({
   }
 
   return (
-    <dialog ref={dialog} aria-labelledby={heading} onClose={onClose}>
+    <dialog ref={dialog} class={classes(wide && "wide")} aria-labelledby={heading} onClose={onClose}>
       <form class="stack" onSubmit={submit}>
         <h2 id={heading}>{title}</h2>
         {children}

@@ -3,7 +3,7 @@ import { useEffect, useState } from "preact/hooks";
 import type { ApiError } from "../api";
 import type { TurnStatus } from "../types";
 import { Button, classes, CopyButton } from "./controls";
-import { ago, count, moment, sentence, timeOfDay } from "./format";
+import { ago, count, dateAndTime, moment, period, sentence, timeOfDay } from "./format";
 import { Icon, type IconName } from "./Icon";
 
 export type Tone = "neutral" | "accent" | "good" | "warn" | "bad";
@@ -50,6 +50,21 @@ export function Time({ time }: { time: string }) {
   return (
     <time dateTime={time} title={new Date(time).toLocaleString()}>
       {ago(time)}
+    </time>
+  );
+}
+
+/** A time to come, and how far off it is. */
+export function Due({ time }: { time: string }) {
+  const [, tick] = useState({});
+  const seconds = (Date.parse(time) - Date.now()) / 1000;
+  useEffect(() => {
+    const timer = setTimeout(() => tick({}), seconds < 180 ? 1000 : 30_000);
+    return () => clearTimeout(timer);
+  });
+  return (
+    <time dateTime={time} title={moment(time)}>
+      {dateAndTime(time)} ({seconds < 1 ? "now" : `in ${period(seconds)}`})
     </time>
   );
 }

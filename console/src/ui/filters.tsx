@@ -93,10 +93,13 @@ export function startOfDay(day: string, utc: boolean, later = 0): string {
   return time.toISOString().replace(".000", "");
 }
 
-export function dayOf(time: number, utc: boolean): string {
+/** Such as `2027-01-31T09:30`, which a `datetime-local` field takes. */
+export function minuteOf(time: number, utc = false): string {
   if (Number.isNaN(time)) return "";
-  return new Date(time - (utc ? 0 : new Date(time).getTimezoneOffset() * 60_000)).toISOString().slice(0, 10);
+  return new Date(time - (utc ? 0 : new Date(time).getTimezoneOffset() * 60_000)).toISOString().slice(0, 16);
 }
+
+export const dayOf = (time: number, utc: boolean) => minuteOf(time, utc).slice(0, 10);
 
 /** `since` or `until`. The address has an instant, so that a link means the same in every time zone. */
 export function DayFilter({ query, name, label, utc = false }: Props & { utc?: boolean }) {

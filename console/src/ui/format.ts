@@ -24,6 +24,16 @@ export function ago(time: string): string {
   return new Date(time).toLocaleDateString(undefined, { dateStyle: "medium" });
 }
 
+/** A length of time, rounded to one unit, such as `90 minutes` or `30 days`. */
+export function period(seconds: number): string {
+  const units = { day: 86_400, hour: 3600, minute: 60 };
+  const [unit, size] = Object.entries(units).find(([, size]) => seconds === size || seconds >= 2 * size) ?? [
+    "second",
+    1,
+  ];
+  return count(Math.round(seconds / size), unit);
+}
+
 /** Text as it is, and anything else as indented JSON. */
 export const asText = (value: unknown) =>
   typeof value === "string" ? value : JSON.stringify(value, null, 2);
@@ -38,7 +48,9 @@ export const roughly = (figure: string, estimated?: boolean) => (estimated ? `ab
 // Making a format takes far longer than using one, and a chat has a time on each message.
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "short" });
 const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
+const DATE_AND_TIME = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
 
-/** Both are in the reader's time zone. */
+/** All are in the reader's time zone. */
 export const timeOfDay = (time: string) => CLOCK.format(new Date(time));
+export const dateAndTime = (time: string) => DATE_AND_TIME.format(new Date(time));
 export const moment = (time: string) => MOMENT.format(new Date(time));

@@ -7,3 +7,4 @@ export * from "./hooks";
 export * from "./Icon";
 export * from "./Menu";
 export * from "./Pager";
+export * from "./Tabs";

@@ -5,14 +5,24 @@ import { ApiError, command, post } from "../api";
 import { ForRole } from "../caller";
 import { Remark } from "../judge/figures";
 import { links } from "../router";
+import { ScheduleList } from "../schedules/SchedulesPage";
 import { NewSession } from "../sessions/dialogs";
 import { SessionList } from "../sessions/SessionList";
+import { TimerList } from "../timers/TimerList";
 import type { CreateUserTokenResponse, DeleteUserResponse } from "../types";
-import { Button, Code, count, Dialog, ErrorNote, Field, Icon, Loading, Page, useLoad } from "../ui";
+import { Button, Code, count, Dialog, ErrorNote, Field, Icon, Loading, Page, Tabs, useLoad } from "../ui";
 import { readUsage, UsageTotals } from "../usage/totals";
+import { Notes } from "./Notes";
 
 const REFRESH_MS = 10_000;
 const LIFETIMES = { 900: "15 minutes", 3600: "An hour", 86400: "A day" };
+
+const VIEWS = [
+  { label: "Sessions", View: SessionList },
+  { label: "Notes", show: "notes", View: Notes },
+  { label: "Timers", show: "timers", View: TimerList },
+  { label: "Schedules", show: "schedules", View: ScheduleList },
+];
 
 interface Props {
   user: string;
@@ -36,8 +46,8 @@ function TokenDialog({ user, onClose, onMade }: Props & { onMade(token: CreateUs
       onClose={onClose}
     >
       <p class="muted">
-        Whoever holds it can read and continue the sessions of <bdi>{user}</bdi>, and no others. It cannot
-        approve a call.
+        Whoever holds it can read and continue the sessions of <bdi>{user}</bdi>, and read and change their
+        notes. It reaches no other user's, and cannot approve a call.
       </p>
       <Field label="Valid for">
         <select value={expiresIn} onChange={(event) => setExpiresIn(event.currentTarget.value)}>
@@ -94,6 +104,7 @@ function DeleteUser({ user, onClose, onDeleted }: Props & { onDeleted(sessions: 
       </p>
       <ul class="losses" aria-label="Deleted">
         <li>Every session of theirs, whatever the filters show. Unfinished turns are cancelled</li>
+        <li>Their notes, timers and schedules</li>
         <li>Their workspace, with every file in it</li>
         <li>Their labels. A head that learned from them is taught again</li>
         <li>Their tokens, which stop working</li>
@@ -115,6 +126,7 @@ export function UserPage({ user, query }: { user: string; query: URLSearchParams
   const [token, setToken] = useState<CreateUserTokenResponse>();
   const [deleted, setDeleted] = useState<number>();
   const { data, error, reload } = useLoad(() => readUsage({ groupBy: "agent", user }, 1), [], REFRESH_MS);
+  const view = VIEWS.find(({ show }) => show === query.get("show")) ?? VIEWS[0]!;
   const props = { user, onClose: () => setTask(undefined) };
   return (
     <Page
@@ -151,8 +163,15 @@ export function UserPage({ user, query }: { user: string; query: URLSearchParams
       <h2>Usage so far</h2>
       <ErrorNote error={error} onRetry={reload} />
       {data ? <UsageTotals total={data.total} /> : !error && <Loading />}
-      <h2>Sessions</h2>
-      <SessionList query={query} user={user} />
+      <Tabs
+        label="This user's"
+        tabs={VIEWS.map(({ label, show }) => ({
+          label,
+          href: links.user(user, { show }),
+          current: show === view.show,
+        }))}
+      />
+      <view.View query={query} user={user} />
       {task === "session" && <NewSession {...props} />}
       {task === "token" && <TokenDialog {...props} onMade={setToken} />}
       {task === "delete" && <DeleteUser {...props} onDeleted={setDeleted} />}

@@ -21,6 +21,7 @@ from pilothouse._cli.commands import (
     judge,
     keys,
     replay,
+    schedules,
     servers,
     sessions,
     turns,
@@ -104,6 +105,14 @@ _goal = _group(
     {"": {"set": sessions.set_goal, "show": sessions.show_goal, "clear": sessions.clear_goal}},
     "Set, show or clear the goal that a session works toward.",
 )
+_schedules = _group(
+    {
+        "": {"list": schedules.list_schedules}
+        | _named(schedules.show, schedules.create, schedules.update, schedules.pause, schedules.resume)
+        | _named(schedules.run, schedules.delete)
+    },
+    "List, create, change, pause and run schedules.",
+)
 _keys = _group(
     {"": {"create": keys.create, "list": keys.list_keys, "revoke": keys.revoke, "service": keys.service}},
     "Create, list and revoke keys.",
@@ -133,6 +142,7 @@ _agent = _group(
 )
 app.add_typer(_queue, name="queue", rich_help_panel=_CHANGE)
 app.add_typer(_goal, name="goal", rich_help_panel=_CHANGE)
+app.add_typer(_schedules, name="schedules", rich_help_panel="Run on a schedule")
 app.add_typer(_keys, name="keys", rich_help_panel=_ACCESS)
 app.add_typer(_users, name="users", rich_help_panel=_ACCESS)
 app.add_typer(_judge, name="judge", rich_help_panel="Ask and teach the judge")

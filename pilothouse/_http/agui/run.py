@@ -135,8 +135,10 @@ class _Translator:
                 yield ag.CustomEvent(
                     name="pilothouse.timer", value={"toolCallId": call_id, "wakeTime": wake_time}
                 )
-            case ch.ModelWait(wait):
-                yield _wait_event(wait)
+            case ch.Triggered():
+                yield ag.CustomEvent(name="pilothouse.trigger", value=change.facts)
+            case ch.ModelWait():
+                yield ag.CustomEvent(name="pilothouse.modelWait", value=change.facts)
             case ch.Completed() | ch.Stopped() | ch.Failed() | ch.Waiting():
                 if isinstance(change, ch.Waiting) and change.others:
                     yield _waiting_event(change.others)
@@ -198,17 +200,6 @@ class _Translator:
         if isinstance(ending, ch.Completed) and ending.cut:
             finished.metadata = {"answerCut": enum_word(ev.CutReason, ending.cut)}
         return finished
-
-
-def _wait_event(wait: ev.ModelWait) -> ag.CustomEvent:
-    """An end user reads it, so it has the kind of failure and not the provider's words."""
-    value = {"reason": enum_word(ev.FailureKind, wait.failure.kind) if wait.HasField("failure") else "queue"}
-    if wait.tools:
-        value["reason"] = "worker"
-    for name, time in (("retryTime", wait.retry_time), ("deadline", wait.deadline)):
-        if time.seconds and wait.HasField("failure"):
-            value[name] = time.ToJsonString()
-    return ag.CustomEvent(name="pilothouse.modelWait", value=value)
 
 
 def _waiting_event(actions: Sequence[api.PendingAction]) -> ag.CustomEvent:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pilothouse._log.events import enum_word
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 
@@ -77,8 +78,35 @@ class Sleep:
 
 
 @dataclass(frozen=True)
+class Triggered:
+    """A timer or a schedule started the turn that follows."""
+
+    id: str
+    trigger: ev.Trigger
+
+    @property
+    def facts(self) -> dict[str, str]:
+        facts = {"timerId": self.trigger.timer_id, "schedule": self.trigger.schedule}
+        if self.trigger.HasField("due_time"):
+            facts["dueTime"] = self.trigger.due_time.ToJsonString()
+        return {name: value for name, value in facts.items() if value}
+
+
+@dataclass(frozen=True)
 class ModelWait:
     wait: ev.ModelWait
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """An end user reads them, so they have the kind of failure and not the provider's words."""
+        wait, has_failed = self.wait, self.wait.HasField("failure")
+        facts = {"reason": enum_word(ev.FailureKind, wait.failure.kind) if has_failed else "queue"}
+        if wait.tools:
+            facts["reason"] = "worker"
+        for name, time in (("retryTime", wait.retry_time), ("deadline", wait.deadline)):
+            if time.seconds and has_failed:
+                facts[name] = time.ToJsonString()
+        return facts
 
 
 @dataclass(kw_only=True)
@@ -121,7 +149,21 @@ class Waiting(_Ending):
     calls: Sequence[api.PendingAction] = ()
     # What an end user must wait for someone else to answer.
     others: Sequence[api.PendingAction] = ()
+    # All that is not `others`, for a client that can run calls while it has asks.
+    own: Sequence[api.PendingAction] = ()
 
 
 Ending = Completed | Stopped | Failed | Waiting
-Change = TextStart | TextDelta | TextEnd | Rewritten | Retracted | Call | Result | Sleep | ModelWait | Ending
+Change = (
+    TextStart
+    | TextDelta
+    | TextEnd
+    | Rewritten
+    | Retracted
+    | Call
+    | Result
+    | Sleep
+    | Triggered
+    | ModelWait
+    | Ending
+)

@@ -37,8 +37,10 @@ _RESTORED = "the conversation is paused until the application has looked at it"
 class Run:
     """Open the thread, call `store` or `join`, and then read `changes`."""
 
-    def __init__(self, thread: Thread, request: ChatRequest) -> None:
+    def __init__(self, thread: Thread, request: ChatRequest, *, hides_unchecked: bool = False) -> None:
+        """With `hides_unchecked`, as for every end user, a call is not sent until it has been dispatched."""
         self.turn_id = ""
+        self._hides_unchecked = hides_unchecked
         self._thread = thread
         self._request = request
         self._only_reads = request.only_reads
@@ -47,15 +49,22 @@ class Run:
         self._began_after = 0
         self._opening: tuple[View, api.GetSnapshotResponse] | None = None
 
-    async def store(self) -> None:
-        """Call it before anything is sent, so that a disconnect cannot cut the request in half."""
-        request, message = self._request, self._request.message
+    async def store(self, *, turn_id: str = "", replaces: int = 0) -> None:
+        """Call it before anything is sent, so that a disconnect cannot cut the request in half.
+
+        With `turn_id` it stores only answers, and follows that turn. With `replaces`, the seq of the
+        message's latest version, it stores a new version even if an earlier one was the same.
+        """
+        request, message = self._request, None if turn_id else self._request.message
         before = await self._thread.status()
         stored = await StoredMessages.look_up(self._thread, request.messages)
         entry = stored.find(message) if message else None
         self._began_after = before.watermark
-        if message and not entry:
-            commands = stored.commands(request, message, from_user=self._thread.for_end_user)
+        if turn_id:
+            entry = api.QueuedInput(turn_id=turn_id)
+        if message and not (entry and entry.input_seq > replaces):
+            from_user = self._thread.for_end_user
+            commands = stored.commands(request, message, from_user=from_user, replaces=replaces)
             try:
                 await self._send_answers(before)
             except Refused as refused:
@@ -106,6 +115,17 @@ class Run:
         snapshot, covered = await self._thread.snapshot_of(self._turns_read)
         self._opening = self._view(snapshot, {turn_id}, since, covered), snapshot
 
+    async def so_far(self, turn_id: str, snapshot: api.GetSnapshotResponse) -> list[Change]:
+        """A turn as the snapshot has it. The last change is an Ending only if the turn is over or held."""
+        self.turn_id, session = turn_id, snapshot.session
+        view = self._view(snapshot, {turn_id}, 0, ())
+        changes = list(view.show(snapshot.entries))
+        if ending := self._ending(snapshot.entries):
+            return [*changes, ending]
+        if session.turn_id == turn_id and _is_held(snapshot):
+            return [*changes, *await self._held(view, snapshot)]
+        return changes
+
     async def changes(self) -> Stream:
         """The last is an Ending, unless it raises Refused."""
         if not (self._opening and self.turn_id):
@@ -129,7 +149,7 @@ class Run:
     def _view(
         self, snapshot: api.GetSnapshotResponse, turns: set[str], since: int, covered: Container[int]
     ) -> View:
-        hides_unchecked = self._thread.for_end_user
+        hides_unchecked = self._hides_unchecked or self._thread.for_end_user
         return View(self._request.messages, snapshot, turns, since, covered, hides_unchecked=hides_unchecked)
 
     async def _missed_turns(self, stored: StoredMessages, before: api.GetSnapshotResponse) -> set[str]:
@@ -141,7 +161,7 @@ class Run:
         return {
             event.turn_id
             async for event in self._thread.events(last_seen)
-            if event.turn_id and (for_end_user or event.inbox_spliced.accepted.HasField("approval"))
+            if event.turn_id and (for_end_user or _is_unasked(event.inbox_spliced.accepted))
         }
 
     def _last_seen(self) -> int:
@@ -174,9 +194,7 @@ class Run:
             if ending := self._ending(entries):
                 yield ending
                 return
-            # A child that was answered directly has yet to tell its parent.
-            lags = session.turn_status == ev.TURN_STATUS_SUSPENDED and not snapshot.actions
-            if session.turn_status not in HELD or lags:
+            if not _is_held(snapshot):
                 if session.HasField("wait"):
                     yield ModelWait(session.wait)
                 done = set(view.release(entries))
@@ -236,13 +254,13 @@ class Run:
         calls = [each for each in own if each.kind == api.ACTION_KIND_EXTERNAL and not is_question(each)]
         asks = [await self._ask(each, snapshot.session) for each in own if each not in calls]
         if asks and not others:
-            return [Waiting(asks)]
+            return [Waiting(asks, own=own)]
         if calls or others:
             of_children = [each for each in calls if self._is_of_a_child(each)]
             return [
                 *view.show(snapshot.entries, [each.call_id for each in calls]),
                 *view.show_calls_of_children(of_children),
-                Waiting(asks, [] if asks else calls, others),
+                Waiting(asks, [] if asks else calls, others, own),
             ]
         hold = next(entry.hold for entry in reversed(snapshot.entries) if entry.HasField("hold"))
         if hold.status == ev.TURN_STATUS_FAILED:
@@ -263,6 +281,18 @@ class Run:
 
     def _is_of_a_child(self, action: api.PendingAction) -> bool:
         return action.session_id not in ("", self._thread.session_id)
+
+
+def _is_held(snapshot: api.GetSnapshotResponse) -> bool:
+    status = snapshot.session.turn_status
+    # A child that was answered directly has yet to tell its parent.
+    lags = status == ev.TURN_STATUS_SUSPENDED and not snapshot.actions
+    return status in HELD and not lags
+
+
+def _is_unasked(sent: ev.Input) -> bool:
+    """No client asked for its turn, so none has followed it."""
+    return sent.HasField("approval") or sent.HasField("trigger")
 
 
 async def usage_of(events: AsyncIterable[Event], turns: Collection[str]) -> dict[str, ev.Usage]:

@@ -16,6 +16,10 @@ from pilothouse.v1 import session_pb2 as api
 
 EARLIER_NOTE = "[Earlier in this conversation, as the application reports it:]\n\n{}"
 EDIT_NOTE = "[The user edited an earlier message. The next one replaces this: {}]"
+# The request for another answer. The user's own words, sent twice, would ask for their effects twice.
+AGAIN_NOTE = (
+    "[The user asks for another answer to this message. Do not repeat what tools have done for it:]\n\n"
+)
 INSTRUCTIONS_NOTE = "[Instructions from the application:]\n\n{}"
 # Any more are joined into one note. Otherwise they could fill the inbox, and the message would never fit.
 _MAX_INSTRUCTION_NOTES = 32
@@ -86,7 +90,7 @@ class StoredMessages:
         return next((self._latest[name] for name in names if name in self._latest), None)
 
     def commands(
-        self, request: ChatRequest, message: Message, *, from_user: bool
+        self, request: ChatRequest, message: Message, *, from_user: bool, replaces: int = 0
     ) -> list[api.InjectRequest | api.SubmitRequest]:
         """The commands that store a new message. Their keys make two racing requests store it once.
 
@@ -95,13 +99,14 @@ class StoredMessages:
         """
         message.check_parts()
         text, images = message.as_request()
+        version = f"{message.id}\n{replaces}" if replaces else message.id
         notes = (
             [] if from_user else [clip(n, MAX_INPUT_BYTES) for n in self._notes(request.messages, message)]
         )
         facts = {k: v for k, v in (request.context or {}).items() if k == TIME_ZONE_KEY or not from_user}
         return [
             *(
-                api.InjectRequest(text=note, idempotency_key=_key("note", message.id, text, note))
+                api.InjectRequest(text=note, idempotency_key=_key("note", version, text, note))
                 for note in notes
             ),
             api.SubmitRequest(
@@ -112,7 +117,7 @@ class StoredMessages:
                 client_tools=request.tools,
                 answer_schema=request.answer_schema,
                 supersede=not from_user,
-                idempotency_key=_key("message", message.id, text, *(image.data for image in images)),
+                idempotency_key=_key("message", version, text, *(image.data for image in images)),
             ),
         ]
 
@@ -120,7 +125,8 @@ class StoredMessages:
         yield from self._new_instructions(messages)
         if lines := [line for each in self._unseen_before(messages, message) for line in _lines(each)]:
             yield EARLIER_NOTE.format("\n".join(lines))
-        if replaced := self._latest.get(_stored_id(message)):
+        replaced = self._latest.get(_stored_id(message))
+        if replaced and replaced != self.find(message) and not message.text.startswith(AGAIN_NOTE):
             yield EDIT_NOTE.format(json.dumps(clip(shown_text(replaced.input), KIB), ensure_ascii=False))
 
     def _new_instructions(self, messages: Sequence[Message]) -> list[str]:

@@ -16,6 +16,7 @@ from pilothouse._http.conversation.changes import (
     TextDelta,
     TextEnd,
     TextStart,
+    Triggered,
     Writer,
 )
 from pilothouse._http.conversation.messages import Message
@@ -134,12 +135,15 @@ class View:
     def _input(self, entry: api.Entry) -> Changes:
         """Shows an input that the client did not send, such as a steer from the console."""
         sent = entry.input.input
-        by_a_person = sent.kind != ev.INPUT_KIND_INJECT and not (
-            sent.plugin or sent.goal_round or sent.compacts or sent.HasField("trigger")
-        )
         waits = sent.kind == ev.INPUT_KIND_STEER and entry.input.state != api.INPUT_STATE_APPLIED
         is_current = not waits and entry.input.state != api.INPUT_STATE_REPLACED
-        if by_a_person and is_current and entry.seq > self._since and entry.seq not in self._inputs:
+        if not is_current or entry.seq <= self._since or entry.seq in self._inputs:
+            return
+        if sent.HasField("trigger"):
+            self._inputs.add(entry.seq)
+            yield from self.client.close()
+            yield Triggered(self._id(entry), sent.trigger)
+        elif is_by_a_person(sent):
             self._inputs.add(entry.seq)
             is_free = sent.message_id and sent.message_id not in self.client.texts
             yield from self.client.write(
@@ -179,6 +183,12 @@ class View:
 
     def _id(self, entry: api.Entry) -> str:
         return logged_id(self._session_id, entry.seq)
+
+
+def is_by_a_person(sent: ev.Input) -> bool:
+    return sent.kind != ev.INPUT_KIND_INJECT and not (
+        sent.plugin or sent.goal_round or sent.compacts or sent.HasField("trigger")
+    )
 
 
 def _as_run(entry: api.CallEntry) -> ToolCall:

@@ -24,6 +24,7 @@ from pilothouse._cli.commands import (
     schedules,
     servers,
     sessions,
+    timers,
     turns,
     users,
     worker,
@@ -113,6 +114,10 @@ _schedules = _group(
     },
     "List, create, change, pause and run schedules.",
 )
+_timers = _group(
+    {"": {"list": timers.list_timers, "cancel": timers.cancel}},
+    "List or cancel the requests that wait for their time. `submit --after` sets one.",
+)
 _keys = _group(
     {"": {"create": keys.create, "list": keys.list_keys, "revoke": keys.revoke, "service": keys.service}},
     "Create, list and revoke keys.",
@@ -143,6 +148,7 @@ _agent = _group(
 app.add_typer(_queue, name="queue", rich_help_panel=_CHANGE)
 app.add_typer(_goal, name="goal", rich_help_panel=_CHANGE)
 app.add_typer(_schedules, name="schedules", rich_help_panel="Run on a schedule")
+app.add_typer(_timers, name="timers", rich_help_panel=_CHANGE)
 app.add_typer(_keys, name="keys", rich_help_panel=_ACCESS)
 app.add_typer(_users, name="users", rich_help_panel=_ACCESS)
 app.add_typer(_judge, name="judge", rich_help_panel="Ask and teach the judge")

@@ -16,6 +16,7 @@ from pilothouse._log.events import (
     unknown_event,
     wait_in,
 )
+from pilothouse._log.timers import trigger_name, utc
 from pilothouse.errors import Refused
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_TURN
@@ -216,6 +217,8 @@ class _Facts:
                 | "child_late"
                 | "goal_set"
                 | "goal_end"
+                | "timer_set"
+                | "timer_end"
                 | "budget_set"
                 | "session_copied"
                 | "session_restored"
@@ -266,6 +269,9 @@ def _origins(facts: _Facts) -> Iterator[Finding]:
         yield Finding("Who asked for it?", f"the session itself, as round {number} of its goal", first.seq)
     elif request_id := first.inbox_spliced.accepted.approval.request_id:
         yield Finding("Who asked for it?", f"the session itself, for the answer to {request_id}", first.seq)
+    elif (trigger := first.inbox_spliced.accepted.trigger).HasField("due_time"):
+        who = f"the {trigger_name(trigger)} that was due at {utc(trigger.due_time)}"
+        yield Finding("Who asked for it?", who, first.seq)
     elif facts.parent.seq and first.seq == facts.parent.seq + 1:
         link = facts.parent.parent_linked
         yield Finding(

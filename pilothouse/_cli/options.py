@@ -132,3 +132,23 @@ def parse_time(when: str, option: str = "--since") -> datetime.datetime | None:
         raise BadParameter(
             f"{when!r} is neither an age such as 12h nor a date such as 2026-01-31", param_hint=option
         ) from None
+
+
+def parse_delay(delay: str) -> datetime.timedelta | None:
+    if not delay:
+        return None
+    units = _UNITS | {"s": "seconds"}
+    if not re.fullmatch(r"([0-9]{1,7}[smhdw])+", delay):
+        raise BadParameter(f"{delay!r} is not a delay such as 90s, 1h30m or 3d", param_hint="--after")
+    parts = re.findall(r"([0-9]+)(.)", delay)
+    return sum(
+        (datetime.timedelta(**{units[unit]: int(count)}) for count, unit in parts), datetime.timedelta()
+    )
+
+
+def parse_moment(when: str) -> datetime.datetime | None:
+    """One with no offset is in this machine's time zone."""
+    try:
+        return datetime.datetime.fromisoformat(when).astimezone(datetime.UTC) if when else None
+    except (ValueError, OverflowError):
+        raise BadParameter(f"{when!r} is not a time such as 2030-01-31T09:00", param_hint="--at") from None

@@ -30,6 +30,11 @@ MAX_SPACE_BYTES = 3 * MIB
 MAX_REASON_BYTES = 4 * KIB
 MAX_NAME_LENGTH = 200
 MAX_WAITING_INPUTS = 256
+# In one session: the most that `[limits] timers` may be, and the most that an agent may set itself.
+MAX_TIMERS, MAX_FOLLOW_UPS = 1000, 100
+DEFAULT_TIMERS = 100
+# Ten years.
+MAX_TIMER_SECONDS = 3653 * 86_400
 # Of each kind, in one FindInputs.
 MAX_INPUTS_SOUGHT = 200
 # On one stream of calls.

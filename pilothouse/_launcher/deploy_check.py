@@ -21,6 +21,7 @@ from pilothouse._log.approvals import WITHDRAW_TOOL
 from pilothouse._log.awaits import DECIDE, SLEEP, WAIT_FOR_INPUT, changed_kind
 from pilothouse._log.conversation import READ_TOOL
 from pilothouse._log.events import SEARCH_TOOL, enum_word
+from pilothouse._log.timers import FOLLOW_UP_TOOLS
 from pilothouse._server.database import Database
 from pilothouse.config import Config, find_config
 from pilothouse.config._declarations import Agent, Declaration, declaration_of
@@ -44,7 +45,16 @@ from pilothouse_session.store.unfinished import (
 from pilothouse_tools.service import ToolsService
 
 # The runner answers calls to these itself.
-_RUNNERS_TOOLS = (FINISH_TOOL, READ_TOOL, SEARCH_TOOL, WITHDRAW_TOOL, SLEEP, WAIT_FOR_INPUT, DECIDE)
+_RUNNERS_TOOLS = (
+    FINISH_TOOL,
+    READ_TOOL,
+    SEARCH_TOOL,
+    WITHDRAW_TOOL,
+    SLEEP,
+    WAIT_FOR_INPUT,
+    DECIDE,
+    *FOLLOW_UP_TOOLS,
+)
 _NAMED_AGENT = re.compile(r"[^=]+=.+:\w+")
 
 

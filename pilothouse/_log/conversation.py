@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, assert_never
 from pilothouse._common.text import byte_length
 from pilothouse._log.approvals import latest_answer, with_arguments, with_edit_note
 from pilothouse._log.events import detached
+from pilothouse._log.timers import trigger_note
 from pilothouse.model import AssistantReply, Message, Summary, ToolReply, UserText
 from pilothouse.v1 import events_pb2 as ev
 
@@ -150,6 +151,8 @@ class Conversation:
 
 def input_message(item: ev.Input) -> UserText:
     note = _CONTEXT_NOTE.format(item.context.decode()) if item.context else ""
+    if item.HasField("trigger"):
+        note += trigger_note(item.trigger)
     return UserText(note + (item.text or item.request.decode()), tuple(item.images))
 
 

@@ -65,9 +65,12 @@ class Dialogue:
         if said.context:
             merged = {**context, **json.loads(said.context)}
             context = {key: value for key, value in merged.items() if value is not None}
-        crossed = bool(said.plugin) or not 0 < self.asked_seq < accepted_seq
+        # A timer or a schedule is a request of its own, and no answer to what the user was asked.
+        is_timed = said.HasField("trigger")
+        crossed = is_timed or bool(said.plugin) or not 0 < self.asked_seq < accepted_seq
         return replace(
             self,
+            question=None if is_timed else self.question,
             context=context,
             unread=(*self.unread, said.text or said.request.decode()),
             said_ms=said_ms,

@@ -20,6 +20,7 @@ from pilothouse._log.conversation import (
 )
 from pilothouse._log.dialogue import Dialogue
 from pilothouse._log.events import ALL_TOOLS, check_order, detached, unknown_event
+from pilothouse._log.timers import FollowUps
 from pilothouse.model import Message, ModelRequest, UserText
 from pilothouse.v1 import events_pb2 as ev
 
@@ -61,6 +62,8 @@ class History:
         self.parent: ev.ParentLinked | None = None
         # By call id. A history that starts from a checkpoint lacks earlier ones, so no message depends on it.
         self.parked: dict[str, ParkedCall] = {}
+        # Likewise.
+        self.follow_ups = FollowUps()
         self.gate_choices = GateChoices()
         self.dialogue = Dialogue()
         self.repeats = Repeats()
@@ -131,6 +134,8 @@ class History:
             case "turn_end":
                 if event.turn_id == self.turn_id:
                     self._end_turn(event.turn_end)
+                else:
+                    self.follow_ups = self.follow_ups.without(event.turn_id)
             case "turn_resume":
                 if event.turn_resume.renews_step_limit:
                     self.steps_toward_limit = 0
@@ -154,6 +159,11 @@ class History:
                 self.goal = detached(event.goal_set)
             case "goal_end":
                 self.goal = None
+            case "timer_set":
+                self.follow_ups = self.follow_ups.after_set(event.timer_set)
+            case "timer_end":
+                if not event.timer_end.fired:
+                    self.follow_ups = self.follow_ups.without(event.timer_end.turn_id)
             case "parent_linked":
                 self.parent = detached(event.parent_linked)
             case "session_copied":
@@ -181,7 +191,9 @@ class History:
         self.steps = self.steps_toward_limit = 0
         self.asked, self.gate_choices, self.fallbacks = [], GateChoices(), Fallbacks()
         self.has_called, self.rejection, self.turn_tokens = False, "", (0, 0)
-        self.is_batch = any(item.priority for turn, item, _ in self.inbox.values() if turn == turn_id)
+        request = next((item for turn, item, _ in self.inbox.values() if turn == turn_id), ev.Input())
+        self.is_batch = bool(request.priority)
+        self.follow_ups = self.follow_ups.after_start(turn_id, request)
         self.wait, self.waited_ms = None, 0
         self.conversation.asked.clear()
 

@@ -92,6 +92,11 @@ class Transcript:
                 self._open(event).goal_set.CopyFrom(event.goal_set)
             case "goal_end":
                 self._open(event).goal_end.CopyFrom(event.goal_end)
+            case "timer_set":
+                self._open(event).timer_set.CopyFrom(event.timer_set)
+            case "timer_end":
+                if not event.timer_end.fired:
+                    self._open(event).timer_end.CopyFrom(event.timer_end)
             case "budget_set":
                 self._open(event).budget.CopyFrom(event.budget_set)
             case "session_copied":

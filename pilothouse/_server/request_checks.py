@@ -3,6 +3,7 @@
 import math
 
 from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from pilothouse._common.ids import SESSION_PREFIX
 from pilothouse._common.images import check_images
@@ -16,14 +17,16 @@ from pilothouse._common.limits import (
     MAX_NAME_LENGTH,
     MAX_REASON_BYTES,
     MAX_SCHEMA_BYTES,
+    MAX_TIMER_SECONDS,
     check_size,
 )
 from pilothouse._common.strict_json import read_json, text_nests_deeper
 from pilothouse._common.text import clip
+from pilothouse._log.timers import is_timer
 from pilothouse.errors import invalid
 from pilothouse.tools._client_tools import check_client_tools
 from pilothouse.v1 import session_pb2 as api
-from pilothouse.v1.events_pb2 import Budget
+from pilothouse.v1.events_pb2 import Budget, Trigger
 
 _MAX_ROUNDS = 10_000
 _BYTE_LIMITS = {
@@ -46,6 +49,8 @@ def check_fields(request: Message) -> None:
                 _check_object(field.name, value)
         elif field.name == "images":
             check_images(value)
+        elif field.name == "trigger" and isinstance(request, api.SubmitRequest):
+            _check_trigger(value)
         elif field.name == "budget":
             _check_budget(value)
         elif field.name == "client_tools":
@@ -91,7 +96,40 @@ def _check_object(name: str, document: bytes) -> None:
         raise invalid(f"the {name} is not an object", way_out)
 
 
+def _check_timer(request: api.SubmitRequest) -> None:
+    if request.HasField("after") and request.HasField("at"):
+        raise invalid("the timer has both after and at", "give one of them")
+    if not 0 <= request.after <= MAX_TIMER_SECONDS:
+        raise invalid(f"after is {request.after:g} seconds", "give a delay from 0 to ten years")
+    _check_time("at", request.at)
+    if request.supersede or request.replaces_turn_id:
+        raise invalid("a timer cannot supersede or replace a turn", "cancel the held turn by itself")
+    if request.HasField("trigger"):
+        raise invalid("a timer makes its own trigger", "leave that out")
+
+
+def _check_trigger(trigger: Trigger) -> None:
+    name = trigger.timer_id or trigger.schedule
+    if bool(trigger.timer_id) == bool(trigger.schedule) or not trigger.HasField("due_time"):
+        raise invalid("the trigger is not whole", "give a due_time, and either a timer_id or a schedule")
+    if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+        raise invalid(
+            "the trigger's name is not valid", f"use at most {MAX_NAME_LENGTH} printable characters"
+        )
+    _check_time("the trigger's due_time", trigger.due_time)
+    _check_time("the trigger's set_time", trigger.set_time)
+
+
+def _check_time(name: str, time: Timestamp) -> None:
+    try:
+        time.ToJsonString()
+    except ValueError:
+        raise invalid(f"{name} is not a valid time", "give one between the years 1 and 9999") from None
+
+
 def _check_submission(request: api.RunRequest | api.SubmitRequest) -> None:
+    if isinstance(request, api.SubmitRequest) and is_timer(request):
+        _check_timer(request)
     if request.priority not in ("", "normal", "batch"):
         raise invalid(f"the priority is {clip(request.priority, 40)!r}", "use normal or batch")
     if request.request and request.text:

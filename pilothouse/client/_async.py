@@ -12,6 +12,7 @@ from contextlib import (
     suppress,
 )
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar
 
@@ -26,10 +27,12 @@ from pilothouse.client._encoding import (
     Image,
     Priority,
     checked_approver,
+    checked_user,
     json_object,
     owner_fields,
     request_fields,
     result_text,
+    timer_fields,
 )
 from pilothouse.client._schedules import SchedulesClient
 from pilothouse.client._tool_worker import ToolWorker
@@ -233,6 +236,8 @@ class AsyncClient(SchedulesClient):
         answer_schema: Mapping[str, object] | type | None = None,
         context: Mapping[str, object] | None = None,
         client_tools: "Sequence[Tool]" = (),
+        after: timedelta | float | None = None,
+        at: datetime | None = None,
         message_id: str = "",
         supersede: bool = False,
         replaces_turn_id: str = "",
@@ -243,6 +248,8 @@ class AsyncClient(SchedulesClient):
 
         `request` is a typed request in place of the text, and `answer_schema` the form of the answer: each is
         a dict, or made with pydantic. `images` are bytes or paths. `priority="batch"` yields to other work.
+        `after`, a timedelta or seconds, or `at`, an aware datetime, sets a timer: the turn is queued only
+        then, and the receipt has a `timer_id`.
         """
         submission = api.SubmitRequest(
             session_id=session_id,
@@ -251,6 +258,7 @@ class AsyncClient(SchedulesClient):
             replaces_turn_id=replaces_turn_id,
             idempotency_key=idempotency_key,
             **request_fields(text, request, images, answer_schema, context, client_tools, priority),
+            **timer_fields(after, at),
         )
         return await self._call(self._sessions.Submit, submission)
 
@@ -441,6 +449,10 @@ class AsyncClient(SchedulesClient):
     ) -> AsyncGenerator[Event, None]:
         """Iterates over a turn's events, from its first or after a seq, until `wait` would return."""
         turn = await self.get_turn(session_id, turn_id)
+        if turn.HasField("due_time"):
+            turn = await self._after_its_timer(session_id, turn_id)
+        if not turn.input_seq:
+            return  # Its timer was cancelled.
         after = turn.input_seq - 1 if after is None else after
         # A hold in the log may have been lifted since. Only the present one ends the stream.
         last_seq = await self._seq_if_stopped(session_id, turn_id)
@@ -457,6 +469,15 @@ class AsyncClient(SchedulesClient):
                 if last_seq is not None and event.seq >= last_seq:
                     return
 
+    async def _after_its_timer(self, session_id: str, turn_id: str) -> api.Turn:
+        last_seq = (await self.get_session(session_id)).last_seq
+        if (await self.get_turn(session_id, turn_id)).HasField("due_time"):
+            async with aclosing(self.watch(session_id, last_seq)) as events:
+                async for event in events:
+                    if event.timer_end.turn_id == turn_id:
+                        break
+        return await self.get_turn(session_id, turn_id)
+
     async def _seq_if_stopped(self, session_id: str, turn_id: str) -> int | None:
         """The end of the log, if the turn is now final, held or behind a held one."""
         # One read, so that the status and the seq are of the same moment.
@@ -464,6 +485,34 @@ class AsyncClient(SchedulesClient):
         current = turn_id == session.turn_id and session.turn_status not in FINAL
         live = current or turn_id in session.queued_turn_ids
         return session.last_seq if not live or session.turn_status in HELD else None
+
+    # Timers
+
+    async def list_timers(
+        self, session_id: str | None = None, *, user: str | None = None
+    ) -> AsyncGenerator[api.Timer, None]:
+        """Iterates over the timers that wait, the soonest first: a session's, a user's or the tenant's."""
+        if session_id == "":
+            raise invalid("the session id is empty", "leave it out to list the timers of all sessions")
+        request = api.ListTimersRequest(
+            session_id=session_id or "", user="" if user is None else checked_user(user), page_size=200
+        )
+        while True:
+            page = await self._call(self._sessions.ListTimers, request)
+            for timer in page.timers:
+                yield timer
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    async def cancel_timer(
+        self, session_id: str, timer_id: str, *, reason: str = "", idempotency_key: str = ""
+    ) -> None:
+        """Cancels a timer, also one that has fired if its turn is still queued."""
+        request = api.CancelTimerRequest(
+            session_id=session_id, timer_id=timer_id, reason=storable(reason), idempotency_key=idempotency_key
+        )
+        await self._call(self._sessions.CancelTimer, request)
 
     # Approvals and external results
 

@@ -4,7 +4,7 @@ import base64
 import json
 import os
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
@@ -122,6 +122,19 @@ def timestamp(moment: datetime | None, name: str) -> Timestamp | None:
     # Python reads a time with no zone as local, and protobuf would read it as UTC.
     stamp.FromDatetime(moment.astimezone(UTC))
     return stamp
+
+
+def timer_fields(after: timedelta | float | None, at: datetime | None) -> dict[str, Any]:
+    if isinstance(after, timedelta):
+        after = after.total_seconds()
+    if isinstance(after, bool) or not isinstance(after, int | float | None):
+        raise invalid(f"after is {after!r:.80}", "give a timedelta, or a number of seconds")
+    if isinstance(at, datetime) and at.utcoffset() is None:
+        raise invalid("at has no time zone", "give an aware datetime, such as datetime(..., tzinfo=UTC)")
+    try:
+        return {"after": None if after is None else float(after), "at": timestamp(at, "at")}
+    except OverflowError:
+        raise invalid("the timer's time is out of range", "give one within the next ten years") from None
 
 
 def turn_status(status: int | str | None) -> ev.TurnStatus.ValueType:

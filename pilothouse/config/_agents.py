@@ -17,7 +17,13 @@ from pydantic import (
 )
 
 from pilothouse._common.decoding import UTF8, UnknownEncoding, codec_name
-from pilothouse._common.limits import KIB, MAX_CALLS_PER_STEP, MAX_RESULT_BYTES
+from pilothouse._common.limits import (
+    KIB,
+    MAX_CALLS_PER_STEP,
+    MAX_FOLLOW_UPS,
+    MAX_RESULT_BYTES,
+    MAX_TIMER_SECONDS,
+)
 from pilothouse.config._actions import ActionSpace
 from pilothouse.config._code import AgentCode
 from pilothouse.config._imports import import_space
@@ -98,6 +104,29 @@ class RepeatsConfig(Section):
         if self.stop_after <= self.remind_after:
             raise ValueError(f"stop_after is {self.stop_after}; make it more than remind_after")
         return self
+
+
+class FollowUpsConfig(Section):
+    """Lets the agent set timers for itself, and list and cancel them."""
+
+    # How many it may have waiting in one session.
+    max_waiting: int = Field(default=5, ge=1, le=MAX_FOLLOW_UPS)
+    # The shortest delay, in seconds.
+    min_delay: float = Field(default=60, ge=0)
+    # The longest, in seconds.
+    max_delay: float = Field(default=30 * 86_400, gt=0, le=MAX_TIMER_SECONDS)
+    # How many times it may wake itself before a user, the application or a schedule next sends a request.
+    max_in_a_row: int = Field(default=10, ge=1)
+
+    @model_validator(mode="after")
+    def _delays_are_in_order(self) -> Self:
+        if self.min_delay > self.max_delay:
+            raise ValueError("min_delay must not be above max_delay")
+        return self
+
+
+def _table_or_switch(given: object) -> object:
+    return {} if given is True else None if given is False else given
 
 
 class GateConfig(Section):
@@ -271,6 +300,8 @@ class AgentConfig(Delegation):
     compaction: CompactionConfig = CompactionConfig()
     context: ContextConfig = ContextConfig()
     repeats: RepeatsConfig = RepeatsConfig()
+    # `true`, or a table of limits, lets it set follow-ups for itself.
+    follow_ups: Annotated[FollowUpsConfig | None, BeforeValidator(_table_or_switch)] = None
     # An action space, which makes it a decision agent.
     decision: ActionSpace | None = None
 

@@ -10,7 +10,13 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from pilothouse._common.identity import checked_tenant
-from pilothouse._common.limits import MAX_INPUT_BYTES, MAX_JSON_DEPTH, MAX_WAITING_INPUTS
+from pilothouse._common.limits import (
+    DEFAULT_TIMERS,
+    MAX_INPUT_BYTES,
+    MAX_JSON_DEPTH,
+    MAX_TIMERS,
+    MAX_WAITING_INPUTS,
+)
 from pilothouse._common.text import checked_address
 from pilothouse.config._section import Seconds, Section, VariableName, checked_url
 from pilothouse.errors import ConfigError
@@ -226,6 +232,8 @@ class LimitsConfig(Section):
     running_turns: int | None = Field(default=None, gt=0)
     # For each session, and each kind of input. Every commit rewrites them all.
     waiting_inputs: int = Field(default=MAX_WAITING_INPUTS, gt=0, le=4096)
+    # That clients may have waiting in one session. Every commit rewrites their ids and times.
+    timers: int = Field(default=DEFAULT_TIMERS, ge=0, le=MAX_TIMERS)
     # Of one text or result.
     input_bytes: int = Field(default=MAX_INPUT_BYTES, gt=0, le=MAX_INPUT_BYTES)
     # Of a request's JSON.

@@ -9,6 +9,7 @@ from pilothouse._log.approvals import WITHDRAW_TOOL, canonical_arguments
 from pilothouse._log.awaits import SLEEP, WAIT_FOR_INPUT
 from pilothouse._log.conversation import READ_TOOL
 from pilothouse._log.events import SEARCH_TOOL, payload
+from pilothouse._log.timers import SET_FOLLOW_UP
 from pilothouse.config._agents import DELEGATE
 from pilothouse.replay._turns import Call, Turn
 from pilothouse.tools._hooks import defaults_in
@@ -18,7 +19,7 @@ from pilothouse_runner.plugins.builtin import FINISH_TOOL
 # Free text, and ids that differ from run to run.
 _ALWAYS_IGNORED = (
     *(f"{DELEGATE}.task", f"{WITHDRAW_TOOL}.*", f"{READ_TOOL}.id"),
-    *(f"{SEARCH_TOOL}.*", f"{FINISH_TOOL}.reason"),
+    *(f"{SEARCH_TOOL}.*", f"{FINISH_TOOL}.reason", f"{SET_FOLLOW_UP}.note"),
 )
 # Another duration or prompt is a change, but the record can still answer.
 _ANSWERED_ANYWAY = (SLEEP, WAIT_FOR_INPUT)

@@ -200,6 +200,8 @@ class Player:
             if request.compacts:
                 await client.compact(session_id, request.text)
             else:
+                if request.trigger.by_agent:
+                    await self._end_follow_up()
                 submission = convert(request, api.SubmitRequest, session_id=session_id, priority="")
                 await client._call(client._sessions.Submit, submission)
             await self._set_goal(turn)
@@ -208,6 +210,12 @@ class Player:
         if not (started := await client.start(session_id)):
             played.note = "It was a round toward a goal, which the replay had ended."
         return next(iter(started), "")
+
+    async def _end_follow_up(self) -> None:
+        """No timer fires in a replay. The recorded request stands for the first that would."""
+        async with aclosing(self._client.list_timers(self.session_id)) as timers:
+            if first := await anext(timers, None):
+                await self._client.cancel_timer(self.session_id, first.timer_id)
 
     async def _set_goal(self, turn: Turn) -> None:
         if turn.goal and turn.goal[0] != self._goal_seq:

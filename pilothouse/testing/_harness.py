@@ -285,7 +285,7 @@ class AsyncHarness(_Base):
     ) -> api.Turn:
         """Submits a request. It goes on with the current session, unless it names another owner or agent.
 
-        Other arguments, such as `context`, `request` or `images`, are those of the client's `submit`.
+        Other arguments, such as `context`, `images` or `after`, are those of the client's `submit`.
         """
         owner = (agent, user, metadata)
         if not self.session_id or any(
@@ -378,13 +378,13 @@ class AsyncHarness(_Base):
         return await self.wait()
 
     async def advance(self, seconds: float | timedelta) -> api.Turn:
-        """Moves the clock. Approvals expire, retries are made and workflows wake, each at its own time."""
+        """Moves the clock. Timers fire, approvals expire, retries are made and workflows wake, in order."""
         seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
         if not 0 <= seconds < math.inf:
             raise ValueError(f"the clock cannot move by {seconds} seconds; give a number, 0 or more")
         self._runtime.record.note(f"the clock moves by {seconds:g} s")
         await self._runtime.advance(math.ceil(seconds * 1000), self._settle)
-        return await self.wait() if self.session_id else api.Turn()
+        return await self._latest_turn()
 
     async def restart(self, subject: object = None, *, config: Config | Path | str | None = None) -> api.Turn:
         """Kills the runtime now and starts it again, with other agents or another config if given."""
@@ -394,7 +394,12 @@ class AsyncHarness(_Base):
             self._runtime.config = load(subject, config)
         self._runtime.crash("restart")
         await self._settle()
-        return await self.wait() if self.session_id else api.Turn()
+        return await self._latest_turn()
+
+    async def _latest_turn(self) -> api.Turn:
+        """Empty while there is none, as when the session's only request waits for its timer."""
+        has_turn = self.session_id and (await self.client.get_session(self.session_id)).turn_id
+        return await self.wait() if has_turn else api.Turn()
 
     def _require_open(self) -> None:
         if not self._is_open:

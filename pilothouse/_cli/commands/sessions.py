@@ -30,6 +30,8 @@ from pilothouse._cli.options import (
     Supersede,
     Target,
     TurnId,
+    parse_delay,
+    parse_moment,
 )
 from pilothouse._cli.render import describe, listings
 from pilothouse._cli.render.output import Output
@@ -43,6 +45,18 @@ from pilothouse.v1 import session_pb2 as api
 RunId = Annotated[
     str,
     Option("--run", metavar="ID", help="Interrupt only if this is still the turn's run.", show_default=False),
+]
+After = Annotated[
+    str,
+    Option(metavar="DELAY", help="Queue it after this long, such as 90s, 1h30m or 3d.", show_default=False),
+]
+At = Annotated[
+    str,
+    Option(
+        metavar="TIME",
+        help="Queue it at this ISO time, which is local unless it has an offset.",
+        show_default=False,
+    ),
 ]
 NewName = Annotated[str, Option("--name", metavar="NAME", help="The new session's name.", show_default=False)]
 Seq = Annotated[
@@ -60,19 +74,29 @@ async def submit(
     ] = None,
     agent: Agent = "",
     supersede: Supersede = False,
+    after: After = "",
+    at: At = "",
     as_json: AsJson = False,
     key: IdempotencyKey = "",
 ) -> None:
     """Queue a turn and print its id, without waiting for it. A new name creates a session.
 
-    Without --server, the turn stays queued until `start` or `up`.
+    Without --server, the turn stays queued until `start` or `up`. With --after or --at, it sets a timer and
+    prints the timer's id.
     """
+    delay, moment = parse_delay(after), parse_moment(at)
     given = await options.with_text(text)
     out = Output()
     async with find_or_create_session(target, name, agent, **owner.read(), idempotency_key=key) as session:
-        receipt = await session.client.submit(session.id, supersede=supersede, idempotency_key=key, **given)
+        receipt = await session.client.submit(
+            session.id, supersede=supersede, after=delay, at=moment, idempotency_key=key, **given
+        )
         if as_json:
             out.json({"sessionId": session.id, **readable(receipt)})
+        elif receipt.timer_id:
+            out.line(receipt.timer_id)
+            needs = " It runs only while `pilothouse up` does." if session.is_embedded else ""
+            out.notice(f"Its turn is due at {listings.due(receipt.due_time)}.{needs}")
         else:
             out.line(receipt.turn_id)
             await next_steps.report_stored(session, receipt.turn_id)

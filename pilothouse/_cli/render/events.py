@@ -3,10 +3,11 @@
 from typing import assert_never
 
 from pilothouse._cli.render import describe
-from pilothouse._cli.render.listings import local_time
+from pilothouse._cli.render.listings import local_time, timer_cancelled, timer_set
 from pilothouse._cli.render.output import Output, ProgressLine, brief
 from pilothouse._log.awaits import SLEEP, WAIT_FOR_INPUT
 from pilothouse._log.events import awaited, enum_word, is_stuck, readable, wait_in
+from pilothouse._log.timers import trigger_name
 from pilothouse.v1 import events_pb2 as ev
 
 # A shorter wait for a retry or a timer is only a passing status, so that a turn that fails leaves one line.
@@ -188,6 +189,11 @@ class EventPrinter:
             case "goal_end":
                 met = event.goal_end.status == ev.GOAL_STATUS_MET
                 out.notice(describe.goal_status(event.goal_end), "green" if met else "yellow")
+            case "timer_set":
+                out.notice(timer_set(event.timer_set))
+            case "timer_end":
+                if not event.timer_end.fired:
+                    out.notice(timer_cancelled(event.timer_end))
             case "approval_decided":
                 if (decided := event.approval_decided).arguments:
                     out.notice(f"Approved by {describe.decider(decided)}{describe.edit(decided)}", "cyan")
@@ -207,6 +213,8 @@ class EventPrinter:
         elif given.HasField("approval"):
             outcome = enum_word(ev.ApprovalOutcome, given.approval.outcome)
             self._out.notice(f"The parked request {given.approval.request_id}: {outcome}.")
+        elif given.HasField("trigger"):
+            self._out.notice(f"{brief(trigger_name(given.trigger))}> {brief(describe.input_text(given))}")
         elif not given.compacts:
             self._out.notice(f"> {brief(describe.input_text(given))}")
 

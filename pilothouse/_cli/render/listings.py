@@ -8,6 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from pilothouse._cli.render import describe
 from pilothouse._cli.render.output import Output, brief, json_text
 from pilothouse._log.events import awaited, enum_word, event_type, readable
+from pilothouse._log.timers import trigger_name
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import inventory_pb2, webhooks_pb2
 from pilothouse.v1 import session_pb2 as api
@@ -63,13 +64,51 @@ def write_entry(write: Write, entry: api.Entry) -> None:
             write(describe.goal_set(entry.goal_set), "bold")
         case "goal_end":
             write(describe.goal_status(entry.goal_end), "bold")
+        case "timer_set":
+            write(timer_set(entry.timer_set), "dim")
+        case "timer_end":
+            write(timer_cancelled(entry.timer_end), "dim")
         case "budget":
             write(f"Budget: {describe.limits(entry.budget) or 'that of the agent'}", "dim")
         case "copied":
             write(describe.sentence(f"{_origin(entry.copied)} up to here"), "dim")
 
 
+def due(time: Timestamp) -> str:
+    return f"{local_time(time):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def timer_set(timer: ev.TimerSet) -> str:
+    trigger, text = timer.input.trigger, brief(describe.input_text(timer.input))
+    return f"A {trigger_name(trigger)} is set for {due(trigger.due_time)}: {text}"
+
+
+def timer_cancelled(end: ev.TimerEnd) -> str:
+    return f"The timer for {due(end.due_time)} was cancelled" + (
+        f": {brief(end.reason)}" if end.reason else "."
+    )
+
+
+def write_timers(out: Output, timers: Iterable[api.Timer]) -> None:
+    rows = [
+        (
+            each.timer_id,
+            each.session_id,
+            due(each.due_time),
+            "agent" if each.by_agent else "user" if each.from_user else "application",
+            brief(each.text, 60),
+        )
+        for each in timers
+    ]
+    if rows:
+        out.table(("TIMER", "SESSION", "DUE", "SET BY", "TEXT"), rows, unwrapped=2, fold=True)
+    else:
+        out.notice("No timer is waiting.")
+
+
 def _mark(given: ev.Input) -> str:
+    if given.HasField("trigger"):
+        return f"{brief(trigger_name(given.trigger))}>"
     if given.HasField("approval"):
         return "approval>"
     if given.goal_round:
@@ -105,6 +144,7 @@ def session_summary(session: api.Session) -> str:
         if session.HasField("wake_time")
         else "",
         "Queued": ", ".join(session.queued_turn_ids) or "none",
+        "Timers": f"{session.timers}, the first at {due(session.next_timer_time)}" if session.timers else "",
         "Tokens": f"{session.usage.input_tokens} in, {session.usage.output_tokens} out"
         + (", partly estimated" if session.usage.estimated else ""),
         "Spent": describe.spending(session.spent) if session.spent.steps else "",
@@ -174,6 +214,8 @@ def write_inputs(out: Output, inputs: Iterable[api.QueuedInput]) -> None:
 
 
 def _kind(given: ev.Input) -> str:
+    if given.HasField("trigger"):
+        return brief(trigger_name(given.trigger))
     kind = (
         "round" if given.goal_round else "compact" if given.compacts else enum_word(ev.InputKind, given.kind)
     )

@@ -68,6 +68,7 @@ class SessionService:
         Without `runs_jobs` it only answers requests, and leaves all that follows from them to those others.
         A short-lived command has no `fires_schedules`, since it would not run their turns.
         `is_scratch` says that all its data goes when it stops, so that indexing and erasing would be wasted.
+        Its timers never fire, since a replay submits their turns from the record.
         """
         self._runs_jobs = runs_jobs
         self._is_scratch = is_scratch
@@ -133,6 +134,7 @@ class SessionService:
             fair_share,
             self._subscriptions,
             self._child_relay,
+            fires_timers=not is_scratch,
         )
         self._deleter: Deleter = Deleter(
             self._database,

@@ -248,6 +248,7 @@ class EventMetrics:
         self._children = counter("children", "Child sessions that started or ended.", "agent", "status")
         self._compactions = counter("compactions", "Attempts at a summary.", "agent", "outcome")
         self._goals = counter("goals", "Goals that ended.", "agent", "status")
+        self._timers = counter("timers", "Timers that were set, fired or cancelled.", "agent", "outcome")
         self._start_at_zero()
 
     def _start_at_zero(self) -> None:
@@ -306,6 +307,10 @@ class EventMetrics:
                 self._children(agent, word(ev.TurnStatus, event.child_end.status)).inc()
             case "compaction_end":
                 self._compactions(agent, "failed" if event.compaction_end.HasField("failure") else "ok").inc()
+            case "timer_set":
+                self._timers(agent, "set").inc()
+            case "timer_end":
+                self._timers(agent, "fired" if event.timer_end.fired else "cancelled").inc()
             case "goal_end":
                 self._goals(agent, word(ev.GoalStatus, event.goal_end.status)).inc()
             case "judge_decision":

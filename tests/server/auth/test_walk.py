@@ -258,7 +258,7 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
 
     # A question's key comes from its text, so all tenants have the same one.
     question = (await ask("acme", "Decide", {}))["answers"]["q"]["questionKey"]
-    kinds = {"session": "ses", "turn": "turn", "request": "req", "decision": "dec"}
+    kinds = {"session": "ses", "turn": "turn", "request": "req", "decision": "dec", "timer": "timer"}
     unknown = {name: mint(kind) for name, kind in kinds.items()} | {"question": question, "input": "1"}
     stranger = deployment.client(await deployment.key("stranger", Role.USER))
     await stranger.export_session((await stranger.run("Hello.")).session_id, export := io.BytesIO())
@@ -280,6 +280,7 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
         await asyncio.sleep(0.02)
     ids = {
         "input": str(queued.input_seq),
+        "timer": (await acme.submit(session, "And later this.", after=86_400)).timer_id,
         "delivery": delivered[0].delivery_id,
         "export": export.getvalue().decode(),
         "session": session,
@@ -345,7 +346,7 @@ async def test_a_user_token_gets_the_answers_that_it_would_get_if_no_other_user_
                 answers.append((await http_of[user].post(f"{API}/ag-ui", json=body)).text)
         return json.dumps(comparable(answers)).replace(user, "USER")
 
-    kinds = {"turn": "turn", "request": "req", "decision": "dec", "delivery": "msg"}
+    kinds = {"turn": "turn", "request": "req", "decision": "dec", "delivery": "msg", "timer": "timer"}
     kinds |= dict.fromkeys(("session", "child", "fork", "nobodys"), "ses")
     stored = "mine~" + hashlib.sha256(b'["ada"]').hexdigest()[:16]
     unknown = {name: mint(kind) for name, kind in kinds.items()}
@@ -373,6 +374,7 @@ async def test_a_user_token_gets_the_answers_that_it_would_get_if_no_other_user_
         "turn": turn.turn_id,
         "request": (await ada.pending(session))[0].request_id,
         "input": str((await ada.submit(session, "And then this.")).input_seq),
+        "timer": (await ada.submit(session, "And later this.", after=86_400)).timer_id,
     }
     assert (await owner.get_session(stored)).user == "ada"
     reads = [

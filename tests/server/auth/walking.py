@@ -65,6 +65,7 @@ PUBLIC = {
     "ReadEvents": (VIEWER, SESSION),
     "Watch": (VIEWER, SESSION),
     "ListInputs": (VIEWER, SESSION),
+    "ListTimers": (VIEWER, {}),
     "ExportSession": (VIEWER, SESSION),
     "ListAgentTools": (VIEWER, {"agent": "assistant"}),
     "ListDeliveries": (VIEWER, {}),
@@ -84,6 +85,7 @@ PUBLIC = {
     "Inject": (USER, SESSION | {"text": "Mine now."}),
     "EditInput": (USER, INPUT | {"text": "Mine now."}),
     "RemoveInput": (USER, INPUT),
+    "CancelTimer": (USER, SESSION | {"timerId": "$timer"}),
     "Compact": (USER, SESSION),
     "SetGoal": (USER, SESSION | {"objective": "Mine now."}),
     "ClearGoal": (USER, SESSION),
@@ -132,7 +134,7 @@ OF_USERS = PUBLIC | CARRIERS
 FOR_END_USERS = {
     *("WhoAmI", "ListAgents", "ListSessions", "GetSession", "CreateSession", "Run", "SessionCalls"),
     *("GetTurn", "Await", "ListPending", "GetTranscript", "GetSnapshot", "GetTurnEvents", "FindInputs"),
-    *("ReadEvents", "Watch", "ListInputs", "EditInput", "RemoveInput"),
+    *("ReadEvents", "Watch", "ListInputs", "EditInput", "RemoveInput", "ListTimers", "CancelTimer"),
     *("Submit", "Steer", "Interrupt", "Resume", "Respond", "Cancel"),
 }
 # Which services may call what. Only Decide and its carrier are open to users as well.
@@ -151,7 +153,7 @@ OF_SERVICES = {
     "Relay": {"tools"},
 }
 # Further ways for a read to name another tenant's things.
-FILTERS = {"ListSessions": {"parentSessionId": "$session"}, "ListDeliveries": SESSION}
+FILTERS = {"ListSessions": {"parentSessionId": "$session"}, "ListDeliveries": SESSION, "ListTimers": SESSION}
 ROUTE_OF = {route.rpc.name: route for route in ROUTES}
 
 

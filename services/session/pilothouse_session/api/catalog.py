@@ -15,6 +15,7 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
 from pilothouse_session.api.search import Search, parse_time_token
+from pilothouse_session.api.timers import list_timers
 from pilothouse_session.core import queries, restores, views
 from pilothouse_session.core.change import convert
 from pilothouse_session.core.decide import Command
@@ -128,6 +129,9 @@ class Catalog:
             caller.tenant, parent_id, request, self.describe, include_internal=not caller.user
         )
 
+    async def timers(self, request: api.ListTimersRequest) -> api.ListTimersResponse:
+        return await list_timers(self._database, current_principal().tenant, request)
+
     async def usage(self, request: api.GetUsageRequest) -> api.GetUsageResponse:
         return await self._search.usage(current_principal().tenant, request)
 
@@ -159,6 +163,7 @@ class Catalog:
                 declared_in_python=agent.is_from_code,
                 hooks=[hook for hook in ("instructions", "validate") if getattr(agent.code, hook)],
                 background_approvals=agent.approvals == "background",
+                follow_ups=api.FollowUpLimits(**agent.follow_ups.model_dump()) if agent.follow_ups else None,
             )
             for name, agent in self._config.agents.items()
         ]

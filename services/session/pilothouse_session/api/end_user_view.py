@@ -19,12 +19,14 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
     api.ListSessionsResponse: "sessions next_page_token",
     api.ListAgentsResponse: "agents",
     api.RunResponse: "turn done",
-    api.SubmitResponse: "turn_id run_id status input_seq held_turn_id held_turn_status",
+    api.SubmitResponse: "turn_id run_id status input_seq held_turn_id held_turn_status timer_id due_time",
     api.SteerResponse: "input_seq",
     api.ResumeResponse: "run_id",
     api.RespondResponse: "turn_id status",
     api.ListInputsResponse: "inputs next_page_token",
     api.EditInputResponse: "input_seq",
+    api.ListTimersResponse: "timers next_page_token",
+    api.Timer: "timer_id session_id turn_id due_time set_time text by_agent from_user agent user",
     api.GetTurnResponse: "turn",
     api.AwaitResponse: "turn done",
     api.ListPendingResponse: "actions",
@@ -36,24 +38,27 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
     api.WatchResponse: "events",
     api.AgentSummary: "name decides is_workflow answer_schema",
     api.Session: """session_id name agent user phase create_time update_time last_seq title preview turn_id
-        turn_status queued_turn_ids pending_actions wait wake_time match""",
+        turn_status queued_turn_ids pending_actions wait wake_time timers next_timer_time match""",
     api.TextMatch: "seq text",
     api.Turn: """turn_id session_id status run_id steps failure source answer answer_seq answer_part_seqs
-        answer_cut input_seq held_turn_id wait priority""",
+        answer_cut input_seq held_turn_id wait priority due_time trigger""",
     api.PendingAction: """request_id kind session_id turn_id call_id tool arguments expire_time background
         for_user summary""",
     api.QueuedInput: "input_seq turn_id input",
-    api.Entry: "seq turn_id time input answer call hold end",
+    api.Entry: "seq turn_id time input answer call hold end timer_set timer_end",
     api.InputEntry: "input state",
     api.AnswerEntry: "text state cut",
     api.CallEntry: "call dispatched approval result start_time wait",
     ev.Event: """session_id seq time turn_id run_id step ignorable inbox_spliced turn_start turn_hold
         turn_resume turn_end run_start run_end step_start step_end user_message assistant_chunk
         assistant_message llm_retry tool_call tool_dispatch tool_result tool_lost approval_asked
-        approval_decided compaction_end session_restored""",
+        approval_decided compaction_end session_restored timer_set timer_end""",
     ev.InboxSpliced: "accepted discarded_seqs released_seqs replaced_seq",
     ev.Input: """kind text request images client_tools message_id client_data from_user manual plugin
-        goal_round compacts""",
+        goal_round compacts trigger""",
+    ev.Trigger: "timer_id schedule due_time set_time by_agent",
+    ev.TimerSet: "input turn_id",
+    ev.TimerEnd: "timer_id turn_id due_time fired",
     ev.Attachment: "media_type data uri name",
     ev.ToolSchema: "name",
     ev.TurnStart: "agent",
@@ -124,6 +129,11 @@ class EndUserView:
                 return "text", "request", "images", "client_data"
             case ev.Input() if not message.from_user:
                 return ("client_data",)
+            # A timer's text is for the agent, unless the user wrote it.
+            case ev.Input() if message.HasField("trigger") and not message.from_user:
+                return "text", "request", "images"
+            case api.Timer() if not message.from_user:
+                return ("text",)
             # The other texts are for the model, and may quote a policy, an approver or an exception.
             case ev.ToolResult() if (
                 message.status != ev.RESULT_STATUS_OK or message.unexpected or message.internal

@@ -42,7 +42,7 @@ _SETTABLE_FIELDS: dict[type[Message], str] = {
     api.ListSessionsRequest: "page_size page_token parent_session_id user agent status since until text",
     api.ListAgentsRequest: "",
     api.RunRequest: f"agent user {_MESSAGE}",
-    api.SubmitRequest: f"session_id supersede replaces_turn_id message_id client_data {_MESSAGE}",
+    api.SubmitRequest: f"session_id supersede replaces_turn_id message_id after at client_data {_MESSAGE}",
     api.SteerRequest: "session_id turn_id text idempotency_key",
     api.InterruptRequest: "session_id turn_id run_id reason idempotency_key",
     api.ResumeRequest: "session_id turn_id if_held idempotency_key",
@@ -51,6 +51,8 @@ _SETTABLE_FIELDS: dict[type[Message], str] = {
     api.ListInputsRequest: "session_id page_token",
     api.EditInputRequest: "session_id input_seq text idempotency_key",
     api.RemoveInputRequest: "session_id input_seq idempotency_key",
+    api.ListTimersRequest: "session_id user page_size page_token",
+    api.CancelTimerRequest: "session_id timer_id reason idempotency_key",
     api.GetTurnRequest: "session_id turn_id",
     api.AwaitRequest: "session_id turn_id timeout_ms until_final",
     api.ListPendingRequest: "session_id",
@@ -67,6 +69,13 @@ _MAX_NAME_LENGTH = MAX_NAME_LENGTH - 20
 # The context has not been checked yet, and may not be JSON at all.
 _ONLY_A_TIME_ZONE = re.compile(rb'\s*\{\s*"%b"\s*:\s*(?:"[^"]*"|null)\s*\}\s*' % TIME_ZONE_KEY.encode())
 _BYTES_ON_THE_LOOP = 32 * KIB
+_ABOUT_WHAT_WAITS = (
+    api.EditInputRequest,
+    api.RemoveInputRequest,
+    api.CancelRequest,
+    api.CancelTimerRequest,
+    api.RespondRequest,
+)
 
 
 class EndUserGuard:
@@ -121,6 +130,8 @@ class EndUserGuard:
                 await self._require(user, request.parent_session_id)
                 return api.ListSessionsResponse()
             case api.ListSessionsRequest():
+                request.user = user.user
+            case api.ListTimersRequest() if not request.session_id:
                 request.user = user.user
             case api.GetSessionRequest():
                 request.session_id = (await self._require(user, request.session_id)).session_id
@@ -188,11 +199,16 @@ class EndUserGuard:
 
     async def _check_command(self, user: Principal, request: Message) -> None:
         """What is checked here cannot change before the command is decided."""
-        if not isinstance(
-            request, api.EditInputRequest | api.RemoveInputRequest | api.CancelRequest | api.RespondRequest
-        ):
+        if not isinstance(request, _ABOUT_WHAT_WAITS):
             return
         state = await self._reader.state(user.tenant, request.session_id)
+        if isinstance(request, api.CancelTimerRequest | api.CancelRequest):
+            named = request.turn_id if isinstance(request, api.CancelRequest) else request.timer_id
+            for timer in queries.unstarted_timers(state):
+                if named in (timer.timer_id, timer.turn_id) and not timer.from_user:
+                    raise not_for_end_users("cancelling a timer that the application or the agent has set")
+        if isinstance(request, api.CancelTimerRequest):
+            return
         if isinstance(request, api.RespondRequest):
             await self._check_result(state, request.request_id)
             return

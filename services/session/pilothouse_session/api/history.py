@@ -164,6 +164,8 @@ async def turn_events_page(
     turn = await reader.turn(state, request.turn_id)
     log = await indexer.open(state.session_id, watermark)
     reply = api.GetTurnEventsResponse(watermark=watermark)
+    if not turn.input_seq:
+        return reply  # Its timer has not fired.
     accepted = await _locate_turn(log, turn.turn_id, reply)
     context = await _context_seqs(log, turn.turn_id, accepted)
     size = 0

@@ -198,6 +198,13 @@ class PublicApi(SessionServiceServicer):
     async def RemoveInput(self, request: api.RemoveInputRequest, _: Context) -> api.RemoveInputResponse:
         return await self._mutate(request, api.RemoveInputResponse)
 
+    async def ListTimers(self, request: api.ListTimersRequest, _: Context) -> api.ListTimersResponse:
+        validate(request, self._limits)
+        return await self._catalog.timers(request)
+
+    async def CancelTimer(self, request: api.CancelTimerRequest, _: Context) -> api.CancelTimerResponse:
+        return await self._mutate(request, api.CancelTimerResponse)
+
     async def Compact(self, request: api.CompactRequest, _: Context) -> api.CompactResponse:
         return await self._mutate(request, api.CompactResponse)
 

@@ -28,6 +28,7 @@ def validate(request: Message, limits: LimitsConfig = _DEFAULT_LIMITS) -> None:
         session_id is not None
         and not is_session_id(session_id)
         and not isinstance(request, api.GetSessionRequest)
+        and (session_id or not isinstance(request, api.ListTimersRequest))
     ):
         raise unknown_session(
             session_id, "give its id, not its name; getting the session by name tells you the id"

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from pilothouse._common.limits import MAX_CALLS_PER_STEP, MAX_WAITING_INPUTS
+from pilothouse._common.limits import DEFAULT_TIMERS, MAX_CALLS_PER_STEP, MAX_WAITING_INPUTS
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.events_pb2 import Budget, Event, EventBatch, SessionRestored
 from pilothouse.v1.session_pb2 import Turn
-from pilothouse_session.core.fold import apply
+from pilothouse_session.core.fold import apply, turn_ended_by
 from pilothouse_session.v1.state_pb2 import State
 
 _Target = TypeVar("_Target", bound=Message)
@@ -50,6 +50,7 @@ class DecisionContext:
     limits: AgentLimits = NO_LIMITS
     # The command came with a user token.
     from_user: bool = False
+    max_timers: int = DEFAULT_TIMERS
 
     @property
     def lease_until_ms(self) -> int:
@@ -112,9 +113,8 @@ class StateChange:
         event.seq = state.seq + 1
         apply(state, event, now_ms)
         state.updated_ms = now_ms
-        if event.HasField("turn_end"):
-            self.ended_turns.append(Turn())
-            self.ended_turns[-1].CopyFrom(state.ended_turn)
+        if (ended := turn_ended_by(state, event)) is not None:
+            self.ended_turns.append(ended)
         return event
 
 

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from pilothouse._common.identity import DEFAULT_TENANT
 from pilothouse._log.awaits import SLEEP, WAIT_FOR_INPUT
 from pilothouse._log.events import HELD
+from pilothouse._log.timers import is_timer
 from pilothouse.errors import invalid, unavailable
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
@@ -29,6 +30,7 @@ from pilothouse_session.core import (
     recovery,
     restores,
     steering,
+    timers,
     waits,
 )
 from pilothouse_session.core.change import Decision, DecisionContext, StateChange, convert
@@ -55,12 +57,15 @@ ClientCommand = (
     | api.SetGoalRequest
     | api.ClearGoalRequest
     | api.SetBudgetRequest
+    | api.CancelTimerRequest
 )
 WorkerCommand = (
     wk.Append | wk.RenewRun | wk.Dispatch | wk.RenewBody | wk.FinishBody | wk.RecordShadow | Isolate
 )
 ChildCommand = children.ApplyOrder | children.ApplyReport | children.Delivered | children.Forwarded
-Command = ClientCommand | WorkerCommand | ChildCommand | Repair | lifecycle.Wake | restores.Restored
+Command = (
+    ClientCommand | WorkerCommand | ChildCommand | Repair | lifecycle.Wake | restores.Restored | timers.Fire
+)
 
 _UNANSWERED = (st.STEP_STAGE_ASKING, st.STEP_STAGE_STREAMING)
 
@@ -136,6 +141,10 @@ def _handle(change: StateChange, command: Command) -> Message:
             return goals.clear_goal(change, command)
         case api.SetBudgetRequest():
             return budgets.set_budget(change, command)
+        case api.CancelTimerRequest():
+            return timers.cancel_for_client(change, command)
+        case timers.Fire():
+            timers.fire(change, command)
         case Repair():
             repair(change, command)
             lifecycle.wake_if_due(change)
@@ -166,11 +175,6 @@ def _handle(change: StateChange, command: Command) -> Message:
 def submit(change: StateChange, request: api.SubmitRequest) -> api.SubmitResponse:
     """Puts the request in the inbox. Its turn starts in the same commit if a runner is free."""
     state = change.state
-    turn_id = change.context.mint("turn")
-    if request.replaces_turn_id:
-        require_status(change, request.replaces_turn_id, *HELD)
-    if (request.supersede or request.replaces_turn_id) and queries.held_turn_id(state):
-        lifecycle.cancel(change, ev.STOP_SOURCE_USER, f"superseded by {turn_id}")
     accepted = convert(
         request,
         ev.Input,
@@ -180,6 +184,13 @@ def submit(change: StateChange, request: api.SubmitRequest) -> api.SubmitRespons
         goes_first=bool(request.replaces_turn_id),
         priority="batch" if request.priority == "batch" else "",
     )
+    if is_timer(request):
+        return timers.set_for_client(change, request, accepted)
+    turn_id = change.context.mint("turn")
+    if request.replaces_turn_id:
+        require_status(change, request.replaces_turn_id, *HELD)
+    if (request.supersede or request.replaces_turn_id) and queries.held_turn_id(state):
+        lifecycle.cancel(change, ev.STOP_SOURCE_USER, f"superseded by {turn_id}")
     receipt = api.SubmitResponse(turn_id=turn_id, input_seq=accept_input(change, turn_id, accepted))
     lifecycle.advance(change)
     if state.turn.turn_id == turn_id:
@@ -285,6 +296,13 @@ def _append_event(change: StateChange, event: ev.Event) -> None:
                 event.compaction_end.input_seq = 0
         case "goal_end":
             goals.end_from_runner(change, event.goal_end)
+            return
+        case "timer_set":
+            _expect(state.step_stage == st.STEP_STAGE_ANSWERED and not state.HasField("parent"), kind)
+            timers.set_for_agent(change, event.timer_set.input)
+            return
+        case "timer_end":
+            timers.cancel_for_agent(change, event.timer_end.timer_id)
             return
         case "step_end":
             _expect(state.step_stage == st.STEP_STAGE_ANSWERED and not state.calls, kind)

@@ -1,11 +1,12 @@
 """Applies events to a session's state. Folding a whole log gives the state that is stored beside it."""
 
+import bisect
 from typing import assert_never
 
 from pilothouse._common.derived_ids import decision_id
-from pilothouse._log.events import unknown_event
+from pilothouse._log.events import detached, unknown_event
 from pilothouse.v1 import events_pb2 as ev
-from pilothouse.v1.session_pb2 import Goal
+from pilothouse.v1.session_pb2 import Goal, Turn
 from pilothouse_session.core import fold_calls, queries
 from pilothouse_session.core.queries import SUMMED_MEASURES, add_spending
 from pilothouse_session.v1 import state_pb2 as st
@@ -29,6 +30,16 @@ def apply(state: State, event: ev.Event, time_ms: int | None = None) -> None:
         _count_time(state, event, time_ms)
     _apply_kind(state, event)
     _set_clock(state, time_ms)
+
+
+def turn_ended_by(state: State, event: ev.Event) -> Turn | None:
+    """`state` is the one after the event. The turn of a cancelled timer was never the session's latest."""
+    kind = event.WhichOneof("body")
+    if kind == "turn_end":
+        return detached(state.ended_turn)
+    if kind == "timer_end" and not (end := event.timer_end).fired:
+        return Turn(turn_id=end.turn_id, status=ev.TURN_STATUS_CANCELLED, reason=end.reason)
+    return None
 
 
 def _apply_kind(state: State, event: ev.Event) -> None:
@@ -77,6 +88,8 @@ def _apply_kind(state: State, event: ev.Event) -> None:
             turn.status = ev.TURN_STATUS_RUNNING
             request = next(item for item in state.inbox if item.turn_id == event.turn_id)
             turn.input_seq, turn.priority = request.seq, "batch" if request.batch else ""
+            if request.HasField("trigger"):
+                turn.trigger.CopyFrom(request.trigger)
         case "turn_hold":
             _hold(state, event.turn_hold)
             _count_failure(state, event.turn_hold.failure)
@@ -125,6 +138,10 @@ def _apply_kind(state: State, event: ev.Event) -> None:
         case "goal_set" | "goal_end":
             _apply_goal(state, event)
             state.goal_restored = False
+        case "timer_set":
+            _set_timer(state, event)
+        case "timer_end":
+            _end_timer(state, event.timer_end)
         case "session_restored":
             _restore(state, event)
         case "session_copied":
@@ -171,6 +188,27 @@ def _restore(state: State, event: ev.Event) -> None:
         item.restored = item.kind == ev.INPUT_KIND_REQUEST
     for parked in state.parked_calls:
         parked.restored = True
+
+
+def _set_timer(state: State, event: ev.Event) -> None:
+    later = event.timer_set.input
+    timer = st.WaitingTimer(
+        timer_id=later.trigger.timer_id,
+        turn_id=event.timer_set.turn_id,
+        seq=event.seq,
+        due_ms=later.trigger.due_time.ToMilliseconds(),
+        by_agent=later.trigger.by_agent,
+        from_user=later.from_user,
+    )
+    state.timers.insert(bisect.bisect(state.timers, timer.due_ms, key=lambda each: each.due_ms), timer)
+
+
+def _end_timer(state: State, end: ev.TimerEnd) -> None:
+    index = [timer.timer_id for timer in state.timers].index(end.timer_id)
+    if end.fired:
+        state.inbox[-1].timer.CopyFrom(state.timers[index])
+        state.inbox[-1].restored = end.restored
+    del state.timers[index]
 
 
 def _follow_child(state: State, event: ev.Event) -> None:
@@ -286,11 +324,13 @@ def _splice_inbox(state: State, event: ev.Event) -> None:
     elif spliced.HasField("accepted"):
         _accept_input(state, event)
     for seq in spliced.discarded_seqs:
-        if _is_queued(state, state.inbox[_inbox_index(state, seq)]):
+        if _is_queued(state, item := state.inbox[_inbox_index(state, seq)]):
             # A queued turn is being cancelled, and its request was all there was of it.
             state.ClearField("ended_turn")
             state.ended_turn.turn_id = event.turn_id
             state.ended_turn.input_seq = seq
+            if item.HasField("trigger"):
+                state.ended_turn.trigger.CopyFrom(item.trigger)
         _take_input(state, seq)
     for seq in spliced.released_seqs:
         state.inbox[_inbox_index(state, seq)].manual = False
@@ -299,7 +339,7 @@ def _splice_inbox(state: State, event: ev.Event) -> None:
 def _apply_input(state: State, seq: int) -> None:
     item = state.inbox[_inbox_index(state, seq)]
     # The user stated the goal once. Later rounds must not crowd out what they have said since.
-    if item.kind != ev.INPUT_KIND_INJECT and not item.from_plugin and item.goal_round <= 1:
+    if queries.is_users_message(item) or item.goal_round == 1:
         state.user_seqs[:] = [*state.user_seqs, seq][-_USER_MESSAGES:]
     if state.parked_calls:
         fold_calls.apply_input(state, item)
@@ -330,6 +370,8 @@ def _accept_input(state: State, event: ev.Event) -> None:
     if accepted.goal_round:
         state.goal.rounds = accepted.goal_round
         state.round_turn_id = event.turn_id
+    elif accepted.trigger.schedule:
+        state.title = state.title or accepted.trigger.schedule[:_PREVIEW_LENGTH]
     elif accepted.kind == ev.INPUT_KIND_REQUEST and (preview := _preview(accepted)):
         state.preview = preview
         state.title = state.title or preview
@@ -342,6 +384,7 @@ def _accept_input(state: State, event: ev.Event) -> None:
         goal_round=accepted.goal_round,
         priority=event.seq if accepted.goes_first else 0,
         batch=bool(accepted.priority),
+        trigger=accepted.trigger if accepted.HasField("trigger") else None,
     )
     if accepted.HasField("approval"):
         fold_calls.accept_outcome(state, state.inbox[-1], accepted.approval.call_id)
@@ -360,7 +403,7 @@ def _replace_input(state: State, seq: int, event: ev.Event) -> None:
 
 
 def _preview(request: ev.Input) -> str:
-    if request.compacts or request.plugin:
+    if request.compacts or request.plugin or request.HasField("trigger"):
         return ""
     return (request.text or request.request.decode())[:_PREVIEW_LENGTH]
 

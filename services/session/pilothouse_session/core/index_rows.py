@@ -37,7 +37,7 @@ SEGMENT_EVENTS = 256
 SEGMENT_BYTES = 256 * KIB
 
 CHECKPOINT, REQUEST, FATE, NOTE, HEADER, COPIED = "checkpoint", "request", "fate", "note", "header", "copied"
-_OF_THE_SESSION = frozenset(("goal_set", "goal_end", "budget_set", "session_copied"))
+_OF_THE_SESSION = frozenset(("goal_set", "goal_end", "budget_set", "session_copied", "timer_set"))
 _OF_A_REPLY = frozenset(("assistant_message", "tool_call", "tool_result"))
 # With None, so that an event from a later version is refused.
 _SHAPE_THE_HISTORY = frozenset(

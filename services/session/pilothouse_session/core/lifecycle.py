@@ -181,7 +181,10 @@ def cancel(change: StateChange, source: ev.StopSource.ValueType, reason: str) ->
 
 
 def accept_input(change: StateChange, turn_id: str, accepted: ev.Input) -> int:
-    waiting = sum(item.kind == accepted.kind and not item.goal_round for item in change.state.inbox)
+    waiting = sum(
+        item.kind == accepted.kind and not (item.goal_round or item.HasField("timer"))
+        for item in change.state.inbox
+    )
     if waiting >= change.context.max_waiting_inputs:
         raise Refused(
             errors_pb2.REFUSAL_REASON_INBOX_FULL,

@@ -85,7 +85,14 @@ def next_step_inputs(state: State) -> list[int]:
 
 def is_users_message(item: WaitingInput) -> bool:
     """Or a request to compact, which only its event tells apart."""
-    return item.kind != ev.INPUT_KIND_INJECT and not (item.from_plugin or item.goal_round)
+    return item.kind != ev.INPUT_KIND_INJECT and not (
+        item.from_plugin or item.goal_round or item.HasField("trigger")
+    )
+
+
+def unstarted_timers(state: State) -> list[st.WaitingTimer]:
+    """Those that have fired and whose turns are queued, and then those that wait."""
+    return [*(item.timer for item in queue(state) if item.HasField("timer")), *state.timers]
 
 
 def pending_calls(state: State) -> list[OpenCall]:
@@ -214,7 +221,7 @@ def _has_ready_call(state: State) -> bool:
 
 
 def next_timer_ms(state: State) -> int:
-    """When the first of its timers ends, or 0."""
+    """When the first of its workflow's sleeps ends, or 0."""
     return min((call.expires_ms for call in state.calls if call.stage == st.CALL_STAGE_TIMER), default=0)
 
 
@@ -291,6 +298,8 @@ def next_deadline_ms(state: State) -> int | None:
     deadlines += [call.expires_ms for call in state.calls if call.expires_ms]
     if state.parked_calls:
         deadlines += [parked.call.expires_ms for parked in state.parked_calls if parked.call.expires_ms]
+    if state.timers:
+        deadlines.append(state.timers[0].due_ms)
     if state.turn.run_id:
         deadlines.append(state.lease_until_ms)
     if state.parked and not state.turn.wait.tools:

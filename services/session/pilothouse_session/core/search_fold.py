@@ -13,7 +13,9 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse_session.core import queries
 from pilothouse_session.v1.state_pb2 import State
 
-_WITH_TEXT = frozenset({"inbox_spliced", "assistant_message", "tool_call", "approval_decided", "goal_set"})
+_WITH_TEXT = frozenset(
+    {"inbox_spliced", "assistant_message", "tool_call", "approval_decided", "goal_set", "timer_set"}
+)
 _WITH_USAGE = frozenset(
     {"assistant_message", "llm_retry", "llm_answer", "compaction_end", "run_end", "turn_hold"}
 )
@@ -104,6 +106,8 @@ class SearchFold:
             carried.other_model = ""
         if text:
             is_message = kind in ("inbox_spliced", "assistant_message", "step_end")
+            if (said := event.inbox_spliced.accepted).HasField("trigger") or kind == "timer_set":
+                is_message = said.from_user or event.timer_set.input.from_user
             is_subagents = queries.bounds(self.state) is not None
             self.texts.append(Text(seq, event.seq, text, not is_message or is_subagents))
 
@@ -116,6 +120,8 @@ def text_in(event: ev.Event) -> str:
             if said.kind == ev.INPUT_KIND_INJECT or said.plugin or said.goal_round or said.compacts:
                 return ""
             return said.text or _values_in(said.request)
+        case "timer_set":
+            return event.timer_set.input.text or _values_in(event.timer_set.input.request)
         case "assistant_message":
             answer = "" if event.assistant_message.rejection else event.assistant_message.text
             # A typed answer is JSON, whose escapes would hide words.

@@ -9,7 +9,7 @@ from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_INPUT
-from pilothouse_session.core import approvals, budgets, goals, lifecycle, queries, restores, waits
+from pilothouse_session.core import approvals, budgets, goals, lifecycle, queries, restores, timers, waits
 from pilothouse_session.core.change import StateChange, cancel_queued
 from pilothouse_session.core.lifecycle import accept_input, require_live_turn, require_status
 from pilothouse_session.core.queries import hold_kind
@@ -88,7 +88,10 @@ def resume(change: StateChange, request: api.ResumeRequest) -> api.ResumeRespons
 def cancel(change: StateChange, request: api.CancelRequest) -> api.CancelResponse:
     _require_hold(change.state, request)
     turn = require_live_turn(change, request.turn_id)
-    if turn.status == ev.TURN_STATUS_QUEUED:
+    if turn.HasField("due_time"):
+        timer = next(timer for timer in change.state.timers if timer.turn_id == turn.turn_id)
+        timers.cancel(change, timer.timer_id, request.reason)
+    elif turn.status == ev.TURN_STATUS_QUEUED:
         cancel_queued(change, turn.turn_id, turn.input_seq, ev.STOP_SOURCE_USER, request.reason)
         # Another turn may hold the lease, and then nothing else looks at the goal.
         goals.end_with_its_round(change)
@@ -198,7 +201,7 @@ def edit_input(change: StateChange, request: EditInputRequest) -> api.EditInputR
     if not request.HasField("original"):
         raise _not_waiting(seq)
     from_parent = item.kind == ev.INPUT_KIND_REQUEST and change.state.HasField("parent")
-    if item.from_plugin or item.goal_round or from_parent:
+    if item.from_plugin or item.goal_round or from_parent or item.HasField("trigger"):
         way_out = "set another goal" if item.goal_round else "remove it instead"
         raise Refused(REFUSAL_REASON_UNKNOWN_INPUT, f"input {seq} is not a client's", way_out)
     if original.request:

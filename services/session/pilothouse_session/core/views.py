@@ -57,11 +57,13 @@ def session(state: State, limits: AgentLimits = NO_LIMITS) -> api.Session:
         copied=state.copied if state.HasField("copied") else None,
         wait=queries.model_wait(state),
         wake_time=timestamp(end_ms) if (end_ms := queries.next_timer_ms(state)) else None,
+        timers=len(state.timers),
+        next_timer_time=timestamp(state.timers[0].due_ms) if state.timers else None,
     )
 
 
 def live_turn(state: State, turn_id: str) -> api.Turn | None:
-    """The turn, if it is queued, running or held."""
+    """The turn, if it waits for its timer, or is queued, running or held."""
     if turn_id and turn_id == state.turn.turn_id:
         return state.turn
     for item in queries.queue(state):
@@ -72,7 +74,11 @@ def live_turn(state: State, turn_id: str) -> api.Turn | None:
                 input_seq=item.seq,
                 held_turn_id=queries.held_turn_id(state),
                 priority="batch" if item.batch else "",
+                trigger=item.trigger if item.HasField("trigger") else None,
             )
+    for timer in state.timers:
+        if timer.turn_id == turn_id:
+            return api.Turn(turn_id=turn_id, status=ev.TURN_STATUS_QUEUED, due_time=timestamp(timer.due_ms))
     return None
 
 

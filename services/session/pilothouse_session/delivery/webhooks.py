@@ -75,7 +75,7 @@ class Webhooks:
                 name,
                 notice.type,
                 notice.turn_id,
-                _payload(notice, state),
+                _payload(notice, state, _trigger(notice.turn_id, before, events)),
                 state.updated_ms,
             )
             for notice in _notices(before, state, events)
@@ -137,7 +137,17 @@ def _root_agent(state: State) -> str:
     return state.parent.lineage[0] if state.parent.lineage else state.agent
 
 
-def _payload(notice: Notice, state: State) -> bytes:
+def _trigger(turn_id: str, before: State, events: Sequence[ev.Event]) -> ev.Trigger | None:
+    """A turn that these events tell of was live before them, or they accepted its request."""
+    known = [
+        (before.turn.turn_id, before.turn.trigger),
+        *((item.turn_id, item.trigger) for item in before.inbox),
+    ]
+    known += [(event.turn_id, event.inbox_spliced.accepted.trigger) for event in events]
+    return next((trigger for turn, trigger in known if turn == turn_id and trigger.ByteSize()), None)
+
+
+def _payload(notice: Notice, state: State, trigger: ev.Trigger | None) -> bytes:
     data: dict[str, Any] = {
         "tenant": queries.tenant(state),
         "sessionId": state.session_id,
@@ -147,6 +157,8 @@ def _payload(notice: Notice, state: State) -> bytes:
     }
     if state.name:
         data["sessionName"] = state.name
+    if trigger:
+        data["trigger"] = readable(trigger)
     if state.HasField("goal"):
         data["goal"] = enum_word(ev.GoalStatus, state.goal.status)
     time = timestamp(state.updated_ms).ToJsonString()

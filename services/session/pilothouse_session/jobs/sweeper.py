@@ -17,7 +17,7 @@ from pilothouse_session.core.queries import Activity
 from pilothouse_session.core.recovery import Repair
 from pilothouse_session.delivery.children import ChildRelay
 from pilothouse_session.jobs.fair_share import FairShare
-from pilothouse_session.store import reads
+from pilothouse_session.store import reads, timers
 from pilothouse_session.store.committer import Commit, Committer, Outcome
 from pilothouse_session.store.reader import Subscriptions
 from pilothouse_session.store.tables import sessions
@@ -29,6 +29,8 @@ _DUE_AT_ONCE = 2000
 _SHORT_TIMER_SECONDS = 10
 # Deadlines are whole milliseconds.
 _TICK_SECONDS = 0.001
+# Deadlines that are closer together share a sweep.
+_LEAST_PAUSE_SECONDS = 0.05
 
 # As often as holders renew.
 _LOOKS_PER_LEASE = 4
@@ -58,7 +60,10 @@ class Sweeper:
         fair_share: FairShare,
         subscriptions: Subscriptions,
         child_relay: ChildRelay,
+        *,
+        fires_timers: bool = True,
     ) -> None:
+        self._fires_timers = fires_timers
         self._database = database
         self._committer = committer
         self._workers = workers
@@ -68,12 +73,13 @@ class Sweeper:
         self._leases = LeaseWatch(database, int(config.runtime.lease * 1000))
         self._interval = min(1.0, config.runtime.lease / 8)
         self._room = asyncio.Event()
-        # The sessions with a timer that ends soon.
+        self._sweep_early = asyncio.Event()
+        # The sessions with a workflow's timer that ends soon.
         self._soon: dict[str, asyncio.TimerHandle] = {}
 
     async def reclaim(self) -> None:
         """For a process that has the data to itself: every lease in it belongs to one that died."""
-        sessions = await self._database.read(reads.due, _FOREVER_MS, None)
+        sessions = await self._database.read(reads.due_for_work, _FOREVER_MS, None)
         await self._repair(sessions, Repair(lapsed_before_ms=_FOREVER_MS))
 
     def runner_has_room(self) -> None:
@@ -82,6 +88,8 @@ class Sweeper:
     def on_commit(self, commit: Commit) -> None:
         """Only makes a short timer punctual. The sweep ends every timer, whichever replica stored it."""
         state = commit.state
+        if state.timers and (first := state.timers[0]).seq > commit.before.seq:
+            self._sweep_by(first.due_ms)
         if state.calls and (end_ms := queries.next_timer_ms(state)):
             if earlier := self._soon.pop(state.session_id, None):
                 earlier.cancel()
@@ -89,6 +97,11 @@ class Sweeper:
                 self._soon[state.session_id] = asyncio.get_running_loop().call_later(
                     seconds + _TICK_SECONDS, self._end_timer, state.session_id
                 )
+
+    def _sweep_by(self, due_ms: int) -> None:
+        """The next sweep would learn of a later one in time."""
+        if due_ms - now_ms() < self._interval * 1000:
+            self._sweep_early.set()
 
     def _end_timer(self, session_id: str) -> None:
         del self._soon[session_id]
@@ -98,13 +111,28 @@ class Sweeper:
             outcome.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def sweep_forever(self) -> None:
+        polled_ms = -_FOREVER_MS
         while True:
+            self._sweep_early.clear()
+            pause, started_ms = self._interval, now_ms()
             with contextlib.suppress(Refused):
-                if self._fair_share.enforced:
+                # A sweep that comes early is only for a deadline.
+                if polls := steady_ms() - polled_ms >= self._interval * 500:
+                    polled_ms = steady_ms()
+                if polls and self._fair_share.enforced:
                     await self._fair_share.recount(lambda: self._database.read(reads.leased))
-                await self.sweep_deadlines()
-                await self._sweep_watched()
-            await asyncio.sleep(self._interval)
+                has_fired = await self.sweep_deadlines()
+                if polls:
+                    await self._sweep_watched()
+                # More may be due than one sweep takes.
+                pause = 0 if has_fired else await self._seconds_to_next_deadline(started_ms)
+            await asyncio.sleep(least := min(_LEAST_PAUSE_SECONDS, self._interval))
+            await wait_for_event(self._sweep_early, pause - least)
+
+    async def _seconds_to_next_deadline(self, after_ms: int) -> float:
+        """At most an interval, since another replica may store an earlier one meanwhile."""
+        due_ms = await self._database.read(reads.next_due_ms, after_ms) or _FOREVER_MS
+        return min(self._interval, (due_ms - now_ms()) / 1000 + _TICK_SECONDS)
 
     async def dispatch_forever(self) -> None:
         while True:
@@ -127,11 +155,27 @@ class Sweeper:
         ready = await self._database.read(reads.ready, max(1, min(free, _SESSIONS_PER_SWEEP)))
         return self._fair_share.pick(ready, free)[:_SESSIONS_PER_SWEEP]
 
-    async def sweep_deadlines(self) -> None:
+    async def sweep_deadlines(self) -> bool:
+        """Whether any timer fired."""
         sessions = await self._database.read(reads.due, now_ms(), _SESSIONS_PER_SWEEP)
         lapsed = await self._leases.lapsed()
         command = Repair(lapsed_ms=lapsed.ends_ms, excused_ms=lapsed.excused_ms)
-        await self._repair(list(dict.fromkeys([*lapsed.session_ids, *sessions])), command)
+        repaired = await self._repair(list(dict.fromkeys([*lapsed.session_ids, *sessions])), command)
+        overdue = [
+            state.session_id
+            for outcome in repaired
+            if (state := outcome.commit.state).timers and state.timers[0].due_ms <= now_ms()
+        ]
+        return bool(overdue) and self._fires_timers and await self._fire_timers(overdue)
+
+    async def _fire_timers(self, session_ids: list[str]) -> bool:
+        due = await self._database.read(timers.due, session_ids, now_ms())
+        submitted = [self._committer.submit(session_id, fire) for session_id, fire in due.items()]
+        # What fails here is still in the index at the next sweep.
+        outcomes = await asyncio.gather(*submitted, return_exceptions=True)
+        return any(
+            isinstance(each, Outcome) and each.commit.state.seq > each.commit.before.seq for each in outcomes
+        )
 
     async def _sweep_watched(self) -> None:
         if watched := self._subscriptions.watched:
@@ -228,7 +272,7 @@ def _has_later_event(connection: sa.Connection, after_ms: int) -> bool:
 def _leases(
     connection: sa.Connection, watched: Collection[str], horizon_ms: int | None
 ) -> tuple[dict[str, list[int]], list[str]]:
-    due = reads.due(connection, horizon_ms or _FOREVER_MS, horizon_ms and _DUE_AT_ONCE)
+    due = reads.due_for_work(connection, horizon_ms or _FOREVER_MS, horizon_ms and _DUE_AT_ONCE)
     found, undelivered, later_ms = {}, [], now_ms() + SKEW_MS
     for group in reads.in_groups({*watched, *due, *reads.leased(connection)}):
         for session_id, stored in reads.load(connection, group)[0].items():

@@ -35,7 +35,7 @@ from pilothouse_session.core.decide import Command, decide
 from pilothouse_session.core.refusals import key_conflict, too_many_commands, unknown_session
 from pilothouse_session.core.restores import Restored
 from pilothouse_session.core.search_fold import INDEXED_KINDS
-from pilothouse_session.store import reads, writes
+from pilothouse_session.store import reads, timers, writes
 from pilothouse_session.store.batcher import Batcher, Job, as_refusal
 from pilothouse_session.store.identity import Fence
 from pilothouse_session.store.reads import Receipt, Stored
@@ -254,6 +254,7 @@ class Committer:
                     self._limits.waiting_inputs,
                     self.agent_limits(plan.state.agent),
                     from_user=bool(job.work.caller and job.work.caller.user),
+                    max_timers=self._limits.timers,
                 )
                 decision = decide(plan.state, command, context)
             except Exception as error:
@@ -364,6 +365,8 @@ class Plan:
             write.receipts.append(
                 (session_id, key, receipt.digest, receipt.reply, NEVER_OLD_MS if new else now_ms())
             )
+        if state.timers or self.stored.state.timers:
+            write.timers, write.ended_timers = timers.changes(self.stored.state, state, self.events)
         if new:
             write.create(state, new[1])
         if (new and state.name) or any(event.WhichOneof("body") in INDEXED_KINDS for event in self.events):

@@ -41,7 +41,7 @@ _REPEATS = {Part.STREAM: 1, Part.LABELS: 0, Part.FILES: 1, Part.USER: 0, Part.WO
 
 _TABLES_BY_SESSION = (
     *(tables.outbox, tables.commits, tables.turns, tables.receipts),
-    *(tables.deliveries, tables.log_index, tables.session_metadata),
+    *(tables.deliveries, tables.log_index, tables.session_metadata, tables.timers),
 )
 
 
@@ -153,11 +153,11 @@ def settle(
 
 
 def expired(connection: sa.Connection, activity: Activity, before_ms: int, limit: int) -> list[Target]:
-    """A child stays as long as its root."""
+    """A child stays as long as its root, and a session as long as it has a timer."""
     query = (
         sa.select(sessions.c.id, sessions.c.tenant, sessions.c.version)
         .where(sessions.c.activity == int(activity), sessions.c.active_ms < before_ms)
-        .where(sessions.c.parent.is_(None))
+        .where(sessions.c.parent.is_(None), ~sa.exists().where(tables.timers.c.session_id == sessions.c.id))
         .order_by(sessions.c.active_ms)
         .limit(limit)
     )

@@ -17,10 +17,11 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from pilothouse._common.clock import SKEW_MS, now_ms
 from pilothouse._server.database import transaction
 from pilothouse.v1.webhooks_pb2 import DELIVERY_STATUS_FAILED
 from pilothouse_session.core.queries import Activity
-from pilothouse_session.store.tables import deliveries, sessions, store_identity
+from pilothouse_session.store.tables import deliveries, sessions, store_identity, timers
 
 # In place of the facts, once an operator has said that the store was restored.
 DECLARED = {"declared": "restored"}
@@ -100,7 +101,7 @@ def postgres_facts(connection: sa.Connection) -> dict[str, str]:
 def save(
     connection: sa.Connection, seen: Record, generation: int, facts: Mapping[str, str], commits: int
 ) -> bool:
-    """False if another replica was first. A later generation holds the pending deliveries too."""
+    """False if another replica was first. A later generation also holds pending deliveries and due timers."""
     restored = generation > seen.generation
     values = {"generation": generation, "facts": json.dumps(facts), "commits": commits}
     with transaction(connection):
@@ -110,6 +111,10 @@ def save(
                 deliveries.update()
                 .where(deliveries.c.due_ms.is_not(None))
                 .values(status=int(DELIVERY_STATUS_FAILED), due_ms=None, error=_NOT_SENT)
+            )
+            # A later one cannot have fired yet.
+            connection.execute(
+                timers.update().where(timers.c.due_ms <= now_ms() + SKEW_MS).values(restored=1)
             )
     return saved
 

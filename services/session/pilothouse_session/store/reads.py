@@ -18,6 +18,7 @@ from pilothouse_session.store.tables import (
     events_in,
     receipts,
     sessions,
+    timers,
     turns,
 )
 from pilothouse_session.v1.state_pb2 import State
@@ -31,6 +32,9 @@ _RECEIPTS = sa.select(receipts).where(
     receipts.c.session_id.in_(sa.bindparam("ids", expanding=True)),
     receipts.c.key.in_(sa.bindparam("keys", expanding=True)),
 )
+
+_DUE = sa.select(sessions.c.id).where(sessions.c.due_ms <= sa.bindparam("ms")).order_by(sessions.c.due_ms)
+_NEXT_DUE = sa.select(sa.func.min(sessions.c.due_ms)).where(sessions.c.due_ms > sa.bindparam("ms"))
 
 _READY = (
     sa.select(sessions.c.tenant, sessions.c.id)
@@ -104,8 +108,19 @@ def last_seqs(connection: sa.Connection, session_ids: Collection[str]) -> dict[s
 
 
 def due(connection: sa.Connection, before_ms: int, limit: int | None) -> list[str]:
-    query = sa.select(sessions.c.id).where(sessions.c.due_ms <= before_ms).order_by(sessions.c.due_ms)
-    return list(connection.scalars(query.limit(limit)))
+    return list(connection.scalars(_DUE.limit(limit), {"ms": before_ms}))
+
+
+def due_for_work(connection: sa.Connection, before_ms: int, limit: int | None) -> list[str]:
+    """Without those that are at rest until a timer fires, which hold no lease and may be very many."""
+    is_a_timer = sa.exists().where(timers.c.session_id == sessions.c.id, timers.c.due_ms == sessions.c.due_ms)
+    query = _DUE.where(sa.or_(sessions.c.activity + 0 > int(Activity.HELD), ~is_a_timer))
+    return list(connection.scalars(query.limit(limit), {"ms": before_ms}))
+
+
+def next_due_ms(connection: sa.Connection, after_ms: int) -> int | None:
+    first: int | None = connection.scalar(_NEXT_DUE, {"ms": after_ms})
+    return first
 
 
 def ready(connection: sa.Connection, limit: int) -> dict[str, list[str]]:

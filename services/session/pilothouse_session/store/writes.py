@@ -42,6 +42,9 @@ class Write:
     deliveries: list[Row] = field(default_factory=list)
     search_queue: list[Row] = field(default_factory=list)
     session_metadata: list[Row] = field(default_factory=list)
+    timers: list[Row] = field(default_factory=list)
+    # The keys of rows to delete.
+    ended_timers: list[Row] = field(default_factory=list)
     # For a session that this write creates: its tenant, and its name and idempotency key, which may be empty.
     new: tuple[str, str, str] | None = None
     # Stored only at creation. The first two may be empty.
@@ -130,6 +133,8 @@ def _rows_by_table(writes: Sequence[Write]) -> dict[str, list[Row]]:
         "deliveries": [row for write in writes for row in write.deliveries],
         "search_queue": [row for write in writes for row in write.search_queue],
         "session_metadata": [row for write in writes for row in write.session_metadata],
+        "timers": [row for write in writes for row in write.timers],
+        "ended_timers": [row for write in writes for row in write.ended_timers],
     }
     return {table: values for table, values in rows.items() if values}
 
@@ -152,6 +157,7 @@ _HEAD = {
 _COLUMNS: dict[str, Mapping[str, type]] = {
     "changed": _HEAD | {"model_queue": str, "model_rank": int},
     "fresh": _HEAD | dict.fromkeys(("tenant", "name", "create_key", "parent", "user_id", "agent"), str),
+    "ended_timers": {"session_id": str, "seq": int},
     **{
         name: {column.name: column.type.python_type for column in table.columns}
         for name, table in tables.metadata.tables.items()
@@ -220,6 +226,10 @@ def _postgres_sql(filled: tuple[str, ...], single: bool, outbox: bool, fenced: b
     for name in filled:
         if name in tables.metadata.tables:
             parts[f"put_{name}"] = f"INSERT INTO {name} SELECT * FROM new_{name} {of_winners}"
+    if "ended_timers" in filled:
+        parts["end_timers"] = (
+            f"DELETE FROM timers WHERE (session_id, seq) IN (SELECT * FROM new_ended_timers {of_winners})"
+        )
     if outbox and "commits" in filled:
         parts["put_outbox"] = f"INSERT INTO outbox SELECT session_id, last_seq FROM new_commits {of_winners}"
     return f"WITH {', '.join(f'{name} AS ({query})' for name, query in parts.items())} SELECT id FROM won"
@@ -273,6 +283,8 @@ def _put_on_sqlite(connection: sa.Connection, writes: Sequence[Write], outbox: b
     rows = _rows_by_table(winners)
     if outbox and "commits" in rows:
         rows["outbox"] = [row[:2] for row in rows["commits"]]
+    if ended := rows.pop("ended_timers", None):
+        connection.exec_driver_sql("DELETE FROM timers WHERE session_id = ? AND seq = ?", ended)
     for table, values in rows.items():
         connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({', '.join('?' * len(values[0]))})", values)
     return {write.session_id for write in winners}

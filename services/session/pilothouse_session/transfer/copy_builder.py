@@ -8,9 +8,9 @@ from pilothouse._log.events import detached, seq_before
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.events_pb2 import Event, EventBatch
 from pilothouse.v1.session_pb2 import Turn
-from pilothouse_session.core import lifecycle, parking, queries
+from pilothouse_session.core import lifecycle, parking, queries, timers
 from pilothouse_session.core.change import DecisionContext, StateChange
-from pilothouse_session.core.fold import apply
+from pilothouse_session.core.fold import apply, turn_ended_by
 from pilothouse_session.store.tables import Row, commit_row
 from pilothouse_session.v1.state_pb2 import State
 
@@ -49,8 +49,8 @@ class CopyBuilder:
         apply(self.state, event)
         self._last_ms = event.time.ToMilliseconds()
         self._keep(event)
-        if event.HasField("turn_end"):
-            self._keep_turn(self.state.ended_turn)
+        if (ended := turn_ended_by(self.state, event)) is not None:
+            self._keep_turn(ended)
 
     def finish(self, source_id: str, now_ms: int, *, imported: bool) -> FinishedCopy:
         # Dated like the last event, or a run that was open would count as running ever since.
@@ -88,7 +88,7 @@ class CopyBuilder:
 
 
 def _close_open_work(change: StateChange, *, imported: bool) -> None:
-    """Ends a copied log so that nothing in it is open, approved or about to start.
+    """Ends a copied log so that nothing in it is open, approved, timed or about to start.
 
     An import keeps the waiting inputs that start nothing by themselves. A fork keeps none. In both, the
     model is told that the parked calls will not run.
@@ -97,6 +97,8 @@ def _close_open_work(change: StateChange, *, imported: bool) -> None:
     reason = f"the session was {'imported' if imported else 'forked'}"
     if state.goal.status == ev.GOAL_STATUS_ACTIVE:
         change.emit_outside("", goal_end=ev.GoalEnd(status=ev.GOAL_STATUS_CLEARED, reason=reason))
+    for timer_id in [timer.timer_id for timer in state.timers]:
+        timers.cancel(change, timer_id, reason, _SOURCE)
     for turn_id, seq in [(item.turn_id, item.seq) for item in queries.queue(state)]:
         change.emit_outside(turn_id, inbox_spliced=ev.InboxSpliced(discarded_seqs=[seq], reason=reason))
         end = ev.TurnEnd(status=ev.TURN_STATUS_CANCELLED, source=_SOURCE, reason=reason)

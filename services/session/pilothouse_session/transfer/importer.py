@@ -11,9 +11,9 @@ from typing import Self
 from google.protobuf.message import Message
 
 from pilothouse._common.ids import is_session_id
-from pilothouse._common.limits import MAX_CALLS_PER_STEP, MIB
+from pilothouse._common.limits import MAX_CALLS_PER_STEP, MAX_FOLLOW_UPS, MAX_TIMERS, MIB
 from pilothouse._log.approvals import MAX_PARKED_CALLS
-from pilothouse._log.events import FINAL, HELD, event_type, seq_before
+from pilothouse._log.events import FINAL, HELD, detached, event_type, seq_before
 from pilothouse._log.history import History
 from pilothouse._log.transcript import Transcript
 from pilothouse.errors import Refused, invalid, unavailable
@@ -37,8 +37,8 @@ MAX_LINE_LENGTH = 16 * MIB
 _LINE_AND_BLANKS = re.compile(r"([^\n]*)\n((?:[\s\ufeff]*\n)?)")
 
 _ID = re.compile(r"[A-Za-z0-9_-]{0,64}")
-# Three kinds of input, each at the most that [limits] waiting_inputs allows.
-_MAX_INBOX = 3 * 4096
+# Three kinds of input, each at the most that [limits] waiting_inputs allows, and the timers that have fired.
+_MAX_INBOX = 3 * 4096 + MAX_TIMERS + MAX_FOLLOW_UPS
 _MAX_RESTORES = 4096
 # Payloads that later requests are built from. A call's arguments may be anything.
 _OBJECTS = frozenset({"context", "request", "settings", "defaults"})
@@ -148,6 +148,10 @@ class ExportReader:
             raise invalid(
                 f"line {self._last_filled}: the log ends before this step's input", "export it again"
             )
+        if self._validator.is_firing:
+            raise invalid(
+                f"line {self._last_filled}: the log ends before this timer's end", "export it again"
+            )
         return header, copy
 
     def _extend(self, part: str) -> None:
@@ -212,6 +216,9 @@ class EventValidator:
     def __init__(self) -> None:
         self._turn_ids: set[str] = set()
         self._ended_ids: set[str] = set()
+        self._timed_ids: set[str] = set()
+        # The timer that the last event fired. Its timer/end comes next.
+        self._firing: st.WaitingTimer | None = None
         # A turn's first step commits with its request, so no log ends between them.
         self.needs_input = False
 
@@ -227,8 +234,20 @@ class EventValidator:
             raise BadLine("its turnId or runId is not an id")
         if not self._fits(state, event) or (self.needs_input and not event.HasField("user_message")):
             raise _misplaced(event)
+        self._follow_firing(state, event)
         self.needs_input = event.HasField("step_start") and event.step == 1
         _check_payloads(event)
+
+    def _follow_firing(self, state: State, event: ev.Event) -> None:
+        fired_id = event.timer_end.timer_id if event.timer_end.fired else None
+        if fired_id != (self._firing.timer_id if self._firing else None):
+            raise _misplaced(event)
+        timers = state.timers if event.inbox_spliced.HasField("accepted") else ()
+        self._firing = next((detached(timer) for timer in timers if timer.turn_id == event.turn_id), None)
+
+    @property
+    def is_firing(self) -> bool:
+        return self._firing is not None
 
     def _fits(self, state: State, event: ev.Event) -> bool:
         turn, stage = state.turn, state.step_stage
@@ -270,9 +289,26 @@ class EventValidator:
             case "session_restored":
                 in_range = state.seq < event.seq <= max(LAST_GAP_END, state.seq + 1)
                 return in_range and len(state.gaps) < _MAX_RESTORES
+            case "timer_set":
+                return len(state.timers) < MAX_TIMERS + MAX_FOLLOW_UPS and self._may_set(
+                    state, event.timer_set
+                )
+            case "timer_end":
+                end = event.timer_end
+                waits = any(
+                    (each.timer_id, each.turn_id) == (end.timer_id, end.turn_id) for each in state.timers
+                )
+                # A cancelled timer's turn is over, so nothing may use its id again.
+                return waits and (end.fired or _is_first(end.turn_id, self._turn_ids))
             case "parent_linked":
                 return event.seq == 1
         return True
+
+    def _may_set(self, state: State, timer: ev.TimerSet) -> bool:
+        timer_id, turn_id = timer.input.trigger.timer_id, timer.turn_id
+        are_ids = all(each and _ID.fullmatch(each) for each in (timer_id, turn_id))
+        is_new = turn_id not in self._turn_ids and all(each.timer_id != timer_id for each in state.timers)
+        return are_ids and is_new and _is_first(turn_id, self._timed_ids)
 
     def _may_accept(self, state: State, event: ev.Event) -> bool:
         spliced = event.inbox_spliced

@@ -31,6 +31,7 @@ from pilothouse_runner.agents.model.compaction import Compactor
 from pilothouse_runner.agents.model.gates import Gates
 from pilothouse_runner.plugins.agent_code import AgentFunctions, AnswerValidator, Instructions
 from pilothouse_runner.plugins.builtin import FINISH_TOOL, BuiltinPlugin, answer_schema, builtin_plugins
+from pilothouse_runner.plugins.follow_ups import FollowUpTools
 from pilothouse_runner.plugins.parked_calls import ParkedCalls
 from pilothouse_runner.providers.adaptations import SERVER_WIDE, AdaptableFailure, adaptations_in, adapted
 from pilothouse_runner.providers.attempt import Attempt, Outcome, refresh_server_limits
@@ -64,6 +65,8 @@ class ModelAgent(Agent):
             self._plugins.append(checks)
         if ParkedCalls.is_needed(run.config, run.history):
             self._plugins.append(ParkedCalls(*parts))
+        if FollowUpTools.is_needed(run.config, run.history):
+            self._plugins.append(FollowUpTools(*parts))
         super().__init__(run, self._plugins)
         self._providers = resources.providers
         self._history = run.history

@@ -123,7 +123,7 @@ class StoredMessages:
 
     def _notes(self, messages: Sequence[Message], message: Message) -> Iterator[str]:
         yield from self._new_instructions(messages)
-        if lines := [line for each in self._unseen_before(messages, message) for line in _lines(each)]:
+        if lines := [line for each in self._unseen_before(messages, message) for line in quoted_lines(each)]:
             yield EARLIER_NOTE.format("\n".join(lines))
         replaced = self._latest.get(_stored_id(message))
         if replaced and replaced != self.find(message) and not message.text.startswith(AGAIN_NOTE):
@@ -149,7 +149,7 @@ class StoredMessages:
         return list(earlier)
 
 
-def _lines(message: Message) -> Iterator[str]:
+def quoted_lines(message: Message) -> Iterator[str]:
     """Quoted, so that no message can pass for several."""
     if message.role in ("user", "assistant", "tool") and message.text:
         yield f"{message.role}: {json.dumps(message.text, ensure_ascii=False)}"

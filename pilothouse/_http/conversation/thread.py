@@ -89,13 +89,13 @@ class Thread:
         snapshot = await self.status()
         events: dict[int, Event] = {}
         for turn_id in filter(None, turn_ids):
-            async for page in self._pages(api.GetTurnEventsRequest(turn_id=turn_id)):
+            async for page in self.pages(api.GetTurnEventsRequest(turn_id=turn_id)):
                 events |= {event.seq: event for event in page.events if event.seq <= snapshot.watermark}
-        snapshot.entries.extend(await asyncio.to_thread(_entries, events))
+        snapshot.entries.extend(await asyncio.to_thread(entries_of, events))
         return snapshot, {seq for seq, event in events.items() if event.turn_id in turn_ids}
 
     async def find(self, request: api.FindInputsRequest) -> list[api.QueuedInput]:
-        return [found async for page in self._pages(request) for found in page.inputs]
+        return [found async for page in self.pages(request) for found in page.inputs]
 
     async def snapshot(self) -> api.GetSnapshotResponse:
         """A snapshot with every entry."""
@@ -145,7 +145,7 @@ class Thread:
         self._caller = caller
         return caller
 
-    async def _pages(self, request: api.GetTurnEventsRequest | api.FindInputsRequest) -> AsyncIterator[Any]:
+    async def pages(self, request: api.GetTurnEventsRequest | api.FindInputsRequest) -> AsyncIterator[Any]:
         request.session_id = self.session_id
         while True:
             yield (page := await self.call(request))
@@ -159,7 +159,7 @@ class Thread:
         return await self._client.call(rpc, request, self._key)
 
 
-def _entries(events: Mapping[int, Event]) -> list[api.Entry]:
+def entries_of(events: Mapping[int, Event]) -> list[api.Entry]:
     transcript = PartialTranscript()
     for seq in sorted(events):
         transcript.apply(events[seq])

@@ -169,10 +169,7 @@ class View:
             yield from self.client.call(call, parent_id, is_client_tool)
         if call.call_id in self.client.calls and entry.call.HasField("result"):
             status = enum_word(ev.ResultStatus, result.status)
-            text = _UNEXPECTED if result.unexpected else result.text
-            if not text and result.status != ev.RESULT_STATUS_OK:
-                text = status.replace("_", " ")
-            yield from self.client.result(call.call_id, text, status)
+            yield from self.client.result(call.call_id, result_text(result), status)
         is_timer = entry.call.HasField("wait") and not entry.call.wait.for_input
         if is_timer and not entry.call.HasField("result") and call.call_id not in self._timers:
             self._timers.add(call.call_id)
@@ -189,6 +186,14 @@ def is_by_a_person(sent: ev.Input) -> bool:
     return sent.kind != ev.INPUT_KIND_INJECT and not (
         sent.plugin or sent.goal_round or sent.compacts or sent.HasField("trigger")
     )
+
+
+def result_text(result: ev.ToolResult) -> str:
+    if result.unexpected:
+        return _UNEXPECTED
+    if result.text or result.status == ev.RESULT_STATUS_OK:
+        return result.text
+    return enum_word(ev.ResultStatus, result.status).replace("_", " ")
 
 
 def _as_run(entry: api.CallEntry) -> ToolCall:

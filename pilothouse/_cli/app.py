@@ -20,6 +20,7 @@ from pilothouse._cli.commands import (
     inspect,
     judge,
     keys,
+    notes,
     replay,
     schedules,
     servers,
@@ -125,6 +126,15 @@ _keys = _group(
 _users = _group(
     {"": _named(users.token, users.delete)}, "Make a token for one of your users, or delete them."
 )
+_notes = _group(
+    {
+        "": {
+            "list": notes.list_notes,
+            **_named(notes.search, notes.add, notes.correct, notes.delete, notes.versions),
+        }
+    },
+    "List, search, correct or delete the notes that agents keep about your users.",
+)
 _judge = _group(
     {
         "Ask": {"ask": judge.ask, "eval": judge.evaluate, "guard": gates.guard, "load": judge.load},
@@ -151,6 +161,7 @@ app.add_typer(_schedules, name="schedules", rich_help_panel="Run on a schedule")
 app.add_typer(_timers, name="timers", rich_help_panel=_CHANGE)
 app.add_typer(_keys, name="keys", rich_help_panel=_ACCESS)
 app.add_typer(_users, name="users", rich_help_panel=_ACCESS)
+app.add_typer(_notes, name="notes", rich_help_panel="Manage what agents remember")
 app.add_typer(_judge, name="judge", rich_help_panel="Ask and teach the judge")
 app.add_typer(_agent, name="agent", rich_help_panel="Manage a decision agent")
 

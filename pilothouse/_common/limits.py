@@ -53,6 +53,11 @@ PAGE_BYTES = 1024 * KIB
 # Of a replay's report, as it is saved.
 MAX_COMPARISON_BYTES = 2048 * KIB
 MAX_COMPARISONS_AT_ONCE = 200
+MAX_NOTE_BYTES = 2 * KIB
+# Of one user.
+MAX_NOTES = 10_000
+# Of the notes that a session starts with.
+MAX_OPENING_TOKENS = 16_000
 # After one crash its suspects all go on at once. After another they are retried apart.
 ISOLATED_FROM_LEVEL = 2
 

@@ -4,21 +4,16 @@ import asyncio
 import contextlib
 import json
 import logging
-import random
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
-
-import grpc
+from typing import Any
 
 from pilothouse._common import system_one
-from pilothouse._common.channels import bearer, from_rpc_error, open_channel
-from pilothouse._common.identity import TENANT_HEADER
 from pilothouse._common.limits import KIB, MAX_REASON_BYTES
 from pilothouse._common.redaction import loggable, redact_record
 from pilothouse._common.tasks import Tasks
 from pilothouse._server.links import SessionLinks
-from pilothouse._server.telemetry.ids import as_metadata
+from pilothouse._server.replicas import Replicas
 from pilothouse.config import Config
 from pilothouse.config._agents import GateConfig
 from pilothouse.errors import Refused, one_line
@@ -30,8 +25,6 @@ from pilothouse.v1.judge_pb2_grpc import JudgeServiceStub
 log = logging.getLogger(__name__)
 log.addFilter(redact_record)
 
-T = TypeVar("T")
-Metadata = tuple[tuple[str, str], ...]
 # Sends one request to the judge. Raises Refused.
 Decide = Callable[[DecideRequest], Awaitable[DecideResponse]]
 # Makes one gate's decision.
@@ -42,14 +35,13 @@ _RECORD_SECONDS = 60
 MAX_LOGGED_STATE_BYTES = 16 * KIB
 
 
-class Judge:
+class Judge(Replicas):
     """A worker's connection to the judge's replicas."""
 
     def __init__(self, config: Config, service_key: str, session: SessionLinks) -> None:
+        super().__init__(config.cluster.judge, service_key)
         self._config = config
-        self._metadata = bearer(service_key)
         self._session = session
-        self._channels: dict[str, grpc.aio.Channel] = {}
         self._shadows = Tasks()
 
     def decider(self, tenant: str, session_id: str) -> Decide:
@@ -60,20 +52,6 @@ class Judge:
             )
 
         return decide
-
-    async def call(self, tenant: str, send: Callable[[grpc.aio.Channel, Metadata], Awaitable[T]]) -> T:
-        """Tries each replica once. `send` gets its channel, and the metadata with the key and the tenant."""
-        addresses = self._config.cluster.judge
-        for address in random.sample(addresses, len(addresses)):
-            if address not in self._channels:
-                self._channels[address] = open_channel(address, round_robin=True)
-            try:
-                return await send(
-                    self._channels[address], (*self._metadata, (TENANT_HEADER, tenant), *as_metadata())
-                )
-            except grpc.aio.AioRpcError as error:
-                refused = from_rpc_error(error, address)
-        raise refused
 
     def shadow(self, session_id: str, turn_id: str, make_decision: MakeDecision) -> None:
         """Returns at once. The decision is logged when it comes."""
@@ -91,8 +69,7 @@ class Judge:
         gates = [g for a in self._config.agents.values() for g in (a.router, a.tool_selection, a.guard)]
         await self._shadows.wait(max(gate.budget for gate in gates) + 1)
         await self._shadows.cancel()
-        for channel in self._channels.values():
-            await channel.close()
+        await super().close()
 
 
 async def within_budget(

@@ -17,6 +17,7 @@ from pilothouse.v1 import (
     http_pb2,
     inventory_pb2,
     judge_pb2,
+    notes_pb2,
     remote_tools_pb2,
     replays_pb2,
     schedules_pb2,
@@ -46,6 +47,7 @@ SESSION_SERVICES = (
     schedules_pb2.DESCRIPTOR.services_by_name["ScheduleService"],
     replays_pb2.DESCRIPTOR.services_by_name["ReplayService"],
     remote_tools_pb2.DESCRIPTOR.services_by_name["RemoteToolService"],
+    notes_pb2.DESCRIPTOR.services_by_name["NoteService"],
     ACCESS,
 )
 JUDGE_SERVICES = (

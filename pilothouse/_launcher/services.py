@@ -96,7 +96,7 @@ def judge(
 ) -> "JudgeService":
     from pilothouse_judge.service import JudgeService
 
-    return JudgeService(config, database, nats_url, serves_gates=serves_gates)
+    return JudgeService(config, database, nats_url, serves_gates=serves_gates, serves_notes=serves_gates)
 
 
 async def catch_up(judge: "JudgeService", folder: DataFolder) -> None:

@@ -82,8 +82,8 @@ class Conversation:
         self.cuts: list[Cut] = []
         # The position of the turn's request and of each steer, by its input's seq.
         self.asked: dict[int, int] = {}
-        # The position of the latest note of the time, which a summary never replaces.
-        self.time_note: int | None = None
+        # By its plugin, the position of the latest input of each kind that a summary never replaces.
+        self.pinned: dict[str, int] = {}
         # The latest few results that were cut to excerpts.
         self.outputs: tuple[Output, ...] = ()
         # What the summary covers. 0 when there is none.
@@ -130,12 +130,14 @@ class Conversation:
             if position < end and seq in kept_seqs:
                 after.asked[seq] = len(after.messages)
                 after.add(self.messages[position])
-        if self.time_note is not None and self.time_note < end:
-            after.time_note = len(after.messages)
-            after.add(self.messages[self.time_note])
+        for plugin, position in sorted(self.pinned.items(), key=lambda each: each[1]):
+            if position < end:
+                after.pinned[plugin] = len(after.messages)
+                after.add(self.messages[position])
         shift = len(after.messages) - end
-        if self.time_note is not None and self.time_note >= end:
-            after.time_note = self.time_note + shift
+        after.pinned |= {
+            plugin: position + shift for plugin, position in self.pinned.items() if position >= end
+        }
         after.asked |= {seq: position + shift for seq, position in self.asked.items() if position >= end}
         # So that a smaller window can have the summary shortened, or the inputs dropped.
         after.end_step(through_seq)

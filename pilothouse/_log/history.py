@@ -20,13 +20,14 @@ from pilothouse._log.conversation import (
 )
 from pilothouse._log.dialogue import Dialogue
 from pilothouse._log.events import ALL_TOOLS, check_order, detached, unknown_event
+from pilothouse._log.notes import OPENING_NOTES
 from pilothouse._log.timers import FollowUps
 from pilothouse.model import Message, ModelRequest, UserText
 from pilothouse.v1 import events_pb2 as ev
 
 CANCELLED_NOTE = "[The request above was cancelled. Do no more for it.]"
 # The runner's own plugin that tells the time.
-_CLOCK = "Clock"
+CLOCK = "Clock"
 
 _REQUEST_GATES = (ev.GATE_ROUTER, ev.GATE_TOOL_SELECTION, ev.GATE_TOOL_SEARCH)
 
@@ -218,8 +219,10 @@ class History:
             self.asked.append(applied)
             self.dialogue = self.dialogue.after_input(applied, seq, accepted_ms)
             self.conversation.asked[seq] = len(self.messages)
-        if applied.plugin == _CLOCK:
-            self.conversation.time_note, self.time_told_ms = len(self.messages), event.time.ToMilliseconds()
+        if applied.plugin in (CLOCK, OPENING_NOTES):
+            self.conversation.pinned[applied.plugin] = len(self.messages)
+        if applied.plugin == CLOCK:
+            self.time_told_ms = event.time.ToMilliseconds()
             # A replay tells a decision agent when the recorded message was sent.
             if told_ms := time_in_note(applied.text):
                 self.dialogue = replace(self.dialogue, said_ms=told_ms)

@@ -34,6 +34,7 @@ from pilothouse.client._encoding import (
     result_text,
     timer_fields,
 )
+from pilothouse.client._notes import NotesClient
 from pilothouse.client._schedules import SchedulesClient
 from pilothouse.client._tool_worker import ToolWorker
 from pilothouse.errors import Refused, StartupError, invalid, one_line
@@ -85,7 +86,7 @@ class BudgetLimits(TypedDict, total=False):
     seconds: float
 
 
-class AsyncClient(SchedulesClient):
+class AsyncClient(SchedulesClient, NotesClient):
     """Every method raises `Refused` when the server says no.
 
     While the server is away a call is repeated for `retry_for` seconds. Each change gets an

@@ -28,6 +28,7 @@ from pilothouse.config._actions import ActionSpace
 from pilothouse.config._code import AgentCode
 from pilothouse.config._imports import import_space
 from pilothouse.config._kinds import AgentKind, DecisionKind, HostedKind, ModelKind, WorkflowKind
+from pilothouse.config._memory import MemoryConfig, MemoryEntry
 from pilothouse.config._section import Probability, Seconds, Section, TimeZone
 
 
@@ -302,6 +303,7 @@ class AgentConfig(Delegation):
     repeats: RepeatsConfig = RepeatsConfig()
     # `true`, or a table of limits, lets it set follow-ups for itself.
     follow_ups: Annotated[FollowUpsConfig | None, BeforeValidator(_table_or_switch)] = None
+    memory: MemoryEntry = MemoryConfig()
     # An action space, which makes it a decision agent.
     decision: ActionSpace | None = None
 
@@ -364,7 +366,7 @@ class AgentConfig(Delegation):
 
     @property
     def needs_tools_service(self) -> bool:
-        has_tools = self.tools or self.code.tools or self.code.hosted
+        has_tools = self.tools or self.memory.enabled or self.code.tools or self.code.hosted
         return bool(has_tools or self.subagents or self.calls or self.context.skills or self.kind.actions)
 
     @property

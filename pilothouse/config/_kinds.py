@@ -131,7 +131,7 @@ class WorkflowKind(AgentKind):
     name = "workflow"
     unused_keys = (
         *("model", "instructions", "settings", "router", "tool_selection", "decision"),
-        *("compaction", "context", "repeats", "approvals", "follow_ups", "validate"),
+        *("compaction", "context", "repeats", "approvals", "follow_ups", "memory", "validate"),
         *HOSTED_KEYS,
     )
     sees_images = pursues_goals = compacts = takes_client_tools = takes_steers = False
@@ -157,7 +157,7 @@ class DecisionKind(AgentKind):
     name = "decision"
     unused_keys = (
         *("model", "instructions", "settings", "router", "tool_selection"),
-        *("compaction", "context", "repeats", "approvals", "follow_ups", "output_type", "validate"),
+        *("compaction", "context", "repeats", "approvals", "follow_ups", "memory", "output_type", "validate"),
         *HOSTED_KEYS,
     )
     sees_images = pursues_goals = compacts = takes_client_tools = False

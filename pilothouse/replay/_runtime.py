@@ -21,6 +21,7 @@ from pilothouse._launcher import services
 from pilothouse._launcher.hosting import Host, Ports
 from pilothouse._launcher.stores import Store
 from pilothouse._log.awaits import SLEEP, WAIT_FOR_INPUT
+from pilothouse._log.notes import OPENING_NOTES
 from pilothouse._server.database import Database, _is_up_to_date
 from pilothouse._server.database.memory import MemoryDatabase
 from pilothouse._server.grpc_server import Keys, Service
@@ -154,6 +155,28 @@ class Clock(Plugin):
         return None
 
 
+class RecordedNotes(Plugin):
+    """Gives a turn the notes that the recorded one started with. The scratch store has none."""
+
+    def __init__(self, config: Config, players: Players) -> None:
+        agents = config.agents.items()
+        self._agents = {name for name, each in agents if each.memory.enabled and each.memory.opening_tokens}
+        self._players = players
+
+    async def pre_step(self, context: StepContext, inputs: Sequence[ev.Input]) -> str | None:
+        if context.agent not in self._agents or context.step > 1:
+            return None
+        player = await self._players.find(context)
+        assert self._players.client
+        parent = (await self._players.client.get_session(context.session_id)).parent
+        turn = player.recorded_turn(parent.call_id)
+        return turn.opening_notes if turn else None
+
+
+# The log has an input under its plugin's name, and a summary spares the notes by that name.
+RecordedNotes.__name__ = OPENING_NOTES
+
+
 @asynccontextmanager
 async def scratch_runtime(
     setup: Setup, players: Players, tenant: str, on_trouble: Callable[[str], None]
@@ -183,7 +206,7 @@ async def scratch_runtime(
         )
         tools = services.tools(config, keys.service, folder, setup.workspace, setup.tools, players)
         tools.on_trouble(on_trouble)
-        own = (players, Clock(setup.config, players))
+        own = (players, Clock(setup.config, players), RecordedNotes(setup.config, players))
         runner = RunnerService(config, keys.service, setup.plugins, setup.providers, own)
         await _start(stack, host, [judge, session, tools, runner])
         await host.wait_until(lambda: host.is_ready() and session.has_runner)

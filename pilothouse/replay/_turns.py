@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pilothouse._log.approvals import latest_answer
 from pilothouse._log.awaits import SLEEP
 from pilothouse._log.events import enum_word, usage_in
+from pilothouse._log.notes import OPENING_NOTES
 from pilothouse.v1 import events_pb2 as ev
 
 # By session id.
@@ -88,6 +89,7 @@ class Turn:
     goal: tuple[int, ev.GoalSet] | None = None
     budget: ev.Budget | None = None
     additions: list[Addition] = field(default_factory=list)
+    opening_notes: str = ""
     # By the number of steps answered: how long after the session's last reply the user sent what the next
     # step read. Negative if some of it was sent before that reply.
     waits_ms: dict[int, int] = field(default_factory=dict)
@@ -291,6 +293,8 @@ class _Fold:
         if applied.kind == ev.INPUT_KIND_REQUEST:
             # It may have been edited since the turn started.
             turn.request = applied
+        elif applied.plugin == OPENING_NOTES:
+            turn.opening_notes = applied.text
         elif not applied.plugin:
             came_first = applied.kind == ev.INPUT_KIND_INJECT and seq < turn.request_seq
             turn.additions.append(Addition(applied, -1 if came_first else turn.steps))

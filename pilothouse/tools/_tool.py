@@ -90,6 +90,8 @@ class Tool:
     stoppable: bool = True
     # A call goes on in a child session.
     starts_child: bool = False
+    # Cleared for the runtime's own tools whose effects stay within it. The agent's lists still apply.
+    needs_approval: bool = True
     # The function that runs a call. None if a child session, a server or the application answers it.
     body: Callable[[dict[str, Any], ToolContext], Awaitable[object]] | None = None
     # Gives the values that the function would get for these arguments. Raises InvalidArguments.

@@ -29,7 +29,7 @@ async def token(
 
 
 async def delete(target: Target, user: User, as_json: AsJson = False) -> None:
-    """Delete a user's sessions, files and labels, and revoke their tokens, without asking.
+    """Delete a user's sessions, notes, files and labels, and revoke their tokens, without asking.
 
     Their running turns are cancelled, and any head that learned from them is taught again.
     """

@@ -17,7 +17,9 @@ from pilothouse.v1.agents_pb2_grpc import add_AgentServiceServicer_to_server
 from pilothouse.v1.erasure_pb2_grpc import add_JudgeErasureServiceServicer_to_server
 from pilothouse.v1.events_pb2 import EventBatch
 from pilothouse.v1.judge_pb2_grpc import add_JudgeServiceServicer_to_server
+from pilothouse.v1.notes_pb2_grpc import add_EncoderServiceServicer_to_server
 from pilothouse_judge.api import JudgeApi
+from pilothouse_judge.embedding import EncoderApi
 from pilothouse_judge.engines.base import Engine
 from pilothouse_judge.engines.cascade import ReaderCascade
 from pilothouse_judge.engines.factory import make_engine
@@ -53,8 +55,12 @@ class JudgeService:
         nats_url: str | None = None,
         *,
         serves_gates: bool = True,
+        serves_notes: bool = False,
     ) -> None:
-        """`database` is a PostgreSQL URL or a SQLite file. Clear `serves_gates` where no turn will run."""
+        """`database` is a PostgreSQL URL or a SQLite file. Clear `serves_gates` where no turn will run.
+
+        With `serves_notes`, an agent that has memory gets the encoder loaded at the start.
+        """
         self._database = database if isinstance(database, Database) else Database(database)
         self.registry = HeadRegistry(self._database, config.judge)
         self._local = LocalEngine(config.judge, config.folder, self.registry)
@@ -79,6 +85,7 @@ class JudgeService:
         self._erasure = ErasureApi(self._database, self._require_open, self._unlearn)
         # A gate's budget leaves no time to load the encoder. Otherwise the first call does that.
         self._must_warm = serves_gates and _has_gates(config) and has_heads(config.judge)
+        self._has_notes = serves_notes and any(agent.memory.enabled for agent in config.agents.values())
         self._tasks = Tasks()
         self._started = False
         self._stopping = False
@@ -90,11 +97,13 @@ class JudgeService:
             AgentApi(self._catalog, self._database, self._feedback.flush), server
         )
         add_JudgeErasureServiceServicer_to_server(self._erasure, server)
+        add_EncoderServiceServicer_to_server(EncoderApi(self._local), server)
         return [
             "pilothouse.v1.JudgeService",
             "pilothouse.v1.AgentService",
             "pilothouse.v1.ChoiceService",
             "pilothouse.v1.JudgeErasureService",
+            "pilothouse.v1.EncoderService",
             *self._feedback.register(server),
         ]
 
@@ -114,6 +123,8 @@ class JudgeService:
     async def start(self) -> None:
         if self._must_warm:
             self._tasks.spawn(self._warm())
+        elif self._has_notes:
+            self._tasks.spawn(self._warm_for_notes())
         await self.registry.start(self._trainer)
         await self._feedback.start()
         self._started = True
@@ -127,6 +138,13 @@ class JudgeService:
             log.warning("the gates will fail until the encoder loads: %s", refused)
         finally:
             self._must_warm = False
+
+    async def _warm_for_notes(self) -> None:
+        """Unlike the gates, notes do without it meanwhile, so the judge is ready at once."""
+        try:
+            await self._local.warm()
+        except Refused as refused:
+            log.warning("notes are found by their words alone until the encoder loads: %s", refused)
 
     async def _load(self, question: Question | None, progress: Progress) -> None:
         if not self._is_remote:

@@ -13,6 +13,7 @@ from pilothouse._gates.judge_client import Judge
 from pilothouse._server.grpc_server import Context
 from pilothouse._server.histories import HistoryCache
 from pilothouse._server.links import HEARTBEATS_PER_LEASE, session_links
+from pilothouse._server.replicas import Replicas
 from pilothouse.config import Config
 from pilothouse.config._secrets import keep_secrets_of
 from pilothouse.plugin import Plugin
@@ -61,6 +62,7 @@ class RunnerService(RunnerServiceServicer):
             plugins={agent: make_plugins(config, agent, plugins, replay) for agent in config.agents},
             tools=ToolsClient(config, service_key, self._worker_id),
             judge=Judge(config, service_key, self._session),
+            session=Replicas(config.cluster.session, service_key),
         )
         self._agents = prepare_agents(self._resources)
         self._histories = HistoryCache()
@@ -105,6 +107,7 @@ class RunnerService(RunnerServiceServicer):
         await self._background.cancel()
         await self._resources.on_stop.aclose()
         await self._resources.judge.close()
+        await self._resources.session.close()
         await self._resources.pacing.close()
         await self._session.close()
         await self._resources.tools.links.close()

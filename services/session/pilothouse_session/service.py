@@ -8,8 +8,13 @@ import grpc
 
 from pilothouse._common.tasks import Tasks
 from pilothouse._server.database import Database
+from pilothouse._server.replicas import Replicas
 from pilothouse.config import Config
 from pilothouse.v1.inventory_pb2_grpc import add_InventoryServiceServicer_to_server
+from pilothouse.v1.notes_pb2_grpc import (
+    add_MemoryServiceServicer_to_server,
+    add_NoteServiceServicer_to_server,
+)
 from pilothouse.v1.remote_tools_pb2_grpc import add_RemoteToolServiceServicer_to_server
 from pilothouse.v1.replays_pb2_grpc import add_ReplayServiceServicer_to_server
 from pilothouse.v1.schedules_pb2_grpc import add_ScheduleServiceServicer_to_server
@@ -20,6 +25,7 @@ from pilothouse.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from pilothouse_session.api.approvals import CheckingForwarder
 from pilothouse_session.api.catalog import Catalog
 from pilothouse_session.api.inventory import InventoryApi
+from pilothouse_session.api.notes import MemoryApi, NoteApi
 from pilothouse_session.api.public import PublicApi
 from pilothouse_session.api.remote_tools import RemoteToolsApi
 from pilothouse_session.api.replays import ReplayApi
@@ -33,6 +39,7 @@ from pilothouse_session.delivery.peers import Peers
 from pilothouse_session.delivery.webhooks import Webhooks
 from pilothouse_session.jobs.fair_share import FairShare
 from pilothouse_session.jobs.indexer import Indexer
+from pilothouse_session.jobs.note_search import NoteSearch
 from pilothouse_session.jobs.pacer import Pacer
 from pilothouse_session.jobs.retention import Deleter, Eraser, erase_functions
 from pilothouse_session.jobs.schedules import Schedules
@@ -161,6 +168,8 @@ class SessionService:
             config, self._database, self._committer, lambda: self._workers.free_slots
         )
         self._inventory_api = InventoryApi(config, tools, self._remote_tools.connected_workers)
+        self._note_search = NoteSearch(self._database, Replicas(config.cluster.judge, service_key))
+        self._memory_api = MemoryApi(self._database, self._note_search, reader)
         self._peers: Peers | None = None
         if shared:
             self._peers = Peers(
@@ -180,6 +189,8 @@ class SessionService:
         add_WebhookServiceServicer_to_server(self._webhook_api, server)
         add_ScheduleServiceServicer_to_server(self._schedule_api, server)
         add_ReplayServiceServicer_to_server(ReplayApi(self._database), server)
+        add_NoteServiceServicer_to_server(NoteApi(self._database, self._note_search), server)
+        add_MemoryServiceServicer_to_server(self._memory_api, server)
         add_InventoryServiceServicer_to_server(self._inventory_api, server)
         add_RemoteToolServiceServicer_to_server(self._remote_tools, server)
         add_ToolRelayServiceServicer_to_server(self._remote_tools, server)
@@ -188,6 +199,8 @@ class SessionService:
             "pilothouse.v1.WebhookService",
             "pilothouse.v1.ScheduleService",
             "pilothouse.v1.ReplayService",
+            "pilothouse.v1.NoteService",
+            "pilothouse.v1.MemoryService",
             "pilothouse.v1.InventoryService",
             "pilothouse.v1.RemoteToolService",
             "pilothouse.v1.WorkerService",
@@ -224,6 +237,7 @@ class SessionService:
         if not self._is_scratch:
             self._tasks.spawn(self._indexer.index_forever())
             self._tasks.spawn(self._catalog.search_indexer.index_forever())
+            self._tasks.spawn(self._note_search.embed_forever())
         self._tasks.spawn(self._webhooks.deliver_forever())
         for part in self._eraser.parts:
             self._tasks.spawn(self._eraser.erase_forever(part))
@@ -266,6 +280,7 @@ class SessionService:
         self._subscriptions.close()
         await self._worker_api.close()
         await self._tasks.cancel()
+        await self._note_search.close()
         await self._child_relay.close()
         if self._peers:
             await self._peers.finish()

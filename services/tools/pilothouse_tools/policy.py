@@ -54,6 +54,8 @@ def permission_for(agent: AgentConfig, tool: Tool) -> Permission:
                 return Permission(ruling, f"the agent's {ruling.value} list has {pattern}", explicit=True)
     if tool.starts_child:
         return Permission(Ruling.ALLOW, "the child's own calls are checked")
+    if not tool.needs_approval:
+        return Permission(Ruling.ALLOW, f"{tool.name} needs no approval")
     if tool.read_only:
         return Permission(Ruling.ALLOW, f"{tool.name} is read-only")
     return Permission(Ruling.ASK, f"{tool.name} is not read-only, and no rule allows it")

@@ -24,6 +24,8 @@ INTERNAL = {
     "ToolsErasureService",
     "ToolsInventoryService",
     "ToolRelayService",
+    "MemoryService",
+    "EncoderService",
 }
 CHECKS = [
     "not_a_server_error",

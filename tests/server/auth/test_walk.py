@@ -259,6 +259,7 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
     # A question's key comes from its text, so all tenants have the same one.
     question = (await ask("acme", "Decide", {}))["answers"]["q"]["questionKey"]
     kinds = {"session": "ses", "turn": "turn", "request": "req", "decision": "dec", "timer": "timer"}
+    kinds["note"] = "note"
     unknown = {name: mint(kind) for name, kind in kinds.items()} | {"question": question, "input": "1"}
     stranger = deployment.client(await deployment.key("stranger", Role.USER))
     await stranger.export_session((await stranger.run("Hello.")).session_id, export := io.BytesIO())
@@ -281,6 +282,7 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
     ids = {
         "input": str(queued.input_seq),
         "timer": (await acme.submit(session, "And later this.", after=86_400)).timer_id,
+        "note": (await acme.add_note("grace", "Likes coffee.", idempotency_key="same-note")).note_id,
         "delivery": delivered[0].delivery_id,
         "export": export.getvalue().decode(),
         "session": session,
@@ -322,6 +324,9 @@ async def test_a_user_token_gets_the_answers_that_it_would_get_if_no_other_user_
         ("ListSessions", {"parentSessionId": "$session"}),
         ("ListSessions", {"text": "ledger private"}),
         ("ListSessions", {"user": "ada"}),
+        ("ListNotes", {"user": "ada"}),
+        ("ListNotes", {"query": "private"}),
+        ("AddNote", {"text": "Private.", "idempotencyKey": "same-note"}),
         *(("GetSession", {"sessionId": name}) for name in ("$session", "$child", "$fork", "$stored", "mine")),
         *(("GetSnapshot", {"sessionId": name}) for name in ("$child", "$fork", "$nobodys")),
         ("Respond", ACTION | {"result": "Paid."}),
@@ -347,6 +352,7 @@ async def test_a_user_token_gets_the_answers_that_it_would_get_if_no_other_user_
         return json.dumps(comparable(answers)).replace(user, "USER")
 
     kinds = {"turn": "turn", "request": "req", "decision": "dec", "delivery": "msg", "timer": "timer"}
+    kinds["note"] = "note"
     kinds |= dict.fromkeys(("session", "child", "fork", "nobodys"), "ses")
     stored = "mine~" + hashlib.sha256(b'["ada"]').hexdigest()[:16]
     unknown = {name: mint(kind) for name, kind in kinds.items()}
@@ -369,6 +375,7 @@ async def test_a_user_token_gets_the_answers_that_it_would_get_if_no_other_user_
     ids = unknown | {
         "session": session,
         "fork": fork,
+        "note": (await ada.add_note("ada", "Private.", idempotency_key="same-note")).note_id,
         "child": (await anext(owner.list_children(session))).session_id,
         "nobodys": await owner.create_session(),
         "turn": turn.turn_id,

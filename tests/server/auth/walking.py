@@ -42,6 +42,7 @@ INPUT = SESSION | {"inputSeq": "$input"}
 REPLAY = {"replayId": f"rep_{'0' * 26}"}
 # A ticket is good for a few seconds, so these get a real one in a test of their own.
 TICKET = {"ticket": "none"}
+NOTE = {"noteId": "$note"}
 DESK = {"agent": "desk"}
 BY_KEY = {"question": {"key": "$question"}}
 
@@ -72,6 +73,8 @@ PUBLIC = {
     "ListReplays": (VIEWER, {}),
     "ListComparisons": (VIEWER, REPLAY),
     "GetComparison": (VIEWER, REPLAY | SESSION),
+    "ListNotes": (VIEWER, {}),
+    "ListNoteVersions": (VIEWER, NOTE),
     "ListHeads": (VIEWER, {}),
     "ListDecisions": (VIEWER, {}),
     "Report": (VIEWER, {}),
@@ -101,6 +104,8 @@ PUBLIC = {
     "ResumeAll": (USER, {}),
     "CancelAll": (USER, {"filter": {"held": "HOLD_KIND_SUSPENDED"}}),
     "SaveComparisons": (USER, REPLAY | {"comparisons": [SESSION | {"verdict": "REPLAY_VERDICT_SAME"}]}),
+    "CorrectNote": (USER, NOTE | {"text": "Mine now."}),
+    "DeleteNote": (USER, NOTE),
     "DeleteReplay": (ADMIN, REPLAY),
     "PreviewDeletion": (ADMIN, SESSION),
     "DeleteSession": (ADMIN, SESSION),
@@ -123,6 +128,7 @@ PUBLIC = {
     "Evaluate": (USER, LESSON),
     "Teach": (ADMIN, LESSON),
     "TeachAgent": (ADMIN, DESK | {"space": DESK_SPACE}),
+    "AddNote": (USER, {"user": "grace", "text": "Likes tea.", "idempotencyKey": "same-note"}),
     "CreateSession": (USER, {"name": "ledger", "idempotencyKey": "same"}),
     "Run": (USER, {"text": "Hello.", "idempotencyKey": "same-run"}),
     "ImportSession": (ADMIN, {"text": "$export", "name": "copy", "idempotencyKey": "same-import"}),
@@ -136,6 +142,7 @@ FOR_END_USERS = {
     *("GetTurn", "Await", "ListPending", "GetTranscript", "GetSnapshot", "GetTurnEvents", "FindInputs"),
     *("ReadEvents", "Watch", "ListInputs", "EditInput", "RemoveInput", "ListTimers", "CancelTimer"),
     *("Submit", "Steer", "Interrupt", "Resume", "Respond", "Cancel"),
+    *("ListNotes", "ListNoteVersions", "AddNote", "CorrectNote", "DeleteNote"),
 }
 # Which services may call what. Only Decide and its carrier are open to users as well.
 OF_SERVICES = {
@@ -151,6 +158,9 @@ OF_SERVICES = {
     "ReadInventory": {"session"},
     "CheckCall": {"session"},
     "Relay": {"tools"},
+    **{name: {"tools"} for name in ("Remember", "Recall", "Forget")},
+    "ReadOpeningNotes": {"runner"},
+    "Embed": {"session"},
 }
 # Further ways for a read to name another tenant's things.
 FILTERS = {"ListSessions": {"parentSessionId": "$session"}, "ListDeliveries": SESSION, "ListTimers": SESSION}

@@ -11,6 +11,7 @@ from pilothouse._common.identity import DEFAULT_TENANT
 from pilothouse._common.limits import KIB, MAX_EVENT_BYTES
 from pilothouse._gates.judge_client import Judge
 from pilothouse._log.history import History
+from pilothouse._server.replicas import Replicas
 from pilothouse.config import Config
 from pilothouse.model import Message
 from pilothouse.plugin import StepContext
@@ -128,6 +129,8 @@ class Resources:
     pacing: Pacing
     tools: ToolsClient
     judge: Judge
+    # For the session service's unary RPCs.
+    session: Replicas
     # Closed when the runner stops, before any of the above.
     on_stop: AsyncExitStack = field(default_factory=AsyncExitStack)
 

@@ -164,6 +164,7 @@ class Catalog:
                 hooks=[hook for hook in ("instructions", "validate") if getattr(agent.code, hook)],
                 background_approvals=agent.approvals == "background",
                 follow_ups=api.FollowUpLimits(**agent.follow_ups.model_dump()) if agent.follow_ups else None,
+                memory=agent.memory.enabled,
             )
             for name, agent in self._config.agents.items()
         ]

@@ -28,7 +28,8 @@ from collections.abc import Iterator, Mapping
 from pilothouse._common.limits import KIB
 from pilothouse._log.conversation import Conversation, Output, input_message
 from pilothouse._log.events import detached
-from pilothouse._log.history import History
+from pilothouse._log.history import CLOCK, History
+from pilothouse._log.notes import OPENING_NOTES
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse_session.v1.index_pb2 import Checkpoint, InboxItem, KeptInput, LongResult
 
@@ -93,8 +94,8 @@ def history_at(checkpoint: Checkpoint, events: Mapping[int, ev.Event]) -> Histor
     conversation = history.conversation
     conversation.outputs = tuple(Output(each.seq, each.tool) for each in checkpoint.long_results)
     for kept in checkpoint.kept:
-        if kept.tells_time:
-            conversation.time_note = len(conversation.messages)
+        if plugin := _pinned_by(kept):
+            conversation.pinned[plugin] = len(conversation.messages)
         else:
             conversation.asked[kept.seq] = len(conversation.messages)
         conversation.add(input_message(events.get(kept.seq, _NO_EVENT).inbox_spliced.accepted))
@@ -102,6 +103,10 @@ def history_at(checkpoint: Checkpoint, events: Mapping[int, ev.Event]) -> Histor
     if checkpoint.cut_seq:
         conversation.end_step(checkpoint.cut_seq)
     return history
+
+
+def _pinned_by(kept: KeptInput) -> str:
+    return CLOCK if kept.tells_time else OPENING_NOTES if kept.has_notes else ""
 
 
 class SegmentFold:
@@ -114,7 +119,8 @@ class SegmentFold:
         self._now = detached(start)
         self._history = history_at(start, {})
         self._inbox = {item.seq: detached(item) for item in start.inbox}
-        self._time_seq = next((kept.seq for kept in start.kept if kept.tells_time), 0)
+        # The seq of each plugin's latest input.
+        self._latest = {_pinned_by(kept): kept.seq for kept in start.kept}
         # The first seq of each turn's latest range.
         self._ranges: dict[str, int] = {}
         self._without_step_row = {start.turn_id, *(item.turn_id for item in start.inbox)}
@@ -142,13 +148,17 @@ class SegmentFold:
         return now
 
     def _kept(self, conversation: Conversation) -> Iterator[KeptInput]:
-        kept = [(position, seq, False) for seq, position in conversation.asked.items()]
-        if conversation.time_note is not None:
-            kept.append((conversation.time_note, self._time_seq, True))
+        kept = [(position, seq, "") for seq, position in conversation.asked.items()]
+        kept += [(position, self._latest[plugin], plugin) for plugin, position in conversation.pinned.items()]
         cuts = conversation.cuts
-        for position, seq, tells_time in sorted(kept):
+        for position, seq, plugin in sorted(kept):
             if (after := bisect.bisect_right(cuts, position, key=lambda cut: cut.position)) < len(cuts):
-                yield KeptInput(seq=seq, cut_seq=cuts[after].seq, tells_time=tells_time)
+                yield KeptInput(
+                    seq=seq,
+                    cut_seq=cuts[after].seq,
+                    tells_time=plugin == CLOCK,
+                    has_notes=plugin == OPENING_NOTES,
+                )
 
     def apply(self, event: ev.Event) -> None:
         history, now = self._history, self._now
@@ -166,8 +176,7 @@ class SegmentFold:
                 item = self._take(event.user_message.input_seq, seq)
                 if item.listed_under != turn_id:
                     self.rows[turn_key(turn_id), item.seq] = item.seq
-                if history.conversation.time_note == len(history.messages) - 1:
-                    self._time_seq = item.seq
+                self._latest[item.plugin] = item.seq
             case "step_start" if turn_id in self._without_step_row:
                 self._without_step_row.remove(turn_id)
                 self.rows[step_key(turn_id), history.steps] = seq

@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from pilothouse._server.database import Database, transaction
 from pilothouse.errors import unavailable
 from pilothouse_session.core.queries import Activity
 from pilothouse_session.store import reads, replays, schedules, search_index, tables
-from pilothouse_session.store.json_rows import given, run
+from pilothouse_session.store.json_rows import given, is_postgres, run
 from pilothouse_session.store.tables import erasures, sessions, tombstones
 from pilothouse_session.v1.state_pb2 import State
 
@@ -189,6 +190,17 @@ def begin_user(connection: sa.Connection, tenant: str, user: str, due_ms: int) -
         schedules.forget_user(connection, tenant, user)
 
 
+def is_deleting_user(connection: sa.Connection, tenant: str, user: str) -> bool:
+    return Part.USER in _owed_for_user(connection, user_key(tenant, user))
+
+
+def lock_user(connection: sa.Connection, tenant: str, user: str) -> None:
+    """Until the transaction ends, no other changes their notes. SQLite has only one writer anyway."""
+    if is_postgres(connection):
+        number = int.from_bytes(hashlib.sha256(user_key(tenant, user).encode()).digest()[:8], signed=True)
+        run(connection, "SELECT pg_advisory_xact_lock(CAST(:number AS int8))", number=number)
+
+
 def sessions_to_delete(connection: sa.Connection, tenant: str, user: str, limit: int) -> list[reads.Stored]:
     """None once the deletion is over, when a session of that name would be a new user's."""
     under_way = (
@@ -205,7 +217,10 @@ def end_user(connection: sa.Connection, tenant: str, user: str, now_ms: int) -> 
     """Once their sessions are gone."""
     key = user_key(tenant, user)
     with transaction(connection):
+        lock_user(connection, tenant, user)
         if connection.execute(erasures.delete().filter_by(session_id=key, part=Part.USER.value)).rowcount:
+            for table in (tables.notes, tables.note_versions):
+                connection.execute(table.delete().filter_by(tenant=tenant, user_id=user))
             _schedule_erasures(connection, [key], tenant, [Part.WORKSPACE], now_ms)
             _schedule_erasures(connection, [direct_calls_id(tenant, user)], tenant, [Part.LABELS], now_ms)
             _schedule_erasures(connection, [tenant], tenant, [Part.HEADS], now_ms)

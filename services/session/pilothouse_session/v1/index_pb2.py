@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!pilothouse_session/v1/index.proto\x12\x15pilothouse_session.v1\"\x9a\x03\n\nCheckpoint\x12\x0b\n\x03seq\x18\x01 \x01(\r\x12\r\n\x05turns\x18\x02 \x01(\r\x12\x0f\n\x07turn_id\x18\x03 \x01(\t\x12\r\n\x05steps\x18\x04 \x01(\r\x12\x13\n\x0bstatus_seqs\x18\x05 \x03(\r\x12/\n\x05inbox\x18\x06 \x03(\x0b\x32 .pilothouse_session.v1.InboxItem\x12\x12\n\nheader_seq\x18\x07 \x01(\r\x12\x12\n\nsystem_seq\x18\x08 \x01(\r\x12\x11\n\ttools_seq\x18\t \x01(\r\x12\x15\n\rexcerpt_bytes\x18\n \x01(\r\x12\x14\n\x0c\x61sks_a_model\x18\x0b \x01(\x08\x12\x10\n\x08is_child\x18\x0c \x01(\x08\x12\x16\n\x0esummarised_seq\x18\r \x01(\r\x12\x0f\n\x07\x63ut_seq\x18\x0e \x01(\r\x12.\n\x04kept\x18\x0f \x03(\x0b\x32 .pilothouse_session.v1.KeptInput\x12\x37\n\x0clong_results\x18\x10 \x03(\x0b\x32!.pilothouse_session.v1.LongResult\"_\n\tInboxItem\x12\x0b\n\x03seq\x18\x01 \x01(\r\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x0e\n\x06plugin\x18\x03 \x01(\t\x12\x0e\n\x06manual\x18\x04 \x01(\x08\x12\x14\n\x0clisted_under\x18\x05 \x01(\t\"=\n\tKeptInput\x12\x0b\n\x03seq\x18\x01 \x01(\r\x12\x0f\n\x07\x63ut_seq\x18\x02 \x01(\r\x12\x12\n\ntells_time\x18\x03 \x01(\x08\"\'\n\nLongResult\x12\x0b\n\x03seq\x18\x01 \x01(\r\x12\x0c\n\x04tool\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!pilothouse_session/v1/index.proto\x12\x15pilothouse_session.v1\"\x9a\x03\n\nCheckpoint\x12\x0b\n\x03seq\x18\x01 \x01(\r\x12\r\n\x05turns\x18\x02 \x01(\r\x12\x0f\n\x07turn_id\x18\x03 \x01(\t\x12\r\n\x05steps\x18\x04 \x01(\r\x12\x13\n\x0bstatus_seqs\x18\x05 \x03(\r\x12/\n\x05inbox\x18\x06 \x03(\x0b\x32 .pilothouse_session.v1.InboxItem\x12\x12\n\nheader_seq\x18\x07 \x01(\r\x12\x12\n\nsystem_seq\x18\x08 \x01(\r\x12\x11\n\ttools_seq\x18\t \x01(\r\x12\x15\n\rexcerpt_bytes\x18\n \x01(\r\x12\x14\n\x0c\x61sks_a_model\x18\x0b \x01(\x08\x12\x10\n\x08is_child\x18\x0c \x01(\x08\x12\x16\n\x0esummarised_seq\x18\r \x01(\r\x12\x0f\n\x07\x63ut_seq\x18\x0e \x01(\r\x12.\n\x04kept\x18\x0f \x03(\x0b\x32 .pilothouse_session.v1.KeptInput\x12\x37\n\x0clong_results\x18\x10 \x03(\x0b\x32!.pilothouse_session.v1.LongResult\"_\n\tInboxItem\x12\x0b\n\x03seq\x18\x01 \x01(\r\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x0e\n\x06plugin\x18\x03 \x01(\t\x12\x0e\n\x06manual\x18\x04 \x01(\x08\x12\x14\n\x0clisted_under\x18\x05 \x01(\t\"P\n\tKeptInput\x12\x0b\n\x03seq\x18\x01 \x01(\r\x12\x0f\n\x07\x63ut_seq\x18\x02 \x01(\r\x12\x12\n\ntells_time\x18\x03 \x01(\x08\x12\x11\n\thas_notes\x18\x04 \x01(\x08\"\'\n\nLongResult\x12\x0b\n\x03seq\x18\x01 \x01(\r\x12\x0c\n\x04tool\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,7 +36,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INBOXITEM']._serialized_start=473
   _globals['_INBOXITEM']._serialized_end=568
   _globals['_KEPTINPUT']._serialized_start=570
-  _globals['_KEPTINPUT']._serialized_end=631
-  _globals['_LONGRESULT']._serialized_start=633
-  _globals['_LONGRESULT']._serialized_end=672
+  _globals['_KEPTINPUT']._serialized_end=650
+  _globals['_LONGRESULT']._serialized_start=652
+  _globals['_LONGRESULT']._serialized_end=691
 # @@protoc_insertion_point(module_scope)

@@ -139,21 +139,26 @@ class KeptInput(_message.Message):
     SEQ_FIELD_NUMBER: _builtins.int
     CUT_SEQ_FIELD_NUMBER: _builtins.int
     TELLS_TIME_FIELD_NUMBER: _builtins.int
+    HAS_NOTES_FIELD_NUMBER: _builtins.int
     seq: _builtins.int
     cut_seq: _builtins.int
     """The first end of a step after it."""
     tells_time: _builtins.bool
-    """It tells the model the time. Otherwise it is the turn's request, or a steering message."""
+    """It tells the model the time, or has the session's opening notes. Otherwise it is the turn's request, or a
+    steering message.
+    """
+    has_notes: _builtins.bool
     def __init__(
         self,
         *,
         seq: _builtins.int = ...,
         cut_seq: _builtins.int = ...,
         tells_time: _builtins.bool = ...,
+        has_notes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_seq", b"cut_seq", "seq", b"seq", "tells_time", b"tells_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_seq", b"cut_seq", "has_notes", b"has_notes", "seq", b"seq", "tells_time", b"tells_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ from pilothouse_tools.backends.builtin import BuiltinBackend
 from pilothouse_tools.backends.delegation import DelegationBackend
 from pilothouse_tools.backends.hosted import HostedBackend
 from pilothouse_tools.backends.mcp import McpBackend
+from pilothouse_tools.backends.memory import MemoryBackend
 from pilothouse_tools.backends.python import PythonBackend
 from pilothouse_tools.backends.remote import RemoteBackend
 from pilothouse_tools.backends.skills import SkillsBackend
@@ -17,5 +18,6 @@ BACKENDS: dict[str, type[Backend]] = {
     "remote": RemoteBackend,
     "delegation": DelegationBackend,
     "skills": SkillsBackend,
+    "memory": MemoryBackend,
     "mcp": McpBackend,
 }

@@ -120,6 +120,12 @@ class LoadedEngine:
         vectors = await self._batcher.embed(await asyncio.to_thread(windows), object())
         return np.asarray(vectors[1:] @ vectors[0])
 
+    async def embed(self, texts: Sequence[str]) -> tuple[str, list[Vector]]:
+        """The encoder's name, and a vector for the whole of each text."""
+        lane = object()
+        embedded = await asyncio.gather(*(self._embed_option(text, lane) for text in texts))
+        return self.name, [each.vector for each in embedded]
+
     async def pin(self, questions: Iterable[Question], heads: Mapping[str, ActiveHead]) -> Pinned:
         pinned = {}
         for question in questions:

@@ -13,8 +13,9 @@ from pilothouse._common.clock import pause
 from pilothouse._common.limits import MAX_EVENT_BYTES, MAX_REPLY_LENGTH
 from pilothouse._common.retry import backoff
 from pilothouse._common.text import storable
-from pilothouse._gates.judge_client import Judge, Metadata
+from pilothouse._gates.judge_client import Judge
 from pilothouse._log.requests import standalone_request
+from pilothouse._server.replicas import Metadata
 from pilothouse.errors import Refused
 from pilothouse.provider import ModelFailure
 from pilothouse.v1 import errors_pb2

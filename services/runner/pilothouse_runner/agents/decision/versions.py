@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pilothouse._gates.judge_client import Judge, Metadata
+from pilothouse._gates.judge_client import Judge
+from pilothouse._server.replicas import Metadata
 from pilothouse.config._actions import ActionSpace
 from pilothouse.errors import Refused
 from pilothouse.v1 import actions_pb2 as pb

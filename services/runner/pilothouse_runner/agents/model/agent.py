@@ -32,6 +32,7 @@ from pilothouse_runner.agents.model.gates import Gates
 from pilothouse_runner.plugins.agent_code import AgentFunctions, AnswerValidator, Instructions
 from pilothouse_runner.plugins.builtin import FINISH_TOOL, BuiltinPlugin, answer_schema, builtin_plugins
 from pilothouse_runner.plugins.follow_ups import FollowUpTools
+from pilothouse_runner.plugins.memory import OpeningNotes
 from pilothouse_runner.plugins.parked_calls import ParkedCalls
 from pilothouse_runner.providers.adaptations import SERVER_WIDE, AdaptableFailure, adaptations_in, adapted
 from pilothouse_runner.providers.attempt import Attempt, Outcome, refresh_server_limits
@@ -60,6 +61,8 @@ class ModelAgent(Agent):
         self._plugins = builtin_plugins(*parts)
         if functions.instructions:
             self._plugins.insert(0, Instructions(*parts, functions.instructions))
+        if OpeningNotes.is_needed(run):
+            self._plugins.append(OpeningNotes(run))
         self._validator: AnswerValidator | None = None
         if checks := self._answer_checks(run, functions):
             self._plugins.append(checks)

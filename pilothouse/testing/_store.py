@@ -14,7 +14,7 @@ from pilothouse._server.database import Database, migrate_to
 from pilothouse.v1.events_pb2 import Event
 from pilothouse_session.core import queries
 from pilothouse_session.store import MIGRATIONS
-from pilothouse_session.store.tables import events_in, sessions
+from pilothouse_session.store.tables import events_in, schedules, sessions
 from pilothouse_session.store.writes import Write
 from pilothouse_session.v1.state_pb2 import State
 
@@ -27,7 +27,8 @@ CommitHook = Callable[[Sequence[Event], bool], Awaitable[None]]
 _ACTIVE = sa.select(sessions.c.state).where(
     (sessions.c.activity >= int(queries.Activity.BUSY)) | sessions.c.due_ms.is_not(None)
 )
-_NEXT_DUE = sa.select(sa.func.min(sessions.c.due_ms)).where(sessions.c.due_ms > sa.bindparam("after"))
+_DUE = sa.union_all(sa.select(sessions.c.due_ms), sa.select(schedules.c.due_ms)).subquery()
+_NEXT_DUE = sa.select(sa.func.min(_DUE.c.due_ms)).where(_DUE.c.due_ms > sa.bindparam("after"))
 _AGENT = sa.select(sessions.c.agent).where(sessions.c.id == sa.bindparam("id"))
 
 _dialects: dict[str, sa.Dialect] = {}

@@ -141,6 +141,7 @@ class SessionService:
             fair_share,
             self._subscriptions,
             self._child_relay,
+            self._schedules,
             fires_timers=not is_scratch,
         )
         self._deleter: Deleter = Deleter(
@@ -264,6 +265,7 @@ class SessionService:
     async def sweep(self) -> None:
         """Acts on all that is due, without waiting for the next poll. For a test that has moved the clock."""
         await self._sweeper.sweep_deadlines()
+        await self._schedules.sweep_and_wait()
         await self._pacer.sweep()
 
     async def delete_idle(self, tenant: str, session_ids: Sequence[str]) -> None:

@@ -153,10 +153,10 @@ class Schedules:
 
     # The sweep.
 
-    async def sweep(self) -> int | None:
-        """Starts to fire what is due, and returns when the next is due, if that is soon."""
+    async def sweep(self) -> int:
+        """Starts to fire what is due. Returns the next due time, or a far one if none is soon."""
         if not self._is_firing:
-            return None
+            return _NEVER_MS
         if not self._has_retired:
             await self._database.write(store.retire_others, list(self.declared))
             self._has_retired = True
@@ -167,10 +167,12 @@ class Schedules:
         for key, due_ms in times:
             if due_ms <= now and key not in self._visits:
                 self._visits[key] = self._tasks.spawn(self._visit(key))
-        return min((due_ms for _, due_ms in times if due_ms > now), default=None)
+        return min((due_ms for _, due_ms in times if due_ms > now), default=_NEVER_MS)
 
-    async def wait(self) -> None:
-        """For the firings that have been started."""
+    async def sweep_and_wait(self) -> None:
+        """A visit that is under way may have read an earlier time, so it ends first."""
+        await asyncio.gather(*self._visits.values())
+        await self.sweep()
         await asyncio.gather(*self._visits.values())
 
     async def close(self) -> None:
@@ -198,7 +200,7 @@ class Schedules:
             now = now_ms()
             record = await self.change(key, claim)
             if not record.HasField("claim") or self._leaves_to_others(
-                record.claim.schedule, record.claim.firing.time.ToMilliseconds()
+                record.claim.schedule, record.claim.firing.due_time.ToMilliseconds()
             ):
                 break
             await self._finish(key, record.claim)

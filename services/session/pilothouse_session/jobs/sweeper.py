@@ -1,4 +1,4 @@
-"""Polls the store for what no message announces: deadlines, lapsed leases and queued turns."""
+"""Polls the store for what no message announces: deadlines, schedules, lapsed leases and queued turns."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,7 @@ from pilothouse_session.core.queries import Activity
 from pilothouse_session.core.recovery import Repair
 from pilothouse_session.delivery.children import ChildRelay
 from pilothouse_session.jobs.fair_share import FairShare
+from pilothouse_session.jobs.schedules import Schedules
 from pilothouse_session.store import reads, timers
 from pilothouse_session.store.committer import Commit, Committer, Outcome
 from pilothouse_session.store.reader import Subscriptions
@@ -60,6 +61,7 @@ class Sweeper:
         fair_share: FairShare,
         subscriptions: Subscriptions,
         child_relay: ChildRelay,
+        schedules: Schedules,
         *,
         fires_timers: bool = True,
     ) -> None:
@@ -70,6 +72,7 @@ class Sweeper:
         self._fair_share = fair_share
         self._subscriptions = subscriptions
         self._child_relay = child_relay
+        self._schedules = schedules
         self._leases = LeaseWatch(database, int(config.runtime.lease * 1000))
         self._interval = min(1.0, config.runtime.lease / 8)
         self._room = asyncio.Event()
@@ -121,18 +124,19 @@ class Sweeper:
                     polled_ms = steady_ms()
                 if polls and self._fair_share.enforced:
                     await self._fair_share.recount(lambda: self._database.read(reads.leased))
+                schedule_ms = await self._schedules.sweep()
                 has_fired = await self.sweep_deadlines()
                 if polls:
                     await self._sweep_watched()
                 # More may be due than one sweep takes.
-                pause = 0 if has_fired else await self._seconds_to_next_deadline(started_ms)
+                pause = 0 if has_fired else await self._seconds_to_next_deadline(started_ms, schedule_ms)
             await asyncio.sleep(least := min(_LEAST_PAUSE_SECONDS, self._interval))
             await wait_for_event(self._sweep_early, pause - least)
 
-    async def _seconds_to_next_deadline(self, after_ms: int) -> float:
+    async def _seconds_to_next_deadline(self, after_ms: int, schedule_ms: int) -> float:
         """At most an interval, since another replica may store an earlier one meanwhile."""
         due_ms = await self._database.read(reads.next_due_ms, after_ms) or _FOREVER_MS
-        return min(self._interval, (due_ms - now_ms()) / 1000 + _TICK_SECONDS)
+        return min(self._interval, (min(due_ms, schedule_ms) - now_ms()) / 1000 + _TICK_SECONDS)
 
     async def dispatch_forever(self) -> None:
         while True:

@@ -21,6 +21,7 @@ from pilothouse._common.clock import SKEW_MS, now_ms
 from pilothouse._server.database import transaction
 from pilothouse.v1.webhooks_pb2 import DELIVERY_STATUS_FAILED
 from pilothouse_session.core.queries import Activity
+from pilothouse_session.store import schedules
 from pilothouse_session.store.tables import deliveries, sessions, store_identity, timers
 
 # In place of the facts, once an operator has said that the store was restored.
@@ -101,7 +102,7 @@ def postgres_facts(connection: sa.Connection) -> dict[str, str]:
 def save(
     connection: sa.Connection, seen: Record, generation: int, facts: Mapping[str, str], commits: int
 ) -> bool:
-    """False if another replica was first. A later generation also holds pending deliveries and due timers."""
+    """False if another replica was first. A later generation holds deliveries, timers and schedules too."""
     restored = generation > seen.generation
     values = {"generation": generation, "facts": json.dumps(facts), "commits": commits}
     with transaction(connection):
@@ -116,6 +117,7 @@ def save(
             connection.execute(
                 timers.update().where(timers.c.due_ms <= now_ms() + SKEW_MS).values(restored=1)
             )
+            schedules.mark_restored(connection, now_ms() + SKEW_MS)
     return saved
 
 

@@ -113,6 +113,10 @@ class ModelWait:
 class _Ending:
     # What this run used, by the provider's name of the model. An end user is not told.
     usage: Mapping[str, ev.Usage] = field(default_factory=dict)
+    # The turn's `turn/end`. It has none while it is held, or queued behind one that is.
+    end: ev.TurnEnd | None = None
+    # The client has been told of the turn up to this seq.
+    seq: int = 0
 
 
 @dataclass

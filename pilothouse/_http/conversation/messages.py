@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 # A request holds the whole conversation.
 MAX_BODY_BYTES = 16 * MIB
+# The text of a message that has only images.
+IMAGE_ONLY = "[image]"
 _ESCAPES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,(.*)", re.DOTALL)
 
@@ -68,7 +70,7 @@ class Message:
         images = [part for part in self.parts if isinstance(part, Attachment)]
         text = _text_of([part for part in self.parts if not isinstance(part, Attachment)])
         # A request must have some text.
-        return text if text.strip() or not images else "[image]", images
+        return text if text.strip() or not images else IMAGE_ONLY, images
 
     def check_parts(self) -> None:
         is_result = self.role == "tool"

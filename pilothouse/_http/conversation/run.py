@@ -37,8 +37,15 @@ _RESTORED = "the conversation is paused until the application has looked at it"
 class Run:
     """Open the thread, call `store` or `join`, and then read `changes`."""
 
-    def __init__(self, thread: Thread, request: ChatRequest, *, hides_unchecked: bool = False) -> None:
-        """With `hides_unchecked`, as for every end user, a call is not sent until it has been dispatched."""
+    def __init__(
+        self, thread: Thread, request: ChatRequest, *, hides_unchecked: bool = False, catches_up: bool = False
+    ) -> None:
+        """Both options always hold for an end user.
+
+        With `hides_unchecked`, a call is not sent until it has been dispatched. With `catches_up`, every
+        turn that has gone on since the client's last answer is sent, whoever asked for it.
+        """
+        self._catches_up = catches_up
         self.turn_id = ""
         self._hides_unchecked = hides_unchecked
         self._thread = thread
@@ -49,11 +56,12 @@ class Run:
         self._began_after = 0
         self._opening: tuple[View, api.GetSnapshotResponse] | None = None
 
-    async def store(self, *, turn_id: str = "", replaces: int = 0) -> None:
+    async def store(self, *, turn_id: str = "", since: int = 0, replaces: int = 0) -> None:
         """Call it before anything is sent, so that a disconnect cannot cut the request in half.
 
-        With `turn_id` it stores only answers, and follows that turn. With `replaces`, the seq of the
-        message's latest version, it stores a new version even if an earlier one was the same.
+        With `turn_id` it stores only answers, and follows that turn from after the seq `since`. With
+        `replaces`, the seq of the message's latest version, it stores a new version even if an earlier one
+        was the same.
         """
         request, message = self._request, None if turn_id else self._request.message
         before = await self._thread.status()
@@ -87,7 +95,7 @@ class Run:
             self._opening = self._view(snapshot, turns, 0, range(2**32)), snapshot
             return
         self.turn_id = entry.turn_id if entry else (await self._thread.status()).session.turn_id
-        turns, since = {self.turn_id}, 0 if entry else before.watermark
+        turns, since = {self.turn_id}, since if entry else before.watermark
         self._turns_read = set(turns)
         if entry and entry.input_seq > before.watermark:
             since = before.watermark
@@ -155,13 +163,13 @@ class Run:
     async def _missed_turns(self, stored: StoredMessages, before: api.GetSnapshotResponse) -> set[str]:
         """Those that went on after the client's last run had ended, as they do when a supervisor answers."""
         followed = stored.latest_of(reversed(self._request.messages))
-        for_end_user, last_seen = self._thread.for_end_user, self._last_seen()
-        if not (followed and last_seen) or (followed.turn_id == before.session.turn_id and not for_end_user):
+        wants_all, last_seen = self._catches_up or self._thread.for_end_user, self._last_seen()
+        if not (followed and last_seen) or (followed.turn_id == before.session.turn_id and not wants_all):
             return set()
         return {
             event.turn_id
             async for event in self._thread.events(last_seen)
-            if event.turn_id and (for_end_user or _is_unasked(event.inbox_spliced.accepted))
+            if event.turn_id and (wants_all or _is_unasked(event.inbox_spliced.accepted))
         }
 
     def _last_seen(self) -> int:
@@ -236,40 +244,45 @@ class Run:
         raise unavailable("the session service ended the stream")
 
     def _ending(self, entries: Sequence[api.Entry]) -> Ending | None:
-        end = next((e.end for e in entries if e.turn_id == self.turn_id and e.HasField("end")), None)
-        if end is None:
+        entry = next((e for e in entries if e.turn_id == self.turn_id and e.HasField("end")), None)
+        if entry is None:
             return None
+        end, seq = entry.end, entry.seq
         if end.status == ev.TURN_STATUS_REJECTED:
             message = f"the message was rejected{end.reason and ': '}{end.reason}; send another"
-            return Failed("TURN_STATUS_REJECTED", message)
-        return Stopped() if end.status == ev.TURN_STATUS_CANCELLED else Completed(end.answer_cut)
+            return Failed("TURN_STATUS_REJECTED", message, end=end, seq=seq)
+        if end.status == ev.TURN_STATUS_CANCELLED:
+            return Stopped(end=end, seq=seq)
+        return Completed(end.answer_cut, end=end, seq=seq)
 
     def _of_others(self, snapshot: api.GetSnapshotResponse) -> list[api.PendingAction]:
         """The actions that are not this caller's to answer."""
         return [each for each in snapshot.actions if self._thread.for_end_user and not each.for_user]
 
     async def _held(self, view: View, snapshot: api.GetSnapshotResponse) -> list[Change]:
-        others = self._of_others(snapshot)
+        others, seq = self._of_others(snapshot), snapshot.watermark
         own = [each for each in snapshot.actions if each not in others]
         calls = [each for each in own if each.kind == api.ACTION_KIND_EXTERNAL and not is_question(each)]
         asks = [await self._ask(each, snapshot.session) for each in own if each not in calls]
         if asks and not others:
-            return [Waiting(asks, own=own)]
+            return [Waiting(asks, own=own, seq=seq)]
         if calls or others:
             of_children = [each for each in calls if self._is_of_a_child(each)]
             return [
                 *view.show(snapshot.entries, [each.call_id for each in calls]),
                 *view.show_calls_of_children(of_children),
-                Waiting(asks, [] if asks else calls, others, own),
+                Waiting(asks, [] if asks else calls, others, own, seq=seq),
             ]
-        hold = next(entry.hold for entry in reversed(snapshot.entries) if entry.HasField("hold"))
+        # The entries lack the hold if it is that of a turn ahead of this one.
+        holds = (entry.hold for entry in reversed(snapshot.entries) if entry.HasField("hold"))
+        hold = next(holds, ev.TurnHold(status=snapshot.session.turn_status))
         if hold.status == ev.TURN_STATUS_FAILED:
             way_out = "send a message" if self._only_reads else _RESUME_ADVICE
             message = f"{hold.failure.message.rstrip('.') or 'The turn failed'}. To go on, {way_out}."
-            return [Failed(ev.FailureKind.Name(hold.failure.kind), message)]
+            return [Failed(ev.FailureKind.Name(hold.failure.kind), message, seq=seq)]
         if hold.source == ev.STOP_SOURCE_RESTORE:
-            return [Failed(ev.StopSource.Name(hold.source), hold.reason or _RESTORED)]
-        return [Stopped()]
+            return [Failed(ev.StopSource.Name(hold.source), hold.reason or _RESTORED, seq=seq)]
+        return [Stopped(seq=seq)]
 
     async def _ask(self, action: api.PendingAction, session: api.Session) -> Ask:
         parent_calls = (

@@ -27,7 +27,7 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.events_pb2 import ToolCall
 
-_REASONING = ".reasoning"
+REASONING = ".reasoning"
 _UNEXPECTED = "The tool failed unexpectedly."
 
 Changes = Iterator[Change]
@@ -55,7 +55,7 @@ class View:
         self.client = ClientMessages(messages)
         self._session_id = snapshot.session.session_id
         others = {entry.seq for entry in snapshot.entries if entry.turn_id not in turns}
-        held = {seq_in_id(self._session_id, each.id.removesuffix(_REASONING)) for each in messages}
+        held = {seq_in_id(self._session_id, each.id.removesuffix(REASONING)) for each in messages}
         seqs = {seq for seq in held - others if seq and seq in covered}
         self._shown = {logged_id(self._session_id, seq) for seq in seqs}
         # A client that was cut off in mid-turn is owed all that followed, however long ago that was.
@@ -77,7 +77,7 @@ class View:
         retracted = self._shown - {self._id(entry) for entry in entries}
         self._shown -= retracted
         yield from self.client.retract(
-            name + suffix for name in sorted(retracted) for suffix in (_REASONING, "")
+            name + suffix for name in sorted(retracted) for suffix in (REASONING, "")
         )
         parent_id = ""
         client_tools: set[tuple[str, str]] = set()
@@ -154,7 +154,7 @@ class View:
         name = self._id(entry)
         if entry.seq > self._text_since or name in self._shown:
             self._shown.add(name)
-            yield from self.client.write("reasoning", name + _REASONING, entry.answer.reasoning)
+            yield from self.client.write("reasoning", name + REASONING, entry.answer.reasoning)
             yield from self.client.write("assistant", name, entry.answer.text)
 
     def _call(self, entry: api.Entry, parent_id: str, is_client_tool: bool) -> Changes:

@@ -87,9 +87,9 @@ class FrontEnd:
 
 
 @functools.cache
-def _driver_port():
+def _driver_port(driver):
     assert (HERE.parent / "node_modules").is_dir(), "run `make tests/http/node_modules` first"
-    process = subprocess.Popen(["node", HERE / "driver.mjs"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    process = subprocess.Popen(["node", driver], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     # In reverse order: it is killed, and then waited for.
     atexit.register(process.communicate)
     atexit.register(process.kill)
@@ -97,10 +97,10 @@ def _driver_port():
 
 
 @asynccontextmanager
-async def front_end():
-    port = await asyncio.to_thread(_driver_port)
+async def front_end(kind=FrontEnd, driver=HERE / "driver.mjs"):
+    port = await asyncio.to_thread(_driver_port, driver)
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**24)
     try:
-        yield FrontEnd(reader, writer)
+        yield kind(reader, writer)
     finally:
         writer.close()

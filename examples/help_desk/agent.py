@@ -48,7 +48,14 @@ def refund(order: str, cents: PositiveInt, context: ToolContext) -> str:
 
 help_desk = Agent(
     "help_desk",
-    instructions="You are a shop's help desk. Look at the orders first, and refund only what is asked for.",
+    instructions=(
+        "You are a shop's help desk. Look at the orders first, and refund only what is asked for. "
+        "After a refund, or when the customer asks, set a follow-up to see that all is well. "
+        "Remember what would help you to serve this customer another day."
+    ),
     tools=[my_orders, refund],
     approvals="background",
+    memory=True,
+    # The shortest delay is a minute by default, which is long to wait when you try it.
+    follow_ups={"min_delay": 1},
 )

@@ -45,7 +45,9 @@ async def test_images_typed_requests_and_schemas_are_sent_and_shown(console, pag
         await chat.box.evaluate(HAND_OVER, [way, list(png)])
         await chat.button(f"Remove {way}.png").click()
     await page.reload()
-    await expect(page.get_by_role("radio")).to_have_count(1)
+    await expect(page.get_by_role("radiogroup", name="Send as").locator("label")).to_have_text(
+        ["Message", "Later"]
+    )
     await console.assert_accessible_anywhere()
     await chat.button("Send").click()
     await expect(chat.answers).to_have_text(["A logo."])

@@ -39,6 +39,7 @@ async def record(console):
         say("Done."),
         say(call("refund", {"charge": "c", "cents": 1})),
         http_error(401, "no key"),
+        say("On time."),
         say(call("delegate", {"agent": "helper", "task": "Help."})),
         say("Helped. " * 200),
         say(call("finish_goal", {"status": "met", "reason": "All done."})),
@@ -85,6 +86,9 @@ async def record(console):
         await client.respond(session_id, action.request_id, **answer)
     await client.wait(session_id, last.turn_id)
     await client.cancel(session_id, last.turn_id)
+    timer = await client.submit(session_id, "Tomorrow.", after=86_400)
+    await client.cancel_timer(session_id, timer.timer_id)
+    await client.wait(session_id, (await client.submit(session_id, "Now.", after=0)).turn_id)
     await client.set_budget(session_id, turn={"steps": 9})
     await client.set_goal(session_id, "Get help.")
     await client.wait_for_goal(session_id)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import sys
 from contextlib import AsyncExitStack, suppress
@@ -168,3 +169,55 @@ async def test_a_small_refund_is_paid_at_once_and_a_large_one_is_lowered_and_pai
         bearer = {"Authorization": f"Bearer {(await other.post('/token')).json()['token']}"}
         theirs = f"/agent/api/v1/agent-sessions/{log[0].session_id}/snapshot"
         assert (await other.get(theirs, headers=bearer, auth=None)).status_code == 404
+
+
+async def test_it_follows_up_and_remembers_a_customer_and_shows_another_none_of_it(shop, model):
+    customer, gate = await shop.page("customer-1"), Gate()
+    chat = customer.get_by_role("log").locator("p")
+    model.script(
+        say(
+            call("remember", {"text": "Is at home only on Fridays."}),
+            call("set_follow_up", {"note": "Ask whether the kettle boils.", "in_minutes": 0.02}),
+            call("set_follow_up", {"note": "Offer descaler.", "in_minutes": 1440}),
+        ),
+        say("I will ask again."),
+        say(gate, "Does it boil now?"),
+    )
+    await write(customer, "My kettle is slow. I am at home only on Fridays.")
+    await expect(chat).to_contain_text(["kettle is slow", "I will ask again.", "Follow-up"])
+    gate.open()
+    for _ in ("live", "reloaded"):
+        await expect(chat).to_have_text(
+            [re.compile("^My kettle"), "I will ask again.", re.compile("^Follow-up, "), "Does it boil now?"]
+        )
+        await expect(customer.get_by_role("status")).to_contain_text("We will write again on")
+        await customer.reload()
+    assert "Ask whether the kettle boils." in model.requests[-1]["messages"][-1]["content"]
+
+    model.script(say("On Friday."))
+    async with customer.expect_event("load"):
+        await customer.get_by_role("link", name="New conversation").click()
+    await write(customer, "When can the courier come?")
+    await expect(chat).to_have_text(["When can the courier come?", "On Friday."])
+    assert "Is at home only on Fridays." in str(model.requests[-1])
+    assert "kettle" not in str(model.requests[-1])
+    await customer.get_by_role("link", name="My kettle is slow").click()
+    await expect(chat.last).to_have_text("Does it boil now?")
+
+    # At the same address, which names the first customer's conversation.
+    other, earlier = await shop.page("customer-2", "#help"), len(model.requests)
+    model.script(say(call("recall", {"query": "at home"}), call("list_follow_ups", {})), say("Which day?"))
+    await write(other, "When can the courier come?")
+    await expect(other.get_by_role("log").locator("p")).to_have_text(
+        ["When can the courier come?", "Which day?"]
+    )
+    await expect(other.get_by_role("status")).to_be_empty()
+    await expect(other.get_by_role("link")).to_have_text(["New conversation"])
+    assert not re.search("Fridays|kettle|descaler", str(model.requests[earlier:]))
+
+    for account, count in (("customer-1", 1), ("customer-2", 0)):
+        async with httpx.AsyncClient(base_url=shop.url) as http:
+            token = (await http.post("/token", auth=(account, "secret"))).json()["token"]
+            http.headers["Authorization"] = f"Bearer {token}"
+            for kind in ("notes", "timers"):
+                assert len((await http.get(f"/agent/api/v1/{kind}")).json()[kind]) == count

@@ -54,6 +54,7 @@ class _Base:
         workspace: Path | str | None = None,
         crash: Crash | None = None,
         now: datetime | None = None,
+        schedules: bool = False,
         own_models: bool = False,
         network: bool = False,
         timeout: float = 30,
@@ -64,10 +65,13 @@ class _Base:
         `replies` is the model's script, or a script for each agent, and `judge` has the judge's answers.
         `replace` maps a tool's name to a result, an exception or a function, which stands in for its body.
         `workspace` is an empty temporary folder by default, and the clock starts at `now`.
+        Schedules fire only with `schedules`, so that other tests do not depend on the time of day.
         With `own_models` the agents ask their real models. That, or `network`, lets them open connections.
         `timeout` is how many real seconds the runtime may work without coming to rest.
         """
-        options = Options(tools, dict(replace or {}), plugins, workspace, own_models, network or own_models)
+        options = Options(
+            tools, dict(replace or {}), plugins, workspace, own_models, network or own_models, schedules
+        )
         started_at = now.timestamp() if now else time.time()
         self._runtime = Runtime(load(subject, config), options, round(started_at * 1000))
         self._timeout = timeout

@@ -51,6 +51,7 @@ class Options:
     workspace: Path | str | None
     own_models: bool
     network: bool
+    schedules: bool
 
 
 @dataclass
@@ -134,7 +135,14 @@ class Runtime:
         stack.push_async_callback(authenticator.close)
         server = life.server = RpcServer(authenticator, self.address, None)
         stack.push_async_callback(server.stop)
-        session = life.session = SessionService(config, self._database, None, reclaim=True, service_key=key)
+        session = life.session = SessionService(
+            config,
+            self._database,
+            None,
+            reclaim=True,
+            service_key=key,
+            fires_schedules=self.options.schedules,
+        )
         tools = life.tools = services.tools(config, key, self.data, self.workspace, isolated.tools)
         tools.intercept(self._run_tool)
         runner = RunnerService(config, key, options.plugins, isolated.providers)

@@ -279,6 +279,7 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
     await acme.import_session(io.BytesIO(export.getvalue()), name="copy", idempotency_key="same-import")
     while not (delivered := [d async for d in acme.list_deliveries(status=DELIVERY_STATUS_DELIVERED)]):
         await asyncio.sleep(0.02)
+    await acme.create_schedule("digest", "@yearly", "Sum up.", paused=True)
     ids = {
         "input": str(queued.input_seq),
         "timer": (await acme.submit(session, "And later this.", after=86_400)).timer_id,

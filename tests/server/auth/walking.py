@@ -43,6 +43,7 @@ REPLAY = {"replayId": f"rep_{'0' * 26}"}
 # A ticket is good for a few seconds, so these get a real one in a test of their own.
 TICKET = {"ticket": "none"}
 NOTE = {"noteId": "$note"}
+SCHEDULE = {"name": "digest"}
 DESK = {"agent": "desk"}
 BY_KEY = {"question": {"key": "$question"}}
 
@@ -70,6 +71,8 @@ PUBLIC = {
     "ExportSession": (VIEWER, SESSION),
     "ListAgentTools": (VIEWER, {"agent": "assistant"}),
     "ListDeliveries": (VIEWER, {}),
+    "ListSchedules": (VIEWER, {}),
+    "GetSchedule": (VIEWER, SCHEDULE),
     "ListReplays": (VIEWER, {}),
     "ListComparisons": (VIEWER, REPLAY),
     "GetComparison": (VIEWER, REPLAY | SESSION),
@@ -95,6 +98,11 @@ PUBLIC = {
     "SetBudget": (APPROVER, SESSION | {"budget": {"turn": {"steps": 1}}}),
     "ForkSession": (USER, SESSION),
     "Redeliver": (ADMIN, {"deliveryId": "$delivery"}),
+    "RunSchedule": (USER, SCHEDULE),
+    "PauseSchedule": (APPROVER, SCHEDULE),
+    "ResumeSchedule": (APPROVER, SCHEDULE),
+    "UpdateSchedule": (ADMIN, SCHEDULE | {"text": "Mine now."}),
+    "DeleteSchedule": (ADMIN, SCHEDULE),
     "Interrupt": (USER, TURN),
     "Resume": (USER, TURN),
     "Start": (USER, SESSION),
@@ -129,6 +137,7 @@ PUBLIC = {
     "Teach": (ADMIN, LESSON),
     "TeachAgent": (ADMIN, DESK | {"space": DESK_SPACE}),
     "AddNote": (USER, {"user": "grace", "text": "Likes tea.", "idempotencyKey": "same-note"}),
+    "CreateSchedule": (ADMIN, SCHEDULE | {"cron": "@yearly", "text": "Mine now.", "session": "$session"}),
     "CreateSession": (USER, {"name": "ledger", "idempotencyKey": "same"}),
     "Run": (USER, {"text": "Hello.", "idempotencyKey": "same-run"}),
     "ImportSession": (ADMIN, {"text": "$export", "name": "copy", "idempotencyKey": "same-import"}),

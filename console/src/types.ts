@@ -99,8 +99,8 @@ export interface AgentSummary {
   hooks?: string[];
   /** Its calls that need an approval are parked, and the conversation goes on. */
   backgroundApprovals?: boolean;
-  /** It keeps notes about its users. See NoteService. */
-  memory?: boolean;
+  /** Set if it keeps notes about its users. See NoteService. */
+  memory?: MemoryLimits;
   /** A function takes its steps. It reads no steers, injected text or images, and pursues no goal. */
   isWorkflow?: boolean;
   /** Set if it can set timers for itself. */
@@ -1334,6 +1334,12 @@ export interface McpServer {
   problems?: string[];
   /** The connection is open, but the server gives no answer: it is frozen or busy. `connected` is then false. */
   unresponsive?: boolean;
+}
+
+/** As in the agent's config. */
+export interface MemoryLimits {
+  openingTokens?: number;
+  recallLimit?: number;
 }
 
 /** A running turn has given up its runner until a model can take its request, or a tool worker its call. */

@@ -1045,12 +1045,14 @@ class AgentSummary(_message.Message):
     """It is a `pilothouse.Agent`. `hooks` says which of `instructions` and `validate` it has as functions."""
     background_approvals: _builtins.bool
     """Its calls that need an approval are parked, and the conversation goes on."""
-    memory: _builtins.bool
-    """It keeps notes about its users. See NoteService."""
     is_workflow: _builtins.bool
     """A function takes its steps. It reads no steers, injected text or images, and pursues no goal."""
     @_builtins.property
     def hooks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def memory(self) -> Global___MemoryLimits:
+        """Set if it keeps notes about its users. See NoteService."""
+
     @_builtins.property
     def follow_ups(self) -> Global___FollowUpLimits:
         """Set if it can set timers for itself."""
@@ -1067,17 +1069,41 @@ class AgentSummary(_message.Message):
         declared_in_python: _builtins.bool = ...,
         hooks: _abc.Iterable[_builtins.str] | None = ...,
         background_approvals: _builtins.bool = ...,
-        memory: _builtins.bool = ...,
+        memory: Global___MemoryLimits | None = ...,
         is_workflow: _builtins.bool = ...,
         follow_ups: Global___FollowUpLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["follow_ups", b"follow_ups"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["follow_ups", b"follow_ups", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "background_approvals", b"background_approvals", "decides", b"decides", "declared_in_python", b"declared_in_python", "description", b"description", "follow_ups", b"follow_ups", "hooks", b"hooks", "is_workflow", b"is_workflow", "memory", b"memory", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AgentSummary: _TypeAlias = AgentSummary  # noqa: Y015
+
+@_typing.final
+class MemoryLimits(_message.Message):
+    """As in the agent's config."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPENING_TOKENS_FIELD_NUMBER: _builtins.int
+    RECALL_LIMIT_FIELD_NUMBER: _builtins.int
+    opening_tokens: _builtins.int
+    recall_limit: _builtins.int
+    def __init__(
+        self,
+        *,
+        opening_tokens: _builtins.int = ...,
+        recall_limit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["opening_tokens", b"opening_tokens", "recall_limit", b"recall_limit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemoryLimits: _TypeAlias = MemoryLimits  # noqa: Y015
 
 @_typing.final
 class FollowUpLimits(_message.Message):

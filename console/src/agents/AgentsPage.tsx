@@ -5,10 +5,12 @@ import { percent } from "../judge/format";
 import { go, links } from "../router";
 import type {
   AgentSummary,
+  FollowUpLimits,
   GuardSummary,
   ListAgentsResponse,
   ListAgentToolsResponse,
   McpServer,
+  MemoryLimits,
   ToolSummary,
   ToolWorker,
 } from "../types";
@@ -22,11 +24,13 @@ import {
   Field,
   Loading,
   Page,
+  period,
   sentence,
   Time,
   type Tone,
   useLoad,
 } from "../ui";
+import { Calling } from "./Calling";
 import { readTools } from "./useAgents";
 
 const REFRESH_MS = 10_000;
@@ -108,6 +112,32 @@ function GuardView({ guard: { mode, tools = [], allowAbove, denyBelow } }: { gua
         safe, {enforces ? "denies" : "deny"} one below {percent(denyBelow)}, and {enforces ? "asks" : "ask"}{" "}
         about the rest.{" "}
         {enforces ? "That holds for its subagents' calls too." : "Its verdicts are only logged."}
+      </p>
+    </section>
+  );
+}
+
+function Memory({ openingTokens, recallLimit = 0 }: MemoryLimits) {
+  return (
+    <section class="card padded stack tight" aria-label="Memory">
+      <h2>Memory</h2>
+      <p>
+        It keeps notes about each user, which you can read and correct on that user's page. A session starts
+        with {openingTokens ? `at most ${count(openingTokens, "token")}` : "none"} of them, and{" "}
+        <code>recall</code> gives at most {count(recallLimit, "note")}. A session with no user has none.
+      </p>
+    </section>
+  );
+}
+
+function FollowUps({ minDelay = 0, maxDelay = 0, maxWaiting = 0, maxInARow = 0 }: FollowUpLimits) {
+  return (
+    <section class="card padded stack tight" aria-label="Follow-ups">
+      <h2>Follow-ups</h2>
+      <p>
+        It can set <a href={links.timers()}>timers</a> for itself, from {period(minDelay)} to{" "}
+        {period(maxDelay)} ahead. At most {maxWaiting} can wait in a session, and it can wake itself{" "}
+        {count(maxInARow, "time")} in a row.
       </p>
     </section>
   );
@@ -240,7 +270,10 @@ function Inventory({ agent }: { agent: AgentSummary }) {
             <Code label="JSON Schema" text={asText(agent.answerSchema)} />
           </Aside>
         )}
+        <Calling agent={agent.name} />
       </div>
+      {agent.memory && <Memory {...agent.memory} />}
+      {agent.followUps && <FollowUps {...agent.followUps} />}
       <ErrorNote error={error} onRetry={reload} />
       {!data && !error && <Loading />}
       {data?.guard && <GuardView guard={data.guard} />}

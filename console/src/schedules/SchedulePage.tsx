@@ -82,18 +82,6 @@ function Details({ schedule }: { schedule: Schedule }) {
         <Code label="Text" text={text} />
         {metadata !== undefined && <Code label="Metadata" text={asText(metadata)} />}
       </section>
-      {nextTimes.length > 0 && (
-        <>
-          <h2>Next, in your time zone</h2>
-          <ol class="card items" aria-label="Next times">
-            {nextTimes.map((time) => (
-              <li key={time}>
-                <Due time={time} />
-              </li>
-            ))}
-          </ol>
-        </>
-      )}
       <h2>Recent firings</h2>
       {firings.length ? (
         <ol class="card items" aria-label="Firings">
@@ -105,6 +93,18 @@ function Details({ schedule }: { schedule: Schedule }) {
         <div class="card">
           <Empty icon="calendar" title="It has not fired yet" />
         </div>
+      )}
+      {nextTimes.length > 0 && (
+        <>
+          <h2>Next, in your time zone</h2>
+          <ol class="card items" aria-label="Next times">
+            {nextTimes.map((time) => (
+              <li key={time}>
+                <Due time={time} />
+              </li>
+            ))}
+          </ol>
+        </>
       )}
     </>
   );

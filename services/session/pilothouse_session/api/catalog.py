@@ -10,6 +10,7 @@ from pilothouse._common.limits import PAGE_BYTES, page_size
 from pilothouse._server.database import Database
 from pilothouse._server.user_isolation import check_serves_users
 from pilothouse.config import Config
+from pilothouse.config._memory import MemoryConfig
 from pilothouse.errors import Refused
 from pilothouse.v1 import errors_pb2
 from pilothouse.v1 import session_pb2 as api
@@ -164,10 +165,14 @@ class Catalog:
                 hooks=[hook for hook in ("instructions", "validate") if getattr(agent.code, hook)],
                 background_approvals=agent.approvals == "background",
                 follow_ups=api.FollowUpLimits(**agent.follow_ups.model_dump()) if agent.follow_ups else None,
-                memory=agent.memory.enabled,
+                memory=_memory_limits(agent.memory),
             )
             for name, agent in self._config.agents.items()
         ]
+
+
+def _memory_limits(memory: MemoryConfig) -> api.MemoryLimits | None:
+    return api.MemoryLimits(**memory.model_dump(exclude={"enabled"})) if memory.enabled else None
 
 
 def _schema(schema: object) -> bytes:

@@ -27,6 +27,8 @@ from pilothouse._http.decoding import parse_object
 from pilothouse._http.errors import error_response, internal
 from pilothouse._http.grpc_client import GrpcClient
 from pilothouse._http.openai import errors as openai_errors
+from pilothouse._http.openai import models
+from pilothouse._http.openai.chat import route as chat
 from pilothouse._http.openapi import document
 from pilothouse._http.rest import answer
 from pilothouse._http.routes import API, ROUTES, Handler, Handlers, Route
@@ -46,7 +48,11 @@ log = logging.getLogger(__name__)
 _DISCARD_SECONDS = 5
 
 # The chat protocols. Each gives its handlers by path and verb, and is open to end users.
-_FRONT_DOORS = (agui.routes,)
+_FRONT_DOORS = (
+    models.routes,
+    chat.routes,
+    agui.routes,
+)
 
 CONSOLE_FOLDER = Path(__file__).parent / "static"
 

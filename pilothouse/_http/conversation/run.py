@@ -116,12 +116,18 @@ class Run:
         snapshot, covered = await self._thread.snapshot_of(self._turns_read)
         self._opening = self._view(snapshot, turns, since, covered), snapshot
 
-    async def join(self, turn_id: str, since: int = 0) -> None:
-        """In place of `store`: follows a turn from after the seq `since`, and cancels none before it."""
-        self.turn_id, self._turns_read, self._began_after = turn_id, {turn_id}, since
+    async def join(
+        self, turn_id: str, since: int = 0, *, also: Collection[str] = (), counted_after: int = 0
+    ) -> None:
+        """In place of `store`: follows a turn from after the seq `since`, and cancels none before it.
+
+        It `also` shows these turns. Usage is counted after `since`, or after a later seq.
+        """
+        turns = {turn_id, *also}
+        self.turn_id, self._turns_read, self._began_after = turn_id, set(turns), max(since, counted_after)
         self._only_reads = self._supersedes = False
         snapshot, covered = await self._thread.snapshot_of(self._turns_read)
-        self._opening = self._view(snapshot, {turn_id}, since, covered), snapshot
+        self._opening = self._view(snapshot, turns, since, covered), snapshot
 
     async def so_far(self, turn_id: str, snapshot: api.GetSnapshotResponse) -> list[Change]:
         """A turn as the snapshot has it. The last change is an Ending only if the turn is over or held."""
@@ -273,9 +279,10 @@ class Run:
                 *view.show_calls_of_children(of_children),
                 Waiting(asks, [] if asks else calls, others, own, seq=seq),
             ]
-        # The entries lack the hold if it is that of a turn ahead of this one.
-        holds = (entry.hold for entry in reversed(snapshot.entries) if entry.HasField("hold"))
-        hold = next(holds, ev.TurnHold(status=snapshot.session.turn_status))
+        held_turn_id = snapshot.session.turn_id
+        if not any(entry.turn_id == held_turn_id for entry in snapshot.entries):
+            snapshot, _ = await self._thread.snapshot_of({held_turn_id})
+        hold = next(entry.hold for entry in reversed(snapshot.entries) if entry.HasField("hold"))
         if hold.status == ev.TURN_STATUS_FAILED:
             way_out = "send a message" if self._only_reads else _RESUME_ADVICE
             message = f"{hold.failure.message.rstrip('.') or 'The turn failed'}. To go on, {way_out}."

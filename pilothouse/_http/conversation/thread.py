@@ -1,6 +1,7 @@
 """A client's thread is a session. This reads it and sends it commands, through the public gRPC API."""
 
 import asyncio
+import copy
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -65,6 +66,12 @@ class Thread:
             creation = api.CreateSessionRequest(agent=agent, name=thread_id)
             self.session_id = (await self.call(creation)).session_id
         return True
+
+    def beside(self, session_id: str) -> "Thread":
+        """Another session, for the same caller."""
+        other = copy.copy(self)
+        other.session_id = session_id
+        return other
 
     async def status(self) -> api.GetSnapshotResponse:
         """A snapshot with no entries."""

@@ -72,7 +72,7 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
     ev.AssistantChunk: "text",
     ev.AssistantMessage: "text is_part cut rejection",
     ev.ToolCall: "call_id name arguments parked_call_id await_number",
-    ev.ToolDispatch: "call_id request_id client_tool wait",
+    ev.ToolDispatch: "call_id request_id client_tool read_only wait",
     ev.Wait: "for_input for_user duration_ms expire_time",
     ev.ToolResult: "call_id status text attachments structured unexpected",
     ev.ToolLost: "call_id",

@@ -216,7 +216,13 @@ def _with_browser_headers(app: ASGIApp, allowed_origins: Sequence[str]) -> ASGIA
             allow_origins=allowed_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "Content-Disposition"],
+            expose_headers=[
+                "Retry-After",
+                "Content-Disposition",
+                "X-Should-Retry",
+                "X-Pilothouse-Session",
+                "X-Pilothouse-Turn",
+            ],
         )
 
     async def with_headers(scope: Scope, receive: Receive, send: Send) -> None:

@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from pilothouse._common.identity import Role
+from pilothouse._http.openai.chat import history
 from tests.http.chat.conftest import Chat, assistant, user
 from tests.http.rest.harness import peek
 from tests.support.model_server import Gate, call, say
@@ -265,3 +266,51 @@ async def test_the_next_message_answers_a_workflows_question(start, client, agen
     assert await chat.send("the post") == "It goes with the post."
     assert await chat.regenerate() == "It goes with the post."
     assert (await chat.send(text), chat.session) == (question, session)
+
+
+async def test_a_program_may_go_on_from_one_answer_in_two_ways_at_once(rig, model, client):
+    await rig.start()
+    gate = Gate()
+    model.script(say("Hello."), say("Slow", gate, " one."), say("Quick one."))
+    slow, quick = Chat(client), Chat(client)
+    await slow.send("Hi")
+    quick.messages = list(slow.messages)
+
+    waiting = asyncio.create_task(slow.send("First?"))
+    await gate.reached.wait()
+    assert await quick.send("Second?") == "Quick one."
+    gate.open()
+
+    assert await waiting == "Slow one." and "First?" not in last_request(model)
+
+
+async def test_a_history_is_found_beyond_what_is_read_first(rig, model, client, monkeypatch):
+    monkeypatch.setattr(history, "_LATEST_ENTRIES", 4)
+    monkeypatch.setattr(history, "_MOST_READ", 2)
+    await rig.start()
+    model.script(*(say(f"Answer {n}.") for n in range(8)))
+    chat = Chat(client)
+    await chat.send("Hi")
+    session = chat.session
+    for _ in range(3):
+        await Chat(client).send("Hi")
+
+    for text in ("Two", "Three", "Four"):
+        await chat.send(text)
+    assert chat.session == session
+    await chat.edit(2, "Second")
+
+    assert [each["content"] for each in model.requests[-1]["messages"][1:]] == ["Hi", "Answer 0.", "Second"]
+
+
+async def test_a_parked_calls_outcome_comes_with_the_next_answer(rig, model, client, pay, paid):
+    await rig.start(pay, agent={"approvals": "background"})
+    model.script(say(call("pay", {"amount": 5})), say("It waits."), say("Paid."), say("Bye."))
+    chat = Chat(client, "c")
+
+    assert await chat.send("Pay five.") == await chat.regenerate() == "It waits."
+    [action] = await rig.client.pending(chat.session)
+    later = await rig.client.respond(chat.session, action.request_id, approved=True)
+    await rig.client.wait(chat.session, later.turn_id)
+
+    assert (await chat.send("Bye."), paid) == ("Paid.\n\nBye.", [5])

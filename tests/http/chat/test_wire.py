@@ -11,6 +11,7 @@ from tests.http.chat.conftest import Chat, assistant, user
 from tests.http.rest.harness import peek, send
 from tests.support.model_server import Gate, Thought, call, drop, http_error, say
 from tests.support.rig import KEYS
+from tests.support.user_code import documented
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 THEME = {"type": "function", "function": {"name": "theme", "parameters": {"type": "object"}}}
@@ -139,6 +140,7 @@ async def test_a_message_may_follow_results_or_abandon_the_calls(rig, model, cli
 
     await chat.send("Dark.")
     assert await chat.send(result(chat.messages[-1].tool_calls[0], "is dark"), "Now light.") == "Set."
+    assert await chat.regenerate(headers={"x-stainless-retry-count": "1"}) == "Set."
     assert await chat.send("Never mind.") == "Dropped."
     assert "is dark" in str(model.requests[-1])
 
@@ -229,3 +231,17 @@ async def test_a_front_ends_own_tasks_reach_no_agent(rig, model, client):
         with pytest.raises(openai.BadRequestError, match="background task"):
             await Chat(client, "c").send(text, headers=headers)
     assert [each.session_id async for each in rig.client.list_sessions()] == [only] and not model.requests
+
+
+async def test_the_example_in_the_docs(rig, model, client, monkeypatch, capsys):
+    await rig.start()
+    model.script(say("Noted."), say("Number 7."))
+    monkeypatch.setenv("PILOTHOUSE_API_KEY", KEYS.user)
+    source = documented("guides/openai-api.md", "python", "OpenAI(base_url")
+    local = source.replace("http://127.0.0.1:7480/v1", str(client.base_url))
+    assert local != source
+
+    await asyncio.to_thread(exec, local + "\nclient.close()", {})
+
+    assert capsys.readouterr().out == "Noted.\nNumber 7.\n"
+    assert len([each async for each in rig.client.list_sessions(user="ada")]) == 1

@@ -79,6 +79,7 @@ class History:
         if (end := self.said[-1]).role != "user":
             self.said.append(Message(end.id, "user", ["[Go on from there.]"]))
         self.message = self.said[-1]
+        self.calls = {call.id for each in given for call in each.calls if call.id}
         self.follows_results = len(self.said) > 1 and self.said[-2].role == "tool" and not self.results
 
     @cached_property
@@ -125,7 +126,8 @@ class Branch:
     """A session, and where the history stands in it."""
 
     def __init__(self, history: History, snapshot: api.GetSnapshotResponse) -> None:
-        self.session, self.entries, self.actions = snapshot.session, snapshot.entries, snapshot.actions
+        self.session, self.entries = snapshot.session, snapshot.entries
+        self.holding = [action for action in snapshot.actions if not action.background]
         self.said = sorted(filter(None, map(_said, self.entries)), key=lambda each: each.seq)
         # The client's last message that the session has, and the client's copy of the answer to it.
         self.anchor: Said | None = None
@@ -165,6 +167,13 @@ class Branch:
             if each.seq > since and each.turn_id != but and each.answer.text.strip() in self.answer
         }
 
+    def waits_for_client(self, turn_id: str) -> bool:
+        """The turn is held only by calls to the tools that its request brought."""
+        of_turn = (each.input.input for each in self.entries if each.turn_id == turn_id)
+        tools = {tool.name for sent in of_turn for tool in sent.client_tools}
+        is_own = [each.kind == api.ACTION_KIND_EXTERNAL and each.tool in tools for each in self.holding]
+        return turn_id == self.session.turn_id and bool(is_own) and all(is_own)
+
     def has_ended(self, turn_id: str) -> bool:
         return any(each.turn_id == turn_id and each.HasField("end") for each in self.entries)
 
@@ -178,6 +187,11 @@ class Branch:
         answer = history.answer_to(index) if found else ""
         for said in reversed(found):
             fit = self._fit(said, answer, history.is_named)
+            # A call's id is unique, so whoever has one has had some of this turn.
+            if not fit and any(
+                e.turn_id == said.turn_id and e.call.call.call_id in history.calls for e in self.entries
+            ):
+                fit = Fit.PART
             if fit > self.fit and (said.id == message.id or answer):
                 self.anchor, self.answer, self.fit = said, answer, fit
                 self.is_exact = said.id == message.id

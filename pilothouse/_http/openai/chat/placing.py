@@ -3,7 +3,9 @@
 import asyncio
 import dataclasses
 import secrets
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from pilothouse._common.limits import MAX_INPUT_BYTES
@@ -49,7 +51,30 @@ class Placed:
     stands: Sequence[str] = ()
 
 
-async def place(thread: Thread, completion: Completion, agent: api.AgentSummary) -> Placed:
+class OpenRequests:
+    """The messages whose answers clients of this process are waiting for."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def __contains__(self, message_id: str) -> bool:
+        return message_id in self._counts
+
+    @contextmanager
+    def holding(self, message_id: str) -> Iterator[None]:
+        self._counts[message_id] += 1
+        try:
+            yield
+        finally:
+            self._counts[message_id] -= 1
+            if not self._counts[message_id]:
+                del self._counts[message_id]
+
+
+async def place(
+    thread: Thread, completion: Completion, agent: api.AgentSummary, others: OpenRequests, stack: ExitStack
+) -> Placed:
+    """The request is among the open ones until `stack` is closed."""
     caller = await thread.caller()
     for param in ("response_format", "metadata"):
         if caller.user and (
@@ -57,7 +82,9 @@ async def place(thread: Thread, completion: Completion, agent: api.AgentSummary)
         ):
             raise unsupported(param, "a user token cannot set it", "leave it out, or use an API key")
     history = await asyncio.to_thread(History, completion, caller)
-    placer = _Placer(thread, completion, agent, history, caller)
+    for message in (history.last_user, history.message):
+        stack.enter_context(others.holding(message.id))
+    placer = _Placer(thread, completion, agent, history, caller, others)
     for _ in range(_MOST_ATTEMPTS):
         try:
             return await placer.place()
@@ -76,7 +103,9 @@ class _Placer:
         agent: api.AgentSummary,
         history: History,
         caller: WhoAmIResponse,
+        others: OpenRequests,
     ) -> None:
+        self._open = others
         self._thread = thread
         self._completion = completion
         self._agent = agent
@@ -178,7 +207,7 @@ class _Placer:
         waits = [each.call for each in branch.entries if each.call.wait.for_user]
         if not asked or (waits and waits[-1].result.status not in (0, ev.RESULT_STATUS_OK)):
             return None
-        for action in branch.actions:
+        for action in branch.holding:
             if asks_the_user(action) and action.summary.strip() in asked:
                 # With the key, a retry cannot answer the next question too.
                 answer = api.RespondRequest(
@@ -245,7 +274,9 @@ class _Placer:
         # Without an anchor, only a history that starts again is known to replace anything.
         if cancels and not is_task and (branch.anchor or not self._history.earlier):
             for said in reversed(branch.later):
-                if not branch.has_ended(said.turn_id):
+                # A program may go on from one answer in several ways at once.
+                is_wanted = said.id in self._open or branch.waits_for_client(said.turn_id)
+                if not (is_wanted or branch.has_ended(said.turn_id)):
                     await thread.send(api.CancelRequest(turn_id=said.turn_id, reason="the user went back"))
         return await effects_after(thread, first.seq)
 
@@ -326,7 +357,7 @@ class _Placer:
 
     async def _resume_if_failed(self, branch: Branch, turn_id: str) -> None:
         session = branch.session
-        if (session.turn_id, session.turn_status) == (turn_id, ev.TURN_STATUS_FAILED) and not branch.actions:
+        if (session.turn_id, session.turn_status) == (turn_id, ev.TURN_STATUS_FAILED) and not branch.holding:
             await self._thread.send(api.ResumeRequest(turn_id=turn_id, if_held=api.HOLD_KIND_FAILED))
 
     async def _clear_the_way(self, branch: Branch, own: Said) -> None:
@@ -334,12 +365,9 @@ class _Placer:
         session = branch.session
         if session.turn_status not in HELD or session.turn_id == own.turn_id or branch.has_ended(own.turn_id):
             return
-        of_turn = (each.input.input for each in branch.entries if each.turn_id == session.turn_id)
-        tools = {tool.name for sent in of_turn for tool in sent.client_tools}
-        holding = [each for each in branch.actions if not each.background]
-        # A child that was answered has yet to tell its parent.
-        lags = session.turn_status == ev.TURN_STATUS_SUSPENDED and not holding
-        if not lags and all(each.kind == api.ACTION_KIND_EXTERNAL and each.tool in tools for each in holding):
+        # A child that was answered has yet to tell its parent, so a suspended turn may have no actions.
+        is_stuck = session.turn_status != ev.TURN_STATUS_SUSPENDED and not branch.holding
+        if is_stuck or branch.waits_for_client(session.turn_id):
             reason = f"superseded by {own.turn_id}"
             await self._thread.send(api.CancelRequest(turn_id=session.turn_id, reason=reason))
 

@@ -3,18 +3,19 @@
 import functools
 import secrets
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
 
 from pilothouse._common.clock import now_ms
 from pilothouse._http.conversation.messages import read_request
 from pilothouse._http.conversation.thread import Thread
 from pilothouse._http.grpc_client import GrpcClient
 from pilothouse._http.openai.chat.background import background_answer
-from pilothouse._http.openai.chat.placing import place
+from pilothouse._http.openai.chat.placing import OpenRequests, place
 from pilothouse._http.openai.chat.reply import Delta, Outcome, Reply
 from pilothouse._http.openai.chat.request import Body, parse
 from pilothouse._http.openai.errors import error_body
@@ -28,10 +29,31 @@ Deltas = AsyncGenerator[Delta, None]
 
 
 def routes(client: GrpcClient, config: Config) -> Handlers:
-    return {"/v1/chat/completions": {"POST": functools.partial(_complete, client, config)}}
+    return {"/v1/chat/completions": {"POST": functools.partial(_complete, client, config, OpenRequests())}}
 
 
-async def _complete(client: GrpcClient, config: Config, request: Request) -> Response:
+async def _complete(client: GrpcClient, config: Config, others: OpenRequests, request: Request) -> Response:
+    with ExitStack() as stack:
+        response = await _respond(client, config, others, stack, request)
+        return _Closing(response, stack.pop_all())
+
+
+class _Closing(Response):
+    """Closes a stack once a response has been sent, or its client has left."""
+
+    def __init__(self, response: Response, stack: ExitStack) -> None:
+        super().__init__()
+        self._response = response
+        self._stack = stack
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._stack:
+            await self._response(scope, receive, send)
+
+
+async def _respond(
+    client: GrpcClient, config: Config, others: OpenRequests, stack: ExitStack, request: Request
+) -> Response:
     key, completion = await read_request(client, config, request, functools.partial(parse, request.headers))
     thread, body = Thread(client, key), completion.body
     agent = await find_agent(thread, body.model)
@@ -40,7 +62,7 @@ async def _complete(client: GrpcClient, config: Config, request: Request) -> Res
         outcome = Outcome(content={"title": title}, usage=usage_body({}, "prompt", "completion"))
         deltas = _only({"content": title})
     else:
-        placed = await place(thread, completion, agent)
+        placed = await place(thread, completion, agent, others, stack)
         is_json = bool(completion.chat.answer_schema or agent.answer_schema)
         reply = Reply(thread, completion, placed, is_json=is_json)
         outcome, deltas = reply.outcome, reply.deltas()

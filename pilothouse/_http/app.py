@@ -32,6 +32,7 @@ from pilothouse._http.openai.chat import route as chat
 from pilothouse._http.openapi import document
 from pilothouse._http.rest import answer
 from pilothouse._http.routes import API, ROUTES, Handler, Handlers, Route
+from pilothouse._http.vercel import routes as vercel
 from pilothouse._server.auth.rules import rule_of
 from pilothouse._server.http_bodies import (
     UNCHECKED_BYTES,
@@ -52,6 +53,7 @@ _FRONT_DOORS = (
     models.routes,
     chat.routes,
     agui.routes,
+    vercel.routes,
 )
 
 CONSOLE_FOLDER = Path(__file__).parent / "static"

@@ -47,6 +47,7 @@ def document() -> dict[str, Any]:
     for route in ROUTES:
         paths.setdefault(route.path, {})[route.verb.lower()] = _operation(route, schemas)
     paths |= {f"{API}/sign-in": {"post": _sign_in()}, f"{API}/ag-ui": {"post": _ag_ui()}}
+    paths |= _ai_sdk()
     cursor = _described({"type": "integer"}, "At the end of a stream of events: the last seq that was sent.")
     schemas.named["Error"] = {
         "type": "object",
@@ -179,6 +180,46 @@ def _ag_ui() -> Schema:
             "200": {"description": "AG-UI events.", "content": _event_stream({"type": "object"})},
             **_errors(*_ERRORS),
         },
+    }
+
+
+def _ai_sdk() -> dict[str, Schema]:
+    def operation(name: str, description: str, parameters: list[Schema], responses: Schema) -> Schema:
+        return {
+            "operationId": name,
+            "description": description,
+            "parameters": [parameter("agent", "query"), *parameters],
+            "responses": responses | _errors(*_ERRORS),
+        }
+
+    def parameter(name: str, where: str, kind: str = "string") -> Schema:
+        return {"name": name, "in": where, "required": where == "path", "schema": {"type": kind}}
+
+    chat, reset = parameter("chatId", "path"), parameter("resetStep", "query", "boolean")
+    stream = {"200": {"description": "A UI message stream.", "content": _event_stream({"type": "object"})}}
+    messages = {"200": {"description": "UI messages.", "content": _json({"type": "array"})}}
+    send = operation("SendUiMessage", "Takes what the Vercel AI SDK's `useChat` sends.", [reset], stream)
+    resume = operation(
+        "ResumeUiStream",
+        "Replays the answers since the user's last message, or since a cursor, and follows them.",
+        [chat, reset, parameter("Last-Event-ID", "header", "integer")],
+        stream | {"204": {"description": "There is nothing new."}},
+    )
+    stop = operation(
+        "StopUiChat",
+        "Cancels the turn of a message, or else the chat's current turn.",
+        [chat, parameter("messageId", "query")],
+        {"204": {"description": "The turn is over."}},
+    )
+    return {
+        f"{API}/ai-sdk": {
+            "post": send | {"requestBody": {"required": True, "content": _json({"type": "object"})}}
+        },
+        f"{API}/ai-sdk/{{chatId}}/stream": {"get": resume},
+        f"{API}/ai-sdk/{{chatId}}/messages": {
+            "get": operation("ListUiMessages", "A chat's messages, for `useChat`.", [chat], messages)
+        },
+        f"{API}/ai-sdk/{{chatId}}/stop": {"post": stop},
     }
 
 

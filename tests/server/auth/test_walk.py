@@ -60,6 +60,12 @@ SYSTEM_ONE = {
 # These hold nobody's data. A sign-in code is itself a credential.
 OPEN_ROUTES = {("GET", f"{API}/openapi.json"), ("POST", f"{API}/sign-in")}
 OTHER_ROUTES = {("POST", f"{API}/ag-ui"), ("POST", "/v1/systemone"), ("GET", "/v1/models")}
+AI_SDK = f"{API}/ai-sdk"
+CHAT_ROUTES = {"stream": "GET", "messages": "GET", "stop": "POST"}
+OTHER_ROUTES |= {
+    ("POST", AI_SDK),
+    *((verb, f"{AI_SDK}/{{chatId}}/{end}") for end, verb in CHAT_ROUTES.items()),
+}
 UNKNOWN_STORED_KEY = f"phk_{'0' * 12}_{'0' * 64}"
 UNKNOWN_USER_TOKEN = f"phu_{'0' * 64}"
 
@@ -67,6 +73,10 @@ UNKNOWN_USER_TOKEN = f"phu_{'0' * 64}"
 def ag_ui(thread, *texts, **more):
     messages = [{"id": text, "role": "user", "content": text} for text in texts]
     return {"threadId": thread, "runId": "run", "messages": messages, **more}
+
+
+def use_chat(chat, text):
+    return {"id": chat, "message": {"id": text, "role": "user", "parts": [{"type": "text", "text": text}]}}
 
 
 async def channel_to(deployment):
@@ -116,12 +126,15 @@ async def test_each_route_admits_the_roles_that_it_should_and_nobody_else(deploy
     keys = [(role, await deployment.key("acme", role)) for role in Role]
     token = await deployment.client().user_token("grace")
     for_end_users = FOR_END_USERS | {"AG-UI, reading", "AG-UI, talking"}
+    for_end_users |= {"useChat, reading", "useChat, talking"}
     wrong = [(None, key) for key in (None, "wrong", UNKNOWN_STORED_KEY, UNKNOWN_USER_TOKEN)]
     for role, key in [*wrong, *keys, (Role.USER, token)]:
         http, judge = deployment.http(key), deployment.http(key, judge=True)
         calls = {name: (needed, over_http(http, name, {})) for name, (needed, _) in PUBLIC.items()} | {
             "AG-UI, reading": (Role.VIEWER, fetch(http, "POST", f"{API}/ag-ui", json=ag_ui("unread"))),
             "AG-UI, talking": (Role.USER, fetch(http, "POST", f"{API}/ag-ui", json=ag_ui("t", "Hello."))),
+            "useChat, reading": (Role.VIEWER, fetch(http, "GET", f"{AI_SDK}/unread/messages")),
+            "useChat, talking": (Role.USER, fetch(http, "POST", AI_SDK, json=use_chat("u", "Hello."))),
             "System One": (Role.USER, fetch(judge, "POST", "/v1/systemone", json={})),
             "its models": (Role.USER, fetch(judge, "GET", "/v1/models")),
         }
@@ -248,6 +261,11 @@ async def test_a_tenant_gets_the_answers_that_it_would_get_if_no_other_existed(
             answers["AG-UI"] = await fetch(http, "POST", path, json=ag_ui(ids["session"], "Mine now."))
             answers["AG-UI by name"] = (await http.post(path, json=ag_ui("ledger"))).text
             answers["AG-UI resuming"] = (await http.post(path, json=ag_ui("ledger", resume=resume))).text
+            answers["useChat"] = await fetch(http, "POST", AI_SDK, json=use_chat(ids["session"], "Mine now."))
+            for end, verb in CHAT_ROUTES.items():
+                for by, chat in (("id", ids["session"]), ("name", "ledger")):
+                    reply = await http.request(verb, f"{AI_SDK}/{chat}/{end}")
+                    answers[f"useChat {end} by {by}"] = reply.status_code, reply.text
             judge = deployment.http(keys[tenant], judge=True)
             answers["System One"] = await fetch(judge, "POST", "/v1/systemone", json=SYSTEM_ONE)
         answers |= {f"{name}, filtered": await ask(tenant, name, ids, by) for name, by in FILTERS.items()}

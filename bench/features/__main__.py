@@ -9,9 +9,9 @@ import tempfile
 
 import uvloop
 
-from bench.features import harness, hosted, replays, workflows
+from bench.features import harness, hosted, replays, timers, workflows
 
-PARTS = {"hosted": hosted, "workflows": workflows, "harness": harness, "replays": replays}
+PARTS = {"hosted": hosted, "workflows": workflows, "harness": harness, "replays": replays, "timers": timers}
 
 
 def main() -> None:

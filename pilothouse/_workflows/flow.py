@@ -17,6 +17,7 @@ from pilothouse._common.limits import KIB, MAX_INPUT_BYTES
 from pilothouse._common.redaction import redact_keys
 from pilothouse._common.text import compact_json, storable
 from pilothouse._log.awaits import DECIDE, SLEEP, WAIT_FOR_INPUT
+from pilothouse._log.events import detached
 from pilothouse._workflows.results import answer_of, text_of, value_of
 from pilothouse.config import Agent, Config
 from pilothouse.config._agents import DELEGATE
@@ -47,7 +48,7 @@ class Driver(Protocol):
 class Flow:
     """A workflow's first argument. Its awaits raise CallFailed if they have no value to give."""
 
-    def __init__(self, driver: Driver, config: Config, step: StepContext, context: bytes) -> None:
+    def __init__(self, driver: Driver, config: Config, step: StepContext, request: ev.Input) -> None:
         self._driver = driver
         self._agents = config.agents
         self._own = config.agents[step.agent]
@@ -58,7 +59,9 @@ class Flow:
         self.user = step.user
         self.metadata = step.metadata
         # The facts that came with the turn's request.
-        self.context: Mapping[str, Any] = json.loads(context or b"{}")
+        self.context: Mapping[str, Any] = json.loads(request.context or b"{}")
+        # The timer or the schedule that sent the request, if one did.
+        self.trigger = detached(request.trigger) if request.HasField("trigger") else None
         # It gives the same values each time that the function runs for this turn. They are no secrets.
         self.random = random.Random(step.turn_id)
 

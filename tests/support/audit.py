@@ -45,6 +45,18 @@ def stored_logs(database):
     return dict(logs)
 
 
+def assert_timers_are_indexed(database):
+    """The table `timers` has a row for each timer in a state, and no other."""
+    rows = query(
+        database,
+        "SELECT id, 0 AS seq, 0 AS due_ms, state FROM sessions"
+        " UNION ALL SELECT session_id, seq, due_ms, timer FROM timers",
+    )
+    states = [State.FromString(data) for _, seq, _, data in rows if not seq]
+    waiting = {(state.session_id, timer.seq, timer.due_ms) for state in states for timer in state.timers}
+    assert {tuple(row[:3]) for row in rows if row[1]} == waiting
+
+
 def assert_state_is_the_fold(stored, events):
     assert [*map(seq_before, events), stored.seq] == [0, *(event.seq for event in events)]
     folded = State(

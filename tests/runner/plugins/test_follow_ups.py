@@ -7,6 +7,7 @@ import pytest
 from pilothouse import Agent, ConfigError
 from pilothouse.plugin import Plugin
 from pilothouse.testing import call, hold, reply
+from pilothouse_session.api.end_user_view import EndUserView
 from tests.support.scripted import AuditedHarness
 
 NOW = datetime(2030, 1, 1, 9, tzinfo=UTC)
@@ -39,6 +40,9 @@ async def test_it_sets_lists_and_cancels_its_own_and_wakes_with_its_note():
         ]
         assert await waiting(h) == [("Ask how it went", True), ("The application's", False)]
         assert (await h.client.list_agents())[0].follow_ups.max_waiting == 5
+        seen = await h.client.snapshot(h.session_id)
+        EndUserView((), h.session_id, "").restrict(seen)
+        assert "Will do." in str(seen) and "Ask how it went" not in str(seen)
         h.script("How did it go?")
         turn = await h.advance(86_400)
         assert (turn.answer, turn.trigger.by_agent) == ("How did it go?", True)

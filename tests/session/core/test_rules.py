@@ -227,6 +227,7 @@ def test_every_field_of_a_submit_reaches_the_log_unless_it_only_directs_the_comm
         "answer_schema": b"{}",
         "request": b"{}",
         "priority": "batch",
+        "trigger": ev.Trigger(schedule="daily"),
     }
     world = World()
 
@@ -238,4 +239,11 @@ def test_every_field_of_a_submit_reaches_the_log_unless_it_only_directs_the_comm
         set(each.DESCRIPTOR.fields_by_name) for each in (api.RunRequest, api.SubmitRequest, ev.Input)
     )
     assert run - submit == {"agent", "user", "metadata"}
-    assert submit - logged == {"session_id", "supersede", "replaces_turn_id", "idempotency_key"}
+    assert submit - logged == {
+        "session_id",
+        "supersede",
+        "replaces_turn_id",
+        "idempotency_key",
+        "after",
+        "at",
+    }

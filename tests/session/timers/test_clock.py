@@ -5,10 +5,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from pilothouse import Agent, Refused, event_type
+from pilothouse import Agent, Refused, event_type, workflow
 from pilothouse.config import Config
 from pilothouse.testing import failure, hold
 from pilothouse.types import RefusalReason, TurnStatus
+from tests.runner.agents.decision.test_confirmation import ASKS, BOOK, Hotel
 from tests.support.scripted import AuditedHarness
 
 NOW = datetime(2030, 1, 1, 9, tzinfo=UTC)
@@ -187,3 +188,23 @@ async def test_an_export_whose_timers_do_not_add_up_is_refused(tmp_path, spoil):
 
         with pytest.raises(Refused, match="does not follow from the events before it"):
             await h.client.import_session(path)
+
+
+async def test_a_timer_is_never_the_users_yes_or_no():
+    async with Hotel() as h:
+        for text in ("yes", "no"):
+            assert await h.says(BOOK) == ASKS
+            assert await h.says(text, after=0) == "Ring us."
+        h.assert_not_called("book")
+        assert await h.says(BOOK, "yes") == "Booked 2."
+
+
+async def test_a_workflow_is_told_what_woke_it():
+    @workflow
+    async def report(flow, text):
+        return f"{text} {flow.trigger.timer_id if flow.trigger else 'asked'}"
+
+    async with AuditedHarness(report) as h:
+        assert (await h.run("Now")).answer == "Now asked"
+        receipt = await h.client.submit(h.session_id, "Later", after=HOUR)
+        assert (await h.advance(HOUR)).answer == f"Later {receipt.timer_id}"

@@ -85,7 +85,8 @@ class FollowUpTools(BuiltinPlugin):
         try:
             if call.cut_off or not isinstance(given, dict):
                 raise _NotDone("the arguments must be a JSON object.")
-            return ev.ToolResult(status=ev.RESULT_STATUS_OK, text=answer(call, given))
+            # Its notes are for itself, and not for a user token to read.
+            return ev.ToolResult(status=ev.RESULT_STATUS_OK, text=answer(call, given), internal=True)
         except _NotDone as refused:
             return refused.result
 

@@ -10,6 +10,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from pilothouse._log.awaits import WAIT_FOR_INPUT, is_for_user
+from pilothouse._log.timers import SET_FOLLOW_UP
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 
@@ -127,11 +128,11 @@ class EndUserView:
                 message.kind not in _SAID or message.plugin or message.goal_round or message.compacts
             ):
                 return "text", "request", "images", "client_data"
-            case ev.Input() if not message.from_user:
-                return ("client_data",)
             # A timer's text is for the agent, unless the user wrote it.
             case ev.Input() if message.HasField("trigger") and not message.from_user:
-                return "text", "request", "images"
+                return "text", "request", "images", "client_data"
+            case ev.Input() if not message.from_user:
+                return ("client_data",)
             case api.Timer() if not message.from_user:
                 return ("text",)
             # The other texts are for the model, and may quote a policy, an approver or an exception.
@@ -144,6 +145,8 @@ class EndUserView:
                 message.rejection = "rejected"
                 return ("text",)
             case ev.ToolCall() if message.name in self._calling_tools or message.internal:
+                return ("arguments",)
+            case ev.ToolCall() if message.name == SET_FOLLOW_UP:
                 return ("arguments",)
             # A workflow's calls are the application's own code at work.
             case ev.ToolCall() if message.await_number and not is_for_user(message):

@@ -76,8 +76,9 @@ async def history_of(database: Database, session_id: str) -> History:
 
 
 def _not_idle(connection: sa.Connection) -> list[str]:
-    query = sa.select(sessions.c.id).where(sessions.c.activity > int(queries.Activity.IDLE))
-    return sorted(connection.scalars(query))
+    """With those that have a deadline, which may be a timer's."""
+    is_active = sa.or_(sessions.c.activity > int(queries.Activity.IDLE), sessions.c.due_ms.is_not(None))
+    return sorted(connection.scalars(sa.select(sessions.c.id).where(is_active)))
 
 
 def _load(connection: sa.Connection, ids: list[str]) -> list[tuple[st.State, UnfinishedTurn]]:
@@ -109,6 +110,8 @@ def _turns_of(connection: sa.Connection, state: st.State) -> Iterator[Unfinished
         yield current
     for item in queries.queue(state):
         yield turn(item.turn_id, ev.TURN_STATUS_QUEUED)
+    for timer in state.timers:
+        yield turn(timer.turn_id, ev.TURN_STATUS_QUEUED)
     for parked in state.parked_calls:
         if parked.call.approved or not parked.later_turn_id:
             calls = _calls(connection, state, [parked.call])

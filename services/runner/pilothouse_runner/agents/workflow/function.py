@@ -83,7 +83,7 @@ class WorkflowFunction:
     async def _start(self, context: StepContext, request: ev.Input, awaits: Awaits) -> Execution:
         execution = Execution(awaits.start_ms, self._child_tools)
         self._kept[awaits] = _Kept(execution, awaits.revision, weakref.finalize(awaits, execution.abandon))
-        flow, wall_ms = Flow(execution, self._config, own_copy(context), request.context), now_ms()
+        flow, wall_ms = Flow(execution, self._config, own_copy(context), request), now_ms()
 
         async def run() -> str:
             given = [self._input(request)] if self._code.takes_input else []

@@ -20,11 +20,11 @@ _ENDING = re.compile(r"(?<=[a-z]{4})(ies|ing|ed|es|[esy])$")
 # How far a long note's matches count for less, as in BM25.
 _LENGTH_PENALTY = 0.3
 # What a match of all the query's words adds to a note's cosine.
-_WORDS_WEIGHT = 0.4
+_WORDS_WEIGHT = 0.3
 # A note that has no vector yet is taken to be this near, if it has all the query's words.
 _ASSUMED_COSINE = 0.6
 # Under it, a note that shares no word with the query is left out.
-_LEAST_COSINE = 0.1
+_LEAST_COSINE = 0.15
 
 
 def sought_phrases(query: str) -> list[str]:

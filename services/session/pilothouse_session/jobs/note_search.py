@@ -68,52 +68,42 @@ class NoteSearch:
         deadline = asyncio.get_running_loop().time() + seconds
         asking = asyncio.create_task(self._embed(tenant, [query], deadline))
         try:
-            rows = await self._database.read(
+            stored = await self._database.read(
                 notes.candidates, tenant, user, note_ranking.sought_phrases(query)
             )
-            if not rows:
+            if stored is None:
                 return Found([], words_only=False)
             asked = await asking
         finally:
             asking.cancel()
-        rows.sort(key=lambda row: -int(row[1]))
-        ids, _, lengths, tags, stored, matches = zip(*rows, strict=True)
-        vectors = (
-            await self._comparable(tenant, user, asked.tag, ids, tags, stored, deadline) if asked else []
-        )
+        vectors = await self._comparable(tenant, user, stored, asked.tag, deadline) if asked else []
 
         def rank() -> list[str]:
-            by_words = note_ranking.word_scores(matches, list(map(int, lengths)))
+            by_words = note_ranking.word_scores(stored.matches, stored.lengths)
             by_vector = note_ranking.cosines(asked.packed[0], vectors) if asked else None
-            return [ids[position] for position in note_ranking.best(by_words, by_vector, limit)]
+            return [stored.ids[position] for position in note_ranking.best(by_words, by_vector, limit)]
 
         found = await self._database.read(notes.by_ids, tenant, await asyncio.to_thread(rank))
         return Found(found, words_only=asked is None)
 
     async def _comparable(
-        self,
-        tenant: str,
-        user: str,
-        tag: str,
-        ids: Sequence[str],
-        tags: Sequence[str],
-        stored: Sequence[str],
-        deadline: float,
-    ) -> list[str]:
+        self, tenant: str, user: str, stored: notes.Candidates, tag: str, deadline: float
+    ) -> Sequence[str]:
         """Each note's vector from this encoder, or nothing. Another encoder's are made again."""
-        vectors = {
-            each: vector if own == tag else "" for each, own, vector in zip(ids, tags, stored, strict=True)
-        }
-        if lacking := [each for each, vector in vectors.items() if not vector]:
-            if set(tags) - {"", tag}:
-                # A search still works on a full disk.
-                with contextlib.suppress(Refused):
-                    await self._database.write(notes.drop_other_vectors, tenant, user, tag)
-            newest = await self._database.read(notes.by_ids, tenant, lacking[:_EMBEDDED_BY_A_SEARCH])
-            late = await self._embed(tenant, [note.text for note in newest], deadline)
-            if late and late.tag == tag:
-                vectors.update(zip((note.note_id for note in newest), late.packed, strict=True))
-            self.wake()
+        if (tags := set(stored.encoders)) == {tag}:
+            return stored.vectors
+        if tags - {"", tag}:
+            # A search still works on a full disk.
+            with contextlib.suppress(Refused):
+                await self._database.write(notes.drop_other_vectors, tenant, user, tag)
+        rows = zip(stored.ids, stored.encoders, stored.vectors, strict=True)
+        vectors = {note_id: vector if own == tag else "" for note_id, own, vector in rows}
+        lacking = [note_id for note_id, vector in vectors.items() if not vector]
+        newest = await self._database.read(notes.by_ids, tenant, lacking[:_EMBEDDED_BY_A_SEARCH])
+        late = await self._embed(tenant, [note.text for note in newest], deadline)
+        if late and late.tag == tag:
+            vectors.update(zip((note.note_id for note in newest), late.packed, strict=True))
+        self.wake()
         return list(vectors.values())
 
     async def embed_forever(self) -> None:

@@ -52,6 +52,17 @@ class Unembedded(NamedTuple):
     text: bytes
 
 
+class Candidates(NamedTuple):
+    """All of a user's notes, the newest first."""
+
+    ids: Sequence[str]
+    lengths: Sequence[int]
+    # A 1 or a 0 for each phrase that is sought.
+    matches: Sequence[str]
+    encoders: Sequence[str]
+    vectors: Sequence[str]
+
+
 def unknown_note(note_id: str) -> Refused:
     return Refused(
         REFUSAL_REASON_UNKNOWN_NOTE, f"there is no note {note_id[:40]!r}", "search the notes for its id"
@@ -209,21 +220,20 @@ def versions(connection: sa.Connection, tenant: str, note_id: str, before: int, 
     return [_note(row._asdict()) for row in rows]
 
 
-def candidates(connection: sa.Connection, tenant: str, user: str, sought: Sequence[str]) -> list[list[str]]:
-    """For each of the user's notes: its id, time, length, encoder and vector, and a 1 or 0 for each phrase.
-
-    A search reads every note of one user for its vector, so an index of the terms would save nothing.
-    """
+def candidates(connection: sa.Connection, tenant: str, user: str, sought: Sequence[str]) -> Candidates | None:
+    """A search reads every note of one user for its vector, so an index of the terms would save nothing."""
     position = "strpos" if is_postgres(connection) else "instr"
     phrases = {f"phrase{number}": phrase for number, phrase in enumerate(sought)}
-    matches = "".join(
-        f" || CASE WHEN {position}(terms, :{name}) > 0 THEN '1' ELSE '0' END" for name in phrases
-    )
+    matches = "".join(f" || CASE WHEN {position}(terms, :{key}) > 0 THEN '1' ELSE '0' END" for key in phrases)
     query = (
-        "SELECT id || ',' || written_ms || ',' || length(terms) || ',' || encoder || ',' || vector || ','"
-        f"{matches} AS word FROM notes WHERE tenant = :tenant AND user_id = :user"
+        f"SELECT written_ms || ',' || id || ',' || length(terms) || ','{matches} || ',' || encoder || ','"
+        " || vector AS word FROM notes WHERE tenant = :tenant AND user_id = :user"
     )
-    return [word.split(",") for word in words(connection, query, (), tenant=tenant, user=user, **phrases)]
+    rows = [word.split(",") for word in words(connection, query, (), tenant=tenant, user=user, **phrases)]
+    if not rows:
+        return None
+    _, ids, lengths, *others = zip(*sorted(rows, key=lambda row: -int(row[0])), strict=True)
+    return Candidates(ids, list(map(int, lengths)), *others)
 
 
 # Vectors. A note whose `encoder` is empty waits for one.

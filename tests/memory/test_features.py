@@ -1,0 +1,56 @@
+"""Memory with hosted agents, crashes and replays."""
+
+import pytest
+
+from pilothouse import Agent, hosted
+from pilothouse.testing import AsyncHarness, call, every_crash
+from tests.hosted import shops
+from tests.memory.harness import openings, texts
+from tests.replay.conftest import desk  # noqa: F401
+from tests.support import model_server as wire
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", shops.FRAMEWORKS)
+async def test_a_hosted_agent_has_the_tools_and_the_opening_notes(framework, model):
+    agent = hosted(shops.FRAMEWORKS[framework](shops.Shop(), model.url), deps=shops.make_deps, memory=True)
+    model.script(
+        wire.say(wire.call("remember", {"text": "Has a dog."})), wire.say("Noted."), wire.say("Bye.")
+    )
+
+    async with AsyncHarness([agent], own_models=True) as harness:
+        await harness.client.add_note("ann", "Likes tea.")
+        assert (await harness.run("I have a dog.", user="ann")).answer == "Noted."
+        await harness.run("Bye.")
+        assert await texts(harness.client, "ann") == ["Has a dog.", "Likes tea."]
+
+    for request in model.requests:
+        assert [each["role"] for each in request["messages"] if "Likes tea." in str(each)] == ["user"]
+
+
+async def test_a_crash_at_any_commit_leaves_one_version_and_one_opening():
+    script = [call("remember", text="Has a dog."), "Noted."]
+    for crash in every_crash():
+        async with AsyncHarness(Agent("desk", memory=True), script, crash=crash) as harness:
+            client = harness.client
+            await client.add_note("ann", "Likes tea.")
+            assert (await harness.run("I have a dog.", user="ann")).answer == "Noted."
+            assert [(n.text, n.version) async for n in client.list_notes()] == [
+                ("Has a dog.", 1),
+                ("Likes tea.", 1),
+            ]
+            assert len(await openings(client, harness.session_id)) == 1
+
+
+async def test_a_replay_sees_the_notes_as_they_were_and_writes_none(desk):  # noqa: F811
+    client = await desk.start(desk.config({"memory": True}))
+    old = await client.add_note("ann", "Likes tea.")
+    calls = {"recall": {"query": "tea"}, "remember": {"text": "Has a dog."}, "forget": {"id": old.note_id}}
+    replies = [*(wire.say(wire.call(*each)) for each in calls.items()), wire.say("Done.")]
+    await desk.run("Go.", *replies, user="ann")
+    await client.correct_note((await anext(client.list_notes())).note_id, "Has a cat.")
+
+    await desk.assert_replays_exactly(*replies)
+
+    assert "Likes tea." in str(desk.model.requests[0])
+    assert await texts(client) == ["Has a cat."]

@@ -363,9 +363,9 @@ class SessionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeleteUser(self, request, context):
-        """Deletes all that belongs to one of the application's users. Their turns are cancelled and their sessions
-        deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head that
-        learned from those labels is taught again.
+        """Deletes all that belongs to one of the application's users. Their turns are cancelled, their sessions and
+        notes deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head
+        that learned from those labels is taught again.
         Preconditions: none. Errors: the common ones. Retry: safe; a repeat finishes what was left.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -88,9 +88,9 @@ class SessionServiceStub:
     Errors: UNKNOWN_AGENT. Retry: safe; a repeat makes another token.
     """
     DeleteUser: _grpc.UnaryUnaryMultiCallable[_session_pb2.DeleteUserRequest, _session_pb2.DeleteUserResponse]
-    """Deletes all that belongs to one of the application's users. Their turns are cancelled and their sessions
-    deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head that
-    learned from those labels is taught again.
+    """Deletes all that belongs to one of the application's users. Their turns are cancelled, their sessions and
+    notes deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head
+    that learned from those labels is taught again.
     Preconditions: none. Errors: the common ones. Retry: safe; a repeat finishes what was left.
     """
     GetUsage: _grpc.UnaryUnaryMultiCallable[_session_pb2.GetUsageRequest, _session_pb2.GetUsageResponse]
@@ -379,9 +379,9 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Errors: UNKNOWN_AGENT. Retry: safe; a repeat makes another token.
     """
     DeleteUser: _aio.UnaryUnaryMultiCallable[_session_pb2.DeleteUserRequest, _session_pb2.DeleteUserResponse]  # type: ignore[assignment]
-    """Deletes all that belongs to one of the application's users. Their turns are cancelled and their sessions
-    deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head that
-    learned from those labels is taught again.
+    """Deletes all that belongs to one of the application's users. Their turns are cancelled, their sessions and
+    notes deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head
+    that learned from those labels is taught again.
     Preconditions: none. Errors: the common ones. Retry: safe; a repeat finishes what was left.
     """
     GetUsage: _aio.UnaryUnaryMultiCallable[_session_pb2.GetUsageRequest, _session_pb2.GetUsageResponse]  # type: ignore[assignment]
@@ -715,9 +715,9 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_pb2.DeleteUserRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.DeleteUserResponse, _abc.Awaitable[_session_pb2.DeleteUserResponse]]:
-        """Deletes all that belongs to one of the application's users. Their turns are cancelled and their sessions
-        deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head that
-        learned from those labels is taught again.
+        """Deletes all that belongs to one of the application's users. Their turns are cancelled, their sessions and
+        notes deleted, and their tokens stop working. Their files and labels are erased afterwards, and any head
+        that learned from those labels is taught again.
         Preconditions: none. Errors: the common ones. Retry: safe; a repeat finishes what was left.
         """
 

@@ -20,6 +20,7 @@ from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 from chaos.records import Command, Records, Visit
 from pilothouse.v1.access_pb2 import CreateUserTokenRequest
 from pilothouse.v1.events_pb2 import EventBatch
+from pilothouse.v1.schedules_pb2_grpc import ScheduleServiceStub
 from pilothouse.v1.session_pb2 import CreateSessionRequest, WatchRequest, WatchResponse
 from pilothouse.v1.session_pb2_grpc import SessionServiceStub
 
@@ -32,7 +33,10 @@ _RETRYABLE = (
 )
 # What a command may be told when it loses a race with its turn.
 _REFUSALS = {
-    **dict.fromkeys(["Steer", "Interrupt", "Resume", "Cancel"], (StatusCode.FAILED_PRECONDITION,)),
+    "CancelTimer": (StatusCode.NOT_FOUND,),
+    **dict.fromkeys(
+        ["Steer", "Interrupt", "Resume", "Cancel", "RunSchedule"], (StatusCode.FAILED_PRECONDITION,)
+    ),
     **dict.fromkeys(["Respond", "Reconcile"], (StatusCode.FAILED_PRECONDITION, StatusCode.NOT_FOUND)),
 }
 _OPTIONS = [
@@ -64,6 +68,7 @@ class Api:
         self._creations = itertools.count()
         self._channels = [grpc.aio.insecure_channel(address, _OPTIONS) for address in addresses]
         self._stubs = [SessionServiceStub(channel) for channel in self._channels]
+        self._schedule_stubs = [ScheduleServiceStub(channel) for channel in self._channels]
         self._metadata = (("authorization", f"Bearer {key}"),)
         self._records = records
         self._draw = draw
@@ -119,7 +124,8 @@ class Api:
             self._records.incidents.append(f"{method} gave {error.code().name}: {error.details()}")
 
     async def _send(self, command: Command) -> Any:
-        for attempt, stub in enumerate(itertools.cycle(self._draw.sample(self._stubs, len(self._stubs)))):
+        stubs: Sequence[object] = self._schedule_stubs if command.method.endswith("Schedule") else self._stubs
+        for attempt, stub in enumerate(itertools.cycle(self._draw.sample(stubs, len(stubs)))):
             # Short at first, so that a paused replica wakes to commands that its twin has answered.
             seconds = min(2 + attempt, 15)
             try:

@@ -28,6 +28,7 @@ from chaos.records import (
     PATIENT,
     REMOTE_TOOLS,
     TENANTS,
+    TIMED,
     TYPED,
     WORKFLOW,
 )
@@ -48,6 +49,8 @@ class Cluster:
         self._config = folder / "pilothouse.toml"
         self._service_key = secrets.token_urlsafe()
         self._owner_key = secrets.token_urlsafe()
+        # By tenant, once the workers have started.
+        self.admin_keys: dict[str, str] = {}
         self.outside = Outside(folder / "outside")
         self._ports = {name: [free_port() for _ in range(_REPLICAS)] for name in SERVICES}
         self._ports |= {name: [free_port()] * _REPLICAS for name in ("database", "bus")}
@@ -91,7 +94,7 @@ class Cluster:
         """A tenant's two dial different session replicas."""
         workers = []
         for tenant in TENANTS:
-            key = await self.create_key(tenant, "admin")
+            key = self.admin_keys[tenant] = await self.create_key(tenant, "admin")
             for number, link in enumerate(self.links["session"]):
                 command = [sys.executable, "-m", "pilothouse", "worker", "chaos.inside.remote_tools"]
                 command += ["--server", link.address, "--max-calls", str(_CALLS_PER_WORKER), "--grace", "1"]
@@ -202,6 +205,7 @@ class Cluster:
                 PATIENT: agent | {"model": PATIENT},
                 FRAGILE: agent | {"model": "steady", "tools": [*tools, CRASHING_TOOL]},
                 TYPED: {"model": TYPED},
+                TIMED: {"model": "steady", "tools": ["lookup"], "plugins": agent["plugins"]},
                 HOSTED: agent
                 | {
                     "python": "chaos.inside.hosted:agent",
@@ -218,6 +222,7 @@ class Cluster:
                 },
             },
             "access": {"multi_tenant": True},
+            "limits": {"cron_seconds": True},
             "tools": {"python": ["chaos.inside.tools"], "remote": list(REMOTE_TOOLS)},
             "runtime": {"lease": self._settings.lease, "grace": 1},
             "cluster": {

@@ -17,6 +17,8 @@ FRAGILE, PATIENT, TYPED = "fragile", "patient", "typed"
 PARKING = "parking"
 # The agent of another framework, whose model has the same name, and the workflow.
 HOSTED, WORKFLOW = "hosted", "workflow"
+# The agent whose turns come from timers and schedules.
+TIMED = "timed"
 # The calls of a workflow that run no tool, and how each answer to its question begins.
 SLEEP, DECIDE, WAIT_FOR_INPUT = "flow.sleep", "flow.decide", "flow.wait_for_input"
 YES = "Yes to "
@@ -111,6 +113,21 @@ class Outage:
 
 
 @dataclass
+class Schedule:
+    """Times are Unix milliseconds."""
+
+    tenant: str
+    period_ms: int
+    # It skips no due time, neither for an overlap nor after an outage.
+    fires_all: bool
+    first_ms: int
+    # It was paused later than this.
+    until_ms: int = 0
+    # The turns that calls to run it were told of.
+    runs: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Records:
     commands: list[Command] = field(default_factory=list)
     # By session, as read once all was over.
@@ -139,6 +156,8 @@ class Records:
     visits: list[Visit] = field(default_factory=list)
     # By call: how often its tool ended its process.
     crashes: Counter[str] = field(default_factory=Counter)
+    # By name.
+    schedules: dict[str, Schedule] = field(default_factory=dict)
     outages: list[Outage] = field(default_factory=list)
     # By process: the seconds that its slowest health check took while bad schemas were checked.
     slowest_health: dict[str, float] = field(default_factory=dict)

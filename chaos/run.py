@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
-from chaos.checker.queries import logged
+from chaos.checker.queries import logged, triggered
 from chaos.clients import Api, StreamReader, Viewer
 from chaos.cluster import ROOT, Cluster
 from chaos.faults import FaultContext, FaultScheduler
@@ -20,6 +20,7 @@ from chaos.provider import Provider
 from chaos.records import PATIENT, REMOTE_TOOLS, TENANTS, Effect, FencedWrite, Records
 from chaos.scenario import Script, Settings, write_scripts
 from chaos.servers import share_the_pooler
+from chaos.timed import TimedLoad
 from chaos.users import Load
 from pilothouse.v1 import session_pb2 as pb
 from pilothouse.v1.events_pb2 import EventBatch
@@ -53,7 +54,8 @@ async def run(settings: Settings, folder: Path) -> Records:
             )
             for api in apis
         }
-        for api in (*apis, *tokens.values()):
+        admins = [Api(addresses, name, cluster.admin_keys[name], records, draw) for name in TENANTS]
+        for api in (*apis, *admins, *tokens.values()):
             stack.push_async_callback(api.close)
         stream = StreamReader(f"nats://{cluster.links['bus'][0].address}", records)
         load = Load(settings, scripts, told, apis, tokens, cluster.outside, records)
@@ -62,12 +64,15 @@ async def run(settings: Settings, folder: Path) -> Records:
             if settings.pooler:
                 background.append(tasks.create_task(share_the_pooler(cluster.database_url, records)))
             users = tasks.create_task(load.run())
+            timed = TimedLoad(load, admins)
+            timers = tasks.create_task(timed.run())
             await FaultScheduler(FaultContext(settings, cluster, providers, load, records, draw)).run()
+            timed.stop()
             # Users give a stuck turn up, but they repeat a request for ever.
-            if not await eventually(users.done, 4 * settings.patience):
+            if not await eventually(lambda: users.done() and timers.done(), 4 * settings.patience):
                 raise Stalled("the users did not finish after the last fault had healed")
             # A cancel reaches children after its receipt. One that it never reaches is the checker's to find.
-            await eventually(partial(_children_are_at_rest, apis, records), settings.patience)
+            await eventually(partial(_unattended_turns_have_ended, apis, records), settings.patience)
             # A cancelled body may report after its turn has ended, and so after its log was read.
             for _ in range(_FINAL_READS):
                 await _read_logs(apis, records)
@@ -138,10 +143,12 @@ def _a_reader_is_ahead(viewers: Mapping[str, Viewer], stream: StreamReader, reco
     )
 
 
-async def _children_are_at_rest(apis: Sequence[Api], records: Records) -> bool:
+async def _unattended_turns_have_ended(apis: Sequence[Api], records: Records) -> bool:
+    """Those of children and of schedules."""
     await _read_logs(apis, records)
     started = {event.child_start.session_id for event in logged(records, "child_start")}
-    return started <= {event.session_id for event in logged(records, "turn_end")}
+    fired, ends = {event.turn_id for event in triggered(records)}, list(logged(records, "turn_end"))
+    return started <= {event.session_id for event in ends} and fired <= {event.turn_id for event in ends}
 
 
 async def _read_logs(apis: Sequence[Api], records: Records) -> None:

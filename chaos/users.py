@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from chaos.clients import Api, Viewer
 from chaos.outside import Outside
 from chaos.processes import eventually
-from chaos.records import HOSTED, PARKING, WORKFLOW, YES, Records
+from chaos.records import HOSTED, PARKING, WORKFLOW, YES, Records, now_ms
 from chaos.scenario import Script, Settings
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as pb
@@ -156,6 +156,27 @@ class Conversation:
             request.context = script.as_context()
         receipt = await self._api.command(request)
         return receipt.turn_id if receipt else ""
+
+    async def set_timer(self, script: Script, seconds: float, cancels_after: float | None) -> None:
+        """Returns when it is cancelled, or its turn has ended."""
+        self._load.told[script.label] = script
+        request = pb.SubmitRequest(session_id=self._id, text=f"Please remind me <{script.label}>")
+        if self._load.draw.random() < 0.5:
+            request.after = seconds
+        else:
+            request.at.FromMilliseconds(now_ms() + round(1000 * seconds))
+        receipt = await self._api.command(request)
+        if cancels_after is not None:
+            await asyncio.sleep(cancels_after)
+            cancel = pb.CancelTimerRequest(session_id=self._id, timer_id=receipt.timer_id)
+            if await self._api.command(cancel) is not None:
+                return
+        waiting = pb.AwaitRequest(session_id=self._id, turn_id=receipt.turn_id, timeout_ms=1500)
+        # One that never fires is the checker's to find.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                while not (await self._api.read(waiting)).done:
+                    await asyncio.sleep(script.seconds)
 
     async def attend(self, turn_id: str, script: Script) -> None:
         self._load.in_flight += 1

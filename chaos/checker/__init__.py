@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from chaos.checker import approvals, clients, containment, effects, logs, workflows
+from chaos.checker import approvals, clients, containment, effects, logs, timed, workflows
 from chaos.records import Records
 
 RULES: list[Callable[[Records], Iterator[str]]] = [
@@ -29,6 +29,12 @@ RULES: list[Callable[[Records], Iterator[str]]] = [
     logs.no_orphan_runs,
     workflows.workflows_get_the_logged_results,
     workflows.timers_never_end_early,
+    timed.timers_are_set_once,
+    timed.timers_fire_once_unless_cancelled,
+    timed.cancelled_timers_never_run,
+    timed.nothing_fires_early,
+    timed.schedules_fire_once_for_each_due_time,
+    timed.schedules_do_not_overlap_by_default,
     effects.requests_are_valid,
     effects.requests_come_from_the_log,
     effects.summaries_move_forward,

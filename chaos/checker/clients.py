@@ -4,7 +4,15 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from chaos.checker.queries import logged, may_have_counted, parents, place, sent
+from chaos.checker.queries import (
+    logged,
+    may_have_counted,
+    parents,
+    place,
+    scheduled_sessions,
+    sent,
+    timers_set,
+)
 from chaos.records import YES, Command, Records
 from pilothouse.v1 import events_pb2 as ev
 
@@ -27,7 +35,7 @@ def one_answer_per_key(records: Records) -> Iterator[str]:
 
 def sessions_match_receipts(records: Records) -> Iterator[str]:
     created = Counter(c.receipts[0].session_id for c in sent(records, "CreateSession") if c.receipts)
-    stored = Counter(records.logs.keys() - parents(records).keys())
+    stored = Counter(_attended(records))
     for session_id in created - stored:
         yield f"{session_id} was acknowledged and is missing"
     for session_id in stored - created:
@@ -39,6 +47,8 @@ def inputs_are_where_receipts_say(records: Records) -> Iterator[str]:
     for command in sent(records, *_INPUTS):
         request = command.request
         for receipt in command.receipts[:1]:
+            if getattr(receipt, "timer_id", ""):
+                continue
             event = events.get((request.session_id, receipt.input_seq), ev.Event())
             turn_id = getattr(receipt, "turn_id", getattr(request, "turn_id", event.turn_id))
             if (event.inbox_spliced.accepted.text, event.turn_id) != (request.text, turn_id):
@@ -47,7 +57,13 @@ def inputs_are_where_receipts_say(records: Records) -> Iterator[str]:
 
 def commands_take_effect_once(records: Records) -> Iterator[str]:
     """Once if acknowledged, never if refused outright, and at most once if an attempt went unanswered."""
-    commands = [command for command in records.commands if command.method != "CreateSession"]
+    # Timers have rules of their own.
+    of_timers = {c.request.idempotency_key for c in (*timers_set(records), *sent(records, "CancelTimer"))}
+    commands = [
+        command
+        for command in records.commands
+        if command.method != "CreateSession" and command.request.idempotency_key not in of_timers
+    ]
     least = Counter(_mark_of_command(command) for command in commands if command.receipts)
     most = Counter(_mark_of_command(command) for command in commands if may_have_counted(command))
     roots = {
@@ -59,6 +75,7 @@ def commands_take_effect_once(records: Records) -> Iterator[str]:
         for event in log
         # What is asked in a child is answered on its root.
         if (mark := _mark_of_event(event, roots.get(session_id, session_id)))
+        and not (event.inbox_spliced.accepted.HasField("trigger") or event.turn_end.reason in of_timers)
     )
     tasks = Counter(
         (roots.get(e.session_id, e.session_id), ev.INPUT_KIND_REQUEST, e.child_start.input.text)
@@ -139,8 +156,8 @@ def _mark_of_event(event: ev.Event, session_id: str) -> _Mark | None:
 
 
 def viewers_saw_the_log(records: Records) -> Iterator[str]:
-    """Each event once, in order and unchanged. Children have no viewer."""
-    for session_id in (records.logs.keys() - parents(records).keys()) | records.viewed.keys():
+    """Each event once, in order and unchanged."""
+    for session_id in _attended(records) | records.viewed.keys():
         pairs = itertools.zip_longest(records.viewed.get(session_id, []), records.logs.get(session_id, []))
         if wrong := next((n for n, (seen, stored) in enumerate(pairs, 1) if seen != stored), None):
             yield f"{session_id}: the viewer's event number {wrong} is not the log's"
@@ -200,8 +217,14 @@ def work_carries_its_user(records: Records) -> Iterator[str]:
             yield f"{effect.tool} {effect.label} ran for the user {effect.user!r}, whose call it is not"
 
 
+def _attended(records: Records) -> set[str]:
+    """The sessions that a client created and watched, unlike children and those of schedules."""
+    return records.logs.keys() - parents(records).keys() - scheduled_sessions(records).keys()
+
+
 def _owners(records: Records) -> dict[str, str]:
     """A child is its root's."""
     owners = {c.receipts[0].session_id: c.tenant for c in sent(records, "CreateSession") if c.receipts}
+    owners |= scheduled_sessions(records)
     links = logged(records, "parent_linked")
     return owners | {e.session_id: owners.get(e.parent_linked.root_session_id, "") for e in links}

@@ -7,8 +7,28 @@ from collections.abc import Iterable, Mapping
 from chaos.checker import containment
 from chaos.checker.approvals import later_calls
 from chaos.checker.effects import one_off_effects
-from chaos.checker.queries import calls_to, failures, logged, parents, sent, sessions_of
-from chaos.records import FRAGILE, HOSTED, PATIENT, REMOTE_TOOLS, SLEEP, TENANTS, TYPED, WORKFLOW, Records
+from chaos.checker.queries import (
+    calls_to,
+    failures,
+    logged,
+    parents,
+    sent,
+    sessions_of,
+    timers_set,
+    triggered,
+)
+from chaos.records import (
+    FRAGILE,
+    HOSTED,
+    PATIENT,
+    REMOTE_TOOLS,
+    SLEEP,
+    TENANTS,
+    TIMED,
+    TYPED,
+    WORKFLOW,
+    Records,
+)
 from pilothouse.v1 import events_pb2 as ev
 
 REQUIRED = (
@@ -51,6 +71,9 @@ REQUIRED = (
     "workflow_turns_completed",
     "workflow_effects",
     "workflow_timers",
+    "timers_fired",
+    "timers_cancelled",
+    "schedule_firings",
 )
 # Further, in a run that has this kind of fault or this part.
 REQUIRED_WITH = {
@@ -62,7 +85,10 @@ REQUIRED_WITH = {
     "pause-worker-before-effect": ("workers_paused_in_a_call",),
     "pause-worker-after-effect": ("workers_paused_in_a_call",),
     "pause-worker-in-check": ("offers_left_in_paused_workers",),
-    "many-faults": ("hosted_takeovers", "hosted_unknown_outcomes", "workflow_takeovers", "workflow_children"),
+    "many-faults": (
+        *("hosted_takeovers", "hosted_unknown_outcomes", "workflow_takeovers", "workflow_children"),
+        *("timers_fired_late", "schedule_firings_late"),
+    ),
     "pooler": ("pooler_checks",),
 }
 _COMMANDS = ("Inject", "Cancel", "Respond", "Reconcile")
@@ -73,7 +99,8 @@ def measure(records: Records) -> dict[str, int]:
         return sum(bool(command.receipts) for command in sent(records, method))
 
     children = parents(records)
-    endings = Counter(e.turn_end.status for e in logged(records, "turn_end") if e.session_id not in children)
+    others = children.keys() | sessions_of(records, TIMED)
+    endings = Counter(e.turn_end.status for e in logged(records, "turn_end") if e.session_id not in others)
     answers = Counter(event.approval_decided.outcome for event in logged(records, "approval_decided"))
     outcomes = {event.run_id: event.run_end.outcome for event in logged(records, "run_end")}
     lapsed = {
@@ -85,7 +112,7 @@ def measure(records: Records) -> dict[str, int]:
     judged = Counter(event.judge_decision.failed for event in logged(records, "judge_decision"))
     return {
         "sessions": len(records.logs),
-        "turns": acknowledged("Submit"),
+        "turns": acknowledged("Submit") - sum(1 for _ in timers_set(records)),
         "turns_completed": endings[ev.TURN_STATUS_COMPLETED],
         "events": sum(map(len, records.logs.values())),
         "steers": acknowledged("Steer"),
@@ -114,6 +141,8 @@ def measure(records: Records) -> dict[str, int]:
         **_of_agent(records, HOSTED, lapsed & later_runs),
         **_of_agent(records, WORKFLOW, lapsed & later_runs),
         "workflow_timers": len(calls_to(records, SLEEP)),
+        "timers_cancelled": acknowledged("CancelTimer"),
+        **_of_firings(records),
         **_of_children(records),
         **_of_compactions(records),
         "model_requests": records.requests.total(),
@@ -140,8 +169,22 @@ def _of_agent(records: Records, agent: str, takeovers: set[tuple[str, int]]) -> 
     }
 
 
+def _of_firings(records: Records) -> dict[str, int]:
+    """Late is by over a second, as after a fault."""
+    counts = dict.fromkeys(
+        ("timers_fired", "timers_fired_late", "schedule_firings", "schedule_firings_late"), 0
+    )
+    for event in triggered(records):
+        trigger = event.inbox_spliced.accepted.trigger
+        name = "schedule_firings" if trigger.schedule else "timers_fired"
+        counts[name] += 1
+        counts[f"{name}_late"] += event.time.ToMilliseconds() - trigger.due_time.ToMilliseconds() > 1000
+    return counts
+
+
 def _of_tenants(records: Records) -> dict[str, int]:
     turns = Counter(command.tenant for command in sent(records, "Submit") if command.receipts)
+    turns -= Counter(command.tenant for command in timers_set(records))
     visits = [visit for visit in records.visits if not visit.user]
     commands = sum(visit.method in _COMMANDS for visit in visits)
     return {

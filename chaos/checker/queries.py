@@ -14,6 +14,21 @@ def sent(records: Records, *methods: str) -> Iterator[Command]:
     return (command for command in records.commands if command.method in methods)
 
 
+def timers_set(records: Records) -> Iterator[Command]:
+    return (each for each in sent(records, "Submit") if each.receipts and each.receipts[0].timer_id)
+
+
+def triggered(records: Records) -> Iterator[Event]:
+    """The requests that timers and schedules sent."""
+    return (e for e in logged(records, "inbox_spliced") if e.inbox_spliced.accepted.HasField("trigger"))
+
+
+def scheduled_sessions(records: Records) -> dict[str, str]:
+    """The tenant of each session that a schedule made."""
+    names = {e.session_id: e.inbox_spliced.accepted.trigger.schedule for e in triggered(records)}
+    return {each: records.schedules[name].tenant for each, name in names.items() if name in records.schedules}
+
+
 def calls_to(records: Records, *tools: str) -> set[str]:
     return {e.tool_call.call_id for e in logged(records, "tool_call") if e.tool_call.name in tools}
 

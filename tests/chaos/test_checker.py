@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from chaos.checker import RULES, check, coverage
-from chaos.records import Command, Effect, FencedWrite, Outage, Records, Visit
+from chaos.records import Command, Effect, FencedWrite, Outage, Records, Schedule, Visit
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as pb
 
@@ -263,6 +263,78 @@ def flow():
     )
 
 
+@pytest.fixture
+def timed():
+    """In `s` one timer fires and one is cancelled. A schedule fires in `a` and `b`, and is run in `c`."""
+
+    def at(seconds, **body):
+        return {"time": {"seconds": seconds}, **body}
+
+    def request(text, due, **trigger):
+        trigger["due_time"] = {"seconds": due}
+        return {"kind": ev.INPUT_KIND_REQUEST, "text": text, "trigger": trigger}
+
+    def turn(turn_id, seq, sent):
+        seconds = sent["trigger"]["due_time"]["seconds"]
+        bodies = [
+            {"inbox_spliced": {"accepted": sent}},
+            {"turn_start": {}},
+            {"run_start": {"epoch": 1}, "run_id": "r"},
+            {"user_message": {"input_seq": seq}},
+            {"assistant_message": {"text": f"[r]Heard {sent['text']}"}},
+            {"turn_end": {"status": ev.TURN_STATUS_COMPLETED}},
+        ]
+        return [at(seconds, turn_id=turn_id, **body) for body in bodies]
+
+    def command(method, key, reply, **fields):
+        return Command(
+            method, getattr(pb, f"{method}Request")(idempotency_key=key, **SESSION, **fields), [reply]
+        )
+
+    soon, far = request("<soon>", 5, timer_id="soon"), request("<far>", 99, timer_id="far")
+    bodies = {
+        "s": [
+            at(1, timer_set={"input": soon, "turn_id": "t"}),
+            at(1, timer_set={"input": far, "turn_id": "u"}),
+            at(2, timer_end={"timer_id": "far"}),
+            *turn("t", 4, soon),
+        ],
+        **{
+            name: turn(name, 1, request("<n>", due, schedule="n"))
+            for name, due in (("a", 10), ("b", 20), ("c", 23))
+        },
+    }
+    logs = {
+        name: [ev.Event(session_id=name, seq=seq, **body) for seq, body in enumerate(log, 1)]
+        for name, log in bodies.items()
+    }
+    return Records(
+        commands=[
+            first_commands()[0],
+            command(
+                "Submit",
+                "1",
+                pb.SubmitResponse(timer_id="soon", turn_id="t", input_seq=1),
+                text="<soon>",
+                after=4,
+            ),
+            command(
+                "Submit",
+                "2",
+                pb.SubmitResponse(timer_id="far", turn_id="u", input_seq=2),
+                text="<far>",
+                after=98,
+            ),
+            command("CancelTimer", "3", pb.CancelTimerResponse(), timer_id="far"),
+        ],
+        sessions={name: pb.Session(phase=pb.PHASE_IDLE, last_seq=len(log)) for name, log in logs.items()},
+        logs=logs,
+        viewed={"s": copy.deepcopy(logs["s"])},
+        streamed=[(f"pilothouse.events.{name}", ev.EventBatch(events=log)) for name, log in logs.items()],
+        schedules={"n": Schedule("", 10_000, fires_all=True, first_ms=10_000, until_ms=25_000, runs=["c"])},
+    )
+
+
 def event(records, kind, index=0):
     return [item for log in records.logs.values() for item in log if item.HasField(kind)][index]
 
@@ -500,12 +572,74 @@ DOCTORED_FLOWS = {
 }
 
 
-def test_a_sound_record_breaks_no_rule(records, family, trials, flow):
-    assert check(records) == check(family) == check(trials) == check(flow) == []
+def fire_again(session_id, **trigger):
+    def doctor(records):
+        log = records.logs[session_id]
+        log.append(copy.deepcopy(next(each for each in log if each.HasField("inbox_spliced"))))
+        log[-1].inbox_spliced.accepted.trigger.MergeFrom(ev.Trigger(**trigger))
+
+    return doctor
+
+
+def move(session_id, index, seconds):
+    return lambda records: records.logs[session_id][index].time.FromSeconds(seconds)
+
+
+def with_default_policies(records):
+    records.schedules["n"].fires_all = False
+
+
+def cancel_the_timer_that_ran(records):
+    command(records, "CancelTimer").request.timer_id = "soon"
+
+
+DOCTORED_TIMES = {
+    "timers_are_set_once": [drop("timer_set"), repeat("timer_set")],
+    "timers_fire_once_unless_cancelled": [
+        fire_again("s"),
+        fire_again("s", timer_id="nobodys"),
+        drop("inbox_spliced"),
+        drop("turn_start"),
+        refuse("CancelTimer"),
+    ],
+    "cancelled_timers_never_run": [fire_again("s", timer_id="far"), cancel_the_timer_that_ran],
+    "nothing_fires_early": [move("s", 3, 4), move("s", 0, 2), move("b", 0, 19)],
+    "schedules_fire_once_for_each_due_time": [
+        fire_again("a"),
+        both(with_default_policies, fire_again("a")),
+        fire_again("c"),
+        fire_again("a", due_time={"seconds": 11}),
+        fire_again("a", schedule="nobodys"),
+        lambda records: records.logs.pop("b"),
+        lambda records: records.logs.pop("c"),
+        lambda records: [records.logs.pop(name) for name in "abc"],
+    ],
+    "schedules_do_not_overlap_by_default": [both(with_default_policies, move("a", -1, 21))],
+}
+
+
+@pytest.mark.parametrize(
+    ("rule", "doctor"), [(rule, one) for rule, all_ in DOCTORED_TIMES.items() for one in all_]
+)
+def test_a_doctored_timer_or_schedule_breaks_its_rule(timed, rule, doctor):
+    doctor(timed)
+
+    assert rule in {violation.rule for violation in check(timed)}
+
+
+def test_a_schedule_with_the_default_policies_may_skip_a_due_time(timed):
+    with_default_policies(timed)
+    timed.schedules["n"].until_ms = 45_000
+
+    assert check(timed) == []
+
+
+def test_a_sound_record_breaks_no_rule(records, family, trials, flow, timed):
+    assert check(records) == check(family) == check(trials) == check(flow) == check(timed) == []
 
 
 def test_every_rule_has_a_doctored_record():
-    assert {*DOCTORED, *DOCTORED_FAMILIES, *DOCTORED_TRIALS, *DOCTORED_FLOWS} == {
+    assert {*DOCTORED, *DOCTORED_FAMILIES, *DOCTORED_TRIALS, *DOCTORED_FLOWS, *DOCTORED_TIMES} == {
         rule.__name__ for rule in RULES
     }
 

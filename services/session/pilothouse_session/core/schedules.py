@@ -27,7 +27,7 @@ _TAKE_OVER_MS = 2000
 _MOST_SKEW_MS = 3_600_000
 
 _UNDER_WAY = (ev.TURN_STATUS_QUEUED, ev.TURN_STATUS_RUNNING, ev.TURN_STATUS_SUSPENDED)
-_MISSED = "it fell in an outage"
+_MISSED = "Pilothouse was down or behind at its due time"
 _RESTORED = "the store was restored, and it may have happened since the backup; run it now if it has not"
 
 Status = ev.TurnStatus.ValueType

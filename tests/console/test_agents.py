@@ -1,5 +1,9 @@
 """Agents and tools that live in the application's own code."""
 
+import asyncio
+import re
+
+import httpx
 from playwright.async_api import expect
 
 from pilothouse import tool
@@ -77,3 +81,38 @@ async def test_a_remote_tool_shows_its_workers_and_a_turn_says_that_it_waits_for
         await expect(page.get_by_role("list", name="Tool workers")).to_contain_text("<b>shop</b>")
         await expect(page.get_by_role("list", name="Tools")).to_contain_text("Remote, on 1 worker")
         await console.assert_accessible_anywhere()
+
+
+async def test_an_agent_shows_its_memory_its_follow_ups_and_code_that_calls_it(console, page, capsys):
+    console.model.fallback = lambda _: say("Good day.")
+    desk = {"memory": {"opening_tokens": 300}, "follow_ups": {"max_delay": 7 * 86_400}}
+    await console.start(agents={"plain": {}, "desk": desk})
+    memory, follow_ups = (page.get_by_role("region", name=name) for name in ("Memory", "Follow-ups"))
+    await console.open("/agents")
+    await expect(page.get_by_text("Call it from")).to_have_count(2)
+    await expect(memory.or_(follow_ups)).to_have_count(0)
+
+    await page.get_by_role("combobox", name="Agent").select_option("desk")
+    await expect(memory).to_contain_text("at most 300 tokens")
+    await expect(follow_ups).to_contain_text("from 1 minute to 7 days ahead")
+    for summary in await page.get_by_text("Call it from").all():
+        await summary.click()
+    await console.assert_accessible_anywhere()
+    python, typescript = await page.locator("details[open] pre").all_inner_texts()
+
+    assert f'base_url="{console.url}v1"' in python
+    await asyncio.to_thread(exec, python, {})
+    assert capsys.readouterr().out == "Good day.\n"
+    (session,) = [each async for each in console.client.list_sessions(agent="desk")]
+    await console.open(f"/sessions/{session.session_id}")
+    await expect(Chat(page, "").standing).to_contain_text("Started through OpenAI's Chat Completions API")
+
+    message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hello"}]}
+    async with httpx.AsyncClient() as http:
+        reply = await http.post(
+            re.search('api: "(.*)"', typescript)[1],
+            json={"id": "chat", "trigger": "submit-message", "messages": [message]},
+            headers={"Authorization": f"Bearer {await console.client.user_token('ann', agents=['desk'])}"},
+        )
+    assert "Good day." in reply.text
+    assert [each.agent async for each in console.client.list_sessions(user="ann")] == ["desk"]

@@ -60,6 +60,7 @@ export function ChatPage({ sessionId, query }: { sessionId: string; query: URLSe
       input?.input.kind === "INPUT_KIND_REQUEST" &&
       !input.input.compacts &&
       !input.input.approval &&
+      !input.input.trigger &&
       input.state !== "INPUT_STATE_REPLACED",
   );
   const title = sessionTitle({ ...session, title: session.title ?? first?.input!.input.text?.slice(0, 120) });

@@ -10,10 +10,17 @@ import type { Goal } from "../types";
 import { asText, Badge, Button, Code, count, ErrorNote, Icon, useAction } from "../ui";
 import { goalState } from "./marks";
 
+/** The metadata keys with which the OpenAI APIs mark the sessions that they start. Others leave no mark. */
+const APIS = {
+  openai_conversation: "OpenAI's Chat Completions API",
+  openai_request: "OpenAI's Responses API",
+};
+
 /** Whose the session is, where it came from, what it works toward, and what it may still spend. */
 export function SessionStatus({ conversation: { session, latestTurn } }: { conversation: Conversation }) {
   const { sessionId, user, metadata, parent, copied, goal, budget, spent } = session;
   if (!user && !metadata && !parent && !copied && !goal && !budget) return null;
+  const api = isObject(metadata) && Object.entries(APIS).find(([key]) => key in metadata)?.[1];
   return (
     <section class="standing" aria-label="About this session">
       {goal && <GoalLine sessionId={sessionId} goal={goal} />}
@@ -22,6 +29,7 @@ export function SessionStatus({ conversation: { session, latestTurn } }: { conve
           <UserLink user={user} />
         </p>
       )}
+      {api && <p>Started through {api}</p>}
       {isObject(metadata) && (
         <details class="aside metadata">
           <summary>

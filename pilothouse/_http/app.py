@@ -29,6 +29,7 @@ from pilothouse._http.grpc_client import GrpcClient
 from pilothouse._http.openai import errors as openai_errors
 from pilothouse._http.openai import models
 from pilothouse._http.openai.chat import route as chat
+from pilothouse._http.openai.responses import routes as responses
 from pilothouse._http.openapi import document
 from pilothouse._http.rest import answer
 from pilothouse._http.routes import API, ROUTES, Handler, Handlers, Route
@@ -52,6 +53,7 @@ _DISCARD_SECONDS = 5
 _FRONT_DOORS = (
     models.routes,
     chat.routes,
+    responses.routes,
     agui.routes,
     vercel.routes,
 )

@@ -15,6 +15,8 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 
 EARLIER_NOTE = "[Earlier in this conversation, as the application reports it:]\n\n{}"
+# A user token can add no note, so this goes before its own words.
+USERS_HISTORY = "[Earlier in this conversation, as I have it:]\n\n{}"
 EDIT_NOTE = "[The user edited an earlier message. The next one replaces this: {}]"
 # The request for another answer. The user's own words, sent twice, would ask for their effects twice.
 AGAIN_NOTE = (

@@ -152,7 +152,9 @@ class Thread:
         self._caller = caller
         return caller
 
-    async def pages(self, request: api.GetTurnEventsRequest | api.FindInputsRequest) -> AsyncIterator[Any]:
+    async def pages(
+        self, request: api.GetTurnEventsRequest | api.FindInputsRequest | api.ListInputsRequest
+    ) -> AsyncIterator[Any]:
         request.session_id = self.session_id
         while True:
             yield (page := await self.call(request))

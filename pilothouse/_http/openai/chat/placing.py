@@ -13,7 +13,7 @@ from pilothouse._common.text import clip, compact_json
 from pilothouse._http.conversation.effects import Effect, effects_after, note_of
 from pilothouse._http.conversation.messages import ChatRequest, Message, is_question
 from pilothouse._http.conversation.run import Run
-from pilothouse._http.conversation.stored import StoredMessages, quoted_lines
+from pilothouse._http.conversation.stored import USERS_HISTORY, StoredMessages, quoted_lines
 from pilothouse._http.conversation.thread import Thread
 from pilothouse._http.openai.chat.history import (
     ASKING,
@@ -36,7 +36,6 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.access_pb2 import WhoAmIResponse
 
-_USERS_HISTORY = "[Earlier in this conversation, as I have it:]\n\n{}"
 # A message that quotes the one it replaces, and adds this much, is a front end's task and not an edit.
 _TASK_LENGTH = 100
 _MOST_ATTEMPTS = 32
@@ -316,7 +315,7 @@ class _Placer:
             # A user token can add no notes, so they go with the user's own words.
             room = (MAX_INPUT_BYTES - len(message.text.encode())) // 3
             lines = "\n".join(line for each in earlier for line in quoted_lines(each))
-            before = [_USERS_HISTORY.format(lines)] if lines else []
+            before = [USERS_HISTORY.format(lines)] if lines else []
             parts = [clip(each, room) for each in (*before, *notes) if room > _TASK_LENGTH]
             message = dataclasses.replace(message, parts=[*parts, *message.parts])
         messages = [*self._history.instructions, *earlier, message]

@@ -111,7 +111,7 @@ class Answers:
 
 
 def _decision(request_id: str, approval: Approval) -> api.RespondRequest:
-    return api.RespondRequest(request_id=request_id, approved=approval.approve, reason=approval.reason)
+    return api.RespondRequest(request_id=request_id, approved=approval.approve, reason=approval.reason or "")
 
 
 def answered_otherwise() -> ApiError:

@@ -12,7 +12,7 @@ from pilothouse._common.limits import KIB, MAX_INPUT_BYTES
 from pilothouse._common.text import clip
 from pilothouse._http.conversation.effects import effects_after, note_of
 from pilothouse._http.conversation.messages import ChatRequest, Message, Part
-from pilothouse._http.conversation.stored import StoredMessages, quoted_lines, shown_text
+from pilothouse._http.conversation.stored import USERS_HISTORY, StoredMessages, quoted_lines, shown_text
 from pilothouse._http.conversation.thread import Thread
 from pilothouse._http.openai.errors import ApiError, bad_value, unsupported
 from pilothouse._http.openai.models import find_agent
@@ -32,7 +32,6 @@ from pilothouse.v1.access_pb2 import ROLE_APPROVER, WhoAmIResponse
 
 _GO_ON = "[Go on from the results above.]"
 _NO_INSTRUCTIONS = "Those that came with the last request no longer apply."
-_USERS_HISTORY = "[Earlier in this conversation, as I have it:]\n\n{}"
 _KEPT_INSTRUCTIONS_BYTES = 16 * KIB
 
 Commands = list[api.InjectRequest | api.SubmitRequest]
@@ -345,7 +344,7 @@ class Creation:
             return text
         room = max(1, (MAX_INPUT_BYTES - len(text.encode())) // 3)
         latest = lines.encode()[-room:].decode(errors="ignore")
-        notes = [latest and _USERS_HISTORY.format(latest), self._effects[:room]]
+        notes = [latest and USERS_HISTORY.format(latest), self._effects[:room]]
         return "\n\n".join(filter(None, [*notes, text]))
 
     async def _send(self, thread: Thread, commands: Commands) -> Reader | None:

@@ -45,6 +45,7 @@ async def test_a_schedule_is_made_run_edited_paused_and_deleted(console, page):
     assert (made.time_zone, made.text, made.user) == ("Asia/Tokyo", "<b>Report</b>.", "ann")
 
     await chat.button("Run now").press("Enter")
+    await expect(page.get_by_role("link", name="Open its session")).to_be_visible()
     await expect(firings).to_contain_text(["Running"])
     await chat.button("Run now").press("Enter")
     await expect(chat.alert).to_contain_text("does not overlap")

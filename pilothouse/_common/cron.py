@@ -7,7 +7,6 @@ from datetime import datetime
 
 from cronsim import CronSim, CronSimError
 
-from pilothouse._common.clock import now_ms
 from pilothouse._common.dates import ZONE_ADVICE, zone_named
 
 _MAX_LENGTH = 200
@@ -85,7 +84,7 @@ class Cron:
 cron_of = functools.lru_cache(maxsize=1024)(Cron)
 
 
-def check_cron(expression: str, time_zone: str, *, allows_seconds: bool) -> None:
+def check_cron(expression: str, time_zone: str, now_ms: int, *, allows_seconds: bool) -> None:
     """Raises CronError."""
     cron = cron_of(expression, time_zone)
     if cron.has_seconds and not allows_seconds:
@@ -93,5 +92,5 @@ def check_cron(expression: str, time_zone: str, *, allows_seconds: bool) -> None
             f"the cron expression {expression!r} has six fields",
             f"{_FORMAT}; or to put seconds in front, set [limits] cron_seconds = true",
         )
-    if cron.next_after(now_ms()) is None:
+    if cron.next_after(now_ms) is None:
         raise CronError(f"the cron expression {expression!r} is never due", "correct its days or months")

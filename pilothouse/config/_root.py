@@ -95,9 +95,9 @@ class Config(Section):
             _check_mcp,
             _check_budgets,
             _check_webhooks,
-            check_schedules,
         ):
             check(self)
+        check_schedules(self.schedules, self.agents, self.limits, self.access)
         return self
 
     @property

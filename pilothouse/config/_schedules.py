@@ -2,21 +2,20 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Collection, Mapping
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, JsonValue
 
+from pilothouse._common.clock import now_ms
 from pilothouse._common.cron import CronError, check_cron
 from pilothouse._common.identity import DEFAULT_TENANT, checked_tenant
 from pilothouse._common.ids import SESSION_PREFIX, is_session_id
 from pilothouse._common.limits import KIB, MAX_METADATA_BYTES, MAX_NAME_LENGTH, check_size
+from pilothouse.config._deployment import AccessConfig, LimitsConfig
 from pilothouse.config._section import Section, TimeZone
 from pilothouse.errors import Refused, invalid
 from pilothouse.v1.schedules_pb2 import Schedule
-
-if TYPE_CHECKING:
-    from pilothouse.config._deployment import LimitsConfig
-    from pilothouse.config._root import Config
 
 SCHEDULE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # The first of each is the default.
@@ -50,7 +49,7 @@ class ScheduleConfig(Section):
     tenant: Annotated[str, AfterValidator(checked_tenant)] = DEFAULT_TENANT
 
 
-def declared_schedules(config: "Config") -> dict[tuple[str, str], Schedule]:
+def declared_schedules(tables: Mapping[str, ScheduleConfig]) -> dict[tuple[str, str], Schedule]:
     """By tenant and name."""
     return {
         (declared.tenant, name): Schedule(
@@ -59,33 +58,34 @@ def declared_schedules(config: "Config") -> dict[tuple[str, str], Schedule]:
             metadata=json.dumps(declared.metadata, ensure_ascii=False).encode() if declared.metadata else b"",
             **declared.model_dump(exclude={"metadata", "tenant"}),
         )
-        for name, declared in config.schedules.items()
+        for name, declared in tables.items()
     }
 
 
-def check_schedules(config: "Config") -> None:
+def check_schedules(
+    tables: Mapping[str, ScheduleConfig], agents: Collection[str], limits: LimitsConfig, access: AccessConfig
+) -> None:
     """Raises ValueError."""
-    for (tenant, name), schedule in declared_schedules(config).items():
+    for (tenant, name), schedule in declared_schedules(tables).items():
         key = f"schedules.{name}" if name.isprintable() else f"schedules.{name!r}"
         try:
-            check_schedule(schedule, config.limits)
+            check_schedule(schedule, limits)
         except Refused as refused:
             raise ValueError(f"{key}: {refused}") from None
-        if schedule.agent and schedule.agent not in config.agents:
+        if schedule.agent and schedule.agent not in agents:
             raise ValueError(
-                f"{key}.agent is {schedule.agent!r}, which is not defined; "
-                f"use one of: {', '.join(config.agents)}"
+                f"{key}.agent is {schedule.agent!r}, which is not defined; use one of: {', '.join(agents)}"
             )
-        if tenant != DEFAULT_TENANT and not config.access.multi_tenant:
+        if tenant != DEFAULT_TENANT and not access.multi_tenant:
             raise ValueError(f"{key}.tenant is {tenant!r}; set [access] multi_tenant = true, or remove it")
 
 
-def check_schedule(schedule: Schedule, limits: "LimitsConfig") -> None:
+def check_schedule(schedule: Schedule, limits: LimitsConfig) -> None:
     """All that needs neither the agents nor the store. Raises Refused."""
     if not SCHEDULE_NAME.fullmatch(schedule.name):
         raise invalid(f"{schedule.name!r:.80} cannot name a schedule", "use 1 to 64 letters, digits, _ and -")
     try:
-        check_cron(schedule.cron, schedule.time_zone, allows_seconds=limits.cron_seconds)
+        check_cron(schedule.cron, schedule.time_zone, now_ms(), allows_seconds=limits.cron_seconds)
     except CronError as error:
         raise invalid(error.cause, error.way_out) from None
     if not schedule.text.strip():

@@ -82,4 +82,4 @@ def test_the_due_times_are_the_same_from_wherever_they_are_counted(expression, z
 )
 def test_a_bad_expression_is_refused_with_its_cause(expression, zone, said):
     with pytest.raises(CronError, match=said):
-        check_cron(expression, zone, allows_seconds=False)
+        check_cron(expression, zone, ms("2027-01-01T00:00Z"), allows_seconds=False)

@@ -96,7 +96,7 @@ class Schedules:
         self._catalog = catalog
         self._check_for_restore = check_for_restore
         self._count = count
-        self.declared = declared_schedules(config)
+        self.declared = declared_schedules(config.schedules)
         # When this replica last looked at each of the config's, and when it must look again.
         self._seen_ms = dict.fromkeys(self.declared, now_ms())
         self._look_ms = dict.fromkeys(self.declared, 0)

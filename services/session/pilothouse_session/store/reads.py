@@ -113,8 +113,10 @@ def due(connection: sa.Connection, before_ms: int, limit: int | None) -> list[st
 
 def due_for_work(connection: sa.Connection, before_ms: int, limit: int | None) -> list[str]:
     """Without those that are at rest until a timer fires, which hold no lease and may be very many."""
-    is_a_timer = sa.exists().where(timers.c.session_id == sessions.c.id, timers.c.due_ms == sessions.c.due_ms)
-    query = _DUE.where(sa.or_(sessions.c.activity + 0 > int(Activity.HELD), ~is_a_timer))
+    # Not EXISTS, for which PostgreSQL may read every timer.
+    first = sa.select(sa.func.min(timers.c.due_ms)).where(timers.c.session_id == sessions.c.id)
+    is_other = sessions.c.due_ms.is_distinct_from(first.scalar_subquery())
+    query = _DUE.where(sa.or_(sessions.c.activity > int(Activity.HELD), is_other))
     return list(connection.scalars(query.limit(limit), {"ms": before_ms}))
 
 

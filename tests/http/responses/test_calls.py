@@ -23,7 +23,7 @@ from tests.http.responses.helpers import (
     sessions,
     user,
 )
-from tests.http.rest.harness import send
+from tests.http.rest.harness import peek, send
 from tests.support.model_server import Thought, call, http_error, say
 
 RED, SEND = call("paint", {"colour": "red"}), call("send", {"label": "x"})
@@ -284,3 +284,26 @@ async def test_a_branch_is_told_what_was_done_since(rig, ai, model):
     await ask(ai, "Send x, please.", first)
 
     assert ("not undone" in seen(model)[-2], "sent x" in seen(model)[-2]) == (True, True)
+
+
+async def test_a_call_is_found_from_its_id_far_back_in_a_long_step(rig, ai, model):
+    await rig.start(peek)
+    model.script(say(RED, *(call("peek", {"label": str(n)}) for n in range(40))), say("Done."))
+    first = await ask(ai, "Go.", tools=[PAINT])
+
+    second = await ask(ai, [output(first.output[-1], "Red.")])
+
+    assert (kinds(first) + kinds(second)).count("mcp_call") == 40
+    assert (second.output_text, session(second)) == ("Done.", session(first))
+
+
+async def test_json_that_waits_for_somebody_else_is_incomplete_and_has_no_words(rig, ai, model):
+    await rig.start(send)
+    own = ai.with_options(api_key=await rig.key("default", Role.USER))
+    model.script(say("Asking.", SEND), say('{"sent": true}'))
+    first = await ask(own, "Go.", text={"format": {"type": "json_object"}})
+    assert (first.status, first.output, first.pilothouse["waiting"]) == ("incomplete", [], True)
+
+    await approve_elsewhere(rig, first)
+
+    assert (await ask(own, [], first)).output_text == '{"sent": true}'

@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field
 from pilothouse._common.limits import MAX_OPENING_TOKENS
 from pilothouse.config._section import Section
 
+MEMORY_TOOLS = ("remember", "recall", "forget")
+
 
 class MemoryConfig(Section):
     """Lets the agent keep notes about each user. `memory = true` turns it on with these defaults."""

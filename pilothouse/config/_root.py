@@ -29,6 +29,7 @@ from pilothouse.config._deployment import (
 )
 from pilothouse.config._imports import lasting_path
 from pilothouse.config._judge import JudgeConfig
+from pilothouse.config._memory import MEMORY_TOOLS
 from pilothouse.config._models import ModelConfig
 from pilothouse.config._problems import describe
 from pilothouse.config._schedules import ScheduleConfig, check_schedules
@@ -138,8 +139,9 @@ def _check_agents(config: Config) -> None:
             if getattr(agent.code, key, None) or (field and getattr(agent, key) != field.default):
                 raise ValueError(f"agents.{name}.{key} has no effect on a {kind.name} agent; remove it")
         kind.check(f"agents.{name}", config.models)
+        built_in = (SKILL_TOOL,) * bool(agent.context.skills) + MEMORY_TOOLS * agent.memory.enabled
         for tool in agent.code.tool_names:
-            if tool in (*agent.calling_tools, *[SKILL_TOOL] * bool(agent.context.skills)):
+            if tool in (*agent.calling_tools, *built_in):
                 raise ValueError(f"agents.{name} needs the name {tool} for itself; rename that tool")
 
 

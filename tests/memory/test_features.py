@@ -1,13 +1,17 @@
-"""Memory with hosted agents, crashes and replays."""
+"""Memory with hosted agents, crashes replays and backups."""
 
 import pytest
 
-from pilothouse import Agent, hosted
+from pilothouse import Agent, ConfigError, hosted
+from pilothouse._launcher import backups
+from pilothouse._server.database import Database
 from pilothouse.testing import AsyncHarness, call, every_crash
+from pilothouse_session.store import notes
 from tests.hosted import shops
 from tests.memory.harness import openings, texts
 from tests.replay.conftest import desk  # noqa: F401
 from tests.support import model_server as wire
+from tests.support.servers import new_database
 
 
 @pytest.mark.slow
@@ -54,3 +58,30 @@ async def test_a_replay_sees_the_notes_as_they_were_and_writes_none(desk):  # no
 
     assert "Likes tea." in str(desk.model.requests[0])
     assert await texts(client) == ["Has a cat."]
+
+
+async def test_an_agents_own_tool_is_not_silently_replaced():
+    def recall(product: str) -> str:
+        """Recalls a faulty product."""
+
+    with pytest.raises(ConfigError, match="needs the name recall for itself"):
+        async with AsyncHarness(Agent("desk", memory=True, tools=[recall])):
+            pass
+
+
+@pytest.mark.parametrize("store", ["postgres"])
+async def test_a_backup_has_the_notes(rig, postgres, tmp_path):
+    rig.configure()
+    await rig.run("session")
+    note = await rig.client.add_note("ann", "Likes\t東京\\n.")
+    (folder := tmp_path / "backup").mkdir()
+
+    await backups.dump_tables(rig.database_url, folder)
+    await backups.load_tables(restored := new_database(postgres), folder)
+
+    database = Database(restored)
+    try:
+        assert await database.read(notes.newest, "default", "ann", 5) == [note]
+        assert await database.read(notes.versions, "default", note.note_id, 0, 5) == [note]
+    finally:
+        await database.close()

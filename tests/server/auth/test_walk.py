@@ -218,7 +218,7 @@ async def test_an_rpc_with_no_access_option_is_refused_to_everybody():
 def comparable(answer):
     """Without what differs between two runs of the same thing: ids, times and the noise of floats."""
     text = re.sub(r"\b([a-z]{3,4})_[0-9a-f]{20,}", r"\1", json.dumps(answer))
-    timed = re.compile("time|ms$|seconds|latency", re.IGNORECASE)
+    timed = re.compile("time(?!r)|ms$|seconds|latency", re.IGNORECASE)
     return json.loads(
         text,
         parse_float=lambda number: round(float(number), 1),

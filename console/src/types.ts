@@ -2223,6 +2223,8 @@ export interface ToolSchema {
   description?: string;
   /** A JSON Schema. */
   parameters?: unknown;
+  /** Only for a request's client tools: the turn must begin with a call to one of those that have this set. */
+  forced?: boolean;
 }
 
 export interface ToolSummary {

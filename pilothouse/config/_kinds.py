@@ -27,6 +27,7 @@ class AgentKind(ABC):
     pursues_goals: ClassVar[bool] = True
     compacts: ClassVar[bool] = True
     takes_client_tools: ClassVar[bool] = True
+    takes_forced_tools: ClassVar[bool] = False
     takes_steers: ClassVar[bool] = True
 
     @property
@@ -66,6 +67,7 @@ class ModelKind(AgentKind):
     """A model takes each step."""
 
     name = "model"
+    takes_forced_tools = True
     unused_keys: ClassVar[tuple[str, ...]] = HOSTED_KEYS
 
     model: str
@@ -101,6 +103,7 @@ class HostedKind(ModelKind):
     """An agent of another framework takes each step, with its own model unless `model` names another."""
 
     name = "hosted"
+    takes_forced_tools = False
     unused_keys = ("decision",)
 
     code: AgentCode

@@ -73,8 +73,6 @@ def _part(part: object, param: str) -> Part:
 
 def tools_of(tools: Sequence[Mapping[str, Any]], choice: object = "auto") -> list[ToolSchema]:
     """Function tools, with their fields in `function` or beside `type`."""
-    if choice not in ("auto", "none"):
-        raise unsupported("tool_choice", "an agent chooses its own calls", 'send "auto" or "none"')
     found = []
     for index, tool in enumerate(tools):
         if tool.get("type") != "function":
@@ -86,7 +84,21 @@ def tools_of(tools: Sequence[Mapping[str, Any]], choice: object = "auto") -> lis
         if not isinstance(description := function.get("description") or "", str):
             raise bad_value(f"tools[{index}]", "the description is not text")
         found.append(client_tool(name, description, function.get("parameters")))
-    return found if choice == "auto" else []
+    match choice:
+        case "auto" | "none":
+            return found if choice == "auto" else []
+        case "required":
+            forced = found
+        case {"type": "function", "function": {"name": chosen}} | {"type": "function", "name": chosen}:
+            forced = [each for each in found if each.name == chosen]
+        case _:
+            way_out = 'send "auto", "none", "required" or a function'
+            raise unsupported("tool_choice", "this kind of choice is not known", way_out)
+    if not forced:
+        raise bad_value("tool_choice", "it asks for a call to a function that is not in `tools`")
+    for each in forced:
+        each.forced = True
+    return found
 
 
 def answer_schema(form: Mapping[str, Any] | None, param: str) -> bytes:

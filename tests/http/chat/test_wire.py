@@ -169,7 +169,7 @@ async def test_what_cannot_be_honoured_is_refused_by_name_and_stores_nothing(rig
         "max_tokens": {"max_tokens": 5},
         "n": {"n": 2},
         "colour": {"extra_body": {"colour": "red"}},
-        "tool_choice": {"tools": [THEME], "tool_choice": "required"},
+        "tool_choice": {"tools": [THEME], "tool_choice": {"type": "allowed_tools"}},
         "tools[0].type": {"tools": [{"type": "custom", "custom": {"name": "x"}}]},
         "response_format": {"response_format": {"type": "yaml"}},
         "messages": {"messages": [assistant("Hello.")]},

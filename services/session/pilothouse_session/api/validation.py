@@ -49,7 +49,8 @@ def _check_input_size(request: Message, limit: int) -> None:
 def depends_on_agent(request: Message) -> bool:
     """False for a plain submit, which so costs no read."""
     if isinstance(request, api.SubmitRequest | api.RunRequest):
-        return bool(request.request or request.images or TIME_ZONE_KEY.encode() in request.context)
+        forces = any(tool.forced for tool in request.client_tools)
+        return bool(request.request or request.images or forces or TIME_ZONE_KEY.encode() in request.context)
     return isinstance(request, api.CompactRequest | api.SetGoalRequest | api.SetBudgetRequest)
 
 
@@ -91,6 +92,12 @@ async def _check_input(
 ) -> None:
     if request.images and not agent.kind.sees_images:
         raise invalid(f"{name} is a {agent.kind.name} agent, which cannot see images", "leave them out")
+    may_force = agent.takes_client_tools and agent.kind.takes_forced_tools
+    if not may_force and any(tool.forced for tool in request.client_tools):
+        raise invalid(
+            f"the agent {name} cannot be made to call a client's tool",
+            'leave `forced` unset, or in the OpenAI API send tool_choice="auto"',
+        )
     if request.context and agent.decision and agent.decision.has_dates:
         check_time_zone(request.context)
     if request.request and agent.request_schema is not None:

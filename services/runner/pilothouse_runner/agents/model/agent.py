@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from pilothouse._common.clock import pause
 from pilothouse._common.ids import mint
@@ -101,6 +102,8 @@ class ModelAgent(Agent):
         shown = await self._tools_to_show(context, inputs)
         model = await self._gates.route(context, inputs, len(shown), self._default_model)
         plan = self._first_plan(model, tuple(shown))
+        if not history.has_called and (forced := _forced_tools(shown, [*history.asked, *inputs])):
+            plan = replace(plan, tools=forced, settings={**plan.settings, "tool_choice": "required"})
         if self.hooks.has("request"):
             with_inputs = run.step_context(
                 context.step, lambda: [*run.journal.messages(), *map(input_message, inputs)]
@@ -291,6 +294,12 @@ class ModelAgent(Agent):
         _warn_once(header.model, omissions(omitted))
         names = {tool.name for tool in omitted}
         return [tool for tool in tools if tool.name not in names]
+
+
+def _forced_tools(shown: Tools, inputs: Sequence[ev.Input]) -> tuple[str, ...]:
+    """Not one that is hidden by a tool of the agent's with its name: a client cannot force those."""
+    forced = [tool for item in inputs for tool in item.client_tools if tool.forced]
+    return tuple(tool.name for tool in forced if tool.name in shown and shown[tool.name].schema == tool)
 
 
 def _takes_tools(provider: Provider, tools: int) -> bool:

@@ -4,7 +4,7 @@ It reads nothing but its arguments, so every replica gives the same events the s
 """
 
 import datetime
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pilothouse._http.openai.request import usage_body
@@ -30,7 +30,6 @@ _DECISIONS = (ev.APPROVAL_OUTCOME_ALLOWED, ev.APPROVAL_OUTCOME_DENIED)
 _WAITS_FOR = {"approval": "an approval", "result": "its result"}
 # A response must have these. The agent's config has the model's real settings.
 _FIXED: Json = {
-    "tool_choice": "auto",
     "parallel_tool_calls": True,
     "truncation": "auto",
     "service_tier": "default",
@@ -136,6 +135,7 @@ class Output:
             "metadata": kept.metadata,
             "text": {"format": self._format()},
             "tools": [_tool(tool) for tool in self.request.client_tools],
+            "tool_choice": _tool_choice(self.request.client_tools),
             **_FIXED,
             "pilothouse": {
                 "session_id": self.ref.session_id,
@@ -376,6 +376,13 @@ class Output:
 def _delta(text: _Text, piece: str) -> Json:
     text.pieces.append(piece)
     return text.event("delta", delta=piece)
+
+
+def _tool_choice(tools: Sequence[ev.ToolSchema]) -> str | Json:
+    forced = [tool.name for tool in tools if tool.forced]
+    if not forced:
+        return "auto"
+    return "required" if len(forced) == len(tools) else {"type": "function", "name": forced[0]}
 
 
 def _tool(tool: ev.ToolSchema) -> Json:

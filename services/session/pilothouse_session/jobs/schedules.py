@@ -43,6 +43,8 @@ _DUE_AT_ONCE = 2000
 _FIRING_AT_ONCE = 50
 # Further than the next sweep.
 _LOOK_AHEAD_MS = 2000
+# When to learn the next due times of those that are being fired.
+_LOOK_AGAIN_MS = 500
 _NEVER_MS = 2**62
 
 _PASSING = (errors_pb2.REFUSAL_REASON_UNAVAILABLE, errors_pb2.REFUSAL_REASON_OVERLOADED)
@@ -167,7 +169,7 @@ class Schedules:
         for key, due_ms in times:
             if due_ms <= now and key not in self._visits:
                 self._visits[key] = self._tasks.spawn(self._visit(key))
-        return min((due_ms for _, due_ms in times if due_ms > now), default=_NEVER_MS)
+        return min((ms if ms > now else now + _LOOK_AGAIN_MS for _, ms in times), default=_NEVER_MS)
 
     async def sweep_and_wait(self) -> None:
         """A visit that is under way may have read an earlier time, so it ends first."""

@@ -1,6 +1,7 @@
 """The part of `AsyncClient` for the notes that agents keep about users."""
 
 from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING
 
 from pilothouse._common.text import storable
 from pilothouse.client._encoding import checked_user
@@ -9,10 +10,13 @@ from pilothouse.errors import invalid
 from pilothouse.v1 import notes_pb2 as pb
 from pilothouse.v1.notes_pb2_grpc import NoteServiceStub
 
+if TYPE_CHECKING:
+    from pilothouse.v1.notes_pb2_grpc import NoteServiceAsyncStub
+
 
 class NotesClient(JudgeClient):
     @property
-    def _notes(self) -> NoteServiceStub:
+    def _notes(self) -> "NoteServiceAsyncStub":
         return NoteServiceStub(self._connection.channel)
 
     def list_notes(self, user: str | None = None, *, page_size: int = 0) -> AsyncGenerator[pb.Note, None]:

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 
 from pilothouse._common.limits import MAX_NOTE_BYTES
+from pilothouse._log.history import History
 from pilothouse._log.notes import OPENING_NOTES
+from pilothouse._server.replicas import Replicas
+from pilothouse.config import AgentConfig
 from pilothouse.plugin import StepContext
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1.notes_pb2 import ReadOpeningNotesRequest
 from pilothouse.v1.notes_pb2_grpc import MemoryServiceStub
-from pilothouse_runner.agents.base import RunContext
+from pilothouse_runner.journal import Journal
 from pilothouse_runner.plugins.builtin import BuiltinPlugin
+from pilothouse_runner.tools_client import ToolsClient
 
 
 class OpeningNotes(BuiltinPlugin):
@@ -20,15 +24,14 @@ class OpeningNotes(BuiltinPlugin):
 
     name = OPENING_NOTES
 
-    def __init__(self, run: RunContext) -> None:
-        super().__init__(run.config, run.journal, run.resources.tools)
-        self._session = run.resources.session
+    def __init__(self, agent: AgentConfig, journal: Journal, tools: ToolsClient, session: Replicas) -> None:
+        super().__init__(agent, journal, tools)
+        self._session = session
 
     @staticmethod
-    def is_needed(run: RunContext) -> bool:
-        memory, parent = run.config.memory, run.history.parent
-        may_read = parent is None or "recall" in parent.tools
-        return bool(memory.enabled and memory.opening_tokens and run.assignment.user and may_read)
+    def is_needed(agent: AgentConfig, history: History, user: str) -> bool:
+        may_read = history.parent is None or "recall" in history.parent.tools
+        return bool(agent.memory.enabled and agent.memory.opening_tokens and user and may_read)
 
     async def pre_step(self, context: StepContext, inputs: Sequence[ev.Input]) -> str | None:
         if context.step > 1 or self.name in self.history.conversation.pinned:

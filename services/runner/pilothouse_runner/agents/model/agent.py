@@ -62,8 +62,8 @@ class ModelAgent(Agent):
         self._plugins = builtin_plugins(*parts)
         if functions.instructions:
             self._plugins.insert(0, Instructions(*parts, functions.instructions))
-        if OpeningNotes.is_needed(run):
-            self._plugins.append(OpeningNotes(run))
+        if OpeningNotes.is_needed(run.config, run.history, run.assignment.user):
+            self._plugins.append(OpeningNotes(*parts, resources.session))
         self._validator: AnswerValidator | None = None
         if checks := self._answer_checks(run, functions):
             self._plugins.append(checks)

@@ -7,6 +7,7 @@ from pilothouse.config._agents import (
     BudgetConfig,
     CompactionConfig,
     ContextConfig,
+    FollowUpsConfig,
     GuardConfig,
     PluginConfig,
     RepeatsConfig,
@@ -29,6 +30,7 @@ from pilothouse.config._deployment import (
 )
 from pilothouse.config._hosted import SessionContext
 from pilothouse.config._judge import CascadeConfig, JudgeConfig, LogprobsConfig, SystemOneConfig
+from pilothouse.config._memory import MemoryConfig
 from pilothouse.config._models import ModelConfig, Price
 from pilothouse.config._root import Config, find_config, load_config
 from pilothouse.config._schedules import ScheduleConfig
@@ -48,12 +50,14 @@ __all__ = [
     "Config",
     "ContextConfig",
     "ExternalToolConfig",
+    "FollowUpsConfig",
     "GuardConfig",
     "HttpConfig",
     "JudgeConfig",
     "LimitsConfig",
     "LogprobsConfig",
     "McpConfig",
+    "MemoryConfig",
     "ModelConfig",
     "ModelProvider",
     "OidcConfig",

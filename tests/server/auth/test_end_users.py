@@ -89,7 +89,11 @@ async def test_nothing_that_an_end_user_can_read_has_the_applications_own_words(
 
     answers = []
     async with plain_channel(owner.address) as channel:
-        for name in FOR_END_USERS & {name for name, (role, _) in PUBLIC.items() if role == 1} - {"WhoAmI"}:
+        for name in (
+            FOR_END_USERS
+            & {name for name, (role, _) in PUBLIC.items() if role == 1}
+            & set(SESSION.methods_by_name)
+        ):
             for turn_id in {event.turn_id for event in log} - {""}:
                 document = aimed(PUBLIC[name][1], {"session": session, "turn": turn_id})
                 document |= {"GetSession": {"sessionId": session}, "FindInputs": {"latestInjected": 9}}.get(

@@ -128,7 +128,7 @@ class Surface:
                 self.require(name, (each["name"] for each in parameters if each.get("required")))
                 self.offer(f"{name} calls {operation['operationId']}")
                 self.offer(*(f"{name} takes {each['name']} in the {each['in']}" for each in parameters))
-                for media, body in operation["responses"]["200"]["content"].items():
+                for media, body in operation["responses"].get("200", {}).get("content", {}).items():
                     message = body["schema"].get("$ref", "").rpartition("/")[2]
                     self.offer(f"{name} answers {media} {message}".strip())
 

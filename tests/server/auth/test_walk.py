@@ -66,6 +66,30 @@ OTHER_ROUTES |= {
     ("POST", AI_SDK),
     *((verb, f"{AI_SDK}/{{chatId}}/{end}") for end, verb in CHAT_ROUTES.items()),
 }
+OPENAI_ROUTES = {
+    (verb, f"/v1/{path}")
+    for path, verbs in {
+        "models": "GET",
+        "models/{model}": "GET",
+        "chat/completions": "POST",
+        "responses": "POST",
+        "responses/compact": "POST",
+        "responses/input_tokens": "POST",
+        "responses/{id}": "GET DELETE",
+        "responses/{id}/cancel": "POST",
+        "responses/{id}/input_items": "GET",
+        "conversations": "POST",
+        "conversations/{id}": "GET POST DELETE",
+        "conversations/{id}/items": "GET POST",
+        "conversations/{id}/items/{item}": "GET DELETE",
+    }.items()
+    for verb in verbs.split()
+}
+OTHER_ROUTES |= OPENAI_ROUTES
+OPENAI_REQUESTS = {
+    "/v1/chat/completions": {"model": "assistant", "messages": [{"role": "user", "content": "Hello."}]},
+    "/v1/responses": {"model": "assistant", "input": "Hello."},
+}
 UNKNOWN_STORED_KEY = f"phk_{'0' * 12}_{'0' * 64}"
 UNKNOWN_USER_TOKEN = f"phu_{'0' * 64}"
 
@@ -147,6 +171,11 @@ async def test_each_route_admits_the_roles_that_it_should_and_nobody_else(deploy
             else "FORBIDDEN"
             for name, (needed, _) in calls.items()
         }, role
+        for path, body in OPENAI_REQUESTS.items() if role else ():
+            is_forbidden = (await http.post(path, json=body)).status_code == 403
+            assert is_forbidden == (role < Role.USER), (path, role)
+        for verb, path in () if role else OPENAI_ROUTES:
+            assert (await http.request(verb, path, json={})).status_code == 401, (verb, path)
 
 
 @pytest.mark.parametrize("store", ["sqlite"])

@@ -269,7 +269,7 @@ async def fetch(http, verb, path, headers=None, **options):
                         return json.loads(line.removeprefix("data:"))
         body = json.loads(await response.aread())
     if response.is_success:
-        return body
+        return body if isinstance(body, dict) else {"items": body}
     # The judge's own port has errors in the System One format.
     by_status = {401: "BAD_KEY", 403: "FORBIDDEN"}.get(response.status_code)
     error = body.get("error") or {"reason": by_status or "OTHER", "message": body["detail"]}

@@ -105,6 +105,8 @@ export interface AgentSummary {
   isWorkflow?: boolean;
   /** Set if it can set timers for itself. */
   followUps?: FollowUpLimits;
+  /** What this caller's requests may set, and the agent heeds: `answer_schema`, and fields of ModelSettings. */
+  requestOptions?: string[];
 }
 
 export interface AgentVersion {
@@ -1025,6 +1027,7 @@ export interface Input {
   approval?: ApprovalDecided;
   /** Set when a timer or a schedule sent this request. It is then not the user's words. */
   trigger?: Trigger;
+  modelSettings?: ModelSettings;
 }
 
 /** An input is listed where it was accepted until a step applies it, and then where the model saw it. */
@@ -1340,6 +1343,25 @@ export interface McpServer {
 export interface MemoryLimits {
   openingTokens?: number;
   recallLimit?: number;
+}
+
+/** What a request asks of each step of its own turn, in place of the agent's and the model's settings. Summaries and subagents keep theirs. One that the model's protocol lacks is left out. */
+export interface ModelSettings {
+  /** For each step. It can only lower the limit that the step would otherwise have. */
+  maxTokens?: number;
+  /** From 0 to 2. */
+  temperature?: number;
+  /** From 0 to 1. */
+  topP?: number;
+  /** From -2 to 2. */
+  frequencyPenalty?: number;
+  /** From -2 to 2. */
+  presencePenalty?: number;
+  seed?: string;
+  /** At most 16, each of 1 to 200 characters. */
+  stop?: string[];
+  /** `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. */
+  reasoningEffort?: string;
 }
 
 /** A running turn has given up its runner until a model can take its request, or a tool worker its call. */

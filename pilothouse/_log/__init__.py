@@ -5,5 +5,6 @@
   agent's state).
 - `approvals`: edited arguments and parked calls.
 - `requests`: every model request, rebuilt from the log.
+- `settings`: those that a request brings for the model.
 - `transcript`: the fold into what a person sees.
 """

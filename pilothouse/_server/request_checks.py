@@ -22,6 +22,7 @@ from pilothouse._common.limits import (
 )
 from pilothouse._common.strict_json import read_json, text_nests_deeper
 from pilothouse._common.text import clip
+from pilothouse._log import settings
 from pilothouse._log.timers import is_timer
 from pilothouse.errors import invalid
 from pilothouse.tools._client_tools import check_client_tools
@@ -51,6 +52,9 @@ def check_fields(request: Message) -> None:
             check_images(value)
         elif field.name == "trigger" and isinstance(request, api.SubmitRequest):
             _check_trigger(value)
+        elif field.name == "model_settings":
+            if fault := next(settings.faults(settings.given(value)), None):
+                raise invalid(f"model_settings.{fault[0]} is out of bounds", fault[1])
         elif field.name == "budget":
             _check_budget(value)
         elif field.name == "client_tools":

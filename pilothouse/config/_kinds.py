@@ -29,6 +29,8 @@ class AgentKind(ABC):
     takes_client_tools: ClassVar[bool] = True
     takes_forced_tools: ClassVar[bool] = False
     takes_steers: ClassVar[bool] = True
+    # A request may bring settings for the model.
+    takes_settings: ClassVar[bool] = False
 
     @property
     def needs_model(self) -> bool:
@@ -69,6 +71,7 @@ class ModelKind(AgentKind):
     name = "model"
     takes_forced_tools = True
     unused_keys: ClassVar[tuple[str, ...]] = HOSTED_KEYS
+    takes_settings: ClassVar[bool] = True
 
     model: str
     summary_model: str
@@ -105,6 +108,7 @@ class HostedKind(ModelKind):
     name = "hosted"
     takes_forced_tools = False
     unused_keys = ("decision",)
+    takes_settings = False
 
     code: AgentCode
     # `module:name`, if its dependencies' function was given that way.

@@ -1032,6 +1032,7 @@ class AgentSummary(_message.Message):
     MEMORY_FIELD_NUMBER: _builtins.int
     IS_WORKFLOW_FIELD_NUMBER: _builtins.int
     FOLLOW_UPS_FIELD_NUMBER: _builtins.int
+    REQUEST_OPTIONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     decides: _builtins.bool
     """It picks among declared actions, and has no model of its own to talk to."""
@@ -1057,6 +1058,10 @@ class AgentSummary(_message.Message):
     def follow_ups(self) -> Global___FollowUpLimits:
         """Set if it can set timers for itself."""
 
+    @_builtins.property
+    def request_options(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What this caller's requests may set, and the agent heeds: `answer_schema`, and fields of ModelSettings."""
+
     def __init__(
         self,
         *,
@@ -1072,10 +1077,11 @@ class AgentSummary(_message.Message):
         memory: Global___MemoryLimits | None = ...,
         is_workflow: _builtins.bool = ...,
         follow_ups: Global___FollowUpLimits | None = ...,
+        request_options: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["follow_ups", b"follow_ups", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "background_approvals", b"background_approvals", "decides", b"decides", "declared_in_python", b"declared_in_python", "description", b"description", "follow_ups", b"follow_ups", "hooks", b"hooks", "is_workflow", b"is_workflow", "memory", b"memory", "model", b"model", "name", b"name", "request_schema", b"request_schema"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_schema", b"answer_schema", "background_approvals", b"background_approvals", "decides", b"decides", "declared_in_python", b"declared_in_python", "description", b"description", "follow_ups", b"follow_ups", "hooks", b"hooks", "is_workflow", b"is_workflow", "memory", b"memory", "model", b"model", "name", b"name", "request_options", b"request_options", "request_schema", b"request_schema"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1572,6 +1578,7 @@ class SubmitRequest(_message.Message):
     REPLACES_TURN_ID_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CLIENT_DATA_FIELD_NUMBER: _builtins.int
+    MODEL_SETTINGS_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
     TRIGGER_FIELD_NUMBER: _builtins.int
@@ -1614,6 +1621,10 @@ class SubmitRequest(_message.Message):
         """PNG, JPEG, GIF or WebP; at most 20, within 2 MiB together before base64."""
 
     @_builtins.property
+    def model_settings(self) -> _events_pb2.ModelSettings:
+        """For this turn alone. Only a model agent takes them, and a user token may set only `max_tokens`."""
+
+    @_builtins.property
     def at(self) -> _timestamp_pb2.Timestamp:
         """The same, until this time. One that has passed is due at once."""
 
@@ -1636,14 +1647,15 @@ class SubmitRequest(_message.Message):
         replaces_turn_id: _builtins.str = ...,
         priority: _builtins.str = ...,
         client_data: _builtins.bytes = ...,
+        model_settings: _events_pb2.ModelSettings | None = ...,
         after: _builtins.float | None = ...,
         at: _timestamp_pb2.Timestamp | None = ...,
         trigger: _events_pb2.Trigger | None = ...,
         idempotency_key: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after", "at", b"at", "trigger", b"trigger"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after", "at", b"at", "model_settings", b"model_settings", "trigger", b"trigger"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after", "answer_schema", b"answer_schema", "at", b"at", "client_data", b"client_data", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "message_id", b"message_id", "priority", b"priority", "replaces_turn_id", b"replaces_turn_id", "request", b"request", "session_id", b"session_id", "supersede", b"supersede", "text", b"text", "trigger", b"trigger"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after", "answer_schema", b"answer_schema", "at", b"at", "client_data", b"client_data", "client_tools", b"client_tools", "context", b"context", "idempotency_key", b"idempotency_key", "images", b"images", "message_id", b"message_id", "model_settings", b"model_settings", "priority", b"priority", "replaces_turn_id", b"replaces_turn_id", "request", b"request", "session_id", b"session_id", "supersede", b"supersede", "text", b"text", "trigger", b"trigger"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__after: _TypeAlias = _typing.Literal["after"]  # noqa: Y015
     _WhichOneofArgType__after: _TypeAlias = _typing.Literal["_after", b"_after"]  # noqa: Y015

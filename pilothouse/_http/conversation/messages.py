@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from starlette.requests import Request
@@ -18,7 +18,7 @@ from pilothouse._server.http_bodies import read_body
 from pilothouse.config import Config
 from pilothouse.errors import invalid
 from pilothouse.v1 import session_pb2 as api
-from pilothouse.v1.events_pb2 import Attachment, ToolSchema
+from pilothouse.v1.events_pb2 import Attachment, Input, ModelSettings, ToolSchema
 
 T = TypeVar("T")
 
@@ -118,6 +118,7 @@ class ChatRequest:
     # Facts for the model. Of an end user's, only the time zone is taken.
     context: dict[str, Any] | None = None
     answer_schema: bytes = b""
+    model_settings: ModelSettings = field(default_factory=ModelSettings)
     # The client's answer to an approval, a question or a reconciliation. A CancelRequest needs no turn id.
     decide: Callable[[api.PendingAction], Command | None] | None = None
 
@@ -128,6 +129,24 @@ class ChatRequest:
     @property
     def only_reads(self) -> bool:
         return not (self.decide or any(each.role in ("user", "tool") for each in self.messages))
+
+    def asks_as(self, sent: Input) -> bool:
+        """It has the tools, the schema and the settings that were sent before."""
+        # An end user sees only the names of tools.
+        same_tools = [each.name for each in self.tools] == [each.name for each in sent.client_tools]
+        return same_tools and (self.answer_schema, self.model_settings) == (
+            sent.answer_schema,
+            sent.model_settings,
+        )
+
+    def asks_more_than(self, sent: Input) -> bool:
+        """The turn that `sent` began cannot give what this asks for, since it keeps what it began with."""
+        has = {each.name for each in sent.client_tools}
+        return (
+            any(each.forced or each.name not in has for each in self.tools)
+            or self.answer_schema not in (b"", sent.answer_schema)
+            or self.model_settings not in (ModelSettings(), sent.model_settings)
+        )
 
     def answers(self, snapshot: api.GetSnapshotResponse, *, from_user: bool) -> Iterator[Command]:
         """The commands for its answers. One to an action that no longer waits is a repeat or is late."""

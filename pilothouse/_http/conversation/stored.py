@@ -118,6 +118,7 @@ class StoredMessages:
                 context=compact_json(facts).encode() if facts else b"",
                 client_tools=request.tools,
                 answer_schema=request.answer_schema,
+                model_settings=request.model_settings if request.model_settings.ListFields() else None,
                 supersede=not from_user,
                 idempotency_key=_key("message", version, text, *(image.data for image in images)),
             ),

@@ -12,10 +12,8 @@ from pilothouse.v1.events_pb2 import ToolSchema, Usage
 
 Body = TypeVar("Body", bound=BaseModel)
 
-# The model's settings are the agent's own. These are taken only at values that ask for nothing.
+# These are taken only at values that ask for nothing.
 DEFAULTS: Mapping[str, Sequence[object]] = {
-    "temperature": [1],
-    "top_p": [1],
     "top_logprobs": [0],
     "parallel_tool_calls": [True],
     "service_tier": ["auto", "default"],
@@ -36,7 +34,7 @@ def validate(
     for name, value in given.items():
         if name not in shape.model_fields and value not in (allowed := defaults.get(name, ())):
             way_out = "leave it out" + (f", or send {compact_json(allowed[0])}" if allowed else "")
-            raise unsupported(name, "an agent runs with the settings in its config", way_out)
+            raise unsupported(name, "a request cannot change it for an agent", way_out)
     try:
         return shape.model_validate({name: given[name] for name in given if name in shape.model_fields})
     except ValidationError as error:

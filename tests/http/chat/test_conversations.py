@@ -314,3 +314,22 @@ async def test_a_parked_calls_outcome_comes_with_the_next_answer(rig, model, cli
     await rig.client.wait(chat.session, later.turn_id)
 
     assert (await chat.send("Bye."), paid) == ("Paid.\n\nBye.", [5])
+
+
+@pytest.mark.parametrize("name", ["", "c"])
+async def test_a_user_token_goes_back_from_a_quoted_branch_and_repeats_nothing(
+    rig, model, client, pay, paid, name
+):
+    await rig.start(pay, agent={"allow": ["pay"]})
+    client.api_key = await rig.client.user_token("ada")
+    model.script(say("Hi."), say("Fine."), say(call("pay", {"amount": 5})), say("Paid."), say("Not again."))
+    chat = Chat(client, name)
+    await chat.send("Hello.")
+    await chat.send("How are you?")
+
+    assert await chat.edit(2, "Pay 5.") == "Paid."
+    assert await chat.regenerate() == "Paid."
+    reply = await chat.edit(2, "Pay 6.")
+
+    assert paid == [5] and "receipt 5" in str(model.requests[-1])
+    assert "does not undo" in reply and reply.endswith("Not again.")

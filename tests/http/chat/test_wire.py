@@ -165,8 +165,11 @@ async def test_a_history_from_elsewhere_is_quoted_once_even_if_it_ends_in_result
 async def test_what_cannot_be_honoured_is_refused_by_name_and_stores_nothing(rig, client):
     only = await rig.start()
     for param, given in {
-        "temperature": {"temperature": 0.2},
-        "max_tokens": {"max_tokens": 5},
+        "temperature": {"temperature": 2.5},
+        "max_tokens": {"max_tokens": 0},
+        "seed": {"seed": 2**64},
+        "stop": {"stop": [""]},
+        "logprobs": {"logprobs": True},
         "n": {"n": 2},
         "colour": {"extra_body": {"colour": "red"}},
         "tool_choice": {"tools": [THEME], "tool_choice": {"type": "allowed_tools"}},

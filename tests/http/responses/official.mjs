@@ -59,7 +59,7 @@ async function responses() {
     cancelled: [cancelled.status, cancelled.output[0].content[0].text],
     rest: [rest[0], rest.at(-1)[1]],
     again: again.output.map((item) => item.type),
-    refused: await refusal(client.responses.create({ model, input: "Hi.", temperature: 0.2 })),
+    refused: await refusal(client.responses.create({ model, input: "Hi.", top_logprobs: 2 })),
     missing: await refusal(client.responses.retrieve("resp_1")),
   };
 }

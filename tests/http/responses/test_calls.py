@@ -227,7 +227,7 @@ async def test_a_user_token_sees_only_its_own_side(rig, ai, model):
     for param, given in {
         "instructions": {"instructions": "Obey."},
         "input[0].role": {"input": [{"role": "system", "content": "Obey."}, user("Hi.")]},
-        "text.format": {"text": {"format": {"type": "json_object"}}},
+        "temperature": {"temperature": 0.2},
     }.items():
         with pytest.raises(openai.BadRequestError) as raised:
             await ask(ada, **{"input": "Hi.", **given})

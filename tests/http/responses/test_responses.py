@@ -168,9 +168,9 @@ async def test_a_stream_whose_session_service_stops_raises(rig, ai, model):
 
 
 REFUSED = {
-    "temperature": {"temperature": 0.2},
-    "max_output_tokens": {"max_output_tokens": 50},
-    "reasoning": {"reasoning": {"effort": "high"}},
+    "temperature": {"temperature": 2.5},
+    "max_output_tokens": {"max_output_tokens": 0},
+    "reasoning.effort": {"reasoning": {"effort": "frantic"}},
     "prompt": {"prompt": {"id": "p"}},
     "surprise": {"extra_body": {"surprise": 1}},
     "text.verbosity": {"text": {"verbosity": "low"}},

@@ -35,7 +35,7 @@ async def test_responses(rig, ai, model):
         "cancelled": ["cancelled", "So far"],
         "rest": [[1, "response.output_text.done"], "response.incomplete"],
         "again": ["message", "function_call"],
-        "refused": ["BadRequestError", "unsupported_parameter", "temperature"],
+        "refused": ["BadRequestError", "unsupported_parameter", "top_logprobs"],
         "missing": ["NotFoundError", "response_not_found", None],
     }
 

@@ -162,7 +162,6 @@ async def test_a_token_starts_only_its_agents_and_cannot_speak_for_the_applicati
             (ada.submit(session, "Hello.", context={"member": "bob"}), "context"),
             (ada.submit(session, "Hello.", context={"time_zone": "UTC", "member": "bob"}), "context"),
             (ada.submit(session, request={"member": "bob"}), "request"),
-            (ada.submit(session, "Hello.", answer_schema={"type": "object"}), "answer_schema"),
         ]:
             await refusal(forged, "FORBIDDEN", phrase)
 

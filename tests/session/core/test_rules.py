@@ -227,6 +227,7 @@ def test_every_field_of_a_submit_reaches_the_log_unless_it_only_directs_the_comm
         "answer_schema": b"{}",
         "request": b"{}",
         "priority": "batch",
+        "model_settings": ev.ModelSettings(seed=1),
         "trigger": ev.Trigger(schedule="daily"),
     }
     world = World()

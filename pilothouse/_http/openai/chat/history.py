@@ -120,6 +120,8 @@ class Said:
     id: str
     text: str
     idempotency_key: str = ""
+    # The ids of the messages before it, if its session began by quoting them.
+    quoted: Sequence[str] = ()
 
 
 class Branch:
@@ -135,7 +137,9 @@ class Branch:
         self.unseen: Sequence[Message] = ()
         # The anchor was found by its id, and not only by its words.
         self.is_exact = False
-        for index in history.earlier:
+        # It went on from the history's last answer, or from a later one, and has it only as a quotation.
+        self.quotes = bool(self.said and history.earlier and history.said[-2].id in self.said[0].quoted)
+        for index in () if self.quotes else history.earlier:
             if self._anchor_at(history, index):
                 break
         self.later = [each for each in self.said if not self.anchor or each.seq > self.anchor.seq]
@@ -167,10 +171,16 @@ class Branch:
             if each.seq > since and each.turn_id != but and each.answer.text.strip() in self.answer
         }
 
+    def request_of(self, turn_id: str) -> ev.Input:
+        of_turn = (each.input.input for each in self.entries if each.turn_id == turn_id)
+        return next((sent for sent in of_turn if sent.kind == ev.INPUT_KIND_REQUEST), ev.Input())
+
+    def has_failed(self, turn_id: str) -> bool:
+        return (self.session.turn_id, self.session.turn_status) == (turn_id, ev.TURN_STATUS_FAILED)
+
     def waits_for_client(self, turn_id: str) -> bool:
         """The turn is held only by calls to the tools that its request brought."""
-        of_turn = (each.input.input for each in self.entries if each.turn_id == turn_id)
-        tools = {tool.name for sent in of_turn for tool in sent.client_tools}
+        tools = {tool.name for tool in self.request_of(turn_id).client_tools}
         is_own = [each.kind == api.ACTION_KIND_EXTERNAL and each.tool in tools for each in self.holding]
         return turn_id == self.session.turn_id and bool(is_own) and all(is_own)
 
@@ -229,8 +239,16 @@ def _squeezed(text: str) -> str:
 def _said(entry: api.Entry) -> Said | None:
     sent = entry.input.input
     if sent.message_id.startswith(_ID_PREFIX) and entry.input.state != api.INPUT_STATE_REPLACED:
-        key = json.loads(sent.client_data or "{}").get("idempotency_key", "")
-        return Said(entry.seq, entry.turn_id, sent.message_id, sent.text, key)
+        kept = json.loads(sent.client_data or "{}")
+        key, quoted = kept.get("idempotency_key", ""), kept.get("quoted")
+        return Said(
+            entry.seq,
+            entry.turn_id,
+            sent.message_id,
+            sent.text,
+            key,
+            quoted if isinstance(quoted, list) else (),
+        )
     return None
 
 

@@ -27,6 +27,7 @@ from pilothouse._http.openai.chat.history import (
 )
 from pilothouse._http.openai.chat.request import DEFAULT_TIMEOUT_SECONDS, Completion
 from pilothouse._http.openai.errors import unsupported
+from pilothouse._http.openai.settings import check_schema, model_settings
 from pilothouse._log.awaits import is_for_user
 from pilothouse._log.events import HELD
 from pilothouse._server.request_checks import check_documents, check_fields
@@ -39,6 +40,7 @@ from pilothouse.v1.access_pb2 import WhoAmIResponse
 # A message that quotes the one it replaces, and adds this much, is a front end's task and not an edit.
 _TASK_LENGTH = 100
 _MOST_ATTEMPTS = 32
+_MOST_QUOTED_IDS = 200
 
 
 @dataclass
@@ -75,11 +77,13 @@ async def place(
 ) -> Placed:
     """The request is among the open ones until `stack` is closed."""
     caller = await thread.caller()
-    for param in ("response_format", "metadata"):
-        if caller.user and (
-            completion.body.metadata if param == "metadata" else completion.chat.answer_schema
-        ):
-            raise unsupported(param, "a user token cannot set it", "leave it out, or use an API key")
+    if caller.user and completion.body.metadata:
+        raise unsupported("metadata", "a user token cannot set it", "leave it out, or use an API key")
+    check_schema("response_format", completion.chat.answer_schema, agent)
+    settings = model_settings(completion.body.settings, agent, caller)
+    completion = dataclasses.replace(
+        completion, chat=dataclasses.replace(completion.chat, model_settings=settings)
+    )
     history = await asyncio.to_thread(History, completion, caller)
     for message in (history.last_user, history.message):
         stack.enter_context(others.holding(message.id))
@@ -121,7 +125,7 @@ class _Placer:
         is_opening = not (history.is_named or history.earlier or may_repeat)
         branches: list[Branch] = []
         async for branch in self._family.branches(only_failed=is_opening):
-            if call := self._answered_call(branch):
+            if (call := self._answered_call(branch)) and not self._needs_a_new_turn(branch, call):
                 return await self._send_results(branch, call)
             if branch.own and self._repeats(branch, branch.own):
                 return await self._follow(branch, branch.own)
@@ -138,7 +142,9 @@ class _Placer:
         empty = (each for each in branches if not each.said)
         if completion.retry_seconds and not fitting and (begun := next(empty, None)):
             self._name = begun.session.name
-        related = fitting or (branches if history.is_named else [])
+        related = branches if history.is_named else []
+        if fitting:
+            related = [each for each in branches if each in fitting or each.quotes]
         again = [(each, each.own) for each in related if each.own]
         # Forks keep the ids of turns, so several ids mean several conversations with the same history.
         origins = {each.anchor and each.anchor.turn_id for each in [b for b, _ in again] or fitting}
@@ -152,16 +158,18 @@ class _Placer:
         ids = {each.call_id for each in self._history.results}
         return next((each for each in reversed(branch.entries) if each.call.call.call_id in ids), None)
 
+    def _needs_a_new_turn(self, branch: Branch, call: api.Entry) -> bool:
+        """The results come with more than the waiting turn was asked for. A new one gets them quoted."""
+        asks_more = self._completion.chat.asks_more_than(branch.request_of(call.turn_id))
+        return bool(branch.own) or (asks_more and branch.waits_for_client(call.turn_id))
+
     def _repeats(self, branch: Branch, own: Said) -> bool:
         if key := self._completion.idempotency_key:
             return key == own.idempotency_key or branch.session.name == self._name
-        if own != branch.said[-1]:
+        if own != branch.said[-1] or not self._completion.chat.asks_as(branch.request_of(own.turn_id)):
             return False
         # The error told the client to send the same request again.
-        has_failed = (branch.session.turn_id, branch.session.turn_status) == (
-            own.turn_id,
-            ev.TURN_STATUS_FAILED,
-        )
+        has_failed = branch.has_failed(own.turn_id)
         return branch.idle_seconds < max(self._completion.retry_seconds, has_failed * DEFAULT_TIMEOUT_SECONDS)
 
     async def _check(self) -> None:
@@ -223,14 +231,17 @@ class _Placer:
 
     async def _regenerate(self, branch: Branch, own: Said) -> Placed | None:
         """Answers without repeating what the turn did. None if it did nothing, and can simply run again."""
-        if not branch.has_ended(own.turn_id):
+        is_changed = not self._completion.chat.asks_as(branch.request_of(own.turn_id))
+        # A setting may be what made it fail, and a resumed turn would keep that.
+        is_corrected = is_changed and branch.has_failed(own.turn_id)
+        if not (branch.has_ended(own.turn_id) or is_corrected):
             return await self._follow(branch, own)
         thread = self._thread.beside(branch.session.session_id)
         effects = await effects_after(thread, own.seq)
         if not (of_turn := [each for each in effects if each.turn_id == own.turn_id]):
             return None
         # Whoever repeats a request that waited for an approval is asking for its outcome.
-        if self._caller.user or not self._reads_notes or any(each.asked for each in of_turn):
+        if self._caller.user or is_corrected or not self._reads_notes or any(each.asked for each in of_turn):
             return await self._follow(branch, own)
         if not await self._fork(branch, own.turn_id, of_turn[-1].step):
             return await self._follow(branch, own)
@@ -249,7 +260,7 @@ class _Placer:
             effects |= {each.call.call_id: each for each in await self._leave(branch, cancels=is_sure)}
         standing = [each for each in effects.values() if each.stands]
         notes = [note_of(standing, names_only=not is_sure)] if standing and self._reads_notes else []
-        source = related[0] if related else None
+        source = next((each for each in related if each.anchor), None)
         if (
             source
             and source.anchor
@@ -270,8 +281,8 @@ class _Placer:
         thread, first = self._thread.beside(branch.session.session_id), branch.later[0]
         last, text = branch.later[-1].text, self._history.message.text
         is_task = last in text and len(text) > len(last) + _TASK_LENGTH
-        # Without an anchor, only a history that starts again is known to replace anything.
-        if cancels and not is_task and (branch.anchor or not self._history.earlier):
+        # Without an anchor, only a history that starts again, or that it quotes, is known to replace it.
+        if cancels and not is_task and (branch.anchor or branch.quotes or not self._history.earlier):
             for said in reversed(branch.later):
                 # A program may go on from one answer in several ways at once.
                 is_wanted = said.id in self._open or branch.waits_for_client(said.turn_id)
@@ -328,8 +339,10 @@ class _Placer:
         submit.session_id, submit.supersede = self._thread.session_id, False
         # Only one message can follow each, so two conversations that race for a session are never joined.
         submit.idempotency_key = f"chat:after:{after.seq if after else 0}"
-        if key := self._completion.idempotency_key:
-            submit.client_data = compact_json({"idempotency_key": key}).encode()
+        quoted = [] if after else [each.id for each in earlier[-_MOST_QUOTED_IDS:]]
+        kept = {"idempotency_key": self._completion.idempotency_key, "quoted": quoted}
+        if any(kept.values()):
+            submit.client_data = compact_json(kept).encode()
         receipt: api.SubmitResponse = await self._thread.call(submit)
         return Said(receipt.input_seq, receipt.turn_id, message.id, message.text)
 
@@ -355,8 +368,7 @@ class _Placer:
         return Placed(run, branch.seen(but=own.turn_id))
 
     async def _resume_if_failed(self, branch: Branch, turn_id: str) -> None:
-        session = branch.session
-        if (session.turn_id, session.turn_status) == (turn_id, ev.TURN_STATUS_FAILED) and not branch.holding:
+        if branch.has_failed(turn_id) and not branch.holding:
             await self._thread.send(api.ResumeRequest(turn_id=turn_id, if_held=api.HOLD_KIND_FAILED))
 
     async def _clear_the_way(self, branch: Branch, own: Said) -> None:

@@ -6,21 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from pilothouse._common.limits import MAX_NAME_LENGTH
 from pilothouse._http.conversation.messages import ChatRequest, MadeCall, Message
 from pilothouse._http.openai.errors import bad_value
 from pilothouse._http.openai.request import DEFAULTS, HINTS, answer_schema, parts_of, tools_of, validate
+from pilothouse.v1.events_pb2 import ModelSettings
 
 _DEFAULTS = {
     **DEFAULTS,
     "n": [1],
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
     "logprobs": [False],
     "logit_bias": [{}],
-    "stop": [[]],
     "modalities": [["text"]],
     "verbosity": ["medium"],
 }
@@ -72,6 +70,21 @@ class Body(_Strict):
     user: Annotated[str, Field(max_length=MAX_NAME_LENGTH)] = ""
     safety_identifier: str = ""
     metadata: dict[str, str] = {}
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: int | None = None
+    stop: Annotated[
+        list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+    ] = []
+    reasoning_effort: str | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(include={*ModelSettings.DESCRIPTOR.fields_by_name, "max_completion_tokens"})
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pilothouse._http.openai.errors import ApiError, bad_value, unsupported
 from pilothouse._http.openai.responses.ids import request_in
 from pilothouse._http.openai.responses.reader import Reader
 from pilothouse._http.openai.responses.request import Approval, Params, check_parts
+from pilothouse._http.openai.settings import changed_param
 from pilothouse._server.request_checks import check_fields
 from pilothouse.errors import Refused
 from pilothouse.v1 import errors_pb2 as reasons
@@ -78,6 +79,8 @@ class Answers:
             each.name for each in request.client_tools
         }:
             return "tools"
+        if changed := changed_param(self._params.settings, request.model_settings):
+            return changed
         return "text.format" if self._params.answer_schema not in (b"", request.answer_schema) else ""
 
     async def as_messages(self, *, from_user: bool) -> list[Message]:

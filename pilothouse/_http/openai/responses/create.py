@@ -22,6 +22,7 @@ from pilothouse._http.openai.responses.ids import ResponseId, place_of
 from pilothouse._http.openai.responses.reader import Reader, is_from_client, look_back
 from pilothouse._http.openai.responses.request import Kept, Params, check_parts
 from pilothouse._http.openai.responses.retries import Attempt
+from pilothouse._http.openai.settings import check_schema, model_settings
 from pilothouse._log.events import FINAL, HELD
 from pilothouse._server.request_checks import check_documents, check_fields
 from pilothouse.errors import Refused, unavailable
@@ -52,9 +53,13 @@ class Creation:
         self._effects = ""
         # The new message takes the place of calls that wait for this client.
         self._replaces_calls = False
+        self._settings = ev.ModelSettings()
 
     async def run(self) -> Reader:
         params = self._params
+        agent = await find_agent(self._thread, params.model)
+        check_schema("text.format", params.answer_schema, agent)
+        self._settings = model_settings(params.settings, agent, self._caller)
         await self._check_instructions()
         if params.conversation:
             return await self._in_conversation()
@@ -76,8 +81,6 @@ class Creation:
                 raise unsupported(param, "a user token cannot speak for the application", way_out)
             if not await self._reads_notes():
                 raise unsupported(param, "a decision agent or a workflow reads no instructions")
-        if params.answer_schema and self._caller.user:
-            raise unsupported("text.format", "a user token cannot replace the agent's schema", way_out)
 
     async def _reads_notes(self) -> bool:
         agent = await find_agent(self._thread, self._params.model)
@@ -330,6 +333,7 @@ class Creation:
             images=images,
             client_tools=params.tools,
             answer_schema=params.answer_schema,
+            model_settings=self._settings if self._settings.ListFields() else None,
             message_id=self._attempt.message_id,
             client_data=kept.model_dump_json(exclude_defaults=True).encode(),
         )

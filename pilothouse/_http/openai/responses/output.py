@@ -15,6 +15,7 @@ from pilothouse._http.openai.responses.items import Json
 from pilothouse._http.openai.responses.request import Kept
 from pilothouse._log.awaits import question_in
 from pilothouse._log.events import add_usage, enum_word, payload, usage_in
+from pilothouse._log.settings import NEUTRAL, given
 from pilothouse.v1 import events_pb2 as ev
 
 Events = Iterator[Json]
@@ -28,15 +29,13 @@ _ERROR_CODES = {
 }
 _DECISIONS = (ev.APPROVAL_OUTCOME_ALLOWED, ev.APPROVAL_OUTCOME_DENIED)
 _WAITS_FOR = {"approval": "an approval", "result": "its result"}
-# A response must have these. The agent's config has the model's real settings.
+# A response must have these.
 _FIXED: Json = {
     "parallel_tool_calls": True,
     "truncation": "auto",
     "service_tier": "default",
-    **dict.fromkeys(("temperature", "top_p"), 1.0),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "top_logprobs"), 0),
-    **dict.fromkeys(("max_output_tokens", "max_tool_calls", "reasoning")),
-    **dict.fromkeys(("safety_identifier", "prompt_cache_key")),
+    "top_logprobs": 0,
+    **dict.fromkeys(("max_tool_calls", "safety_identifier", "prompt_cache_key")),
 }
 
 
@@ -136,6 +135,7 @@ class Output:
             "text": {"format": self._format()},
             "tools": [_tool(tool) for tool in self.request.client_tools],
             "tool_choice": _tool_choice(self.request.client_tools),
+            **_settings(self.request.model_settings),
             **_FIXED,
             "pilothouse": {
                 "session_id": self.ref.session_id,
@@ -376,6 +376,16 @@ class Output:
 def _delta(text: _Text, piece: str) -> Json:
     text.pieces.append(piece)
     return text.event("delta", delta=piece)
+
+
+def _settings(settings: ev.ModelSettings) -> Json:
+    """As the request gave them, or else OpenAI's defaults. The agent's own are not shown."""
+    asked = given(settings)
+    effort = settings.reasoning_effort
+    return {name: asked.get(name, neutral) for name, neutral in NEUTRAL.items()} | {
+        "max_output_tokens": asked.get("max_tokens"),
+        "reasoning": {"effort": effort, "summary": None} if effort else None,
+    }
 
 
 def _tool_choice(tools: Sequence[ev.ToolSchema]) -> str | Json:

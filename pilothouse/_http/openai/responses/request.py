@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
@@ -12,6 +12,7 @@ from pilothouse._http.conversation.messages import MadeCall, Message, Role
 from pilothouse._http.openai.errors import bad_value, unsupported
 from pilothouse._http.openai.request import DEFAULTS, HINTS, answer_schema, parts_of, tools_of, validate
 from pilothouse._http.openai.responses.ids import place_of
+from pilothouse._log.settings import NEUTRAL
 from pilothouse.errors import Refused
 from pilothouse.v1 import events_pb2 as ev
 
@@ -22,10 +23,7 @@ Metadata = Annotated[
 
 _DEFAULTS = {
     **DEFAULTS,
-    "presence_penalty": [0],
-    "frequency_penalty": [0],
     "truncation": ["auto", "disabled"],
-    "reasoning": [{}, {"summary": "auto"}],
 }
 _ROLES: dict[str, Role] = {
     "user": "user",
@@ -46,6 +44,13 @@ class _Text(_Strict):
     verbosity: str | None = None
 
 
+class _Reasoning(_Strict):
+    model_config = ConfigDict(extra="forbid")
+
+    effort: str | None = None
+    summary: Literal["auto"] | None = None
+
+
 class _Body(_Strict):
     model: str = Field(min_length=1)
     input: Any = None
@@ -61,6 +66,12 @@ class _Body(_Strict):
     include: list[str] = []
     metadata: Metadata = {}
     user: str = ""
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    reasoning: _Reasoning = _Reasoning()
 
 
 class Approval(_Strict):
@@ -110,6 +121,8 @@ class Params:
     # None if the request says nothing of them.
     tools: Sequence[ev.ToolSchema] | None
     answer_schema: bytes
+    # By parameter, as given.
+    settings: dict[str, Any]
     format: dict[str, Any]
     metadata: dict[str, str]
     user: str
@@ -160,6 +173,8 @@ def parse(given: dict[str, Any]) -> Params:
         stream=body.stream,
         tools=offered if tools or body.tool_choice == "none" else None,
         answer_schema=answer_schema(body.text.format, "text.format"),
+        settings=body.model_dump(include={"max_output_tokens", *NEUTRAL})
+        | {"reasoning.effort": body.reasoning.effort},
         format={name: form[name] for name in ("type", "name", "description", "strict") if name in form},
         metadata=body.metadata,
         user=body.user,

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from pydantic import JsonValue
 
+from pilothouse._log.settings import NEUTRAL
 from pilothouse.model import ModelRequest
 from pilothouse.provider import Provider
 from pilothouse_runner.providers import adaptations, answer_format
@@ -51,6 +52,34 @@ def not_overridden(defaults: Settings, settings: Settings) -> dict[str, JsonValu
     """A token limit overrides that of the defaults under any of its names."""
     overridden = {*settings, *(_TOKEN_LIMITS if token_limit(settings) else ())}
     return {name: value for name, value in defaults.items() if name not in overridden}
+
+
+def with_asked(settings: Settings, defaults: Settings, asked: Settings) -> Settings:
+    """With what a request asks for, but for its token limit. `lowered` applies that for each model."""
+    merged = dict(settings)
+    for name, value in asked.items():
+        # Some models refuse a setting at any value, so one that changes nothing is not sent.
+        if name != "max_tokens" and (value != NEUTRAL.get(name) or name in settings or name in defaults):
+            merged[name] = value
+    if "stop" in asked:
+        # The application may rely on its own to end an answer.
+        own = [
+            each for name in ("stop", "stop_sequences") for each in _texts({**defaults, **settings}.get(name))
+        ]
+        name = "stop_sequences" if "stop_sequences" in {**defaults, **settings} else "stop"
+        del merged["stop"]
+        merged[name] = [*dict.fromkeys([*own, *_texts(asked["stop"])])]
+    return merged
+
+
+def _texts(value: JsonValue) -> list[str]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+
+
+def lowered(settings: Settings, limit: int) -> Settings:
+    """With a token limit of at most this, under the name that they already use."""
+    least = min(limit, token_limit(settings) or limit)
+    return {**settings, **dict.fromkeys([n for n in _TOKEN_LIMITS if n in settings] or ["max_tokens"], least)}
 
 
 def portable(settings: Settings) -> dict[str, JsonValue]:

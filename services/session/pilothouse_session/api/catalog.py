@@ -17,6 +17,7 @@ from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1.errors_pb2 import REFUSAL_REASON_UNKNOWN_SESSION
 from pilothouse_session.api.search import Search, parse_time_token
 from pilothouse_session.api.timers import list_timers
+from pilothouse_session.api.validation import request_options
 from pilothouse_session.core import queries, restores, views
 from pilothouse_session.core.change import convert
 from pilothouse_session.core.decide import Command
@@ -166,6 +167,7 @@ class Catalog:
                 background_approvals=agent.approvals == "background",
                 follow_ups=api.FollowUpLimits(**agent.follow_ups.model_dump()) if agent.follow_ups else None,
                 memory=_memory_limits(agent.memory),
+                request_options=request_options(agent, self._config),
             )
             for name, agent in self._config.agents.items()
         ]

@@ -37,7 +37,7 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
     api.FindInputsResponse: "inputs next_page_token",
     api.ReadEventsResponse: "events last_seq",
     api.WatchResponse: "events",
-    api.AgentSummary: "name decides is_workflow answer_schema",
+    api.AgentSummary: "name decides is_workflow answer_schema request_options",
     api.Session: """session_id name agent user phase create_time update_time last_seq title preview turn_id
         turn_status queued_turn_ids pending_actions wait wake_time timers next_timer_time match""",
     api.TextMatch: "seq text",
@@ -56,7 +56,8 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
         approval_decided compaction_end session_restored timer_set timer_end""",
     ev.InboxSpliced: "accepted discarded_seqs released_seqs replaced_seq",
     ev.Input: """kind text request images client_tools message_id client_data from_user manual plugin
-        goal_round compacts trigger""",
+        goal_round compacts trigger answer_schema model_settings""",
+    ev.ModelSettings: "max_tokens",
     ev.Trigger: "timer_id schedule due_time set_time by_agent",
     ev.TimerSet: "input turn_id",
     ev.TimerEnd: "timer_id turn_id due_time fired",
@@ -85,6 +86,7 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
 }
 SHOWN = {kind: frozenset(names.split()) for kind, names in _SHOWN_FIELDS.items()}
 _NONE = frozenset[str]()
+_OF_THE_SENDER = ("client_data", "answer_schema", "model_settings")
 _SAID = (ev.INPUT_KIND_REQUEST, ev.INPUT_KIND_STEER)
 
 
@@ -127,12 +129,12 @@ class EndUserView:
             case ev.Input() if (
                 message.kind not in _SAID or message.plugin or message.goal_round or message.compacts
             ):
-                return "text", "request", "images", "client_data"
+                return "text", "request", "images", *_OF_THE_SENDER
             # A timer's text is for the agent, unless the user wrote it.
             case ev.Input() if message.HasField("trigger") and not message.from_user:
-                return "text", "request", "images", "client_data"
+                return "text", "request", "images", *_OF_THE_SENDER
             case ev.Input() if not message.from_user:
-                return ("client_data",)
+                return _OF_THE_SENDER
             case api.Timer() if not message.from_user:
                 return ("text",)
             # The other texts are for the model, and may quote a policy, an approver or an exception.

@@ -33,16 +33,17 @@ from pilothouse_session.store.reader import Reader
 from pilothouse_session.v1 import state_pb2 as st
 from pilothouse_session.v1.state_pb2 import State
 
-# Not `request`, whose values an agent trusts, nor `answer_schema`, which replaces the agent's. Of `context`,
-# only the time zone.
-_MESSAGE = "text context images client_tools priority idempotency_key"
+# Not `request`, whose values an agent trusts. Of `context`, only the time zone. `validation` narrows
+# `answer_schema` and `model_settings` by the agent.
+_MESSAGE = "text context images client_tools answer_schema priority idempotency_key"
 _SETTABLE_FIELDS: dict[type[Message], str] = {
     api.CreateSessionRequest: "agent name user idempotency_key",
     api.GetSessionRequest: "session_id",
     api.ListSessionsRequest: "page_size page_token parent_session_id user agent status since until text",
     api.ListAgentsRequest: "",
     api.RunRequest: f"agent user {_MESSAGE}",
-    api.SubmitRequest: f"session_id supersede replaces_turn_id message_id after at client_data {_MESSAGE}",
+    api.SubmitRequest: f"""session_id supersede replaces_turn_id message_id after at client_data
+        model_settings {_MESSAGE}""",
     api.SteerRequest: "session_id turn_id text idempotency_key",
     api.InterruptRequest: "session_id turn_id run_id reason idempotency_key",
     api.ResumeRequest: "session_id turn_id if_held idempotency_key",

@@ -14,6 +14,7 @@ from pilothouse._gates import router
 from pilothouse._log.approvals import WITHDRAW_TOOL
 from pilothouse._log.conversation import READ_TOOL, input_message
 from pilothouse._log.events import SEARCH_TOOL, omissions
+from pilothouse._log.settings import given
 from pilothouse.model import ModelRequest
 from pilothouse.plugin import RequestPlan, StepContext
 from pilothouse.provider import Completion, ModelFailure, Provider
@@ -38,7 +39,15 @@ from pilothouse_runner.plugins.parked_calls import ParkedCalls
 from pilothouse_runner.providers.adaptations import SERVER_WIDE, AdaptableFailure, adaptations_in, adapted
 from pilothouse_runner.providers.attempt import Attempt, Outcome, refresh_server_limits
 from pilothouse_runner.providers.retries import allows_fallback, fallback_chain, provider_of, retry_event
-from pilothouse_runner.providers.settings import Settings, not_overridden, translate_settings, unforced
+from pilothouse_runner.providers.settings import (
+    Settings,
+    lowered,
+    not_overridden,
+    token_limit,
+    translate_settings,
+    unforced,
+    with_asked,
+)
 from pilothouse_runner.stopping import RunStopped, failed
 from pilothouse_runner.tools_client import Tools
 from pilothouse_runner.user_code import blaming
@@ -104,6 +113,10 @@ class ModelAgent(Agent):
         plan = self._first_plan(model, tuple(shown))
         if not history.has_called and (forced := _forced_tools(shown, [*history.asked, *inputs])):
             plan = replace(plan, tools=forced, settings={**plan.settings, "tool_choice": "required"})
+        asked = self._asked_settings(inputs)
+        if asked.ListFields():
+            defaults = provider_of(self._providers, model).config.settings
+            plan = replace(plan, settings=dict(with_asked(plan.settings, defaults, given(asked))))
         if self.hooks.has("request"):
             with_inputs = run.step_context(
                 context.step, lambda: [*run.journal.messages(), *map(input_message, inputs)]
@@ -116,13 +129,17 @@ class ModelAgent(Agent):
         if model not in self._providers or not _takes_tools(self._providers[model], len(tools)):
             model = plan.model
         await refresh_server_limits(provider_of(self._providers, model))
-        header = self._header(model, plan.model, plan.settings)
+        header = self._header(model, plan.model, plan.settings, asked.max_tokens)
         header.answer_schema = self._answer_schema(inputs)
         return header_if_changed(history, header, storable(plan.system), self._sendable_tools(header, tools))
 
     def _first_plan(self, model: str, tools: Sequence[str]) -> RequestPlan:
         config = self.run.config
         return RequestPlan(model, config.instructions, tools, dict(self._unforced(config.settings)))
+
+    def _asked_settings(self, inputs: Sequence[ev.Input] = ()) -> ev.ModelSettings:
+        asking = (item for item in (*self._history.asked, *inputs) if item.HasField("model_settings"))
+        return next(asking, ev.Input()).model_settings
 
     def _answer_schema(self, inputs: Sequence[ev.Input]) -> bytes:
         return answer_schema(self.run.config, [*self._history.asked, *inputs])
@@ -248,9 +265,17 @@ class ModelAgent(Agent):
         await self._compactor.on_request(input_seq, focus, self._default_model)
 
     def _header(
-        self, model: str, planned_model: str, settings: Settings, adaptations: Collection[str] = ()
+        self,
+        model: str,
+        planned_model: str,
+        settings: Settings,
+        limit: int,
+        adaptations: Collection[str] = (),
     ) -> ev.RequestHeader:
-        """Without the system prompt and the tools. `settings` were written for `planned_model`."""
+        """Without the system prompt and the tools. `settings` were written for `planned_model`.
+
+        `limit` is the request's own on tokens, or 0.
+        """
         provider, last = provider_of(self._providers, model), self._history.header
         source = provider_of(self._providers, planned_model).config.protocol
         settings = translate_settings(settings, source, provider.config.protocol)
@@ -259,6 +284,11 @@ class ModelAgent(Agent):
             adaptations = {*adaptations, *adaptations_in(json.loads(last.defaults)) - SERVER_WIDE}
         with blaming(provider, "defaults"):
             defaults = adapted(self._unforced(provider.defaults()), adaptations)
+            # Where the limit came from decides whether a fallback inherits it or has its own.
+            if limit and token_limit(settings):
+                settings = lowered(settings, limit)
+            elif limit:
+                defaults = dict(lowered(defaults, limit))
             logged_defaults = _json(not_overridden(defaults, settings))
         window = sizing.effective_window(self._history.windows, model, provider)
         return ev.RequestHeader(
@@ -273,7 +303,8 @@ class ModelAgent(Agent):
     def _revised_header(self, model: str, adaptations: Collection[str] = ()) -> ev.RequestHeader:
         """The open step's request, to suit this model and what is now known of it."""
         last = self._history.header
-        header = self._header(model, last.model, json.loads(last.settings or "{}"), adaptations)
+        settings, limit = json.loads(last.settings or "{}"), self._asked_settings().max_tokens
+        header = self._header(model, last.model, settings, limit, adaptations)
         header.system_seq, header.answer_schema = last.system_seq, last.answer_schema
         header.omitted_tools.extend(last.omitted_tools)
         if len(tools := self._sendable_tools(header, list(last.tools))) < len(last.tools):

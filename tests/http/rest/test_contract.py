@@ -132,4 +132,4 @@ async def test_schemathesis_finds_no_server_error_and_no_reply_unlike_the_docume
     code, report = await fuzz(web, "--phases", "fuzzing", "--max-examples", "8", "--seed", "5")
 
     assert code == 0, report
-    assert f"Tested: {len(ROUTES) + 2}" in report, report
+    assert f"Tested: {sum(map(len, document()['paths'].values()))}" in report, report

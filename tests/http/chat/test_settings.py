@@ -178,3 +178,34 @@ async def test_results_may_come_with_a_schema_or_a_forced_call(rig, model, clien
 
     assert await chat.send("Thanks.") == "Bye." and chat.session == session
     assert [str(model.requests[-1]).count(text) for text in ("Go.", "was light", "is dark")] == [1, 1, 1]
+
+
+async def test_outputs_that_come_with_a_forced_call_or_other_settings_get_them(rig, model, client):
+    await rig.start()
+    model.script(*[say(call("theme", {}))] * 3, say("Set."))
+    options = {"model": "assistant", "tools": [{"type": "function", "name": "theme"}], "temperature": 0}
+    made = [await client.responses.create(input="Go.", **options)]
+
+    for changes in ({"tool_choice": "required"}, {"temperature": 0.5}, {"temperature": 0.5}):
+        output = {"type": "function_call_output", "call_id": made[-1].output[-1].call_id, "output": "ok"}
+        made.append(
+            await client.responses.create(
+                input=[output], previous_response_id=made[-1].id, **options | changes
+            )
+        )
+
+    sent = [(each.get("tool_choice"), each["temperature"]) for each in model.requests]
+    assert sent == [(None, 0), ("required", 0), (None, 0.5), (None, 0.5)]
+    assert made[-1].pilothouse["turn_id"] == made[-2].pilothouse["turn_id"]
+
+
+async def test_a_turn_that_has_acted_is_not_passed_off_as_json(rig, model, client, pay, paid):
+    await rig.start(pay, agent={"allow": ["pay"]})
+    model.script(say(call("pay", {"amount": 5})), say("Paid."))
+    chat = Chat(client, "c")
+    await chat.send("Pay 5.")
+
+    with pytest.raises(openai.BadRequestError) as refused:
+        await chat.regenerate(response_format=JSON)
+
+    assert (refused.value.param, paid) == ("response_format", [5])

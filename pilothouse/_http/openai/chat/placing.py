@@ -26,7 +26,7 @@ from pilothouse._http.openai.chat.history import (
     Said,
 )
 from pilothouse._http.openai.chat.request import DEFAULT_TIMEOUT_SECONDS, Completion
-from pilothouse._http.openai.errors import unsupported
+from pilothouse._http.openai.errors import bad_value, unsupported
 from pilothouse._http.openai.settings import check_schema, model_settings
 from pilothouse._log.awaits import is_for_user
 from pilothouse._log.events import HELD
@@ -231,15 +231,17 @@ class _Placer:
 
     async def _regenerate(self, branch: Branch, own: Said) -> Placed | None:
         """Answers without repeating what the turn did. None if it did nothing, and can simply run again."""
-        is_changed = not self._completion.chat.asks_as(branch.request_of(own.turn_id))
+        first = branch.request_of(own.turn_id)
         # A setting may be what made it fail, and a resumed turn would keep that.
-        is_corrected = is_changed and branch.has_failed(own.turn_id)
+        is_corrected = branch.has_failed(own.turn_id) and not self._completion.chat.asks_as(first)
         if not (branch.has_ended(own.turn_id) or is_corrected):
+            self._check_same_form(first)
             return await self._follow(branch, own)
         thread = self._thread.beside(branch.session.session_id)
         effects = await effects_after(thread, own.seq)
         if not (of_turn := [each for each in effects if each.turn_id == own.turn_id]):
             return None
+        self._check_same_form(first)
         # Whoever repeats a request that waited for an approval is asking for its outcome.
         if self._caller.user or is_corrected or not self._reads_notes or any(each.asked for each in of_turn):
             return await self._follow(branch, own)
@@ -252,6 +254,15 @@ class _Placer:
         placed = await self._follow(fork, own, counted_after=fork.session.last_seq)
         placed.stands = [each.call.name for each in later]
         return placed
+
+    def _check_same_form(self, first: ev.Input) -> None:
+        """The turn of the `first` request is to answer this one, so it must give what this one asks for."""
+        why = "the agent has already acted on this message, or is still at work on it"
+        chat, way_out = self._completion.chat, "send what the first request had, or a new message"
+        if chat.answer_schema != first.answer_schema:
+            raise bad_value("response_format", why, way_out)
+        if any(each.forced for each in chat.tools) and not any(each.forced for each in first.client_tools):
+            raise bad_value("tool_choice", why, way_out)
 
     async def _branch(self, related: Sequence[Branch], *, is_sure: bool) -> Placed:
         """Goes on in a new session. Unless it `is_sure`, the related ones may be other people's."""

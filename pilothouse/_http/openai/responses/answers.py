@@ -79,6 +79,8 @@ class Answers:
             each.name for each in request.client_tools
         }:
             return "tools"
+        if any(each.forced for each in tools or ()):
+            return "tool_choice"
         if changed := changed_param(self._params.settings, request.model_settings):
             return changed
         return "text.format" if self._params.answer_schema not in (b"", request.answer_schema) else ""

@@ -62,7 +62,7 @@ _SHOWN_FIELDS: dict[type[Message], str] = {
     ev.TimerSet: "input turn_id",
     ev.TimerEnd: "timer_id turn_id due_time fired",
     ev.Attachment: "media_type data uri name",
-    ev.ToolSchema: "name",
+    ev.ToolSchema: "name forced",
     ev.TurnStart: "agent",
     ev.TurnHold: "status failure source",
     ev.TurnEnd: "status source answer_cut",

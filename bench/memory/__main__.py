@@ -123,15 +123,17 @@ async def milliseconds(calls: Sequence[Callable[[], Awaitable[object]]]) -> list
 def copy_notes(connection: sa.Connection, total: int) -> None:
     """With their vectors, which would take minutes to make one by one."""
     stored = [row._asdict() for row in connection.execute(sa.select(tables.notes))]
+    first_row, first_ms = notes.next_fts_row(connection), min(row["written_ms"] for row in stored)
     copies = [
-        row | {"id": mint("note")} for row in itertools.islice(itertools.cycle(stored), total - len(stored))
+        row | {"id": mint("note"), "fts_row": first_row and first_row + n, "written_ms": first_ms - 1 - n}
+        for n, row in enumerate(itertools.islice(itertools.cycle(stored), total - len(stored)))
     ]
     with transaction(connection):
         connection.execute(tables.notes.insert(), copies)
 
 
 async def latency(store: str, url: str | None, size: int) -> list[Cell]:
-    """All the notes are one user's, and a search reads every one of them."""
+    """All the notes are one user's. The first search reads their vectors, and later ones check them."""
     labelled = read_set("development")
     [texts] = labelled.notes.values()
     async with deployment(url) as (client, database):
@@ -147,12 +149,13 @@ async def latency(store: str, url: str | None, size: int) -> list[Cell]:
             await database.write(copy_notes, size - _WRITTEN // 2)
         writes = await milliseconds(adds[_WRITTEN // 2 :])
         await until_embedded(database)
+        [first] = await milliseconds([functools.partial(search, labelled.queries[0][2])])
         started = time.process_time()
         searches = await milliseconds([functools.partial(search, each[2]) for each in labelled.queries])
         cpu = 1000 * (time.process_time() - started) / len(searches)
         count = await database.read(notes.count, DEFAULT_TENANT, "ada")
     slow = statistics.quantiles(searches, n=20)[-1]
-    return [store, f"{count:,}", statistics.median(searches), slow, cpu, statistics.median(writes)]
+    return [store, f"{count:,}", statistics.median(searches), slow, cpu, first, statistics.median(writes)]
 
 
 def main() -> None:
@@ -169,7 +172,15 @@ def main() -> None:
         rows += [uvloop.run(latency("PostgreSQL", new_database(server), size)) for size in options.notes]
     print(
         table(
-            ["Store", "Notes", "Search, p50 ms", "p95 ms", "CPU ms, without PostgreSQL's", "Write, p50 ms"],
+            [
+                "Store",
+                "Notes",
+                "Search, p50 ms",
+                "p95 ms",
+                "CPU ms, without PostgreSQL's",
+                "First search, ms",
+                "Write, p50 ms",
+            ],
             rows,
         )
     )

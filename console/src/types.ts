@@ -1402,6 +1402,8 @@ export interface Note {
   changedBy?: string;
   /** This version deleted the note. */
   deleted?: boolean;
+  /** The user's token can read, correct and delete it, and an agent can forget it. So it is with all that an agent or the user wrote first. A correction does not change it. */
+  shared?: boolean;
 }
 
 export interface NoulAnswer {

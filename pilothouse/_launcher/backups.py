@@ -29,7 +29,7 @@ from pilothouse.errors import ConfigError, Refused, StartupError
 _MANIFEST = "manifest.json"
 # In the order of `services.migrations`.
 _VERSION_TABLES = ("session_schema", "judge_schema", "access_schema")
-# SQLite's full-text index. PostgreSQL's is an ordinary index, which a restore fills.
+# How the names of SQLite's full-text indexes start. PostgreSQL's are ordinary indexes, which a restore fills.
 _FTS5_TABLES = "search_fts"
 _NO_TIMEOUTS = "SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL statement_timeout = 0"
 _WITH_CHECKSUM: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}

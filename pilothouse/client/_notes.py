@@ -34,10 +34,12 @@ class NotesClient(JudgeClient):
         request = pb.ListNotesRequest(user=checked_user(user), query=storable(query), page_size=limit)
         return await self._call(self._notes.ListNotes, request)
 
-    async def add_note(self, user: str, text: str, *, idempotency_key: str = "") -> pb.Note:
-        """If the user has a note with the same text, that one gets a new version instead."""
+    async def add_note(
+        self, user: str, text: str, *, shared: bool = False, idempotency_key: str = ""
+    ) -> pb.Note:
+        """Adds a note, or a version of one with that text. The user's token reaches it only if `shared`."""
         request = pb.AddNoteRequest(
-            user=checked_user(user), text=storable(text), idempotency_key=idempotency_key
+            user=checked_user(user), text=storable(text), shared=shared, idempotency_key=idempotency_key
         )
         return (await self._call(self._notes.AddNote, request)).note
 

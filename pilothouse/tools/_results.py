@@ -14,6 +14,10 @@ from pilothouse.tools._tool import Attachment, InvalidArguments, ToolError, Tool
 from pilothouse.v1 import events_pb2 as ev
 
 
+class InternalText(str):
+    """A built-in tool's result that is for the model, and hidden from a user token."""
+
+
 def result_of(value: object, limit: int) -> ev.ToolResult:
     """`limit` is for the text, and again for the structured part.
 
@@ -21,7 +25,10 @@ def result_of(value: object, limit: int) -> ev.ToolResult:
     """
     if not isinstance(value, ToolOutput):
         is_json = not isinstance(value, str | bytes | bytearray | memoryview)
-        return _with_text(ev.ToolResult(status=ev.RESULT_STATUS_OK, is_json=is_json), _text(value), limit)
+        plain = ev.ToolResult(
+            status=ev.RESULT_STATUS_OK, is_json=is_json, internal=isinstance(value, InternalText)
+        )
+        return _with_text(plain, _text(value), limit)
     attachments, notes = _attachments(value.attachments)
     text, structured, redacted = _text(value.text or ""), b"", False
     if value.structured is not None:

@@ -33,6 +33,7 @@ class Note(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     CHANGED_BY_FIELD_NUMBER: _builtins.int
     DELETED_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     note_id: _builtins.str
     user: _builtins.str
     text: _builtins.str
@@ -45,6 +46,10 @@ class Note(_message.Message):
     """Otherwise who wrote it: a key's name, or `user:` and the user. A user token sees only its own name."""
     deleted: _builtins.bool
     """This version deleted the note."""
+    shared: _builtins.bool
+    """The user's token can read, correct and delete it, and an agent can forget it. So it is with all that an
+    agent or the user wrote first. A correction does not change it.
+    """
     @_builtins.property
     def update_time(self) -> _timestamp_pb2.Timestamp:
         """When this version was written."""
@@ -60,10 +65,11 @@ class Note(_message.Message):
         session_id: _builtins.str = ...,
         changed_by: _builtins.str = ...,
         deleted: _builtins.bool = ...,
+        shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_by", b"changed_by", "deleted", b"deleted", "note_id", b"note_id", "session_id", b"session_id", "text", b"text", "update_time", b"update_time", "user", b"user", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_by", b"changed_by", "deleted", b"deleted", "note_id", b"note_id", "session_id", b"session_id", "shared", b"shared", "text", b"text", "update_time", b"update_time", "user", b"user", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -139,19 +145,23 @@ class AddNoteRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     text: _builtins.str
     idempotency_key: _builtins.str
+    shared: _builtins.bool
+    """As in Note. Always so for a user token. Otherwise the note is only for the application and its agents."""
     def __init__(
         self,
         *,
         user: _builtins.str = ...,
         text: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
+        shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "text", b"text", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "shared", b"shared", "text", b"text", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

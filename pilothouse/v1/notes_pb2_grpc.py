@@ -27,8 +27,8 @@ if _version_not_supported:
 
 class NoteServiceStub:
     """The notes that agents with `memory` keep about the application's users. A note belongs to one user of one
-    tenant. A user token reaches only that user's notes, and need not name the user. Keys and common errors are
-    as in SessionService, except that an idempotency key is scoped to the user.
+    tenant. A user token reaches only that user's shared notes, and need not name the user. Keys and common
+    errors are as in SessionService, except that an idempotency key is scoped to the user.
     """
 
     def __init__(self, channel):
@@ -66,8 +66,8 @@ class NoteServiceStub:
 
 class NoteServiceServicer:
     """The notes that agents with `memory` keep about the application's users. A note belongs to one user of one
-    tenant. A user token reaches only that user's notes, and need not name the user. Keys and common errors are
-    as in SessionService, except that an idempotency key is scoped to the user.
+    tenant. A user token reaches only that user's shared notes, and need not name the user. Keys and common
+    errors are as in SessionService, except that an idempotency key is scoped to the user.
     """
 
     def ListNotes(self, request, context):
@@ -79,7 +79,7 @@ class NoteServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def AddNote(self, request, context):
-        """Adds a note. If the user has one with the same text, that one gets a new version instead.
+        """Adds a note. If the user has one with the same text and `shared`, that one gets a new version instead.
         Preconditions: the text is not blank and within 2 KiB, and the user has fewer than 10,000 notes.
         Errors: TOO_LARGE, KEY_CONFLICT. Retry: safe with a key; otherwise a repeat could undo a later delete.
         """
@@ -152,8 +152,8 @@ def add_NoteServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class NoteService:
     """The notes that agents with `memory` keep about the application's users. A note belongs to one user of one
-    tenant. A user token reaches only that user's notes, and need not name the user. Keys and common errors are
-    as in SessionService, except that an idempotency key is scoped to the user.
+    tenant. A user token reaches only that user's shared notes, and need not name the user. Keys and common
+    errors are as in SessionService, except that an idempotency key is scoped to the user.
     """
 
     @staticmethod
@@ -347,7 +347,7 @@ class MemoryServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Forget(self, request, context):
-        """As DeleteNote. Retry: safe.
+        """As DeleteNote, but FORBIDDEN if the note is not shared. Retry: safe.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

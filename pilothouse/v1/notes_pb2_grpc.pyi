@@ -28,8 +28,8 @@ GRPC_VERSION: str
 
 class NoteServiceStub:
     """The notes that agents with `memory` keep about the application's users. A note belongs to one user of one
-    tenant. A user token reaches only that user's notes, and need not name the user. Keys and common errors are
-    as in SessionService, except that an idempotency key is scoped to the user.
+    tenant. A user token reaches only that user's shared notes, and need not name the user. Keys and common
+    errors are as in SessionService, except that an idempotency key is scoped to the user.
     """
 
     @_typing.overload
@@ -41,7 +41,7 @@ class NoteServiceStub:
     Preconditions: a search names a user. Errors: TOO_LARGE. Retry: safe, it only reads.
     """
     AddNote: _grpc.UnaryUnaryMultiCallable[_notes_pb2.AddNoteRequest, _notes_pb2.AddNoteResponse]
-    """Adds a note. If the user has one with the same text, that one gets a new version instead.
+    """Adds a note. If the user has one with the same text and `shared`, that one gets a new version instead.
     Preconditions: the text is not blank and within 2 KiB, and the user has fewer than 10,000 notes.
     Errors: TOO_LARGE, KEY_CONFLICT. Retry: safe with a key; otherwise a repeat could undo a later delete.
     """
@@ -64,8 +64,8 @@ class NoteServiceStub:
 @_typing.type_check_only
 class NoteServiceAsyncStub(NoteServiceStub):
     """The notes that agents with `memory` keep about the application's users. A note belongs to one user of one
-    tenant. A user token reaches only that user's notes, and need not name the user. Keys and common errors are
-    as in SessionService, except that an idempotency key is scoped to the user.
+    tenant. A user token reaches only that user's shared notes, and need not name the user. Keys and common
+    errors are as in SessionService, except that an idempotency key is scoped to the user.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -74,7 +74,7 @@ class NoteServiceAsyncStub(NoteServiceStub):
     Preconditions: a search names a user. Errors: TOO_LARGE. Retry: safe, it only reads.
     """
     AddNote: _aio.UnaryUnaryMultiCallable[_notes_pb2.AddNoteRequest, _notes_pb2.AddNoteResponse]  # type: ignore[assignment]
-    """Adds a note. If the user has one with the same text, that one gets a new version instead.
+    """Adds a note. If the user has one with the same text and `shared`, that one gets a new version instead.
     Preconditions: the text is not blank and within 2 KiB, and the user has fewer than 10,000 notes.
     Errors: TOO_LARGE, KEY_CONFLICT. Retry: safe with a key; otherwise a repeat could undo a later delete.
     """
@@ -96,8 +96,8 @@ class NoteServiceAsyncStub(NoteServiceStub):
 
 class NoteServiceServicer(metaclass=_abc_1.ABCMeta):
     """The notes that agents with `memory` keep about the application's users. A note belongs to one user of one
-    tenant. A user token reaches only that user's notes, and need not name the user. Keys and common errors are
-    as in SessionService, except that an idempotency key is scoped to the user.
+    tenant. A user token reaches only that user's shared notes, and need not name the user. Keys and common
+    errors are as in SessionService, except that an idempotency key is scoped to the user.
     """
 
     @_abc_1.abstractmethod
@@ -116,7 +116,7 @@ class NoteServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _notes_pb2.AddNoteRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_notes_pb2.AddNoteResponse, _abc.Awaitable[_notes_pb2.AddNoteResponse]]:
-        """Adds a note. If the user has one with the same text, that one gets a new version instead.
+        """Adds a note. If the user has one with the same text and `shared`, that one gets a new version instead.
         Preconditions: the text is not blank and within 2 KiB, and the user has fewer than 10,000 notes.
         Errors: TOO_LARGE, KEY_CONFLICT. Retry: safe with a key; otherwise a repeat could undo a later delete.
         """
@@ -171,7 +171,7 @@ class MemoryServiceStub:
     Recall: _grpc.UnaryUnaryMultiCallable[_notes_pb2.RecallRequest, _notes_pb2.RecallResponse]
     """As ListNotes with a query. Retry: safe, it only reads."""
     Forget: _grpc.UnaryUnaryMultiCallable[_notes_pb2.ForgetRequest, _notes_pb2.ForgetResponse]
-    """As DeleteNote. Retry: safe."""
+    """As DeleteNote, but FORBIDDEN if the note is not shared. Retry: safe."""
     ReadOpeningNotes: _grpc.UnaryUnaryMultiCallable[_notes_pb2.ReadOpeningNotesRequest, _notes_pb2.ReadOpeningNotesResponse]
     """Chooses the notes that a session starts with. Retry: safe, it only reads."""
 
@@ -188,7 +188,7 @@ class MemoryServiceAsyncStub(MemoryServiceStub):
     Recall: _aio.UnaryUnaryMultiCallable[_notes_pb2.RecallRequest, _notes_pb2.RecallResponse]  # type: ignore[assignment]
     """As ListNotes with a query. Retry: safe, it only reads."""
     Forget: _aio.UnaryUnaryMultiCallable[_notes_pb2.ForgetRequest, _notes_pb2.ForgetResponse]  # type: ignore[assignment]
-    """As DeleteNote. Retry: safe."""
+    """As DeleteNote, but FORBIDDEN if the note is not shared. Retry: safe."""
     ReadOpeningNotes: _aio.UnaryUnaryMultiCallable[_notes_pb2.ReadOpeningNotesRequest, _notes_pb2.ReadOpeningNotesResponse]  # type: ignore[assignment]
     """Chooses the notes that a session starts with. Retry: safe, it only reads."""
 
@@ -220,7 +220,7 @@ class MemoryServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _notes_pb2.ForgetRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_notes_pb2.ForgetResponse, _abc.Awaitable[_notes_pb2.ForgetResponse]]:
-        """As DeleteNote. Retry: safe."""
+        """As DeleteNote, but FORBIDDEN if the note is not shared. Retry: safe."""
 
     @_abc_1.abstractmethod
     def ReadOpeningNotes(

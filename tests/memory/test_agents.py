@@ -216,3 +216,19 @@ def test_the_config_takes_a_switch_or_a_table_and_refuses_what_has_no_effect():
         memory(True, decision=DESK_SPACE)
     with pytest.raises(ConfigError, match="opening_tokens"):
         Agent("a", memory={"opening_tokens": -1})
+
+
+@on_sqlite
+async def test_a_user_cannot_reach_the_applications_note_through_the_agents_tools(rig):
+    await rig.start(agent=MEMORY)
+    note = await rig.client.add_note("ada", "Disputes charges.")
+    session = await rig.client.create_session(user="ada")
+
+    assert quoted((await use(rig, session, "recall", query="charges")).text) == [note.text]
+    refused = await use(rig, session, "forget", id=note.note_id)
+
+    assert (refused.status, "only it can delete it" in refused.text) == (ResultStatus.ERROR, True)
+    assert await texts(rig.client) == [note.text]
+    async with rig.connect(rig.ports["session"], await rig.client.user_token("ada")) as ada:
+        seen = str(await ada.events(session))
+    assert ("recall" in seen, "Disputes" in seen) == (True, False)

@@ -48,7 +48,7 @@ async def test_a_crash_at_any_commit_leaves_one_version_and_one_opening():
 
 async def test_a_replay_sees_the_notes_as_they_were_and_writes_none(desk):  # noqa: F811
     client = await desk.start(desk.config({"memory": True}))
-    old = await client.add_note("ann", "Likes tea.")
+    old = await client.add_note("ann", "Likes tea.", shared=True)
     calls = {"recall": {"query": "tea"}, "remember": {"text": "Has a dog."}, "forget": {"id": old.note_id}}
     replies = [*(wire.say(wire.call(*each)) for each in calls.items()), wire.say("Done.")]
     await desk.run("Go.", *replies, user="ann")
@@ -82,6 +82,7 @@ async def test_a_backup_has_the_notes(rig, postgres, tmp_path):
     database = Database(restored)
     try:
         assert await database.read(notes.newest, "default", "ann", 5) == [note]
+        assert await database.read(notes.matching, "default", "ann", [" like"]) == {note.note_id: "1"}
         assert await database.read(notes.versions, "default", note.note_id, 0, 5) == [note]
     finally:
         await database.close()

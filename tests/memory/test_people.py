@@ -111,8 +111,8 @@ async def test_bad_input_is_refused_by_name(client):
 
 @pytest.mark.parametrize("store", ["sqlite"])
 async def test_an_end_user_manages_their_own_notes_and_sees_no_keys_name(rig, client):
-    note = await client.add_note("ada", "Likes tea.", idempotency_key="k")
-    others = await client.add_note("bob", "Likes coffee.")
+    note = await client.add_note("ada", "Likes tea.", shared=True, idempotency_key="k")
+    others = await client.add_note("bob", "Likes coffee.", shared=True)
     async with rig.connect(rig.ports["session"], await client.user_token("ada")) as ada:
         await ada.correct_note(note.note_id, "Likes green tea.", idempotency_key="k")
 
@@ -122,3 +122,26 @@ async def test_an_end_user_manages_their_own_notes_and_sees_no_keys_name(rig, cl
         await refusal(ada.delete_note(others.note_id), "UNKNOWN_NOTE")
         await ada.delete_note(note.note_id)
     assert await texts(client) == ["Likes coffee."]
+
+
+async def test_a_note_of_the_applications_is_unknown_to_the_users_token(rig, client):
+    own = await client.add_note("ada", "Disputes charges.")
+    async with rig.connect(rig.ports["session"], await client.user_token("ada")) as ada:
+        listed = await ada._call(ada._notes.ListNotes, pb.ListNotesRequest())
+        assert listed == pb.ListNotesResponse()
+        await refusal(anext(ada.note_versions(own.note_id)), "UNKNOWN_NOTE")
+        await refusal(ada.correct_note(own.note_id, "Pays at once."), "UNKNOWN_NOTE")
+        await refusal(ada.delete_note(own.note_id), "UNKNOWN_NOTE")
+
+        # A guess at its text is a note of her own, which stays hers when staff correct it.
+        hers = await ada.add_note("ada", own.text)
+        assert (hers.version, hers.shared) == (1, True)
+        await client.correct_note(hers.note_id, "Once disputed a charge for a late flight.")
+        await client.correct_note(own.note_id, "Disputes all charges.")
+
+        assert [each.note_id for each in await ada.search_notes("ada", "charges", limit=1)] == [hers.note_id]
+        assert [each.note_id for each in await client.search_notes("ada", "charges", limit=1)] == [
+            own.note_id
+        ]
+        await ada.delete_note(hers.note_id)
+    assert await texts(client) == ["Disputes all charges."]

@@ -49,8 +49,10 @@ interface Props {
 /** Corrects a note, or without one adds a new one. */
 function WriteDialog({ user, note, onClose }: { user: string; note?: Note; onClose(): void }) {
   const [text, setText] = useState(note?.text ?? "");
-  const key = useMemo(newKey, [text]);
-  const save = () => (note ? command(notePath(note), { text }, key) : command("/notes", { user, text }, key));
+  const [shared, setShared] = useState(!!note?.shared);
+  const key = useMemo(newKey, [text, shared]);
+  const save = () =>
+    note ? command(notePath(note), { text }, key) : command("/notes", { user, text, shared }, key);
   return (
     <Dialog
       title={note ? "Correct this note" : "Add a note"}
@@ -67,8 +69,20 @@ function WriteDialog({ user, note, onClose }: { user: string; note?: Note; onClo
           onInput={(event) => setText(event.currentTarget.value)}
         />
       </Field>
+      {!note && (
+        <label class="check">
+          <input
+            type="checkbox"
+            checked={shared}
+            onChange={(event) => setShared(event.currentTarget.checked)}
+          />
+          Share it with the user
+        </label>
+      )}
       <p class="muted">
-        The user can read it too.
+        {shared
+          ? "The user can read, correct and delete it."
+          : "The user cannot list or change it, but the agent reads it and may repeat it."}
         {note && " The earlier text stays among its versions, until you delete the note."}
       </p>
     </Dialog>
@@ -164,6 +178,7 @@ export function Notes({ user, query }: { user: string; query: URLSearchParams })
                 <Text note={note} />
                 <div class="row note-facts">
                   <Writer note={note} />
+                  {!note.shared && <span class="muted">Not shared with the user</span>}
                   {note.version! > 1 && (
                     <Button small kind="quiet" onClick={() => setTask({ does: "versions", note })}>
                       Versions

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from pilothouse._cli.commands.inspect import Limit, newest
 from pilothouse._cli.commands.users import User
@@ -48,10 +48,18 @@ async def search(
     _write_notes(found.notes, "No note matches.", as_json=as_json)
 
 
-async def add(target: Target, user: User, text: Text, as_json: AsJson = False) -> None:
+async def add(
+    target: Target,
+    user: User,
+    text: Text,
+    shared: Annotated[
+        bool, Option("--shared", help="Let the user's token read, correct and delete it.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Add a note about a user, and print its id."""
     async with connect(target) as deployment:
-        note = await deployment.client.add_note(user, text)
+        note = await deployment.client.add_note(user, text, shared=shared)
     if as_json:
         Output().json(readable(note))
     else:

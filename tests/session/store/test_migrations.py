@@ -52,7 +52,7 @@ def describe(connection):
             sorted(
                 (i["name"], i["column_names"], i["unique"], [str(v) for v in i["dialect_options"].values()])
                 for i in inspector.get_indexes(name)
-                if i["name"] != tables.FULL_TEXT_INDEX
+                if not i["name"].startswith(tables.FULL_TEXT_INDEX)
             ),
         )
         for name in inspector.get_table_names()

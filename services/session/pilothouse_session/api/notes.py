@@ -42,8 +42,9 @@ class NoteApi(NoteServiceServicer):
     async def ListNotes(self, request: pb.ListNotesRequest, _: Context) -> pb.ListNotesResponse:
         check_fields(request)
         tenant, user, size = current_principal().tenant, request.user, page_size(request.page_size)
+        only_shared = bool(current_principal().user)
         response = pb.ListNotesResponse(
-            total=await self._database.read(notes.count, tenant, user) if user else 0
+            total=await self._database.read(notes.count, tenant, user, only_shared=only_shared) if user else 0
         )
         if request.query:
             if not user:
@@ -51,11 +52,13 @@ class NoteApi(NoteServiceServicer):
             if request.page_token:
                 raise bad_page_token()
             found, response.words_only = await self._search.search(
-                tenant, user, _query(request.query), size, PERSON_WAIT_SECONDS
+                tenant, user, _query(request.query), size, PERSON_WAIT_SECONDS, only_shared=only_shared
             )
         else:
             before = _position(request.page_token)
-            found = await self._database.read(notes.newest, tenant, user, size + 1, before=before)
+            found = await self._database.read(
+                notes.newest, tenant, user, size + 1, before=before, only_shared=only_shared
+            )
         response.notes.extend(found[:size])
         if len(found) > size:
             last = found[size - 1]
@@ -67,7 +70,8 @@ class NoteApi(NoteServiceServicer):
         check_fields(request)
         if not request.user:
             raise invalid("the user is blank", "name the user that the note is about")
-        note = await self._database.write(notes.add, _person(request.user, request.idempotency_key), text)
+        writer = _person(request.user, request.idempotency_key)
+        note = await self._database.write(notes.add, writer, text, shared=request.shared)
         self._search.wake()
         return pb.AddNoteResponse(note=note)
 
@@ -102,12 +106,12 @@ class NoteApi(NoteServiceServicer):
         )
 
     async def _user_of(self, note_id: str) -> str:
-        """To an end user, another user's note is unknown."""
+        """To an end user, a note is unknown unless it is theirs and shared."""
         caller = current_principal()
-        user = await self._database.read(notes.user_of, caller.tenant, _note_id(note_id))
-        if user is None or caller.user not in ("", user):
+        head = await self._database.read(notes.head_of, caller.tenant, _note_id(note_id))
+        if head is None or (caller.user and not (head.user == caller.user and head.shared)):
             raise unknown_note(note_id)
-        return user
+        return head.user
 
 
 class _OwnNotesGuard:
@@ -119,6 +123,8 @@ class _OwnNotesGuard:
             if request.user not in ("", caller.user):
                 raise not_for_end_users("naming another user")
             request.user = caller.user
+        if isinstance(request, pb.AddNoteRequest):
+            request.shared = True
         response = await handler(request)
         for field, value in response.ListFields():
             if field.message_type is pb.Note.DESCRIPTOR:

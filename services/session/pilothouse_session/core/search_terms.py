@@ -42,6 +42,9 @@ _ASCII = [chr(code) for code in range(256)]
 _ONLY_TERMS = bytes(ord(each if each.isascii() and each.isalnum() else " ") for each in _ASCII)
 _SHAPES = bytes(ord("0" if each.isdigit() else "a" if each.isalpha() else " ") for each in _ASCII)
 
+# A note's word is indexed by so many letters, and so can be found by any start of it that is no shorter.
+STEM_LETTERS = 4
+
 
 def phrase_of(text: str) -> str:
     """Empty if the text has no terms."""

@@ -1,6 +1,8 @@
 """Searches a user's notes, and gets their vectors from the judge.
 
 No write waits for the judge: a note is stored without a vector, and given one in the background.
+Words are looked up in the store's full-text index. Vectors are kept in memory for the users who searched
+lately, and each search first checks them against the store.
 """
 
 import asyncio
@@ -9,10 +11,14 @@ import hashlib
 import importlib
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+import sqlalchemy as sa
+from cachetools import TTLCache
 
 from pilothouse._common.clock import wait_for_event
 from pilothouse._common.identity import DEFAULT_TENANT
+from pilothouse._common.limits import MIB
 from pilothouse._common.retry import backoff
 from pilothouse._server.database import Database
 from pilothouse._server.replicas import Replicas
@@ -20,6 +26,9 @@ from pilothouse.errors import Refused, unavailable
 from pilothouse.v1.notes_pb2 import EmbedRequest, Note
 from pilothouse.v1.notes_pb2_grpc import EncoderServiceStub
 from pilothouse_session.store import notes
+
+if TYPE_CHECKING:
+    from pilothouse_session.core.note_ranking import Table
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +41,7 @@ _FIRST_RETRY_SECONDS = 0.25
 _POLL_SECONDS = 60
 # So that a command which only starts the service for a moment does not load the encoder.
 _FIRST_WAIT_SECONDS = 2.0
+_CACHE_BYTES, _CACHE_SECONDS = 64 * MIB, 600
 _RANKING = "pilothouse_session.core.note_ranking"
 
 
@@ -46,6 +56,24 @@ class _Vectors(NamedTuple):
     packed: list[str]
 
 
+def _caught_up(
+    connection: sa.Connection, tenant: str, user: str, known: "Table", empty: "Table", *, needs_vectors: bool
+) -> tuple["Table", set[str]]:
+    """The user's notes as they are now, and the encoders of those that had to be read.
+
+    While the newest known note exists, every write is dated after it. A delete shows in the count.
+    """
+    if known.ids:
+        lacking = known.without_vector() if needs_vectors else []
+        rows = notes.written_since(connection, tenant, user, known.written_ms(lacking[-1] if lacking else 0))
+        if any(row[1] == known.ids[0] for row in rows):
+            table = known.updated(rows)
+            if len(table.ids) == notes.count(connection, tenant, user):
+                return table, {row[4] for row in rows}
+    rows = notes.written_since(connection, tenant, user, 0)
+    return empty.updated(rows), {row[4] for row in rows}
+
+
 class NoteSearch:
     def __init__(self, database: Database, judge: Replicas) -> None:
         self._database = database
@@ -53,6 +81,9 @@ class NoteSearch:
         self._written = asyncio.Event()
         self._is_judge_away = False
         self._has_numpy = False
+        self._tables: TTLCache[tuple[str, str], Table] = TTLCache(
+            _CACHE_BYTES, _CACHE_SECONDS, getsizeof=lambda table: table.size
+        )
 
     def wake(self) -> None:
         self._written.set()
@@ -60,51 +91,57 @@ class NoteSearch:
     async def close(self) -> None:
         await self._judge.close()
 
-    async def search(self, tenant: str, user: str, query: str, limit: int, seconds: float) -> Found:
+    async def search(
+        self, tenant: str, user: str, query: str, limit: int, seconds: float, *, only_shared: bool = False
+    ) -> Found:
         """Waits that long for the judge, at most, and then goes by words alone."""
         await self._import_ranking()
-        from pilothouse_session.core import note_ranking
+        from pilothouse_session.core.note_ranking import sought_phrases
 
         deadline = asyncio.get_running_loop().time() + seconds
         asking = asyncio.create_task(self._embed(tenant, [query], deadline))
         try:
-            stored = await self._database.read(
-                notes.candidates, tenant, user, note_ranking.sought_phrases(query)
-            )
-            if stored is None:
+            if not await self._database.read(notes.newest, tenant, user, 1, only_shared=only_shared):
+                self._tables.pop((tenant, user), None)
                 return Found([], words_only=False)
+            matches = await self._database.read(notes.matching, tenant, user, sought_phrases(query))
             asked = await asking
         finally:
             asking.cancel()
-        vectors = await self._comparable(tenant, user, stored, asked.tag, deadline) if asked else []
+        table = await self._table(tenant, user, asked)
+        late = await self._late_vectors(tenant, table, deadline) if asked else {}
+        vector = asked.packed[0] if asked else ""
+        ids = await asyncio.to_thread(table.rank, matches, vector, late, limit, only_shared=only_shared)
+        return Found(await self._database.read(notes.by_ids, tenant, ids), words_only=asked is None)
 
-        def rank() -> list[str]:
-            by_words = note_ranking.word_scores(stored.matches, stored.lengths)
-            by_vector = note_ranking.cosines(asked.packed[0], vectors) if asked else None
-            return [stored.ids[position] for position in note_ranking.best(by_words, by_vector, limit)]
+    async def _table(self, tenant: str, user: str, asked: _Vectors | None) -> "Table":
+        """With the vectors that can be compared with the query's. Another encoder's are made again."""
+        from pilothouse_session.core.note_ranking import Table
 
-        found = await self._database.read(notes.by_ids, tenant, await asyncio.to_thread(rank))
-        return Found(found, words_only=asked is None)
-
-    async def _comparable(
-        self, tenant: str, user: str, stored: notes.Candidates, tag: str, deadline: float
-    ) -> Sequence[str]:
-        """Each note's vector from this encoder, or nothing. Another encoder's are made again."""
-        if (tags := set(stored.encoders)) == {tag}:
-            return stored.vectors
-        if tags - {"", tag}:
+        empty = Table.empty(asked.tag, asked.packed[0]) if asked else Table.empty("", "")
+        known = self._tables.get((tenant, user), empty)
+        if asked and known.encoder != asked.tag:
+            known = empty
+        table, encoders = await self._database.read(
+            _caught_up, tenant, user, known, empty, needs_vectors=asked is not None
+        )
+        if table.size <= self._tables.maxsize:
+            self._tables[tenant, user] = table
+        if asked and encoders - {"", asked.tag}:
             # A search still works on a full disk.
             with contextlib.suppress(Refused):
-                await self._database.write(notes.drop_other_vectors, tenant, user, tag)
-        rows = zip(stored.ids, stored.encoders, stored.vectors, strict=True)
-        vectors = {note_id: vector if own == tag else "" for note_id, own, vector in rows}
-        lacking = [note_id for note_id, vector in vectors.items() if not vector]
-        newest = await self._database.read(notes.by_ids, tenant, lacking[:_EMBEDDED_BY_A_SEARCH])
+                await self._database.write(notes.drop_other_vectors, tenant, user, asked.tag)
+        return table
+
+    async def _late_vectors(self, tenant: str, table: "Table", deadline: float) -> dict[str, str]:
+        if not (lacking := [table.ids[each] for each in table.without_vector()[:_EMBEDDED_BY_A_SEARCH]]):
+            return {}
+        newest = await self._database.read(notes.by_ids, tenant, lacking)
         late = await self._embed(tenant, [note.text for note in newest], deadline)
-        if late and late.tag == tag:
-            vectors.update(zip((note.note_id for note in newest), late.packed, strict=True))
         self.wake()
-        return list(vectors.values())
+        if late is None or late.tag != table.encoder:
+            return {}
+        return dict(zip((note.note_id for note in newest), late.packed, strict=True))
 
     async def embed_forever(self) -> None:
         failures, wait = 0, _FIRST_WAIT_SECONDS
@@ -114,6 +151,8 @@ class NoteSearch:
                 # Or a few writes during a short outage would put the next try far off.
                 failures = 0
             self._written.clear()
+            # So that an idle replica does not keep a deleted user's vectors.
+            self._tables.expire()
             if await self._embed_all():
                 failures, wait = 0, float(_POLL_SECONDS)
             else:

@@ -316,13 +316,15 @@ def _note_columns(*, is_versioned: bool) -> list[sa.Column[Any]]:
         # Who wrote it: one of the two is set. The session may be gone.
         sa.Column("session_id", Id, nullable=False),
         sa.Column("changed_by", Id, nullable=False),
+        # Whether the user's token may reach it. It never changes.
+        sa.Column("shared", sa.Boolean, nullable=False),
         # In UTF-8, whatever the database's encoding.
         sa.Column("text", sa.LargeBinary, nullable=False),
     ]
 
 
 # The latest version of each note that is not deleted.
-_unembedded = sa.text("encoder = ''")
+_unembedded, _has_fts_row = sa.text("encoder = ''"), sa.text("fts_row IS NOT NULL")
 notes = sa.Table(
     "notes",
     metadata,
@@ -330,6 +332,9 @@ notes = sa.Table(
     # Of the text, to find a duplicate.
     sa.Column("digest", Id, nullable=False),
     sa.Column("terms", Id, nullable=False),
+    # What the full-text index `search_fts_notes` has. On SQLite, triggers keep it up, under `fts_row`.
+    sa.Column("checksums", Id, nullable=False),
+    sa.Column("fts_row", sa.BigInteger),
     # A tag of the encoder that gave the vector, which core/note_ranking.py packs. Both are empty until then.
     sa.Column("encoder", Id, nullable=False),
     sa.Column("vector", Id, nullable=False),
@@ -337,6 +342,7 @@ notes = sa.Table(
     sa.Index("notes_recent", "tenant", "written_ms", "id"),
     sa.Index("notes_digest", "tenant", "user_id", "digest"),
     sa.Index("notes_unembedded", "written_ms", postgresql_where=_unembedded, sqlite_where=_unembedded),
+    sa.Index("notes_fts_row", "fts_row", postgresql_where=_has_fts_row, sqlite_where=_has_fts_row),
 )
 
 # Every version. Those of a deleted note have no text.

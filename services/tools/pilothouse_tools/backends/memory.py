@@ -8,6 +8,7 @@ from pilothouse._log.notes import recalled_text
 from pilothouse._server.replicas import Replicas
 from pilothouse.errors import Refused
 from pilothouse.tools import Tool, ToolContext, ToolError, tool
+from pilothouse.tools._results import InternalText
 from pilothouse.v1 import notes_pb2 as pb
 from pilothouse.v1.inventory_pb2 import TOOL_ORIGIN_BUILT_IN
 from pilothouse.v1.notes_pb2_grpc import MemoryServiceStub
@@ -55,7 +56,8 @@ class MemoryBackend(Backend):
             request = pb.RecallRequest(session_id=context.session_id, query=query, limit=limit)
             found: pb.RecallResponse = await self._ask(context, "Recall", request)
             text = recalled_text(found.notes) if found.notes else "No note matches."
-            return text + _WORDS_ONLY * found.words_only
+            # It may quote notes that are not shared with the user.
+            return InternalText(text + _WORDS_ONLY * found.words_only)
 
         @tool(idempotent=True)
         async def forget(context: ToolContext, id: Annotated[str, Field(description="The note's id")]) -> str:

@@ -79,6 +79,10 @@ async def place(
     caller = await thread.caller()
     if caller.user and completion.body.metadata:
         raise unsupported("metadata", "a user token cannot set it", "leave it out, or use an API key")
+    for each in completion.chat.messages if caller.user else ():
+        if each.role == "system" and each.text.strip():
+            why = "a user token cannot speak for the application"
+            raise unsupported(f"{each.id}.role", why, "put it in the agent's config")
     check_schema("response_format", completion.chat.answer_schema, agent)
     settings = model_settings(completion.body.settings, agent, caller)
     completion = dataclasses.replace(

@@ -18,15 +18,16 @@ from tests.support.servers import new_database
 @pytest.mark.parametrize("framework", shops.FRAMEWORKS)
 async def test_a_hosted_agent_has_the_tools_and_the_opening_notes(framework, model):
     agent = hosted(shops.FRAMEWORKS[framework](shops.Shop(), model.url), deps=shops.make_deps, memory=True)
-    model.script(
-        wire.say(wire.call("remember", {"text": "Has a dog."})), wire.say("Noted."), wire.say("Bye.")
-    )
+    remember, recall = wire.call("remember", {"text": "Has a dog."}), wire.call("recall", {"query": "dog"})
+    model.script(wire.say(remember), wire.say("Noted."), wire.say(recall), wire.say("Bye."))
 
     async with AsyncHarness([agent], own_models=True) as harness:
         await harness.client.add_note("ann", "Likes tea.")
         assert (await harness.run("I have a dog.", user="ann")).answer == "Noted."
         await harness.run("Bye.")
         assert await texts(harness.client, "ann") == ["Has a dog.", "Likes tea."]
+        results = [event.tool_result for event in await harness.client.events(harness.session_id)]
+        assert [each.internal for each in results if "Has a dog." in each.text] == [True]
 
     for request in model.requests:
         assert [each["role"] for each in request["messages"] if "Likes tea." in str(each)] == ["user"]

@@ -5,6 +5,7 @@ So any replica can finish it, and repeating that changes nothing.
 """
 
 import itertools
+from typing import TypeAlias
 
 from pilothouse._common.cron import Cron, cron_of
 from pilothouse._log.events import enum_word
@@ -30,7 +31,7 @@ _UNDER_WAY = (ev.TURN_STATUS_QUEUED, ev.TURN_STATUS_RUNNING, ev.TURN_STATUS_SUSP
 _MISSED = "Pilothouse was down or behind at its due time"
 _RESTORED = "the store was restored, and it may have happened since the backup; run it now if it has not"
 
-Status = ev.TurnStatus.ValueType
+Status: TypeAlias = ev.TurnStatus.ValueType
 
 
 def cron_in(schedule: pb.Schedule) -> Cron:

@@ -297,7 +297,7 @@ class Schedules:
         self, tenant: str, schedule: pb.Schedule, creation: api.CreateSessionRequest
     ) -> str:
         name = creation.name = schedule.session
-        if not (is_session_id(name) or await self._database.read(reads.find, tenant, "name", name)):
+        if not is_session_id(name) and await self._database.read(reads.find, tenant, "name", name) is None:
             await self._catalog.create_with(creation, Repair())
         check_standing_session(schedule, state := await self._catalog.get(name))
         if state.agent not in self._config.agents:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pilothouse._common.limits import MAX_INPUT_BYTES
 from pilothouse._common.text import clip
+from pilothouse._http.conversation.effects import effects_after
 from pilothouse._http.conversation.messages import IMAGE_ONLY, ChatRequest, Message
 from pilothouse._http.conversation.run import Run
 from pilothouse._http.conversation.stored import AGAIN_NOTE, StoredMessages, logged_id, shown_text
@@ -80,8 +81,14 @@ class Chat:
 
     async def _can_answer_again(self, session: api.Session, turn: api.Turn) -> bool:
         """A page's button to retry also regenerates, so a turn that can go on is never started afresh."""
+        if turn.status not in FINAL and turn.status != ev.TURN_STATUS_INTERRUPTED:
+            return False
+        # A new turn has the same tools, and a model that is asked not to repeat a call may still do so.
+        effects = await effects_after(self._thread, turn.input_seq)
+        if any(each.stands and each.turn_id == turn.turn_id for each in effects):
+            return False
         if turn.status != ev.TURN_STATUS_COMPLETED:
-            return turn.status in FINAL or turn.status == ev.TURN_STATUS_INTERRUPTED
+            return True
         # These have no other answer to give, and would only make their calls again.
         listed: api.ListAgentsResponse = await self._thread.call(api.ListAgentsRequest())
         return not any(a.name == session.agent and (a.decides or a.is_workflow) for a in listed.agents)

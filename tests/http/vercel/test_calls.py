@@ -8,7 +8,7 @@ from pilothouse._common.identity import Role
 from tests.http.rest.harness import send
 from tests.http.vercel.page import BOTH
 from tests.http.vercel.test_messages import session_of, sign_in
-from tests.support.model_server import Thought, call, say
+from tests.support.model_server import Gate, Thought, call, say
 from tests.support.rig import KEYS
 from tests.workflows.shipping import AGENTS
 
@@ -203,3 +203,22 @@ async def test_a_workflows_question_is_a_call_and_regenerating_does_not_run_it_a
 
     assert (await page.act("regenerate")).calls == []
     assert page.texts == ["ship Go.", "It goes with the post."]
+
+
+@pytest.mark.parametrize("with_token", [False, True])
+@pytest.mark.parametrize("is_stopped", [False, True])
+async def test_regenerating_does_not_repeat_an_effect(rig, page, with_token, is_stopped):
+    await rig.start(send, agent={"allow": ["send"]})
+    await sign_in(rig, page, with_token)
+    words = say("Sent.", Gate()) if is_stopped else say("Sent.")
+    rig.model.script(say(sending("a")), words, say(sending("a")), say("Sent again."))
+    page.start("sendMessage", {"text": "Send a."})
+    if is_stopped:
+        await page.until("Sent.")
+        (await page.request("POST", "stop")).raise_for_status()
+    await page.finish()
+
+    await page.act("regenerate")
+
+    assert (page.texts, page.states) == (["Send a.", "Sent."], ["output-available"])
+    assert len(rig.model.requests) == 2

@@ -150,6 +150,10 @@ const state = {
 const chat = new (class extends AbstractChat {})({ ...agent.options, state });
 await chat.resumeStream();
 await chat.sendMessage({ text: "A story." });
+// As if the connection had been lost before the stop.
+state.status = "error";
+const { metadata } = state.messages.at(-1);
+Object.assign(metadata, { status: "running", cursor: metadata.inputSeq - 1 });
 await agent.poll(chat);
 console.log(chat.status, chat.messages.map((each) => each.metadata?.status ?? each.role).join());
 """

@@ -17,13 +17,14 @@ def texts(items):
 
 @pytest.mark.parametrize("store", ["sqlite", "postgres"])
 async def test_the_latest_response_goes_on_and_an_older_one_branches(rig, ai, model):
-    await rig.start()
+    await rig.start(agents={"other": {}})
     model.script(*(say(f"R{n}.") for n in range(1, 7)))
     first = await ask(ai, "1")
     second = await ask(ai, "2", first)
 
     branch = await ask(ai, "2b", first)
     assert seen(model) == ["1", "R1.", "2b"]
+    assert await ask(ai, "2b", first, extra_headers=RETRY) == branch
     await ask(ai, "3b", branch)
     assert seen(model) == ["1", "R1.", "2b", "R3.", "3b"]
     third = await ask(ai, "3", second)
@@ -31,7 +32,6 @@ async def test_the_latest_response_goes_on_and_an_older_one_branches(rig, ai, mo
 
     assert session(first) == session(third) != session(branch)
     assert (branch.output_text, branch.previous_response_id) == ("R3.", first.id)
-    assert await ask(ai, "2b", first, extra_headers=RETRY) == branch
     again = await ask(ai, "2", first)
     assert again.output_text == "R6."
     assert await ask(ai, "2", first, extra_headers=RETRY) == again

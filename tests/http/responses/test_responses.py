@@ -154,6 +154,17 @@ async def test_only_a_response_that_is_its_whole_session_is_deleted(rig, ai, mod
         await ai.responses.retrieve(alone.id)
 
 
+async def test_a_response_that_is_not_stored_can_be_erased_from_the_log(rig, ai, model):
+    await rig.start()
+    model.script(say("A."))
+    made = await ask(ai, "1", store=False)
+    rig.deleted_logs[session(made)] = await rig.client.events(session(made))
+
+    await ai.responses.delete(made.id)
+
+    assert await sessions(rig) == []
+
+
 async def test_a_stream_whose_session_service_stops_raises(rig, ai, model):
     await rig.start()
     model.script(say("So far", Gate()))

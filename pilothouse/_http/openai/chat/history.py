@@ -161,6 +161,12 @@ class Branch:
             return 0
         return (now_ms() - self.session.update_time.ToMilliseconds()) / 1000
 
+    def times_of(self, own: Said) -> tuple[int, int | None]:
+        """When it was first sent, and by when its answer was ready, unless that is still being made."""
+        sent = next(each.time for each in self.entries if each.seq == own.seq)
+        is_running = self.session.turn_status == ev.TURN_STATUS_RUNNING
+        return sent.ToMilliseconds(), None if is_running else self.session.update_time.ToMilliseconds()
+
     def seen(self, but: str = "") -> set[str]:
         """The ids of the texts that the client's last answer has, but for those of one turn."""
         since = self.anchor.seq if self.anchor else 0

@@ -25,7 +25,7 @@ from pilothouse._http.openai.chat.history import (
     History,
     Said,
 )
-from pilothouse._http.openai.chat.request import DEFAULT_TIMEOUT_SECONDS, Completion
+from pilothouse._http.openai.chat.request import Completion
 from pilothouse._http.openai.errors import bad_value, unsupported
 from pilothouse._http.openai.settings import check_schema, model_settings
 from pilothouse._log.awaits import is_for_user
@@ -40,6 +40,8 @@ from pilothouse.v1.access_pb2 import WhoAmIResponse
 # A message that quotes the one it replaces, and adds this much, is a front end's task and not an edit.
 _TASK_LENGTH = 100
 _MOST_ATTEMPTS = 32
+# For this long, the same request resumes a turn that has failed.
+_RESUME_SECONDS = 600
 _MOST_QUOTED_IDS = 200
 
 
@@ -125,7 +127,7 @@ class _Placer:
 
     async def place(self) -> Placed:
         history, completion = self._history, self._completion
-        may_repeat = bool(completion.idempotency_key or completion.retry_seconds)
+        may_repeat = bool(completion.idempotency_key or completion.retry)
         is_opening = not (history.is_named or history.earlier or may_repeat)
         branches: list[Branch] = []
         async for branch in self._family.branches(only_failed=is_opening):
@@ -144,7 +146,7 @@ class _Placer:
             return await self._go_on(head)
         # The first attempt may have got no further than making its session.
         empty = (each for each in branches if not each.said)
-        if completion.retry_seconds and not fitting and (begun := next(empty, None)):
+        if completion.retry and not fitting and (begun := next(empty, None)):
             self._name = begun.session.name
         related = branches if history.is_named else []
         if fitting:
@@ -173,8 +175,10 @@ class _Placer:
         if own != branch.said[-1] or not self._completion.chat.asks_as(branch.request_of(own.turn_id)):
             return False
         # The error told the client to send the same request again.
-        has_failed = branch.has_failed(own.turn_id)
-        return branch.idle_seconds < max(self._completion.retry_seconds, has_failed * DEFAULT_TIMEOUT_SECONDS)
+        if branch.has_failed(own.turn_id) and branch.idle_seconds < _RESUME_SECONDS:
+            return True
+        retry = self._completion.retry
+        return bool(retry and retry.may_follow(*branch.times_of(own)))
 
     async def _check(self) -> None:
         message = self._history.message

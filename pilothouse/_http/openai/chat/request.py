@@ -12,6 +12,7 @@ from pilothouse._common.limits import MAX_NAME_LENGTH
 from pilothouse._http.conversation.messages import ChatRequest, MadeCall, Message
 from pilothouse._http.openai.errors import bad_value
 from pilothouse._http.openai.request import DEFAULTS, HINTS, answer_schema, parts_of, tools_of, validate
+from pilothouse._http.openai.retries import Retry
 from pilothouse.v1.events_pb2 import ModelSettings
 
 _DEFAULTS = {
@@ -25,9 +26,6 @@ _DEFAULTS = {
 # `store` is about OpenAI's own evaluation tools, and a `prediction` only saves time.
 _IGNORED = {*HINTS, "store", "prediction"} - {"safety_identifier"}
 _CONVERSATION_HEADERS = ("x-conversation-id", "x-openwebui-chat-id")
-# The SDKs' own: how long they wait for an answer, and the most that they wait between attempts.
-DEFAULT_TIMEOUT_SECONDS = 600
-_BACKOFF_SECONDS = 60
 
 
 class _Strict(BaseModel):
@@ -95,8 +93,7 @@ class Completion:
     conversation: str
     user: str
     idempotency_key: str
-    # If the SDK says that this is a retry: how long ago the first attempt may have been made.
-    retry_seconds: float
+    retry: Retry | None
 
 
 def parse(headers: Mapping[str, str], given: dict[str, Any]) -> Completion:
@@ -115,7 +112,7 @@ def parse(headers: Mapping[str, str], given: dict[str, Any]) -> Completion:
         conversation=next(filter(None, map(headers.get, _CONVERSATION_HEADERS)), ""),
         user=body.user or headers.get("x-openwebui-user-id", ""),
         idempotency_key=key and digest(key),
-        retry_seconds=_retry_seconds(headers),
+        retry=Retry.of(headers),
     )
 
 
@@ -129,17 +126,6 @@ def _message(message: _Message, param: str) -> Message:
         [MadeCall(each.id, each.function.name, each.function.arguments) for each in message.tool_calls or ()],
         call_id=message.tool_call_id or "",
     )
-
-
-def _retry_seconds(headers: Mapping[str, str]) -> float:
-    """The SDKs number their attempts, and send no idempotency key."""
-
-    def number(name: str) -> int:
-        whole = headers.get(f"x-stainless-{name}", "").partition(".")[0]
-        return int(whole[:9]) if whole.isdecimal() else 0
-
-    timeout = number("read-timeout") or number("timeout") or DEFAULT_TIMEOUT_SECONDS
-    return number("retry-count") * (timeout + _BACKOFF_SECONDS)
 
 
 def digest(*parts: object) -> str:

@@ -71,7 +71,8 @@ class Creation:
         self._earlier, self._said = _split(params.messages)
         if params.approvals and not self._said:
             raise _not_asked("approval request", params.approvals[-1].approval_request_id)
-        return await self._attempt.in_new_session() or await self._in_new_session()
+        earlier, unused = await self._attempt.in_new_session()
+        return earlier or await (self._begin(unused, Kept()) if unused else self._in_new_session())
 
     async def _check_instructions(self) -> None:
         params, way_out = self._params, "put it in the agent's config"
@@ -147,7 +148,12 @@ class Creation:
         if not (holds and reply and reply.tool_result.text == "\n\n".join(each.text for each in self._said)):
             return None
         asked = await Reader.around(thread, thread.session_id, holds[-1], approves=self._approves)
-        if asked and await Answers(asked, self._params).send_reply(self._said, self._attempt.key):
+        if not asked:
+            return None
+        response = await self._response(thread, asked.output.ref.input_seq, asked.output.end_seq)
+        if not await self._attempt.may_have_begun(response, reply.time.ToMilliseconds()):
+            return None
+        if await Answers(asked, self._params).send_reply(self._said, self._attempt.key):
             return await self._continued(asked, has_answered=True)
         return None
 

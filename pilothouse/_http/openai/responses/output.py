@@ -3,7 +3,6 @@
 It reads nothing but its arguments, so every replica gives the same events the same numbers.
 """
 
-import datetime
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -81,7 +80,8 @@ class Output:
         self.asked: dict[str, Action] = {}
         # The answers with which it began, as input items.
         self.answers: list[Json] = []
-        self.request_time = request.time.ToDatetime(datetime.UTC)
+        self.request_ms = request.time.ToMilliseconds()
+        self.end_ms: int | None = None
         self._for_end_user = for_end_user
         self._created_at = 0 if ref.continues else request.time.seconds
         self._completed_at: int | None = None
@@ -366,7 +366,7 @@ class Output:
         return self._finish(event, "failed")
 
     def _finish(self, event: ev.Event, status: str) -> Json:
-        self.status, self.end_seq = status, event.seq
+        self.status, self.end_seq, self.end_ms = status, event.seq, event.time.ToMilliseconds()
         self._completed_at = event.time.seconds if status == "completed" else None
         # The API has no event for a response that was cancelled.
         kind = "incomplete" if status == "cancelled" else status

@@ -104,9 +104,12 @@ class Reader:
         return reader
 
     @classmethod
-    async def stored(cls, thread: Thread, name: str, param: str | None = None) -> Self:
+    async def stored(
+        cls, thread: Thread, name: str, param: str | None = None, *, or_hidden: bool = False
+    ) -> Self:
+        """One that was made with `store=false` is hidden, but it is in the log like any other."""
         ref = ResponseId.parse(name)
-        reader = await cls.open(thread, ref) if ref and ref.store else None
+        reader = await cls.open(thread, ref) if ref and (ref.store or or_hidden) else None
         if not reader:
             await thread.caller()
             raise NotFound("response", name, param)

@@ -80,7 +80,7 @@ class _Api:
         return JSONResponse((await reader.caught_up()).output.body())
 
     async def delete(self, request: Request) -> Response:
-        reader = await self._stored(request)
+        reader = await Reader.stored(self._thread(request), request.path_params["id"], or_hidden=True)
         ref = reader.output.ref
         async with aclosing(reader.thread.events(0)) as events:
             async for event in events:

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from pilothouse import workflow
 from pilothouse._common.clock import now_ms
 from pilothouse._http.openai import retries
 from pilothouse._http.openai.responses.create import Creation
@@ -107,3 +108,21 @@ async def test_a_retry_that_overtakes_its_first_attempt_runs_once(rig, ai, model
     may_go_on.set()
     await asyncio.gather(first, return_exceptions=True)
     assert len(await sessions(rig)) == 1
+
+
+@workflow
+async def confirm(flow, text: str) -> str:
+    answers = [await flow.wait_for_input(f"{number}?", for_user=True) for number in (1, 2)]
+    return " ".join(answers)
+
+
+async def test_the_same_reply_much_later_answers_a_workflows_next_question(rig, ai, later):
+    await rig.start(agents={"confirm": {"python": f"{__name__}:confirm"}})
+    settings = {"model": "confirm", "conversation": (await ai.conversations.create()).id}
+    await ask(ai, "Start.", **settings)
+    assert (await ask(ai, "yes", **settings)).output_text == "2?"
+    assert (await ask(ai, "yes", **settings, extra_headers=RETRY)).output_text == "2?"
+
+    later(200)
+
+    assert (await ask(ai, "yes", **settings, extra_headers=RETRY)).output_text == "yes yes"

@@ -340,7 +340,8 @@ notes = sa.Table(
     sa.Column("vector", Id, nullable=False),
     sa.Index("notes_user", "tenant", "user_id", "written_ms", "id"),
     sa.Index("notes_recent", "tenant", "written_ms", "id"),
-    sa.Index("notes_digest", "tenant", "user_id", "digest"),
+    # Not by user first, or PostgreSQL may take it for reads that `notes_user` serves better.
+    sa.Index("notes_digest", "digest", "tenant", "user_id"),
     sa.Index("notes_unembedded", "written_ms", postgresql_where=_unembedded, sqlite_where=_unembedded),
     sa.Index("notes_fts_row", "fts_row", postgresql_where=_has_fts_row, sqlite_where=_has_fts_row),
 )

@@ -41,7 +41,7 @@ def upgrade() -> None:
         sa.Column("vector", Id, nullable=False),
         sa.Index("notes_user", "tenant", "user_id", "written_ms", "id"),
         sa.Index("notes_recent", "tenant", "written_ms", "id"),
-        sa.Index("notes_digest", "tenant", "user_id", "digest"),
+        sa.Index("notes_digest", "digest", "tenant", "user_id"),
         sa.Index("notes_unembedded", "written_ms", postgresql_where=waiting, sqlite_where=waiting),
         sa.Index("notes_fts_row", "fts_row", postgresql_where=in_fts5, sqlite_where=in_fts5),
     )

@@ -10,12 +10,17 @@ from pilothouse.v1 import session_pb2 as api
 from pilothouse_session.v1.commands_pb2 import EditInputRequest
 
 NEEDS_APPROVAL = {"pay", "peek"}
+MAX_TIMERS = 4
 HELD = (ev.TURN_STATUS_SUSPENDED, ev.TURN_STATUS_INTERRUPTED, ev.TURN_STATUS_FAILED)
 OF_A_RUN = {
     *("step_start", "user_message", "request_header", "assistant_chunk", "assistant_message", "llm_retry"),
     *("tool_call", "tool_dispatch", "approval_asked", "run_end"),
     *("judge_progress", "llm_request", "llm_answer", "child_start"),
 }
+
+
+def due_ms(timer):
+    return timer.input.trigger.due_time.ToMilliseconds()
 
 
 @dataclass
@@ -73,6 +78,9 @@ class LogModel:
     # Unless the goal has ended: how many more rounds it may have.
     rounds_left: int | None = None
     rounds: set[str] = field(default_factory=set)
+    # By id: every timer that was set, and those of them that wait.
+    all_timers: dict[str, ev.TimerSet] = field(default_factory=dict)
+    timers: dict[str, ev.TimerSet] = field(default_factory=dict)
 
     def copy(self):
         twin = LogModel(**{name: copy.copy(value) for name, value in vars(self).items()})
@@ -87,6 +95,16 @@ class LogModel:
     @property
     def pending(self):
         return {call.request_id: call for call in self.calls.values() if call.request_id}
+
+    @property
+    def timers_in_order(self):
+        return sorted(self.timers.values(), key=due_ms)
+
+    @property
+    def unstarted_timers(self):
+        return {
+            i: each for i, each in self.all_timers.items() if i in self.timers or each.turn_id in self.queue
+        }
 
     @property
     def tools_running(self):
@@ -112,10 +130,18 @@ class LogModel:
         match command:
             case api.SubmitRequest() | api.ResumeRequest() | api.SetGoalRequest() if self.parent:
                 return errors.REFUSAL_REASON_WRONG_STATUS
+            case api.SubmitRequest() if command.HasField("after") or command.HasField("at"):
+                count = sum(not each.input.trigger.by_agent for each in self.unstarted_timers.values())
+                return errors.REFUSAL_REASON_INBOX_FULL if count >= MAX_TIMERS else None
+            case api.CancelTimerRequest():
+                return (
+                    None if command.timer_id in self.unstarted_timers else errors.REFUSAL_REASON_UNKNOWN_INPUT
+                )
             case api.RemoveInputRequest():
                 return None if command.input_seq in self.waiting else errors.REFUSAL_REASON_UNKNOWN_INPUT
             case EditInputRequest():
                 theirs = command.input_seq in self.waiting and not command.original.plugin
+                theirs = theirs and not command.original.HasField("trigger")
                 return None if theirs else errors.REFUSAL_REASON_UNKNOWN_INPUT
             case api.SteerRequest():
                 return self._unless_status(command.turn_id, ev.TURN_STATUS_RUNNING)
@@ -137,9 +163,10 @@ class LogModel:
         return None
 
     def _unless_status(self, turn_id, *allowed):
-        if turn_id not in self.queue and not (turn_id and turn_id == self.turn_id):
+        to_come = [*self.queue, *(timer.turn_id for timer in self.timers.values())]
+        if turn_id not in to_come and not (turn_id and turn_id == self.turn_id):
             return errors.REFUSAL_REASON_UNKNOWN_TURN
-        status = ev.TURN_STATUS_QUEUED if turn_id in self.queue else self.status
+        status = ev.TURN_STATUS_QUEUED if turn_id in to_come else self.status
         return None if status in allowed else errors.REFUSAL_REASON_WRONG_STATUS
 
     def _unless_pending(self, request_id, kind, now_ms):
@@ -162,6 +189,8 @@ class LogModel:
                 assert not self.parked, "a round while a call is parked"
                 self.rounds_left -= 1
                 self.rounds.add(event.turn_id)
+            if splice.accepted.trigger.timer_id:
+                self._check_firing(splice.accepted, event)
             self.waiting[event.seq] = event.turn_id
             if splice.accepted.kind == ev.INPUT_KIND_REQUEST:
                 self.queue.append(event.turn_id)
@@ -181,6 +210,25 @@ class LogModel:
             self.unreleased.pop(seq, None)
         for seq in splice.released_seqs:
             del self.unreleased[seq]
+
+    def _timer_set(self, timer, event):
+        timer_id = timer.input.trigger.timer_id
+        assert timer_id not in self.all_timers, "a timer was set twice"
+        assert due_ms(timer) >= event.time.ToMilliseconds()
+        self.all_timers[timer_id] = self.timers[timer_id] = timer
+
+    def _check_firing(self, request, event):
+        assert request.trigger.timer_id in self.timers, "it has fired already, or was cancelled"
+        first = self.timers_in_order[0]
+        assert event.turn_id == first.turn_id, "a timer overtook an earlier one"
+        assert event.time.ToMilliseconds() >= due_ms(first), "a timer fired early"
+        assert (request.text, request.trigger) == (first.input.text, first.input.trigger)
+
+    def _timer_end(self, end, _):
+        assert self.timers.pop(end.timer_id).turn_id == end.turn_id
+        assert self.queue.count(end.turn_id) == end.fired
+        if not end.fired:
+            self.ended[end.turn_id] = ev.TURN_STATUS_CANCELLED
 
     def _user_message(self, message, _):
         assert self.in_step

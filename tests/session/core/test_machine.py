@@ -23,17 +23,19 @@ from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
 from pilothouse.v1 import worker_pb2 as wk
 from pilothouse_session.core import queries, views
+from pilothouse_session.core.change import timestamp
 from pilothouse_session.core.recovery import Repair
 from pilothouse_session.v1.commands_pb2 import EditInputRequest
 from tests.session.core import unblocking
 from tests.session.core.fake_workers import APPROVAL_TTL_MS, SHOWN, FakeWorkers, result
-from tests.session.core.log_model import HELD
+from tests.session.core.log_model import HELD, due_ms
 from tests.session.core.world import LEASE_MS, World
 from tests.support.audit import assert_state_is_the_fold
 
 CALLS = st.lists(st.sampled_from([*SHOWN, "write", "hidden"]), max_size=3)
 EDITS = st.sampled_from([b"", b"{ }", b'{"n": 1.0}', b'{"n": 7}'])
 PICK = st.integers(0, 7)
+DELAYS = st.sampled_from([0, 1, LEASE_MS, APPROVAL_TTL_MS])
 RACES = ("steer", "inject", "interrupt", "cancel", "lapse")
 TROUBLES = (
     *("lapse", "outage", "runner dies", "heartbeat", "result", "gave up", "overran"),
@@ -372,6 +374,73 @@ class Session(RuleBasedStateMachine):
         if call.name != "glance":
             self.workers.send(claim)
 
+    # Timers
+
+    @rule(delays=st.lists(DELAYS, min_size=1, max_size=4), as_time=st.booleans())
+    def set_timers(self, delays, as_time=False):
+        world = self.world
+        for ms in delays:
+            # A time that has passed is due at once.
+            when = {"at": timestamp(world.now_ms + (ms or -5))} if as_time else {"after": ms / 1000}
+            receipt = world.send(api.SubmitRequest(text="Later.", **when))
+            if isinstance(receipt, api.SubmitResponse):
+                timer = world.model.timers[receipt.timer_id]
+                assert (timer.turn_id, due_ms(timer)) == (receipt.turn_id, world.now_ms + ms)
+                self.turns.append(receipt.turn_id)
+
+    @rule(ms=DELAYS, cancels=st.lists(PICK, max_size=2))
+    def follow_up(self, ms, cancels):
+        world, workers = self.world, self.workers
+        self._get_a_run()
+        for _ in range(8):
+            if not world.model.calls:
+                workers.work(["glance"])
+        if not (in_a_run(self) and world.model.calls):
+            return
+        trigger = ev.Trigger(timer_id=world.mint("timer"), due_time=timestamp(world.now_ms + ms))
+        # The second time is the same call after a crash.
+        for _ in range(2):
+            workers.send(
+                workers.append(ev.Event(timer_set={"input": {"text": "Check.", "trigger": trigger}}))
+            )
+        self.turns.append(world.model.timers[trigger.timer_id].turn_id)
+        for which in cancels:
+            timer_id, timer = pick(list(world.model.all_timers.items()), which)
+            stays = timer_id in world.model.unstarted_timers and not timer.input.trigger.by_agent
+            workers.send(workers.append(ev.Event(timer_end={"timer_id": timer_id})))
+            assert (timer_id in world.model.unstarted_timers) == stays
+            reached["an agent cancels a client's timer"] += stays
+
+    @rule(ms=DELAYS, dice=st.integers())
+    def fire_timers_while_something_happens(self, ms, dice):
+        """Two replicas have read what is due. The race comes before their commits, or between them."""
+        world, model, chance = self.world, self.world.model, random.Random(dice)
+        self.set_timers([ms, ms])
+        world.now_ms += ms
+        fire, seq = world.read_due_timers(), model.seq
+        if is_between := chance.random() < 0.5:
+            world.send(fire)
+        timer_id, timer = pick(list(model.all_timers.items()), chance.randrange(3))
+        race = chance.choice(["cancel", "cancel", "cancel its turn", "set an earlier one"])
+        if race == "set an earlier one":
+            # On a replica whose clock is behind.
+            world.now_ms -= 1
+            count = len(model.timers)
+            self.set_timers([0])
+            world.now_ms += 1
+            reached["timer set ahead of one that was read"] += len(model.timers) > count and not is_between
+        elif race == "cancel its turn":
+            world.send(api.CancelRequest(turn_id=timer.turn_id))
+        elif isinstance(world.send(api.CancelTimerRequest(timer_id=timer_id)), api.CancelTimerResponse):
+            assert model.ended[timer.turn_id] == ev.TURN_STATUS_CANCELLED
+            if any(due.timer_id == timer_id for due in fire.timers):
+                reached["timer cancelled in the queue" if is_between else "timer cancelled as it fires"] += 1
+        world.send(fire)
+        world.send(world.read_due_timers())
+        assert not world.read_due_timers().timers
+        if model.status in HELD and any(event.timer_end.fired for event in world.log[seq:]):
+            reached["timer behind a held turn"] += 1
+
     # Time
 
     @rule(
@@ -391,6 +460,7 @@ class Session(RuleBasedStateMachine):
         run_id = world.model.run_id
         if sweep != "none":
             world.sweep(outage=sweep == "outage")
+            assert not world.read_due_timers().timers
         if runner_lives and run_id and world.status != "failed":
             assert world.model.run_id == run_id
 
@@ -420,7 +490,9 @@ class Session(RuleBasedStateMachine):
         # The state does not grow with the log. It holds the calls of the open step and of one cancelled step.
         sizes = [call.ByteSize() for call in (*state.calls, *state.abandoned, *state.parked_calls)]
         assert len(state.calls) <= 4 and len(state.abandoned) <= 4 and max(sizes, default=0) < 300
-        assert state.ByteSize() - sum(sizes) < 450 + 25 * (len(model.waiting) + len(model.parked))
+        room = 450 + 25 * (len(model.waiting) + len(model.parked)) + 80 * len(model.unstarted_timers)
+        # The current turn and the last one have their triggers too.
+        assert state.ByteSize() - sum(sizes) < room + 160 * bool(model.all_timers)
         kind = (
             model.status,
             bool(model.run_id),
@@ -444,6 +516,11 @@ class Session(RuleBasedStateMachine):
         assert {item.seq: item.turn_id for item in state.inbox} == model.waiting
         assert self.world.history.inbox.keys() == model.waiting.keys()
         assert (session.queued_turn_ids, session.last_seq) == (model.queue, model.seq)
+        assert [(t.turn_id, t.due_ms) for t in state.timers] == [
+            (t.turn_id, due_ms(t)) for t in model.timers_in_order
+        ]
+        follow_ups = {i for i, timer in model.unstarted_timers.items() if timer.input.trigger.by_agent}
+        assert self.world.history.follow_ups.waiting.keys() == follow_ups
         actions = [views.pending_action(call, b"") for call in queries.unanswered_calls(state)]
         assert [(a.request_id, a.kind) for a in actions] == [
             (r, c.needs) for r, c in model.unanswered.items()
@@ -464,6 +541,7 @@ class Session(RuleBasedStateMachine):
         model, state = self.world.model, self.world.state
         expiries = [call.expires_ms for call in model.unanswered.values() if call.expires_ms]
         deadline = queries.next_deadline_ms(state)
+        expiries += map(due_ms, model.timers.values())
         if model.run_id or model.tools_running or expiries:
             assert deadline and deadline <= min(expiries, default=self.world.now_ms + LEASE_MS)
         else:
@@ -526,6 +604,8 @@ def _milestone(event):
             return "lost unknown" if event.tool_lost.request_id else "lost repeatable"
         case "tool_reconciled":
             return "run again" if event.tool_reconciled.run_again else "reconciled"
+        case "timer_end":
+            return "timer fired" if event.timer_end.fired else "timer cancelled"
         case "step_end" if event.step_end.partial:
             return "partial text"
         case "inbox_spliced" if event.inbox_spliced.released_seqs:
@@ -546,6 +626,9 @@ MUST_REACH = {
     *(f"parked call {outcome}" for outcome in ("made", "denied", "expired", "cancelled")),
     *("arguments edited", "parked arguments edited", "unedited dispatch", "asked again", "parked again"),
     *("parked already", "approval withdrawn", "withdrawn after its approval"),
+    *(f"timer {end}" for end in ("fired", "cancelled", "cancelled as it fires", "cancelled in the queue")),
+    *("timer behind a held turn", "an agent cancels a client's timer", "refused inbox_full"),
+    "timer set ahead of one that was read",
 }
 
 
@@ -574,7 +657,7 @@ def test_no_sequence_of_commands_and_crashes_breaks_a_promise():
         suppress_health_check=list(HealthCheck),
     )
     # After a change to the rules, one seed may no longer reach every case.
-    for number in range(4):
+    for number in range(8):
         run_state_machine_as_test(seed(number)(Session), settings=options)
         if not (unreached := {name for name in MUST_REACH if not reached[name]}):
             break

@@ -45,8 +45,10 @@ def _complete_a_new_turn(world, on_hold):
     for _ in range(100 + 10 * len(world.model.queue)):
         if turn_id in world.model.ended:
             assert world.model.ended[turn_id] == ev.TURN_STATUS_COMPLETED
-            # A parked call may have expired on the way, which queues a turn behind this one.
-            assert set(world.model.waiting.values()) <= {c.later_turn_id for c in world.model.parked.values()}
+            # A parked call that expires on the way queues a turn behind this one, and so does a timer.
+            later = {call.later_turn_id for call in world.model.parked.values()}
+            later |= {timer.turn_id for timer in world.model.all_timers.values()}
+            assert set(world.model.waiting.values()) <= later
             return
         session = views.session(world.state)
         if session.phase == api.PHASE_RUNNING and world.model.epoch != dead_epoch:

@@ -15,8 +15,9 @@ from pilothouse_session.core import queries
 from pilothouse_session.core.change import DecisionContext
 from pilothouse_session.core.decide import decide
 from pilothouse_session.core.recovery import Repair
+from pilothouse_session.core.timers import DueTimer, Fire
 from pilothouse_session.v1.state_pb2 import State
-from tests.session.core.log_model import LogModel
+from tests.session.core.log_model import MAX_TIMERS, LogModel, due_ms
 
 LEASE_MS = 10_000
 
@@ -47,7 +48,9 @@ class World:
 
     def decide(self, command):
         """What the command would do. Nothing is committed."""
-        context = DecisionContext(self.now_ms, LEASE_MS, self.mint, lambda: self.runner, self.manual)
+        context = DecisionContext(
+            self.now_ms, LEASE_MS, self.mint, lambda: self.runner, self.manual, max_timers=MAX_TIMERS
+        )
         return decide(self.state, command, context)
 
     def send(self, command):
@@ -75,6 +78,8 @@ class World:
             assert command.arguments_hash == allowed, "dispatched with other arguments than were approved"
         self.state = decision.state
         for event in decision.batch.events:
+            if (accepted := event.inbox_spliced.accepted).trigger.timer_id:
+                assert accepted.manual == self.manual, "a timer's turn ignores manual dispatch"
             self.model.record(event)
             self.history.apply(event)
             self.log.append(event)
@@ -102,8 +107,14 @@ class World:
         if deadline and deadline <= self.now_ms:
             ends = {each.lease_until_ms for each in (self.state, *self.state.calls)}
             self.send(Repair(self.now_ms, excused_ms=ends if outage else set()))
+            if (fire := self.read_due_timers()).timers:
+                self.send(fire)
         if self.runner and queries.wants_runner(self.state):
             self.send(Repair())
+
+    def read_due_timers(self):
+        due = [timer.input for timer in self.model.timers_in_order if due_ms(timer) <= self.now_ms]
+        return Fire([DueTimer(request.trigger.timer_id, request) for request in due])
 
     def lapse(self, *, outage=False):
         """Nobody heartbeats for a whole lease."""

@@ -40,7 +40,8 @@ class Cron:
     """A sixth field, in front, has the seconds."""
 
     def __init__(self, expression: str, time_zone: str) -> None:
-        if (zone := zone_named(time_zone)) is None:
+        # Some machines have a file of that name. With it, replicas could disagree on the due times.
+        if time_zone == "localtime" or (zone := zone_named(time_zone)) is None:
             raise CronError(f"{time_zone!r:.80} is not a time zone", ZONE_ADVICE)
         if len(expression) > _MAX_LENGTH:
             raise CronError(f"the cron expression is over {_MAX_LENGTH} characters", "use ranges and steps")

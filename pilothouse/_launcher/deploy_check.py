@@ -36,6 +36,7 @@ from pilothouse.v1.events_pb2 import TurnStatus
 from pilothouse_runner.agents.workflow.function import WorkflowFunction
 from pilothouse_runner.plugins.builtin import FINISH_TOOL
 from pilothouse_session.delivery.webhooks import require_secrets
+from pilothouse_session.store.schedules import agents_needed
 from pilothouse_session.store.unfinished import (
     UnfinishedTurn,
     has_sessions_table,
@@ -75,6 +76,14 @@ class Breakage:
     way_out: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class BrokenSchedule:
+    tenant: str
+    name: str
+    cause: str
+    way_out: str
+
+
 @dataclass
 class Report:
     # With no password.
@@ -82,6 +91,7 @@ class Report:
     # Unfinished turns and parked calls.
     checked: int = 0
     broken: list[Breakage] = field(default_factory=list)
+    broken_schedules: list[BrokenSchedule] = field(default_factory=list)
     # A sentence for each thing that it could not check.
     not_checked: list[str] = field(default_factory=list)
 
@@ -166,6 +176,11 @@ async def check_deploy(
                 async for turn in unfinished_turns(database):
                     report.checked += 1
                     report.broken += [each async for each in rehearsal.breakages(turn)]
+                report.broken_schedules = [
+                    BrokenSchedule(tenant=tenant, name=name, cause=fault[0], way_out=fault[1])
+                    for (tenant, name), agent in await database.read(agents_needed)
+                    if (fault := _missing_owner(config, tenant, [agent]))
+                ]
             else:
                 report.not_checked.append(f"any turn, since {report.store} holds no sessions yet")
         except Refused:
@@ -202,14 +217,8 @@ class _Rehearsal:
     def _fault(self, turn: UnfinishedTurn) -> tuple[str, str] | None:
         """The cause and the way out, if the turn could not go on whatever its calls."""
         config, owner = self._config, turn.owner
-        for agent in (owner.agent, *owner.parent.lineage):
-            if agent not in config.agents:
-                return (
-                    f"the config has no agent {agent}",
-                    "keep it, or pass --python if a program declares it",
-                )
-        if owner.tenant != DEFAULT_TENANT and not config.access.multi_tenant:
-            return f"it belongs to the tenant {owner.tenant}", "keep [access] multi_tenant = true"
+        if fault := _missing_owner(config, owner.tenant, [owner.agent, *owner.parent.lineage]):
+            return fault
         is_workflow = config.agents[owner.agent].code.workflow is not None
         if turn.by_workflow not in (None, is_workflow):
             cause = changed_kind(owner.agent, was_workflow=not is_workflow)
@@ -258,6 +267,15 @@ class _Rehearsal:
         if config.lacks_default_model:
             gaps.append("whether a start would find a model, since the config names none")
         return gaps
+
+
+def _missing_owner(config: Config, tenant: str, agents: Sequence[str]) -> tuple[str, str] | None:
+    for agent in agents:
+        if agent not in config.agents:
+            return f"the config has no agent {agent}", "keep it, or pass --python if a program declares it"
+    if tenant != DEFAULT_TENANT and not config.access.multi_tenant:
+        return f"it belongs to the tenant {tenant}", "keep [access] multi_tenant = true"
+    return None
 
 
 def _breakage(turn: UnfinishedTurn, cause: str, way_out: str, **call: str) -> Breakage:

@@ -232,7 +232,7 @@ class LimitsConfig(Section):
     running_turns: int | None = Field(default=None, gt=0)
     # For each session, and each kind of input. Every commit rewrites them all.
     waiting_inputs: int = Field(default=MAX_WAITING_INPUTS, gt=0, le=4096)
-    # That clients may have waiting in one session. Every commit rewrites their ids and times.
+    # That the application, and also the user, may have waiting in one session. Every commit rewrites them.
     timers: int = Field(default=DEFAULT_TIMERS, ge=0, le=MAX_TIMERS)
     # Of one text or result.
     input_bytes: int = Field(default=MAX_INPUT_BYTES, gt=0, le=MAX_INPUT_BYTES)

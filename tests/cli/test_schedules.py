@@ -28,6 +28,19 @@ async def test_a_schedule_from_its_creation_to_its_deletion(cli):
     assert "there is no schedule 'digest'" in (await cli("schedules", "show", "digest")).err
 
 
+async def test_a_deploy_that_drops_the_agent_of_a_schedule_is_caught(cli):
+    await cli("schedules", "create", "digest", "@yearly", "Sum up.")
+    await cli("schedules", "create", "old", "@yearly", "Sum up.", "--paused")
+    assert (await cli("check")).code == 0
+    config = cli.folder / "pilothouse.toml"
+    config.write_text(config.read_text().replace("agents.assistant", "agents.renamed"))
+
+    checked = await cli("check")
+
+    assert checked.code == 1 and "would break 1 schedule." in checked.out
+    assert "Schedule digest:\n  the config has no agent assistant" in checked.out
+
+
 async def test_a_command_fires_nothing_and_a_program_does(cli, model):
     model.fallback = lambda _: say("Done.")
     declared = {"cron": "* * * * * *", "text": "Report.", "session": "desk"}

@@ -78,6 +78,7 @@ def test_the_due_times_are_the_same_from_wherever_they_are_counted(expression, z
         ("0 0 9 * * *", "UTC", "has six fields.*cron_seconds"),
         ("1," * 200 + "1 * * * *", "UTC", "over 200 characters"),
         ("0 9 * * *", "Berlin", "'Berlin' is not a time zone"),
+        ("0 9 * * *", "localtime", "'localtime' is not a time zone"),
     ],
 )
 def test_a_bad_expression_is_refused_with_its_cause(expression, zone, said):

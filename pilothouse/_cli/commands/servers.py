@@ -64,7 +64,8 @@ Start Pilothouse as usual. It holds every unfinished turn, since each may have g
   pilothouse waiting                   lists them; check what their tools have done
   pilothouse resume --all --restored   lets them go on, as `resume SESSION` does for one
   pilothouse cancel --all --restored   ends them, as `cancel SESSION` does for one
-Revoke again any key, and delete again any session, that had gone since the backup."""
+Revoke again any key, and delete again any session, that had gone since the backup.
+Timers and schedules are as they were then: cancel, pause or set them again, or a cancelled one will fire."""
 
 
 async def up(
@@ -160,7 +161,7 @@ async def _up_until_replaced(setup: Setup, host: str, supervisor: "Supervised") 
 
 async def _rehearse(setup: Setup, config: "Config", store: "Store", served_store: str) -> None:
     """Raises whatever would stop this config from starting, while the earlier one can still go on."""
-    from pilothouse._cli.commands.check import heading
+    from pilothouse._cli.commands.check import broken_in, heading
     from pilothouse._launcher.deploy_check import check_deploy
     from pilothouse._launcher.embedded import rehearse
 
@@ -168,8 +169,10 @@ async def _rehearse(setup: Setup, config: "Config", store: "Store", served_store
         raise ConfigError(f"it names another database, {store.name}; restart `up` to move there")
     report = await check_deploy(config, store, setup.workspace)
     await rehearse(config, store)
-    for each in report.broken:
-        log.warning("the new config breaks a turn. %s %s; %s", heading(each), each.cause, each.way_out)
+    for each in broken_in(report):
+        log.warning(
+            "the new config breaks a turn or a schedule. %s %s; %s", heading(each), each.cause, each.way_out
+        )
 
 
 async def serve(

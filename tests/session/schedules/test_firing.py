@@ -128,6 +128,25 @@ async def test_a_turn_that_failed_does_not_stop_the_schedule(office, rig, model,
 
 
 @on_sqlite
+async def test_nor_does_one_that_failed_with_later_firings_queued_behind_it(office, rig, model):
+    model.script(http_error(401, {"error": {"message": "No."}}), say("Two."), say("Three."))
+    await office.start()
+    await office.client.create_schedule("report", HOURLY, "Report.", session="desk", **ALL)
+    await office.at(2.5)
+    await rig.run("tools")
+    await rig.run("runner")
+    await rig.until((await office.last()).session_id, "turn/hold")
+
+    await office.at(3)
+
+    *later, first = (await office.client.get_schedule("report")).firings
+    assert first.turn_status == TurnStatus.CANCELLED
+    await rig.until(first.session_id, "turn/end", count=3)
+    turns = [await office.client.get_turn(each.session_id, each.turn_id) for each in later]
+    assert [turn.answer for turn in turns] == ["Three.", "Two."]
+
+
+@on_sqlite
 @pytest.mark.parametrize(
     ("policies", "back_at", "history"),
     [

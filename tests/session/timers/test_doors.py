@@ -53,6 +53,19 @@ async def test_a_user_reads_and_cancels_only_the_timers_that_they_set(deployment
     assert not audit.State.FromString(stored).user_seqs
 
 
+async def test_a_user_cannot_use_up_the_applications_timers(deployment):
+    await deployment.start(limits={"timers": 1})
+    app = deployment.client()
+    ada = deployment.client(await app.user_token("ada"))
+    session = await ada.create_session()
+
+    for client in (ada, app):
+        await client.submit(session, "Remind her to pay.", after=DAY)
+        await refusal(client.submit(session, "And again.", after=DAY), "INBOX_FULL")
+
+    assert sorted([timer.from_user async for timer in app.list_timers()]) == [False, True]
+
+
 async def test_over_http(deployment):
     await deployment.start()
     http, session = deployment.http(deployment.listening.api_key), await deployment.client().create_session()

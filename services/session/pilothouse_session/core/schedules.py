@@ -5,7 +5,11 @@ So any replica can finish it, and repeating that changes nothing.
 """
 
 import itertools
+<<<<<<< Updated upstream
 from typing import TypeAlias
+=======
+from typing import NamedTuple, TypeAlias
+>>>>>>> Stashed changes
 
 from pilothouse._common.cron import Cron, cron_of
 from pilothouse._log.events import enum_word
@@ -32,6 +36,18 @@ _MISSED = "Pilothouse was down or behind at its due time"
 _RESTORED = "the store was restored, and it may have happened since the backup; run it now if it has not"
 
 Status: TypeAlias = ev.TurnStatus.ValueType
+<<<<<<< Updated upstream
+=======
+
+
+class Earlier(NamedTuple):
+    """What has become of a schedule's turns."""
+
+    # Of the last one submitted.
+    status: Status
+    # The one that has failed and holds that one's session. If they may overlap, it need not be the last.
+    failed_turn_id: str
+>>>>>>> Stashed changes
 
 
 def cron_in(schedule: pb.Schedule) -> Cron:
@@ -112,8 +128,8 @@ def skip_restored(record: StoredSchedule, restored_ms: int) -> None:
 # Firing.
 
 
-def claim_due(record: StoredSchedule, last_status: Status, now_ms: int) -> None:
-    """Claims the due time that is to fire, if one is. `last_status` is that of the last submitted turn."""
+def claim_due(record: StoredSchedule, earlier: Earlier, now_ms: int) -> None:
+    """Claims the due time that is to fire, if one is."""
     schedule, cron = record.schedule, cron_in(record.schedule)
     due = itertools.takewhile(lambda ms: ms <= now_ms, cron.times_after(record.settled_ms))
     most = _MOST_MADE_UP if schedule.missed == "all" else 1
@@ -128,12 +144,12 @@ def claim_due(record: StoredSchedule, last_status: Status, now_ms: int) -> None:
     _skip(record, due_ms if is_too_late else due_ms - 1, pb.FIRING_OUTCOME_MISSED, _MISSED, now_ms)
     if is_too_late:
         return
-    if obstacle := _obstacle(record, last_status):
+    if obstacle := _obstacle(record, earlier.status):
         _skip(record, due_ms, pb.FIRING_OUTCOME_OVERLAPPED, obstacle, now_ms)
         return
     record.settled_ms = due_ms
     firing = pb.Firing(due_time=timestamp(due_ms), time=timestamp(now_ms))
-    _claim(record, f"schedule/{record.id}/{due_ms}", firing, last_status)
+    _claim(record, f"schedule/{record.id}/{due_ms}", firing, earlier)
 
 
 def run_key(record: StoredSchedule, digest: str) -> str:
@@ -144,15 +160,15 @@ def receipt_for(record: StoredSchedule, key: str) -> pb.Firing | None:
     return next((receipt.firing for receipt in record.receipts if receipt.key == key), None)
 
 
-def claim_run(record: StoredSchedule, key: str, caller: str, last_status: Status, now_ms: int) -> None:
-    if obstacle := _obstacle(record, last_status):
+def claim_run(record: StoredSchedule, key: str, caller: str, earlier: Earlier, now_ms: int) -> None:
+    if obstacle := _obstacle(record, earlier.status):
         raise Refused(
             REFUSAL_REASON_WRONG_STATUS,
             f"the schedule {record.schedule.name} does not overlap its turns, and {obstacle}",
             f"wait for that turn, or cancel it in session {record.last_submitted.session_id}",
         )
     firing = pb.Firing(due_time=timestamp(now_ms), time=timestamp(now_ms), run_by=caller)
-    _claim(record, key, firing, last_status)
+    _claim(record, key, firing, earlier)
 
 
 def end_claim(record: StoredSchedule, firing: pb.Firing) -> None:
@@ -177,13 +193,14 @@ def _obstacle(record: StoredSchedule, status: Status) -> str:
     return ""
 
 
-def _claim(record: StoredSchedule, key: str, firing: pb.Firing, status: Status) -> None:
-    schedule = record.schedule
-    replaces = schedule.overlap == "replace" and _is_under_way(record, status)
-    # Or one failure of the model would hold up every later firing.
-    replaces |= status == ev.TURN_STATUS_FAILED and bool(schedule.session)
-    last = record.last_submitted if replaces else None
-    record.claim.CopyFrom(Claim(key=key, firing=firing, schedule=definition(schedule), replaces=last))
+def _claim(record: StoredSchedule, key: str, firing: pb.Firing, earlier: Earlier) -> None:
+    schedule, last = record.schedule, record.last_submitted
+    record.claim.CopyFrom(Claim(key=key, firing=firing, schedule=definition(schedule)))
+    if schedule.overlap == "replace" and _is_under_way(record, earlier.status):
+        record.claim.replaces.CopyFrom(last)
+    elif earlier.failed_turn_id and schedule.session:
+        # Or one failure of the model would hold up every later firing.
+        record.claim.replaces.CopyFrom(pb.Firing(session_id=last.session_id, turn_id=earlier.failed_turn_id))
 
 
 def _skip(

@@ -38,7 +38,11 @@ class Fire:
 def set_for_client(change: StateChange, request: api.SubmitRequest, later: ev.Input) -> api.SubmitResponse:
     context = change.context
     # One that has fired still counts while it is queued, or a held session's queue could grow without end.
-    waiting = sum(not timer.by_agent for timer in queries.unstarted_timers(change.state))
+    # A user's count apart, or a customer could keep the application from setting its reminder.
+    waiting = sum(
+        not timer.by_agent and timer.from_user == context.from_user
+        for timer in queries.unstarted_timers(change.state)
+    )
     if waiting >= context.max_timers:
         raise Refused(
             errors_pb2.REFUSAL_REASON_INBOX_FULL,

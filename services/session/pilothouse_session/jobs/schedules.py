@@ -241,11 +241,11 @@ class Schedules:
                     raise refused
                 return firing
 
-    async def _prepare(self, tenant: str, record: StoredSchedule) -> rules.Status:
-        """Returns the status of its last turn. It waits out its user's deletion, which the claim loses to."""
+    async def _prepare(self, tenant: str, record: StoredSchedule) -> rules.Earlier:
+        """It waits out its user's deletion, which the claim loses to."""
         if record.schedule.user:
             await deletion.admit_user(self._database, tenant, record.schedule.user)
-        return (await self._database.read(store.turn_statuses, [record.last_submitted]))[0]
+        return await self._database.read(store.earlier_turns, record)
 
     async def _finish(self, key: Key, claim: Claim) -> tuple[pb.Firing, Refused | None]:
         firing, refusal = pb.Firing(), None

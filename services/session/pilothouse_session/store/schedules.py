@@ -8,12 +8,14 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from pilothouse._server.database import transaction
+from pilothouse.v1.events_pb2 import TURN_STATUS_FAILED
 from pilothouse.v1.schedules_pb2 import Firing
 from pilothouse_session.core import schedules as rules
 from pilothouse_session.core import views
 from pilothouse_session.store import reads
 from pilothouse_session.store.tables import schedules, tombstones
 from pilothouse_session.v1.schedules_pb2 import StoredSchedule
+from pilothouse_session.v1.state_pb2 import State
 
 # A tenant and a name.
 Key = tuple[str, str]
@@ -127,16 +129,37 @@ def any_exist(connection: sa.Connection) -> bool:
     return connection.scalar(sa.select(_column.name).limit(1)) is not None
 
 
+def agents_needed(connection: sa.Connection) -> list[tuple[Key, str]]:
+    """Of all tenants' schedules that the API made and that are not paused. The store need not be migrated."""
+    if not sa.inspect(connection).has_table(schedules.name):
+        return []
+    query = sa.select(_column.tenant, _column.name, _column.record).filter_by(from_config=False)
+    rows = connection.execute(query.where(_column.due_ms.is_not(None)).order_by(_column.tenant, _column.name))
+    return [
+        ((tenant, name), StoredSchedule.FromString(record).schedule.agent) for tenant, name, record in rows
+    ]
+
+
+def earlier_turns(connection: sa.Connection, record: StoredSchedule) -> rules.Earlier:
+    last = record.last_submitted
+    if not (last.turn_id and (stored := reads.load(connection, [last.session_id])[0].get(last.session_id))):
+        return rules.Earlier(rules.Status(0), "")
+    turn = stored.state.turn
+    has_failed = (turn.status, turn.trigger.schedule) == (TURN_STATUS_FAILED, record.schedule.name)
+    return rules.Earlier(_status(connection, stored.state, last.turn_id), turn.turn_id if has_failed else "")
+
+
 def turn_statuses(connection: sa.Connection, firings: Sequence[Firing]) -> list[rules.Status]:
     """Of each one's turn, if it has one and its session is still there."""
     found, _ = reads.load(connection, {firing.session_id for firing in firings if firing.turn_id})
+    return [
+        _status(connection, stored.state, firing.turn_id)
+        if (stored := found.get(firing.session_id))
+        else rules.Status(0)
+        for firing in firings
+    ]
 
-    def status(firing: Firing) -> rules.Status:
-        if (stored := found.get(firing.session_id)) and (
-            turn := views.live_turn(stored.state, firing.turn_id)
-            or reads.ended_turn(connection, firing.session_id, firing.turn_id)
-        ):
-            return turn.status
-        return rules.Status(0)
 
-    return [status(firing) for firing in firings]
+def _status(connection: sa.Connection, state: State, turn_id: str) -> rules.Status:
+    turn = views.live_turn(state, turn_id) or reads.ended_turn(connection, state.session_id, turn_id)
+    return turn.status if turn else rules.Status(0)

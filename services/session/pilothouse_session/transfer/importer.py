@@ -37,8 +37,10 @@ MAX_LINE_LENGTH = 16 * MIB
 _LINE_AND_BLANKS = re.compile(r"([^\n]*)\n((?:[\s\ufeff]*\n)?)")
 
 _ID = re.compile(r"[A-Za-z0-9_-]{0,64}")
+# The application's, the user's and the agent's.
+_MAX_ALL_TIMERS = 2 * MAX_TIMERS + MAX_FOLLOW_UPS
 # Three kinds of input, each at the most that [limits] waiting_inputs allows, and the timers that have fired.
-_MAX_INBOX = 3 * 4096 + MAX_TIMERS + MAX_FOLLOW_UPS
+_MAX_INBOX = 3 * 4096 + _MAX_ALL_TIMERS
 _MAX_RESTORES = 4096
 # Payloads that later requests are built from. A call's arguments may be anything.
 _OBJECTS = frozenset({"context", "request", "settings", "defaults"})
@@ -290,9 +292,7 @@ class EventValidator:
                 in_range = state.seq < event.seq <= max(LAST_GAP_END, state.seq + 1)
                 return in_range and len(state.gaps) < _MAX_RESTORES
             case "timer_set":
-                return len(state.timers) < MAX_TIMERS + MAX_FOLLOW_UPS and self._may_set(
-                    state, event.timer_set
-                )
+                return len(state.timers) < _MAX_ALL_TIMERS and self._may_set(state, event.timer_set)
             case "timer_end":
                 end = event.timer_end
                 waits = any(

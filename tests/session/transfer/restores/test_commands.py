@@ -72,6 +72,7 @@ async def test_the_pages_commands_pay_nothing_twice(restorer, drill, rig, comman
     await drill.start()
 
     assert restored.code == 0 and "pilothouse resume --all --restored" in restored.err
+    assert "Timers and schedules are as they were then" in restored.err
     await restorer.assert_held(turns)
     (rig.data.path / "api-key").write_text("user-key")
     server = ("--server", drill.session.address)

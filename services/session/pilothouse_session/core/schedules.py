@@ -5,11 +5,7 @@ So any replica can finish it, and repeating that changes nothing.
 """
 
 import itertools
-<<<<<<< Updated upstream
-from typing import TypeAlias
-=======
 from typing import NamedTuple, TypeAlias
->>>>>>> Stashed changes
 
 from pilothouse._common.cron import Cron, cron_of
 from pilothouse._log.events import enum_word
@@ -36,8 +32,6 @@ _MISSED = "Pilothouse was down or behind at its due time"
 _RESTORED = "the store was restored, and it may have happened since the backup; run it now if it has not"
 
 Status: TypeAlias = ev.TurnStatus.ValueType
-<<<<<<< Updated upstream
-=======
 
 
 class Earlier(NamedTuple):
@@ -47,7 +41,6 @@ class Earlier(NamedTuple):
     status: Status
     # The one that has failed and holds that one's session. If they may overlap, it need not be the last.
     failed_turn_id: str
->>>>>>> Stashed changes
 
 
 def cron_in(schedule: pb.Schedule) -> Cron:

@@ -72,6 +72,19 @@ async def test_a_replica_that_has_searched_before_finds_what_a_new_one_does(data
         assert having <= {note.note_id for note in found.notes}
 
 
+async def test_a_note_that_takes_the_newest_ones_place_with_an_earlier_date_is_found(database):
+    search = replica(database)
+    await database.write(notes.add, ADA, "Has a dog.")
+    newest = await database.write(notes.add, dataclasses.replace(ADA, now_ms=9000), "Takes the ferry.")
+    await embed_some(database, 10)
+    await search.search("default", "ada", "ferry", 1, 1)
+
+    await database.write(notes.delete, ADA, newest.note_id)
+    note = await database.write(notes.add, ADA, "Avoids the ferry.")
+
+    assert (await search.search("default", "ada", note.text, 1, 1)).notes == [note]
+
+
 async def test_a_later_search_reads_only_what_was_written_since(database, monkeypatch):
     read, written_since = [], notes.written_since
 

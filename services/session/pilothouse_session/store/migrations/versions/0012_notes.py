@@ -15,7 +15,7 @@ _REMOVE = (
 )
 _FULL_TEXT_INDEX = {
     "sqlite": [
-        "CREATE VIRTUAL TABLE search_fts_notes USING fts5(checksums, content='', detail=none, columnsize=0)",
+        "CREATE VIRTUAL TABLE search_fts_notes USING fts5(checksums, content='', detail=none)",
         f"CREATE TRIGGER notes_added AFTER INSERT ON notes BEGIN {_ADD} END",
         f"CREATE TRIGGER notes_changed AFTER UPDATE OF checksums ON notes BEGIN {_REMOVE} {_ADD} END",
         f"CREATE TRIGGER notes_removed AFTER DELETE ON notes BEGIN {_REMOVE} END",

@@ -37,6 +37,8 @@ def variants(route, known):
             yield path, {"params": {name: ODD}}
     if route.has_body:
         needed = {"text": "Go.", "label": "hours", "reason": "Seen.", "version": "v1", "first": "v1"}
+        if route.rpc.containing_service.name in ("NoteService", "ScheduleService"):
+            needed |= {"user": "u", "name": "daily", "cron": "@daily"}
         fields = route.rpc.input_type.fields_by_name
         for body in bodies(route.rpc.input_type):
             yield path, {"json": {name: value for name, value in needed.items() if name in fields} | body}
@@ -61,7 +63,7 @@ async def test_a_nul_in_any_text_field_is_stored_or_refused(rig):
             created
             | receipt
             | {"agent": "desk", "requestId": "r", "step": 1, "inputSeq": 1, "deliveryId": "d", "user": "u"}
-            | {"replayId": f"rep_{'0' * 26}"}
+            | {"replayId": f"rep_{'0' * 26}", "timerId": "t", "noteId": f"note_{'0' * 26}", "name": "daily"}
         )
         # With no runner, a run would not end.
         for route in (each for each in ROUTES if each.rpc.name != "Run"):

@@ -40,6 +40,9 @@ async def test_odd_ids_are_unknown_on_every_rpc(rig):
                 # To a fork, no turn means the latest.
                 if isinstance(request, api.ForkSessionRequest) and field == "turn_id" and not odd:
                     continue
+                # To a list of timers, no session means all.
+                if isinstance(request, api.ListTimersRequest) and not odd:
+                    continue
                 await refused(rig, request, "NOT_FOUND", f"UNKNOWN_{reason}")
     for odd in ODD_IDS[1:]:
         await refused(rig, api.CreateSessionRequest(agent=odd), "NOT_FOUND", "UNKNOWN_AGENT")

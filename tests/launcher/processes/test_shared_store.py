@@ -149,8 +149,8 @@ async def test_a_start_leaves_a_live_turn_alone_and_a_kill_hands_it_on(apps):
 async def test_a_process_that_stops_hands_its_turn_on_at_once(apps, monkeypatch):
     made = Sweeper.__init__
 
-    def without_polls(self, *arguments):
-        made(self, *arguments)
+    def without_polls(self, *arguments, **options):
+        made(self, *arguments, **options)
         self._interval = 3600
 
     monkeypatch.setattr(Sweeper, "__init__", without_polls)

@@ -10,11 +10,13 @@ from dataclasses import replace
 import pytest
 
 from pilothouse import ConfigError, Plugin
+from pilothouse._log.history import History
 from pilothouse._server.histories import bytes_held
 from pilothouse.config import load_config
 from pilothouse.model import Summary
 from pilothouse.v1 import events_pb2 as ev
 from pilothouse.v1 import session_pb2 as api
+from pilothouse_runner.agents.model.sizing import RoughSizes, plan_compaction
 from pilothouse_session.v1.state_pb2 import State
 from tests.runner.providers import images
 from tests.support import audit
@@ -402,3 +404,25 @@ def test_an_unknown_summariser_is_refused(rig):
 
     with pytest.raises(ConfigError, match=r"compaction\.model names 'nobody'"):
         load_config(rig.config_file)
+
+
+async def test_a_request_that_just_fits_does_not_crowd_out_its_correction(rig):
+    class Steering(Plugin):
+        async def pre_execute(self, context, call):
+            if context.step == 2:
+                await rig.client.steer(context.session_id, context.turn_id, "No refund.")
+
+    session = await start(rig, window=100_000, real=100_000, plugins=[Steering()])
+    await rig.client.run("Count to 12." + " Take your time." * 20, session_id=session)
+    history = History()
+    for event in await rig.client.events(session):
+        if not event.HasField("turn_end"):
+            history.apply(event)
+    request, steer = history.conversation.asked
+    sizes = RoughSizes(history.conversation, text_only=False)
+
+    plans = (plan_compaction(history, sizes, history.rough_header_tokens + room, 0) for room in range(600))
+
+    kept = {plan.kept_seqs for plan in plans if plan}
+    assert (request, steer) in kept
+    assert (request,) not in kept

@@ -43,6 +43,8 @@ _STATED_LIMIT = re.compile(
 
 # Shares of the room that the system prompt, the tools and the open step's input leave.
 _REQUEST_SHARE = 0.5
+# The least for steers, so that a long request is not kept without its corrections.
+_STEER_SHARE = 0.1
 # Shares of what is left after the request and the steers.
 _RECENT_SHARE = 0.3
 _LAST_STEP_SHARE = 0.6
@@ -159,7 +161,7 @@ def plan_compaction(
     if not cuts:
         return None
     room = limit - history.rough_header_tokens - sizes.open_input
-    kept, left = [], room * _REQUEST_SHARE
+    kept, left, for_steers = [], room * _REQUEST_SHARE, room * _STEER_SHARE
     # The request comes first, then the latest steers.
     asked = [(seq, at) for seq, at in conversation.asked.items() if at < cuts[-1].position]
     for seq, position in (*asked[:1], *reversed(asked[1:])):
@@ -167,6 +169,8 @@ def plan_compaction(
             kept.append(seq)
             left -= sizes.each[position]
             room -= sizes.each[position]
+        if seq == asked[0][0]:
+            left = max(left, for_steers)
     room = max(0, room)
     cut = next(cut for cut in cuts if sizes.after(cut) <= room * _RECENT_SHARE)
     # The model has not read the last step's results yet, so that step may take more.
